@@ -1,0 +1,200 @@
+"""The three kinds of column, and what can be done to any of them.
+
+A column is an Arrow array, an n-dimensional array or a list of Python objects. It keeps its kind
+until a step asks for another.
+"""
+
+import enum
+import sys
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from feedline.core.order import Indices
+
+Column: TypeAlias = "pa.Array | NDArray[Any] | list[Any]"
+
+_SAMPLED_CELLS = 8
+
+
+class _Absent(enum.Enum):
+    CELL = "absent"
+
+
+ABSENT = _Absent.CELL
+"""The cell of a row that lacks the column. With None instead, a row's keys would depend on the
+rows that happen to share its block."""
+
+
+def take(column: Column, index: Indices) -> Column:
+    if isinstance(column, list):
+        return list(map(column.__getitem__, index.tolist()))
+    return column.take(index) if isinstance(column, pa.Array) else column[index]
+
+
+def kind(column: Column) -> object:
+    """Columns of one kind can be joined without changing a value or its type."""
+    if isinstance(column, list):
+        return list
+    return column.type if isinstance(column, pa.Array) else (column.dtype, column.shape[1:])
+
+
+def concat(columns: Sequence[Column]) -> Column:
+    """Join columns. Numbers of several widths take the widest; other misfits become objects."""
+    first = columns[0]
+    if all(kind(column) == kind(first) for column in columns):
+        if isinstance(first, list):
+            return list(chain.from_iterable(columns))
+        return pa.concat_arrays(columns) if isinstance(first, pa.Array) else np.concatenate(columns)
+    numbers = [dense(column) for column in columns]
+    arrays = [array for array in numbers if array is not None]
+    if len(arrays) == len(columns) and len({(a.dtype.kind, a.shape[1:]) for a in arrays}) == 1:
+        return np.concatenate(arrays)
+    return list(chain.from_iterable(map(cells, columns)))
+
+
+def cells(column: Column) -> list[Any]:
+    """One plain Python value a row. A row of an n-dimensional array stays an array."""
+    if isinstance(column, list):
+        return column
+    values: list[Any]
+    if isinstance(column, pa.Array):
+        array = dense(column)
+        values = column.to_pylist() if array is None else array.tolist()
+    else:
+        values = column.tolist() if column.ndim == 1 else list(column)
+    return values
+
+
+def dense(column: Column) -> NDArray[Any] | None:
+    """The column as an array, if it holds numbers of one shape and no null. It may be a view."""
+    if isinstance(column, np.ndarray):
+        return column if column.dtype.kind in "biufc" else None
+    if isinstance(column, list) or column.null_count:
+        return None
+    arrow_type = column.type
+    if is_number(arrow_type):
+        array: NDArray[Any] = column.to_numpy(zero_copy_only=False)
+        return array
+    if pa.types.is_fixed_size_list(arrow_type) and (flat := dense(column.flatten())) is not None:
+        return flat.reshape(len(column), arrow_type.list_size, *flat.shape[1:])
+    return None
+
+
+def is_number(arrow_type: pa.DataType) -> bool:
+    types = pa.types
+    return bool(
+        types.is_floating(arrow_type)
+        or types.is_integer(arrow_type)
+        or types.is_boolean(arrow_type)
+    )
+
+
+def is_text(arrow_type: pa.DataType) -> bool:
+    return bool(pa.types.is_string(arrow_type) or pa.types.is_large_string(arrow_type))
+
+
+def is_list(arrow_type: pa.DataType) -> bool:
+    """Whether the type is a list whose length may vary from row to row."""
+    return bool(pa.types.is_list(arrow_type) or pa.types.is_large_list(arrow_type))
+
+
+def compact(values: list[Any]) -> Column:
+    """The values as an Arrow array, if that gives every one of them back exactly."""
+    kinds = set(map(type, values))
+    if len(kinds) == 1 and (arrow_type := _EXACT.get(kinds.pop())) is not None:
+        try:
+            return pa.array(values, arrow_type)
+        except (OverflowError, UnicodeError):  # Beyond 64 bits, or half of a surrogate pair.
+            pass
+    return values
+
+
+_EXACT = {str: pa.large_string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
+
+
+def to_arrow(column: Column) -> pa.Array:
+    """The column as an Arrow array. Absent cells become nulls."""
+    if isinstance(column, pa.Array):
+        return column
+    if isinstance(column, list):
+        return pa.array([_for_arrow(cell) for cell in column])
+    array = pa.array(column.reshape(-1))
+    for width in reversed(column.shape[1:]):
+        array = pa.FixedSizeListArray.from_arrays(array, width)
+    return array
+
+
+def _for_arrow(cell: Any) -> Any:
+    if isinstance(cell, np.ndarray) and cell.ndim != 1:
+        return cell.tolist()
+    return None if cell is ABSENT else cell
+
+
+def to_numpy(column: Column) -> NDArray[Any] | None:
+    """A new array of the column's numbers, or None if it holds anything else.
+
+    A missing float is NaN. An integer has no such value, so a missing one gives None.
+    """
+    if (array := dense(column)) is not None:
+        return array.copy()
+    if isinstance(column, pa.Array):
+        array = column.to_numpy(zero_copy_only=False) if pa.types.is_floating(column.type) else None
+        return array
+    values = [None if cell is ABSENT else cell for cell in cells(column)]
+    kinds = set(map(type, values))
+    if kinds and all(issubclass(each, np.ndarray) for each in kinds):
+        return np.stack(values) if len({cell.shape for cell in values}) == 1 else None
+    if any(issubclass(each, float | np.floating) for each in kinds):
+        values = [np.float32("nan") if cell is None else cell for cell in values]
+        kinds.discard(type(None))
+    if not all(issubclass(each, int | float | np.number | np.bool_) for each in kinds):
+        return None
+    array = np.array(values)
+    # NumPy makes floats of integers that no one width holds.
+    exact = array.dtype.kind != "f" or not all(issubclass(each, int) for each in kinds)
+    return array if exact and array.dtype != object else None
+
+
+def nbytes(column: Column) -> int:
+    """The column's size in memory. For Python objects it is estimated from a few of them."""
+    if not isinstance(column, list):
+        return int(column.nbytes)
+    sample = column[:: max(1, len(column) // _SAMPLED_CELLS)]
+    return sum(map(_object_bytes, sample)) * len(column) // max(1, len(sample))
+
+
+def _object_bytes(value: Any, depth: int = 4) -> int:
+    if isinstance(size := getattr(value, "nbytes", None), int):
+        return size
+    size = sys.getsizeof(value) + 8
+    if depth and isinstance(value, dict):
+        return size + sum(_object_bytes(item, depth - 1) for item in value.values())
+    if depth and isinstance(value, list | tuple) and value:
+        return size + _object_bytes(value[0], depth - 1) * len(value)
+    return size
+
+
+def without_views(arrow_type: pa.DataType) -> pa.DataType:
+    """The type with plain strings for views, as Polars writes them: few kernels take a view."""
+    types = pa.types
+    if types.is_string_view(arrow_type):
+        return pa.large_string()
+    if types.is_binary_view(arrow_type):
+        return pa.large_binary()
+    if "_view" not in str(arrow_type):
+        return arrow_type
+    if types.is_struct(arrow_type):
+        return pa.struct([field.with_type(without_views(field.type)) for field in arrow_type])
+    if types.is_dictionary(arrow_type):
+        values = without_views(arrow_type.value_type)
+        return pa.dictionary(arrow_type.index_type, values, arrow_type.ordered)
+    if types.is_fixed_size_list(arrow_type):
+        return pa.list_(without_views(arrow_type.value_type), arrow_type.list_size)
+    return (
+        pa.large_list(without_views(arrow_type.value_type)) if is_list(arrow_type) else arrow_type
+    )

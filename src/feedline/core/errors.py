@@ -1,0 +1,98 @@
+"""Every error that feedline raises, and its one warning."""
+
+import importlib
+import inspect
+import numbers
+import warnings
+from collections.abc import Collection, Iterable
+from difflib import get_close_matches
+from pathlib import Path
+from types import ModuleType
+
+
+class FeedlineError(Exception):
+    """The base of all errors. If a user's function failed, its exception is the `__cause__`."""
+
+
+class ArgumentError(FeedlineError, ValueError):
+    """An argument breaks a rule."""
+
+
+class NotFoundError(FeedlineError, FileNotFoundError):
+    """A location holds no data."""
+
+
+class DataError(FeedlineError):
+    """A file or a row cannot be read, or a step failed on it."""
+
+
+class StateError(FeedlineError, ValueError):
+    """A saved state is damaged, or belongs to another pipeline or other data."""
+
+
+class WorkerError(FeedlineError):
+    """A worker died, or work could not be sent to it."""
+
+
+class LengthError(FeedlineError, TypeError):
+    """The length is unknown. It is a `TypeError` because trainers probe `len` for one."""
+
+
+class MissingExtraError(FeedlineError, ImportError):
+    """An optional library is not installed."""
+
+
+class FeedlineWarning(UserWarning):
+    """Something is allowed, but probably not what was meant."""
+
+
+def require(module: str, *, extra: str, purpose: str) -> ModuleType:
+    """Import an optional library, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingExtraError(
+            f"{purpose} needs {module}, which cannot be imported ({error}). "
+            f'In a checkout of feedline, run: pip install ".[{extra}]"'
+        ) from error
+
+
+def check_int(name: str, value: object, *, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ArgumentError(f"{name} must be an integer of at least {least}, but it is {value!r}.")
+    return int(value)
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ArgumentError(f"{name} must be one of {listed(choices)}, but it is {value!r}.")
+
+
+def check_columns(step: str, names: Iterable[str], known: Collection[str] | None) -> None:
+    """Refuse a name that is not among the `known` columns, if those are known."""
+    for name in names:
+        if not isinstance(name, str):
+            raise ArgumentError(f"{step}: a column name must be a string, but one is {name!r}.")
+        if known is not None and name not in known:
+            raise ArgumentError(f"{step}: {no_such_column(name, known)}")
+
+
+def no_such_column(name: str, known: Collection[str]) -> str:
+    close = get_close_matches(name, list(known), n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    return f"there is no column {name!r}. The columns are {listed(known) or 'none'}.{hint}"
+
+
+def warn(message: str) -> None:
+    """Warn, pointing at the first caller that is not feedline's own."""
+    package = str(Path(__file__).parents[1])
+    level, frame = 1, inspect.currentframe()
+    while frame is not None and frame.f_code.co_filename.startswith(package):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, FeedlineWarning, stacklevel=level)
+
+
+def listed(names: Iterable[object], most: int = 30) -> str:
+    shown = [repr(name) for name in names]
+    rest = f" and {len(shown) - most} more" if len(shown) > most else ""
+    return ", ".join(shown[:most]) + rest

@@ -1,0 +1,158 @@
+"""A transform is a pure function of a block. Any executor may run it, in any order, or twice."""
+
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from feedline.core.block import Block
+from feedline.core.errors import ArgumentError, check_choice, check_int, no_such_column
+from feedline.core.order import Indices
+
+OnError: TypeAlias = Literal["raise", "skip", "mask"]
+Names: TypeAlias = frozenset[str] | None
+"""A set of columns. None stands for all of them, or for any."""
+Known: TypeAlias = tuple[str, ...] | None
+"""The columns at some point of a pipeline. None if only running it would tell."""
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What becomes of a row that a step cannot handle."""
+
+    on_error: OnError = "raise"
+    max_errors: int | None = None
+    remedy: str = ""
+    account: str = ""
+    """Faults under one account count together towards `max_errors`."""
+
+    @classmethod
+    def checked(
+        cls, on_error: OnError, max_errors: int | None, allowed: Sequence[str], remedy: str
+    ) -> "Policy":
+        check_choice("on_error", on_error, allowed)
+        if max_errors is not None:
+            check_int("max_errors", max_errors, least=0)
+            if on_error == "raise":
+                raise ArgumentError(
+                    f'max_errors is {max_errors}, but on_error is "raise", which stops at the '
+                    'first error. Pass on_error="skip" as well.'
+                )
+        return cls(on_error, max_errors, remedy, uuid.uuid4().hex)
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A row that a step could not handle, and so left out of its result."""
+
+    row: int
+    place: tuple[int, int]
+    step: str
+    reason: str
+    policy: Policy
+    cause: BaseException | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a transform made of a block."""
+
+    block: Block
+    parents: Indices | None = None
+    """The input row of each output row, ascending. None if they are the same rows."""
+    faults: Sequence[Fault] = ()
+    tally: Mapping[str, int] = field(default_factory=dict)
+    """Rows that an argument had dropped or changed, by what happened to them."""
+
+
+class Transform(ABC):
+    """Subclasses implement `apply`, and declare what lets the engine run them late."""
+
+    name: str
+    """The step as the user wrote it, for errors and `explain`."""
+    one_to_one: bool = True
+    """Each row gives one row, from that row alone. Such a transform is deferred."""
+    drops_only: bool = False
+    """It leaves rows out, and changes none."""
+    hidden: bool = False
+    """It is part of another step, which `explain` shows in its place."""
+    reads: Names = None
+    writes: Names = None
+    """The columns that it adds, changes or removes."""
+    checked: bool = False
+    """`reads` was found among the known columns. A row that still lacks one has None there."""
+    policy: Policy = Policy()
+    series: str | None = None
+    """Steps of one series are numbered along the pipeline, to key their random numbers."""
+    ordinal: int = 0
+
+    @abstractmethod
+    def apply(self, block: Block) -> Outcome: ...
+
+    def columns(self, known: Known) -> Known:
+        """The columns that come out, given those that go in."""
+        return known if self.drops_only else None
+
+    def needs(self, wanted: Names) -> Names:
+        """The columns that must go in for the `wanted` ones to come out."""
+        if wanted is None or self.reads is None or self.writes is None:
+            return None
+        return (wanted - self.writes) | self.reads
+
+    def token_columns(self, before: Mapping[str, int]) -> Mapping[str, int]:
+        """The columns that hold token ids after this step, each with its padding id."""
+        return before
+
+    def describe(self) -> str:
+        return self.name
+
+    def fault(
+        self, block: Block, row: int, reason: str, cause: BaseException | None = None
+    ) -> Fault:
+        return Fault(row, block.origins.place(row), self.name, reason, self.policy, cause)
+
+    def run(self, block: Block) -> Outcome:
+        """`apply`, after checking for the columns that could not be checked beforehand."""
+        for name in () if self.checked else sorted(self.reads or ()):
+            if (row := block.first_without(name)) is not None:
+                problem = no_such_column(name, block.slice(row, row + 1).present())
+                remedy = "If only some rows have it, name it in read(columns=[...])"
+                return self.stop_at(block, row, f"{problem} {remedy}")
+        return self.apply(block)
+
+    def stop_at(
+        self, block: Block, row: int, reason: str, cause: BaseException | None = None
+    ) -> Outcome:
+        """The outcome when `row` is beyond repair: the rows before it, and then the fault."""
+        if row == 0:
+            return Outcome(
+                Block({}, block.origins[:0]), None, [self.fault(block, 0, reason, cause)]
+            )
+        good = self.run(block.slice(0, row))
+        faults = [*good.faults, self.fault(block, row, reason, cause)]
+        return Outcome(good.block, good.parents, faults, good.tally)
+
+
+Chain: TypeAlias = tuple[Transform, ...]
+
+
+def split_chain(chain: Chain) -> tuple[Chain, Chain]:
+    """The transforms that must run to learn which rows remain, and those that can wait.
+
+    A one-to-one transform waits if everything after it either waits too, or is a filter on
+    columns that it does not write.
+    """
+    later: list[Transform] = []
+    tested: frozenset[str] = frozenset()
+    now: list[Transform] = []
+    for index in reversed(range(len(chain))):
+        step = chain[index]
+        if step.drops_only and step.reads is not None:
+            tested |= step.reads
+            now.append(step)
+        elif step.one_to_one and not (tested and (step.writes is None or step.writes & tested)):
+            later.append(step)
+        else:
+            return (*chain[: index + 1], *reversed(now)), tuple(reversed(later))
+    return tuple(reversed(now)), tuple(reversed(later))

@@ -1,0 +1,1 @@
+"""Planning, fusing, executors and the memory budget."""

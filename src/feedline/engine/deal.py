@@ -1,0 +1,218 @@
+"""Own work: a rank's share of each step, through the deferred transforms, into batches."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.core.block import Block
+from feedline.core.errors import DataError
+from feedline.core.node import Node
+from feedline.core.order import Indices
+from feedline.core.rows import Rows
+from feedline.core.runtime import Runtime
+from feedline.core.stream import Position, Reader, Span, Stream
+from feedline.core.transform import Fault
+from feedline.engine.fusion import join
+
+VALID = "valid"
+_HOPELESS = 10_000
+"""This many masked rows before the first good one mean that none is coming."""
+
+
+class Maker(Protocol):
+    def __call__(self, block: Block, edges: Sequence[int]) -> list[Any]:
+        """A batch for each stretch of the block between two `edges`."""
+
+
+@dataclass(slots=True)
+class Delivery:
+    """One step, as one rank sees it."""
+
+    batch: Any
+    rows: int
+    """The rows of the stream that the step covers, on all ranks together."""
+    after: Callable[[], Position] | None
+    """The position of the next step. None if this is the last."""
+    faults: Sequence[Fault] = ()
+    tally: Mapping[tuple[str, str], int] = field(default_factory=dict)
+
+
+class Deliveries(NamedTuple):
+    steps: list[Delivery]
+    nbytes: int
+    good_row: Block | None = None
+
+
+class _Unfilled(NamedTuple):
+    """A batch with no good row, among steps that had none to lend it."""
+
+    size: int
+
+
+def masks(node: Node) -> bool:
+    return any(step.policy.on_error == "mask" for chain in node.pending for step in chain)
+
+
+@dataclass(frozen=True)
+class Dealer:
+    batch_size: int
+    rank: int
+    world_size: int
+    last: str
+    flagged: bool
+    """Whether batches have the column `valid`."""
+    make: Maker
+
+    @property
+    def step_rows(self) -> int:
+        return self.batch_size * self.world_size
+
+    def deliveries(self, runtime: Runtime, stream: Stream) -> Iterator[Deliveries]:
+        reader = Reader(stream)
+        # Whether a step is the last is known before it is delivered, so the reader looks past it.
+        spare = self.step_rows if self.last == "drop" else 1
+        plan = partial(self._plan, runtime, reader, spare)
+        results = runtime.ahead(reader, plan, share=1 / 4, unit=self.step_rows, spare=spare)
+        good_row, held = None, []
+        for result in results:
+            good_row = result.good_row or good_row
+            held.append(result)
+            faults = [fault for each in held for step in each.steps for fault in step.faults]
+            if good_row is None and faults and all(f.policy.on_error == "mask" for f in faults):
+                if len(faults) < _HOPELESS:
+                    continue
+                raise _nothing_good(runtime, faults[0])
+            yield from (self._filled(each, good_row) for each in held)
+            held.clear()
+        for fault in (fault for each in held for step in each.steps for fault in step.faults):
+            raise _nothing_good(runtime, fault)
+
+    def _plan(
+        self, runtime: Runtime, reader: Reader, spare: int, span: Span
+    ) -> Callable[[], Deliveries]:
+        full, short = divmod(len(span.rows), self.step_rows)
+        places = self._own(span.rows.strand[: full * self.step_rows].reshape(full, self.step_rows))
+        real = np.ones(len(places), bool)
+        edges = list(range(0, len(places) + 1, self.batch_size))
+        covered = [self.step_rows] * full
+        tally = {}
+        if short and self.last != "drop":
+            mine, filler, tally = self._own_of_short(span.rows.strand[-short:])
+            places = np.concatenate([places, full * self.step_rows + np.append(mine, filler)])
+            real = np.concatenate([real, np.ones(len(mine), bool), np.zeros(len(filler), bool)])
+            edges.append(len(places))
+            covered.append(short)
+
+        follows = reader.peek() if reader.fill(0) >= spare else None
+        afters: list[Callable[[], Position] | None] = [
+            partial(span.before, step * self.step_rows) for step in range(1, len(covered))
+        ]
+        afters.append(None if follows is None else partial(follows, 0))
+        if self.last == "drop" and follows is None:
+            tally = {("last", "dropped"): short + len(reader.take(spare).rows)}
+        steps = [Delivery(None, *pair) for pair in zip(covered, afters, strict=False)]
+        if steps:
+            steps[-1].tally = tally
+        else:
+            runtime.count("last", "dropped", short)
+        rows = span.rows[places]
+        rows.request()
+        return partial(self._work, runtime, rows, real, edges, steps)
+
+    def _own(self, strands: NDArray[np.uint8]) -> Indices:
+        """This rank's places in whole steps, given as one line of strands a step."""
+        steps, width = strands.shape
+        mine = slice(self.rank * self.batch_size, (self.rank + 1) * self.batch_size)
+        own = np.sort(self._by_strand(strands)[:, mine], axis=1)
+        places: Indices = (own + width * np.arange(steps)[:, None]).reshape(-1)
+        return places
+
+    def _own_of_short(
+        self, strands: NDArray[np.uint8]
+    ) -> tuple[Indices, Indices, dict[tuple[str, str], int]]:
+        """This rank's places in a short last step, and the places that it repeats."""
+        mine = np.sort(
+            np.array_split(self._by_strand(strands[None])[0], self.world_size)[self.rank]
+        )
+        missing = (self.batch_size if self.last == "pad" else max(1, len(mine))) - len(mine)
+        filler = np.resize(mine if len(mine) else [self.rank % len(strands)], missing)
+        event = "padded" if self.last == "pad" else "repeated"
+        return mine, filler.astype(np.int64), {("last", event): missing}
+
+    def _by_strand(self, strands: NDArray[np.uint8]) -> Indices:
+        """Each step's places in the order in which ranks get them.
+
+        Rank `r` gets the strands `r`, `r + world_size` and so on, as far as equal shares allow.
+        """
+        if self.world_size == 1 or not strands.any():
+            return np.broadcast_to(np.arange(strands.shape[1]), strands.shape)
+        wide = strands.astype(np.uint16)
+        return np.argsort(wide % min(self.world_size, 256) << 8 | wide, axis=1, kind="stable")
+
+    def _work(
+        self,
+        runtime: Runtime,
+        rows: Rows,
+        real: NDArray[np.bool_],
+        edges: list[int],
+        steps: list[Delivery],
+    ) -> Deliveries:
+        if not steps:
+            return Deliveries([], 0)
+        result = runtime.evaluate(rows)
+        steps[0].tally = {**steps[0].tally, **result.tally}
+        sound = len(steps)
+        for fault in result.faults:
+            index = bisect_left(edges, fault.row + 1) - 1
+            steps[index].faults = [*steps[index].faults, fault]
+            if fault.policy.on_error == "raise":
+                sound, steps = index, steps[: index + 1]
+                break
+        edges = edges[: sound + 1]
+        if not len(result.rows):
+            for step, size in zip(steps, np.diff(edges).tolist(), strict=False):
+                step.batch = _Unfilled(size)
+            return Deliveries(steps, result.nbytes)
+
+        # A masked row's slot takes the next good row of its batch, or else the last before it.
+        slots = np.arange(edges[-1])
+        source = np.searchsorted(result.parents, slots)
+        ends = np.repeat(np.searchsorted(result.parents, edges[1:]), np.diff(edges))
+        source = np.where(source < ends, source, np.maximum(ends - 1, 0))
+        valid = real[: edges[-1]] & (result.parents[source] == slots)
+        for step, batch in zip(
+            steps, self._batches(result.rows[source], valid, edges), strict=False
+        ):
+            step.batch = batch
+        good_row = join(result.rows[-1:]) if self.flagged else None
+        return Deliveries(steps, result.nbytes, good_row)
+
+    def _batches(self, rows: Rows, valid: NDArray[np.bool_], edges: list[int]) -> list[Any]:
+        # Rows whose columns differ in type meet only within a batch, where they must.
+        stretches = [edges] if len(rows.parts) == 1 else list(zip(edges, edges[1:], strict=False))
+        batches = []
+        for cuts in stretches if len(rows) else ():
+            block = join(rows[cuts[0] : cuts[-1]])
+            if self.flagged:
+                block = Block({**block.columns, VALID: valid[cuts[0] : cuts[-1]]}, block.origins)
+            batches += self.make(block, [cut - cuts[0] for cut in cuts])
+        return batches
+
+    def _filled(self, result: Deliveries, good_row: Block | None) -> Deliveries:
+        for step in result.steps:
+            if isinstance(step.batch, _Unfilled) and good_row is not None:
+                size = step.batch.size
+                rows = Rows.ready(good_row)[np.zeros(size, np.int64)]
+                (step.batch,) = self._batches(rows, np.zeros(size, bool), [0, size])
+        return result
+
+
+def _nothing_good(runtime: Runtime, fault: Fault) -> Exception:
+    remedy = "No row is good, so none can fill the slots of the masked ones."
+    strict = replace(fault, policy=replace(fault.policy, on_error="raise", remedy=remedy))
+    return runtime.report(strict) or DataError(remedy)

@@ -1,0 +1,126 @@
+"""From references to data: gather rows, and run their transforms as one fused task."""
+
+import os
+import pickle
+import traceback
+from collections import Counter
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from feedline.core.block import Block
+from feedline.core.order import Indices, inverse
+from feedline.core.rows import Rows, is_run
+from feedline.core.runtime import Evaluated
+from feedline.core.transform import Chain, Fault, split_chain
+from feedline.engine.workers import Workers
+
+
+class _Group(NamedTuple):
+    """Rows that share their pending transforms and their column types."""
+
+    pending: Chain
+    layout: object
+    blocks: list[Block]
+    places: list[Indices]
+
+    def joined(self) -> tuple[Block, Indices]:
+        """The rows as one block, in the order of the stream, and their places in it."""
+        block, places = Block.concat(self.blocks), np.concatenate(self.places)
+        if len(self.blocks) == 1 or is_run(places):
+            return block, places
+        whole = places.max() == len(places) - 1
+        order = inverse(places) if whole else np.argsort(places)
+        return block.take(order), places[order]
+
+
+class _Fused(NamedTuple):
+    block: Block
+    parents: Indices
+    faults: list[Fault]
+    tally: Counter[tuple[str, str]]
+
+
+def evaluate(workers: Workers, rows: Rows, chain: Chain, *, defer: bool) -> Evaluated:
+    results: list[Rows] = []
+    parents = [np.empty(0, np.int64)]
+    faults: list[Fault] = []
+    tally: Counter[tuple[str, str]] = Counter()
+    nbytes = 0
+    for group in _groups(rows):
+        block, places = group.joined()
+        size = block.nbytes
+        whole = group.pending + chain
+        now, later = split_chain(whole) if defer else (whole, ())
+        if now:
+            fused = workers.compute(_run_chain, now, block, os.getpid())
+            faults += [replace(fault, row=int(places[fault.row])) for fault in fused.faults]
+            tally += fused.tally
+            block, places = fused.block, places[fused.parents]
+            size = max(size, block.nbytes)
+        results.append(Rows.ready(block, later))
+        parents.append(places)
+        nbytes += size
+
+    result, parent = Rows.concat(results), np.concatenate(parents)
+    if len(results) > 1:
+        order = np.argsort(parent, kind="stable")
+        result, parent = result[order], parent[order]
+    faults.sort(key=lambda fault: fault.row)
+    return Evaluated(result, parent, faults, tally, nbytes)
+
+
+def join(rows: Rows) -> Block:
+    """Rows that have nothing pending, as one block whatever their column types."""
+    blocks, places = [], []
+    for part, where in rows.by_part():
+        blocks.append(part.cargo.take(rows.index[where]))
+        places.append(where)
+    return _Group((), None, blocks, places).joined()[0]
+
+
+def _groups(rows: Rows) -> list[_Group]:
+    groups: list[_Group] = []
+    for part, places in rows.by_part():
+        block = part.cargo.take(rows.index[places])
+        key = (part.pending, block.layout)
+        group = next((group for group in groups if group[:2] == key), None)
+        if group is None:
+            groups.append(group := _Group(*key, [], []))
+        group.blocks.append(block)
+        group.places.append(places)
+    return groups
+
+
+def _run_chain(chain: Chain, block: Block, home: int) -> _Fused:
+    """The fused task. `home` is the id of the process that waits for it."""
+    parents = np.arange(len(block))
+    faults: list[Fault] = []
+    tally: Counter[tuple[str, str]] = Counter()
+    for step in chain:
+        if not len(block):
+            break
+        outcome = step.run(block)
+        faults += [replace(fault, row=int(parents[fault.row])) for fault in outcome.faults]
+        tally.update({(step.name, event): rows for event, rows in outcome.tally.items()})
+        block = outcome.block
+        parents = parents[: len(block)] if outcome.parents is None else parents[outcome.parents]
+    if os.getpid() != home:
+        faults = [replace(fault, cause=_portable(fault.cause)) for fault in faults]
+    return _Fused(block, parents, faults, tally)
+
+
+def _portable(cause: BaseException | None) -> BaseException | None:
+    """The exception in a form that survives pickling, with its traceback as a note."""
+    if cause is None:
+        return None
+    import cloudpickle
+
+    trace = "".join(traceback.format_exception(cause))
+    try:
+        pickle.loads(cloudpickle.dumps(cause))
+    except Exception:
+        cause = RuntimeError(f"{type(cause).__name__}: {cause}")
+    cause.add_note(f"In the worker process:\n{trace}")
+    return cause

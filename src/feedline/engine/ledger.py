@@ -1,0 +1,86 @@
+"""The account of what became of rows, and the wording of their faults."""
+
+import threading
+from bisect import bisect_right
+from collections import Counter
+from dataclasses import replace
+
+from feedline.core.errors import DataError
+from feedline.core.origin import Origin, Origins
+from feedline.core.runtime import Places
+from feedline.core.transform import Fault
+
+JOINED = (1 << 64) - 1
+"""The file number of a traced row that joins several. Its offset is an index into `members`."""
+_KEPT_FAULTS = 100
+_EVENTS = {"skip": "skipped", "mask": "masked"}
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._tally: Counter[tuple[str, str]] = Counter()
+        self._forgiven: list[Fault] = []
+        self._worded: list[str] = []
+        self._sources: list[Places] = []
+        self._starts = [0]
+        self.members: list[Origins] = []
+
+    def register(self, source: Places) -> int:
+        with self._lock:
+            for known, start in zip(self._sources, self._starts, strict=False):
+                if known is source:
+                    return start
+            self._sources.append(source)
+            self._starts.append(self._starts[-1] + source.file_count)
+            return self._starts[-2]
+
+    def count(self, step: str, event: str, rows: int) -> None:
+        if rows:
+            with self._lock:
+                self._tally[step, event] += rows
+
+    def tally(self) -> dict[tuple[str, str], int]:
+        with self._lock:
+            return dict(self._tally)
+
+    def report(self, fault: Fault, errors: Counter[str]) -> DataError | None:
+        """`errors` counts the faults so far in this run, by account."""
+        policy = fault.policy
+        errors[policy.account] += 1
+        if policy.on_error == "raise":
+            advice = policy.remedy
+        elif policy.max_errors is not None and errors[policy.account] > policy.max_errors:
+            advice = f"That is more bad rows than max_errors={policy.max_errors} allows."
+        else:
+            self.count(fault.step, _EVENTS[policy.on_error], 1)
+            if len(self._forgiven) < _KEPT_FAULTS:
+                self._forgiven.append(replace(fault, cause=None))  # Its traceback holds blocks.
+            return None
+        error = DataError(f"{self._word(fault)} {advice}".rstrip())
+        error.__cause__ = fault.cause
+        return error
+
+    def forgiven(self) -> list[str]:
+        """The first faults that a policy forgave. Finding a line's number takes a scan, once."""
+        self._worded += map(self._word, self._forgiven[len(self._worded) :])
+        return list(self._worded)
+
+    def origins(self, origins: Origins, row: int) -> list[Origin]:
+        file, offset = origins.place(row)
+        if file != JOINED:
+            source, file = self._source(file)
+            return [source.origin(file, offset)]
+        members = self.members[offset]
+        return [each for member in range(len(members)) for each in self.origins(members, member)]
+
+    def _word(self, fault: Fault) -> str:
+        file, offset = fault.place
+        while file == JOINED:
+            file, offset = self.members[offset].place(0)
+        source, file = self._source(file)
+        return f"{fault.step}: {source.place(file, offset)}: {fault.reason.rstrip('.')}."
+
+    def _source(self, file: int) -> tuple[Places, int]:
+        which = bisect_right(self._starts, file) - 1
+        return self._sources[which], file - self._starts[which]

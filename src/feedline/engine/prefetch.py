@@ -1,0 +1,144 @@
+"""Keeping the workers busy, in order, within a number of bytes.
+
+How much goes into a task follows from sizes and timings, and so differs from run to run. That is
+safe because neither rows nor positions depend on where blocks are cut.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from feedline.core.runtime import Runtime, S
+from feedline.core.stream import Reader, Span
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Grain:
+    """How finely work is cut. Tests vary it to show that it never matters."""
+
+    task_bytes: int = 4 << 20
+    task_rows: int = 1 << 16
+    task_seconds: float = 0.1
+    first_task_rows: int = 1
+    chunk_bytes: int = 1 << 20
+    first_chunk_bytes: int = 64 << 10
+
+
+def ahead(
+    runtime: Runtime,
+    reader: Reader,
+    plan: Callable[[Span], Callable[[], S]],
+    *,
+    grain: Grain,
+    allowance: float,
+    unit: int,
+    spare: int,
+) -> Iterator[S]:
+    """See `Runtime.ahead`. Tasks start small, so that the first batch comes early."""
+    depth = max(1, 2 * runtime.workers)
+    task_bytes = min(grain.task_bytes, allowance / depth)
+    rows, row_bytes = grain.first_task_rows, 0.0
+    running: deque[tuple[int, Future[tuple[S, float]]]] = deque()
+    more = True
+
+    def start() -> bool:
+        wanted = max(unit, rows // unit * unit)
+        held = reader.fill(wanted + spare)
+        if held < wanted + spare and reader.error is not None:
+            wanted = max(0, held - spare) // unit * unit
+        if not wanted or not held:
+            return False
+        span = reader.take(wanted)
+        running.append((len(span.rows), runtime.submit(_timed, plan(span))))
+        return True
+
+    while True:
+        while more and len(running) < depth:
+            if running and (sum(size for size, _ in running) + unit) * row_bytes > allowance:
+                break
+            more = start()
+            if more and running[0][1].done():
+                break
+        if not running:
+            break
+        size, future = running.popleft()
+        result, seconds = future.result()
+        row_bytes = max(result.nbytes / size, row_bytes / 2, 1.0)
+        in_time = size * grain.task_seconds / max(seconds, 1e-6)
+        rows = int(min(4 * size, in_time, task_bytes / row_bytes, grain.task_rows))
+        yield result
+    if reader.error is not None:
+        raise reader.error
+
+
+def _timed(work: Callable[[], T]) -> tuple[T, float]:
+    start = time.perf_counter()
+    return work(), time.perf_counter() - start
+
+
+def chunk_sizes(grain: Grain, most: float) -> Iterator[int]:
+    """Sizes that double from a small first one."""
+    size = grain.first_chunk_bytes
+    while True:
+        yield size
+        size = min(2 * size, grain.chunk_bytes, max(size, int(most)))
+
+
+class ReadAhead(Generic[T]):
+    """Reads chunks one after another, and parses several at once, ahead of their use.
+
+    Reading starts at once, so that many strands wait for their first chunks together.
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        chunks: Iterator[Callable[[], T]],
+        parse: Callable[[Callable[[], T]], T],
+        *,
+        depth: int,
+        remote: bool,
+    ) -> None:
+        self._runtime, self._chunks, self._parse, self._remote = runtime, chunks, parse, remote
+        self._reading = threading.Lock()
+        self._pulled = self._delivered = 0
+        self._running: deque[Future[tuple[int, T | Exception | None]]] = deque()
+        self._arrived: dict[int, T | Exception | None] = {}
+        for _ in range(depth):
+            self._start()
+
+    def __iter__(self) -> "ReadAhead[T]":
+        return self
+
+    def __next__(self) -> T:
+        while self._delivered not in self._arrived:
+            number, outcome = self._running.popleft().result()
+            self._arrived[number] = outcome
+        result = self._arrived[self._delivered]
+        if result is None:
+            raise StopIteration
+        if isinstance(result, Exception):
+            raise result
+        del self._arrived[self._delivered]
+        self._delivered += 1
+        self._start()
+        return result
+
+    def _start(self) -> None:
+        self._running.append(self._runtime.submit(self._pull, remote=self._remote))
+
+    def _pull(self) -> tuple[int, T | Exception | None]:
+        # Tasks may get the lock in any order, so a chunk's number is drawn under it.
+        try:
+            with self._reading:
+                number, self._pulled = self._pulled, self._pulled + 1
+                chunk = next(self._chunks, None)
+            return number, None if chunk is None else self._parse(chunk)
+        except Exception as error:
+            return number, error

@@ -1,0 +1,129 @@
+"""One run of a pipeline: the `Runtime` that its nodes work with."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, Future, wait
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from feedline.core.block import Block
+from feedline.core.errors import FeedlineError
+from feedline.core.origin import Origins
+from feedline.core.rows import Rows
+from feedline.core.runtime import Evaluated, Places, S
+from feedline.core.stream import Reader, Span
+from feedline.core.transform import Chain, Fault
+from feedline.engine import fusion, prefetch
+from feedline.engine.ledger import JOINED, Ledger
+from feedline.engine.workers import Workers, on_own_thread
+
+T = TypeVar("T")
+
+DEFAULT_MEMORY = 128 << 20
+
+
+class Run:
+    """Stopping a run ends its work, and leaves the workers for the next one."""
+
+    grain = prefetch.Grain()
+
+    def __init__(
+        self, pool: Workers, ledger: Ledger, memory: float = DEFAULT_MEMORY, *, trace: bool = False
+    ) -> None:
+        self.workers = pool.count
+        self.chunk_bytes = self.grain.chunk_bytes
+        self._pool, self._ledger, self._memory, self._trace = pool, ledger, memory, trace
+        self._errors: Counter[str] = Counter()
+        self._open: set[Future[Any]] = set()
+        self._lock = threading.RLock()
+        self._stopped = False
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopped = True
+            running = [future for future in list(self._open) if not future.cancel()]
+        if not on_own_thread():
+            wait(running)
+
+    def submit(self, work: Callable[..., T], *args: Any, remote: bool = False) -> Future[T]:
+        with self._lock:
+            if self._stopped:
+                raise CancelledError
+            future = self._pool.submit(work, *args, remote=remote)
+            self._open.add(future)
+        future.add_done_callback(self._open.discard)
+        return future
+
+    def evaluate(self, rows: Rows, chain: Chain = (), *, defer: bool = False) -> Evaluated:
+        return fusion.evaluate(self._pool, rows, chain, defer=defer)
+
+    def gather(self, rows: Rows) -> Block:
+        result = self.evaluate(rows)
+        _, error = self.settle(result)
+        if error is not None:
+            raise error
+        return fusion.join(result.rows)
+
+    def ahead(
+        self,
+        reader: Reader,
+        plan: Callable[[Span], Callable[[], S]],
+        *,
+        share: float,
+        unit: int = 1,
+        spare: int = 0,
+    ) -> Iterator[S]:
+        allowance = self._memory * share
+        return prefetch.ahead(
+            self, reader, plan, grain=self.grain, allowance=allowance, unit=unit, spare=spare
+        )
+
+    def read_ahead(
+        self,
+        chunks: Callable[[Iterator[int]], Iterator[Callable[[], T]]],
+        *,
+        share: float,
+        remote: bool,
+    ) -> Iterator[T]:
+        allowance = self._memory * share
+        depth = max(1, min(2 * self.workers, int(allowance // (2 * self.grain.chunk_bytes))))
+        sizes = prefetch.chunk_sizes(self.grain, allowance / (depth + 1))
+        parse = partial(self._parse, remote)
+        return prefetch.ReadAhead(self, chunks(sizes), parse, depth=depth, remote=remote)
+
+    def _parse(self, remote: bool, chunk: Callable[[], T]) -> T:
+        if remote:  # There are many more fetching threads than CPUs to parse on.
+            return self.submit(self._pool.compute, _call, (), chunk).result()
+        return self._pool.compute(_call, (), chunk)
+
+    def register(self, source: Places) -> int:
+        return self._ledger.register(source)
+
+    def settle(self, result: Evaluated) -> tuple[int, FeedlineError | None]:
+        for (step, event), rows in result.tally.items():
+            self.count(step, event, rows)
+        for fault in result.faults:
+            if error := self.report(fault):
+                return int(np.searchsorted(result.parents, fault.row)), error
+        return len(result.rows), None
+
+    def report(self, fault: Fault) -> FeedlineError | None:
+        return self._ledger.report(fault, self._errors)
+
+    def count(self, step: str, event: str, rows: int) -> None:
+        self._ledger.count(step, event, rows)
+
+    def combine(self, first: Origins, members: Callable[[int], Origins]) -> Origins:
+        if not self._trace:
+            return first
+        with self._lock:
+            start = len(self._ledger.members)
+            self._ledger.members += map(members, range(len(first)))
+        return first.relocated(JOINED, np.arange(start, start + len(first)))
+
+
+def _call(_: tuple[()], chunk: Callable[[], T]) -> T:
+    return chunk()

@@ -1,0 +1,36 @@
+"""One file a format, and the table that finds a format by name or by extension."""
+
+import posixpath
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from feedline.formats.arrow import Arrow
+from feedline.formats.base import Format, Options
+from feedline.formats.compression import without_compression_suffix
+from feedline.formats.csv import Csv
+from feedline.formats.json import Json
+from feedline.formats.parquet import Parquet
+from feedline.formats.text import Text
+
+
+class Entry(NamedTuple):
+    make: Callable[[Options], Format]
+    extensions: tuple[str, ...]
+
+
+FORMATS = {
+    "text": Entry(Text, (".txt", ".text")),
+    "json": Entry(Json, (".json", ".jsonl", ".ndjson")),
+    "csv": Entry(Csv, (".csv",)),
+    "tsv": Entry(partial(Csv, usual="\t"), (".tsv", ".tab")),
+    "parquet": Entry(Parquet, (".parquet", ".parq", ".pq")),
+    "arrow": Entry(Arrow, (".arrow", ".arrows", ".feather", ".ipc")),
+}
+ALIASES = {"jsonl": "json", "txt": "text"}
+_BY_EXTENSION = {ext: name for name, entry in FORMATS.items() for ext in entry.extensions}
+
+
+def format_of(path: str) -> str | None:
+    """The name of the format that a file's extension stands for."""
+    return _BY_EXTENSION.get(posixpath.splitext(without_compression_suffix(path).lower())[1])

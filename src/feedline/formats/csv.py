@@ -1,0 +1,133 @@
+"""CSV and TSV.
+
+Each column's type is inferred once, from the start of a few files, so that it never depends on
+where a block ends. A later cell that does not fit is an error, not a silent change.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import repeat
+
+import numpy as np
+import pyarrow as pa
+
+from feedline.core.transform import Names
+from feedline.formats.base import Chunk, Options, Parsed, Piece
+from feedline.formats.csv_header import Header, read_header
+from feedline.formats.csv_records import after_last_record, find_records
+from feedline.formats.csv_types import CellType, convert, infer
+from feedline.formats.encoding import NOT_UTF8
+from feedline.formats.records import TextFormat, after_last_line, cut, undecodable
+from feedline.storage.file import File
+
+_SAMPLE_BYTES = 1 << 20
+
+
+class Csv(TextFormat):
+    same_columns = True
+
+    def __init__(self, options: Options, usual: str = ",") -> None:
+        super().__init__(options)
+        self.splittable = not options.multiline
+        self._usual = usual
+        self._types = {
+            name: CellType(arrow, options.decimal or ".", inferred=False)
+            for name, arrow in options.types.items()
+        }
+
+    def learn(self, files: Sequence[File]) -> None:
+        self._types = self._infer(files, _SAMPLE_BYTES // len(files)) | self._types
+
+    def chunks(self, piece: Piece, sizes: Iterator[int], wanted: Names) -> Iterator[Chunk]:
+        header, chunks = self._cut(piece, sizes)
+        types = self._types
+        for offset, data in chunks:
+            if not types.keys() >= set(header.names):
+                types = self._infer([piece.file], _SAMPLE_BYTES) | types
+            yield partial(_parse, offset, data, header, types, self.options)
+
+    def _cut(
+        self, piece: Piece, sizes: Iterator[int]
+    ) -> tuple[Header, Iterator[tuple[int, bytes]]]:
+        text = self.open(piece)
+        header = read_header(text, self.options, self._usual)
+        by_line = not self.options.multiline
+        boundary = partial(after_last_record, delimiter=header.delimiter)
+        return header, cut(
+            text,
+            piece,
+            sizes,
+            self.options,
+            first=header.first,
+            boundary=boundary if header.quotes and not by_line else after_last_line,
+            by_line=by_line,
+        )
+
+    def _infer(self, files: Sequence[File], size: int) -> dict[str, CellType]:
+        samples: dict[str, list[pa.Array]] = {}
+        delimiter = self._usual
+        for file in files:
+            header, chunks = self._cut(Piece(file), repeat(size))
+            # The second chunk is the last line, if the file is small and lacks a final break.
+            for _, (offset, data) in zip(range(2), chunks, strict=False):
+                delimiter = header.delimiter
+                cells = _split(offset, data, header, self.options).data
+                for name in header.names:
+                    samples.setdefault(name, []).append(cells[name])
+        return {
+            name: infer(name, pa.concat_arrays(cells), delimiter, self.options.decimal)
+            for name, cells in samples.items()
+            if name not in self._types
+        }
+
+
+def _split(offset: int, data: bytes, header: Header, options: Options) -> Parsed:
+    """The records as columns of text. Arrow only ever sees records that are sound."""
+    import pyarrow.csv
+
+    width = len(header.names)
+    bounds, fields, blank, broken = find_records(
+        data, header.delimiter, quotes=header.quotes, multiline=options.multiline
+    )
+    faults = {
+        record: f"the header has {width} fields, but this row has {fields[record]}"
+        for record in np.flatnonzero((fields != width) & ~blank).tolist()
+    }
+    faults.update(dict.fromkeys(undecodable(data, bounds), NOT_UTF8))
+    faults.update(broken)
+    good = ~blank
+    good[list(faults)] = False
+    if not good.all():
+        data = np.frombuffer(data, np.uint8)[np.repeat(good, np.diff(bounds))].tobytes()
+
+    schema = pa.schema([(name, pa.string()) for name in header.names])
+    table = schema.empty_table()
+    if data:
+        table = pyarrow.csv.read_csv(
+            # Arrow would take a first cell's U+FEFF for a byte-order mark.
+            pa.BufferReader(b"\n" + data),
+            pyarrow.csv.ReadOptions(
+                use_threads=False, block_size=len(data) + 2, column_names=header.names
+            ),
+            pyarrow.csv.ParseOptions(
+                header.delimiter, '"' if header.quotes else False, newlines_in_values=True
+            ),
+            pyarrow.csv.ConvertOptions(check_utf8=False, column_types=schema),
+        )
+    columns = {name: table[name].combine_chunks() for name in header.names}
+    bad = [(offset + int(bounds[record]), reason) for record, reason in faults.items()]
+    return Parsed(columns, offset + bounds[:-1][good], bad)
+
+
+def _parse(
+    offset: int, data: bytes, header: Header, types: Mapping[str, CellType], options: Options
+) -> Parsed:
+    cells, offsets, bad = _split(offset, data, header, options)
+    arrays = []
+    misfits: dict[int, str] = {}
+    for name in header.names:
+        array, reasons = convert(name, cells[name], types[name])
+        arrays.append(array)
+        misfits = reasons | misfits
+    parsed = Parsed(pa.RecordBatch.from_arrays(arrays, header.names), offsets, bad)
+    return parsed.without(misfits)

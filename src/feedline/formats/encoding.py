@@ -1,0 +1,130 @@
+"""Any text file as UTF-8 bytes with line feeds, which is all that the parsers know."""
+
+import codecs
+import io
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from feedline.core.errors import DataError, warn
+from feedline.formats.compression import open_inflated
+from feedline.storage.file import File
+
+HEAD_BYTES = 64 << 10
+NOT_UTF8 = 'not valid UTF-8. If the file has another encoding, name it, as in encoding="cp1252"'
+
+_SKIP_BYTES = 1 << 20
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8"),
+)
+_WESTERN = frozenset(
+    "àáâãäåæçèéêëìíîïñòóôõöøùúûüßœÀÁÂÄÅÆÇÈÉÊÍÑÓÖØÚÜ€£¥§©®°±µ·«»¿¡ºª²½×–—‘’“”„…•™\xa0"
+)  # noqa: RUF001
+
+
+@dataclass
+class TextStream:
+    """An open text file. Offsets count the bytes that `read` gives."""
+
+    file: File
+    head: bytes
+    """The first `HEAD_BYTES`, or all that there is."""
+    direct: bool
+    """Offsets are those of the stored file, so that it can be entered anywhere."""
+    _stream: io.BufferedReader
+    offset: int = 0
+
+    @property
+    def first(self) -> int:
+        """The offset after any byte-order mark."""
+        return len(codecs.BOM_UTF8) if self.head.startswith(codecs.BOM_UTF8) else 0
+
+    def read(self, size: int) -> bytes:
+        data = self.head[self.offset : self.offset + size]
+        if len(data) < size:
+            data += self._stream.read(size - len(data))
+        self.offset += len(data)
+        return data
+
+    def skip_to(self, offset: int, stop: int | None = None) -> None:
+        if self.direct and offset > max(self.offset, len(self.head)):
+            self._stream, self.offset = self.file.stream(offset, stop), offset
+        while self.offset < offset and self.read(min(_SKIP_BYTES, offset - self.offset)):
+            pass
+
+
+def open_text(file: File, encoding: str | None, stop: int | None = None) -> TextStream:
+    """`stop` is about how far the caller is going to read before it skips or leaves off."""
+    stream, compressed = open_inflated(file, None if stop is None else max(stop, HEAD_BYTES))
+    head = stream.read(HEAD_BYTES)
+    encoding = codecs.lookup(encoding or _detect(file, head)).name.removesuffix("-sig")
+    sample = codecs.getincrementaldecoder(encoding)("replace").decode(head)
+    old_mac = "\n" not in sample and "\r" in sample[:-1]
+    if encoding == "utf-8" and not old_mac:
+        return TextStream(file, head, not compressed, stream)
+    stream = io.BufferedReader(_Recoded(file, head, stream, encoding, old_mac))
+    return TextStream(file, stream.read(HEAD_BYTES), False, stream)
+
+
+def _detect(file: File, head: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if head.startswith(mark):
+            return encoding
+    even, odd = head[0:512:2].count(0), head[1:512:2].count(0)
+    if max(even, odd) > 0.3 * min(len(head), 512) and min(even, odd) <= 0.1 * max(even, odd):
+        return "utf-16-le" if odd > even else "utf-16-be"
+    if head.isascii() or not _is_western(head):
+        return "utf-8"
+    warn(
+        f"{file.path} is not UTF-8, and is read as Windows-1252. "
+        'Pass encoding="cp1252" to confirm that, or name its real encoding.'
+    )
+    return "cp1252"
+
+
+def _is_western(head: bytes) -> bool:
+    """Whether no letter is UTF-8, and all are what Western European text would have."""
+    if not head.decode(errors="ignore").isascii() or re.search(rb"[\x80-\xff]{4}", head):
+        return False
+    cut_letter = re.compile(rb"[\xc2-\xf4][\x80-\xbf]{0,2}\Z" if len(head) == HEAD_BYTES else b"$^")
+    unusual = {c for c in cut_letter.sub(b"", head).decode("cp1252", "replace") if not c.isascii()}
+    return bool(unusual) and unusual <= _WESTERN
+
+
+class _Recoded(io.RawIOBase):
+    def __init__(
+        self, file: File, head: bytes, rest: io.BufferedReader, encoding: str, old_mac: bool
+    ) -> None:
+        self._file, self._head, self._rest, self._encoding = file, head, rest, encoding
+        errors = "surrogateescape" if encoding == "utf-8" else "strict"
+        decoder = codecs.getincrementaldecoder(encoding)(errors)
+        self._decoder = io.IncrementalNewlineDecoder(decoder, translate=old_mac)
+        self._ready = memoryview(b"")
+        self._lines = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._ready:
+            data, self._head = self._head or self._rest.read(HEAD_BYTES), b""
+            try:
+                text = self._decoder.decode(data, final=not data)
+            except UnicodeError as error:
+                good = data[: getattr(error, "start", 0)].decode(self._encoding, "ignore")
+                line = self._lines + good.count("\n") + 1
+                raise DataError(
+                    f"read: {self._file.path}, line {line}: not valid {self._encoding}. "
+                    "Name the file's real encoding with encoding=."
+                ) from error
+            self._lines += text.count("\n")
+            self._ready = memoryview(text.encode(errors="surrogateescape"))
+            if not data:
+                break
+        size = min(len(buffer), len(self._ready))
+        buffer[:size], self._ready = self._ready[:size], self._ready[size:]
+        return size

@@ -1,0 +1,117 @@
+"""Cutting a text file into chunks of whole records."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from feedline.core.errors import DataError
+from feedline.core.order import Indices
+from feedline.formats.base import Options, Piece, StreamedFormat
+from feedline.formats.encoding import HEAD_BYTES, TextStream, open_text
+from feedline.storage.file import File
+
+_SCAN_BYTES = 4 << 20
+_SLACK = 64 << 10
+"""How far past a piece's end to read at first, for the record that straddles it."""
+
+
+class TextFormat(StreamedFormat):
+    """A format whose records a person finds by line number."""
+
+    def open(self, piece: Piece) -> TextStream:
+        skips = piece.start or piece.resume
+        stop = HEAD_BYTES if skips else None if piece.stop is None else piece.stop + _SLACK
+        return open_text(piece.file, self.options.encoding, stop)
+
+    def describe(self, file: File, offset: int) -> str:
+        return f"line {line_at(file, offset, self.options)}"
+
+
+def line_at(file: File, offset: int, options: Options) -> int:
+    """The number, from 1, of the line that holds `offset`."""
+    text = open_text(file, options.encoding, offset)
+    line = 1
+    while data := text.read(min(_SCAN_BYTES, offset - text.offset)):
+        line += data.count(b"\n")
+    return line
+
+
+def after_last_line(data: bytes) -> int:
+    return data.rfind(b"\n") + 1
+
+
+def cut(
+    text: TextStream,
+    piece: Piece,
+    sizes: Iterator[int],
+    options: Options,
+    *,
+    first: int,
+    boundary: Callable[[bytes], int] = after_last_line,
+    by_line: bool = True,
+) -> Iterator[tuple[int, bytes]]:
+    """The offsets and bytes of chunks that end where `boundary` says a record ends.
+
+    `first` is the offset of the file's first record. Unless every line break ends a record
+    (`by_line`) and the file can be entered midway, its first piece is all of it.
+    """
+    divided = by_line and text.direct
+    if piece.start and not divided:
+        return
+    stop = piece.stop if divided else None
+    hint = None if stop is None else stop + _SLACK
+    # A piece's first line starts after the first line break at or after the byte before it.
+    partial_line = piece.resume is None and piece.start > first
+    text.skip_to(piece.start - 1 if partial_line else piece.resume or first, hint)
+
+    offset, held = text.offset, b""
+    while stop is None or offset < stop:
+        size = next(sizes) if stop is None else min(next(sizes), stop - offset + _SLACK)
+        room = options.max_record_bytes + 1 - len(held)
+        if room <= 0:
+            raise DataError(
+                f"read: {piece.file.path}, line {line_at(piece.file, offset, options)}: a record "
+                f"is longer than max_record_bytes={options.max_record_bytes:,}. Raise that "
+                "limit, unless the file is in another format or has a quote that is never closed."
+            )
+        more = text.read(min(max(size, len(held)), room))
+        held += more
+        if partial_line:
+            end = held.find(b"\n") + 1
+            partial_line, end = not end, end or len(held)
+        else:
+            end = boundary(held) if more else len(held)
+            if stop is not None and offset + end > stop:
+                end = held.find(b"\n", stop - offset - 1) + 1 or end
+            if end:
+                yield offset, held[:end]
+        offset, held = offset + end, held[end:]
+        if not more:
+            return
+
+
+def line_bounds(data: bytes) -> Indices:
+    """Where each line starts, and last where the data ends."""
+    ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1
+    return bounds_from(ends, len(data))
+
+
+def bounds_from(ends: Indices, size: int) -> Indices:
+    """Add the start, and an end for a last record that lacks its line break."""
+    unfinished = size > (ends[-1] if len(ends) else 0)
+    return np.concatenate([[0], ends, np.full(int(unfinished), size)])
+
+
+def undecodable(data: bytes, bounds: Indices) -> list[int]:
+    """The records that are not UTF-8."""
+    if _is_utf8(data):
+        return []
+    edges = bounds.tolist()
+    return [i for i in range(len(edges) - 1) if not _is_utf8(data[edges[i] : edges[i + 1]])]
+
+
+def _is_utf8(data: bytes) -> bool:
+    try:
+        return data.isascii() or bool(data.decode())
+    except UnicodeDecodeError:
+        return False

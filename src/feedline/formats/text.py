@@ -1,0 +1,36 @@
+"""Plain text: a row a line, blank lines included, in the column `text`."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from feedline.core.transform import Names
+from feedline.formats.base import Chunk, Parsed, Piece
+from feedline.formats.encoding import NOT_UTF8
+from feedline.formats.records import TextFormat, cut, line_bounds, undecodable
+
+
+class Text(TextFormat):
+    same_columns = True
+
+    def chunks(self, piece: Piece, sizes: Iterator[int], wanted: Names) -> Iterator[Chunk]:
+        text = self.open(piece)
+        for offset, data in cut(text, piece, sizes, self.options, first=text.first):
+            yield partial(_parse, offset, data)
+
+
+def _parse(offset: int, data: bytes) -> Parsed:
+    bounds = line_bounds(data)
+    starts, ends, codes = bounds[:-1], bounds[1:], np.frombuffer(data, np.uint8)
+    for terminator in b"\n\r":
+        ends = ends - ((ends > starts) & (codes[ends - 1] == terminator))
+    bad = undecodable(data, bounds)
+    good = np.delete(np.arange(len(starts)), bad)
+    # An array of lines and their terminators in turn shares the bytes; then take every other.
+    edges = np.append(np.stack([starts, ends], axis=1), len(data))
+    buffers = [None, pa.py_buffer(edges), pa.py_buffer(data)]
+    lines = pa.Array.from_buffers(pa.large_string(), len(edges) - 1, buffers).take(2 * good)
+    faults = [(offset + int(starts[line]), NOT_UTF8) for line in bad]
+    return Parsed({"text": lines}, offset + starts[good], faults)

@@ -1,0 +1,1 @@
+"""Batches, ranks, epochs, state and statistics."""

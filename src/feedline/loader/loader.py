@@ -1,0 +1,297 @@
+"""The Loader: a pipeline's stream as batches for one rank."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from typing import Any, Literal, Self
+
+from feedline.core.block import Row
+from feedline.core.errors import (
+    ArgumentError,
+    FeedlineError,
+    LengthError,
+    check_choice,
+    check_int,
+    warn,
+)
+from feedline.core.node import Node
+from feedline.core.origin import Origin
+from feedline.engine import scan
+from feedline.engine.deal import VALID, Dealer, masks
+from feedline.engine.workers import ExecutorChoice
+from feedline.loader.batches import Batcher
+from feedline.loader.epochs import Epochs
+from feedline.loader.ranks import check_ranks, find_ranks
+from feedline.loader.state import Place, from_state, signatures, to_state
+from feedline.loader.stats import Stats
+from feedline.loader.supply import Supply
+from feedline.pipeline import Pipeline, node_of
+from feedline.steps.repeat import Passes
+
+_RESTARTS_ALLOWED = 2
+
+
+class Loader:
+    """Batches of a pipeline for one rank, with equal steps on all ranks and exact resume.
+
+    A step of the whole job is the next `batch_size * world_size` rows of the stream. Nothing
+    starts before the first batch is asked for.
+
+    >>> import feedline as fl
+    >>> numbers = fl.source([{"n": n} for n in range(10)])
+    >>> loader = fl.Loader(numbers, batch_size=4)
+    >>> next(iter(loader))
+    {'n': array([0, 1, 2, 3])}
+    >>> resumed = fl.Loader(numbers, batch_size=2, rank=1, world_size=2)
+    >>> resumed.load_state_dict(loader.state_dict())
+    >>> list(resumed)
+    [{'n': array([6, 7])}, {'n': array([9])}]
+
+    Args:
+        batch_size: Rows a step on this rank.
+        rank, world_size, group: The data-parallel ones. Left out, they come at first use from
+            `torch.distributed`, or from `RANK` and `WORLD_SIZE`, or are 0 and 1.
+        last: A short last step is shared out ("keep"), left out ("drop"), or filled ("pad"),
+            which gives every batch the column `valid`.
+        format: "numpy", "torch" or "arrow".
+        pad: For each column, the value for its padding and for missing numbers.
+        collate: Makes the batch from a list of rows, in place of `format` and `pad`.
+        steps_per_epoch: Epochs of this many steps, which carry on through the stream. "count"
+            takes the number from one counting pass.
+        workers: By default, this rank's share of the CPUs. 0 does all work in the caller.
+        executor: "threads", "processes", or a `concurrent.futures.Executor`.
+        memory: The limit for prefetched data, in bytes or as in "512MB". It never affects order.
+    """
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        batch_size: int,
+        *,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        group: Any = None,
+        last: Literal["keep", "drop", "pad"] = "keep",
+        format: Literal["numpy", "torch", "arrow"] = "numpy",
+        pad: Mapping[str, Any] | None = None,
+        collate: Callable[[list[Row]], Any] | None = None,
+        steps_per_epoch: int | Literal["count"] | None = None,
+        workers: int | None = None,
+        executor: ExecutorChoice = "threads",
+        memory: int | str | None = None,
+    ) -> None:
+        self.pipeline = pipeline
+        self.batch_size = check_int("batch_size", batch_size, least=1)
+        self.seed = check_int("seed", seed, least=0)
+        node = node_of(pipeline, "Loader")
+        check_ranks(rank, world_size, group)
+        check_choice("last", last, ("keep", "drop", "pad"))
+        self._flagged = last == "pad" or masks(node)
+        if self._flagged and VALID in (node.columns or ()):
+            raise ArgumentError(
+                f"The loader adds the column {VALID!r}. Rename the one in the data."
+            )
+        if steps_per_epoch not in (None, "count"):
+            check_int('steps_per_epoch, unless it is "count",', steps_per_epoch, least=1)
+        if steps_per_epoch == "count" and node.endless:
+            raise ArgumentError('steps_per_epoch is "count", but the pipeline never ends.')
+
+        self._asked, self._last, self._steps = (rank, world_size, group), last, steps_per_epoch
+        self._batcher = Batcher.checked(node, format, pad, collate)
+        self._supply = Supply(executor, workers, memory)
+        self._start = self._place = Place()
+        self._active: object = None
+        self._restarts = self._steps_taken = self._rows_taken = 0
+
+    @property
+    def rank(self) -> int:
+        return self._dealer.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._dealer.world_size
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next batch."""
+        return self._place.epoch
+
+    def __iter__(self) -> Iterator[Any]:
+        """The rest of an epoch, from the position last set. An endless stream carries on."""
+        return _Iterator(self)
+
+    def __len__(self) -> int:
+        """This rank's batches in a whole epoch, also after a resume."""
+        if self._steps is not None:
+            return self._epoch_steps
+        if (rows := self._node.count()) is None:
+            why = "never ends" if self._node.endless else "must be run to be counted"
+            how = "a number" if self._node.endless else 'a number, or "count"'
+            raise LengthError(f"The pipeline {why}. For a length, set steps_per_epoch to {how}.")
+        return self._steps_in(rows)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def state_dict(self) -> dict[str, str | int]:
+        """The position after the last batch delivered. It is the same on every rank."""
+        return to_state(self._place, self.seed, self._signatures)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a saved position, under any world size and batch size."""
+        self._move(from_state(state, self.seed, self._signatures))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of an epoch, unless it is the current one or there are no epochs."""
+        if check_int("epoch", epoch, least=0) != self.epoch and self._epochs.exist:
+            self._move(self._epochs.start_of(int(epoch)))
+
+    def seek(self, step: int) -> None:
+        """Go to a step, counted from the start of the epoch."""
+        self._move(self._find(step))
+
+    def peek(self) -> Any:
+        """The batch after the last one delivered. Neither the position nor the stats move."""
+        return self._supply.one_step(self._epochs, self._dealer, self._place)
+
+    def origin(self, step: int) -> list[list[Origin]]:
+        """For each row of this rank's batch at `step`, its file and row. A packed row has several."""
+        return self._supply.origins(self._epochs, self._dealer, self._find(step))
+
+    def stats(self) -> Stats:
+        ledger = self._supply.ledger
+        return Stats(self._steps_taken, self._rows_taken, ledger.tally(), ledger.forgiven())
+
+    def close(self) -> None:
+        """End all threads and processes. The position stays, and using the loader starts anew."""
+        self._supply.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Ranks are found again wherever the copy runs.
+        found = ("_dealer", "_epochs", "_epoch_steps", "_node")
+        return {name: value for name, value in self.__dict__.items() if name not in found}
+
+    @cached_property
+    def _node(self) -> Node:
+        node = node_of(self.pipeline, "Loader")
+        return Passes(node) if self._steps and not node.endless else node
+
+    @cached_property
+    def _dealer(self) -> Dealer:
+        rank, world_size = find_ranks(*self._asked)
+        return Dealer(self.batch_size, rank, world_size, self._last, self._flagged, self._batcher)
+
+    @cached_property
+    def _epochs(self) -> Epochs:
+        steps = None if self._steps is None else self._epoch_steps
+        return Epochs(self._node, self.seed, self._dealer.step_rows, steps)
+
+    @cached_property
+    def _epoch_steps(self) -> int:
+        if isinstance(self._steps, str):
+            rows = scan.count(node_of(self.pipeline, "Loader"), self.seed, *self._supply.executor)
+            return max(1, self._steps_in(rows))
+        return int(self._steps or 0)
+
+    @cached_property
+    def _signatures(self) -> dict[str, str]:
+        return signatures(self._node)
+
+    def _steps_in(self, rows: int) -> int:
+        full, short = divmod(rows, self._dealer.step_rows)
+        return full + bool(short and self._last != "drop")
+
+    def _find(self, step: int) -> Place:
+        rows = check_int("step", step, least=0) * self._dealer.step_rows
+        place = None
+        if self._steps is None or step < self._epoch_steps:
+            with self._supply.side_run() as run:
+                place = self._epochs.find(run, self._place, rows)
+        if place is None:
+            raise ArgumentError(f"step is {step}, but the epoch ends before that.")
+        return place
+
+    def _move(self, place: Place) -> None:
+        self._supply.stop()
+        self._start = self._place = place
+        self._restarts = 0
+
+    def _begin(self, token: object) -> None:
+        self._active = token
+        if not self._epochs.exist or self._place == self._start:
+            return
+        self._supply.stop()
+        self._place = self._start
+        self._restarts += 1
+        if self._restarts == _RESTARTS_ALLOWED + 1 and not self._node.fixed_order:
+            warn(
+                f"Epoch {self.epoch} keeps being started again, and gives the same batches each "
+                "time. Keep one iterator, call set_epoch, or set steps_per_epoch."
+            )
+
+    def _step(self) -> tuple[list[Any], bool]:
+        """The next batch, if there is one, and whether the epoch has ended."""
+        supply, before = self._supply, self._place
+        step = supply.next(self._epochs, self._dealer, before)
+        position = step.after() if step and step.after else None
+        self._place = self._epochs.after(before, step.rows if step else 0, position, supply.carried)
+        if position is None:
+            supply.stop()
+        if ended := self._place.epoch != before.epoch:
+            self._start, self._restarts = self._place, 0
+        if step is None:
+            return [], True
+        self._steps_taken += 1
+        self._rows_taken += step.rows
+        if step.tally.get(("last", "repeated")):
+            warn(
+                f"The last step has {step.rows} rows for {self.world_size} ranks, so rank "
+                f'{self.rank} repeats one. Pass last="pad" to have it flagged, or last="drop".'
+            )
+        return [step.batch], ended
+
+
+class _Iterator:
+    """Once it has failed it keeps failing, so that it never looks like one that finished."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+        self._token: object = None
+        self._ended = False
+        self._error: FeedlineError | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        loader = self._loader
+        if self._error is not None:
+            raise self._error
+        if self._ended:
+            raise StopIteration
+        if self._token is None:
+            self._token = object()
+            loader._begin(self._token)
+        elif loader._active is not self._token:
+            raise ArgumentError("A newer iterator has taken over this loader. Use one at a time.")
+        try:
+            batches, self._ended = loader._step()
+        except FeedlineError as error:
+            self._error = error
+            raise
+        if not batches:
+            raise StopIteration
+        return batches[0]
+
+    def __del__(self) -> None:
+        # An endless stream keeps its prefetched batches, since the next iterator carries on.
+        loader = self._loader
+        abandoned = self._token is not None and loader._active is self._token and not self._ended
+        if abandoned and loader._epochs.exist:
+            loader._supply.stop()

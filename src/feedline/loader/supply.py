@@ -1,0 +1,126 @@
+"""The running parts of a loader. They end when it is closed, or when nothing refers to it."""
+
+import re
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+from feedline.core.block import Block
+from feedline.core.errors import DataError, check_int
+from feedline.core.origin import Origin, Origins
+from feedline.engine.deal import Dealer, Delivery
+from feedline.engine.feed import Feed
+from feedline.engine.ledger import Ledger
+from feedline.engine.run import DEFAULT_MEMORY, Run
+from feedline.engine.workers import ExecutorChoice, Workers, check_workers
+from feedline.loader.epochs import Epochs
+from feedline.loader.state import Place
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) ?([KMG])(i?)B", re.IGNORECASE)
+
+
+@dataclass
+class _Running:
+    """Apart from `Supply`, so that its finalizer can reach them."""
+
+    pool: Workers | None = None
+    feed: Feed | None = None
+
+    def stop(self) -> None:
+        feed, self.feed = self.feed, None
+        if feed is not None:
+            feed.close()
+
+    def close(self) -> None:
+        pool, self.pool = self.pool, None
+        if pool is not None:
+            pool.interrupt()
+        self.stop()
+        if pool is not None:
+            pool.close()
+
+
+class Supply:
+    def __init__(
+        self, executor: ExecutorChoice, workers: int | None, memory: int | str | None
+    ) -> None:
+        check_workers(executor, workers)
+        self.executor = (executor, workers)
+        self.ledger = Ledger()
+        self.carried: Mapping[str, Any] = {}
+        """What the pass in progress leaves for the next."""
+        self._memory = _bytes(memory)
+        self._running = _Running()
+        weakref.finalize(self, self._running.close)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Supply, (*self.executor, self._memory)
+
+    def next(self, epochs: Epochs, dealer: Dealer, place: Place) -> Delivery | None:
+        """The next step. If nothing is running, that is the one at `place`."""
+        try:
+            if self._running.feed is None:
+                run = Run(self._pool(), self.ledger, self._memory)
+                scope = epochs.scope(run, place)
+                self.carried = scope.carried
+                deliveries = dealer.deliveries(run, epochs.open(scope, place))
+                self._running.feed = Feed(run, deliveries, self._memory / 4)
+            return self._running.feed.next()
+        except BaseException:
+            self.stop()  # After Ctrl-C too: the step in hand may be lost, so start from `place`.
+            raise
+
+    def stop(self) -> None:
+        """Drop what was prefetched. The workers stay."""
+        self._running.stop()
+
+    def close(self) -> None:
+        self._running.close()
+
+    @contextmanager
+    def side_run(self) -> Iterator[Run]:
+        """A run that leaves no trace in the stats."""
+        run = Run(self._pool(), Ledger(), self._memory)
+        try:
+            yield run
+        finally:
+            run.stop()
+
+    def one_step(self, epochs: Epochs, dealer: Dealer, place: Place) -> Any:
+        with self.side_run() as run:
+            return _first_batch(run, epochs, dealer, place)
+
+    def origins(self, epochs: Epochs, dealer: Dealer, place: Place) -> list[list[Origin]]:
+        ledger = Ledger()
+        run = Run(self._pool(), ledger, self._memory, trace=True)
+        origins = _first_batch(run, epochs, replace(dealer, make=_origins), place)
+        return [ledger.origins(origins, row) for row in range(len(origins))]
+
+    def _pool(self) -> Workers:
+        if self._running.pool is None:
+            self._running.pool = Workers(*self.executor)
+        return self._running.pool
+
+
+def _first_batch(run: Run, epochs: Epochs, dealer: Dealer, place: Place) -> Any:
+    deliveries = dealer.deliveries(run, epochs.open(epochs.scope(run, place), place))
+    with closing(Feed(run, deliveries, 0)) as feed:
+        if (step := feed.next()) is None:
+            raise DataError("The epoch has no batch at this step.")
+        return step.batch
+
+
+def _origins(block: Block, edges: Sequence[int]) -> list[Origins]:
+    return [block.origins[start:stop] for start, stop in pairwise(edges)]
+
+
+def _bytes(memory: int | str | None) -> int:
+    if isinstance(memory, str) and (size := _SIZE.fullmatch(memory)):
+        unit = (1024 if size[3] else 1000) ** ("KMG".index(size[2].upper()) + 1)
+        memory = int(float(size[1]) * unit)
+    if memory is None:
+        return DEFAULT_MEMORY
+    return check_int('memory, unless it is a size such as "512MB",', memory, least=1)

@@ -1,0 +1,226 @@
+"""The fluent face: a line or two a step."""
+
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, TypeAlias, overload
+
+import pyarrow.compute as pc
+
+from feedline.core.block import Row
+from feedline.core.errors import ArgumentError, check_int
+from feedline.core.node import Node
+from feedline.core.transform import OnError, Transform
+from feedline.engine import scan
+from feedline.engine.explain import explain
+from feedline.engine.workers import ExecutorChoice, check_workers
+from feedline.steps.apply import apply
+from feedline.steps.columns import Rename, Select
+from feedline.steps.function import Filter, FlatMap, Map
+from feedline.steps.map_batches import map_batches
+from feedline.steps.repeat import Repeat
+from feedline.steps.shuffle import Shuffle
+from feedline.steps.skip import Skip
+from feedline.steps.split import split
+from feedline.steps.take import Take
+from feedline.steps.text.pack import pack
+from feedline.steps.text.tokenize import Tokenize
+from feedline.steps.where import Where
+
+Skippable: TypeAlias = Literal["raise", "skip"]
+
+
+class Pipeline:
+    """An immutable, lazy and picklable description of a stream of rows.
+
+    Start one with `read` or `source`. Each method returns a new pipeline.
+
+    >>> import feedline as fl
+    >>> numbers = fl.source([{"n": n} for n in range(6)])
+    >>> list(numbers.filter(lambda row: row["n"] % 2).take(2).rows())
+    [{'n': 1}, {'n': 3}]
+    """
+
+    __slots__ = ("_node",)
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    def map(
+        self,
+        fn: Callable[..., Mapping[str, Any]],
+        *,
+        rng: bool = False,
+        on_error: OnError = "raise",
+        max_errors: int | None = None,
+    ) -> "Pipeline":
+        """Replace each row with `fn(row)`, or with `fn(row, rng)` and the row's own generator.
+
+        It runs for a rank's own rows only, unless a later step needs its result to know which
+        rows there are. `on_error="skip"` is such a step.
+        """
+        return self._apply(Map(fn, rng=rng, on_error=on_error, max_errors=max_errors))
+
+    def filter(
+        self,
+        fn: Callable[..., object] | pc.Expression,
+        *,
+        rng: bool = False,
+        on_error: Skippable = "raise",
+        max_errors: int | None = None,
+    ) -> "Pipeline":
+        """Keep the rows for which a function, or a `pyarrow.compute` expression, is true."""
+        if isinstance(fn, pc.Expression):
+            return self._apply(Where(fn))
+        return self._apply(Filter(fn, rng=rng, on_error=on_error, max_errors=max_errors))
+
+    def flat_map(
+        self,
+        fn: Callable[..., Iterable[Mapping[str, Any]]],
+        *,
+        rng: bool = False,
+        on_error: Skippable = "raise",
+        max_errors: int | None = None,
+    ) -> "Pipeline":
+        """Replace each row with the rows that `fn(row)` gives."""
+        return self._apply(FlatMap(fn, rng=rng, on_error=on_error, max_errors=max_errors))
+
+    def map_batches(
+        self,
+        fn: Callable[..., Any],
+        *,
+        format: Literal["numpy", "arrow"] = "numpy",
+        batch_rows: int = 1024,
+        rowwise: bool = False,
+    ) -> "Pipeline":
+        """Replace each run of `batch_rows` rows with `fn(columns)`. A class is built once a worker.
+
+        `rowwise=True` promises one row out for each row in, from that row alone. Then `fn` runs
+        for a rank's own rows only, on batches of any size up to `batch_rows`.
+        """
+        return Pipeline(map_batches(self._node, fn, format, batch_rows, rowwise))
+
+    def select(self, *names: str) -> "Pipeline":
+        """Keep these columns, in this order. The others are not even read, where that is possible."""
+        return self._apply(Select(names, self._node.columns))
+
+    def rename(self, mapping: Mapping[str, str]) -> "Pipeline":
+        """Rename columns, from old name to new."""
+        return self._apply(Rename(mapping, self._node.columns))
+
+    def take(self, n: int) -> "Pipeline":
+        """The first `n` rows of each epoch. After `shuffle` they differ by epoch: see `split`."""
+        return Pipeline(Take(self._node, n))
+
+    def skip(self, n: int) -> "Pipeline":
+        """Each epoch without its first `n` rows."""
+        return Pipeline(Skip(self._node, n))
+
+    def repeat(self, times: int | None = None) -> "Pipeline":
+        """Several passes as one, or endlessly many. Each has its own order and random numbers."""
+        return Pipeline(Repeat(self._node, times))
+
+    def shuffle(self, window: int | None = None) -> "Pipeline":
+        """A new order each pass. Memory holds about `window` rows, by default 64 MiB of them.
+
+        What fits the window is permuted whole. Larger files are read from many places at once.
+        """
+        return Pipeline(Shuffle(self._node, window))
+
+    @overload
+    def split(self, fractions: Sequence[float], *, by: str | None = None) -> list["Pipeline"]: ...
+    @overload
+    def split(
+        self, fractions: Mapping[str, float], *, by: str | None = None
+    ) -> dict[str, "Pipeline"]: ...
+    def split(self, fractions: Any, *, by: str | None = None) -> Any:
+        """Disjoint parts, by a hash of each row's origin or of the column `by`.
+
+        A row is in the same part under every seed and in every epoch.
+        """
+        named = isinstance(fractions, Mapping)
+        parts = map(Pipeline, split(self._node, fractions.values() if named else fractions, by))
+        return dict(zip(fractions, parts, strict=True)) if named else list(parts)
+
+    def tokenize(
+        self,
+        tokenizer: Any,
+        *,
+        column: str = "text",
+        into: str = "input_ids",
+        eos: bool | int | str | None = None,
+        max_length: int | None = None,
+    ) -> "Pipeline":
+        """Replace a column of text with its token ids, special tokens included.
+
+        `tokenizer` is a Hub name, a folder, a `tokenizer.json`, a tokenizer object or "bytes".
+        A document ends with the tokenizer's EOS if it has one; `eos` turns that off or names
+        another token. `max_length` cuts the text and keeps the special tokens.
+
+        >>> import feedline as fl
+        >>> next(fl.source([{"text": "hi"}]).tokenize("bytes").rows())
+        {'input_ids': [104, 105, 256]}
+        """
+        return self._apply(Tokenize(tokenizer, column, into, eos, max_length))
+
+    def pack(
+        self,
+        length: int,
+        *,
+        mode: Literal["concat", "whole"] = "concat",
+        too_long: Literal["raise", "truncate", "split", "skip"] = "raise",
+        pad_id: int | None = None,
+    ) -> "Pipeline":
+        """Rows of `length` tokens, with `input_ids`, `position_ids` and unshifted `labels`.
+
+        "concat" cuts the stream of tokens. "whole" fits whole documents, and treats one that
+        cannot fit as `too_long` says.
+
+        >>> import feedline as fl
+        >>> documents = fl.source([{"input_ids": [5, 6]}, {"input_ids": [7, 8, 9]}])
+        >>> for row in documents.pack(3).rows():
+        ...     print(row)
+        {'input_ids': [5, 6, 7], 'position_ids': [0, 1, 0], 'labels': [-100, 6, -100]}
+        {'input_ids': [8, 9, 0], 'position_ids': [0, 1, 0], 'labels': [-100, 9, -100]}
+        """
+        return Pipeline(pack(self._node, length, mode, too_long, pad_id))
+
+    def rows(
+        self, seed: int = 0, *, executor: ExecutorChoice = "threads", workers: int | None = None
+    ) -> Iterator[Row]:
+        """The stream of a Loader's first epoch, as dicts of plain Python values."""
+        check_workers(executor, workers)
+        return scan.rows(self._node, check_int("seed", seed, least=0), executor, workers)
+
+    def count(
+        self, seed: int = 0, *, executor: ExecutorChoice = "threads", workers: int | None = None
+    ) -> int:
+        """The rows of the first epoch: from stored counts if possible, else by running it."""
+        return scan.count(self._node, check_int("seed", seed, least=0), executor, workers)
+
+    def explain(self) -> str:
+        """The steps, which of them every rank must run, and the tokenizer's back end."""
+        return explain(self._node)
+
+    def __repr__(self) -> str:
+        return f"<Pipeline: {', '.join(node.describe() for node in self._node.walk())}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        import cloudpickle  # It takes lambdas, which pickle does not.
+
+        return _unpickle, (cloudpickle.dumps(self._node),)
+
+    def _apply(self, transform: Transform) -> "Pipeline":
+        return Pipeline(apply(self._node, transform))
+
+
+def _unpickle(node: bytes) -> Pipeline:
+    return Pipeline(pickle.loads(node))
+
+
+def node_of(pipeline: object, user: str) -> Node:
+    if not isinstance(pipeline, Pipeline):
+        raise ArgumentError(
+            f"{user} takes a pipeline, but got {type(pipeline).__name__}. "
+            "Start one with fl.read or fl.source."
+        )
+    return pipeline._node

@@ -1,0 +1,119 @@
+"""From the arguments of `read` to a source."""
+
+import codecs
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Sequence
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+from feedline.core.errors import ArgumentError, check_choice, check_int, listed, warn
+from feedline.core.node import Node
+from feedline.core.transform import Policy
+from feedline.formats import ALIASES, FORMATS, format_of
+from feedline.formats.base import Options, StreamedFormat
+from feedline.sources.streamed import StreamedFiles
+from feedline.sources.tables import TableFiles
+from feedline.storage.file import File
+from feedline.storage.listing import with_relative_names
+from feedline.storage.patterns import Found
+
+_ABOUT_THE_DATA = re.compile(
+    r"(readme|licen[cs]e|notice|citation|changelog)(\.\w+)?|dataset_infos?\.json|.*\.(md|crc)",
+    re.IGNORECASE,
+)
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+
+
+def open_files(
+    listings: Sequence[Found],
+    kind: str | None,
+    selected: tuple[str, ...] | None,
+    options: Options,
+    policy: Policy,
+) -> Node:
+    if kind is not None:
+        check_choice("format", kind := ALIASES.get(kind, kind), FORMATS)
+    listings = [found._replace(files=_data_files(found, kind)) for found in listings]
+    files = with_relative_names([file for found in listings for file in found.files])
+    kind = kind or _common_format(files)
+    _check(options, kind)
+    partitions = _partitions(listings)
+    reader = FORMATS[kind].make(options)
+    if isinstance(reader, StreamedFormat):
+        return StreamedFiles(files, kind, selected, partitions, reader, policy)
+    return TableFiles(files, kind, selected, partitions, reader)
+
+
+def _data_files(found: Found, kind: str | None) -> list[File]:
+    """A folder may hold more than data. Files that were named or matched are all meant."""
+    if found.how == "file" or (found.how == "glob" and kind is not None):
+        return found.files
+    files = [f for f in found.files if not _ABOUT_THE_DATA.fullmatch(f.name)] or found.files
+    formats = [format_of(file.path) for file in files]
+    chosen = [f for f, its in zip(files, formats, strict=True) if its and kind in (its, None)]
+    unknown = [file.path for file, its in zip(files, formats, strict=True) if its is None]
+    if chosen and unknown:
+        warn(
+            f"read: {listed(unknown, 3)} in no known format, and left out. "
+            "Use a glob to say which files are meant."
+        )
+    return chosen or files
+
+
+def _common_format(files: Sequence[File]) -> str:
+    formats = Counter(format_of(file.path) for file in files)
+    if None in formats:
+        unknown = next(file.path for file in files if format_of(file.path) is None)
+        raise ArgumentError(
+            f"read: the extension of {unknown} stands for no format. "
+            f"Pass format= with one of {listed(FORMATS)}."
+        )
+    if len(formats) > 1:
+        counts = ", ".join(f"{count} {kind}" for kind, count in formats.items())
+        raise ArgumentError(
+            f"read: the files have several formats ({counts}). Choose one with a glob or "
+            "format=, and join the results with fl.concat."
+        )
+    return str(next(iter(formats)))
+
+
+def _check(options: Options, kind: str) -> None:
+    check_int("max_record_bytes", options.max_record_bytes, least=1)
+    check_int("max_depth", options.max_depth, least=1)
+    for name in ("delimiter", "decimal", "header"):
+        if getattr(options, name) is not None and kind not in ("csv", "tsv"):
+            raise ArgumentError(f"read: {name} is for CSV and TSV, but the format is {kind!r}.")
+    delimiter = options.delimiter
+    if delimiter is not None and not re.fullmatch(r'[^"\r\n\x80-\U0010ffff]', str(delimiter)):
+        raise ArgumentError(f"delimiter must be one ASCII character, but it is {delimiter!r}.")
+    if options.decimal is not None:
+        check_choice("decimal", options.decimal, (".", ","))
+    if options.header is not None and not isinstance(options.header, tuple):
+        check_int("header, the number of the header's line,", options.header, least=1)
+    try:
+        codecs.lookup(options.encoding or "utf-8")
+    except LookupError as error:
+        raise ArgumentError(f"encoding is {options.encoding!r}, which Python lacks.") from error
+
+
+def _partitions(listings: Sequence[Found]) -> dict[str, pa.Array]:
+    """The columns that `key=value` folders give. For a list of files, those that tell them apart."""
+    shared = posixpath.commonprefix([f"{found.root}/" for found in listings]).rfind("/")
+    values = [
+        dict(
+            map(unquote, folder.split("=", 1))
+            for folder in file.path[shared + 1 :].split("/")[:-1]
+            if "=" in folder[1:]
+        )
+        for found in listings
+        for file in found.files
+    ]
+    columns = {}
+    for name in dict.fromkeys(name for each in values for name in each):
+        cells = [None if each.get(name) == _NULL_PARTITION else each.get(name) for each in values]
+        whole = all(re.fullmatch(r"0|-?[1-9]\d{0,17}", cell) for cell in cells if cell is not None)
+        columns[name] = pa.array(cells, pa.string()).cast(pa.int64() if whole else pa.string())
+    return columns

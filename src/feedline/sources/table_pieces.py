@@ -1,0 +1,200 @@
+"""Reading one piece of a table file, in parts, and no further than anybody asks."""
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from feedline.core.block import Block
+from feedline.core.column import without_views
+from feedline.core.errors import DataError, FeedlineError
+from feedline.core.node import Scope
+from feedline.core.order import Indices
+from feedline.core.origin import Origins
+from feedline.core.rows import Ready
+from feedline.formats.base import Layout, TableFormat
+from feedline.formats.types import cast
+from feedline.storage.file import File
+
+
+@contextmanager
+def _blaming(file: File, problem: str) -> Iterator[None]:
+    try:
+        yield
+    except FeedlineError:
+        raise
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise DataError(f"read: {file.path}: {problem} ({str(error).strip()}).") from error
+
+
+def read_layout(reader: TableFormat, kind: str, file: File) -> Layout:
+    if not file.size:
+        return Layout(pa.schema([]), [], [], 0, None)
+    with _blaming(file, f"not a readable {kind} file"):
+        layout = reader.layout(file)
+        if len(set(layout.schema.names)) < len(layout.schema):
+            raise ValueError("two columns have the same name")
+    return layout
+
+
+def unify(schemas: Sequence[pa.Schema]) -> dict[str, pa.DataType]:
+    """For each column, the type that holds all its values exactly, where there is one."""
+    seen: dict[str, dict[pa.DataType, None]] = {}
+    for schema in schemas:
+        for field in schema:
+            seen.setdefault(field.name, {})[without_views(field.type)] = None
+    unified = {}
+    for name, types in seen.items():
+        if any(map(pa.types.is_integer, types)) and any(map(pa.types.is_floating, types)):
+            continue
+        try:
+            single = [pa.schema([(name, each)]) for each in types]
+            unified[name] = pa.unify_schemas(single, promote_options="permissive").types[0]
+        except pa.ArrowException:
+            continue
+    return unified
+
+
+class Shape(NamedTuple):
+    """The columns that a piece's blocks must have."""
+
+    names: list[str]
+    types: Mapping[str, pa.DataType]
+    declared: Collection[str]
+    """The columns whose type the user gave. The others only ever widen."""
+    constants: Mapping[str, pa.Scalar]
+
+    def conform(
+        self, batch: pa.RecordBatch, where: Callable[[int], str], rows: int
+    ) -> pa.RecordBatch:
+        found = dict(zip(batch.schema.names, batch.columns, strict=True))
+        arrays = []
+        for name in self.names:
+            if name in found:
+                array = found[name]
+            elif name in self.constants:
+                array = pa.repeat(self.constants[name], rows)
+            else:
+                array = pa.nulls(rows, self.types.get(name, pa.null()))
+            wanted = self.types.get(name)
+            if array.type != wanted and name not in self.declared:
+                schemas = [pa.schema([(name, each)]) for each in (array.type, wanted or pa.null())]
+                wanted = unify(schemas).get(name) or without_views(array.type)
+            if array.type != wanted:
+                array, misfits = cast(name, array, wanted)
+                if misfits:
+                    raise DataError(f"read: {where(min(misfits))}: {misfits[min(misfits)]}.")
+            arrays.append(array)
+        return pa.RecordBatch.from_arrays(arrays, self.names)
+
+
+class _Part:
+    """The cargo of some consecutive rows."""
+
+    def __init__(self, reader: "PieceReader") -> None:
+        self._reader = reader
+        self._requested = False
+        self.ready: Ready | None = None
+
+    def request(self, index: Indices) -> None:
+        if not self._requested:
+            self._requested = True
+            self._reader.start_loading(self)
+
+    def take(self, index: Indices) -> Block:
+        return (self.ready or self._reader.load(self)).take(index)
+
+
+class PieceReader:
+    """A piece decodes from its start only, so loading a part loads those before it.
+
+    It holds its parts weakly. One that nothing points to any more belonged to other ranks or was
+    skipped, and is passed over.
+    """
+
+    def __init__(
+        self,
+        scope: Scope,
+        file: File,
+        file_number: int,
+        first_row: int,
+        batches: Callable[[Collection[str], int], Iterator[pa.RecordBatch]],
+        shape: Shape,
+    ) -> None:
+        self._runtime, self._salt = scope.runtime, scope.salt
+        self._file, self._file_number, self._first_row = file, file_number, first_row
+        self._open, self._shape = batches, shape
+        self._lock = threading.Lock()
+        self._waiting: deque[tuple[weakref.ref[_Part], int, int]] = deque()
+        self._batches: Iterator[pa.RecordBatch] = iter(())
+        self._held: pa.RecordBatch | None = None
+        self._row = self._stop = 0
+        self._error: Exception | None = None
+
+    def parts(
+        self, layout: Layout, start: int, stop: int, size: int
+    ) -> Iterator[tuple[_Part, int]]:
+        """The rows `start:stop` of the piece, as parts of up to `size` rows, with their lengths."""
+        stored = [name for name in self._shape.names if name in layout.schema.names]
+        self._batches, self._stop = self._open(stored, size), stop
+        while start < stop:
+            end = min(stop, (start // size + 1) * size)
+            part = _Part(self)
+            self._waiting.append((weakref.ref(part), start, end))
+            yield part, end - start
+            start = end
+
+    def start_loading(self, part: _Part) -> None:
+        self._runtime.submit(self._preload, part, remote=self._file.store.remote)
+
+    def _preload(self, part: _Part) -> None:
+        self.load(part)
+
+    def load(self, part: _Part) -> Ready:
+        with self._lock:
+            while part.ready is None:
+                if self._error is not None:
+                    raise self._error
+                reference, start, stop = self._waiting.popleft()
+                try:
+                    if (waiting := reference()) is not None:
+                        waiting.ready = Ready(self._block(start, stop))
+                except Exception as error:
+                    self._error = error
+            return part.ready
+
+    def _block(self, start: int, stop: int) -> Block:
+        first = self._first_row + start
+        origins = Origins.of(
+            self._file_number, self._file.name, np.arange(first, first + stop - start), self._salt
+        )
+        if not self._shape.names:
+            return Block({}, origins)
+        with _blaming(self._file, f"the rows from {first} on cannot be read"):
+            batch = self._decode(start, stop)
+
+        def where(row: int) -> str:
+            return f"{self._file.path}, row {first + row}"
+
+        return Block(self._shape.conform(batch, where, stop - start), origins)
+
+    def _decode(self, start: int, stop: int) -> pa.RecordBatch:
+        """`_held` is a batch whose first row is `_row`."""
+        slices = []
+        while self._row < stop:
+            batch = self._held if self._held is not None else next(self._batches, None)
+            if batch is None:
+                raise ValueError("it has fewer rows than its footer says")
+            used = min(len(batch), stop - self._row)
+            if (skipped := max(0, start - self._row)) < used:
+                slices.append(batch.slice(skipped, used - skipped))
+            self._held = batch.slice(used) if used < len(batch) else None
+            self._row += used
+        if stop == self._stop:
+            self._batches, self._held = iter(()), None  # Closes the file.
+        return slices[0] if len(slices) == 1 else pa.concat_batches(slices)

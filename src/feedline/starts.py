@@ -1,0 +1,152 @@
+"""The functions that start a pipeline: from files, from Python objects, or from other pipelines."""
+
+import builtins
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypeAlias
+
+from feedline.core.errors import ArgumentError, listed
+from feedline.core.node import Node
+from feedline.core.transform import Known, Policy
+from feedline.formats.base import Options
+from feedline.formats.types import arrow_types
+from feedline.pipeline import Pipeline, Skippable, node_of
+from feedline.sources.objects import open_object
+from feedline.sources.read import open_files
+from feedline.steps.apply import apply
+from feedline.steps.columns import Constant
+from feedline.steps.concat import Concat
+from feedline.steps.mix import Mix
+from feedline.steps.zip import Zip
+from feedline.storage.listing import Location, find
+
+Pipelines: TypeAlias = Sequence[Pipeline] | Mapping[str, Pipeline]
+Until: TypeAlias = Literal["shortest", "longest", "once", "never"]
+
+
+def read(
+    location: Location,
+    *,
+    format: str | None = None,
+    columns: Sequence[str] | None = None,
+    types: Mapping[str, Any] | None = None,
+    on_error: Skippable = "raise",
+    max_errors: int | None = None,
+    encoding: str | None = None,
+    delimiter: str | None = None,
+    decimal: str | None = None,
+    header: int | Sequence[str] | None = None,
+    multiline: bool = True,
+    max_record_bytes: int = Options.max_record_bytes,
+    max_depth: int = Options.max_depth,
+) -> Pipeline:
+    """The rows of a file, a folder, a glob, or a list of those. They are streamed, not loaded.
+
+    The files are listed now, and a few are looked into, so that mistakes show at once.
+
+    Args:
+        format: "text", "json", "csv", "tsv", "parquet" or "arrow". By default, the extension's.
+        columns: The columns to keep. A row that lacks one has None there.
+        types: For some columns, the type to convert them to.
+        on_error: "skip" leaves out malformed records and counts them, up to `max_errors`.
+        encoding: Of text formats. By default UTF-8, or what a byte-order mark says.
+        delimiter, decimal: Of CSV. By default they are told from the first lines.
+        header: Of CSV: the header's line, from 1, or the names for a file that has no header.
+        multiline: False promises that no CSV cell holds a line break, so that a large file can
+            be read and shuffled from many places at once.
+        max_record_bytes, max_depth: The limits on one record's size and on JSON's nesting.
+    """
+    remedy = 'Pass on_error="skip" to leave such records out.'
+    policy = Policy.checked(on_error, max_errors, ("raise", "skip"), remedy)
+    options = Options(
+        arrow_types(types),
+        encoding,
+        delimiter,
+        decimal,
+        tuple(header) if isinstance(header, list | tuple) else header,  # type: ignore[arg-type]
+        multiline,
+        max_record_bytes,
+        max_depth,
+    )
+    return Pipeline(open_files(find(location), format, _selected(columns), options, policy))
+
+
+def source(obj: Any, *, columns: Sequence[str] | None = None) -> Pipeline:
+    """The rows of a list of dicts or of an Arrow table. A shuffle permutes them whole."""
+    return Pipeline(open_object(obj, _selected(columns)))
+
+
+def sample(
+    pipelines: Pipelines,
+    weights: Sequence[float] | Mapping[str, float],
+    *,
+    until: Until = "longest",
+    into: str | None = None,
+) -> Pipeline:
+    """A random mix with exact shares. Weights count rows; `into` names a column for the source.
+
+    The mix ends when the first source has been seen whole ("shortest"), when all have been
+    ("longest"), when each row was seen once ("once"), or "never".
+
+    >>> import feedline as fl
+    >>> a, b = fl.source([{"x": "a"}] * 30), fl.source([{"x": "b"}] * 5)
+    >>> rows = fl.sample([a, b], [0.75, 0.25]).rows()
+    >>> sum(row["x"] == "b" for row in rows)
+    10
+    """
+    nodes = _nodes("sample", pipelines, into)
+    if not isinstance(weights, Mapping):
+        if isinstance(weights, str) or not hasattr(weights, "__len__"):
+            raise ArgumentError(f"weights must be a list or a dict, but it is {weights!r}.")
+        if len(weights) != len(nodes):
+            raise ArgumentError(
+                f"weights has {len(weights)} entries, but there are {len(nodes)} pipelines. "
+                "Give one weight per pipeline."
+            )
+        weights = dict(builtins.zip(nodes, weights, strict=True))
+    if weights.keys() != nodes.keys():
+        raise ArgumentError(
+            f"weights has the names {listed(weights)}, but the pipelines are {listed(nodes)}. "
+            "Give one weight per pipeline."
+        )
+    return Pipeline(Mix(nodes, {name: weights[name] for name in nodes}, until))
+
+
+def round_robin(
+    pipelines: Pipelines, *, until: Until = "longest", into: str | None = None
+) -> Pipeline:
+    """A row from each pipeline in turn. It ends as `sample` does."""
+    return Pipeline(Mix(_nodes("round_robin", pipelines, into), None, until))
+
+
+def concat(pipelines: Pipelines, *, into: str | None = None) -> Pipeline:
+    """One pipeline after another."""
+    return Pipeline(Concat(_nodes("concat", pipelines, into)))
+
+
+def zip(pipelines: Pipelines) -> Pipeline:
+    """Rows that join the columns of one row from each pipeline. Lengths must be equal."""
+    return Pipeline(Zip(_nodes("zip", pipelines, None)))
+
+
+def _nodes(step: str, pipelines: Pipelines, into: str | None) -> dict[str, Node]:
+    if not isinstance(pipelines, Mapping | list | tuple) or not pipelines:
+        raise ArgumentError(
+            f"{step} takes a list or a dict of at least one pipeline, but got {pipelines!r:.80}."
+        )
+    if isinstance(pipelines, Mapping) and not all(n and isinstance(n, str) for n in pipelines):
+        raise ArgumentError(f"{step}: names must be strings, but they are {listed(pipelines)}.")
+    nodes = {}
+    for name, each in pipelines.items() if isinstance(pipelines, Mapping) else enumerate(pipelines):
+        node = node_of(each, step)
+        if into is not None and into in (node.columns or ()):
+            raise ArgumentError(f"{step}: into is {into!r}, but {name!r} has such a column.")
+        nodes[str(name)] = node if into is None else apply(node, Constant(into, name))
+    return nodes
+
+
+def _selected(columns: Sequence[str] | None) -> Known:
+    if columns is None:
+        return None
+    if isinstance(columns, str) or not len(columns):
+        raise ArgumentError(f"columns must be a list of at least one name, but it is {columns!r}.")
+    return tuple(dict.fromkeys(columns))

@@ -1,0 +1,84 @@
+"""How many rows each source of a mix has given by any point.
+
+Row `k` of a source with weight `w` is due at the time `(k + 1/2) / w`, and rows are counted off in
+order of time. So quotas are exact, remainders carry over, a tiny weight gets its turn, and any
+point can be found without visiting those before it.
+"""
+
+import heapq
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+
+import numpy as np
+
+from feedline.core.errors import ArgumentError
+from feedline.core.order import Indices, ramps
+
+Limits = Sequence[int | None]
+"""For each source, the most rows that it gives. None if there is no end, or none in sight."""
+
+
+def exact_weights(weights: Mapping[str, float]) -> dict[str, Fraction]:
+    """The weights that are not zero, as exact shares of 1."""
+    for name, weight in weights.items():
+        if not isinstance(weight, numbers.Real) or not 0 <= float(weight) < math.inf:
+            raise ArgumentError(
+                f"A weight must be a finite number of at least 0, but that of {name!r} is {weight!r}."
+            )
+    exact = {name: Fraction(repr(float(weight))) for name, weight in weights.items() if weight}
+    if not exact:
+        raise ArgumentError("All weights are 0. Give at least one pipeline a positive weight.")
+    return {name: weight / sum(exact.values()) for name, weight in exact.items()}
+
+
+class Schedule:
+    def __init__(self, shares: Sequence[Fraction]) -> None:
+        self._shares = shares
+        self._weights = [float(share) for share in shares]
+
+    def limits(self, until: str, lengths: Limits) -> Limits:
+        """Where each source stops, given the lengths that are known."""
+        if until == "once":
+            return lengths
+        times = [n / share for n, share in zip(lengths, self._shares, strict=True) if n is not None]
+        if until == "shortest" and times:
+            return [math.ceil(min(times) * share) for share in self._shares]
+        if until == "longest" and len(times) == len(lengths):
+            return [math.ceil(max(times) * share) for share in self._shares]
+        return [None] * len(lengths)
+
+    def counts(self, rows: int, limits: Limits) -> list[int]:
+        """Each source's part of the first `rows` rows."""
+        weights = self._weights
+        caps = [math.inf if limit is None else limit for limit in limits]
+        # Start from a time that is safely too early, and count off the few rows that remain.
+        spare, going = float(rows - len(caps)), list(range(len(caps)))
+        going.sort(key=lambda source: caps[source] / weights[source], reverse=True)
+        time = math.inf
+        while going:
+            time = spare / math.fsum(weights[source] for source in going)
+            if caps[going[-1]] > time * weights[going[-1]]:
+                break
+            spare -= caps[going.pop()]
+        counts = [
+            int(max(0, time * weights[source] - 1) if source in going else caps[source])
+            for source in range(len(caps))
+        ]
+        counts = [int(min(count, cap)) for count, cap in zip(counts, caps, strict=True)]
+        due = [((n + 0.5) / weights[i], i) for i, n in enumerate(counts) if n < caps[i]]
+        heapq.heapify(due)
+        for _ in range(rows - sum(counts)):
+            if not due:
+                break
+            source = heapq.heappop(due)[1]
+            counts[source] += 1
+            if counts[source] < caps[source]:
+                heapq.heappush(due, ((counts[source] + 0.5) / weights[source], source))
+        return counts
+
+    def in_turn(self, taken: Indices, quotas: Indices) -> Indices:
+        """The order by time of the next rows, when they are listed source by source."""
+        numbers = ramps(quotas) + np.repeat(taken, quotas)
+        return np.argsort((numbers + 0.5) / np.repeat(self._weights, quotas), kind="stable")

@@ -1,0 +1,1 @@
+"""Steps for text: tokenising and packing."""

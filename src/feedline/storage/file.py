@@ -1,0 +1,58 @@
+"""A file as a listing describes it, and the store that holds its bytes."""
+
+import io
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+import pyarrow as pa
+
+T = TypeVar("T")
+
+_AT_ONCE = 64
+
+
+class Store(Protocol):
+    """Picklable. Every method fails if the file is no longer what the listing saw."""
+
+    @property
+    def remote(self) -> bool:
+        """Whether a read mostly waits, so that many more than there are CPUs should run at once."""
+
+    def read(self, file: "File", start: int, stop: int) -> bytes:
+        """Exactly the bytes `start:stop`, which lie within the file."""
+
+    def stream(self, file: "File", start: int, stop: int) -> io.RawIOBase:
+        """The bytes from `start` to the file's end. The caller expects to leave off near `stop`."""
+
+    def table_source(self, file: "File", ranges: list[tuple[int, int]]) -> pa.NativeFile:
+        """The file for Arrow to seek in. It is going to read `ranges`."""
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    store: Store
+    path: str
+    """Where the store finds it, and what errors call it. It holds no secret."""
+    name: str
+    """Relative to the folder that holds the whole source, so that moving the data keeps it."""
+    size: int
+    version: str = ""
+    """Changes when the content does. Unlike the name and size, it is no part of a saved state."""
+
+    def read(self, start: int, stop: int) -> bytes:
+        stop = min(stop, self.size)
+        return self.store.read(self, start, stop) if start < stop else b""
+
+    def stream(self, start: int = 0, stop: int | None = None) -> io.BufferedReader:
+        stop = self.size if stop is None else min(stop, self.size)
+        return io.BufferedReader(self.store.stream(self, start, stop))
+
+
+def for_each(look: Callable[[File], T], files: Sequence[File]) -> list[T]:
+    """Take a short look at each file. Remote ones are looked at together, to hide their latency."""
+    if len(files) < 2 or not any(file.store.remote for file in files):
+        return [look(file) for file in files]
+    with ThreadPoolExecutor(_AT_ONCE, "feedline-look") as pool:
+        return list(pool.map(look, files))
