@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The release that the tests are run against. uv would not see a wheel that pip is set up to find.
+TORCH ?= torch==2.13.0
+
+.PHONY: demo test quick lint bench soak
+
+demo: $(VENV)/.base
+	$(BIN)/python examples/demo.py
+
+test: lint
+	$(BIN)/pytest -n 2 --dist loadfile
+
+quick: lint
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/uv:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet uv
+
+$(VENV)/.base: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(VENV) --editable .
+	touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/uv
+	$(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(VENV) --editable ".[dev]"
+	touch $@ $(VENV)/.base
