@@ -110,7 +110,9 @@ def _split(offset: int, data: bytes, header: Header, options: Options) -> Parsed
                 use_threads=False, block_size=len(data) + 2, column_names=header.names
             ),
             pyarrow.csv.ParseOptions(
-                header.delimiter, '"' if header.quotes else False, newlines_in_values=True
+                delimiter=header.delimiter,
+                quote_char='"' if header.quotes else False,
+                newlines_in_values=True,
             ),
             pyarrow.csv.ConvertOptions(check_utf8=False, column_types=schema),
         )

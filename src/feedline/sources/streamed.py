@@ -223,9 +223,8 @@ class StreamedFiles(Files):
             if name not in survey.names:
                 later = f" If it only appears further on, declare it with types={{{name!r}: ...}}."
                 known = [*survey.names, *self.partitions]
-                raise ArgumentError(
-                    f"read: {no_such_column(name, known)}{'' if self._closed or survey.all_rows else later}"
-                )
+                certain = self._closed or survey.all_rows
+                raise ArgumentError(f"read: {no_such_column(name, known)}{later * (not certain)}")
 
 
 def _before(turn: int, offsets: Indices, row: int) -> Position:

@@ -61,7 +61,7 @@ class TableFiles(Files):
         self._kept: OrderedDict[int, Layout] = OrderedDict()
         surveyed = spread(len(files), GROUP_FILES if self._groups == 1 else _SURVEY_FILES)
         layouts = self._layouts(surveyed)
-        self._schema = unify([layout.schema for layout in layouts]) | reader.options.types
+        self._schema = {**unify([layout.schema for layout in layouts]), **reader.options.types}
         found = [name for layout in layouts for name in layout.schema.names]
         self._found = tuple(dict.fromkeys([*found, *partitions]))
         if self._groups == 1:

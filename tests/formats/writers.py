@@ -1,0 +1,91 @@
+"""Writes the same rows in every format and compression, with writers that are not feedline's."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+WORDS = ["plain", "a, b", 'say "hi"', "two\nlines", "café", "日本語", "", " padded ", "back\\"]
+
+COMPRESSORS = {
+    "gz": lambda data: gzip.compress(data, mtime=0),
+    "zst": lambda data: pa.compress(data, "zstd", asbytes=True),
+    "bz2": bz2.compress,
+    "xz": lambda data: lzma.compress(data, preset=0),
+}
+
+
+def people(count, first=0):
+    return [
+        {"id": n, "text": f"{WORDS[n % len(WORDS)]}{n}", "score": n / 4}
+        for n in range(first, first + count)
+    ]
+
+
+def jsonl(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()
+
+
+def delimited(rows, delimiter=",", **options):
+    out = io.StringIO(newline="")
+    names = list(rows[0]) if rows else []
+    writer = csv.DictWriter(out, names, delimiter=delimiter, **options)
+    writer.writeheader()
+    writer.writerows(rows)
+    return out.getvalue().encode()
+
+
+def parquet(rows, group_rows=4):
+    out = io.BytesIO()
+    table = rows if isinstance(rows, pa.Table) else pa.Table.from_pylist(rows)
+    pq.write_table(table, out, row_group_size=group_rows)
+    return out.getvalue()
+
+
+def arrow(rows, new=pa.ipc.new_file, **options):
+    out = io.BytesIO()
+    table = rows if isinstance(rows, pa.Table) else pa.Table.from_pylist(rows)
+    with new(out, table.schema, options=pa.ipc.IpcWriteOptions(**options)) as writer:
+        writer.write_table(table, max_chunksize=4)
+    return out.getvalue()
+
+
+ENCODERS = {
+    "jsonl": jsonl,
+    "array.json": lambda rows: json.dumps(rows, indent=1).encode(),
+    "indented.json": lambda rows: "\n".join(json.dumps(row, indent=2) for row in rows).encode(),
+    "csv": delimited,
+    "tsv": lambda rows: delimited(rows, "\t"),
+    "parquet": parquet,
+    "arrow": arrow,
+    "arrows": lambda rows: arrow(rows, pa.ipc.new_stream),
+    "feather": lambda rows: arrow(rows, compression="zstd"),
+}
+
+
+def save(path, content):
+    """Bytes and text are saved as they are, rows as the name says. It also says what compresses."""
+    name, _, suffix = path.name.lower().rpartition(".")
+    compress = COMPRESSORS.get(suffix)
+    if isinstance(content, str):
+        content = content.encode()
+    elif not isinstance(content, bytes):
+        name = name if compress else path.name.lower()
+        content = next(make for end, make in ENCODERS.items() if name.endswith(end))(content)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(compress(content) if compress else content)
+    return path
+
+
+def shards(folder, extension, sizes):
+    """Files of `sizes` rows. Returns all the rows."""
+    rows = []
+    for number, size in enumerate(sizes):
+        save(folder / f"part-{number:03}.{extension}", people(size, len(rows)))
+        rows += people(size, len(rows))
+    return rows
