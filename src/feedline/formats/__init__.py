@@ -10,6 +10,7 @@ from feedline.formats.base import Format, Options
 from feedline.formats.compression import without_compression_suffix
 from feedline.formats.csv import Csv
 from feedline.formats.json import Json
+from feedline.formats.libsvm import LibSvm
 from feedline.formats.parquet import Parquet
 from feedline.formats.text import Text
 
@@ -26,8 +27,9 @@ FORMATS = {
     "tsv": Entry(partial(Csv, usual="\t"), (".tsv", ".tab")),
     "parquet": Entry(Parquet, (".parquet", ".parq", ".pq")),
     "arrow": Entry(Arrow, (".arrow", ".arrows", ".feather", ".ipc")),
+    "libsvm": Entry(LibSvm, (".libsvm", ".svm", ".svmlight")),
 }
-ALIASES = {"jsonl": "json", "txt": "text"}
+ALIASES = {"jsonl": "json", "txt": "text", "svmlight": "libsvm"}
 _BY_EXTENSION = {ext: name for name, entry in FORMATS.items() for ext in entry.extensions}
 
 

@@ -73,8 +73,8 @@ class StreamedFormat(ABC):
     def __init__(self, options: Options) -> None:
         self.options = options
 
-    def learn(self, files: Sequence[File]) -> None:  # noqa: B027
-        """Settle, from a few files, whatever must hold for all of them. Called once, first."""
+    def learn(self, sample: Sequence[File], files: Sequence[File]) -> None:  # noqa: B027
+        """Settle, from a `sample`, whatever must hold for all `files`. Called once, first."""
 
     @abstractmethod
     def chunks(self, piece: Piece, sizes: Iterator[int], wanted: Names) -> Iterator[Chunk]:

@@ -35,8 +35,8 @@ class Csv(TextFormat):
             for name, arrow in options.types.items()
         }
 
-    def learn(self, files: Sequence[File]) -> None:
-        self._types = self._infer(files, _SAMPLE_BYTES // len(files)) | self._types
+    def learn(self, sample: Sequence[File], files: Sequence[File]) -> None:
+        self._types = self._infer(sample, _SAMPLE_BYTES // len(sample)) | self._types
 
     def chunks(self, piece: Piece, sizes: Iterator[int], wanted: Names) -> Iterator[Chunk]:
         header, chunks = self._cut(piece, sizes)

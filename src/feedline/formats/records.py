@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 
 import numpy as np
+import pyarrow as pa
 
 from feedline.core.errors import DataError
 from feedline.core.order import Indices
@@ -100,6 +101,15 @@ def bounds_from(ends: Indices, size: int) -> Indices:
     """Add the start, and an end for a last record that lacks its line break."""
     unfinished = size > (ends[-1] if len(ends) else 0)
     return np.concatenate([[0], ends, np.full(int(unfinished), size)])
+
+
+def slices(data: bytes, starts: Indices, ends: Indices, large: pa.DataType) -> pa.Array:
+    """Parts of the data, which ascend and do not overlap, as `large` strings or binaries."""
+    # An array of the parts and the gaps in turn shares the bytes; then take every other.
+    edges = np.full(2 * len(starts) + 1, len(data))
+    edges[:-1:2], edges[1::2] = starts, ends
+    both = pa.Array.from_buffers(large, len(edges) - 1, [None, *map(pa.py_buffer, (edges, data))])
+    return both.take(np.arange(0, len(both), 2))
 
 
 def undecodable(data: bytes, bounds: Indices) -> list[int]:

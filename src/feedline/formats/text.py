@@ -9,7 +9,7 @@ import pyarrow as pa
 from feedline.core.transform import Names
 from feedline.formats.base import Chunk, Parsed, Piece
 from feedline.formats.encoding import NOT_UTF8
-from feedline.formats.records import TextFormat, cut, line_bounds, undecodable
+from feedline.formats.records import TextFormat, cut, line_bounds, slices, undecodable
 
 
 class Text(TextFormat):
@@ -28,9 +28,6 @@ def _parse(offset: int, data: bytes) -> Parsed:
         ends = ends - ((ends > starts) & (codes[ends - 1] == terminator))
     bad = undecodable(data, bounds)
     good = np.delete(np.arange(len(starts)), bad)
-    # An array of lines and their terminators in turn shares the bytes; then take every other.
-    edges = np.append(np.stack([starts, ends], axis=1), len(data))
-    buffers = [None, pa.py_buffer(edges), pa.py_buffer(data)]
-    lines = pa.Array.from_buffers(pa.large_string(), len(edges) - 1, buffers).take(2 * good)
+    lines = slices(data, starts[good], ends[good], pa.large_string())
     faults = [(offset + int(starts[line]), NOT_UTF8) for line in bad]
     return Parsed({"text": lines}, offset + starts[good], faults)

@@ -69,13 +69,13 @@ class StreamedFiles(Files):
     ) -> None:
         super().__init__(files, kind, selected, partitions)
         self._format, self._policy = reader, policy
+        self._filled = [file for file in files if file.size] or files[:1]
+        reader.learn(self._some_files(_SURVEY_FILES), self._filled)
         self._compressed = np.array([looks_compressed(file) for file in files])
         self._sizes = np.array([file.size for file in files])
         whole = self._compressed | (not reader.splittable)
         pieces = np.where(whole, self._sizes > 0, -(-self._sizes // PIECE_BYTES))
         self._first_piece = np.append(0, np.cumsum(pieces))
-        self._filled = [file for file in files if file.size] or files[:1]
-        reader.learn(self._some_files(_SURVEY_FILES))
         self._survey = self._look(_SURVEY_FILES, _SURVEY_BYTES)
         self._check_names()
 
