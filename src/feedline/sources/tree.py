@@ -1,0 +1,139 @@
+"""`read(format="files")`: a row for each file of a tree, with its class."""
+
+import posixpath
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from feedline.core.block import Block
+from feedline.core.errors import ArgumentError, DataError, check_columns, listed
+from feedline.core.node import Scope, Size
+from feedline.core.order import Hashes, Indices, derive, permute
+from feedline.core.origin import Origin, Origins
+from feedline.core.rows import Rows
+from feedline.core.stream import Position, Stream, numbered
+from feedline.core.transform import Known
+from feedline.sources.files import Files
+from feedline.storage.listing import with_relative_names
+from feedline.storage.patterns import Found
+
+_IMAGES = ("avif", "bmp", "gif", "jfif", "jp2", "jpeg", "jpg", "mpo", "pgm", "png", "ppm", "webp")
+_SOUNDS = ("aac", "aif", "aiff", "flac", "m4a", "mp3", "oga", "ogg", "opus", "wav")
+_MEDIA = frozenset([*_IMAGES, "tif", "tiff", *_SOUNDS])
+_SPAN_ROWS = 1 << 14
+_ROW_BYTES = 64
+"""It shapes the order, so it cannot be the length of the paths, which changes when data moves."""
+
+
+def is_media(path: str) -> bool:
+    """Whether the name is that of an image or a sound."""
+    return path.rpartition(".")[2].lower() in _MEDIA
+
+
+class Tree(Files):
+    """No file is opened. A position is `[row]`."""
+
+    counted = True
+
+    def __init__(
+        self,
+        listings: Sequence[Found],
+        selected: Known,
+        partitions: Mapping[str, pa.Array],
+        classes: Sequence[str] | None = None,
+    ) -> None:
+        files = with_relative_names([file for found in listings for file in found.files])
+        super().__init__(files, "files", selected, partitions)
+        folders = [_class_of(file.path, found.root) for found in listings for file in found.files]
+        numbers = _numbers(folders, classes)
+        columns = {
+            "path": _strings([file.path for file in files]),
+            "folder": _strings(folders),
+            "label": pa.array([numbers[folder] for folder in folders], pa.int64()),
+        }
+        # Folders such as `label=3` say outright what their sorted order would only suggest.
+        columns |= {name: values for name, values in partitions.items() if name != "path"}
+        check_columns("read", selected or (), columns)
+        self._table = pa.record_batch({name: columns[name] for name in selected or columns})
+        # Keyed by name, so that adding a file leaves the others in their parts of a `split`.
+        self._keys = np.array([derive(file.name) for file in files], np.uint64)
+
+    def open(self, scope: Scope, position: Position) -> Stream:
+        wanted = scope.wanted
+        table = self._table.select([n for n in self.columns if wanted is None or n in wanted])
+        cargo = _Cargo(table, self._keys, scope.runtime.register(self), scope.salt)
+        for start in range(position[0] if position else 0, self.count(), _SPAN_ROWS):
+            index = np.arange(start, min(start + _SPAN_ROWS, self.count()))
+            if scope.scatter:
+                index = permute(derive(scope.salt, "rows"), self.count(), index)
+            yield numbered(Rows.of(cargo, index), first=start)
+
+    def locate(self, scope: Scope, row: int) -> Position:
+        return [row]
+
+    def count(self) -> int:
+        return len(self.files)
+
+    @property
+    def size(self) -> Size:
+        return Size(len(self.files), _ROW_BYTES)
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(self._table.schema.names)
+
+    def describe(self) -> str:
+        plural = "s" * (len(self.files) != 1)
+        return f"read({len(self.files):,} file{plural}, {self.stored_bytes / 1e6:,.1f} MB)"
+
+    def origin(self, file: int, offset: int) -> Origin:
+        return Origin(self.files[file].path, 0)
+
+    def place(self, file: int, offset: int) -> str:
+        return f"row {file} of the listing"
+
+
+class _Cargo:
+    def __init__(self, table: pa.RecordBatch, keys: Hashes, first_file: int, salt: int) -> None:
+        self._table, self._keys, self._first_file, self._salt = table, keys, first_file, salt
+
+    def request(self, index: Indices) -> None:
+        pass
+
+    def take(self, index: Indices) -> Block:
+        start = np.zeros(len(index), np.int64)
+        # A file's key stands in for the offset that tells a table's rows apart.
+        keyed = Origins.of(0, "", self._keys[index].view(np.int64), self._salt)
+        origins = keyed.relocated(self._first_file + index, start)
+        return Block(self._table.take(index) if self._table.num_columns else {}, origins)
+
+
+def _class_of(path: str, root: str) -> str:
+    """The first folder below the root. For a file right in the root, the root's own name."""
+    root = root.rstrip("/")
+    first, slash, _ = path[len(root) + 1 :].partition("/")
+    return first if slash else posixpath.basename(root)
+
+
+def _numbers(folders: Sequence[str], classes: Sequence[str] | None) -> dict[str, int]:
+    if classes is None:
+        classes = sorted(set(folders))
+    elif not isinstance(classes, list | tuple) or not all(isinstance(n, str) for n in classes):
+        raise ArgumentError(f"classes must be a list of folder names, but it is {classes!r:.80}.")
+    numbers = {name: number for number, name in enumerate(classes)}
+    if len(numbers) < len(classes):
+        raise ArgumentError(f"classes must name each folder once, but it is {listed(classes)}.")
+    if unknown := sorted(set(folders) - numbers.keys()):
+        raise ArgumentError(
+            f"read: classes lacks {listed(unknown, 5)}. Name every folder, or use a glob that "
+            "leaves the others out."
+        )
+    return numbers
+
+
+def _strings(names: list[str]) -> pa.Array:
+    try:
+        return pa.array(names, pa.large_string())
+    except UnicodeEncodeError as error:
+        raise DataError(f"read: the name {error.object!r} is not UTF-8. Rename it.") from error

@@ -1,0 +1,1 @@
+"""Images, sounds and other files that a column names or holds."""

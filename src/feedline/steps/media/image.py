@@ -1,0 +1,100 @@
+"""`decode_image`: decoding, cropping, resizing and flipping as one step."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.core.errors import ArgumentError, check_choice, check_int, require
+from feedline.core.order import derive, scramble
+from feedline.core.origin import Origins
+from feedline.steps.media.framing import DRAWS, Framing
+from feedline.steps.media.layout import Layout
+from feedline.steps.media.step import MediaColumn, MediaStep
+
+PIXEL_LIMIT = 80_000_000
+
+
+class DecodeImage(MediaStep):
+    step = "decode_image"
+
+    def __init__(
+        self,
+        column: MediaColumn,
+        framing: Framing,
+        *,
+        interpolation: str,
+        grey: bool,
+        channels_first: bool,
+        normalize: Any,
+        form: str,
+        decoder: str,
+        background: Sequence[int],
+        pixel_limit: int,
+    ) -> None:
+        super().__init__(column)
+        check_choice("interpolation", interpolation, ("nearest", "bilinear", "bicubic", "lanczos"))
+        check_choice("format", form, ("numpy", "pil"))
+        check_choice("decoder", decoder, ("cpu", "device"))
+        self._layout = Layout.checked(1 if grey else 3, channels_first, normalize)
+        self._framing, self._as_pil, self._on_device = framing, form == "pil", decoder == "device"
+        self._check_options(grey, interpolation)
+        self.series = "random" if framing.random else None
+
+        for module in ("PIL.Image", "simplejpeg", "cykooz_resizer"):
+            require(module, extra="images", purpose=self.step)
+        from feedline.steps.media.pictures import Decoder
+
+        check_int("pixel_limit", pixel_limit, least=1)
+        self._decoder = Decoder(framing, grey, interpolation, _colour(background), pixel_limit)
+
+    def _check_options(self, grey: bool, interpolation: str) -> None:
+        arranged = self._layout.channels_first or self._layout.mean is not None
+        if self._as_pil and arranged:
+            raise ArgumentError('channels_first and normalize are for arrays, but format is "pil".')
+        if self._on_device and (arranged or self._as_pil or grey or interpolation != "bilinear"):
+            raise ArgumentError(
+                'decoder="device" gives bilinear colour images as uint8, so it cannot be combined '
+                "with channels_first, normalize, format, grey or interpolation. To normalise on "
+                "the device, pass normalize= to the Loader."
+            )
+
+    def describe(self) -> str:
+        size, crop = self._framing.size, self._framing.crop
+        details = [size and "{} x {}".format(*size), crop and f"{crop} crop"]
+        details += [self._framing.flip and "flip", self._on_device and "on the device"]
+        return f"{self.step}({', '.join(filter(None, [self.column.name, *details]))})"
+
+    def draws(self, origins: Origins) -> Sequence[Sequence[float]]:
+        if not self._framing.random:
+            return super().draws(origins)
+        seeds = origins.seeds(derive("random", self.ordinal))
+        words = scramble(seeds[:, None], np.tile(np.arange(DRAWS), (len(seeds), 1)))
+        uniform: list[list[float]] = ((words >> np.uint64(11)) / (1 << 53)).tolist()
+        return uniform
+
+    def slots(self, rows: int) -> NDArray[Any] | None:
+        if self._framing.size is None or self._as_pil or self._on_device:
+            return None
+        return self._layout.empty(self._framing.size, rows)
+
+    def convert(
+        self, data: bytes, draws: Sequence[float], slot: NDArray[Any] | None
+    ) -> tuple[Any, int]:
+        if self._on_device and (pending := self._decoder.pending(data, draws)) is not None:
+            return pending, pending.nbytes
+        pixels = self._decoder.pixels(data, draws)
+        if slot is None:
+            slot = self._layout.empty(pixels.shape[:2])
+        self._layout.write(pixels, slot)
+        return self._decoder.as_pil(slot) if self._as_pil else slot, slot.nbytes
+
+
+def _colour(background: Any) -> tuple[int, int, int]:
+    levels = background if isinstance(background, list | tuple) else ()
+    if len(levels) != 3 or not all(isinstance(v, int) and 0 <= v <= 255 for v in levels):
+        raise ArgumentError(
+            f"background must be (red, green, blue), each from 0 to 255, but it is {background!r}."
+        )
+    return levels[0], levels[1], levels[2]

@@ -1,0 +1,62 @@
+"""How finished pixels lie in a batch: the order of the axes, and bytes or normalised floats."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.core.errors import ArgumentError
+from feedline.steps.media.framing import Pixels
+
+_IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+
+
+@dataclass(frozen=True)
+class Layout:
+    channels: int
+    channels_first: bool
+    mean: tuple[float, ...] | None
+    std: tuple[float, ...] | None
+
+    @classmethod
+    def checked(cls, channels: int, channels_first: bool, normalize: Any) -> "Layout":
+        if normalize is False or normalize is None:
+            return cls(channels, channels_first, None, None)
+        named = isinstance(normalize, str) and normalize == "imagenet"
+        given = (0, 1) if normalize is True else _IMAGENET if named else normalize
+        try:
+            mean, std = (np.broadcast_to(np.array(each, float), channels) for each in given)
+            if not (np.isfinite([mean, std]).all() and (std > 0).all()):
+                raise ValueError(std)
+        except (TypeError, ValueError):
+            raise ArgumentError(
+                'normalize must be True, "imagenet" (for colour) or (mean, std), each one number '
+                f"or one a channel, with std above 0, but it is {normalize!r}."
+            ) from None
+        return cls(channels, channels_first, tuple(mean.tolist()), tuple(std.tolist()))
+
+    def empty(self, size: tuple[int, ...], *rows: int) -> NDArray[Any]:
+        """Room for one image of this height and width, or for `rows` of them."""
+        shape = (self.channels, *size) if self.channels_first else (*size, self.channels)
+        return np.empty((*rows, *shape), np.uint8 if self.mean is None else np.float32)
+
+    def write(self, pixels: Pixels, out: NDArray[Any]) -> None:
+        planes = out if self.channels_first else out.transpose(2, 0, 1)
+        # NumPy is several times faster along a line of one channel than across a pixel's three.
+        if self.mean is not None:
+            for channel, table in enumerate(self._tables):
+                planes[channel] = table.take(pixels[..., channel])
+        elif self.channels_first or pixels.strides[1] == self.channels:
+            planes[...] = pixels.transpose(2, 0, 1)
+        else:
+            for channel in range(self.channels):
+                planes[channel] = pixels[..., channel]
+
+    @cached_property
+    def _tables(self) -> NDArray[np.float32]:
+        """What each of the 256 levels becomes, by channel."""
+        mean, std = np.array([self.mean, self.std])[..., None]
+        tables: NDArray[np.float32] = ((np.arange(256) / 255 - mean) / std).astype(np.float32)
+        return tables
