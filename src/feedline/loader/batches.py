@@ -1,7 +1,9 @@
 """From a block to batches that the user owns."""
 
+import numbers
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -11,12 +13,15 @@ import pyarrow as pa
 from feedline.core import column
 from feedline.core.block import Block, Row
 from feedline.core.column import ABSENT, Column
-from feedline.core.errors import ArgumentError, DataError, check_choice, check_columns, require
+from feedline.core.errors import ArgumentError, DataError, check_choice, check_columns
 from feedline.core.node import Node
-from feedline.loader.padding import Ragged, ragged
+from feedline.loader.device import Device, Normalize, torch_module
+from feedline.loader.padding import Ragged, mask, ragged
+from feedline.steps.media.pending import PendingJpeg
 from feedline.steps.text.packed import IGNORED
 
-_BESIDE_TOKENS = {"labels": IGNORED, "position_ids": 0, "token_type_ids": 0, "attention_mask": 0}
+_BESIDE_TOKENS = ("labels", "position_ids", "token_type_ids", "attention_mask")
+_MUTABLE = frozenset([list, dict, np.ndarray])
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,7 @@ class Batcher:
     tokens: Mapping[str, int]
     """The columns that hold token ids, each with its padding id."""
     collate: Callable[[list[Row]], Any] | None
+    device: Device | None
 
     @classmethod
     def checked(
@@ -36,6 +42,8 @@ class Batcher:
         form: str,
         pad: Mapping[str, Any] | None,
         collate: Callable[[list[Row]], Any] | None,
+        device: Any = None,
+        normalize: Normalize | None = None,
     ) -> "Batcher":
         check_choice("format", form, ("numpy", "torch", "arrow"))
         if pad is not None and not isinstance(pad, Mapping):
@@ -45,13 +53,33 @@ class Batcher:
             raise ArgumentError(f"collate must be a function, but it is {collate!r}.")
         if pad and (collate is not None or form == "arrow"):
             raise ArgumentError('pad has no effect with collate or with format="arrow".')
+        target = None
+        if device is not None or normalize is not None:
+            if form == "arrow":
+                raise ArgumentError('device and normalize give tensors, but format is "arrow".')
+            form, target = "torch", Device.checked(device, normalize)
+            check_columns("normalize", normalize or (), None if collate else node.columns)
         if form == "torch":
             torch_module()
-        return cls(form, dict(pad or {}), node.token_columns, collate)
+        return cls(form, dict(pad or {}), node.token_columns, collate, target)
+
+    def here(self) -> "Batcher":
+        """For use in this process, and with the GPU that the calling thread has chosen."""
+        return self if self.device is None else replace(self, device=self.device.here())
 
     def __call__(self, block: Block, edges: Sequence[int]) -> list[Any]:
+        """Runs on a worker thread. Each result must go through `deliver`."""
+        batches = self._on_host(block, edges)
+        return batches if self.device is None else list(map(self.device.send, batches))
+
+    def deliver(self, batch: Any) -> Any:
+        """Runs on the user's thread."""
+        return batch if self.device is None else self.device.receive(batch)
+
+    def _on_host(self, block: Block, edges: Sequence[int]) -> list[Any]:
         if self.collate is not None:
-            rows = block.rows()
+            owned = {n: _owned(v) if isinstance(v, list) else v for n, v in block.columns.items()}
+            rows = Block(owned, block.origins).rows()
             return [_collated(self.collate, rows[start:stop]) for start, stop in pairwise(edges)]
         if self.form == "arrow":
             return [_arrow(block.slice(start, stop)) for start, stop in pairwise(edges)]
@@ -75,48 +103,75 @@ class Batcher:
         if isinstance(values, list):
             if all(cell is ABSENT for cell in values):
                 return
+            if self.device is None and any(isinstance(cell, PendingJpeg) for cell in values):
+                raise ArgumentError(
+                    f'Column {name!r} comes from decoder="device", but the Loader has no device. '
+                    'Pass device="cuda".'
+                )
             values = [_untensored(cell) for cell in values]
         if (sequences := ragged(values)) is not None:
             self._add_padded(batch, name, sequences, is_ids, block)
             return
         if name in self.pad:
             values = _with_nulls_as(values, self.pad[name])
-        array = column.to_numpy(values)
-        plain = [] if array is not None else column.cells(values)
-        batch[name] = [None if c is ABSENT else c for c in plain] if array is None else array
+        if (array := column.to_numpy(values)) is not None:
+            batch[name] = array.astype(np.int64) if is_ids and array.dtype.kind in "iu" else array
+        elif isinstance(values, list):
+            batch[name] = [None if cell is ABSENT else _owned(cell) for cell in values]
+        else:
+            batch[name] = _owned(column.cells(values))
 
     def _add_padded(
         self, batch: dict[str, Any], name: str, sequences: Ragged, is_ids: bool, block: Block
     ) -> None:
-        if is_ids and sequences.values.dtype.kind in "iu":
-            sequences = Ragged(sequences.values.astype(np.int64), sequences.lengths)
-        usual = IGNORED if name == "labels" else self.tokens.get(name, 0)
-        batch[name] = sequences.padded(self.pad.get(name, usual))
+        fill = self.pad.get(name, IGNORED if name == "labels" else self.tokens.get(name, 0))
+        if not isinstance(fill, numbers.Real | np.bool_):
+            raise ArgumentError(f"pad[{name!r}] must be a number, but it is {fill!r}.")
+        wide = is_ids and sequences.dtype.kind in "iu"
+        batch[name] = sequences.padded(fill, np.dtype(np.int64) if wide else sequences.dtype)
         if not is_ids:
             extra, values = f"{name}_length", sequences.lengths
         elif name in _BESIDE_TOKENS and name not in self.tokens:
             return
         else:
-            mask = sequences.mask()
+            real = mask(sequences.lengths)
             # A mask would turn off Transformers' isolation of packed documents.
-            if "position_ids" in block.columns and mask.all():
+            if "position_ids" in block.columns and real.all():
                 return
             alone = name == "input_ids" or len({"input_ids", *self.tokens} & {*block.columns}) == 1
             extra = "attention_mask" if alone else f"{name}_attention_mask"
-            values = mask.astype(np.int64)
+            values = real.astype(np.int64)
         if extra not in block.columns:
             batch[extra] = values
 
 
 def _with_nulls_as(values: Column, fill: Any) -> Column:
     if isinstance(values, pa.Array) and column.is_number(values.type):
-        return values.fill_null(fill)
+        with suppress(pa.ArrowException, OverflowError):
+            scalar = pa.scalar(fill, values.type)
+            if pa.types.is_floating(values.type) or scalar.as_py() == fill:
+                return values.fill_null(scalar)
     return [fill if cell is None or cell is ABSENT else cell for cell in column.cells(values)]
 
 
 def _untensored(cell: Any) -> Any:
     """A tensor that a user's function gave, as an array."""
-    return np.asarray(cell) if type(cell).__module__ == "torch" else cell
+    if type(cell).__module__ == "torch":
+        with suppress(
+            AttributeError, TypeError
+        ):  # NumPy has no bfloat16, and cannot read a GPU's memory.
+            return cell.detach().numpy() if cell.ndim else cell.detach().numpy()[()]
+    return cell
+
+
+def _owned(cell: Any) -> Any:
+    """A copy that can be changed without changing the source, or a later epoch."""
+    kind = type(cell)
+    if kind is list:
+        return [_owned(item) if type(item) in _MUTABLE else item for item in cell]
+    if kind is dict:
+        return {key: _owned(item) for key, item in cell.items()}
+    return cell.copy() if kind is np.ndarray else cell
 
 
 def _collated(collate: Callable[[list[Row]], Any], rows: list[Row]) -> Any:
@@ -138,10 +193,6 @@ def _arrow(block: Block) -> dict[str, pa.Array]:
                 "such values in a list."
             ) from error
     return batch
-
-
-def torch_module() -> Any:
-    return require("torch", extra="torch", purpose='format="torch"')
 
 
 def _tensors(batch: dict[str, Any]) -> dict[str, Any]:

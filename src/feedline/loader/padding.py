@@ -10,24 +10,54 @@ from feedline.core import column
 from feedline.core.column import ABSENT, Column
 from feedline.core.order import Indices
 
+_LONG = 256
+"""From this length on, a copy for each row is faster than one masked assignment."""
 
-class Ragged(NamedTuple):
+
+class Flat(NamedTuple):
     """Sequences of numbers, or of equal arrays of numbers, end to end."""
 
     values: NDArray[Any]
     lengths: Indices
 
-    def mask(self) -> NDArray[np.bool_]:
-        return np.arange(self.lengths.max(initial=0)) < self.lengths[:, None]
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.values.dtype
 
-    def padded(self, fill: Any) -> NDArray[Any]:
-        mask = self.mask()
-        dtype = self.values.dtype
-        if np.array(fill).astype(dtype) != fill:  # Such as -1 among unsigned integers.
-            dtype = np.result_type(dtype, np.min_scalar_type(fill))
-        result = np.full(mask.shape + self.values.shape[1:], fill, dtype)
-        result[mask] = self.values
+    def padded(self, fill: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+        width = self.lengths.max(initial=0)
+        result = _filled((len(self.lengths), width, *self.values.shape[1:]), fill, dtype)
+        if width < _LONG:
+            result[mask(self.lengths)] = self.values
+            return result
+        start = 0
+        for row, length in zip(result, self.lengths.tolist(), strict=True):
+            row[:length] = self.values[start : start + length]
+            start += length
         return result
+
+
+class Arrays(NamedTuple):
+    """Arrays that differ in their last axis alone, as recordings do. None is a missing one."""
+
+    cells: list[NDArray[Any] | None]
+    lengths: Indices
+    dtype: np.dtype[Any]
+    leading: tuple[int, ...]
+
+    def padded(self, fill: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+        result = _filled((len(self.cells), *self.leading, self.lengths.max()), fill, dtype)
+        for row, cell in zip(result, self.cells, strict=True):
+            if cell is not None:
+                row[..., : cell.shape[-1]] = cell
+        return result
+
+
+Ragged = Flat | Arrays
+
+
+def mask(lengths: Indices) -> NDArray[np.bool_]:
+    return np.arange(lengths.max(initial=0)) < lengths[:, None]
 
 
 def ragged(values: Column) -> Ragged | None:
@@ -36,22 +66,49 @@ def ragged(values: Column) -> Ragged | None:
         if not column.is_list(values.type):
             return None
         flat = column.to_numpy(values.flatten())
-        lengths = values.value_lengths().fill_null(0).to_numpy().astype(np.int64)
-        return None if flat is None or flat.dtype == object else Ragged(flat, lengths)
+        if flat is None and not pa.types.is_nested(values.type.value_type):
+            return None
+        if flat is None:  # Lists of lists, which may yet be equally long.
+            return ragged(values.to_pylist())
+        return Flat(flat, values.value_lengths().fill_null(0).to_numpy().astype(np.int64))
     if not isinstance(values, list):
         return None
-    cells = [() if cell is None or cell is ABSENT else cell for cell in values]
-    given = [cell for cell in values if cell is not None and cell is not ABSENT]
-    if not given or not all(map(_is_sequence, given)):
+    cells = [None if cell is ABSENT else cell for cell in values]
+    given = [cell for cell in cells if cell is not None]
+    if given and all(isinstance(cell, np.ndarray) for cell in given):
+        return _of_arrays(cells, given)
+    return _of_lists(cells, given) if given and all(map(_is_sequence, given)) else None
+
+
+def _of_arrays(cells: list[Any], given: list[NDArray[Any]]) -> Arrays | None:
+    # Three axes make an image, which has no one axis to pad.
+    if not all(cell.ndim in (1, 2) and cell.dtype.kind in "biuf" for cell in given):
         return None
-    lengths = np.array([len(cell) for cell in cells], np.int64)
+    if len({cell.shape[:-1] for cell in given}) > 1:
+        return None
+    lengths = np.array([0 if cell is None else cell.shape[-1] for cell in cells], np.int64)
+    dtypes = {cell.dtype for cell in given if cell.size} or {given[0].dtype}
+    return Arrays(cells, lengths, np.result_type(*dtypes), given[0].shape[:-1])
+
+
+def _of_lists(cells: list[Any], given: list[Any]) -> Flat | None:
+    lengths = np.array([0 if cell is None else len(cell) for cell in cells], np.int64)
     try:
-        arrays = [np.asarray(cell) for cell in given if len(cell) or isinstance(cell, np.ndarray)]
+        arrays = [np.asarray(cell) for cell in given if len(cell)]
         flat = np.concatenate(arrays) if arrays else np.empty(0, np.int64)
-    except ValueError:
+    except (TypeError, ValueError):
         return None
-    return Ragged(flat, lengths) if flat.dtype.kind in "biuf" else None
+    return Flat(flat, lengths) if flat.dtype.kind in "biuf" else None
 
 
 def _is_sequence(cell: Any) -> bool:
     return isinstance(cell, list | tuple) or (isinstance(cell, np.ndarray) and cell.ndim == 1)
+
+
+def _filled(shape: tuple[int, ...], fill: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+    with np.errstate(invalid="ignore"):
+        fits = np.array(fill).astype(dtype) == fill
+    if not fits:  # Such as -1 among unsigned integers, or NaN among any.
+        least = np.float32 if isinstance(fill, float | np.floating) else np.min_scalar_type(fill)
+        dtype = dtype if dtype.kind == "f" else np.result_type(dtype, least)
+    return np.zeros(shape, dtype) if fill == 0 else np.full(shape, fill, dtype)

@@ -2,9 +2,50 @@
 
 import os
 import sys
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from feedline.core.errors import ArgumentError, check_int
+from feedline.loader.wrapping import dataloader_worker
+
+_LOST = ...
+"""Stands for a group that could not be pickled."""
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """What the user said about ranks. A framework counts only if the program has imported it."""
+
+    rank: int | None = None
+    world_size: int | None = None
+    group: Any = None
+    """A process group, or a `DeviceMesh` of the data-parallel dimensions."""
+    inherited: tuple[int, int] | None = None
+    """As found in the process that pickled this. Only a DataLoader's worker goes by that."""
+
+    def __post_init__(self) -> None:
+        check_ranks(self.rank, self.world_size, self.group)
+
+    @property
+    def given(self) -> bool:
+        return self.world_size is not None
+
+    def find(self) -> tuple[int, int]:
+        """The rank and the world size."""
+        if self.world_size is not None:
+            return int(self.rank or 0), int(self.world_size)
+        if self.inherited is not None and dataloader_worker() is not None:
+            return self.inherited
+        if self.group is _LOST:
+            raise ArgumentError("group does not survive pickling. Make the Loader on each rank.")
+        return _from_torch(self.group) or _from_ray_train() or _from_environment()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A spawned worker has no process group, and would take itself for the only rank.
+        found = self.inherited if self.group is _LOST else _from_torch(self.group)
+        return Ranks, (self.rank, self.world_size, None if self.group is None else _LOST, found)
 
 
 def check_ranks(rank: int | None, world_size: int | None, group: Any) -> None:
@@ -20,17 +61,37 @@ def check_ranks(rank: int | None, world_size: int | None, group: Any) -> None:
 
 
 def find_ranks(rank: int | None, world_size: int | None, group: Any) -> tuple[int, int]:
-    """The rank and the world size. A framework counts only if the program has imported it."""
-    if world_size is not None:
-        return int(rank or 0), int(world_size)
+    return Ranks(rank, world_size, group).find()
+
+
+def _from_torch(group: Any) -> tuple[int, int] | None:
     distributed = sys.modules.get("torch.distributed")
-    if distributed is not None and distributed.is_available() and distributed.is_initialized():
-        if (rank := distributed.get_rank(group)) < 0:
-            raise ArgumentError("This process is not a member of group.")
-        return rank, distributed.get_world_size(group)
-    if group is not None:
-        raise ArgumentError("group is given, but torch.distributed is not initialised.")
-    # Ray Train, torchrun and Accelerate all set these.
+    if distributed is None or not distributed.is_available() or not distributed.is_initialized():
+        if group is not None:
+            raise ArgumentError("group is given, but torch.distributed is not initialised.")
+        return None
+    if hasattr(group, "get_coordinate"):
+        if (place := group.get_coordinate()) is not None:
+            return int(np.ravel_multi_index(place, group.shape)), int(group.size())
+    elif isinstance(group, distributed.ProcessGroup | None):
+        return distributed.get_rank(group), distributed.get_world_size(group)
+    elif group != distributed.GroupMember.NON_GROUP_MEMBER:
+        raise ArgumentError(f"group must be a ProcessGroup or a DeviceMesh, but it is {group!r}.")
+    raise ArgumentError("This process is not a member of group.")
+
+
+def _from_ray_train() -> tuple[int, int] | None:
+    """Only its TorchTrainer sets up a process group and the environment."""
+    if (train := sys.modules.get("ray.train")) is None:
+        return None
+    try:
+        context = train.get_context()
+        return int(context.get_world_rank()), int(context.get_world_size())
+    except (RuntimeError, TypeError):  # This is no training function.
+        return None
+
+
+def _from_environment() -> tuple[int, int]:
     found = [os.environ.get(name) for name in ("RANK", "WORLD_SIZE")]
     if found[1] is None or found == [None, "1"]:
         return 0, 1

@@ -1,13 +1,16 @@
 """The back ends that turn text into token ids.
 
 `tokenizers` is the reference. gigatoken is much faster, and runs only for a tokenizer that it
-loads and for which it gives the reference's ids on a probe of hard strings.
+loads and for which it gives the reference's ids on a probe of hard strings. Even then, a text goes
+to the reference if it holds a character that the two treat differently.
 """
 
+import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from itertools import chain
+from functools import cached_property
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,27 +19,13 @@ from numpy.typing import NDArray
 
 from feedline.core.errors import ArgumentError
 from feedline.core.order import Indices
+from feedline.steps.text.agreement import PROBE, Characters, probe_of_added
 from feedline.steps.text.vocabulary import Definition
 
 _USUAL_EOS = ("<|end_of_text|>", "<|endoftext|>", "</s>", "<eos>")
+_BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 _WORTH_A_BATCH = 256 << 10
 """gigatoken's batch call imports awkward, which is slow, so the small first blocks do without."""
-
-PROBE = (
-    "",
-    " ",
-    "Hello, world! It's 3.14159 o'clock; they'LL say I'M right, 1234567 times.",
-    "  two leading,   three inner and two trailing  ",
-    "tabs\tand\r\nline\n\n\nbreaks \n \x0b\x0c\x1c\x85\u2028\u2029 end\n",
-    "def f(x):\n        return {'k': x ** -1}  # ====>>> /* */ \\n",
-    "caf\xe9 cafe\u0301 \u212b \ufb01 \u2460 \uff21\uff42 \u0130\u0131 \xdf \u1e9e \u01c5 x\xb2 \xbd",
-    "\u4f60\u597d\uff0c\u4e16\u754c\u3002\u3053\u3093\u306b\u3061\u306f \ud55c\uae00 \u1112\u1161\u11ab",
-    "\u0645\u0631\u062d\u0628\u0627 \u0661\u0662\u0663 \u05e9\u05c1\u05dc\u05d5\u05dd \u041f\u0440\u0438",
-    "\u0928\u092e\u0938\u094d\u0924\u0947 \u0e2a\u0e27\u0e31\u0e2a\u0e14\u0e35 \u03a3\u03bf\u03c2",
-    "\U0001f468\u200d\U0001f469\u200d\U0001f467 \U0001f1e9\U0001f1ea \u2764\ufe0f \U0001d518\U00020000",
-    "\x00\x01\x04\x7f \xa0\xad\u180e\u2003\u200b\u202e\u3000\ufeff\ufffd\ue000\U0010ffff \u2581\u0120",
-    "a" * 300 + " " + "9" * 40 + " " * 70 + "!" * 70,
-)
 
 
 class Tokens(NamedTuple):
@@ -44,6 +33,18 @@ class Tokens(NamedTuple):
 
     ids: NDArray[np.int32]
     lengths: Indices
+
+    @classmethod
+    def of(cls, documents: Sequence[Sequence[int]]) -> "Tokens":
+        lengths = np.array([len(each) for each in documents], np.int64)
+        return cls(np.fromiter(chain.from_iterable(documents), np.int32, lengths.sum()), lengths)
+
+    def edges(self) -> Indices:
+        """Where each document starts, and last where they end."""
+        return np.append(0, np.cumsum(self.lengths))
+
+    def documents(self) -> list[NDArray[np.int32]]:
+        return [self.ids[start:stop] for start, stop in pairwise(self.edges().tolist())]
 
 
 class Encoder(ABC):
@@ -54,12 +55,18 @@ class Encoder(ABC):
     suffix: Sequence[int] = ()
     eos: int | None = None
     pad: int = 0
+    added: Sequence[str] = ()
+    """The texts that are always one token, such as the special tokens."""
 
     @abstractmethod
     def encode(self, texts: pa.LargeStringArray) -> Tokens: ...
 
     @abstractmethod
     def backend(self) -> str: ...
+
+    @abstractmethod
+    def widths(self, ids: NDArray[np.int32]) -> Indices:
+        """How much text each token stands for, in a unit of the encoder's own."""
 
     def token_id(self, token: str) -> int | None:
         return None
@@ -85,6 +92,9 @@ class Bytes(Encoder):
     def backend(self) -> str:
         return "built in"
 
+    def widths(self, ids: NDArray[np.int32]) -> Indices:
+        return np.ones(len(ids), np.int64)
+
 
 class Pretrained(Encoder):
     def __init__(self, definition: Definition) -> None:
@@ -96,23 +106,25 @@ class Pretrained(Encoder):
             raise ArgumentError(f"tokenize: {self.name} is no usable tokenizer: {error}") from error
         at = next(i for i in range(len(wrapped) + 1) if wrapped[i : i + len(bare)] == bare)
         self.prefix, self.suffix = wrapped[:at], wrapped[at + len(bare) :]
-        added = self._reference().get_added_tokens_decoder().values()
-        added_texts = [token.content for token in added]
-        usual = next((token for token in _USUAL_EOS if token in added_texts), None)
+        added = self._reference().get_added_tokens_decoder()
+        self.added = [added[number].content for number in sorted(added)]
+        usual = next((token for token in _USUAL_EOS if token in self.added), None)
         eos, pad = (
             self.token_id(token) if isinstance(token, str) else token
             for token in (usual if definition.eos is None else definition.eos, definition.pad)
         )
         self.eos, self.pad = eos, (eos or 0) if pad is None else pad
-        self._refusal = self._probe([f"a {t} b{t}{t}\n{t[:-1]}" for t in added_texts[:256]])
+        self._refusal = self._probe([*PROBE, *probe_of_added(self.added)])
 
     def _start(self) -> None:
         self._loaded: Any = None
         self._loading = threading.Lock()
         self._idle: list[Any] = []
+        self._characters = Characters(self._agree)
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | dict.fromkeys(["_loaded", "_loading", "_idle"])
+        local = ("_loaded", "_loading", "_idle", "_characters", "_widths")
+        return {name: value for name, value in self.__dict__.items() if name not in local}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -125,12 +137,31 @@ class Pretrained(Encoder):
         found: int | None = self._reference().token_to_id(token)
         return found
 
+    def widths(self, ids: NDArray[np.int32]) -> Indices:
+        return self._widths[ids]
+
     def encode(self, texts: pa.LargeStringArray) -> Tokens:
-        if not self._refusal:
-            return self._encode_fast(texts)
-        ids = self._reference_ids(texts.to_pylist())
-        lengths = np.array([len(each) for each in ids], np.int64)
-        return Tokens(np.fromiter(chain.from_iterable(ids), np.int32, lengths.sum()), lengths)
+        if self._refusal:
+            return Tokens.of(self._reference_ids(texts.to_pylist()))
+        disputed = self._characters.disputed(*_bytes_of(texts))
+        tokens = self._encode_fast(texts)
+        if not disputed:
+            return tokens
+        documents = tokens.documents()
+        settled = self._reference_ids(texts.take(disputed).to_pylist())
+        for row, ids in zip(disputed, settled, strict=True):
+            documents[row] = np.array(ids, np.int32)
+        return Tokens(np.concatenate(documents), np.array(list(map(len, documents)), np.int64))
+
+    @cached_property
+    def _widths(self) -> Indices:
+        vocabulary = self._reference().get_vocab()
+        widths = np.zeros(max(vocabulary.values()) + 1, np.int64)
+        # A token such as <0x0A> stands for one byte, whatever the length of its name.
+        widths[list(vocabulary.values())] = [
+            1 if _BYTE_TOKEN.fullmatch(token) else len(token) for token in vocabulary
+        ]
+        return widths
 
     def _reference(self) -> Any:
         with self._loading:
@@ -152,15 +183,16 @@ class Pretrained(Encoder):
         encode = getattr(reference, "encode_batch_fast", reference.encode_batch)
         return [each.ids for each in encode(texts, add_special_tokens=special)]
 
-    def _probe(self, more: list[str]) -> str:
+    def _probe(self, texts: list[str]) -> str:
         """Why gigatoken cannot be used, or nothing."""
-        texts = [*PROBE, *more]
         try:
-            ids, lengths = self._encode_fast(pa.array(texts, pa.large_string()))
+            return "" if all(self._agree(texts)) else "gives other ids"
         except Exception:
             return "does not load it"
-        fast = [each.tolist() for each in np.split(ids, np.cumsum(lengths)[:-1])]
-        return "" if fast == self._reference_ids(texts) else "gives other ids"
+
+    def _agree(self, texts: list[str]) -> list[bool]:
+        fast = self._encode_fast(pa.array(texts, pa.large_string())).documents()
+        return [a.tolist() == b for a, b in zip(fast, self._reference_ids(texts), strict=True)]
 
     def _encode_fast(self, texts: pa.LargeStringArray) -> Tokens:
         import gigatoken
@@ -172,7 +204,8 @@ class Pretrained(Encoder):
         data, edges = _bytes_of(texts)
         if len(data) < _WORTH_A_BATCH:
             each = [fast.encode(text) for text in texts.to_pylist()]
-            ids, lengths = np.concatenate(each), np.array(list(map(len, each)))
+            ids = np.concatenate([np.empty(0, np.uint32), *each])
+            lengths = np.array(list(map(len, each)), np.int64)
         else:
             layout = fast.encode_batch(_awkward_strings(data, edges), parallel=False).layout
             ids, lengths = layout.content.data, np.diff(layout.offsets.data)

@@ -1,5 +1,6 @@
-"""`tokenize`: a column of text becomes a column of token ids."""
+"""`tokenize`: a column of text, or of chat messages, becomes a column of token ids."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,15 +9,27 @@ import pyarrow as pa
 
 from feedline.core import column
 from feedline.core.block import Block
-from feedline.core.errors import ArgumentError, check_int
-from feedline.core.order import ramps
+from feedline.core.errors import (
+    ArgumentError,
+    MissingExtraError,
+    check_choice,
+    check_columns,
+    check_int,
+)
+from feedline.core.order import inverse, ramps
 from feedline.core.transform import Known, Outcome, Transform
+from feedline.steps.text.chat import Chat, Rendered
 from feedline.steps.text.encoders import Bytes, Encoder, Pretrained, Tokens
-from feedline.steps.text.vocabulary import find_definition
+from feedline.steps.text.packed import IGNORED
+from feedline.steps.text.replies import in_replies
+from feedline.steps.text.vocabulary import Definition, find_definition
+
+_BYTES = Definition("bytes", "", None, None, {}, {})
 
 
 class Tokenize(Transform):
     name = "tokenize"
+    _encoder: Encoder
 
     def __init__(
         self,
@@ -25,49 +38,157 @@ class Tokenize(Transform):
         into: str,
         eos: bool | int | str | None,
         max_length: int | None,
+        loss_on: str | None = None,
+        chat_template: str | None = None,
+        template_variables: Mapping[str, Any] | None = None,
+        tools: str | None = None,
     ) -> None:
-        is_bytes = isinstance(tokenizer, str) and tokenizer == "bytes"
-        self._encoder = encoder = Bytes() if is_bytes else Pretrained(find_definition(tokenizer))
-        self._text, self._into = text, into
-        self.reads, self.writes = frozenset([text]), frozenset([text, into])
-        self._suffix = list(encoder.suffix)
-        if (end := _eos_id(encoder, eos)) is not None and self._suffix[-1:] != [end]:
+        self._text, self._into, self._tools = text, into, tools
+        self._labels = [] if loss_on is None else ["labels"]
+        read = [text] if tools is None else [text, tools]
+        check_columns(self.name, [*read, into], None)
+        _check_chat_options(into, loss_on, chat_template, template_variables)
+        self.reads, self.writes = frozenset(read), frozenset([*read, into, *self._labels])
+
+        for_chat = any(x is not None for x in (loss_on, chat_template, template_variables, tools))
+        if isinstance(tokenizer, str) and tokenizer == "bytes":
+            definition, self._encoder = _BYTES, Bytes()
+        else:
+            likely = chat_template is None and (for_chat or text != "text")
+            definition = find_definition(tokenizer, chat=likely)
+            self._encoder = Pretrained(definition)
+        templates = definition.templates if chat_template is None else {"default": chat_template}
+        variables = {**definition.special, **(template_variables or {})}
+        self._chat = None
+        if "default" in templates:
+            self._chat = Chat(templates, variables, self._encoder.added)
+        if for_chat:
+            if self._chat is None:
+                raise ArgumentError(f"tokenize: {self._no_template()}.")
+            self._chat.check()
+
+        self._suffix = list(self._encoder.suffix)
+        if (end := _eos_id(self._encoder, eos)) is not None and self._suffix[-1:] != [end]:
             self._suffix.append(end)
-        special = len(encoder.prefix) + len(self._suffix)
-        self._room = None
+        # A template ends a chat in its own way, so only an explicit `eos` adds to that.
+        self._chat_suffix = [] if eos is None or end is None else [end]
         if max_length is not None:
-            self._room = check_int("max_length", max_length, least=special + 1) - special
+            special = len(self._encoder.prefix) + len(self._suffix)
+            max_length = check_int("max_length", max_length, least=special + 1)
+        self._max_length = max_length
 
     def describe(self) -> str:
         return f"tokenize({self._encoder.name}; back end: {self._encoder.backend()})"
 
     def columns(self, known: Known) -> Known:
-        return known and tuple(dict.fromkeys(self._into if n == self._text else n for n in known))
+        return known and tuple(self._names(known))
 
     def token_columns(self, before: Mapping[str, int]) -> Mapping[str, int]:
         return {**before, self._into: self._encoder.pad}
 
     def apply(self, block: Block) -> Outcome:
-        texts = block.select([self._text]).columns[self._text]
-        if not isinstance(texts, pa.Array) or texts.null_count or not column.is_text(texts.type):
-            texts = column.cells(texts)
-            for row, cell in enumerate(texts):
-                if problem := _not_text(cell):
-                    return self.stop_at(block, row, f"column {self._text!r} {problem}")
-            texts = pa.array(texts, pa.large_string())
+        values = block.select([self._text]).columns[self._text]
+        tally: Counter[str] = Counter()
+        if not self._labels and _all_text(values):
+            made = [self._of_texts(values, tally)]
+        else:
+            cells = _cells(values)
+            tools = [None] * len(block)
+            if self._tools is not None:
+                tools = column.cells(block.select([self._tools]).columns[self._tools])
+            read: list[str | Rendered] = []
+            for row, cell in enumerate(cells):
+                try:
+                    read.append(self._read(cell, tools[row]))
+                except _BadCell as problem:
+                    reason = f"column {self._text!r} {problem}"
+                    return self.stop_at(block, row, reason, problem.__cause__)
+            made = self._of_either(read, tally)
+        columns = {**block.columns, **dict(zip([self._into, *self._labels], made, strict=True))}
+        names = self._names(list(block.columns))
+        return Outcome(Block({name: columns[name] for name in names}, block.origins), tally=tally)
 
+    def _names(self, before: Sequence[str]) -> list[str]:
+        """The ids take the place of the text."""
+        kept = [name for name in before if name == self._text or name not in (self.writes or ())]
+        renamed = [self._into if name == self._text else name for name in kept]
+        return list(dict.fromkeys([*renamed, self._into, *self._labels]))
+
+    def _no_template(self) -> str:
+        return f"{self._encoder.name} has no chat template. Pass one as chat_template"
+
+    def _read(self, cell: Any, tools: Any) -> str | Rendered:
+        if isinstance(cell, str) and not self._labels:
+            return _checked(cell)
+        if not isinstance(cell, list | tuple) or not cell or not isinstance(cell[0], Mapping):
+            wanted = "chat messages, as loss_on is set" if self._labels else "text or chat messages"
+            raise _BadCell(
+                f"must hold {wanted}, but here it holds {cell!r:.60}. Drop such rows with filter"
+            )
+        if self._chat is None:
+            raise _BadCell(f"holds chat messages, but {self._no_template()}")
+        try:
+            chat = self._chat.render(cell, tools, replies=bool(self._labels))
+        except MissingExtraError:
+            raise
+        except Exception as error:
+            raise _BadCell(f"holds a chat that the template fails on: {error}") from error
+        _checked(chat.text)
+        return chat
+
+    def _of_either(self, cells: list[str | Rendered], tally: Counter[str]) -> list[pa.Array]:
+        texts = [cell for cell in cells if isinstance(cell, str)]
+        chats = [cell for cell in cells if not isinstance(cell, str)]
+        if not texts:
+            return self._of_chats(chats, tally)
+        ids = self._of_texts(pa.array(texts, pa.large_string()), tally)
+        if not chats:
+            return [ids]
+        order = np.argsort([not isinstance(cell, str) for cell in cells], kind="stable")
+        return [pa.concat_arrays([ids, *self._of_chats(chats, tally)]).take(inverse(order))]
+
+    def _of_texts(self, texts: pa.Array, tally: Counter[str]) -> pa.Array:
         tokens = self._encoder.encode(texts.cast(pa.large_string()))
-        truncated = 0 if self._room is None else int((tokens.lengths > self._room).sum())
-        if truncated and self._room:
-            kept = ramps(tokens.lengths) < self._room
-            tokens = Tokens(tokens.ids[kept], np.minimum(tokens.lengths, self._room))
-        ids = _wrapped(tokens, self._encoder.prefix, self._suffix)
-        columns = {
-            self._into if name == self._text else name: ids if name == self._text else values
-            for name, values in block.columns.items()
-            if name == self._text or name != self._into
-        }
-        return Outcome(Block(columns, block.origins), tally={"truncated": truncated})
+        return self._finished(tokens, self._encoder.prefix, self._suffix, tally)
+
+    def _of_chats(self, chats: list[Rendered], tally: Counter[str]) -> list[pa.Array]:
+        tokens = self._encoder.encode(pa.array([chat.text for chat in chats], pa.large_string()))
+        ids = self._finished(tokens, (), self._chat_suffix, tally)
+        if not self._labels:
+            return [ids]
+        learnt = np.where(in_replies(self._encoder, chats, tokens), tokens.ids, np.int32(IGNORED))
+        labels = self._finished(Tokens(learnt, tokens.lengths), (), self._chat_suffix, Counter())
+        so_far = np.append(0, np.cumsum(labels.values.to_numpy() != IGNORED))
+        tally["without a reply"] += int((np.diff(so_far[labels.offsets.to_numpy()]) == 0).sum())
+        return [ids, labels]
+
+    def _finished(
+        self, tokens: Tokens, prefix: Sequence[int], suffix: Sequence[int], tally: Counter[str]
+    ) -> pa.Array:
+        if self._max_length is not None:
+            room = self._max_length - len(prefix) - len(suffix)
+            if long := int((tokens.lengths > room).sum()):
+                tally["truncated"] += long
+                kept = ramps(tokens.lengths) < room
+                tokens = Tokens(tokens.ids[kept], np.minimum(tokens.lengths, room))
+        return _wrapped(tokens, prefix, suffix)
+
+
+class _BadCell(Exception):
+    """Its text goes on from the name of the column."""
+
+
+def _check_chat_options(into: str, loss_on: Any, template: Any, variables: Any) -> None:
+    if loss_on is not None:
+        check_choice("loss_on", loss_on, ("assistant",))
+        if into == "labels":
+            raise ArgumentError('into is "labels", but loss_on writes that column. Choose another.')
+    if template is not None and (not isinstance(template, str) or "{" not in template):
+        raise ArgumentError(
+            f"chat_template must be the text of a Jinja template, but it is {template!r:.60}."
+        )
+    if variables is not None and not isinstance(variables, Mapping):
+        raise ArgumentError(f"template_variables must be a dict, but it is {variables!r:.60}.")
 
 
 def _eos_id(encoder: Encoder, eos: bool | int | str | None) -> int | None:
@@ -83,14 +204,38 @@ def _eos_id(encoder: Encoder, eos: bool | int | str | None) -> int | None:
     return check_int("eos", eos, least=0)
 
 
-def _not_text(cell: Any) -> str:
-    if not isinstance(cell, str):
-        return f"must hold text, but here it holds {cell!r:.60}. Drop such rows with filter"
+def _all_text(values: column.Column) -> bool:
+    if not isinstance(values, pa.Array) or values.null_count or not column.is_text(values.type):
+        return False
     try:
-        cell.encode()
+        values.validate(full=True)  # Readers of Parquet and Arrow take a writer's word for it.
+    except pa.ArrowInvalid:
+        return False
+    return True
+
+
+def _cells(values: column.Column) -> list[Any]:
+    try:
+        return column.cells(values)
+    except UnicodeDecodeError:
+        return [_text_or_bytes(cell) for cell in values]
+
+
+def _text_or_bytes(cell: pa.Scalar) -> Any:
+    try:
+        return cell.as_py()
+    except UnicodeDecodeError as error:
+        return error.object
+
+
+def _checked(text: str) -> str:
+    try:
+        text.encode()
     except UnicodeEncodeError:
-        return "holds half of a surrogate pair, which is not text. Drop such rows with filter"
-    return ""
+        raise _BadCell(
+            "holds half of a surrogate pair, which is not text. Drop such rows with filter"
+        ) from None
+    return text
 
 
 def _wrapped(tokens: Tokens, prefix: Sequence[int], suffix: Sequence[int]) -> pa.Array:

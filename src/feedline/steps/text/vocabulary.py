@@ -1,12 +1,12 @@
-"""Finding a tokenizer's definition, and its end and padding tokens."""
+"""Finding a tokenizer's definition, its special tokens and its chat template."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
+from json import loads
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import orjson
 
 from feedline.core.errors import ArgumentError, NotFoundError
 
@@ -17,13 +17,18 @@ class Definition(NamedTuple):
     """The content of `tokenizer.json`."""
     eos: str | int | None
     pad: str | int | None
+    special: Mapping[str, Any]
+    """The special tokens as a chat template knows them, such as `bos_token`."""
+    templates: Mapping[str, str]
+    """Chat templates by name. The usual one is "default"."""
 
 
-def find_definition(tokenizer: Any) -> Definition:
+def find_definition(tokenizer: Any, *, chat: bool = False) -> Definition:
+    """`chat` says that a template may be needed, and so is worth a request to the Hub."""
     if isinstance(tokenizer, str | os.PathLike):
-        return _by_name(os.fspath(tokenizer))
+        return _by_name(os.fspath(tokenizer), chat)
     backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
-    if not type(backend).__module__.startswith("tokenizers"):
+    if not any(each.__module__.startswith("tokenizers") for each in type(backend).__mro__):
         raise ArgumentError(
             'tokenizer must be a Hub name, a folder, a tokenizer.json, "bytes", or an object from '
             f"tokenizers or transformers that is backed by one, but it is {tokenizer!r:.80}."
@@ -32,12 +37,16 @@ def find_definition(tokenizer: Any) -> Definition:
     json = backend.to_str() if hasattr(backend, "to_str") else backend.__reduce__()[1][0].decode()
     name = getattr(tokenizer, "name_or_path", "") or type(tokenizer).__name__
     eos, pad = (getattr(tokenizer, f"{role}_token_id", None) for role in ("eos", "pad"))
-    return Definition(name, json, eos, pad)
+    special = dict(getattr(tokenizer, "special_tokens_map", {}))
+    templates = _templates(getattr(tokenizer, "chat_template", None))
+    return Definition(name, json, eos, pad, special, templates)
 
 
-def _by_name(name: str) -> Definition:
+def _by_name(name: str, chat: bool) -> Definition:
     path = Path(name).expanduser()
     fetch: Callable[[str], Path | None]
+    if not name:
+        raise ArgumentError('tokenizer is an empty string. Give a Hub name, a path or "bytes".')
     if path.exists():
         fetch = partial(_in_folder, path if path.is_dir() else path.parent)
     elif name.endswith(".json") or name.startswith(("/", ".", "~")) or name.count("/") > 1:
@@ -50,14 +59,34 @@ def _by_name(name: str) -> Definition:
             f"tokenize: {name} has no tokenizer.json. Load it with transformers' AutoTokenizer, "
             "which converts older files, and pass that object."
         )
-    found: dict[str, Any] = {}
-    for file, key in (("tokenizer_config.json", "{}_token"), ("config.json", "{}_token_id")):
-        if len(found) < 2 and (config := fetch(file)) is not None:
-            settings = orjson.loads(config.read_bytes())
-            for role in ("eos", "pad"):
-                if (token := _token(settings.get(key.format(role)))) is not None:
-                    found.setdefault(role, token)
-    return Definition(name, main.read_text("utf-8"), found.get("eos"), found.get("pad"))
+    settings = _settings(fetch("tokenizer_config.json"))
+    special = {key: _token(value) for key, value in settings.items() if key.endswith("_token")}
+    special = {key: token for key, token in special.items() if isinstance(token, str)}
+    eos, pad = special.get("eos_token"), special.get("pad_token")
+    if eos is None:
+        model = _settings(fetch("config.json"))
+        eos, pad = _token(model.get("eos_token_id")), pad or _token(model.get("pad_token_id"))
+    templates = _templates(settings.get("chat_template"))
+    if path.exists() or (chat and not templates):
+        with suppress(NotFoundError):  # Only a chat needs it, and that will say so.
+            if file := fetch("chat_template.jinja"):
+                templates["default"] = file.read_text("utf-8")
+    json = main.read_text("utf-8", errors="replace")
+    return Definition(name, json, eos, pad, special, templates)
+
+
+def _settings(file: Path | None) -> dict[str, Any]:
+    try:
+        # Not orjson: Transformers writes Infinity and huge integers into these files.
+        return dict(loads(file.read_bytes())) if file else {}
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"tokenize: {file} is not a JSON object ({error}).") from error
+
+
+def _templates(setting: Any) -> dict[str, str]:
+    if isinstance(setting, list):
+        return {each["name"]: each["template"] for each in setting}
+    return {"default": setting} if isinstance(setting, str) else dict(setting or {})
 
 
 def _token(setting: Any) -> Any:

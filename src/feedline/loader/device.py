@@ -1,0 +1,146 @@
+"""Batches on a device. Workers send them ahead, so that copying overlaps the model's work."""
+
+import copy
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from feedline.core.errors import ArgumentError, DataError, no_such_column, require
+from feedline.loader.jpegs import decoded, has_jpegs
+
+Normalize: TypeAlias = Mapping[str, tuple[float | Sequence[float], float | Sequence[float]]]
+"""For each column of images, the mean and the standard deviation, on a scale of 0 to 1."""
+
+
+def torch_module() -> Any:
+    return require("torch", extra="torch", purpose="A batch of tensors")
+
+
+class _Sent(NamedTuple):
+    batch: Any
+    arrived: Any
+    """The CUDA event after the last copy."""
+
+
+@dataclass(frozen=True)
+class Device:
+    target: Any
+    affine: Mapping[str, tuple[Any, Any]]
+    """For each column to normalise, the scale and the shift of its channels."""
+    stream: Any = None
+
+    @classmethod
+    def checked(cls, device: Any, normalize: Normalize | None) -> "Device":
+        torch = torch_module()
+        try:
+            target = torch.device("cpu" if device is None else device)
+        except (RuntimeError, TypeError) as error:
+            raise ArgumentError(
+                f'device must be a torch device such as "cuda", but it is {device!r}.'
+            ) from error
+        if target.type == "cuda" and (target.index or 0) >= (found := torch.cuda.device_count()):
+            raise ArgumentError(f"device is {device!r}, but torch finds {found} CUDA devices.")
+        if not isinstance(normalize, Mapping | None):
+            raise ArgumentError(
+                f"normalize must be a dict from column to (mean, std), but it is {normalize!r}."
+            )
+        return cls(target, {name: _affine(name, pair) for name, pair in (normalize or {}).items()})
+
+    def here(self) -> "Device":
+        """Each thread has a current GPU of its own, so "cuda" is resolved before workers run."""
+        torch, target, stream = torch_module(), self.target, None
+        if target.type == "cuda":
+            index = torch.cuda.current_device() if target.index is None else target.index
+            target = torch.device("cuda", index)
+            stream = torch.cuda.Stream(target)
+        affine = {
+            name: tuple(torch.tensor(each, device=target).view(-1, 1, 1) for each in pair)
+            for name, pair in self.affine.items()
+        }
+        return replace(self, target=target, affine=affine, stream=stream)  # type: ignore[arg-type]
+
+    def send(self, batch: Any) -> _Sent:
+        """Start the copies, from pinned memory and on the side stream."""
+        with nullcontext() if self.stream is None else torch_module().cuda.stream(self.stream):
+            batch = _each_leaf(batch, self._copied)
+        return _Sent(batch, None if self.stream is None else self.stream.record_event())
+
+    def receive(self, sent: _Sent) -> Any:
+        """Make the caller's stream wait for the copies. The caller itself does not wait.
+
+        Images become floats only now, so that those in the queue take a quarter of the memory.
+        """
+        batch = sent.batch
+        if sent.arrived is not None:
+            stream = torch_module().cuda.current_stream(self.target)
+            stream.wait_event(sent.arrived)
+            batch = _each_leaf(batch, lambda leaf: _used_on(stream, leaf))
+        for name, (scale, shift) in self.affine.items():
+            if not isinstance(batch, MutableMapping) or name not in batch:
+                known = list(batch) if isinstance(batch, Mapping) else []
+                raise DataError(f"normalize: {no_such_column(name, known)}")
+            batch[name] = _normalised(name, batch[name], scale, shift)
+        return batch
+
+    def _copied(self, leaf: Any) -> Any:
+        torch = torch_module()
+        if has_jpegs(leaf):
+            return decoded(leaf, self.target, self._copied)
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
+            leaf = torch.from_numpy(np.require(leaf, requirements=["C", "W"]))
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        if self.stream is None:
+            return leaf.to(self.target)
+        # Torch keeps a pool of pinned buffers, and reuses one only after its copy has finished.
+        return (leaf.pin_memory() if leaf.is_cpu else leaf).to(self.target, non_blocking=True)
+
+
+def _each_leaf(value: Any, change: Callable[[Any], Any]) -> Any:
+    """`collate` may return tensors in any nest of dicts, lists and tuples."""
+    if isinstance(value, MutableMapping):
+        changed = copy.copy(value)
+        for key, item in value.items():
+            changed[key] = _each_leaf(item, change)
+        return changed
+    if isinstance(value, list | tuple) and not has_jpegs(value):
+        items = [item if isinstance(item, str) else _each_leaf(item, change) for item in value]
+        return getattr(type(value), "_make", type(value))(items)
+    return change(value)
+
+
+def _used_on(stream: Any, leaf: Any) -> Any:
+    """Without this, the side stream could reuse the memory while the model still reads it."""
+    if getattr(leaf, "is_cuda", False):
+        leaf.record_stream(stream)
+    return leaf
+
+
+def _affine(name: str, pair: Any) -> tuple[list[float], list[float]]:
+    problem = ArgumentError(
+        f"normalize[{name!r}] must be (mean, std), each a number or one number a channel, with "
+        f"std above 0, but it is {pair!r}."
+    )
+    try:
+        mean, std = np.broadcast_arrays(*(np.array(each, float, ndmin=1) for each in pair))
+    except (TypeError, ValueError):
+        raise problem from None
+    if mean.ndim > 1 or not (std > 0).all():
+        raise problem
+    return (1 / (255 * std)).tolist(), (-mean / std).tolist()
+
+
+def _normalised(name: str, images: Any, scale: Any, shift: Any) -> Any:
+    if isinstance(images, list):  # They differ in size.
+        return [_normalised(name, image, scale, shift) for image in images]
+    torch = torch_module()
+    shape, dtype = tuple(getattr(images, "shape", ())), getattr(images, "dtype", type(images))
+    if dtype != torch.uint8 or len(shape) < 3 or len(scale) not in (1, shape[-1]):
+        raise DataError(
+            f"normalize: column {name!r} must hold uint8 images with their channels last, and as "
+            f"many channels as there are means ({len(scale)}), but it holds {dtype} {shape}."
+        )
+    return torch.addcmul(shift, images.movedim(-1, -3), scale)
