@@ -6,6 +6,8 @@ import gzip
 import io
 import json
 import lzma
+import tarfile
+import zipfile
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -52,6 +54,28 @@ def arrow(rows, new=pa.ipc.new_file, **options):
     table = rows if isinstance(rows, pa.Table) else pa.Table.from_pylist(rows)
     with new(out, table.schema, options=pa.ipc.IpcWriteOptions(**options)) as writer:
         writer.write_table(table, max_chunksize=4)
+    return out.getvalue()
+
+
+def tar(members, dialect=tarfile.PAX_FORMAT):
+    """`members` are pairs of name and content, or ready-made headers."""
+    out = io.BytesIO()
+    with tarfile.open(fileobj=out, mode="w", format=dialect) as archive:
+        for member in members:
+            if isinstance(member, tarfile.TarInfo):
+                archive.addfile(member)
+            else:
+                header = tarfile.TarInfo(member[0])
+                header.size = len(member[1])
+                archive.addfile(header, io.BytesIO(member[1]))
+    return out.getvalue()
+
+
+def zipped(members, method=zipfile.ZIP_DEFLATED):
+    out = io.BytesIO()
+    with zipfile.ZipFile(out, "w", method) as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
     return out.getvalue()
 
 

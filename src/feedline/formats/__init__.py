@@ -13,6 +13,8 @@ from feedline.formats.json import Json
 from feedline.formats.libsvm import LibSvm
 from feedline.formats.parquet import Parquet
 from feedline.formats.text import Text
+from feedline.formats.webdataset import WebDataset
+from feedline.formats.zip import Zip
 
 
 class Entry(NamedTuple):
@@ -28,8 +30,10 @@ FORMATS = {
     "parquet": Entry(Parquet, (".parquet", ".parq", ".pq")),
     "arrow": Entry(Arrow, (".arrow", ".arrows", ".feather", ".ipc")),
     "libsvm": Entry(LibSvm, (".libsvm", ".svm", ".svmlight")),
+    "webdataset": Entry(WebDataset, (".tar", ".tgz")),
+    "zip": Entry(Zip, (".zip",)),
 }
-ALIASES = {"jsonl": "json", "txt": "text", "svmlight": "libsvm"}
+ALIASES = {"jsonl": "json", "txt": "text", "svmlight": "libsvm", "tar": "webdataset"}
 _BY_EXTENSION = {ext: name for name, entry in FORMATS.items() for ext in entry.extensions}
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from feedline.core.errors import DataError, FeedlineError
+from feedline.formats.zip_archive import Zipped
 from feedline.storage.file import File
 
 _SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$", re.IGNORECASE)
@@ -19,7 +20,12 @@ def without_compression_suffix(path: str) -> str:
 
 
 def looks_compressed(file: File) -> bool:
-    return _SUFFIX.search(file.path) is not None
+    return _SUFFIX.search(file.path) is not None or file.path[-4:].lower() == ".tgz"
+
+
+def is_sequential(file: File) -> bool:
+    """Whether the file can be entered at its start only, as far as a listing shows."""
+    return looks_compressed(file) or (isinstance(file.store, Zipped) and file.store.compressed)
 
 
 def _gzip(stream: io.BufferedIOBase) -> Any:

@@ -3,17 +3,16 @@
 import codecs
 import io
 import re
-from dataclasses import dataclass
 from typing import Any
 
 from feedline.core.errors import DataError, warn
 from feedline.formats.compression import open_inflated
+from feedline.formats.cursor import Cursor
 from feedline.storage.file import File
 
 HEAD_BYTES = 64 << 10
 NOT_UTF8 = 'not valid UTF-8. If the file has another encoding, name it, as in encoding="cp1252"'
 
-_SKIP_BYTES = 1 << 20
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -26,35 +25,13 @@ _WESTERN = frozenset(
 )
 
 
-@dataclass
-class TextStream:
-    """An open text file. Offsets count the bytes that `read` gives."""
-
-    file: File
-    head: bytes
-    """The first `HEAD_BYTES`, or all that there is."""
-    direct: bool
-    """Offsets are those of the stored file, so that it can be entered anywhere."""
-    _stream: io.BufferedReader
-    offset: int = 0
+class TextStream(Cursor):
+    """An open text file, whose `head` is the first `HEAD_BYTES`, or all that there is."""
 
     @property
     def first(self) -> int:
         """The offset after any byte-order mark."""
         return len(codecs.BOM_UTF8) if self.head.startswith(codecs.BOM_UTF8) else 0
-
-    def read(self, size: int) -> bytes:
-        data = self.head[self.offset : self.offset + size]
-        if len(data) < size:
-            data += self._stream.read(size - len(data))
-        self.offset += len(data)
-        return data
-
-    def skip_to(self, offset: int, stop: int | None = None) -> None:
-        if self.direct and offset > max(self.offset, len(self.head)):
-            self._stream, self.offset = self.file.stream(offset, stop), offset
-        while self.offset < offset and self.read(min(_SKIP_BYTES, offset - self.offset)):
-            pass
 
 
 def open_text(file: File, encoding: str | None, stop: int | None = None) -> TextStream:

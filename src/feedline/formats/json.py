@@ -147,21 +147,29 @@ def _too_deep(record: bytes, max_depth: int) -> bool:
 
 
 def _parse_with_care(record: bytes, max_depth: int) -> dict[str, Any] | str:
-    """The row, or why there is none. Takes all that Python's `json` writes, such as NaN."""
+    """The row, or why there is none."""
+    try:
+        value = parse_value(record, max_depth)
+    except ValueError as error:
+        return str(error)
+    if not isinstance(value, dict):
+        return f"a row must be a JSON object, but this is {json.dumps(value):.40}"
+    return value
+
+
+def parse_value(record: bytes, max_depth: int) -> Any:
+    """Takes all that Python's `json` writes, such as NaN. A ValueError says why it does not."""
     if _too_deep(record, max_depth):
-        return f"values are nested deeper than max_depth={max_depth}"
+        raise ValueError(f"values are nested deeper than max_depth={max_depth}")
     try:
         # Files that were joined with `cat` have byte-order marks between them.
-        value = json.loads(record.decode().removeprefix("\ufeff"))
-    except UnicodeDecodeError:
-        return NOT_UTF8
+        return json.loads(record.decode().removeprefix("\ufeff"))
+    except UnicodeDecodeError as error:
+        raise ValueError(NOT_UTF8) from error
     except json.JSONDecodeError as error:
         line = f"line {error.lineno} of the record, " if b"\n" in record.strip() else ""
         cut_short = error.pos >= len(error.doc.rstrip())
         problem = "unexpected end" if cut_short else f"{error.msg}: {line}column {error.colno}"
-        return f"not valid JSON ({problem})"
+        raise ValueError(f"not valid JSON ({problem})") from error
     except (RecursionError, ValueError) as error:
-        return f"not JSON that Python can hold ({error})"
-    if not isinstance(value, dict):
-        return f"a row must be a JSON object, but this is {json.dumps(value):.40}"
-    return value
+        raise ValueError(f"not JSON that Python can hold ({error})") from error

@@ -18,7 +18,7 @@ from feedline.core.rows import Rows
 from feedline.core.stream import Position, Span, Stream
 from feedline.core.transform import Fault, Known, Names, Policy
 from feedline.formats.base import Chunk, Parsed, Piece, StreamedFormat
-from feedline.formats.compression import looks_compressed
+from feedline.formats.compression import is_sequential, looks_compressed
 from feedline.formats.types import cast
 from feedline.sources.files import Files, spread
 from feedline.sources.strands import ENDED, MOST_STRANDS, interleave
@@ -73,7 +73,7 @@ class StreamedFiles(Files):
         reader.learn(self._some_files(_SURVEY_FILES), self._filled)
         self._compressed = np.array([looks_compressed(file) for file in files])
         self._sizes = np.array([file.size for file in files])
-        whole = self._compressed | (not reader.splittable)
+        whole = np.array([is_sequential(file) for file in files]) | (not reader.splittable)
         pieces = np.where(whole, self._sizes > 0, -(-self._sizes // PIECE_BYTES))
         self._first_piece = np.append(0, np.cumsum(pieces))
         self._survey = self._look(_SURVEY_FILES, _SURVEY_BYTES)

@@ -1,0 +1,52 @@
+"""What formats make of a listing: some files only accompany others, and some hold others."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from feedline.core.errors import DataError, NotFoundError, listed
+from feedline.formats import FORMATS, format_of
+from feedline.formats.libsvm_queries import SUFFIXES
+from feedline.formats.zip_archive import Zipped, list_members
+from feedline.storage.file import File, for_each
+from feedline.storage.patterns import Found
+
+
+def unpacked(found: Found, kind: str | None) -> Found:
+    """Without query files, and with each zip archive of data files as the folder that it holds."""
+    paths = {file.path for file in found.files}
+    files = [
+        file
+        for file in found.files
+        if not (file.path.endswith(SUFFIXES) and file.path.rpartition(".")[0] in paths)
+    ]
+    archives = [file for file in files if file.path[-4:].lower() == ".zip"]
+    if not archives or not _are_folders(archives, files, kind):
+        return found._replace(files=files)
+    members = [member for each in for_each(_members, archives) for member in each]
+    if not members:
+        raise NotFoundError(f"read: {archives[0].path} holds no file.")
+    return Found(members, found.root, "folder")
+
+
+def _are_folders(archives: Sequence[File], files: Sequence[File], kind: str | None) -> bool:
+    if kind == "zip" or (kind is not None and kind not in FORMATS):
+        return False
+    # An archive that lies beside other data is most often where that data came from.
+    others = {file.path for file in files} - {archive.path for archive in archives}
+    if any(map(format_of, others)) or 2 * _bytes(archives) < _bytes(files):
+        return False
+    if kind is not None:
+        return True
+    members = _members(archives[0])
+    return 2 * _bytes([file for file in members if format_of(file.path)]) > _bytes(members)
+
+
+def _bytes(files: Sequence[File]) -> int:
+    return sum(file.size for file in files)
+
+
+def _members(archive: File) -> list[File]:
+    members = sorted(list_members(archive))
+    if twice := [name for name, count in Counter(m.name for m in members).items() if count > 1]:
+        raise DataError(f"read: {archive.path} holds {listed(twice)} twice. Write it again.")
+    return [Zipped(archive, member).as_file() for member in members]
