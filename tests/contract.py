@@ -1,4 +1,4 @@
-"""The promises that hold for every pipeline, as one check. Every step and format runs through it."""
+"""The promises that hold for every pipeline, as one check for every step and format."""
 
 import json
 import pickle

@@ -12,7 +12,10 @@ KINDS = ("dicts", "table", "jsonl", "gzip", "parquet")
 
 
 def documents(count, first=0):
-    return [{"id": n, "text": f"{n}:" + "abcdefg"[n % 7] * (n % 11)} for n in range(first, first + count)]
+    return [
+        {"id": n, "text": f"{n}:" + "abcdefg"[n % 7] * (n % 11)}
+        for n in range(first, first + count)
+    ]
 
 
 def stored(kind, rows, folder, shards=(3, 11, 1)):

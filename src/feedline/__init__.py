@@ -3,12 +3,14 @@
 from feedline.core.errors import (
     ArgumentError,
     DataError,
+    DeniedError,
     FeedlineError,
     FeedlineWarning,
     LengthError,
     MissingExtraError,
     NotFoundError,
     StateError,
+    StorageError,
     WorkerError,
 )
 from feedline.core.origin import Origin
@@ -22,6 +24,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ArgumentError",
     "DataError",
+    "DeniedError",
     "FeedlineError",
     "FeedlineWarning",
     "LengthError",
@@ -32,6 +35,7 @@ __all__ = [
     "Pipeline",
     "StateError",
     "Stats",
+    "StorageError",
     "WorkerError",
     "concat",
     "read",

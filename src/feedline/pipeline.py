@@ -100,7 +100,7 @@ class Pipeline:
         return Pipeline(map_batches(self._node, fn, format, batch_rows, rowwise))
 
     def select(self, *names: str) -> "Pipeline":
-        """Keep these columns, in this order. The others are not even read, where that is possible."""
+        """Keep these columns, in this order. Where possible, the others are not even read."""
         return self._apply(Select(names, self._node.columns))
 
     def rename(self, mapping: Mapping[str, str]) -> "Pipeline":
@@ -149,6 +149,10 @@ class Pipeline:
         into: str = "input_ids",
         eos: bool | int | str | None = None,
         max_length: int | None = None,
+        loss_on: Literal["assistant"] | None = None,
+        chat_template: str | None = None,
+        template_variables: Mapping[str, Any] | None = None,
+        tools: str | None = None,
     ) -> "Pipeline":
         """Replace a column of text with its token ids, special tokens included.
 
@@ -156,11 +160,16 @@ class Pipeline:
         A document ends with the tokenizer's EOS if it has one; `eos` turns that off or names
         another token. `max_length` cuts the text and keeps the special tokens.
 
+        A column of chat messages goes through the tokenizer's chat template, or `chat_template`,
+        which also gets `template_variables` and the schemas in the column `tools`.
+        `loss_on="assistant"` adds `labels`, with -100 outside the assistant's replies.
+
         >>> import feedline as fl
         >>> next(fl.source([{"text": "hi"}]).tokenize("bytes").rows())
         {'input_ids': [104, 105, 256]}
         """
-        return self._apply(Tokenize(tokenizer, column, into, eos, max_length))
+        chat = (loss_on, chat_template, template_variables, tools)
+        return self._apply(Tokenize(tokenizer, column, into, eos, max_length, *chat))
 
     def pack(
         self,

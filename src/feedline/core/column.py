@@ -1,7 +1,7 @@
 """The three kinds of column, and what can be done to any of them.
 
-A column is an Arrow array, an n-dimensional array or a list of Python objects. It keeps its kind
-until a step asks for another.
+A column is an Arrow array, an n-dimensional array (NumPy's, or CuPy's on a GPU) or a list of Python
+objects. It keeps its kind until a step asks for another.
 """
 
 import enum
@@ -18,7 +18,8 @@ from feedline.core.order import Indices
 
 Column: TypeAlias = "pa.Array | NDArray[Any] | list[Any]"
 
-_SAMPLED_CELLS = 8
+_SAMPLED_CELLS = 16
+_ALL_CELLS_UP_TO = 128
 
 
 class _Absent(enum.Enum):
@@ -28,6 +29,10 @@ class _Absent(enum.Enum):
 ABSENT = _Absent.CELL
 """The cell of a row that lacks the column. With None instead, a row's keys would depend on the
 rows that happen to share its block."""
+
+
+def on_device(values: object) -> bool:
+    return hasattr(values, "__cuda_array_interface__")
 
 
 def take(column: Column, index: Indices) -> Column:
@@ -40,7 +45,9 @@ def kind(column: Column) -> object:
     """Columns of one kind can be joined without changing a value or its type."""
     if isinstance(column, list):
         return list
-    return column.type if isinstance(column, pa.Array) else (column.dtype, column.shape[1:])
+    if isinstance(column, pa.Array):
+        return column.type
+    return type(column), column.dtype, column.shape[1:]
 
 
 def concat(columns: Sequence[Column]) -> Column:
@@ -74,7 +81,12 @@ def dense(column: Column) -> NDArray[Any] | None:
     """The column as an array, if it holds numbers of one shape and no null. It may be a view."""
     if isinstance(column, np.ndarray):
         return column if column.dtype.kind in "biufc" else None
-    if isinstance(column, list) or column.null_count:
+    if isinstance(column, list):
+        return None
+    if not isinstance(column, pa.Array):
+        on_host: NDArray[Any] = column.get()
+        return on_host
+    if column.null_count:
         return None
     arrow_type = column.type
     if is_number(arrow_type):
@@ -123,7 +135,7 @@ def to_arrow(column: Column) -> pa.Array:
         return column
     if isinstance(column, list):
         return pa.array([_for_arrow(cell) for cell in column])
-    array = pa.array(column.reshape(-1))
+    array = pa.array((dense(column) if on_device(column) else column).reshape(-1))  # type: ignore[union-attr]
     for width in reversed(column.shape[1:]):
         array = pa.FixedSizeListArray.from_arrays(array, width)
     return array
@@ -143,9 +155,9 @@ def to_numpy(column: Column) -> NDArray[Any] | None:
     if (array := dense(column)) is not None:
         return array.copy()
     if isinstance(column, pa.Array):
-        array = column.to_numpy(zero_copy_only=False) if pa.types.is_floating(column.type) else None
-        return array
-    values = [None if cell is ABSENT else cell for cell in cells(column)]
+        floats = pa.types.is_floating(column.type)
+        return np.asarray(column.to_numpy(zero_copy_only=False)) if floats else None
+    values: list[Any] = [None if cell is ABSENT else cell for cell in cells(column)]
     kinds = set(map(type, values))
     if kinds and all(issubclass(each, np.ndarray) for each in kinds):
         return np.stack(values) if len({cell.shape for cell in values}) == 1 else None
@@ -164,13 +176,15 @@ def nbytes(column: Column) -> int:
     """The column's size in memory. For Python objects it is estimated from a few of them."""
     if not isinstance(column, list):
         return int(column.nbytes)
-    sample = column[:: max(1, len(column) // _SAMPLED_CELLS)]
+    sample = column[:: 1 if len(column) <= _ALL_CELLS_UP_TO else len(column) // _SAMPLED_CELLS]
     return sum(map(_object_bytes, sample)) * len(column) // max(1, len(sample))
 
 
 def _object_bytes(value: Any, depth: int = 4) -> int:
     if isinstance(size := getattr(value, "nbytes", None), int):
         return size
+    if hasattr(value, "getbands"):  # An image of Pillow's.
+        return int(value.width * value.height * 4)
     size = sys.getsizeof(value) + 8
     if depth and isinstance(value, dict):
         return size + sum(_object_bytes(item, depth - 1) for item in value.values())

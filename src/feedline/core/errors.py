@@ -26,6 +26,14 @@ class DataError(FeedlineError):
     """A file or a row cannot be read, or a step failed on it."""
 
 
+class StorageError(FeedlineError):
+    """A store cannot be reached, or keeps failing. `on_error` never forgives it."""
+
+
+class DeniedError(StorageError):
+    """A store refuses the credentials, or wants some."""
+
+
 class StateError(FeedlineError, ValueError):
     """A saved state is damaged, or belongs to another pipeline or other data."""
 

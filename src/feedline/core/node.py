@@ -1,12 +1,15 @@
 """A node describes one step of a pipeline. Opening it gives a stream, which owns the position."""
 
 import math
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from feedline.core.order import derive
+from feedline.core.origin import FILE_BITS
 from feedline.core.runtime import Runtime
 from feedline.core.stream import Position, Stream
 from feedline.core.transform import Chain, Known, Names
@@ -124,6 +127,25 @@ class Node(ABC):
     def fixed_rows(self) -> bool:
         """Whether an origin stands for the same content in every pass, under every seed."""
         return all(node.fixed_rows for node in self.inputs.values())
+
+    @property
+    def scatters(self) -> bool:
+        """Whether the sources can read in random order when a shuffle asks them to."""
+        return all(node.scatters for node in self.inputs.values())
+
+    @property
+    def waits(self) -> bool:
+        """Whether a transform here or before may wait for a network."""
+        return any(node.waits for node in self.inputs.values())
+
+    @cached_property
+    def first_file(self) -> int:
+        """For a source, the number that its first file has in origins."""
+        return (uuid.uuid4().int >> 92) << FILE_BITS
+
+    def folders(self) -> dict[int, str]:
+        """The folder of each file that rows come from, by the file's number in origins."""
+        return {k: v for node in self.inputs.values() for k, v in node.folders().items()}
 
     def ordinal(self, series: str) -> int:
         """The number of steps of `series` that come before this one."""

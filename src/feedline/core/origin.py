@@ -8,6 +8,9 @@ import numpy as np
 
 from feedline.core.order import Hashes, Indices, derive, scramble
 
+FILE_BITS = 27
+"""A file's number is its index in its source, and above that 36 bits that stand for the source."""
+
 _FILE, _OFFSET, _KEY, _DRAW = range(4)
 
 
@@ -26,7 +29,7 @@ class Origins:
 
     @classmethod
     def of(cls, file: int, name: str, offsets: Indices, salt: int) -> "Origins":
-        """Origins in the file that has the number `file` in this run and the stable `name`."""
+        """Origins in the file that has the number `file` and the stable `name`."""
         words = np.empty((len(offsets), 4), np.uint64)
         words[:, _FILE] = file
         words[:, _OFFSET] = offsets

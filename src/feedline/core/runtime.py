@@ -28,7 +28,7 @@ class Places(Protocol):
     """Puts the origins of one source into words."""
 
     @property
-    def file_count(self) -> int: ...
+    def first_file(self) -> int: ...
 
     def origin(self, file: int, offset: int) -> Origin: ...
 
@@ -90,7 +90,7 @@ class Runtime(Protocol):
         """Run `chunks(sizes)` in the background, and the parsing that it yields on the workers."""
 
     def register(self, source: Places) -> int:
-        """The number that the source's first file has in origins."""
+        """Make a source known, so that its origins can be worded. Returns its `first_file`."""
 
     def settle(self, result: Evaluated) -> tuple[int, FeedlineError | None]:
         """Count what happened. Returns how many of the rows are good, and the error after them."""

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeAlias
@@ -50,7 +51,8 @@ def numbered(rows: Rows, *outer: Position, first: int = 0) -> Span:
     return Span(rows, first.__add__).within(*outer)
 
 
-class _Shifted(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class _Shifted:
     inner: Before
     shift: int
 

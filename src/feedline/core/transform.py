@@ -2,7 +2,7 @@
 
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
@@ -77,6 +77,8 @@ class Transform(ABC):
     """It leaves rows out, and changes none."""
     hidden: bool = False
     """It is part of another step, which `explain` shows in its place."""
+    waits: bool = False
+    """It may wait for a network, so more tasks than there are CPUs should run at once."""
     reads: Names = None
     writes: Names = None
     """The columns that it adds, changes or removes."""
@@ -120,6 +122,14 @@ class Transform(ABC):
                 remedy = "If only some rows have it, name it in read(columns=[...])"
                 return self.stop_at(block, row, f"{problem} {remedy}")
         return self.apply(block)
+
+    def stretches(self, block: Block) -> Iterator[Outcome]:
+        """`run`, in stretches that each pass the rest of the chain before the next is made.
+
+        A step whose result is far larger than its input overrides it. `parents` and faults count
+        from the start of `block`.
+        """
+        yield self.run(block)
 
     def stop_at(
         self, block: Block, row: int, reason: str, cause: BaseException | None = None

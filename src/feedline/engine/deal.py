@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -77,7 +78,7 @@ class Dealer:
         # Whether a step is the last is known before it is delivered, so the reader looks past it.
         spare = self.step_rows if self.last == "drop" else 1
         plan = partial(self._plan, runtime, reader, spare)
-        results = runtime.ahead(reader, plan, share=1 / 4, unit=self.step_rows, spare=spare)
+        results = runtime.ahead(reader, plan, share=1 / 2, unit=self.step_rows, spare=spare)
         good_row, held = None, []
         for result in results:
             good_row = result.good_row or good_row
@@ -100,7 +101,7 @@ class Dealer:
         real = np.ones(len(places), bool)
         edges = list(range(0, len(places) + 1, self.batch_size))
         covered = [self.step_rows] * full
-        tally = {}
+        tally: dict[tuple[str, str], int] = {}
         if short and self.last != "drop":
             mine, filler, tally = self._own_of_short(span.rows.strand[-short:])
             places = np.concatenate([places, full * self.step_rows + np.append(mine, filler)])
@@ -194,7 +195,7 @@ class Dealer:
 
     def _batches(self, rows: Rows, valid: NDArray[np.bool_], edges: list[int]) -> list[Any]:
         # Rows whose columns differ in type meet only within a batch, where they must.
-        stretches = [edges] if len(rows.parts) == 1 else list(zip(edges, edges[1:], strict=False))
+        stretches = [edges] if len(rows.parts) == 1 else list(map(list, pairwise(edges)))
         batches = []
         for cuts in stretches if len(rows) else ():
             block = join(rows[cuts[0] : cuts[-1]])

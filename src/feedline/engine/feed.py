@@ -6,6 +6,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 
+from feedline.core import process
 from feedline.core.errors import FeedlineError, WorkerError
 from feedline.engine.deal import Deliveries, Delivery
 from feedline.engine.run import Run
@@ -66,6 +67,7 @@ class Feed:
         self._ready.clear()
 
     def _fill(self) -> None:
+        process.stopping.set(self.run.stopping)
         while not self._finished:
             with self._changed:
                 self._changed.wait_for(lambda: self._held <= self._memory or self._closed)

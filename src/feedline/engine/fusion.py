@@ -4,6 +4,7 @@ import os
 import pickle
 import traceback
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -95,20 +96,31 @@ def _groups(rows: Rows) -> list[_Group]:
 
 def _run_chain(chain: Chain, block: Block, home: int) -> _Fused:
     """The fused task. `home` is the id of the process that waits for it."""
-    parents = np.arange(len(block))
-    faults: list[Fault] = []
-    tally: Counter[tuple[str, str]] = Counter()
-    for step in chain:
-        if not len(block):
-            break
-        outcome = step.run(block)
-        faults += [replace(fault, row=int(parents[fault.row])) for fault in outcome.faults]
-        tally.update({(step.name, event): rows for event, rows in outcome.tally.items()})
-        block = outcome.block
-        parents = parents[: len(block)] if outcome.parents is None else parents[outcome.parents]
+    fused = _Fused(block, np.arange(len(block)), [], Counter())
+    results = list(_pass_through(chain, block, fused.parents, fused))
     if os.getpid() != home:
-        faults = [replace(fault, cause=_portable(fault.cause)) for fault in faults]
-    return _Fused(block, parents, faults, tally)
+        fused.faults[:] = [replace(fault, cause=_portable(fault.cause)) for fault in fused.faults]
+    if not results:
+        return fused._replace(block=Block({}, block.origins[:0]), parents=fused.parents[:0])
+    blocks, parents = zip(*results, strict=True)
+    return fused._replace(block=Block.concat(blocks), parents=np.concatenate(parents))
+
+
+def _pass_through(
+    chain: Chain, block: Block, parents: Indices, account: _Fused
+) -> Iterator[tuple[Block, Indices]]:
+    """The rows that come out of the chain, in stretches, each with its rows' places in the task."""
+    if not len(block):
+        return
+    if not chain:
+        yield block, parents
+        return
+    step, rest = chain[0], chain[1:]
+    for outcome in step.stretches(block) if rest else [step.run(block)]:
+        account.faults.extend(replace(f, row=int(parents[f.row])) for f in outcome.faults)
+        account.tally.update({(step.name, event): rows for event, rows in outcome.tally.items()})
+        kept = slice(len(outcome.block)) if outcome.parents is None else outcome.parents
+        yield from _pass_through(rest, outcome.block, parents[kept], account)
 
 
 def _portable(cause: BaseException | None) -> BaseException | None:

@@ -1,12 +1,11 @@
 """The account of what became of rows, and the wording of their faults."""
 
 import threading
-from bisect import bisect_right
 from collections import Counter
 from dataclasses import replace
 
 from feedline.core.errors import DataError
-from feedline.core.origin import Origin, Origins
+from feedline.core.origin import FILE_BITS, Origin, Origins
 from feedline.core.runtime import Places
 from feedline.core.transform import Fault
 
@@ -22,18 +21,12 @@ class Ledger:
         self._tally: Counter[tuple[str, str]] = Counter()
         self._forgiven: list[Fault] = []
         self._worded: list[str] = []
-        self._sources: list[Places] = []
-        self._starts = [0]
+        self._sources: dict[int, Places] = {}
         self.members: list[Origins] = []
 
     def register(self, source: Places) -> int:
-        with self._lock:
-            for known, start in zip(self._sources, self._starts, strict=False):
-                if known is source:
-                    return start
-            self._sources.append(source)
-            self._starts.append(self._starts[-1] + source.file_count)
-            return self._starts[-2]
+        self._sources[source.first_file] = source
+        return source.first_file
 
     def count(self, step: str, event: str, rows: int) -> None:
         if rows:
@@ -82,5 +75,5 @@ class Ledger:
         return f"{fault.step}: {source.place(file, offset)}: {fault.reason.rstrip('.')}."
 
     def _source(self, file: int) -> tuple[Places, int]:
-        which = bisect_right(self._starts, file) - 1
-        return self._sources[which], file - self._starts[which]
+        index = file % (1 << FILE_BITS)
+        return self._sources[file - index], index

@@ -4,11 +4,13 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future, wait
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
+from feedline.core import process
 from feedline.core.block import Block
 from feedline.core.errors import FeedlineError
 from feedline.core.origin import Origins
@@ -22,7 +24,7 @@ from feedline.engine.workers import Workers, on_own_thread
 
 T = TypeVar("T")
 
-DEFAULT_MEMORY = 128 << 20
+_MEMORY_A_SLOT = 64 << 20
 
 
 class Run:
@@ -31,31 +33,41 @@ class Run:
     grain = prefetch.Grain()
 
     def __init__(
-        self, pool: Workers, ledger: Ledger, memory: float = DEFAULT_MEMORY, *, trace: bool = False
+        self, pool: Workers, ledger: Ledger, memory: float | None = None, *, trace: bool = False
     ) -> None:
-        self.workers = pool.count
+        self.workers = pool.slots
+        self.memory = memory or _MEMORY_A_SLOT * max(2, pool.slots)
+        self.stopping = threading.Event()
         self.chunk_bytes = self.grain.chunk_bytes
-        self._pool, self._ledger, self._memory, self._trace = pool, ledger, memory, trace
+        if pool.patient:
+            self.grain = replace(self.grain, task_seconds=10 * self.grain.task_seconds)
+        self._pool, self._ledger, self._trace = pool, ledger, trace
         self._errors: Counter[str] = Counter()
         self._open: set[Future[Any]] = set()
         self._lock = threading.RLock()
-        self._stopped = False
 
     def stop(self) -> None:
+        self.stopping.set()
         with self._lock:
-            self._stopped = True
             running = [future for future in list(self._open) if not future.cancel()]
         if not on_own_thread():
             wait(running)
 
     def submit(self, work: Callable[..., T], *args: Any, remote: bool = False) -> Future[T]:
         with self._lock:
-            if self._stopped:
+            if self.stopping.is_set():
                 raise CancelledError
-            future = self._pool.submit(work, *args, remote=remote)
+            future = self._pool.submit(self._as_own, work, args, remote=remote)
             self._open.add(future)
         future.add_done_callback(self._open.discard)
         return future
+
+    def _as_own(self, work: Callable[..., T], args: tuple[Any, ...]) -> T:
+        token = process.stopping.set(self.stopping)
+        try:
+            return work(*args)
+        finally:
+            process.stopping.reset(token)
 
     def evaluate(self, rows: Rows, chain: Chain = (), *, defer: bool = False) -> Evaluated:
         return fusion.evaluate(self._pool, rows, chain, defer=defer)
@@ -76,7 +88,7 @@ class Run:
         unit: int = 1,
         spare: int = 0,
     ) -> Iterator[S]:
-        allowance = self._memory * share
+        allowance = self.memory * share
         return prefetch.ahead(
             self, reader, plan, grain=self.grain, allowance=allowance, unit=unit, spare=spare
         )
@@ -88,16 +100,16 @@ class Run:
         share: float,
         remote: bool,
     ) -> Iterator[T]:
-        allowance = self._memory * share
+        allowance = self.memory * share
         depth = max(1, min(2 * self.workers, int(allowance // (2 * self.grain.chunk_bytes))))
         sizes = prefetch.chunk_sizes(self.grain, allowance / (depth + 1))
         parse = partial(self._parse, remote)
         return prefetch.ReadAhead(self, chunks(sizes), parse, depth=depth, remote=remote)
 
     def _parse(self, remote: bool, chunk: Callable[[], T]) -> T:
-        if remote:  # There are many more fetching threads than CPUs to parse on.
-            return self.submit(self._pool.compute, _call, (), chunk).result()
-        return self._pool.compute(_call, (), chunk)
+        parse: Callable[[], T] = partial(self._pool.compute, _call, (), chunk)
+        # There are many more fetching threads than CPUs to parse on.
+        return self.submit(parse).result() if remote else parse()
 
     def register(self, source: Places) -> int:
         return self._ledger.register(source)

@@ -1,20 +1,32 @@
 """One pass over a whole pipeline, for all that is not a Loader."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
 
 from feedline.core.block import Block, Row
 from feedline.core.errors import ArgumentError
 from feedline.core.node import Node, Scope
 from feedline.core.order import derive
-from feedline.core.runtime import Runtime
+from feedline.core.rows import Rows
+from feedline.core.runtime import Evaluated, Runtime
+from feedline.core.stream import Reader, Span, Stream, numbered
+from feedline.core.transform import Names
 from feedline.engine.deal import Dealer, masks
 from feedline.engine.feed import Feed
+from feedline.engine.fusion import join
 from feedline.engine.ledger import Ledger
 from feedline.engine.run import Run
 from feedline.engine.workers import ExecutorChoice, Workers
+from feedline.steps.skip import from_row
 
+_STRIPE_ROWS = 256
+_FEW_CUTS = 16
 _ROWS_MEMORY = 4 << 20
 """Of columns. As Python objects, the same rows take several times as much."""
 
@@ -24,8 +36,10 @@ def root_scope(runtime: Runtime, seed: int, epoch: int = 0) -> Scope:
 
 
 @contextmanager
-def running(seed: int, executor: ExecutorChoice, workers: int | None) -> Iterator[Scope]:
-    with closing(Workers(executor, workers)) as pool:
+def running(
+    seed: int, executor: ExecutorChoice, workers: int | None, *, waits: bool = False
+) -> Iterator[Scope]:
+    with closing(Workers(executor, workers, waits=waits)) as pool:
         run = Run(pool, Ledger())
         try:
             yield root_scope(run, seed)
@@ -40,13 +54,13 @@ def count(node: Node, seed: int, executor: ExecutorChoice, workers: int | None) 
         raise ArgumentError("count: the pipeline never ends. Limit it with take.")
     if (rows := node.count()) is not None:
         return rows
-    with running(seed, executor, workers) as scope:
+    with running(seed, executor, workers, waits=node.waits) as scope:
         return sum(len(span.rows) for span in node.open(replace(scope, wanted=frozenset()), None))
 
 
 def rows(node: Node, seed: int, executor: ExecutorChoice, workers: int | None) -> Iterator[Row]:
     """The rows of the first pass. Closing the iterator ends the work."""
-    with closing(Workers(executor, workers)) as pool:
+    with closing(Workers(executor, workers, waits=node.waits)) as pool:
         run = Run(pool, Ledger())
         dealer = Dealer(1, 0, 1, "keep", masks(node), _as_rows)
         deliveries = dealer.deliveries(run, node.open(root_scope(run, seed), None))
@@ -57,3 +71,65 @@ def rows(node: Node, seed: int, executor: ExecutorChoice, workers: int | None) -
 
 def _as_rows(block: Block, edges: Sequence[int]) -> list[Row]:
     return block.rows()
+
+
+def blocks(
+    node: Node,
+    *,
+    seed: int = 0,
+    executor: ExecutorChoice = "threads",
+    workers: int | None = None,
+    rank: int = 0,
+    world_size: int = 1,
+    wanted: Names = None,
+) -> Generator[Block, None, None]:
+    """A rank's share of the first pass, in order, in blocks of any size.
+
+    Nothing is padded or repeated, so shares differ in length. Masked rows are left out. Blocks may
+    have more columns than the `wanted` ones. Closing the iterator ends the work.
+    """
+    with running(seed, executor, workers, waits=node.waits) as scope:
+        runtime = scope.runtime
+
+        def plan(span: Span) -> Callable[[], _Gathered]:
+            span.rows.request()
+            return partial(_gather, runtime, span.rows)
+
+        share = _share(node, replace(scope, wanted=wanted), rank, world_size)
+        for result, gathered in runtime.ahead(Reader(share), plan, share=1 / 2):
+            if error := runtime.settle(result)[1]:
+                raise error
+            yield from gathered
+
+
+class _Gathered(NamedTuple):
+    result: Evaluated
+    blocks: list[Block]
+
+    @property
+    def nbytes(self) -> int:
+        return self.result.nbytes
+
+
+def _gather(runtime: Runtime, rows: Rows) -> _Gathered:
+    result = runtime.evaluate(rows)
+    # Parts differ in column types, and joining them would make Python objects of the values.
+    cuts = (np.flatnonzero(np.diff(result.rows.serial)) + 1).tolist()
+    edges = [0, *(cuts if len(cuts) < _FEW_CUTS else ()), len(result.rows)]
+    return _Gathered(result, [join(result.rows[a:b]) for a, b in pairwise(edges) if a < b])
+
+
+def _share(node: Node, scope: Scope, rank: int, world_size: int) -> Stream:
+    """One stretch of a counted pipeline, so that only that is read. Otherwise, stripes."""
+    total = node.count() if world_size > 1 and node.counted else None
+    if total is not None:
+        start, stop = (total * edge // world_size for edge in (rank, rank + 1))
+        spans = from_row(node, scope, start)
+        while start < stop and (span := next(spans, None)) is not None:
+            yield span.cut(0, stop - start)
+            start += len(span.rows)
+        return
+    row = 0
+    for span in node.open(scope, None):
+        stripes = np.arange(row, row := row + len(span.rows)) // _STRIPE_ROWS
+        yield numbered(span.rows[np.flatnonzero(stripes % world_size == rank)])

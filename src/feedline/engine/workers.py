@@ -8,6 +8,7 @@ thread hands it over and waits.
 import threading
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
+from importlib import import_module
 from typing import Any, TypeAlias, TypeVar
 
 from feedline.core.errors import ArgumentError, WorkerError, check_choice, check_int
@@ -20,11 +21,13 @@ ExecutorChoice: TypeAlias = str | Executor
 THREAD_PREFIX = "feedline"
 _CONNECTIONS = 64
 _ATTEMPTS = 3
+_WHILE_WAITING = 3
+_RAY = "feedline.integrations.ray"
 
 
 def check_workers(executor: ExecutorChoice, workers: int | None) -> None:
     if not isinstance(executor, Executor):
-        check_choice("executor", executor, ("threads", "processes"))
+        check_choice("executor", executor, ("threads", "processes", "ray"))
     if (
         workers is not None
         and check_int("workers", workers, least=0) == 0
@@ -44,17 +47,26 @@ def on_own_thread() -> bool:
 class Workers:
     """Threads and processes start when they are first needed, and last until `close`."""
 
-    def __init__(self, executor: ExecutorChoice = "threads", count: int | None = None) -> None:
+    def __init__(
+        self, executor: ExecutorChoice = "threads", count: int | None = None, *, waits: bool = False
+    ) -> None:
         check_workers(executor, count)
-        self.count = default_workers() if count is None else count
         self.in_process = executor == "threads"
-        self._given = executor if isinstance(executor, Executor) else None
+        self._shipper = Shipper(seed_globals=executor in ("processes", "ray"))
+        self._owned = import_module(_RAY).executor() if executor == "ray" else None
+        self._given = executor if isinstance(executor, Executor) else self._owned
+        if count is None:
+            count = getattr(self._given, "slots", None) or default_workers()
+        self.count = count
+        self.slots = count * (_WHILE_WAITING if waits else 1)
+        """How many tasks run at once."""
+        self.patient = waits or not self.in_process
+        """A task takes a while even if it is small, so tasks should be large."""
         self._processes: Any = None
         self._closed = False
         self._lock = threading.Lock()
-        self._shipper = Shipper(seed_globals=executor == "processes")
         # Two threads a process: one gathers the next input while the other waits for a result.
-        threads = max(1, self.count) * (1 if self.in_process else 2)
+        threads = max(1, self.slots) * (1 if self.in_process else 2)
         self._local = ThreadPoolExecutor(threads, f"{THREAD_PREFIX}-work")
         self._remote = ThreadPoolExecutor(_CONNECTIONS, f"{THREAD_PREFIX}-fetch")
 
@@ -83,13 +95,15 @@ class Workers:
                 self._discard(executor)
         raise WorkerError(
             "A worker process died, and trying again did not help. It may have run out of memory, "
-            'or crashed in native code. Pass executor="threads" to run the same work in this process.'
+            'or crashed in native code. With executor="threads" the work runs in this process.'
         ) from failure
 
     def interrupt(self) -> None:
         """Refuse new work, and end the processes, so that no thread goes on waiting for one."""
         self._closed = True
         self._discard(self._processes)
+        if self._owned is not None:
+            self._owned.shutdown(wait=False, cancel_futures=True)
 
     def close(self) -> None:
         self.interrupt()

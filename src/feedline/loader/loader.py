@@ -19,11 +19,13 @@ from feedline.engine import scan
 from feedline.engine.deal import VALID, Dealer, masks
 from feedline.engine.workers import ExecutorChoice
 from feedline.loader.batches import Batcher
+from feedline.loader.device import Normalize
 from feedline.loader.epochs import Epochs
-from feedline.loader.ranks import check_ranks, find_ranks
+from feedline.loader.ranks import Ranks
 from feedline.loader.state import Place, from_state, signatures, to_state
 from feedline.loader.stats import Stats
 from feedline.loader.supply import Supply
+from feedline.loader.wrapping import Wrapping
 from feedline.pipeline import Pipeline, node_of
 from feedline.steps.repeat import Passes
 
@@ -49,12 +51,15 @@ class Loader:
     Args:
         batch_size: Rows a step on this rank.
         rank, world_size, group: The data-parallel ones. Left out, they come at first use from
-            `torch.distributed`, or from `RANK` and `WORLD_SIZE`, or are 0 and 1.
+            `torch.distributed`, Ray Train, or `RANK` and `WORLD_SIZE`, or are 0 and 1.
         last: A short last step is shared out ("keep"), left out ("drop"), or filled ("pad"),
             which gives every batch the column `valid`.
         format: "numpy", "torch" or "arrow".
         pad: For each column, the value for its padding and for missing numbers.
         collate: Makes the batch from a list of rows, in place of `format` and `pad`.
+        device: Batches are tensors on this device. For CUDA, copying overlaps the model's work.
+        normalize: For each column of uint8 images, `(mean, std)` on a scale of 0 to 1. They
+            become float32 with their channels first, on the device.
         steps_per_epoch: Epochs of this many steps, which carry on through the stream. "count"
             takes the number from one counting pass.
         workers: By default, this rank's share of the CPUs. 0 does all work in the caller.
@@ -75,16 +80,20 @@ class Loader:
         format: Literal["numpy", "torch", "arrow"] = "numpy",
         pad: Mapping[str, Any] | None = None,
         collate: Callable[[list[Row]], Any] | None = None,
+        device: Any = None,
+        normalize: Normalize | None = None,
         steps_per_epoch: int | Literal["count"] | None = None,
         workers: int | None = None,
         executor: ExecutorChoice = "threads",
         memory: int | str | None = None,
     ) -> None:
         self.pipeline = pipeline
+        self.lanes = 1
         self.batch_size = check_int("batch_size", batch_size, least=1)
         self.seed = check_int("seed", seed, least=0)
         node = node_of(pipeline, "Loader")
-        check_ranks(rank, world_size, group)
+        self._ranks = Ranks(rank, world_size, group)
+        self._wrapping = Wrapping(Loader, ranks_given=self._ranks.given)
         check_choice("last", last, ("keep", "drop", "pad"))
         self._flagged = last == "pad" or masks(node)
         if self._flagged and VALID in (node.columns or ()):
@@ -96,9 +105,9 @@ class Loader:
         if steps_per_epoch == "count" and node.endless:
             raise ArgumentError('steps_per_epoch is "count", but the pipeline never ends.')
 
-        self._asked, self._last, self._steps = (rank, world_size, group), last, steps_per_epoch
-        self._batcher = Batcher.checked(node, format, pad, collate)
-        self._supply = Supply(executor, workers, memory)
+        self._last, self._steps = last, steps_per_epoch
+        self._batcher = Batcher.checked(node, format, pad, collate, device, normalize)
+        self._supply = Supply(executor, workers, memory, node.waits)
         self._start = self._place = Place()
         self._active: object = None
         self._restarts = self._steps_taken = self._rows_taken = 0
@@ -118,7 +127,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         """The rest of an epoch, from the position last set. An endless stream carries on."""
-        return _Iterator(self)
+        return _Iterator(self) if self._wrapping.delivers(self) else iter(())
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch, also after a resume."""
@@ -152,10 +161,10 @@ class Loader:
 
     def peek(self) -> Any:
         """The batch after the last one delivered. Neither the position nor the stats move."""
-        return self._supply.one_step(self._epochs, self._dealer, self._place)
+        return self._maker.deliver(self._supply.one_step(self._epochs, self._dealer, self._place))
 
     def origin(self, step: int) -> list[list[Origin]]:
-        """For each row of this rank's batch at `step`, its file and row. A packed row has several."""
+        """The file and row of each row in this rank's batch at `step`. A packed row has several."""
         return self._supply.origins(self._epochs, self._dealer, self._find(step))
 
     def stats(self) -> Stats:
@@ -174,7 +183,7 @@ class Loader:
 
     def __getstate__(self) -> dict[str, Any]:
         # Ranks are found again wherever the copy runs.
-        found = ("_dealer", "_epochs", "_epoch_steps", "_node")
+        found = ("_dealer", "_epochs", "_epoch_steps", "_maker", "_node")
         return {name: value for name, value in self.__dict__.items() if name not in found}
 
     @cached_property
@@ -183,9 +192,13 @@ class Loader:
         return Passes(node) if self._steps and not node.endless else node
 
     @cached_property
+    def _maker(self) -> Batcher:
+        return self._batcher.here()
+
+    @cached_property
     def _dealer(self) -> Dealer:
-        rank, world_size = find_ranks(*self._asked)
-        return Dealer(self.batch_size, rank, world_size, self._last, self._flagged, self._batcher)
+        rank, world_size = self._ranks.find()
+        return Dealer(self.batch_size, rank, world_size, self._last, self._flagged, self._maker)
 
     @cached_property
     def _epochs(self) -> Epochs:
@@ -224,6 +237,10 @@ class Loader:
 
     def _begin(self, token: object) -> None:
         self._active = token
+        if not self._steps_taken and self._ranks.find() != (self.rank, self.world_size):
+            # `len` or `peek` came before the process group was set up.
+            for name in ("_dealer", "_epochs", "_epoch_steps", "_maker"):
+                self.__dict__.pop(name, None)
         if not self._epochs.exist or self._place == self._start:
             return
         self._supply.stop()
@@ -254,7 +271,7 @@ class Loader:
                 f"The last step has {step.rows} rows for {self.world_size} ranks, so rank "
                 f'{self.rank} repeats one. Pass last="pad" to have it flagged, or last="drop".'
             )
-        return [step.batch], ended
+        return [self._maker.deliver(step.batch)], ended
 
 
 class _Iterator:

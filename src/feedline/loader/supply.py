@@ -1,5 +1,6 @@
 """The running parts of a loader. They end when it is closed, or when nothing refers to it."""
 
+import os
 import re
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ from feedline.core.origin import Origin, Origins
 from feedline.engine.deal import Dealer, Delivery
 from feedline.engine.feed import Feed
 from feedline.engine.ledger import Ledger
-from feedline.engine.run import DEFAULT_MEMORY, Run
+from feedline.engine.run import Run
 from feedline.engine.workers import ExecutorChoice, Workers, check_workers
 from feedline.loader.epochs import Epochs
 from feedline.loader.state import Place
@@ -45,19 +46,20 @@ class _Running:
 
 class Supply:
     def __init__(
-        self, executor: ExecutorChoice, workers: int | None, memory: int | str | None
+        self, executor: ExecutorChoice, workers: int | None, memory: int | str | None, waits: bool
     ) -> None:
         check_workers(executor, workers)
         self.executor = (executor, workers)
         self.ledger = Ledger()
         self.carried: Mapping[str, Any] = {}
         """What the pass in progress leaves for the next."""
-        self._memory = _bytes(memory)
+        self._memory, self._waits = _bytes(memory), waits
         self._running = _Running()
         weakref.finalize(self, self._running.close)
+        _supplies.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Supply, (*self.executor, self._memory)
+        return Supply, (*self.executor, self._memory, self._waits)
 
     def next(self, epochs: Epochs, dealer: Dealer, place: Place) -> Delivery | None:
         """The next step. If nothing is running, that is the one at `place`."""
@@ -67,7 +69,7 @@ class Supply:
                 scope = epochs.scope(run, place)
                 self.carried = scope.carried
                 deliveries = dealer.deliveries(run, epochs.open(scope, place))
-                self._running.feed = Feed(run, deliveries, self._memory / 4)
+                self._running.feed = Feed(run, deliveries, run.memory / 4)
             return self._running.feed.next()
         except BaseException:
             self.stop()  # After Ctrl-C too: the step in hand may be lost, so start from `place`.
@@ -101,8 +103,24 @@ class Supply:
 
     def _pool(self) -> Workers:
         if self._running.pool is None:
-            self._running.pool = Workers(*self.executor)
+            self._running.pool = Workers(*self.executor, waits=self._waits)
         return self._running.pool
+
+
+_supplies: "weakref.WeakSet[Supply]" = weakref.WeakSet()
+_inherited: list[object] = []
+
+
+def _forget_parent() -> None:
+    """A forked child has none of its parent's threads, so it must neither use nor end them."""
+    for supply in _supplies:
+        running = supply._running
+        _inherited.append((running.pool, running.feed))
+        running.pool = running.feed = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parent)
 
 
 def _first_batch(run: Run, epochs: Epochs, dealer: Dealer, place: Place) -> Any:
@@ -117,10 +135,10 @@ def _origins(block: Block, edges: Sequence[int]) -> list[Origins]:
     return [block.origins[start:stop] for start, stop in pairwise(edges)]
 
 
-def _bytes(memory: int | str | None) -> int:
+def _bytes(memory: int | str | None) -> int | None:
     if isinstance(memory, str) and (size := _SIZE.fullmatch(memory)):
         unit = (1024 if size[3] else 1000) ** ("KMG".index(size[2].upper()) + 1)
         memory = int(float(size[1]) * unit)
     if memory is None:
-        return DEFAULT_MEMORY
+        return None
     return check_int('memory, unless it is a size such as "512MB",', memory, least=1)

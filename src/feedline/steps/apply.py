@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,7 +24,7 @@ def apply(node: Node, transform: Transform) -> Node:
         transform.ordinal = node.steps_of(transform.series)
     if transform.one_to_one:
         return Deferred(node, (transform,))
-    below = node
+    below: Any = node
     chain: Chain = (transform,)
     while isinstance(below, Deferred):
         below, chain = below.input, below.chain + chain
@@ -65,6 +65,10 @@ class Transforms(Step):
         for transform in self.chain:
             columns = transform.token_columns(columns)
         return columns
+
+    @property
+    def waits(self) -> bool:
+        return self.input.waits or any(transform.waits for transform in self.chain)
 
     def steps_of(self, series: str) -> int:
         return self.ordinal(series) + sum(step.series == series for step in self.chain)

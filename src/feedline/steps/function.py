@@ -1,18 +1,16 @@
 """`map`, `filter` and `flat_map`: a user's function, called for each row."""
 
 import functools
-import random
-import sys
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from feedline.core import process
 from feedline.core.block import Block, columns_of
 from feedline.core.errors import ArgumentError
 from feedline.core.order import Indices, derive, ramps
+from feedline.core.process import seed_global_generators
 from feedline.core.transform import Fault, Outcome, Policy, Transform
 
 _KEEP_GOING = 'Pass on_error="skip" to leave such rows out.'
@@ -24,15 +22,6 @@ def step_name(step: str, function: Any) -> str:
     while isinstance(function, functools.partial):
         function = function.func
     return f"{step}({getattr(function, '__name__', type(function).__name__)})"
-
-
-def seed_global_generators(seed: int) -> None:
-    """Only in a process of our own: threads share these generators with the trainer."""
-    if process.owns_generators:
-        random.seed(seed)
-        np.random.seed(seed >> 32)  # noqa: NPY002
-        if torch := sys.modules.get("torch"):
-            torch.default_generator.manual_seed(seed)
 
 
 class _WrongResult(Exception):

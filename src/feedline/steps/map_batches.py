@@ -1,6 +1,7 @@
 """`map_batches`: a user's function of whole columns."""
 
 import functools
+import sys
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -15,16 +16,19 @@ from feedline.core.column import ABSENT, Column
 from feedline.core.errors import check_choice, check_int
 from feedline.core.node import Node, Scope
 from feedline.core.order import derive
+from feedline.core.process import seed_global_generators
 from feedline.core.rows import Rows
 from feedline.core.runtime import Evaluated
 from feedline.core.transform import Outcome, Transform
 from feedline.steps.apply import Shared, apply
-from feedline.steps.function import seed_global_generators, step_name
+from feedline.steps.function import step_name
 
 
 def map_batches(
     node: Node, function: Callable[..., Any], form: str, batch_rows: int, rowwise: bool
 ) -> Node:
+    if not isinstance(function, type) and (own := getattr(function, "_as_transform", None)):
+        return apply(node, own())  # An encoder or a model, which knows what columns it touches.
     transform = BatchFunction(function, form, batch_rows, rowwise)
     if rowwise:
         return apply(node, transform)
@@ -89,7 +93,9 @@ class BatchFunction(Transform):
         return instance
 
 
-def _as_array(values: Column) -> Any:
+def _as_array(values: Any) -> Any:
+    if column.on_device(values):
+        return values.copy()
     if (array := column.to_numpy(values)) is not None:
         return array
     cells = (None if cell is ABSENT else cell for cell in column.cells(values))
@@ -99,6 +105,8 @@ def _as_array(values: Column) -> Any:
 def _columns(result: Any) -> tuple[Columns, int]:
     if isinstance(result, pa.Table | pa.RecordBatch):
         result = dict(zip(result.schema.names, result.columns, strict=True))
+    elif hasattr(result, "iloc"):  # A frame of pandas or cuDF.
+        result = {name: result[name] for name in result.columns}
     if not isinstance(result, Mapping):
         raise TypeError(f"a dict of columns or an Arrow table must come back, not {result!r:.60}")
     columns = {name: _column(name, values) for name, values in result.items()}
@@ -115,7 +123,10 @@ def _column(name: str, values: Any) -> Column:
         return values
     if isinstance(values, list | tuple):
         return column.compact(list(values))
-    array = np.asarray(values)
+    if (cupy := sys.modules.get("cupy")) and column.on_device(values):
+        on_device: Column = cupy.array(values)
+        return on_device
+    array = np.asarray(values.cpu() if getattr(values, "is_cuda", False) else values)
     if not array.ndim:
         raise TypeError(f"column {name!r} must have a value for each row, but is {values!r:.60}")
     # A copy, because the function may write the next batch into the same buffer.

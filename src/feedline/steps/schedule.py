@@ -25,7 +25,7 @@ def exact_weights(weights: Mapping[str, float]) -> dict[str, Fraction]:
     for name, weight in weights.items():
         if not isinstance(weight, numbers.Real) or not 0 <= float(weight) < math.inf:
             raise ArgumentError(
-                f"A weight must be a finite number of at least 0, but that of {name!r} is {weight!r}."
+                f"A weight must be finite and at least 0, but that of {name!r} is {weight!r}."
             )
     exact = {name: Fraction(repr(float(weight))) for name, weight in weights.items() if weight}
     if not exact:

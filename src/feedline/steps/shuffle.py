@@ -54,7 +54,8 @@ class Shuffle(Step):
     def _plan(self, scope: Scope, window: int) -> tuple[Scope, int]:
         """The input's scope, and the first window's size. What fits is permuted whole."""
         fits = self.input.size.rows <= window
-        return replace(scope, scatter=not fits), window if fits else min(window, _FIRST_WINDOW)
+        gradual = not fits and self.input.scatters
+        return replace(scope, scatter=not fits), min(window, _FIRST_WINDOW) if gradual else window
 
 
 def _shuffled(span: Span, key: int, window: int, number: int) -> Span:

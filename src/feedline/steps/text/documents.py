@@ -37,7 +37,7 @@ class Documents(NamedTuple):
 
 
 class Prepare(Transform):
-    """The part of packing that workers can do. It drops empty documents and deals with long ones."""
+    """The part of packing that workers can do: dropping empty documents and cutting long ones."""
 
     name = "pack"
     one_to_one = False
@@ -87,8 +87,8 @@ class Prepare(Transform):
 
     def _cut(self, block: Block, lengths: Indices, longest: int) -> Outcome:
         long = lengths > longest
-        many = {"split": -(-lengths // longest), "skip": 0}.get(self._too_long, 1)
-        pieces = np.where(long, many, lengths > 0)
+        many = -(-lengths // longest) if self._too_long == "split" else self._too_long != "skip"
+        pieces = np.where(long, many, lengths > 0).astype(np.int64)
         parents, child = np.repeat(np.arange(len(block)), pieces), ramps(pieces)
         sizes = np.minimum(lengths[parents] - child * longest, longest)
         columns = {}
