@@ -1,0 +1,1 @@
+"""Numbers and categories: `fit`, its encoders, and the conversions that trees share with them."""

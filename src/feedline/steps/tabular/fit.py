@@ -1,0 +1,74 @@
+"""`fit`: one pass that learns an encoder."""
+
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
+
+from feedline.core.block import Block
+from feedline.core.column import Column
+from feedline.core.errors import ArgumentError, DataError
+from feedline.core.node import Node
+from feedline.core.transform import Names
+from feedline.steps.apply import apply, refuse_masks
+from feedline.steps.tabular.categories import Categories
+from feedline.steps.tabular.encoder import Encoder
+from feedline.steps.tabular.scale import Scale
+from feedline.steps.tabular.values import Conversion, blaming
+
+
+def fit(
+    node: Node,
+    encoders: Sequence[Scale | Categories],
+    scan: Callable[[Node], Generator[Block, None, None]],
+) -> Encoder:
+    """Workers convert the columns, and the caller adds them up in the order of the stream."""
+    asked = _by_column(encoders)
+    check_finite(node, "fit")
+    tallies = {name: encoder.tally(name) for name, encoder in asked.items()}
+    rows = 0
+    with blaming("fit"), closing(scan(apply(node, _Prepare(asked)))) as blocks:
+        for block in blocks:
+            rows += len(block)
+            for name, tally in tallies.items():
+                values = block.columns[name]
+                joined = isinstance(values, list)  # From blocks of different types.
+                tally.add(asked[name].prepare(name, values) if joined else values)
+        if not rows:
+            raise DataError("fit: the pipeline has no rows to learn from.")
+        return Encoder({name: tally.finish() for name, tally in tallies.items()})
+
+
+def check_finite(node: Node, operation: str) -> None:
+    """Refuse a pipeline that cannot be taken whole, with every row as it comes."""
+    if node.endless:
+        raise ArgumentError(f"{operation}: the pipeline never ends. Limit it with take.")
+    refuse_masks(node.pending, operation)
+
+
+def _by_column(encoders: Sequence[Scale | Categories]) -> dict[str, Scale | Categories]:
+    asked: dict[str, Scale | Categories] = {}
+    for encoder in encoders:
+        if not isinstance(encoder, Scale | Categories):
+            raise ArgumentError(
+                f"fit takes fl.Scale(...) and fl.Categories(...), but got {encoder!r:.60}."
+            )
+        for name in encoder.columns:
+            if asked.setdefault(name, encoder) is not encoder:
+                raise ArgumentError(f"fit: two encoders have the column {name!r}. Give it to one.")
+    if not asked:
+        raise ArgumentError('fit needs a column to learn, as in fit(fl.Scale(["age"])).')
+    return asked
+
+
+class _Prepare(Conversion):
+    name = "fit"
+
+    def __init__(self, asked: Mapping[str, Scale | Categories]) -> None:
+        self._asked = asked
+        self.reads = frozenset(asked)
+
+    def convert(self, block: Block) -> dict[str, Column]:
+        given = block.select(list(self._asked)).columns
+        return {name: encoder.prepare(name, given[name]) for name, encoder in self._asked.items()}
+
+    def needs(self, wanted: Names) -> Names:
+        return self.reads

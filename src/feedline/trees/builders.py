@@ -1,0 +1,127 @@
+"""Builders turn batches into an XGBoost matrix. Those for other devices are plug-ins."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import entry_points
+from typing import Any
+
+import numpy as np
+import xgboost
+
+from feedline.core.errors import ArgumentError, listed
+from feedline.trees.batch import Batch
+
+ENTRY_POINTS = "feedline.builders"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a builder must respect."""
+
+    device: str = "cpu"
+    max_bin: int = 256
+    threads: int | None = None
+    ref: xgboost.DMatrix | None = None
+    """For an evaluation set, the training matrix, whose bins it must use."""
+    cache_prefix: str | None = None
+    """For external memory, how the paths of XGBoost's pages start."""
+    feature_types: list[str] | None = None
+
+
+class Builder:
+    """The CPU builder, and the base of all others.
+
+    Register a subclass under the entry point group "feedline.builders". The entry's name is the
+    `device` that chooses it. It is also chosen for a column that it `claims`.
+    """
+
+    device = "cpu"
+    """What XGBoost calls the device that trains on this builder's matrices."""
+
+    def check(self, device: str) -> None:
+        """Raise a `FeedlineError` if the device cannot be used. No data has been read yet."""
+
+    def claims(self, column: object) -> bool:
+        """Whether a column that is not on the host belongs to this builder's device."""
+        return False
+
+    def array(self, column: Any) -> Any:
+        """A host array or a claimed column, as an array on the device. It should not be a copy."""
+        return column
+
+    def empty(self, shape: tuple[int, int]) -> Any:
+        """A new `float32` array on the device, which can be indexed like NumPy's."""
+        return np.empty(shape, np.float32, "F")  # In this order, filling a column is one memcpy.
+
+    def host(self, array: Any) -> Any:
+        """The array as NumPy's."""
+        return array
+
+    def build(self, batches: Iterable[Batch], settings: Settings) -> xgboost.DMatrix:
+        """The matrix. `batches` can be iterated again and again, and is never empty."""
+        passes = _Passes(batches, settings)
+        external = settings.cache_prefix is not None
+        kind = xgboost.ExtMemQuantileDMatrix if external else xgboost.QuantileDMatrix
+        return kind(
+            passes,
+            max_bin=settings.max_bin,
+            nthread=settings.threads,
+            ref=settings.ref,
+            enable_categorical=True,
+        )
+
+
+CPU = Builder()
+
+
+class _Passes(xgboost.DataIter):
+    def __init__(self, batches: Iterable[Batch], settings: Settings) -> None:
+        super().__init__(settings.cache_prefix)
+        self._batches, self._types = batches, settings.feature_types
+        self._rest: Iterator[Batch] | None = None
+
+    def reset(self) -> None:
+        self._rest = None
+
+    def next(self, input_data: Callable[..., None]) -> bool:
+        self._rest = self._rest or iter(self._batches)
+        if (batch := next(self._rest, None)) is not None:
+            input_data(**batch.arguments(), feature_types=self._types)
+        return batch is not None
+
+
+def builder_for(device: str) -> Builder:
+    """The builder for a device such as "cuda:1", checked."""
+    name = device.partition(":")[0] if isinstance(device, str) else None
+    if name != "cpu" and name not in _registered():
+        raise ArgumentError(
+            f"device must be one of {listed(['cpu', *_registered()])}, but it is {device!r}."
+        )
+    builder = CPU if name == "cpu" else _loaded(name)
+    builder.check(device)
+    return builder
+
+
+def claimant(column: object) -> Builder | None:
+    """The builder that claims the column, checked."""
+    claims = (name for name in _registered() if _loaded(name).claims(column))
+    return next(map(builder_for, claims), None)
+
+
+def name_of(builder: Builder) -> str:
+    """The device that chooses the builder."""
+    return next((name for name in _registered() if _loaded(name) is builder), "cpu")
+
+
+@cache
+def _registered() -> dict[str, Any]:
+    """Other packages' builders come first, so that they can claim columns before ours does."""
+    found = sorted(entry_points(group=ENTRY_POINTS), key=lambda e: e.module.startswith("feedline."))
+    return {entry.name: next(e for e in found if e.name == entry.name) for entry in found}
+
+
+@cache
+def _loaded(name: str) -> Builder:
+    builder: Builder = _registered()[name].load()()
+    return builder

@@ -1,0 +1,23 @@
+"""XGBoost's collective, for Python values. Outside a communicator there is one worker."""
+
+from typing import TypeVar
+
+from xgboost import collective
+
+T = TypeVar("T")
+
+
+def rank() -> int:
+    return collective.get_rank()
+
+
+def broadcast(value: T, sender: int) -> T:
+    """The sender's value, on every worker."""
+    if collective.get_world_size() == 1:
+        return value
+    return collective.broadcast((value,), sender)[0]  # It refuses a bare None.
+
+
+def gather(value: T) -> list[T]:
+    """Every worker's value, by rank, on every worker."""
+    return [broadcast(value, sender) for sender in range(collective.get_world_size())]

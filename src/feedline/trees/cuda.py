@@ -1,0 +1,73 @@
+"""The builder for NVIDIA GPUs. It is a plug-in like any other."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import xgboost
+from scipy import sparse
+
+from feedline.core.column import on_device
+from feedline.core.errors import ArgumentError
+from feedline.trees.batch import Batch
+from feedline.trees.builders import Builder, Settings
+
+
+class CudaBuilder(Builder):
+    device = "cuda"
+
+    def check(self, device: str) -> None:
+        """XGBoost itself would only warn, and train on the CPU."""
+        ordinal = device.partition(":")[2] or "0"
+        if problem := _problem(ordinal):
+            raise ArgumentError(f'device is {device!r}, but {problem}, or pass device="cpu".')
+        if ":" in device:
+            _cupy().cuda.Device(int(ordinal)).use()
+
+    def claims(self, column: object) -> bool:
+        return on_device(column)
+
+    def array(self, column: Any) -> Any:
+        return _cupy().asarray(column)
+
+    def empty(self, shape: tuple[int, int]) -> Any:
+        return _cupy().empty(shape, "float32", "F")
+
+    def host(self, array: Any) -> Any:
+        return _cupy().asnumpy(array)
+
+    def build(self, batches: Iterable[Batch], settings: Settings) -> xgboost.DMatrix:
+        uploads = _Uploads(self, batches)
+        # What needs external memory would not fit on the GPU, and is uploaded in each pass.
+        return super().build(uploads if settings.cache_prefix else list(uploads), settings)
+
+
+class _Uploads:
+    def __init__(self, builder: Builder, batches: Iterable[Batch]) -> None:
+        self._builder, self._batches = builder, batches
+
+    def __iter__(self) -> Iterator[Batch]:
+        for batch in self._batches:
+            if sparse.issparse(batch.features):  # XGBoost bins these on the host.
+                yield batch
+            else:
+                yield batch._replace(features=self._builder.array(batch.features))
+
+
+def _problem(ordinal: str) -> str | None:
+    if not ordinal.isdigit():
+        return 'a GPU is named by its number. Write it as "cuda:0"'
+    if not xgboost.build_info()["USE_CUDA"]:
+        return "this XGBoost was built without CUDA. Install xgboost in place of xgboost-cpu"
+    try:
+        count = _cupy().cuda.runtime.getDeviceCount()
+    except ImportError as error:
+        return f"CuPy cannot be imported ({error}). Install the CuPy for your version of CUDA"
+    except RuntimeError as error:
+        return f"no GPU was found ({error}). Check the driver with nvidia-smi"
+    return None if int(ordinal) < count else f"{count} GPUs were found. Name one of them"
+
+
+def _cupy() -> Any:
+    import cupy
+
+    return cupy

@@ -1,0 +1,125 @@
+"""Every query whole, in one batch on one worker, however its rows came.
+
+XGBoost takes a query that is cut in two for two queries, and says nothing. So rows are filed by
+query, and those of a query that several workers have read go to one of them. Queries keep the
+order of their first rows, and rows their order within a query.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+
+from feedline.core.column import on_device
+from feedline.core.order import Indices
+from feedline.steps.tabular.values import Category, Misfit, Vocabulary, per_row
+from feedline.trees import collective
+from feedline.trees.batch import Batch
+from feedline.trees.spool import Spool
+
+_MOST_BATCHES = 256
+"""Rows in random order leave a fragment for each pair of a batch that came and one that goes."""
+
+
+class Queries:
+    """Numbers a worker's queries from 0, and counts their rows. Ids are compared, never hashed."""
+
+    def __init__(self) -> None:
+        self.numbers: dict[Category, int] = {}
+        self._sizes = np.zeros(0, np.int64)
+
+    def add(self, ids: pa.DictionaryArray) -> Indices:
+        """The number of each row's query."""
+        numbers = self.numbers
+        found = [numbers.setdefault(each, len(numbers)) for each in ids.dictionary.to_pylist()]
+        if len(numbers) > len(self._sizes):
+            self._sizes = np.pad(self._sizes, (0, len(numbers)))
+        rows = per_row(ids, found, -1)
+        np.add.at(self._sizes, rows, 1)
+        return rows
+
+    @property
+    def sizes(self) -> Indices:
+        return self._sizes[: len(self.numbers)]
+
+
+class WholeQueries:
+    """This worker's batches. Making it is a collective operation."""
+
+    def __init__(
+        self, queries: Queries, name: str, batches: Iterable[Batch], rows: int, spool: Spool
+    ) -> None:
+        self._spool, self._rank = spool, collective.rank()
+        self._ids, renumber, sizes, self._owner = _assign(name, queries)
+        mine = np.where(self._owner == self._rank, sizes, 0)
+        self._batch = (np.cumsum(mine) - mine) // max(rows, int(mine.sum()) // _MOST_BATCHES)
+        self._filed: dict[int, list[tuple[int, Callable[[], Batch]]]] = defaultdict(list)
+
+        leaving = []
+        for read in batches:
+            batch = read._replace(query=renumber[read.query])
+            self._file(batch, self._rank)
+            if len(others := np.flatnonzero(self._owner[batch.query] != self._rank)):
+                leaving.append(self._keep(batch.take(others)))
+        # The collective has no message to one worker. In grouped data few queries need one.
+        for sender, count in enumerate(collective.gather(len(leaving))):
+            for index in range(count):
+                if sender == self._rank:
+                    collective.broadcast(leaving[index](), sender)
+                else:
+                    self._file(collective.broadcast(Batch(None, None), sender), sender)
+
+    def __len__(self) -> int:
+        return len(self._filed)
+
+    def __iter__(self) -> Iterator[Batch]:
+        for _, fragments in sorted(self._filed.items()):
+            batch = Batch.concat([get() for _, get in sorted(fragments, key=lambda f: f[0])])
+            if (np.diff(batch.query) < 0).any():
+                batch = batch.take(np.argsort(batch.query, kind="stable"))
+            yield batch
+
+    def check_weights(self, name: str) -> None:
+        for batch in self:
+            within = np.flatnonzero(np.diff(batch.query) == 0)
+            if (differs := batch.weight[within] != batch.weight[within + 1]).any():
+                query = self._ids[batch.query[within[int(differs.argmax())]]]
+                raise Misfit(
+                    name,
+                    f"differs within the query {query!r}, but ranking weighs whole queries. "
+                    "Give all rows of a query one weight",
+                )
+
+    def _file(self, batch: Batch, sender: int) -> None:
+        """Keep the rows that are this worker's, by the batch that they will leave in."""
+        places = np.flatnonzero(self._owner[batch.query] == self._rank)
+        places = places[np.argsort(self._batch[batch.query[places]], kind="stable")]
+        targets, starts = np.unique(self._batch[batch.query[places]], return_index=True)
+        for target, edges in zip(targets.tolist(), pairwise([*starts, len(places)]), strict=True):
+            self._filed[target].append((sender, self._keep(batch.take(places[slice(*edges)]))))
+
+    def _keep(self, batch: Batch) -> Callable[[], Batch]:
+        return self._spool.keep(batch, in_place=on_device(batch.features))
+
+
+def _assign(name: str, queries: Queries) -> tuple[list[Category], Indices, Indices, Indices]:
+    """All workers' ids, the place of this worker's among them, and each one's size and owner."""
+    shares = collective.gather((list(queries.numbers), queries.sizes))
+    numbers: dict[Category, int] = {}
+    held = [
+        np.array([numbers.setdefault(each, len(numbers)) for each in ids], np.int64)
+        for ids, _ in shares
+    ]
+    Vocabulary().unknown(name, {type(each): each for each in numbers}.values())  # As 7 and "7".
+    sizes, holders, owner = (np.zeros(len(numbers), np.int64) for _ in range(3))
+    for places, (_, counts) in zip(held, shares, strict=True):
+        sizes[places] += counts
+        holders[places] += 1
+    # The holders of a query take turns, so that shuffled rows end up evenly spread.
+    turn = np.arange(len(numbers)) % holders
+    for rank, places in enumerate(held):
+        owner[places[turn[places] == 0]] = rank
+        turn[places] -= 1
+    return list(numbers), held[collective.rank()], sizes, owner

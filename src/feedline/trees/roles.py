@@ -1,0 +1,228 @@
+"""What each column is for, and the transform that brings it into the form for that.
+
+After it a column is one of: a `float32` array, a dictionary array, Arrow nulls (whose kind only
+other blocks can tell), one of the two lists of sparse features, or an array on a device.
+"""
+
+import math
+import numbers
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from feedline.core import column
+from feedline.core.block import Block
+from feedline.core.column import Column, on_device
+from feedline.core.errors import ArgumentError, check_columns, no_such_column
+from feedline.core.transform import Names, Outcome
+from feedline.steps.tabular.values import (
+    Conversion,
+    Misfit,
+    as_arrow,
+    as_categories,
+    as_numbers,
+    is_sequence,
+    names_of,
+    refuse,
+)
+from feedline.trees.builders import CPU, Builder, claimant
+
+SPARSE = ("indices", "values")
+GAP = "\0"
+"""Before a feature's name, it names an empty column which says that some rows lacked the feature."""
+_LIBSVM_EXTRAS = ("qid", "weight")
+
+
+@dataclass(frozen=True)
+class Roles:
+    label: str | None = None
+    features: tuple[str, ...] | None = None
+    """None stands for every column that has no other role."""
+    weight: str | None = None
+    group: str | None = None
+    base_margin: str | None = None
+    categorical: tuple[str, ...] = ()
+    sparse: tuple[str, ...] = SPARSE
+    missing: float | None = None
+
+    @classmethod
+    def checked(
+        cls,
+        label: str | None,
+        features: Iterable[str] | None,
+        weight: str | None,
+        group: str | None,
+        base_margin: str | None,
+        categorical: Iterable[str],
+        sparse: Iterable[str],
+        missing: float | None,
+    ) -> "Roles":
+        if missing is not None and not isinstance(missing, numbers.Real):
+            raise ArgumentError(f"missing must be a number, but it is {missing!r}.")
+        roles = cls(
+            label,
+            None if features is None else names_of("features", features),
+            weight,
+            group,
+            base_margin,
+            names_of("categorical", categorical),
+            names_of("sparse", sparse),
+            None if missing is None or math.isnan(missing) else float(missing),
+        )
+        if len(roles.sparse) != 2:
+            raise ArgumentError(f"sparse must name indices and values, but it is {sparse!r}.")
+        if roles.features == ():
+            raise ArgumentError("features is empty. Leave it out to use all other columns.")
+        given = {"label": label, "weight": weight, "group": group, "base_margin": base_margin}
+        taken = dict.fromkeys(roles.features or (), "a feature")
+        for role, name in given.items():
+            if not isinstance(name, str) and (name is not None or role == "label"):
+                raise ArgumentError(f"{role} must be a column name, but it is {name!r:.60}.")
+            if name in taken:
+                raise ArgumentError(f"The column {name!r} cannot be both {taken[name]} and {role}.")
+            taken |= {name: role} if name else {}
+        return roles
+
+    @property
+    def others(self) -> dict[str, str]:
+        """The role of each column that is no feature."""
+        names = (self.label, self.weight, self.group, self.base_margin)
+        roles = ("label", "weight", "group", "base margin")
+        return {name: role for name, role in zip(names, roles, strict=True) if name is not None}
+
+    def features_among(self, names: Collection[str]) -> list[str]:
+        if self.features is not None:
+            return [name for name in self.features if name in names]
+        # A LibSVM file's query ids and weights would let the model cheat.
+        extras = _LIBSVM_EXTRAS if all(name in names for name in self.sparse) else ()
+        others = self.others
+        return [name for name in names if name not in others and name not in extras]
+
+    def check(self, operation: str, known: Collection[str] | None) -> None:
+        check_columns(operation, [*self.others, *(self.features or ()), *self.categorical], known)
+
+
+class Prepare(Conversion):
+    """A feature that a row lacks is missing there. Whether every row lacks it shows at the end."""
+
+    def __init__(self, operation: str, roles: Roles) -> None:
+        self.name, self.roles = operation, roles
+        self.reads = frozenset(roles.others)
+
+    def needs(self, wanted: Names) -> Names:
+        features = self.roles.features
+        return None if features is None else frozenset([*features, *self.roles.others])
+
+    def run(self, block: Block) -> Outcome:
+        return self.apply(block)
+
+    def convert(self, block: Block) -> dict[str, Column]:
+        roles, given = self.roles, block.present()
+        names = roles.features_among(given)
+        prepared = _sparse(given, *roles.sparse) if set(roles.sparse) <= set(names) else {}
+        for name in names:
+            if name not in prepared:
+                prepared[name] = self._feature(name, given[name])
+            if block.first_without(name) is not None:
+                prepared[GAP + name] = pa.nulls(len(block))
+        for name, role in roles.others.items():
+            if name not in given:
+                raise Misfit(name, f"is the {role}, but {no_such_column(name, given)}")
+            prepared[name] = self._other(name, role, given[name])
+        return prepared
+
+    def _feature(self, name: str, values: Column) -> Column:
+        if on_device(values):
+            return values
+        if not isinstance(values, np.ndarray):
+            values = as_arrow(name, values)
+            if pa.types.is_null(values.type):
+                return values
+        if name in self.roles.categorical or _is_categorical(values):
+            return as_categories(name, values)
+        numbers = _flat(as_numbers(name, values, np.float32))
+        if self.roles.missing is None:
+            return numbers
+        return np.where(numbers == np.float32(self.roles.missing), np.float32("nan"), numbers)
+
+    def _other(self, name: str, role: str, values: Column) -> Column:
+        if on_device(values):
+            return values
+        array = as_arrow(name, values)
+        absent = f"is the {role}, but is null or NaN here. Drop such rows with filter"
+        if role == "group" or (role == "label" and self._has_classes(name, array.type)):
+            categories = as_categories(name, array)
+            refuse(name, categories.is_null().to_numpy(zero_copy_only=False), absent)
+            return categories
+        numbers = _flat(as_numbers(name, array, np.float32))
+        refuse(name, np.isnan(numbers), absent)
+        if role == "weight":
+            if numbers.ndim > 1:
+                raise Misfit(name, "is the weight, but holds lists. Give one number a row")
+            refuse(name, numbers < 0, "is the weight, but is negative here")
+        return numbers
+
+    def _has_classes(self, name: str, kind: pa.DataType) -> bool:
+        kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+        return name in self.roles.categorical or column.is_text(kind)
+
+
+def adopt(columns: dict[str, Any], roles: Roles, builder: Builder) -> Builder:
+    """Do for the columns on a device what `Prepare` left undone. They may choose the builder."""
+    for name in [name for name, values in columns.items() if on_device(values)]:
+        if not builder.claims(columns[name]):
+            if builder is not CPU or (chosen := claimant(columns[name])) is None:
+                raise Misfit(name, f"is a {type(columns[name]).__name__}, which no builder takes")
+            builder = chosen
+        array = builder.array(columns[name])
+        if name == roles.group or name in roles.categorical:
+            array = as_categories(name, builder.host(array))  # Vocabularies are on the host.
+        elif name in roles.others:
+            refuse(name, ~np.isfinite(array), f"is the {roles.others[name]}, but is not finite")
+        elif roles.missing is not None:
+            array = np.where(array == roles.missing, np.float32("nan"), array)
+        columns[name] = array
+    return builder
+
+
+def _is_categorical(values: Any) -> bool:
+    kind = getattr(values, "type", None)
+    return kind is not None and (pa.types.is_dictionary(kind) or column.is_text(kind))
+
+
+def _flat(numbers: Any) -> Any:
+    return numbers.reshape(len(numbers), -1) if numbers.ndim > 2 else numbers
+
+
+def _sparse(given: Mapping[str, Column], index_name: str, value_name: str) -> dict[str, Column]:
+    """Both columns as lists without nulls, in ascending order of index. Empty if they are none."""
+    if on_device(given[index_name]):
+        return {}
+    indices, values = (as_arrow(name, given[name]) for name in (index_name, value_name))
+    if not is_sequence(indices.type) or not is_sequence(values.type):
+        return {}
+    lengths, others = (pc.list_value_length(a).fill_null(0).to_numpy() for a in (indices, values))
+    refuse(index_name, lengths != others, f"differs in length from {value_name!r}")
+    offsets = np.append(0, np.cumsum(lengths))
+    rows = np.repeat(np.arange(len(lengths)), lengths)
+    try:
+        places = as_numbers(index_name, indices.flatten(), np.float64)
+        numbers = as_numbers(value_name, values.flatten(), np.float32)
+        unfit = ~((places >= 0) & (places < 2**31) & (places == np.floor(places)))
+        refuse(index_name, unfit, "holds an index that is no integer from 0 to 2**31 - 1")
+        keys = (rows << 31) + places.astype(np.int64)
+        if (np.diff(keys) <= 0).any():  # XGBoost bisects a row's indices without checking.
+            order = np.argsort(keys)
+            places, numbers = places[order], numbers[order]
+            refuse(index_name, np.diff(keys[order]) == 0, "holds an index twice")
+    except Misfit as misfit:
+        misfit.row = int(rows[misfit.row]) if len(rows) else 0
+        raise
+    return {
+        index_name: pa.LargeListArray.from_arrays(offsets, places.astype(np.int32)),
+        value_name: pa.LargeListArray.from_arrays(offsets, numbers),
+    }

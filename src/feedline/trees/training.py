@@ -1,0 +1,248 @@
+"""`train`: checks its arguments, and runs one job here, on Ray or on Spark."""
+
+import importlib
+import numbers
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import xgboost
+
+from feedline.core.errors import ArgumentError, check_int, listed
+from feedline.core.node import Node
+from feedline.core.order import derive
+from feedline.engine.workers import check_workers
+from feedline.pipeline import Pipeline, node_of
+from feedline.steps.tabular.fit import check_finite
+from feedline.storage.small_files import LocalPath, local_path
+from feedline.trees.boosting import Plan, plain_name
+from feedline.trees.builders import builder_for
+from feedline.trees.cluster import Launcher, train_on
+from feedline.trees.job import Data, Given, Job, Seat, operation
+from feedline.trees.matrices import checked_storage
+from feedline.trees.model import Model
+from feedline.trees.record import Record
+from feedline.trees.roles import SPARSE, Roles
+
+_WITHOUT_EFFECT_ON_TREES = ("nthread", "device", "verbosity")
+
+
+def train(
+    params: Mapping[str, Any],
+    pipeline: Any,
+    *,
+    label: str | None = None,
+    features: Iterable[str] | None = None,
+    weight: str | None = None,
+    group: str | None = None,
+    evals: Mapping[str, Any] | None = None,
+    rounds: int = 100,
+    executor: Any = None,
+    workers: int = 1,
+    base_margin: str | None = None,
+    categorical: Iterable[str] = (),
+    sparse: Iterable[str] = SPARSE,
+    missing: float | None = None,
+    early_stopping: int | None = None,
+    maximize: bool | None = None,
+    objective: Callable[..., Any] | None = None,
+    metric: Callable[..., Any] | None = None,
+    callbacks: Sequence[xgboost.callback.TrainingCallback] = (),
+    start_from: Model | xgboost.Booster | None = None,
+    checkpoint: LocalPath | None = None,
+    checkpoint_every: int = 10,
+    max_restarts: int = 2,
+    timeout: float = 300,
+    device: str | None = None,
+    external_memory: bool = False,
+    scratch: LocalPath | None = None,
+    batch_rows: int | None = None,
+    seed: int = 0,
+    progress: bool | None = None,
+) -> Model:
+    """Train XGBoost with `params` for regression, for classification or, with `group`, ranking.
+
+    The data, and each of `evals`, is a pipeline, a Spark DataFrame, a `DMatrix`, or a function
+    that takes a `Share` and gives that worker's `DMatrix`. Columns are treated as by `matrix`.
+
+    `executor` is "ray" or a Spark session to train on `workers` workers. After the loss of one,
+    all start again from the last checkpoint, up to `max_restarts` times. `early_stopping` watches
+    the last metric of the last evaluation set, and keeps the rounds up to the best. A run that
+    finds its own `checkpoint` file goes on from it; `start_from` adds `rounds` to another model.
+
+    >>> import feedline as fl
+    >>> rows = fl.source([{"x": x, "size": "big" if x > 20 else "small"} for x in range(40)])
+    >>> model = fl.trees.train({"objective": "multi:softmax"}, rows, label="size", rounds=5)
+    >>> model({"x": [3, 37]})["prediction"]
+    ['small', 'big']
+    """
+    given = {None: pipeline, **_checked_evals(evals, pipeline)}
+    frames = {name: data for name, data in given.items() if _is_spark(data, "DataFrame")}
+    data = {name: Given.FED if name in frames else _data(name, d) for name, d in given.items()}
+    roles = Roles()
+    if frames or any(isinstance(each, Node) for each in data.values()):
+        roles = Roles.checked(
+            label, features, weight, group, base_margin, categorical, sparse, missing
+        )
+    for name, each in data.items():
+        if isinstance(each, Node):
+            roles.check(operation(name), each.columns)
+    params = _checked_params(params, roles, converted=not _ready_made(data[None]))
+    if early_stopping is not None and not evals:
+        raise ArgumentError("early_stopping needs an evaluation set to watch. Pass evals.")
+    if not (isinstance(timeout, numbers.Real) and timeout >= 2):
+        raise ArgumentError(f"timeout must be at least 2 seconds, but it is {timeout!r}.")
+    check_int("max_restarts", max_restarts, least=0)
+    check_int("checkpoint_every", checkpoint_every, least=1)
+
+    start = _checked_start(start_from)
+    path = None if checkpoint is None else local_path("checkpoint", checkpoint)
+    if executor is None and frames:
+        executor = next(iter(frames.values())).sparkSession
+    remote = executor == "ray" or _is_spark(executor, "SparkSession")
+    plan = Plan(
+        params,
+        start.rounds if start else 0,
+        check_int("rounds", rounds, least=1),
+        None if early_stopping is None else check_int("early_stopping", early_stopping, least=1),
+        maximize,
+        objective,
+        metric,
+        tuple(callbacks),
+        checkpoint_every if path or (remote and max_restarts) else None,
+    )
+    storage = checked_storage(external_memory, scratch, batch_rows)
+    device = device or params.get("device", "cpu")
+    device = device.replace("gpu", "cuda", 1) if str(device).startswith("gpu") else device
+    job = Job(plan, data, roles, storage, device, check_int("seed", seed, least=0), start)
+    job = _placed(job, executor, check_int("workers", workers, least=1), remote, bool(frames))
+
+    record = Record(path, _origin(job) if path else {}, start)
+    model = record.latest
+    if plan.remaining(model):
+        with record.showing(rounds, progress):
+            if remote:
+                launcher = _launcher(executor, job, frames, timeout)
+                model = train_on(launcher, job, record, max_restarts, timeout)
+            else:
+                model = replace(job, start=model).run(Seat(), record)
+        assert model is not None
+        record.checkpoint(model)
+    assert model is not None
+    return plan.result(model)
+
+
+def _placed(job: Job, executor: Any, workers: int, remote: bool, frames: bool) -> Job:
+    if frames and not _is_spark(executor, "SparkSession"):
+        raise ArgumentError(
+            f"train: a Spark DataFrame is trained on by Spark, but executor is {executor!r}. "
+            "Leave it out, or pass fl.source(frame)."
+        )
+    if remote:
+        if any(isinstance(each, xgboost.DMatrix) for each in job.data.values()):
+            raise ArgumentError(
+                "train: a DMatrix cannot be shared out. Pass a function that makes each worker's."
+            )
+        return replace(job, world_size=workers)
+    builder_for(job.device)
+    if executor is None and workers > 1:
+        raise ArgumentError(
+            f'workers is {workers}, but there is no executor. Pass executor="ray" or a Spark '
+            "session. On one machine, one worker already uses every core."
+        )
+    if executor is None:
+        return job
+    check_workers(executor, workers)
+    return replace(job, executor=executor, workers=workers)
+
+
+def _launcher(executor: Any, job: Job, frames: Mapping[Any, Any], timeout: float) -> Launcher:
+    """By name, because these modules import their engines."""
+    engine = "ray" if executor == "ray" else "spark"
+    module = importlib.import_module(f"feedline.integrations.trees_{engine}")
+    launcher: Launcher = (
+        module.RayLauncher(job, timeout)
+        if engine == "ray"
+        else module.SparkLauncher(executor, job, frames)
+    )
+    return launcher
+
+
+def _is_spark(value: object, name: str) -> bool:
+    kinds = type(value).__mro__
+    return any(kind.__name__ == name and kind.__module__.startswith("pyspark.") for kind in kinds)
+
+
+def _ready_made(data: Data) -> bool:
+    return isinstance(data, xgboost.DMatrix) or callable(data)
+
+
+def _data(name: str | None, given: Any) -> Data:
+    if isinstance(given, Pipeline):
+        node = node_of(given, "train")
+        check_finite(node, operation(name))
+        return node
+    if given is not Given.TRAINING and not _ready_made(given):
+        raise ArgumentError(
+            f"{operation(name)}: the data must be a pipeline, a Spark DataFrame, a DMatrix or a "
+            f"function that makes one, but it is a {type(given).__name__}. Wrap it in fl.source."
+        )
+    data: Data = given
+    return data
+
+
+def _checked_evals(evals: object, training: object) -> dict[str, Any]:
+    evals = {} if evals is None else evals
+    if not isinstance(evals, Mapping) or not all(isinstance(n, str) and n for n in evals):
+        raise ArgumentError(
+            f'evals must be a dict by name, as in {{"valid": pipeline}}, but it is {evals!r:.60}.'
+        )
+    if len(set(map(plain_name, evals))) < len(evals):
+        raise ArgumentError(f"evals has names that differ only in punctuation: {listed(evals)}.")
+    return {name: Given.TRAINING if data is training else data for name, data in evals.items()}
+
+
+def _checked_params(params: object, roles: Roles, *, converted: bool) -> dict[str, Any]:
+    if not isinstance(params, Mapping):
+        raise ArgumentError(f"params must be a dict for XGBoost, but it is {params!r:.60}.")
+    params = {"objective": "rank:ndcg", **params} if roles.group else dict(params)
+    if not isinstance(params.get("objective", ""), str):
+        raise ArgumentError('params["objective"] must be a name. Pass a function as objective=.')
+    if converted and params.get("objective", "").startswith("rank:") and roles.group is None:
+        raise ArgumentError(
+            f"The objective is {params['objective']!r}, but there is no group, so all rows would "
+            "be one query. Name the column of query ids as group."
+        )
+    for key, values in {"tree_method": ("exact", "approx"), "booster": ("gblinear",)}.items():
+        if converted and params.get(key) in values:
+            raise ArgumentError(
+                f"params[{key!r}] is {params[key]!r}, which needs raw values, but rows are binned "
+                "as they are read. Leave it out, or pass a ready-made DMatrix."
+            )
+    return params
+
+
+def _checked_start(start_from: object) -> Model | None:
+    """Without its history: that of the new run starts at its own first round."""
+    if isinstance(start_from, Model):
+        return Model(start_from.booster, None, start_from._layout)
+    if isinstance(start_from, xgboost.Booster):
+        return Model(start_from)
+    if start_from is not None:
+        raise ArgumentError(
+            f"start_from must be a model, but it is {start_from!r:.60}. "
+            "Read a file with fl.trees.Model.load."
+        )
+    return None
+
+
+def _origin(job: Job) -> dict[str, str]:
+    """All that must be the same for a checkpoint to be this run's. Rounds may be raised."""
+    params = {k: v for k, v in job.plan.params.items() if k not in _WITHOUT_EFFECT_ON_TREES}
+    origin = {"params": repr(sorted(params.items())), "evals": repr(list(job.data)[1:])}
+    origin |= {role: repr(value) for role, value in asdict(job.roles).items()}
+    origin["the first round"] = str(job.plan.first)
+    for name, data in job.data.items():
+        steps = [str(node.signature()) for node in data.walk()] if isinstance(data, Node) else []
+        origin[f"the digest of {name or 'the training data'}"] = f"{derive(*steps):016x}"
+    return origin
