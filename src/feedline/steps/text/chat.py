@@ -16,6 +16,7 @@ Render: TypeAlias = Callable[..., str]
 _HAS_MARKERS = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 _BRACKET = re.compile(f"[{OPEN}{CLOSE}]")
 _STAND_IN = f"{OPEN}reply{CLOSE}"
+_REMEDY = "Mark the replies in the template with {% generation %}"
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -77,7 +78,7 @@ class Chat:
             cuts = [cut for turn in turns for cut in _one_reply(render, messages, turn, text)]
         cuts[1::2] = [self._end_of_turn(text, end) for end in cuts[1::2]]
         if any(earlier > later for earlier, later in pairwise(cuts)):
-            raise ValueError("its replies cannot be told apart. Mark them with {% generation %}")
+            raise ValueError(f"its replies cannot be told apart. {_REMEDY}")
         return cuts
 
     def _end_of_turn(self, text: str, end: int) -> int:
@@ -128,15 +129,17 @@ def _one_reply(render: Render, messages: list[Message], turn: int, text: str) ->
     """
     stand_in = {"role": "assistant", "content": _STAND_IN}
     prompt = render(messages[:turn], prompt=True) if turn else ""
+    lost = ValueError(f"message {turn} cannot be found in its text. {_REMEDY}")
     try:
-        before, after = render([*messages[:turn], stand_in, *messages[turn + 1 :]]).split(_STAND_IN)
+        parts = render([*messages[:turn], stand_in, *messages[turn + 1 :]]).split(_STAND_IN)
     except ValueError:  # It may refuse the result of a tool that was never called.
         so_far = render(messages[: turn + 1]).rstrip()
         if not (text.startswith(so_far) and so_far.startswith(prompt)):
-            raise ValueError(
-                f"message {turn} cannot be found in its text. Mark replies with {{% generation %}}"
-            ) from None
+            raise lost from None
         return len(prompt), len(so_far)
+    if len(parts) != 2:
+        raise lost
+    before, after = parts
     start = _shared_length(before, text)
     end = len(text) - _shared_length(after[::-1], text[start:][::-1])
     # What the template writes between the prompt and the content, the model must write too.
