@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from feedline.core.errors import ArgumentError, NotFoundError
 
-LocalPath: TypeAlias = "str | os.PathLike[str]"
+LocalPath: TypeAlias = str | os.PathLike[str]
 
 
 def local_path(argument: str, path: LocalPath) -> Path:

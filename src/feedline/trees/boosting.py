@@ -94,9 +94,8 @@ def boost(
     # The booster of a worker without rows may lack the feature names.
     speaks = collective.rank() == next(rank for rank, count in enumerate(rows) if count)
     layout: Layout | None = getattr(train, "layout", None)
-    params = _completed(
-        plan, train, layout.label.vocabulary.values if layout and layout.label else []
-    )
+    classes = layout.label.vocabulary.values if layout and layout.label else []
+    params = _completed(plan, train, classes)
     watch = _Watch(plan, list(evals), start, layout, reports if speaks else None)
     with explaining("train"):
         booster = xgboost.train(

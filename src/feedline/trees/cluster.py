@@ -1,4 +1,4 @@
-"""The caller's side of a distributed run: start the workers, listen, and start again after a loss."""
+"""The caller's side of a distributed run: start workers, listen, restart after a loss."""
 
 import queue
 import secrets

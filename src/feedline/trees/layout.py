@@ -136,7 +136,7 @@ class Layout:
         )
 
     def stack(self, blocks: Sequence[Prepared], builder: Builder) -> Any:
-        """The features of all the blocks as one matrix, on the builder's device if any are there."""
+        """The blocks' features as one matrix, on the builder's device if any column is there."""
         dense = [feature for feature in self.features if feature.kind != "sparse"]
         shape = (sum(block.rows for block in blocks), sum(feature.width for feature in dense))
         moved = any(on_device(values) for block in blocks for values in block.columns.values())

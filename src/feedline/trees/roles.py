@@ -33,7 +33,7 @@ from feedline.trees.builders import CPU, Builder, claimant
 
 SPARSE = ("indices", "values")
 GAP = "\0"
-"""Before a feature's name, it names an empty column which says that some rows lacked the feature."""
+"""Before a feature's name, it names a column of nulls: some rows lacked the feature."""
 _LIBSVM_EXTRAS = ("qid", "weight")
 
 

@@ -1,4 +1,4 @@
-"""Keeps data between XGBoost's passes, so that the pipeline runs once and every pass is the same."""
+"""Keeps data between XGBoost's passes, so that the pipeline runs once and all passes are equal."""
 
 import pickle
 import tempfile

@@ -44,7 +44,7 @@ class Encoder:
 
     @property
     def sizes(self) -> dict[str, int]:
-        """For each column of categories, the rows that its embedding needs. The last is reserved."""
+        """For each column of categories, the rows that its embedding needs: one is reserved."""
         return {name: len(values) + 1 for name, values in self.categories.items()}
 
     @property
