@@ -1,6 +1,7 @@
 """The functions that start a pipeline: from files, from Python objects, or from other pipelines."""
 
 import builtins
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -10,6 +11,7 @@ from feedline.core.transform import Known, Policy
 from feedline.formats.base import Options
 from feedline.formats.types import arrow_types
 from feedline.pipeline import Pipeline, Skippable, node_of
+from feedline.sources.hub import find_data
 from feedline.sources.objects import open_object
 from feedline.sources.read import open_files
 from feedline.steps.apply import apply
@@ -17,7 +19,8 @@ from feedline.steps.columns import Constant
 from feedline.steps.concat import Concat
 from feedline.steps.mix import Mix
 from feedline.steps.zip import Zip
-from feedline.storage.listing import Location, find
+from feedline.storage.access import CACHE_BYTES, Access
+from feedline.storage.listing import Location, spelled_out
 
 Pipelines: TypeAlias = Sequence[Pipeline] | Mapping[str, Pipeline]
 Until: TypeAlias = Literal["shortest", "longest", "once", "never"]
@@ -29,8 +32,15 @@ def read(
     format: str | None = None,
     columns: Sequence[str] | None = None,
     types: Mapping[str, Any] | None = None,
+    split: str | None = None,
+    config: str | None = None,
+    revision: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    cache: str | os.PathLike[str] | None = None,
+    max_cache_bytes: int = CACHE_BYTES,
     on_error: Skippable = "raise",
     max_errors: int | None = None,
+    classes: Sequence[str] | None = None,
     encoding: str | None = None,
     delimiter: str | None = None,
     decimal: str | None = None,
@@ -39,15 +49,26 @@ def read(
     max_record_bytes: int = Options.max_record_bytes,
     max_depth: int = Options.max_depth,
 ) -> Pipeline:
-    """The rows of a file, a folder, a glob, or a list of those. They are streamed, not loaded.
+    """The rows of a file, a folder, a glob, a URL or a list of those, streamed and not loaded.
 
-    The files are listed now, and a few are looked into, so that mistakes show at once.
+    The files are listed now, and a few are looked into, so that mistakes show at once. The same
+    files give the same stream wherever they lie, and a state saved on one copy resumes on another.
 
     Args:
-        format: "text", "json", "csv", "tsv", "parquet" or "arrow". By default, the extension's.
+        location: A path, `hf://datasets/owner/name`, or a URL of S3, Google Cloud Storage, Azure,
+            a web server or any scheme of fsspec. `{000..127}` stands for a range of numbers.
+        format: "text", "json", "csv", "tsv", "parquet", "arrow", "libsvm", "webdataset" or "zip".
+            By default, the extension's. "files", the default for a tree of images or sounds,
+            gives each file's `path`, `folder` and `label`.
         columns: The columns to keep. A row that lacks one has None there.
         types: For some columns, the type to convert them to.
+        split, config: The part of a data set on the Hub, or of a folder laid out like one.
+        revision: A branch, tag or commit on the Hub. It is resolved to a commit now.
+        storage_options: Credentials and an endpoint, if the usual ones will not do; the
+            `timeout` in seconds of silence; and the number of `retries` in a row.
+        cache: A folder that keeps what is downloaded, up to `max_cache_bytes`. Ranks may share it.
         on_error: "skip" leaves out malformed records and counts them, up to `max_errors`.
+        classes: For "files": the folders' names, in the order of their labels.
         encoding: Of text formats. By default UTF-8, or what a byte-order mark says.
         delimiter, decimal: Of CSV. By default they are told from the first lines.
         header: Of CSV: the header's line, from 1, or the names for a file that has no header.
@@ -67,7 +88,10 @@ def read(
         max_record_bytes,
         max_depth,
     )
-    return Pipeline(open_files(find(location), format, _selected(columns), options, policy))
+    selected, locations = _selected(columns), spelled_out(location)
+    access = Access(storage_options, cache, max_cache_bytes, sites=locations)
+    listings = find_data(locations, access, config, split, revision)
+    return Pipeline(open_files(listings, format, selected, options, policy, classes))
 
 
 def source(obj: Any, *, columns: Sequence[str] | None = None) -> Pipeline:

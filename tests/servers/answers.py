@@ -66,7 +66,7 @@ class Buckets:
         keys = self._keys[bucket, prefix]
         if "delimiter" in query:
             keys = [key for key in keys if "/" not in key[len(prefix) :]]
-        first = bisect.bisect_right(keys, after or "")
+        first = bisect.bisect_right(keys, after or query.get("start-after", ""))
         page = [(escape(key), os.stat(f"{bucket}/{key}")) for key in keys[first : first + PAGE]]
         marker = page[-1][0] if first + PAGE < len(keys) else None
         return Answer(200, body=(_azure if "comp" in query else _s3)(page, marker).encode())

@@ -55,6 +55,8 @@ class Hub:
         else:
             link = f"{self.cdn}/cdn/{name}/resolve/{commit}/{quote(path)}"
             answer = Answer(302, {"Location": f"{link}?Signature=signed-{self.signature}"})
+            answer.headers["X-Linked-Size"] = os.path.getsize(f"{folder}/{path}")
+            answer.headers["X-Linked-ETag"] = f'"{_oid(folder, path)}"'
         answer.headers["X-Repo-Commit"] = commit
         return answer
 
@@ -68,9 +70,8 @@ class Hub:
         first = int(query.get("cursor", 0))
         entries = []
         for path in paths[first : first + PAGE]:
-            status = os.stat(f"{folder}/{path}")
-            oid = hashlib.sha1(f"{path} {etag(status)}".encode()).hexdigest()
-            entries.append({"type": "file", "path": path, "size": status.st_size, "oid": oid})
+            size, oid = os.path.getsize(f"{folder}/{path}"), _oid(folder, path)
+            entries.append({"type": "file", "path": path, "size": size, "oid": oid})
         if recursive and not first:
             parents = {os.path.dirname(path) for path in paths} - {under}
             entries += [{"type": "directory", "path": path, "oid": "0"} for path in parents]
@@ -79,6 +80,10 @@ class Hub:
             link = f"{self.url}{raw_path}?recursive={recursive}&cursor={first + PAGE}"
             answer.headers["Link"] = f'<{link}>; rel="next"'
         return answer
+
+
+def _oid(folder, path):
+    return hashlib.sha1(f"{path} {etag(os.stat(f'{folder}/{path}'))}".encode()).hexdigest()
 
 
 def _json(value):

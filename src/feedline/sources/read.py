@@ -14,16 +14,15 @@ from feedline.core.node import Node
 from feedline.core.transform import Policy
 from feedline.formats import ALIASES, FORMATS, format_of
 from feedline.formats.base import Options, StreamedFormat
+from feedline.formats.listing import unpacked
 from feedline.sources.streamed import StreamedFiles
 from feedline.sources.tables import TableFiles
+from feedline.sources.tree import Tree, is_media
 from feedline.storage.file import File
 from feedline.storage.listing import with_relative_names
-from feedline.storage.patterns import Found
+from feedline.storage.patterns import Found, is_about_the_data
 
-_ABOUT_THE_DATA = re.compile(
-    r"(readme|licen[cs]e|notice|citation|changelog)(\.\w+)?|dataset_infos?\.json|.*\.(md|crc)",
-    re.IGNORECASE,
-)
+_TREE = "files"
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -33,9 +32,17 @@ def open_files(
     selected: tuple[str, ...] | None,
     options: Options,
     policy: Policy,
+    classes: Sequence[str] | None,
 ) -> Node:
     if kind is not None:
-        check_choice("format", kind := ALIASES.get(kind, kind), FORMATS)
+        check_choice("format", kind := ALIASES.get(kind, kind), [*FORMATS, _TREE])
+    if kind == _TREE or (kind is None and _mostly_media(listings)):
+        _check(options, _TREE)
+        listings = [found._replace(files=_tree_files(found, kind)) for found in listings]
+        return Tree(listings, selected, _partitions(listings), classes)
+    if classes is not None:
+        raise ArgumentError('read: classes is for format="files", whose folders are the classes.')
+    listings = [unpacked(found, kind) for found in listings]
     listings = [found._replace(files=_data_files(found, kind)) for found in listings]
     files = with_relative_names([file for found in listings for file in found.files])
     kind = kind or _common_format(files)
@@ -47,11 +54,38 @@ def open_files(
     return TableFiles(files, kind, selected, partitions, reader)
 
 
+def _mostly_media(listings: Sequence[Found]) -> bool:
+    """By count, for trees that have a caption beside each file, and by bytes, for a stray plot."""
+    files = [file for found in listings for file in found.files if not is_about_the_data(file.name)]
+    media = [file for file in files if is_media(file.path)]
+    tables = [file for file in files if format_of(file.path)]
+    if not media or 2 * len(media) < len(tables):
+        return False
+    return len(media) > 10 * len(tables) or _bytes(media) > _bytes(tables)
+
+
+def _bytes(files: Sequence[File]) -> int:
+    return sum(file.size for file in files)
+
+
+def _tree_files(found: Found, kind: str | None) -> list[File]:
+    """With format="files" any file is a row. Without, only images and sounds are."""
+    if found.how == "file" or (found.how == "glob" and kind is not None):
+        return found.files
+    files = [f for f in found.files if not is_about_the_data(f.name)] or found.files
+    if kind is None and (others := [file.path for file in files if not is_media(file.path)]):
+        warn(
+            f"read: {listed(others, 3)} are no images or sounds, and are left out. Use a glob to "
+            'say which files are meant, or format="files" to list all.'
+        )
+    return files if kind else [file for file in files if is_media(file.path)]
+
+
 def _data_files(found: Found, kind: str | None) -> list[File]:
     """A folder may hold more than data. Files that were named or matched are all meant."""
     if found.how == "file" or (found.how == "glob" and kind is not None):
         return found.files
-    files = [f for f in found.files if not _ABOUT_THE_DATA.fullmatch(f.name)] or found.files
+    files = [f for f in found.files if not is_about_the_data(f.name)] or found.files
     formats = [format_of(file.path) for file in files]
     chosen = [f for f, its in zip(files, formats, strict=True) if its and kind in (its, None)]
     unknown = [file.path for file, its in zip(files, formats, strict=True) if its is None]
@@ -100,7 +134,7 @@ def _check(options: Options, kind: str) -> None:
 
 
 def _partitions(listings: Sequence[Found]) -> dict[str, pa.Array]:
-    """The columns that `key=value` folders give. For a list of files, those that tell them apart."""
+    """The columns that `key=value` folders give. For named files, those that tell them apart."""
     shared = posixpath.commonprefix([f"{found.root}/" for found in listings]).rfind("/")
     values = [
         dict(

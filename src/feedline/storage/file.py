@@ -3,11 +3,16 @@
 import io
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from contextvars import copy_context
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import pyarrow as pa
 
+if TYPE_CHECKING:
+    from feedline.storage.access import Access
+
+S = TypeVar("S")
 T = TypeVar("T")
 
 _AT_ONCE = 64
@@ -19,6 +24,13 @@ class Store(Protocol):
     @property
     def remote(self) -> bool:
         """Whether a read mostly waits, so that many more than there are CPUs should run at once."""
+
+    @property
+    def access(self) -> "Access":
+        """For the URLs that the file's rows may hold."""
+
+    def beside(self, file: "File", suffix: str) -> "File | None":
+        """The file whose path is this one's and `suffix`, if there is one."""
 
     def read(self, file: "File", start: int, stop: int) -> bytes:
         """Exactly the bytes `start:stop`, which lie within the file."""
@@ -41,6 +53,10 @@ class File:
     version: str = ""
     """Changes when the content does. Unlike the name and size, it is no part of a saved state."""
 
+    def beside(self, suffix: str) -> "File | None":
+        found = self.store.beside(self, suffix)
+        return found and replace(found, name=self.name + suffix)
+
     def read(self, start: int, stop: int) -> bytes:
         stop = min(stop, self.size)
         return self.store.read(self, start, stop) if start < stop else b""
@@ -52,7 +68,18 @@ class File:
 
 def for_each(look: Callable[[File], T], files: Sequence[File]) -> list[T]:
     """Take a short look at each file. Remote ones are looked at together, to hide their latency."""
-    if len(files) < 2 or not any(file.store.remote for file in files):
-        return [look(file) for file in files]
-    with ThreadPoolExecutor(_AT_ONCE, "feedline-look") as pool:
-        return list(pool.map(look, files))
+    if any(file.store.remote for file in files):
+        return together(look, files)
+    return [look(file) for file in files]
+
+
+def together(work: Callable[[S], T], items: Sequence[S]) -> list[T]:
+    """`work` for each item, many at once. It is for work that waits, and leaves no thread."""
+    if len(items) < 2:
+        return [work(item) for item in items]
+    pool = ThreadPoolExecutor(_AT_ONCE, "feedline-look")
+    try:
+        futures = [pool.submit(copy_context().run, work, item) for item in items]
+        return [future.result() for future in futures]
+    finally:
+        pool.shutdown(cancel_futures=True)

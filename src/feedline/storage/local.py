@@ -4,12 +4,13 @@ import glob
 import io
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
 
 from feedline.core.errors import DataError, NotFoundError
+from feedline.storage.access import Access
 from feedline.storage.file import File
 from feedline.storage.patterns import Found, is_clutter, split_glob
 
@@ -18,7 +19,12 @@ from feedline.storage.patterns import Found, is_clutter, split_glob
 class Disk:
     """Holds no descriptor between reads, so any number of files can be in progress."""
 
+    access: Access = field(compare=False)
+
     remote = False
+
+    def beside(self, file: File, suffix: str) -> File | None:
+        return _file(self, file.path + suffix) if os.path.isfile(file.path + suffix) else None
 
     def read(self, file: File, start: int, stop: int) -> bytes:
         try:
@@ -59,13 +65,14 @@ def _check_unchanged(file: File, status: os.stat_result) -> None:
         )
 
 
-def find(location: str) -> Found:
+def find(location: str, access: Access | None = None) -> Found:
     """The files that a path, a folder or a glob names."""
+    disk = Disk(access or Access())
     path = os.path.abspath(os.path.expanduser(location))
     if os.path.isfile(path):
-        return Found([_file(path)], os.path.dirname(path), "file")
+        return Found([_file(disk, path)], os.path.dirname(path), "file")
     if os.path.isdir(path):
-        return Found([_file(each) for each in _walk(path, ())], path, "folder")
+        return Found([_file(disk, each) for each in _walk(path, ())], path, "folder")
     root, pattern = split_glob(path)
     if not pattern:
         raise NotFoundError(f"read: {location} does not exist (as an absolute path: {path}).")
@@ -76,7 +83,7 @@ def find(location: str) -> Found:
         if explicit or not any(map(is_clutter, match.split("/"))):
             full = os.path.join(root, match).rstrip("/")
             paths.update(dict.fromkeys(_walk(full, ()) if os.path.isdir(full) else [full]))
-    return Found([_file(each) for each in paths], root, "glob")
+    return Found([_file(disk, each) for each in paths], root, "glob")
 
 
 def _walk(folder: str, above: tuple[str, ...]) -> Iterator[str]:
@@ -92,9 +99,9 @@ def _walk(folder: str, above: tuple[str, ...]) -> Iterator[str]:
             yield from _walk(entry.path, (*above, real)) if entry.is_dir() else [entry.path]
 
 
-def _file(path: str) -> File:
+def _file(disk: Disk, path: str) -> File:
     try:
         status = os.stat(path)
     except OSError as error:
         raise NotFoundError(f"read: {path}: {error.strerror}.") from error
-    return File(Disk(), path, os.path.basename(path), status.st_size, str(status.st_mtime_ns))
+    return File(disk, path, os.path.basename(path), status.st_size, str(status.st_mtime_ns))
