@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from contract import TINY, check_contract, grain
-from formats.writers import save
+from formats.files import save
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -136,11 +136,11 @@ finite = st.floats(width=32, allow_nan=False)
     space=st.sampled_from([" ", "\t", "  "]),
     end=st.sampled_from(["\n", "\r\n", " \n\n", " # 1:2 é\n"]),
 )
-def test_what_is_written_is_read(tmp_path_factory, rows, space, end):
+def test_what_is_written_is_read(scratch, rows, space, end):
     text = end.join(
         space.join([repr(label), *(f"{index}:{value!r}" for index, value in features.items())])
         for label, features in rows
     )
     with grain(TINY):
-        found = fl.read(save(tmp_path_factory.mktemp("svm") / "a.svm", text)).rows(workers=0)
+        found = fl.read(save(scratch / "a.svm", text)).rows(workers=0)
         assert list(found) == [row(*each) for each in rows]

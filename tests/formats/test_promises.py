@@ -2,7 +2,7 @@
 
 import pytest
 from contract import check_contract, stream
-from formats.writers import COMPRESSORS, ENCODERS, people, save, shards
+from formats.files import COMPRESSORS, ENCODERS, people, save, shards
 
 import feedline as fl
 from feedline.formats import arrow

@@ -4,7 +4,7 @@ import tarfile
 import numpy as np
 import pytest
 from contract import TINY, check_contract, grain
-from formats.writers import save, tar
+from formats.files import save, tar
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -129,10 +129,10 @@ def test_shards_keep_the_promises(tmp_path):
     ),
     dialect=st.sampled_from([tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]),
 )
-def test_what_tarfile_writes_is_read(tmp_path_factory, contents, dialect):
+def test_what_tarfile_writes_is_read(scratch, contents, dialect):
     data = tar([(f"{key}.bin", bytes(size)) for key, size in contents.items()], dialect)
     with grain(TINY):
-        rows = fl.read(save(tmp_path_factory.mktemp("tar") / "a.tar", data)).rows(workers=0)
+        rows = fl.read(save(scratch / "a.tar", data)).rows(workers=0)
         assert list(rows) == [{"__key__": k, "bin": bytes(size)} for k, size in contents.items()]
 
 

@@ -2,7 +2,7 @@ import zipfile
 
 import pytest
 from contract import check_contract
-from formats.writers import COMPRESSORS, delimited, jsonl, parquet, people, save, zipped
+from formats.files import COMPRESSORS, delimited, jsonl, parquet, people, save, zipped
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -126,6 +126,6 @@ def test_an_unreadable_archive_is_refused(tmp_path, data, message):
     ),
     method=st.sampled_from([zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED]),
 )
-def test_what_zipfile_writes_is_read(tmp_path_factory, members, method):
-    path = save(tmp_path_factory.mktemp("zip") / "a.zip", zipped(members, method))
+def test_what_zipfile_writes_is_read(scratch, members, method):
+    path = save(scratch / "a.zip", zipped(members, method))
     assert list(fl.read(path).rows(workers=0)) == rows_of(members)

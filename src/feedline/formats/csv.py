@@ -17,7 +17,7 @@ from feedline.formats.csv_header import Header, read_header
 from feedline.formats.csv_records import after_last_record, find_records
 from feedline.formats.csv_types import CellType, convert, infer
 from feedline.formats.encoding import NOT_UTF8
-from feedline.formats.records import TextFormat, after_last_line, cut, undecodable
+from feedline.formats.records import TextFormat, after_last_line, arrow_source, cut, undecodable
 from feedline.storage.file import File
 
 _SAMPLE_BYTES = 1 << 20
@@ -105,7 +105,7 @@ def _split(offset: int, data: bytes, header: Header, options: Options) -> Parsed
     if data:
         table = pyarrow.csv.read_csv(
             # Arrow would take a first cell's U+FEFF for a byte-order mark.
-            pa.BufferReader(b"\n" + data),
+            arrow_source(data, b"\n"),
             pyarrow.csv.ReadOptions(
                 use_threads=False, block_size=len(data) + 2, column_names=header.names
             ),

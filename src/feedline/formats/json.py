@@ -19,13 +19,14 @@ from feedline.core.order import Indices
 from feedline.core.transform import Names
 from feedline.formats.base import Chunk, Parsed, Piece
 from feedline.formats.encoding import NOT_UTF8
+from feedline.formats.json_uniform import parse_uniform
 from feedline.formats.records import TextFormat, cut, line_bounds
 
 _INDENTED = re.compile(rb"\s*\{[ \t]*\r?\n")
 _ARRAY = re.compile(rb"\s*\[")
 _SPACE = re.compile(rb"\s*")
-_DIGITS = bytes(code in b"0123456789" for code in range(256))
-_LONG_NUMBER = b"\1" * 19
+_BLANK = re.compile(rb"(\xef\xbb\xbf)?\s*\x1a?")
+_PROBES = 6
 _DEPTH_CHANGE = np.array([(code in b"[{") - (code in b"]}") for code in range(256)], np.int8)
 _MARKS = np.array([code in b'[]{},"' for code in range(256)])
 
@@ -95,24 +96,26 @@ def _parse(
     wanted: Names,
     max_depth: int,
 ) -> Parsed:
+    view = memoryview(data)
     if starts is None or ends is None:
         bounds = line_bounds(data)
         starts, ends = bounds[:-1], bounds[1:]
+        probed = slice(None, None, max(1, len(starts) // _PROBES))
+        probes = _parse_in_haste(_records(view, starts[probed], ends[probed]), max_depth)
+        if probes and (columns := parse_uniform(data, bounds, probes, wanted)) is not None:
+            return Parsed(columns, offset + starts)
     else:  # So that a record's line is where it starts, not where the one before it ends.
-        starts = np.array([_SPACE.match(data, start).end() for start in starts.tolist()])  # type: ignore[union-attr]
-    view = memoryview(data)
-    records = [view[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
-    try:
-        rows = list(map(orjson.loads, records))
-    except orjson.JSONDecodeError:
-        rows = [None]
-    if set(map(type, rows)) <= {dict} and _is_plain(rows, data, records, max_depth):
+        spaces = (_SPACE.match(data, start) for start in starts.tolist())
+        starts = np.array([space.end() for space in spaces if space], np.int64)
+    records = _records(view, starts, ends)
+    if (rows := _parse_in_haste(records, max_depth)) is not None:
         return Parsed(columns_of(rows, wanted), offset + starts)
 
     rows, good, bad = [], [], []
-    for start, record in zip(starts.tolist(), map(bytes, records), strict=True):
-        if record.strip():
-            row = _parse_with_care(record, max_depth)
+    for start, record in zip(starts.tolist(), records, strict=True):
+        if not _BLANK.fullmatch(record):
+            hasty = _parse_in_haste([record], max_depth)
+            row = hasty[0] if hasty else _parse_with_care(bytes(record), max_depth)
             if isinstance(row, dict):
                 rows.append(row)
                 good.append(offset + start)
@@ -121,23 +124,30 @@ def _parse(
     return Parsed(columns_of(rows, wanted), np.array(good, np.int64), bad)
 
 
-def _is_plain(
-    rows: list[dict[str, Any]], data: bytes, records: list[memoryview], max_depth: int
-) -> bool:
-    """Whether orjson's result stands. It turns integers beyond 64 bits into floats, silently."""
-    kinds = set(map(type, chain.from_iterable(map(dict.values, rows))))
-    nested = bool(kinds & {list, dict})
-    if nested and any(_too_deep(bytes(record), max_depth) for record in records):
-        return False
-    if (nested or float in kinds) and _LONG_NUMBER in data.translate(_DIGITS):
-        return not any(_has_long_integer(bytes(record)) for record in records)
-    return True
+def _records(view: memoryview, starts: Indices, ends: Indices) -> list[memoryview]:
+    return [view[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
 
 
-def _has_long_integer(record: bytes) -> bool:
-    if _LONG_NUMBER not in record.translate(_DIGITS):
-        return False
-    return re.search(rb"[:,\[]\s*-?\d{19,}\s*[,\]}]", record) is not None
+def _parse_in_haste(records: list[memoryview], max_depth: int) -> list[dict[str, Any]] | None:
+    """The rows by orjson, if all are sound. It silently makes floats of very large integers."""
+    try:
+        rows = list(map(orjson.loads, records))
+    except orjson.JSONDecodeError:
+        return None
+    if not set(map(type, rows)) <= {dict}:
+        return None
+    values = list(chain.from_iterable(map(dict.values, rows)))
+    for _ in range(max_depth):
+        kinds = set(map(type, values))
+        if float in kinds:
+            floats = values if len(kinds) == 1 else [v for v in values if type(v) is float]
+            if max(map(abs, floats)) >= 2.0**63:
+                return None
+        if not kinds & {list, dict}:
+            return rows
+        inner = [v.values() if type(v) is dict else v for v in values if type(v) in (list, dict)]
+        values = list(chain.from_iterable(inner))
+    return None
 
 
 def _too_deep(record: bytes, max_depth: int) -> bool:

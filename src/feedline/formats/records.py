@@ -112,6 +112,14 @@ def slices(data: bytes, starts: Indices, ends: Indices, large: pa.DataType) -> p
     return both.take(np.arange(0, len(both), 2))
 
 
+def arrow_source(data: bytes, prefix: bytes = b"") -> pa.NativeFile:
+    """A copy for Arrow's readers. Their threads may outlive Python, so it must not own the bytes."""
+    buffer = pa.allocate_buffer(len(prefix) + len(data))
+    view = memoryview(buffer).cast("B")
+    view[: len(prefix)], view[len(prefix) :] = prefix, data
+    return pa.BufferReader(buffer)
+
+
 def undecodable(data: bytes, bounds: Indices) -> list[int]:
     """The records that are not UTF-8."""
     if _is_utf8(data):

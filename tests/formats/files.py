@@ -1,4 +1,4 @@
-"""Writes the same rows in every format and compression, with writers that are not feedline's."""
+"""Writes files with writers that are not feedline's, and reads them back."""
 
 import bz2
 import csv
@@ -11,6 +11,9 @@ import zipfile
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from contract import LARGE, TINY, grain, joined
+
+import feedline as fl
 
 WORDS = ["plain", "a, b", 'say "hi"', "two\nlines", "café", "日本語", "", " padded ", "back\\"]
 
@@ -113,3 +116,23 @@ def shards(folder, extension, sizes):
         save(folder / f"part-{number:03}.{extension}", people(size, len(rows)))
         rows += people(size, len(rows))
     return rows
+
+
+def outcome(path, **options):
+    """The rows and the faults of a file, which must not depend on how it is cut into chunks."""
+    results = []
+    for chosen in (TINY, LARGE):
+        pipeline = fl.read(path, on_error="skip", **options)
+        with grain(chosen), fl.Loader(pipeline, 1000, collate=list, workers=0) as loader:
+            results.append((joined(loader), list(loader.stats().errors)))
+    assert repr(sorted_keys(results[0][0])) == repr(sorted_keys(results[1][0]))
+    assert results[0][1] == results[1][1]
+    return results[0]
+
+
+def sorted_keys(rows):
+    return [dict(sorted(row.items())) for row in rows]
+
+
+def read(path, **options):
+    return list(fl.read(path, **options).rows(workers=0))
