@@ -43,12 +43,16 @@ def _zstd(stream: Any) -> Any:
     return zstd.ZstdFile(stream, options={zstd.DecompressionParameter.window_log_max: 31})
 
 
-_CODECS: list[tuple[str, re.Pattern[bytes], Callable[[Any], Any]]] = [
-    ("gzip", re.compile(rb"\x1f\x8b"), _gzip),
-    ("zstd", re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"), _zstd),
-    ("bz2", re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"), bz2.BZ2File),
-    ("xz", re.compile(rb"\xfd7zXZ\x00"), lzma.LZMAFile),
-]
+_CODECS: dict[str, tuple[re.Pattern[bytes], Callable[[Any], Any]]] = {
+    "gzip": (re.compile(rb"\x1f\x8b"), _gzip),
+    "zstd": (re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"), _zstd),
+    "bz2": (re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"), bz2.BZ2File),
+    "xz": (re.compile(rb"\xfd7zXZ\x00"), lzma.LZMAFile),
+}
+
+
+def codec_of(head: bytes) -> str | None:
+    return next((codec for codec, (magic, _) in _CODECS.items() if magic.match(head)), None)
 
 
 class _Inflated(io.RawIOBase):
@@ -74,8 +78,6 @@ class _Inflated(io.RawIOBase):
 def open_inflated(file: File, stop: int | None = None) -> tuple[io.BufferedReader, bool]:
     """The file's content from its start, and whether it is stored compressed."""
     stream = file.stream(0, stop)
-    head = stream.peek(10)
-    for codec, magic, inflate in _CODECS:
-        if magic.match(head):
-            return io.BufferedReader(_Inflated(file, codec, inflate(stream))), True
-    return stream, False
+    if (codec := codec_of(stream.peek(10))) is None:
+        return stream, False
+    return io.BufferedReader(_Inflated(file, codec, _CODECS[codec][1](stream))), True

@@ -12,6 +12,8 @@ _FOOTER_GUESS = 64 << 10
 _READ_BUFFER = 256 << 10
 _RESIDENT_PER_COLUMN = 2 << 20
 """A data page and a dictionary, at the sizes that most writers give them."""
+_INT96_UNIT = "us"
+"""Spark's old timestamps. In nanoseconds, those outside 1677 to 2262 wrap around silently."""
 
 
 class Parquet(TableFormat):
@@ -24,7 +26,7 @@ class Parquet(TableFormat):
         missing = int.from_bytes(tail[-8:-4], "little") + 8 - len(tail)
         if 0 < missing <= file.size - len(tail):
             tail = file.read(file.size - len(tail) - missing, file.size - len(tail)) + tail
-        footer = pq.ParquetFile(pa.BufferReader(tail))
+        footer = pq.ParquetFile(pa.BufferReader(tail), coerce_int96_timestamp_unit=_INT96_UNIT)
         metadata = footer.metadata
         groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
         # Stored sizes miss what dictionaries and run lengths save, so never go below the widths.
@@ -47,9 +49,12 @@ class Parquet(TableFormat):
                 metadata=metadata,
                 buffer_size=_READ_BUFFER,
                 pre_buffer=False,
+                coerce_int96_timestamp_unit=_INT96_UNIT,
                 page_checksum_verification=True,
             )
-            yield from reader.iter_batches(rows, [piece], list(columns), use_threads=False)
+            for batch in reader.iter_batches(rows, [piece], list(columns), use_threads=False):
+                batch.validate(full=True)  # The reader takes any bytes for UTF-8.
+                yield batch
 
 
 def _least_width(arrow_type: pa.DataType) -> int:

@@ -1,13 +1,16 @@
 """What all sources of files have in common."""
 
+import posixpath
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
 
+from feedline.core.errors import ArgumentError, no_such_column
 from feedline.core.node import Node
 from feedline.core.order import derive
+from feedline.core.origin import FILE_BITS
 from feedline.core.transform import Chain, Names
 from feedline.storage.file import File
 
@@ -28,9 +31,14 @@ class Files(Node):
         """The columns that `key=value` folders give, with a value for each file."""
         self.remote = any(file.store.remote for file in files)
 
-    @property
-    def file_count(self) -> int:
-        return len(self.files)
+    @cached_property
+    def first_file(self) -> int:
+        """The same files get the same numbers, so that what is cached of them stays valid."""
+        return derive(self.kind, *(file.path for file in self.files)) >> FILE_BITS + 1 << FILE_BITS
+
+    def folders(self) -> dict[int, str]:
+        paths = enumerate((file.path for file in self.files), self.first_file)
+        return {number: posixpath.dirname(path) for number, path in paths}
 
     @cached_property
     def stored_bytes(self) -> int:
@@ -67,6 +75,12 @@ class Files(Node):
             for name, values in self.partitions.items()
             if needed is None or name in needed
         }
+
+
+def unknown_column(name: str, known: Sequence[str], *, certain: bool) -> ArgumentError:
+    """Unless it is `certain`, the `known` columns are those of a sample."""
+    later = f" If it only appears further on, declare it with types={{{name!r}: ...}}."
+    return ArgumentError(f"read: {no_such_column(name, known)}{'' if certain else later}")
 
 
 def spread(count: int, most: int) -> list[int]:

@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 
 from feedline.core.block import Block
-from feedline.core.errors import ArgumentError, no_such_column
 from feedline.core.node import WINDOW_BYTES, Scope, Size
 from feedline.core.order import Indices, derive, permute
 from feedline.core.origin import Origin, Origins
@@ -20,7 +19,7 @@ from feedline.core.transform import Fault, Known, Names, Policy
 from feedline.formats.base import Chunk, Parsed, Piece, StreamedFormat
 from feedline.formats.compression import is_sequential, looks_compressed
 from feedline.formats.types import cast
-from feedline.sources.files import Files, spread
+from feedline.sources.files import Files, spread, unknown_column
 from feedline.sources.strands import ENDED, MOST_STRANDS, interleave
 from feedline.storage.file import File
 
@@ -147,13 +146,13 @@ class StreamedFiles(Files):
         first, resume = position or (0, None)
         needed = self.needed(scope.wanted)
         types = self._format.options.types
+        # Rows that `types` refuses must be the same whichever columns are wanted.
+        parsed = None if needed is None else needed | frozenset(types)
         always = tuple(n for n in self.selected or () if needed is None or n in needed)
         for turn, number in enumerate(self._deal(scope, strand, strands, first), first):
             index, piece = self._piece(number)
-            constants = self.constants(index, needed)
+            constants = self.constants(index, parsed)
             finish = _Finish(turn, index, base, piece.file.name, scope.salt, types, constants)
-            # Rows that `types` refuses must be the same whichever columns are wanted.
-            parsed = None if needed is None else needed | frozenset(types)
             for chunk in self._format.chunks(piece._replace(resume=resume), sizes, parsed):
                 yield partial(finish, chunk, needed, always)
             resume = None
@@ -221,10 +220,8 @@ class StreamedFiles(Files):
             if not self._closed:
                 survey = self._look(_SEARCH_FILES, _SEARCH_BYTES)
             if name not in survey.names:
-                later = f" If it only appears further on, declare it with types={{{name!r}: ...}}."
                 known = [*survey.names, *self.partitions]
-                certain = self._closed or survey.all_rows
-                raise ArgumentError(f"read: {no_such_column(name, known)}{later * (not certain)}")
+                raise unknown_column(name, known, certain=self._closed or survey.all_rows)
 
 
 def _before(turn: int, offsets: Indices, row: int) -> Position:
@@ -244,17 +241,21 @@ class _Finish:
     constants: Mapping[str, pa.Scalar]
 
     def __call__(self, chunk: Chunk, needed: Names, always: tuple[str, ...]) -> _Read:
-        parsed = self._typed(chunk())
+        parsed = self._typed(self._with_constants(chunk()))
         origins = Origins.of(self.base + self.file, self.name, parsed.offsets, self.salt)
         block = Block(parsed.data, origins).only(needed)
-        if self.constants:
-            columns = dict(block.columns)
-            for name, value in self.constants.items():
-                columns.setdefault(name, pa.repeat(value, len(block)))
-            block = Block(columns, origins)
         if always:
             block = block.select(always)
         return _Read(self.turn, self.file, block, parsed.offsets, parsed.bad)
+
+    def _with_constants(self, parsed: Parsed) -> Parsed:
+        if not self.constants:
+            return parsed
+        data = parsed.data
+        columns = dict(data if isinstance(data, dict) else zip(data.schema.names, data.columns, strict=True))
+        for name, value in self.constants.items():
+            columns.setdefault(name, pa.repeat(value, len(parsed.offsets)))
+        return parsed._replace(data=columns)
 
     def _typed(self, parsed: Parsed) -> Parsed:
         if not isinstance(parsed.data, dict):  # The format has applied the types itself.

@@ -11,13 +11,14 @@ import numpy as np
 import pyarrow as pa
 
 from feedline.core.block import Block
-from feedline.core.column import without_views
+from feedline.core.column import is_text, without_views
 from feedline.core.errors import DataError, FeedlineError
 from feedline.core.node import Scope
 from feedline.core.order import Indices
 from feedline.core.origin import Origins
 from feedline.core.rows import Ready
 from feedline.formats.base import Layout, TableFormat
+from feedline.formats.compression import codec_of
 from feedline.formats.types import cast
 from feedline.storage.file import File
 
@@ -36,7 +37,15 @@ def read_layout(reader: TableFormat, kind: str, file: File) -> Layout:
     if not file.size:
         return Layout(pa.schema([]), [], [], 0, None)
     with _blaming(file, f"not a readable {kind} file"):
-        layout = reader.layout(file)
+        try:
+            layout = reader.layout(file)
+        except ValueError as error:
+            if codec := codec_of(file.read(0, 10)):
+                raise DataError(
+                    f"read: {file.path}: a {kind} file cannot be entered midway while it is "
+                    f"inside {codec}. Decompress it first."
+                ) from error
+            raise
         if len(set(layout.schema.names)) < len(layout.schema):
             raise ValueError("two columns have the same name")
     return layout
@@ -50,14 +59,29 @@ def unify(schemas: Sequence[pa.Schema]) -> dict[str, pa.DataType]:
             seen.setdefault(field.name, {})[without_views(field.type)] = None
     unified = {}
     for name, types in seen.items():
-        if any(map(pa.types.is_integer, types)) and any(map(pa.types.is_floating, types)):
-            continue
         try:
             single = [pa.schema([(name, each)]) for each in types]
-            unified[name] = pa.unify_schemas(single, promote_options="permissive").types[0]
+            widest = pa.unify_schemas(single, promote_options="permissive").types[0]
         except pa.ArrowException:
             continue
+        if all(_holds(widest, each) for each in types):
+            unified[name] = widest
     return unified
+
+
+def _holds(wide: pa.DataType, narrow: pa.DataType) -> bool:
+    """Arrow also promotes integers to floats, text to bytes, and uint64 to int64."""
+    types = pa.types
+    if wide == narrow or types.is_null(narrow):
+        return True
+    if types.is_struct(narrow):
+        return all(_holds(wide.field(field.name).type, field.type) for field in narrow)
+    if types.is_dictionary(narrow):
+        return _holds(wide.value_type, narrow.value_type)
+    if narrow.num_fields:
+        return _holds(wide.field(0).type, narrow.field(0).type)
+    kinds = (types.is_integer, types.is_floating, is_text)
+    return narrow != pa.uint64() and all(is_kind(wide) == is_kind(narrow) for is_kind in kinds)
 
 
 class Shape(NamedTuple):

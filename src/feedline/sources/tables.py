@@ -20,7 +20,7 @@ from feedline.core.rows import Rows
 from feedline.core.stream import Position, Span, Stream, numbered
 from feedline.core.transform import Known
 from feedline.formats.base import Layout, TableFormat
-from feedline.sources.files import Files, spread
+from feedline.sources.files import Files, spread, unknown_column
 from feedline.sources.strands import MOST_STRANDS, interleave
 from feedline.sources.table_pieces import PieceReader, Shape, read_layout, unify
 from feedline.storage.file import File, for_each
@@ -66,7 +66,10 @@ class TableFiles(Files):
         self._found = tuple(dict.fromkeys([*found, *partitions]))
         if self._groups == 1:
             check_columns("read", reader.options.types, self._found or None)
-        check_columns("read", selected or (), dict.fromkeys([*self._found, *self._schema]) or None)
+        known = [*self._found, *reader.options.types]
+        for name in selected or ():
+            if known and name not in known:
+                raise unknown_column(name, known, certain=self._groups == 1)
 
         rows = sum(sum(layout.rows) for layout in layouts)
         nbytes = sum(sum(layout.nbytes) for layout in layouts)
