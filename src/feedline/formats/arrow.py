@@ -57,7 +57,9 @@ def _runs(messages: list[Message]) -> list[_Run]:
     for number, (start, stop, rows) in enumerate(batches):
         if runs and runs[-1].stop == start and start - runs[-1].start < _PIECE_BYTES:
             last = runs.pop()
-            runs.append(_Run(last.start, stop, last.rows + rows, range(last.batches[0], number + 1)))
+            runs.append(
+                _Run(last.start, stop, last.rows + rows, range(last.batches[0], number + 1))
+            )
         else:
             runs.append(_Run(start, stop, rows, range(number, number + 1)))
     return runs
@@ -72,4 +74,6 @@ def _read(
         with file.store.table_source(file, ranges) as source:
             yield from map(pa.ipc.open_file(source, options=options).get_batch, run.batches)
     else:
-        yield from pa.ipc.open_stream(b"".join(file.read(*each) for each in ranges), options=options)
+        yield from pa.ipc.open_stream(
+            b"".join(file.read(*each) for each in ranges), options=options
+        )

@@ -252,7 +252,9 @@ class _Finish:
         if not self.constants:
             return parsed
         data = parsed.data
-        columns = dict(data if isinstance(data, dict) else zip(data.schema.names, data.columns, strict=True))
+        columns = dict(
+            data if isinstance(data, dict) else zip(data.schema.names, data.columns, strict=True)
+        )
         for name, value in self.constants.items():
             columns.setdefault(name, pa.repeat(value, len(parsed.offsets)))
         return parsed._replace(data=columns)
