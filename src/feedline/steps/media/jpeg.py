@@ -10,7 +10,7 @@ import simplejpeg
 
 from feedline.steps.media.framing import Box, Pixels
 from feedline.steps.media.orientation import orientation_in
-from feedline.steps.media.step import BadFile
+from feedline.storage.fetch import BadFile
 
 _BASELINE, _EXTENDED, _PROGRESSIVE = 0xC0, 0xC1, 0xC2
 _SCAN, _RESTART_INTERVAL, _EXIF = 0xDA, 0xDD, 0xE1

@@ -23,7 +23,7 @@ from feedline.steps.media import jpeg
 from feedline.steps.media.framing import Box, Framing, Pixels
 from feedline.steps.media.orientation import orientation_in, stored_box, turned, upright
 from feedline.steps.media.pending import PendingJpeg
-from feedline.steps.media.step import BadFile
+from feedline.storage.fetch import BadFile
 
 # Not all that Pillow knows: some of its other readers start programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000")

@@ -1,0 +1,70 @@
+"""`decode_audio`: decoding, mixing down, cutting and resampling as one step."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.core.column import Column
+from feedline.core.errors import ArgumentError, check_int, require
+from feedline.core.transform import Known
+from feedline.steps.media.step import MediaColumn, MediaStep
+
+DURATION_LIMIT = 3600.0
+
+
+class DecodeAudio(MediaStep):
+    step = "decode_audio"
+
+    def __init__(
+        self,
+        column: MediaColumn,
+        *,
+        sample_rate: int | None,
+        mono: bool,
+        max_duration: float | None,
+        duration_limit: float,
+    ) -> None:
+        super().__init__(column)
+        if sample_rate is not None:
+            check_int("sample_rate", sample_rate, least=1)
+        if max_duration is not None:
+            _check_seconds("max_duration", max_duration)
+        _check_seconds("duration_limit", duration_limit)
+        # Samples mean nothing without their rate, so one that was not chosen is reported.
+        self._rate_column = f"{column.into}_sample_rate" if sample_rate is None else None
+        self.writes = frozenset(filter(None, [column.into, self._rate_column]))
+
+        for module in ("soundfile", "soxr"):
+            require(module, extra="audio", purpose=self.step)
+        from feedline.steps.media.sounds import Decoder
+
+        self._decoder = Decoder(sample_rate, mono, max_duration, duration_limit)
+
+    def describe(self) -> str:
+        rate, mono = self._decoder.sample_rate, self._decoder.mono
+        details = [self.column.name, rate and f"{rate} Hz", mono and "mono"]
+        return f"{self.step}({', '.join(filter(None, details))})"
+
+    def columns(self, known: Known) -> Known:
+        new = filter(None, [self.column.into, self._rate_column])
+        return known and tuple(dict.fromkeys([*known, *new]))
+
+    def convert(
+        self, data: bytes, draws: Sequence[float], slot: NDArray[Any] | None
+    ) -> tuple[Any, int]:
+        clip = self._decoder.clip(data)
+        return clip, clip.samples.nbytes
+
+    def collect(self, results: list[Any]) -> tuple[dict[str, Column], dict[str, int]]:
+        new: dict[str, Column] = {self.column.into: [clip.samples for clip in results]}
+        if self._rate_column is not None:
+            new[self._rate_column] = np.array([clip.rate for clip in results], np.int64)
+        return new, {"truncated": sum(clip.truncated for clip in results)}
+
+
+def _check_seconds(name: str, seconds: Any) -> None:
+    if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real) or not float(seconds) > 0:
+        raise ArgumentError(f"{name} must be a number of seconds above 0, but it is {seconds!r}.")

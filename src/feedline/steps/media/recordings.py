@@ -1,0 +1,118 @@
+"""The bytes of a sound file as runs of samples, from the cheapest reader that knows the format."""
+
+import io
+import struct
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import soundfile
+from numpy.typing import NDArray
+
+from feedline.core.errors import require
+from feedline.storage.fetch import BadFile
+
+_RUN_SAMPLES = 1 << 19
+_UNKNOWN_FRAMES = 1 << 62
+_PLAIN_WAVES = {(1, 16): "<i2", (1, 32): "<i4", (3, 32): "<f4"}
+"""By format tag and bits a sample."""
+_UNKNOWN_WAVE_BYTES = 0x7FFF_0000
+"""A program that writes to a pipe cannot go back to fill in the size, and leaves a huge one."""
+# FFmpeg also reads playlists, which name other files and hosts.
+_CONTAINERS = "mov,aac,matroska,ogg,mp3,flac,wav,w64,aiff,caf,asf,amr,ac3,wv,ape,nistsphere"
+_SLACK_SECONDS = 0.25
+"""Lossy formats state their length only roughly."""
+
+
+class Recording(NamedTuple):
+    rate: int
+    frames: int | None
+    """As the header has it."""
+    least: int
+    """A file that ends before this many frames was cut short."""
+    runs: Iterator[NDArray[Any]]
+    """Each is frames by channels: signed integers at full scale, or floats."""
+
+
+def opened(data: bytes, stack: ExitStack) -> Recording:
+    """The reader is chosen from the bytes. It stays open as long as `stack`."""
+    return _plain_wave(data) or _with_libsndfile(data, stack) or _with_ffmpeg(data, stack)
+
+
+def _plain_wave(data: bytes) -> Recording | None:
+    """Its samples need no decoding. Any WAV is checked here: libsndfile hides a missing end."""
+    if data[:4] != b"RIFF" or data[8:12] != b"WAVE":
+        return None
+    at, form = 12, None
+    try:
+        while (chunk := struct.unpack_from("<4sI", data, at))[0] != b"data":
+            if chunk[0] == b"fmt ":
+                form = struct.unpack_from("<HHIIHH", data, at + 8)
+            at += 8 + chunk[1] + chunk[1] % 2
+    except struct.error:
+        return None
+    start, size = at + 8, chunk[1]
+    if len(data) - start < size < _UNKNOWN_WAVE_BYTES:
+        raise BadFile(f"cut short: it has {len(data) - start:,} of {size:,} bytes of samples")
+    if form is None or not 0 < size <= len(data) - start:
+        return None
+    tag, channels, rate, _, frame_bytes, bits = form
+    if (tag, bits) not in _PLAIN_WAVES or not channels or frame_bytes != channels * bits // 8:
+        return None
+    frames, step = size // frame_bytes, max(1, _RUN_SAMPLES // channels)
+    samples = np.frombuffer(data, _PLAIN_WAVES[tag, bits], frames * channels, start)
+    samples = samples.reshape(frames, channels)
+    return Recording(rate, frames, 0, (samples[at : at + step] for at in range(0, frames, step)))
+
+
+def _with_libsndfile(data: bytes, stack: ExitStack) -> Recording | None:
+    if data[4:8] == b"ftyp":
+        return None
+    try:
+        file = stack.enter_context(soundfile.SoundFile(io.BytesIO(data)))
+    except soundfile.SoundFileError:
+        return None
+    if file.frames >= _UNKNOWN_FRAMES:
+        return None
+
+    def runs() -> Iterator[NDArray[Any]]:
+        dtype = "int16" if file.subtype == "PCM_16" else "float32"
+        step = max(1, _RUN_SAMPLES // file.channels)
+        try:
+            while len(run := file.read(step, dtype, always_2d=True)):
+                yield run
+        except soundfile.SoundFileError as error:
+            raise BadFile(f"damaged {file.format} ({error})") from error
+
+    return Recording(file.samplerate, file.frames, file.frames, runs())
+
+
+def _with_ffmpeg(data: bytes, stack: ExitStack) -> Recording:
+    av = require("av", extra="audio", purpose="decode_audio, for a file such as M4A,")
+    options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
+    try:
+        container = av.open(io.BytesIO(data), options=options, metadata_errors="ignore")
+        stack.enter_context(container)
+    except (av.FFmpegError, OSError, ValueError) as error:
+        problem = f"damaged, or not audio in a known format (it starts with {data[:16]!r})"
+        raise BadFile(problem) from error
+    stream = next(iter(container.streams.audio), None)
+    if stream is None or stream.codec_context is None or not stream.rate:
+        raise BadFile("it holds no sound that can be decoded")
+    rate = stream.rate
+    # Only MP4's length is a count and not a guess.
+    counted = "mp4" in container.format.name and stream.duration
+    frames = round(stream.duration * stream.time_base * rate) if counted else None
+
+    def runs() -> Iterator[NDArray[Any]]:
+        # Joining frames here costs less than handing on each of a thousand samples.
+        floats = av.AudioResampler("fltp", rate=rate, frame_size=1 << 15)
+        try:
+            for frame in chain(container.decode(stream), [None]):
+                yield from (run.to_ndarray().T for run in floats.resample(frame))
+        except (av.FFmpegError, OSError, ValueError) as error:
+            raise BadFile(f"damaged audio ({error})") from error
+
+    return Recording(rate, frames, (frames or 0) - int(_SLACK_SECONDS * rate), runs())

@@ -1,0 +1,90 @@
+"""From the bytes of any sound file to float samples of the wanted rate, channels and length."""
+
+import math
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import soxr
+from numpy.typing import NDArray
+
+from feedline.steps.media.recordings import Recording, opened
+from feedline.storage.fetch import BadFile
+
+_HIGHEST_RATE = 1_000_000
+
+
+class Clip(NamedTuple):
+    samples: NDArray[np.float32]
+    rate: int
+    truncated: bool
+
+
+@dataclass(frozen=True)
+class Decoder:
+    sample_rate: int | None
+    mono: bool
+    max_duration: float | None
+    duration_limit: float
+
+    def clip(self, data: bytes) -> Clip:
+        """Memory holds the result and one run, however much larger the file's own samples are."""
+        with ExitStack() as stack:
+            recording = opened(data, stack)
+            if not 0 < recording.rate <= _HIGHEST_RATE:
+                raise BadFile(f"damaged: its sample rate is {recording.rate:,}")
+            return self._clip(recording)
+
+    def _clip(self, recording: Recording) -> Clip:
+        rate = self.sample_rate or recording.rate
+        wanted = (self.max_duration or math.inf) * recording.rate
+        self._check_duration(min(recording.frames or 0, wanted) / recording.rate)
+        parts, seen, resampler = [], 0, None
+        for run in recording.runs:
+            room, seen = wanted - seen, seen + len(run)
+            self._check_duration(min(seen, wanted) / recording.rate)
+            part = _floats(run if seen <= wanted else run[: int(room)], self.mono)
+            if rate != recording.rate:
+                resampler = resampler or _resampler(recording.rate, rate, part.shape[1])
+                part = resampler.resample_chunk(part)
+            parts.append(part)
+            if seen > wanted:
+                break
+        if not seen:
+            raise BadFile("it holds no samples")
+        if seen < recording.least and seen <= wanted:
+            raise BadFile(f"cut short: it has {seen:,} of {recording.frames:,} samples")
+        if resampler is not None:
+            parts.append(resampler.resample_chunk(parts[0][:0], last=True))
+
+        samples = np.empty((parts[0].shape[1], sum(map(len, parts))), np.float32)
+        np.concatenate([part.T for part in parts], axis=1, out=samples)
+        if seen > wanted:  # Rounding may have added a sample.
+            samples = samples[:, : round(wanted / recording.rate * rate)]
+        return Clip(samples[0] if self.mono else samples, rate, seen > wanted)
+
+    def _check_duration(self, seconds: float) -> None:
+        if seconds > self.duration_limit:
+            raise BadFile(
+                f"it lasts at least {seconds:,.1f} s, more than duration_limit="
+                f"{self.duration_limit:g}. max_duration would keep only its start"
+            )
+
+
+def _floats(run: NDArray[Any], mono: bool) -> NDArray[np.float32]:
+    """Between -1 and 1. Mono is the mean of the channels."""
+    full_scale = 1 << (8 * run.itemsize - 1) if run.dtype.kind == "i" else 1
+    if not mono:
+        result: NDArray[np.float32] = np.divide(run, full_scale, dtype=np.float32, order="C")
+        return result
+    # `mean` along so short an axis takes twenty times as long.
+    total = run[:, :1].astype(np.float32)
+    for channel in range(1, run.shape[1]):
+        total[:, 0] += run[:, channel]
+    total *= np.float32(1 / (full_scale * run.shape[1]))
+    return total
+
+
+def _resampler(source: int, target: int, channels: int) -> Any:
+    return soxr.ResampleStream(source, target, channels, quality="HQ")

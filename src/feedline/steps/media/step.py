@@ -1,0 +1,189 @@
+"""What all media steps share: fetching beside decoding, bad files, and the bound on memory."""
+
+import math
+import os
+from abc import abstractmethod
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.core import column as columns
+from feedline.core.block import Block
+from feedline.core.column import Column
+from feedline.core.errors import ArgumentError, check_columns, check_int
+from feedline.core.node import Node
+from feedline.core.origin import Origins
+from feedline.core.transform import Fault, Known, OnError, Outcome, Policy, Transform
+from feedline.sources.files import Files
+from feedline.steps.media.cells import Cell, understood
+from feedline.storage.access import Access, is_url
+from feedline.storage.fetch import BadFile, Fetched, Fetcher
+
+BYTE_LIMIT = 1 << 30
+STRETCH_BYTES = 24 << 20
+"""A stretch ends with the file that takes it past this."""
+_REMEDY = 'Pass on_error="mask" to flag such rows, or "skip" to leave them out.'
+
+
+@dataclass(frozen=True)
+class MediaColumn:
+    """The arguments that every media step takes."""
+
+    name: str
+    into: str
+    folder: str
+    fetcher: Fetcher
+    policy: Policy
+
+    @classmethod
+    def checked(
+        cls,
+        node: Node,
+        name: str,
+        into: str | None,
+        folder: "str | os.PathLike[str] | None",
+        storage_options: Mapping[str, Any] | None,
+        concurrency: int | None,
+        byte_limit: int,
+        on_error: OnError,
+        max_errors: int | None,
+    ) -> "MediaColumn":
+        into = name if into is None else into
+        if into != name and into in (node.columns or ()):
+            raise ArgumentError(f"into is {into!r}, but there is such a column. Choose a new name.")
+        if concurrency is not None:
+            check_int("concurrency", concurrency, least=1)
+        access = _access_of(node) if storage_options is None else Access(storage_options)
+        fetcher = Fetcher(access, concurrency, check_int("byte_limit", byte_limit, least=1))
+        policy = Policy.checked(on_error, max_errors, ("raise", "skip", "mask"), _REMEDY)
+        return cls(name, into, _folder(node, folder), fetcher, policy)
+
+
+class MediaStep(Transform):
+    """Subclasses say what becomes of one file."""
+
+    step: str
+    waits = True
+
+    def __init__(self, column: MediaColumn) -> None:
+        check_columns(self.step, [column.name, column.into], None)
+        self.column = column
+        self.name = f"{self.step}({column.name})"
+        self.policy = column.policy
+        self.one_to_one = column.policy.on_error != "skip"
+        self.reads, self.writes = frozenset([column.name]), frozenset([column.into])
+
+    @abstractmethod
+    def convert(
+        self, data: bytes, draws: Sequence[float], slot: NDArray[Any] | None
+    ) -> tuple[Any, int]:
+        """What the file becomes, and the size of that in bytes. Raises `BadFile`."""
+
+    def slots(self, rows: int) -> NDArray[Any] | None:
+        """If all results have one shape, the column to be, whose rows `convert` fills in place."""
+        return None
+
+    def draws(self, origins: Origins) -> Sequence[Sequence[float]]:
+        """Each row's random numbers."""
+        return [()] * len(origins)
+
+    def collect(self, results: list[Any]) -> tuple[dict[str, Column], dict[str, int]]:
+        """The new columns of a step without `slots`, and its tally."""
+        return {self.column.into: results}, {}
+
+    def columns(self, known: Known) -> Known:
+        return known and tuple(dict.fromkeys([*known, self.column.into]))
+
+    def apply(self, block: Block) -> Outcome:
+        (outcome,) = self._outcomes(block, math.inf)
+        return outcome
+
+    def stretches(self, block: Block) -> Iterator[Outcome]:
+        if not self.checked and block.first_without(self.column.name) is not None:
+            return super().stretches(block)
+        return self._outcomes(block, STRETCH_BYTES)
+
+    def _outcomes(self, block: Block, most: float) -> Iterator[Outcome]:
+        values = columns.cells(block.select([self.column.name]).columns[self.column.name])
+        cells = [understood(value, self.column.folder) for value in values]
+        locations = [cell.location for cell in cells if cell.content is None]
+        with closing(self.column.fetcher.fetch(locations)) as fetched:
+            work = zip(range(len(block)), cells, self.draws(block.origins), strict=True)
+            left = len(block)
+            while left:
+                outcome = self._stretch(block, work, fetched, self.slots(left), most)
+                left -= len(outcome.block) + len(outcome.faults)
+                if any(fault.policy.on_error == "raise" for fault in outcome.faults):
+                    left = 0
+                yield outcome
+                del outcome  # It must be gone before the next is made.
+
+    def _stretch(
+        self,
+        block: Block,
+        work: Iterator[tuple[int, Cell, Sequence[float]]],
+        fetched: Generator[Fetched],
+        slots: NDArray[Any] | None,
+        most: float,
+    ) -> Outcome:
+        good: list[int] = []
+        results, faults, held = [], [], 0
+        for row, cell, draws in work:
+            data = next(fetched) if cell.content is None else cell.content
+            if isinstance(data, bytes):
+                try:
+                    slot = None if slots is None else slots[len(good)]
+                    result, size = self.convert(data, draws, slot)
+                except BadFile as error:
+                    data = error
+            if isinstance(data, Exception):
+                faults.append(self._fault(block, row, cell, data))
+                if faults[-1].policy.on_error == "raise":
+                    break
+                continue
+            good.append(row)
+            results.append(result)
+            if (held := held + size) >= most:
+                break
+
+        parents = np.array(good, np.int64)
+        kept = block if len(good) == len(block) else block.take(parents)
+        if slots is None:
+            new, tally = self.collect(results)
+        else:
+            new, tally = {self.column.into: slots if kept is block else slots[: len(good)]}, {}
+        return Outcome(Block({**kept.columns, **new}, kept.origins), parents, faults, tally)
+
+    def _fault(self, block: Block, row: int, cell: Cell, error: Exception) -> Fault:
+        if isinstance(error, BadFile):
+            return self.fault(block, row, cell.blame(error), error.__cause__)
+        # Another rank or another try might get this file, so no `on_error` may hide its loss.
+        return replace(self.fault(block, row, cell.blame(error), error), policy=Policy())
+
+
+class ReadBytes(MediaStep):
+    step = "read_bytes"
+
+    def convert(
+        self, data: bytes, draws: Sequence[float], slot: NDArray[Any] | None
+    ) -> tuple[Any, int]:
+        return data, len(data)
+
+
+def _access_of(node: Node) -> Access:
+    """Files that a table names are reached as the table was."""
+    sources = [each for each in node.walk() if isinstance(each, Files)]
+    return sources[0].files[0].store.access if sources else Access(None)
+
+
+def _folder(node: Node, given: Any) -> str:
+    if given is None:
+        return node.folder or os.getcwd()
+    if not isinstance(given, str | os.PathLike):
+        raise ArgumentError(f"folder must be a path or a URL, but it is {given!r:.60}.")
+    folder = os.fspath(given)
+    return folder if is_url(folder) else os.path.abspath(os.path.expanduser(folder))

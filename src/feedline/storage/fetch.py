@@ -1,0 +1,129 @@
+"""Many whole files, in order, with far more in flight than there are cores."""
+
+import errno
+import math
+import os
+import stat
+import threading
+from collections import deque
+from collections.abc import Generator, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from functools import partial
+from typing import TypeAlias
+
+from feedline.core.errors import ArgumentError, DataError, NotFoundError
+from feedline.storage.access import Access, is_url
+
+AT_ONCE = 32
+AHEAD_BYTES = 16 << 20
+"""The most that one call holds before it is asked for, besides the file that is next."""
+_ABOUT_THE_PATH = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG)
+
+
+class BadFile(Exception):
+    """The file is at fault, and would be again, so `on_error` may forgive it."""
+
+
+Fetched: TypeAlias = bytes | Exception
+
+
+class Fetcher:
+    def __init__(self, access: Access, concurrency: int | None, byte_limit: int) -> None:
+        self._access, self._concurrency, self._byte_limit = access, concurrency, byte_limit
+        self._usual_bytes = 0.0
+        """A running estimate, shared by all calls. It decides how far to look ahead, no more."""
+
+    def fetch(self, locations: Sequence[str]) -> Generator[Fetched]:
+        """The bytes of each absolute path or URL, or what went wrong with it.
+
+        Later files are fetched while the caller works on earlier ones. Closing the generator
+        ends that, and leaves no thread behind.
+        """
+        # A disk answers sooner than a thread wakes up.
+        at_once = self._concurrency or (AT_ONCE if any(map(is_url, locations)) else 1)
+        budget = _Budget()
+        if at_once == 1 or len(locations) == 1:
+            for number, location in enumerate(locations):
+                yield self._one(location, number, budget)
+                budget.advance()
+            return
+        started: deque[Future[Fetched]] = deque()
+        pool = ThreadPoolExecutor(at_once, "feedline-media")
+        try:
+            for turn in range(len(locations)):
+                # Requests that only wait for room would time out, so large files get fewer.
+                ahead = min(at_once, 1 + math.ceil(AHEAD_BYTES / max(1.0, self._usual_bytes)))
+                for number in range(turn + len(started), min(turn + ahead, len(locations))):
+                    started.append(pool.submit(self._one, locations[number], number, budget))
+                yield started.popleft().result()
+                budget.advance()
+        finally:
+            budget.close()
+            pool.shutdown(cancel_futures=True)
+
+    def _one(self, location: str, number: int, budget: "_Budget") -> Fetched:
+        admit = partial(self._admit, budget, number)
+        try:
+            return self._access.get(location, admit) if is_url(location) else _read(location, admit)
+        except NotFoundError:
+            return BadFile("no such file")
+        except ArgumentError as error:
+            return BadFile(str(error))
+        except Exception as error:
+            return error
+
+    def _admit(self, budget: "_Budget", number: int, size: int | None) -> None:
+        if size is not None:
+            if size > self._byte_limit:
+                raise BadFile(f"it has {size:,} bytes, more than byte_limit={self._byte_limit:,}")
+            self._usual_bytes += (size - self._usual_bytes) / 8
+        budget.reserve(number, size or int(self._usual_bytes))
+
+
+class _Budget:
+    """Holds back a file's body until there is room for it, or until its turn has come."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._held: dict[int, int] = {}
+        self._turn = 0
+        self._closed = False
+
+    def reserve(self, number: int, size: int) -> None:
+        def may_go() -> bool:
+            fits = sum(self._held.values()) + size <= AHEAD_BYTES
+            return fits or number == self._turn or number in self._held or self._closed
+
+        with self._changed:
+            self._changed.wait_for(may_go)
+            if self._closed:
+                raise CancelledError
+            self._held[number] = size
+
+    def advance(self) -> None:
+        """The caller is done with the file whose turn it was."""
+        with self._changed:
+            self._held.pop(self._turn, None)
+            self._turn += 1
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+
+
+def _read(path: str, admit: "partial[None]") -> bytes:
+    try:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):  # A pipe or a device might never end.
+            raise BadFile("not a regular file")
+        admit(status.st_size)
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
+    except ValueError as error:
+        raise BadFile(f"not a valid path ({error})") from error
+    except OSError as error:
+        if error.errno in _ABOUT_THE_PATH:
+            raise BadFile("no such file") from error
+        raise DataError(str(error.strerror)) from error
