@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from feedline.core.column import Column
 from feedline.core.errors import ArgumentError, check_int, require
+from feedline.core.node import Node
 from feedline.core.transform import Known
-from feedline.steps.media.step import MediaColumn, MediaStep
-
-DURATION_LIMIT = 3600.0
+from feedline.steps.media.options import AUDIO, AudioOptions, completed
+from feedline.steps.media.step import MediaStep
 
 
 class DecodeAudio(MediaStep):
@@ -20,22 +20,24 @@ class DecodeAudio(MediaStep):
 
     def __init__(
         self,
-        column: MediaColumn,
-        *,
+        node: Node,
+        column: str,
+        into: str | None,
         sample_rate: int | None,
         mono: bool,
-        max_duration: float | None,
-        duration_limit: float,
+        options: AudioOptions,
     ) -> None:
-        super().__init__(column)
+        options = completed(self.step, options, AUDIO)
+        super().__init__(node, column, into, options)
+        max_duration, duration_limit = options["max_duration"], options["duration_limit"]
         if sample_rate is not None:
             check_int("sample_rate", sample_rate, least=1)
         if max_duration is not None:
             _check_seconds("max_duration", max_duration)
         _check_seconds("duration_limit", duration_limit)
         # Samples mean nothing without their rate, so one that was not chosen is reported.
-        self._rate_column = f"{column.into}_sample_rate" if sample_rate is None else None
-        self.writes = frozenset(filter(None, [column.into, self._rate_column]))
+        self._rate_column = f"{self.into}_sample_rate" if sample_rate is None else None
+        self.writes = frozenset(filter(None, [self.into, self._rate_column]))
 
         for module in ("soundfile", "soxr"):
             require(module, extra="audio", purpose=self.step)
@@ -45,11 +47,11 @@ class DecodeAudio(MediaStep):
 
     def describe(self) -> str:
         rate, mono = self._decoder.sample_rate, self._decoder.mono
-        details = [self.column.name, rate and f"{rate} Hz", mono and "mono"]
+        details = [self.column, rate and f"{rate} Hz", mono and "mono"]
         return f"{self.step}({', '.join(filter(None, details))})"
 
     def columns(self, known: Known) -> Known:
-        new = filter(None, [self.column.into, self._rate_column])
+        new = filter(None, [self.into, self._rate_column])
         return known and tuple(dict.fromkeys([*known, *new]))
 
     def convert(
@@ -59,7 +61,7 @@ class DecodeAudio(MediaStep):
         return clip, clip.samples.nbytes
 
     def collect(self, results: list[Any]) -> tuple[dict[str, Column], dict[str, int]]:
-        new: dict[str, Column] = {self.column.into: [clip.samples for clip in results]}
+        new: dict[str, Column] = {self.into: [clip.samples for clip in results]}
         if self._rate_column is not None:
             new[self._rate_column] = np.array([clip.rate for clip in results], np.int64)
         return new, {"truncated": sum(clip.truncated for clip in results)}

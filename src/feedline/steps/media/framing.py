@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.core.errors import ArgumentError, check_choice, check_int
+from feedline.steps.media.options import IMAGE, ImageOptions
 
 Pixels: TypeAlias = NDArray[np.uint8]
 """Height by width by channels."""
@@ -17,8 +18,6 @@ Pixels: TypeAlias = NDArray[np.uint8]
 _ATTEMPTS = 10
 DRAWS = 3 + 2 * _ATTEMPTS
 """The uniform numbers that a row may need: for the flip, the crop's place, and its shape."""
-SCALE = (0.08, 1.0)
-RATIO = (3 / 4, 4 / 3)
 
 
 class Box(NamedTuple):
@@ -47,21 +46,21 @@ class Framing:
     fraction: float
 
     @classmethod
-    def checked(
-        cls, size: Any, crop: str | None, flip: bool, scale: Any, ratio: Any, fraction: Any
-    ) -> "Framing":
+    def checked(cls, size: Any, crop: str | None, flip: bool, options: ImageOptions) -> "Framing":
         if crop is not None:
             check_choice("crop", crop, ("center", "random"))
             if size is None:
                 raise ArgumentError(f"crop is {crop!r}, which needs a size. Pass size=224, say.")
         if not isinstance(flip, bool):
             raise ArgumentError(f"flip must be True or False, but it is {flip!r}.")
-        scale, ratio = _range("scale", scale, 1), _range("ratio", ratio, math.inf)
+        scale = _range("scale", options["scale"], 1)
+        ratio = _range("ratio", options["ratio"], math.inf)
+        fraction: Any = options["crop_fraction"]
         if not isinstance(fraction, numbers.Real) or not 0 < float(fraction) <= 1:
             raise ArgumentError(f"crop_fraction must be in (0, 1], but it is {fraction!r}.")
         for name, given, kind in (
-            ("scale", scale != SCALE, "random"),
-            ("ratio", ratio != RATIO, "random"),
+            ("scale", scale != IMAGE["scale"], "random"),
+            ("ratio", ratio != IMAGE["ratio"], "random"),
             ("crop_fraction", fraction != 1, "center"),
         ):
             if given and crop != kind:

@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.core.errors import ArgumentError, check_choice, check_int, require
+from feedline.core.node import Node
 from feedline.core.order import derive, scramble
 from feedline.core.origin import Origins
 from feedline.steps.media.framing import DRAWS, Framing
 from feedline.steps.media.layout import Layout
-from feedline.steps.media.step import MediaColumn, MediaStep
-
-PIXEL_LIMIT = 80_000_000
+from feedline.steps.media.options import IMAGE, ImageOptions, completed
+from feedline.steps.media.step import MediaStep
 
 
 class DecodeImage(MediaStep):
@@ -21,33 +21,33 @@ class DecodeImage(MediaStep):
 
     def __init__(
         self,
-        column: MediaColumn,
-        framing: Framing,
-        *,
-        interpolation: str,
-        grey: bool,
-        channels_first: bool,
-        normalize: Any,
-        form: str,
-        decoder: str,
-        background: Sequence[int],
-        pixel_limit: int,
+        node: Node,
+        column: str,
+        into: str | None,
+        size: int | tuple[int, int] | None,
+        crop: str | None,
+        flip: bool,
+        options: ImageOptions,
     ) -> None:
-        super().__init__(column)
+        options = completed(self.step, options, IMAGE)
+        super().__init__(node, column, into, options)
+        grey, interpolation = options["grey"], options["interpolation"]
         check_choice("interpolation", interpolation, ("nearest", "bilinear", "bicubic", "lanczos"))
-        check_choice("format", form, ("numpy", "pil"))
-        check_choice("decoder", decoder, ("cpu", "device"))
-        self._layout = Layout.checked(1 if grey else 3, channels_first, normalize)
-        self._framing, self._as_pil, self._on_device = framing, form == "pil", decoder == "device"
+        check_choice("format", options["format"], ("numpy", "pil"))
+        check_choice("decoder", options["decoder"], ("cpu", "device"))
+        self._as_pil, self._on_device = options["format"] == "pil", options["decoder"] == "device"
+        self._framing = Framing.checked(size, crop, flip, options)
+        self._layout = Layout.checked(options)
         self._check_options(grey, interpolation)
-        self.series = "random" if framing.random else None
+        self.series = "random" if self._framing.random else None
 
         for module in ("PIL.Image", "simplejpeg", "cykooz_resizer"):
             require(module, extra="images", purpose=self.step)
         from feedline.steps.media.pictures import Decoder
 
-        check_int("pixel_limit", pixel_limit, least=1)
-        self._decoder = Decoder(framing, grey, interpolation, _colour(background), pixel_limit)
+        background = _colour(options["background"])
+        pixel_limit = check_int("pixel_limit", options["pixel_limit"], least=1)
+        self._decoder = Decoder(self._framing, grey, interpolation, background, pixel_limit)
 
     def _check_options(self, grey: bool, interpolation: str) -> None:
         arranged = self._layout.channels_first or self._layout.mean is not None
@@ -64,7 +64,7 @@ class DecodeImage(MediaStep):
         size, crop = self._framing.size, self._framing.crop
         details = [size and "{} x {}".format(*size), crop and f"{crop} crop"]
         details += [self._framing.flip and "flip", self._on_device and "on the device"]
-        return f"{self.step}({', '.join(filter(None, [self.column.name, *details]))})"
+        return f"{self.step}({', '.join(filter(None, [self.column, *details]))})"
 
     def draws(self, origins: Origins) -> Sequence[Sequence[float]]:
         if not self._framing.random:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from feedline.core.errors import ArgumentError
 from feedline.steps.media.framing import Pixels
+from feedline.steps.media.options import ImageOptions
 
 _IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 
@@ -21,7 +22,9 @@ class Layout:
     std: tuple[float, ...] | None
 
     @classmethod
-    def checked(cls, channels: int, channels_first: bool, normalize: Any) -> "Layout":
+    def checked(cls, options: ImageOptions) -> "Layout":
+        channels, channels_first = 1 if options["grey"] else 3, options["channels_first"]
+        normalize: Any = options["normalize"]
         if normalize is False or normalize is None:
             return cls(channels, channels_first, None, None)
         named = isinstance(normalize, str) and normalize == "imagenet"

@@ -5,7 +5,7 @@ import os
 from abc import abstractmethod
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,50 +17,16 @@ from feedline.core.column import Column
 from feedline.core.errors import ArgumentError, check_columns, check_int
 from feedline.core.node import Node
 from feedline.core.origin import Origins
-from feedline.core.transform import Fault, Known, OnError, Outcome, Policy, Transform
+from feedline.core.transform import Fault, Known, Outcome, Policy, Transform
 from feedline.sources.files import Files
 from feedline.steps.media.cells import Cell, understood
+from feedline.steps.media.options import MEDIA, MediaOptions, completed
 from feedline.storage.access import Access, is_url
 from feedline.storage.fetch import BadFile, Fetched, Fetcher
 
-BYTE_LIMIT = 1 << 30
 STRETCH_BYTES = 24 << 20
 """A stretch ends with the file that takes it past this."""
 _REMEDY = 'Pass on_error="mask" to flag such rows, or "skip" to leave them out.'
-
-
-@dataclass(frozen=True)
-class MediaColumn:
-    """The arguments that every media step takes."""
-
-    name: str
-    into: str
-    folder: str
-    fetcher: Fetcher
-    policy: Policy
-
-    @classmethod
-    def checked(
-        cls,
-        node: Node,
-        name: str,
-        into: str | None,
-        folder: "str | os.PathLike[str] | None",
-        storage_options: Mapping[str, Any] | None,
-        concurrency: int | None,
-        byte_limit: int,
-        on_error: OnError,
-        max_errors: int | None,
-    ) -> "MediaColumn":
-        into = name if into is None else into
-        if into != name and into in (node.columns or ()):
-            raise ArgumentError(f"into is {into!r}, but there is such a column. Choose a new name.")
-        if concurrency is not None:
-            check_int("concurrency", concurrency, least=1)
-        access = _access_of(node) if storage_options is None else Access(storage_options)
-        fetcher = Fetcher(access, concurrency, check_int("byte_limit", byte_limit, least=1))
-        policy = Policy.checked(on_error, max_errors, ("raise", "skip", "mask"), _REMEDY)
-        return cls(name, into, _folder(node, folder), fetcher, policy)
 
 
 class MediaStep(Transform):
@@ -69,13 +35,22 @@ class MediaStep(Transform):
     step: str
     waits = True
 
-    def __init__(self, column: MediaColumn) -> None:
-        check_columns(self.step, [column.name, column.into], None)
-        self.column = column
-        self.name = f"{self.step}({column.name})"
-        self.policy = column.policy
-        self.one_to_one = column.policy.on_error != "skip"
-        self.reads, self.writes = frozenset([column.name]), frozenset([column.into])
+    def __init__(self, node: Node, column: str, into: str | None, options: MediaOptions) -> None:
+        self.column, self.into = column, column if into is None else into
+        check_columns(self.step, [column, self.into], None)
+        if self.into != column and into in (node.columns or ()):
+            raise ArgumentError(f"into is {into!r}, but there is such a column. Choose a new name.")
+        self.name = f"{self.step}({column})"
+        self.reads, self.writes = frozenset([column]), frozenset([self.into])
+        allowed = ("raise", "skip", "mask")
+        self.policy = Policy.checked(options["on_error"], options["max_errors"], allowed, _REMEDY)
+        self.one_to_one = self.policy.on_error != "skip"
+
+        if (concurrency := options["concurrency"]) is not None:
+            check_int("concurrency", concurrency, least=1)
+        byte_limit = check_int("byte_limit", options["byte_limit"], least=1)
+        self._fetcher = Fetcher(_access(node, options["storage_options"]), concurrency, byte_limit)
+        self._folder = _folder(node, options["folder"])
 
     @abstractmethod
     def convert(
@@ -93,25 +68,25 @@ class MediaStep(Transform):
 
     def collect(self, results: list[Any]) -> tuple[dict[str, Column], dict[str, int]]:
         """The new columns of a step without `slots`, and its tally."""
-        return {self.column.into: results}, {}
+        return {self.into: results}, {}
 
     def columns(self, known: Known) -> Known:
-        return known and tuple(dict.fromkeys([*known, self.column.into]))
+        return known and tuple(dict.fromkeys([*known, self.into]))
 
     def apply(self, block: Block) -> Outcome:
         (outcome,) = self._outcomes(block, math.inf)
         return outcome
 
     def stretches(self, block: Block) -> Iterator[Outcome]:
-        if not self.checked and block.first_without(self.column.name) is not None:
+        if not self.checked and block.first_without(self.column) is not None:
             return super().stretches(block)
         return self._outcomes(block, STRETCH_BYTES)
 
     def _outcomes(self, block: Block, most: float) -> Iterator[Outcome]:
-        values = columns.cells(block.select([self.column.name]).columns[self.column.name])
-        cells = [understood(value, self.column.folder) for value in values]
+        values = columns.cells(block.select([self.column]).columns[self.column])
+        cells = [understood(value, self._folder) for value in values]
         locations = [cell.location for cell in cells if cell.content is None]
-        with closing(self.column.fetcher.fetch(locations)) as fetched:
+        with closing(self._fetcher.fetch(locations)) as fetched:
             work = zip(range(len(block)), cells, self.draws(block.origins), strict=True)
             left = len(block)
             while left:
@@ -155,7 +130,7 @@ class MediaStep(Transform):
         if slots is None:
             new, tally = self.collect(results)
         else:
-            new, tally = {self.column.into: slots if kept is block else slots[: len(good)]}, {}
+            new, tally = {self.into: slots if kept is block else slots[: len(good)]}, {}
         return Outcome(Block({**kept.columns, **new}, kept.origins), parents, faults, tally)
 
     def _fault(self, block: Block, row: int, cell: Cell, error: Exception) -> Fault:
@@ -168,16 +143,19 @@ class MediaStep(Transform):
 class ReadBytes(MediaStep):
     step = "read_bytes"
 
+    def __init__(self, node: Node, column: str, into: str | None, options: MediaOptions) -> None:
+        super().__init__(node, column, into, completed(self.step, options, MEDIA))
+
     def convert(
         self, data: bytes, draws: Sequence[float], slot: NDArray[Any] | None
     ) -> tuple[Any, int]:
         return data, len(data)
 
 
-def _access_of(node: Node) -> Access:
-    """Files that a table names are reached as the table was."""
+def _access(node: Node, given: Mapping[str, Any] | None) -> Access:
+    """By default, the files that a table names are reached as the table was."""
     sources = [each for each in node.walk() if isinstance(each, Files)]
-    return sources[0].files[0].store.access if sources else Access(None)
+    return sources[0].files[0].store.access if sources and given is None else Access(given)
 
 
 def _folder(node: Node, given: Any) -> str:
