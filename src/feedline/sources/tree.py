@@ -83,6 +83,9 @@ class Tree(Files):
     def columns(self) -> tuple[str, ...]:
         return tuple(self._table.schema.names)
 
+    def folders(self) -> dict[int, str]:
+        return {}  # Its paths are absolute.
+
     def describe(self) -> str:
         plural = "s" * (len(self.files) != 1)
         return f"read({len(self.files):,} file{plural}, {self.stored_bytes / 1e6:,.1f} MB)"

@@ -7,16 +7,19 @@ import stat
 import threading
 from collections import deque
 from collections.abc import Generator, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from functools import partial
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from feedline.core.errors import ArgumentError, DataError, NotFoundError
+from feedline.core.process import stopping
 from feedline.storage.access import Access, is_url
+from feedline.storage.service import Admit
 
 AT_ONCE = 32
 AHEAD_BYTES = 16 << 20
 """The most that one call holds before it is asked for, besides the file that is next."""
+_PATIENCE = 0.1
 _ABOUT_THE_PATH = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
 
@@ -24,47 +27,61 @@ class BadFile(Exception):
     """The file is at fault, and would be again, so `on_error` may forgive it."""
 
 
+class Address(NamedTuple):
+    location: str
+    """An absolute path or a URL."""
+    access: Access
+
+
 Fetched: TypeAlias = bytes | Exception
 
 
 class Fetcher:
-    def __init__(self, access: Access, concurrency: int | None, byte_limit: int) -> None:
-        self._access, self._concurrency, self._byte_limit = access, concurrency, byte_limit
+    def __init__(self, concurrency: int | None, byte_limit: int) -> None:
+        self._concurrency, self._byte_limit = concurrency, byte_limit
         self._usual_bytes = 0.0
         """A running estimate, shared by all calls. It decides how far to look ahead, no more."""
 
-    def fetch(self, locations: Sequence[str]) -> Generator[Fetched]:
-        """The bytes of each absolute path or URL, or what went wrong with it.
+    def fetch(self, addresses: Sequence[Address]) -> Generator[Fetched]:
+        """The bytes of each file, or what went wrong with it.
 
         Later files are fetched while the caller works on earlier ones. Closing the generator
         ends that, and leaves no thread behind.
         """
+        remote = any(is_url(address.location) for address in addresses)
         # A disk answers sooner than a thread wakes up.
-        at_once = self._concurrency or (AT_ONCE if any(map(is_url, locations)) else 1)
+        at_once = min(self._concurrency or (AT_ONCE if remote else 1), len(addresses))
+        if at_once > 1:
+            yield from self._together(addresses, at_once)
+        else:
+            yield from (self._one(address, self._check_size) for address in addresses)
+
+    def _together(self, addresses: Sequence[Address], at_once: int) -> Generator[Fetched]:
+        def admit(number: int, size: int | None) -> None:
+            self._check_size(size)
+            budget.reserve(number, size or int(self._usual_bytes))
+
         budget = _Budget()
-        if at_once == 1 or len(locations) == 1:
-            for number, location in enumerate(locations):
-                yield self._one(location, number, budget)
-                budget.advance()
-            return
         started: deque[Future[Fetched]] = deque()
-        pool = ThreadPoolExecutor(at_once, "feedline-media")
+        pool = ThreadPoolExecutor(at_once, "feedline-media", stopping.set, (budget.closed,))
         try:
-            for turn in range(len(locations)):
+            for turn in range(len(addresses)):
                 # Requests that only wait for room would time out, so large files get fewer.
                 ahead = min(at_once, 1 + math.ceil(AHEAD_BYTES / max(1.0, self._usual_bytes)))
-                for number in range(turn + len(started), min(turn + ahead, len(locations))):
-                    started.append(pool.submit(self._one, locations[number], number, budget))
-                yield started.popleft().result()
+                for number in range(turn + len(started), min(turn + ahead, len(addresses))):
+                    started.append(
+                        pool.submit(self._one, addresses[number], partial(admit, number))
+                    )
+                yield _awaited(started.popleft())
                 budget.advance()
         finally:
             budget.close()
             pool.shutdown(cancel_futures=True)
 
-    def _one(self, location: str, number: int, budget: "_Budget") -> Fetched:
-        admit = partial(self._admit, budget, number)
+    def _one(self, address: Address, admit: Admit) -> Fetched:
+        location, access = address
         try:
-            return self._access.get(location, admit) if is_url(location) else _read(location, admit)
+            return access.get(location, admit) if is_url(location) else _read(location, admit)
         except NotFoundError:
             return BadFile("no such file")
         except ArgumentError as error:
@@ -72,12 +89,20 @@ class Fetcher:
         except Exception as error:
             return error
 
-    def _admit(self, budget: "_Budget", number: int, size: int | None) -> None:
+    def _check_size(self, size: int | None) -> None:
         if size is not None:
             if size > self._byte_limit:
                 raise BadFile(f"it has {size:,} bytes, more than byte_limit={self._byte_limit:,}")
             self._usual_bytes += (size - self._usual_bytes) / 8
-        budget.reserve(number, size or int(self._usual_bytes))
+
+
+def _awaited(future: Future[Fetched]) -> Fetched:
+    """A run that has stopped does not sit out the retries of a file that nobody wants."""
+    while not future.done():
+        if (stopped := stopping.get()) is not None and stopped.is_set():
+            raise CancelledError
+        wait([future], _PATIENCE)
+    return future.result()
 
 
 class _Budget:
@@ -87,16 +112,16 @@ class _Budget:
         self._changed = threading.Condition()
         self._held: dict[int, int] = {}
         self._turn = 0
-        self._closed = False
+        self.closed = threading.Event()
 
     def reserve(self, number: int, size: int) -> None:
         def may_go() -> bool:
             fits = sum(self._held.values()) + size <= AHEAD_BYTES
-            return fits or number == self._turn or number in self._held or self._closed
+            return fits or number == self._turn or number in self._held or self.closed.is_set()
 
         with self._changed:
             self._changed.wait_for(may_go)
-            if self._closed:
+            if self.closed.is_set():
                 raise CancelledError
             self._held[number] = size
 
@@ -109,11 +134,11 @@ class _Budget:
 
     def close(self) -> None:
         with self._changed:
-            self._closed = True
+            self.closed.set()
             self._changed.notify_all()
 
 
-def _read(path: str, admit: "partial[None]") -> bytes:
+def _read(path: str, admit: Admit) -> bytes:
     try:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):  # A pipe or a device might never end.

@@ -6,41 +6,60 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
-from feedline.storage.access import is_url
-from feedline.storage.fetch import BadFile
-from feedline.storage.secrets import public
+from feedline.core.errors import ArgumentError
+from feedline.core.node import Node
+from feedline.core.origin import FILE_BITS
+from feedline.sources.files import Files
+from feedline.storage.access import Access, is_url
+from feedline.storage.fetch import Address, BadFile
+from feedline.storage.secrets import is_web, public
 
 
 class Cell(NamedTuple):
-    content: bytes | BadFile | None
-    """None if it must be fetched."""
-    location: str
-    """An absolute path or a URL. Beside bytes it is only their name, and may be empty."""
+    content: Address | bytes | BadFile
+    name: str = ""
 
     def blame(self, problem: object) -> str:
-        name = public(self.location) if is_url(self.location) else self.location
-        return f"{name}: {problem}" if name else str(problem)
+        name = public(self.name) if is_url(self.name) else self.name
+        return f"{name}: {problem}" if name and name not in str(problem) else str(problem)
 
 
-def understood(value: Any, folder: str) -> Cell:
-    """A path, a URL, bytes, or the Hub's `{bytes, path}`. A relative path starts at `folder`."""
-    name = ""
-    if isinstance(value, Mapping) and ("bytes" in value or "path" in value):
-        if value.get("bytes") is None:
-            value = value.get("path")
-        else:
-            value, name = value["bytes"], str(value.get("path") or "")
-    if isinstance(value, os.PathLike):
-        value = os.fsdecode(value)
-    if isinstance(value, str) and value:
-        return Cell(None, _absolute(value, folder))
-    if isinstance(value, bytes | bytearray | memoryview):
-        return Cell(bytes(value), name)
-    # An empty cell is "" in a CSV file, and NaN in pandas.
-    if value is None or isinstance(value, str) or (isinstance(value, float) and value != value):
-        return Cell(BadFile("the cell is empty"), name)
-    problem = f"the cell must hold a path, a URL, bytes or {{bytes, path}}, not {value!r:.60}"
-    return Cell(BadFile(problem), name)
+class Cells:
+    """Unless the step says otherwise, a row's file is found and reached as its table was."""
+
+    def __init__(self, node: Node, folder: Any, storage_options: Mapping[str, Any] | None) -> None:
+        if folder is not None and not isinstance(folder, str | os.PathLike):
+            raise ArgumentError(f"folder must be a path or a URL, but it is {folder!r:.60}.")
+        self._folder = _absolute(os.fspath(folder or ""), os.getcwd())
+        self._folders = node.folders() if folder is None else {}
+        self._access = Access(storage_options)
+        self._accesses = {
+            source.first_file >> FILE_BITS: source.files[0].store.access
+            for source in node.walk()
+            if isinstance(source, Files) and storage_options is None
+        }
+
+    def understand(self, value: Any, file: int) -> Cell:
+        """A path, a URL, bytes, or the Hub's `{bytes, path}`, in a row from the `file`."""
+        name = ""
+        if isinstance(value, Mapping) and ("bytes" in value or "path" in value):
+            if value.get("bytes") is None:
+                value = value.get("path")
+            else:
+                value, name = value["bytes"], str(value.get("path") or "")
+        if isinstance(value, os.PathLike):
+            value = os.fsdecode(value)
+        if isinstance(value, str) and value:
+            location = _absolute(value, self._folders.get(file, self._folder))
+            access = self._accesses.get(file >> FILE_BITS, self._access)
+            return Cell(Address(location, access), location)
+        if isinstance(value, bytes | bytearray | memoryview):
+            return Cell(bytes(value), name)
+        # An empty cell is "" in a CSV file, and NaN in pandas.
+        if value is None or isinstance(value, str) or (isinstance(value, float) and value != value):
+            return Cell(BadFile("the cell is empty"))
+        problem = f"the cell must hold a path, a URL, bytes or {{bytes, path}}, not {value!r:.60}"
+        return Cell(BadFile(problem), name)
 
 
 def _absolute(path: str, folder: str) -> str:
@@ -52,7 +71,6 @@ def _absolute(path: str, folder: str) -> str:
     if os.path.isabs(path) or not is_url(folder):
         return os.path.join(folder, path)
     scheme, _, rest = folder.partition("://")
-    if scheme in ("http", "https"):
-        path = quote(path)
     # A bucket has no folders, so it would take ".." for part of the name.
-    return f"{scheme}://{posixpath.normpath(f'{rest}/{path}')}"
+    joined = posixpath.normpath(f"{rest}/{quote(path) if is_web(folder) else path}")
+    return f"{scheme}://{joined}"

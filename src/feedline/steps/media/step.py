@@ -1,9 +1,8 @@
 """What all media steps share: fetching beside decoding, bad files, and the bound on memory."""
 
 import math
-import os
 from abc import abstractmethod
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -18,11 +17,9 @@ from feedline.core.errors import ArgumentError, check_columns, check_int
 from feedline.core.node import Node
 from feedline.core.origin import Origins
 from feedline.core.transform import Fault, Known, Outcome, Policy, Transform
-from feedline.sources.files import Files
-from feedline.steps.media.cells import Cell, understood
+from feedline.steps.media.cells import Cell, Cells
 from feedline.steps.media.options import MEDIA, MediaOptions, completed
-from feedline.storage.access import Access, is_url
-from feedline.storage.fetch import BadFile, Fetched, Fetcher
+from feedline.storage.fetch import Address, BadFile, Fetched, Fetcher
 
 STRETCH_BYTES = 24 << 20
 """A stretch ends with the file that takes it past this."""
@@ -49,8 +46,8 @@ class MediaStep(Transform):
         if (concurrency := options["concurrency"]) is not None:
             check_int("concurrency", concurrency, least=1)
         byte_limit = check_int("byte_limit", options["byte_limit"], least=1)
-        self._fetcher = Fetcher(_access(node, options["storage_options"]), concurrency, byte_limit)
-        self._folder = _folder(node, options["folder"])
+        self._fetcher = Fetcher(concurrency, byte_limit)
+        self._cells = Cells(node, options["folder"], options["storage_options"])
 
     @abstractmethod
     def convert(
@@ -84,9 +81,12 @@ class MediaStep(Transform):
 
     def _outcomes(self, block: Block, most: float) -> Iterator[Outcome]:
         values = columns.cells(block.select([self.column]).columns[self.column])
-        cells = [understood(value, self._folder) for value in values]
-        locations = [cell.location for cell in cells if cell.content is None]
-        with closing(self._fetcher.fetch(locations)) as fetched:
+        cells = [
+            self._cells.understand(value, block.origins.place(row)[0])
+            for row, value in enumerate(values)
+        ]
+        addresses = [cell.content for cell in cells if isinstance(cell.content, Address)]
+        with closing(self._fetcher.fetch(addresses)) as fetched:
             work = zip(range(len(block)), cells, self.draws(block.origins), strict=True)
             left = len(block)
             while left:
@@ -108,7 +108,7 @@ class MediaStep(Transform):
         good: list[int] = []
         results, faults, held = [], [], 0
         for row, cell, draws in work:
-            data = next(fetched) if cell.content is None else cell.content
+            data = next(fetched) if isinstance(cell.content, Address) else cell.content
             if isinstance(data, bytes):
                 try:
                     slot = None if slots is None else slots[len(good)]
@@ -150,18 +150,3 @@ class ReadBytes(MediaStep):
         self, data: bytes, draws: Sequence[float], slot: NDArray[Any] | None
     ) -> tuple[Any, int]:
         return data, len(data)
-
-
-def _access(node: Node, given: Mapping[str, Any] | None) -> Access:
-    """By default, the files that a table names are reached as the table was."""
-    sources = [each for each in node.walk() if isinstance(each, Files)]
-    return sources[0].files[0].store.access if sources and given is None else Access(given)
-
-
-def _folder(node: Node, given: Any) -> str:
-    if given is None:
-        return node.folder or os.getcwd()
-    if not isinstance(given, str | os.PathLike):
-        raise ArgumentError(f"folder must be a path or a URL, but it is {given!r:.60}.")
-    folder = os.fspath(given)
-    return folder if is_url(folder) else os.path.abspath(os.path.expanduser(folder))

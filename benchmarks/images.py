@@ -1,0 +1,111 @@
+"""Photographs named in a table, to batches of 64 random resized crops of 224 x 224.
+
+python benchmarks/images.py [disk | http] [--folder JPEGS] [--seconds 10]
+"""
+
+import argparse
+import random
+from pathlib import Path
+from urllib.parse import quote
+
+from harness import check_amounts, compare, peer
+from photographs import Getter, photographs, read_table, write_table
+
+SIZE, BATCH, LATENCY = 224, 64, 0.03
+
+
+def feedline(table):
+    import feedline as fl
+
+    images = fl.read(table).shuffle().decode_image("path", size=SIZE, crop="random", flip=True)
+    for batch in fl.Loader(images, BATCH):
+        assert batch["path"].shape[1:] == (SIZE, SIZE, 3)
+        yield len(batch["label"])
+
+
+def _dataloader(table, workers):
+    import torch
+    from torchvision.io import ImageReadMode, decode_jpeg
+    from torchvision.transforms import v2
+
+    rows, get = read_table(table), Getter()
+    augment = v2.Compose([v2.RandomResizedCrop(SIZE, antialias=True), v2.RandomHorizontalFlip()])
+
+    class Photographs(torch.utils.data.Dataset):
+        def __len__(self):
+            return len(rows)
+
+        def __getitem__(self, index):
+            path, label = rows[index]
+            data = torch.frombuffer(bytearray(get(path)), dtype=torch.uint8)
+            return augment(decode_jpeg(data, ImageReadMode.RGB)), label
+
+    loader = torch.utils.data.DataLoader(Photographs(), BATCH, shuffle=True, num_workers=workers)
+    for images, labels in loader:
+        assert images.shape[1:] == (3, SIZE, SIZE)
+        yield len(labels)
+
+
+@peer
+def torchvision(table):
+    import os
+
+    yield from _dataloader(table, len(os.sched_getaffinity(0)))
+
+
+@peer
+def torchvision_16_workers(table):
+    yield from _dataloader(table, 16)
+
+
+@peer
+def torchvision_32_workers(table):
+    yield from _dataloader(table, 32)
+
+
+@peer
+def daft(table):
+    """It has no random crop, so it gets its boxes from the table, and does not flip."""
+    import daft
+    from daft.functions import crop, decode_image, download, resize
+
+    rows = read_table(table)
+    random.shuffle(rows)
+    paths, labels = map(list, zip(*rows, strict=True))
+    sides = [random.randint(120, 375) for _ in rows]
+    boxes = [[random.randint(0, 500 - s), random.randint(0, 375 - s), s, s] for s in sides]
+    frame = daft.from_pydict({"path": paths, "label": labels, "box": boxes}).into_batches(BATCH)
+    image = decode_image(download(frame["path"], max_connections=64), mode="RGB")
+    frame = frame.select(resize(crop(image, frame["box"]), SIZE, SIZE), "label")
+    for batch in frame.to_arrow_iter():
+        yield batch.num_rows
+
+
+def main():
+    from servers import Server
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("job", nargs="?", choices=["disk", "http"])
+    parser.add_argument("--folder", type=Path, help="JPEG files of about 500 x 375 and 110 KB")
+    parser.add_argument("--seconds", type=float, default=10, help="the length of each run")
+    arguments = parser.parse_args()
+    folder = (arguments.folder or photographs()).resolve()
+    files = sorted(path for path in folder.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
+    print(f"{len(files):,} files of {sum(f.stat().st_size for f in files) / len(files):,.0f} bytes")
+
+    def run(title, contenders, locations):
+        check_amounts(contenders, write_table("images.csv", locations, 2 * BATCH))
+        table = write_table("images.csv", locations, 100_000)
+        compare(title, "images", contenders, table, seconds=arguments.seconds)
+
+    if arguments.job != "http":
+        run("Images from disk", [feedline, torchvision, daft], files)
+    if arguments.job != "disk":
+        with Server(folder, latency=LATENCY) as server:
+            urls = [f"{server.url}/{quote(str(file.relative_to(folder)))}" for file in files]
+            contenders = [feedline, daft, torchvision_16_workers, torchvision_32_workers]
+            run("Images over HTTP, 30 ms a request", contenders, urls)
+
+
+if __name__ == "__main__":
+    main()
