@@ -17,7 +17,10 @@ def photographs():
     if folder.exists():
         return folder
     # The painting has the fine detail that the photographs' soft backgrounds lack.
-    sources = [*sorted(WALLPAPERS.glob("nature/*.jpg")), *[WALLPAPERS / "abstract/Elephants.jpg"] * 4]
+    sources = [
+        *sorted(WALLPAPERS.glob("nature/*.jpg")),
+        *[WALLPAPERS / "abstract/Elephants.jpg"] * 4,
+    ]
     if not sources[-1].exists():
         raise SystemExit("Name a folder of JPEG files, or run: apt-get install mate-backgrounds")
     (partial := DATA / "photographs.partial").mkdir(parents=True, exist_ok=True)

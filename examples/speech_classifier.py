@@ -46,7 +46,9 @@ class Classifier(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         bins = WINDOW // 2 + 1
-        self.frames = nn.Sequential(nn.BatchNorm1d(bins), nn.Conv1d(bins, 64, 5, padding=2), nn.ReLU())
+        self.frames = nn.Sequential(
+            nn.BatchNorm1d(bins), nn.Conv1d(bins, 64, 5, padding=2), nn.ReLU()
+        )
         self.head = nn.Linear(64, CLASSES)
 
     def forward(self, audio: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:

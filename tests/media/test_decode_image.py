@@ -197,7 +197,11 @@ def test_the_device_is_told_the_crop_and_flip_that_the_cpu_would_make():
 
 
 def test_only_plain_jpegs_are_left_to_the_device():
-    odd = [encoded(picture().convert("CMYK")), encoded(picture(), exif=with_orientation(6)), flat(1)]
+    odd = [
+        encoded(picture().convert("CMYK")),
+        encoded(picture(), exif=with_orientation(6)),
+        flat(1),
+    ]
     cells = decoded(encoded(picture()), *odd, size=8, decoder="device")
     assert [type(cell) for cell in cells] == [PendingJpeg, np.ndarray, np.ndarray, np.ndarray]
 
@@ -272,7 +276,9 @@ def test_a_jpeg_with_a_hole_in_it_is_bad():
 
 
 @settings(max_examples=150)
-@given(st.sampled_from(["JPEG", "PNG", "WEBP", "GIF", "BMP"]), st.floats(0, 1), st.binary(max_size=6))
+@given(
+    st.sampled_from(["JPEG", "PNG", "WEBP", "GIF", "BMP"]), st.floats(0, 1), st.binary(max_size=6)
+)
 def test_any_damage_gives_an_image_or_a_bad_row(kind, where, junk):
     file = encoded(picture(32, 32), kind)
     at = int(where**3 * len(file))

@@ -23,7 +23,9 @@ def orientation_in(exif: bytes) -> int | None:
         for at in range(start + 2, start + 2 + 12 * entries, 12):
             tag, kind = struct.unpack_from(f"{order}HH", exif, at)
             if tag == _TAG and kind in (_SHORT, _LONG):
-                (value,) = struct.unpack_from(order + ("H" if kind == _SHORT else "I"), exif, at + 8)
+                (value,) = struct.unpack_from(
+                    order + ("H" if kind == _SHORT else "I"), exif, at + 8
+                )
                 return int(value) if 1 <= value <= 8 else None
     except (KeyError, struct.error):
         pass
