@@ -9,7 +9,7 @@ from PIL import Image
 
 
 def picture(width=96, height=64, seed=0):
-    """Smooth colour with some grain: unlike noise, it survives JPEG, and no two places are alike."""
+    """Smooth colour with some grain: it survives JPEG, and no two places are alike."""
     rng = np.random.default_rng(seed)
     coarse = Image.fromarray(rng.integers(0, 256, (6, 8, 3), np.uint8))
     smooth = np.asarray(coarse.resize((width, height), Image.BICUBIC), np.int16)

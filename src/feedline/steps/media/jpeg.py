@@ -3,6 +3,7 @@
 import math
 import re
 import struct
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -14,11 +15,11 @@ from feedline.storage.fetch import BadFile
 
 _BASELINE, _EXTENDED, _PROGRESSIVE = 0xC0, 0xC1, 0xC2
 _SCAN, _RESTART_INTERVAL, _EXIF = 0xDA, 0xDD, 0xE1
-_END = b"\xff\xd9"
+_START, _END = b"\xff\xd8", b"\xff\xd9"
 _SURPLUS = re.compile(r"\d+ extraneous bytes before marker 0xd9")
 _DAMAGE = re.compile(r"[Pp]remature end|bad Huffman code|bad arithmetic code|instead of RST")
 _OVERSAMPLING = 1.5
-"""A reduced image keeps this many pixels for each final one, so the resizer's filter still rules."""
+"""A reduced image keeps this many pixels for each final one, so the resizer's filter decides."""
 _LEAST_REDUCED = 16
 
 
@@ -32,31 +33,37 @@ class Header(NamedTuple):
 
 def header_of(data: bytes) -> Header | None:
     """None for all but an ordinary 8-bit colour or grey JPEG that has its end marker."""
-    if not data.startswith(b"\xff\xd8"):
+    segments = dict(_segments(data))
+    frame = segments.get(_BASELINE) or segments.get(_EXTENDED) or segments.get(_PROGRESSIVE)
+    scan = segments.get(_SCAN)
+    if frame is None or scan is None or data.rfind(_END, scan.start + 1) < 0:
         return None
-    at, orientation, frame_at, one_pass = 2, 1, None, True
-    try:
-        while True:
-            lead, marker, length = struct.unpack_from(">BBH", data, at)
-            if lead != 0xFF or marker == 0xFF:
-                return None
-            if marker == _SCAN:
-                break
-            if marker in (_BASELINE, _EXTENDED, _PROGRESSIVE):
-                frame_at = at + 4
-            elif marker == _EXIF and data.startswith(b"Exif\0\0", at + 4):
-                orientation = orientation_in(data[at + 4 : at + 2 + length]) or orientation
-            one_pass &= marker not in (_PROGRESSIVE, _RESTART_INTERVAL)
-            at += 2 + length
-        if frame_at is None or data.rfind(_END, at) < 0:
-            return None
-        bits, height, width, components = struct.unpack_from(">BHHB", data, frame_at)
-        one_pass &= data[at + 4] == components
-    except (struct.error, IndexError):
-        return None
+    bits, height, width, components = struct.unpack_from(">BHHB", data, frame.start)
     if bits != 8 or components not in (1, 3) or not height or not width:
         return None
-    return Header(width, height, orientation, frame_at + 1 if one_pass else None)
+    orientation = orientation_in(data[segments[_EXIF]]) if _EXIF in segments else None
+    broken_up = segments.keys() & {_PROGRESSIVE, _RESTART_INTERVAL}
+    one_pass = not broken_up and data[scan.start] == components
+    return Header(width, height, orientation or 1, frame.start + 1 if one_pass else None)
+
+
+def without_exif(data: bytes) -> tuple[bytes, bytes | None]:
+    """The file and its EXIF apart, if it is a JPEG that has any."""
+    if (exif := dict(_segments(data)).get(_EXIF)) is None:
+        return data, None
+    return data[: exif.start - 4] + data[exif.stop :], data[exif]
+
+
+def _segments(data: bytes) -> Iterator[tuple[int, slice]]:
+    """The markers up to the first scan, each with the place of its content."""
+    at, marker = 2, 0
+    while data.startswith(_START) and marker != _SCAN and at + 4 <= len(data):
+        lead, marker, length = struct.unpack_from(">BBH", data, at)
+        if lead != 0xFF or marker == 0xFF:
+            return
+        if marker != _EXIF or data.startswith(b"Exif\0\0", at + 4):  # XMP has the same marker.
+            yield marker, slice(at + 4, at + 2 + length)
+        at += 2 + length
 
 
 def decode(

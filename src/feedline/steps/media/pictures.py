@@ -84,7 +84,7 @@ class Decoder:
     def _plan(
         self, width: int, height: int, orientation: int, draws: Sequence[float]
     ) -> tuple[Box, tuple[int, int] | None]:
-        """The box and the size for the image as it is stored: turning is cheaper once it is small."""
+        """The box and the size for the image as it is stored: it is turned once it is small."""
         self._check_size(width, height)
         width, height = turned((width, height), orientation)
         box = stored_box(self.framing.box(width, height, draws), width, height, orientation)
@@ -97,11 +97,12 @@ class Decoder:
             )
 
     def _with_pillow(self, data: bytes) -> tuple[Pixels, int]:
+        data, exif = jpeg.without_exif(data)  # Pillow would warn of any damage in it.
         with _blaming_the_file():
             image = _opened(data)
             self._check_size(*image.size)
             image.load()
-            exif = image.info.get("exif")  # Pillow itself turns a TIFF, which has no such entry.
+            exif = exif or image.info.get("exif")  # A TIFF has none: Pillow has turned it.
             pixels = np.asarray(self._in_plain_colours(image))
         orientation = orientation_in(exif) if isinstance(exif, bytes) else None
         return np.atleast_3d(pixels), orientation or 1

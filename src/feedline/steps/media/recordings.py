@@ -1,6 +1,7 @@
 """The bytes of a sound file as runs of samples, from the cheapest reader that knows the format."""
 
 import io
+import re
 import struct
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -16,6 +17,8 @@ from feedline.storage.fetch import BadFile
 
 _RUN_SAMPLES = 1 << 19
 _UNKNOWN_FRAMES = 1 << 62
+_OGG_PAGE = b"OggS\0"
+_XING = re.compile(rb"(?:Xing|Info)\0\0\0(.)", re.DOTALL)
 _PLAIN_WAVES = {(1, 16): "<i2", (1, 32): "<i4", (3, 32): "<f4"}
 """By format tag and bits a sample."""
 _UNKNOWN_WAVE_BYTES = 0x7FFF_0000
@@ -38,7 +41,17 @@ class Recording(NamedTuple):
 
 def opened(data: bytes, stack: ExitStack) -> Recording:
     """The reader is chosen from the bytes. It stays open as long as `stack`."""
+    _check_last_page(data)
     return _plain_wave(data) or _with_libsndfile(data, stack) or _with_ffmpeg(data, stack)
+
+
+def _check_last_page(data: bytes) -> None:
+    """An Ogg file has no length but its last page's, so no decoder misses the pages after it."""
+    if data.startswith(_OGG_PAGE):
+        sizes_at = data.rfind(_OGG_PAGE) + 27
+        sizes = data[sizes_at : sizes_at + sum(data[sizes_at - 1 : sizes_at])]
+        if sizes_at + len(sizes) + sum(sizes) > len(data):
+            raise BadFile("cut short: its last Ogg page is incomplete")
 
 
 def _plain_wave(data: bytes) -> Recording | None:
@@ -74,7 +87,8 @@ def _with_libsndfile(data: bytes, stack: ExitStack) -> Recording | None:
         file = stack.enter_context(soundfile.SoundFile(io.BytesIO(data)))
     except soundfile.SoundFileError:
         return None
-    if file.frames >= _UNKNOWN_FRAMES:
+    # Where an MP3 does not state its length, libsndfile guesses one, and stops there.
+    if file.frames >= _UNKNOWN_FRAMES or (file.format == "MP3" and not _states_length(data)):
         return None
 
     def runs() -> Iterator[NDArray[Any]]:
@@ -87,6 +101,15 @@ def _with_libsndfile(data: bytes, stack: ExitStack) -> Recording | None:
             raise BadFile(f"damaged {file.format} ({error})") from error
 
     return Recording(file.samplerate, file.frames, file.frames, runs())
+
+
+def _states_length(mp3: bytes) -> bool:
+    """Whether the first frame, after any ID3 tag, is a Xing header with a count of frames."""
+    start = 0
+    if mp3.startswith(b"ID3"):
+        start = 10 + sum(byte << 7 * place for place, byte in enumerate(mp3[9:5:-1]))
+    header = _XING.search(mp3, start, start + 48)
+    return header is not None and bool(header[1][0] & 1)
 
 
 def _with_ffmpeg(data: bytes, stack: ExitStack) -> Recording:
@@ -115,4 +138,21 @@ def _with_ffmpeg(data: bytes, stack: ExitStack) -> Recording:
         except (av.FFmpegError, OSError, ValueError) as error:
             raise BadFile(f"damaged audio ({error})") from error
 
-    return Recording(rate, frames, (frames or 0) - int(_SLACK_SECONDS * rate), runs())
+    if frames is None:
+        return Recording(rate, None, 0, runs())
+    slack = int(_SLACK_SECONDS * rate)
+    return Recording(rate, frames, frames - slack, _unpadded(runs(), frames, slack))
+
+
+def _unpadded(runs: Iterator[NDArray[Any]], frames: int, slack: int) -> Iterator[NDArray[Any]]:
+    """Without the silence that fills up the last packet. More than `slack` is not that."""
+    surplus = []
+    for run in runs:
+        keep, frames = max(0, frames), frames - len(run)
+        if keep:
+            yield run[:keep]
+        if frames < 0:
+            surplus.append(run[keep:])
+        if -frames > slack:
+            yield from chain(surplus, runs)
+            return

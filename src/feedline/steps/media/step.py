@@ -21,7 +21,7 @@ from feedline.steps.media.cells import Cell, Cells
 from feedline.steps.media.options import MEDIA, MediaOptions, completed
 from feedline.storage.fetch import Address, BadFile, Fetched, Fetcher
 
-STRETCH_BYTES = 24 << 20
+STRETCH_BYTES = 16 << 20
 """A stretch ends with the file that takes it past this."""
 _REMEDY = 'Pass on_error="mask" to flag such rows, or "skip" to leave them out.'
 
