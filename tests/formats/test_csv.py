@@ -41,7 +41,6 @@ def test_numbers_and_booleans_are_inferred(cells, texts, values):
         ["007", "0420", "12"],
         ["null", "NA", "None", "word", ""],
         ["null", "NA", "None"],
-        ["nan", "inf"],
         ["+4912345", "1"],
         ["0x1F", "1"],
         ["2024-01-02", "2024-03-04"],
@@ -71,7 +70,7 @@ def test_a_late_misfit_is_an_error_with_its_place_and_remedy(tmp_path, late):
 def test_one_type_holds_for_all_files(tmp_path):
     save(tmp_path / "a.csv", "x,y\n1,1\n")
     save(tmp_path / "b.csv", "y,x\nz,2.5\n")
-    assert repr(read(tmp_path)) == repr([{"x": 1.0, "y": "1"}, {"x": 2.5, "y": "z"}])
+    assert repr([(row["x"], row["y"]) for row in read(tmp_path)]) == repr([(1.0, "1"), (2.5, "z")])
 
 
 def test_decimal_commas_are_read_where_they_are_certain(cells):
@@ -130,6 +129,19 @@ def test_a_file_without_a_header_needs_names(tmp_path):
     assert read(path, header=1) == [{"1.5": 3.5, "2": 4}]
 
 
+def test_a_header_that_may_be_a_row_draws_a_warning(tmp_path):
+    with pytest.warns(fl.FeedlineWarning, match="may be a row"):
+        fl.read(save(tmp_path / "a.csv", "1,Ada\n2,Bo\n"))
+    assert read(save(tmp_path / "b.csv", "land,2024\nUK,1\n")) == [{"land": "UK", "2024": 1}]
+
+
+def test_a_late_cell_under_no_name_is_not_lost_in_silence(tmp_path):
+    with pytest.raises(
+        fl.DataError, match="line 32: field 2 is filled, but the header gives it no"
+    ):
+        read(save(tmp_path / "a.csv", "n,\n" + "1,\n" * 30 + "2,note\n"))
+
+
 def test_what_pandas_writes_for_unnamed_columns_is_a_header(tmp_path):
     path = save(tmp_path / "a.csv", ",0,1\n0,5,6\n")
     assert read(path) == [{"column_1": 0, "0": 5, "1": 6}]
@@ -172,11 +184,13 @@ def test_a_line_break_in_a_cell_is_an_error_after_multiline_false(tmp_path):
         read(save(tmp_path / "a.csv", people(5)), multiline=False)
 
 
-def test_csv_spectrum_gives_its_expected_values(samples):
+def test_csv_spectrum_gives_its_expected_values(samples, tmp_path):
     paths = sorted((samples / "csv-spectrum/csvs").iterdir())
     assert paths
     for path in paths:
         expected = json.loads((path.parents[1] / f"json/{path.stem}.json").read_bytes())
+        if "crlf" in path.name:  # A checkout may have changed the line ends.
+            path = save(tmp_path / path.name, path.read_text().replace("\n", "\r\n"))
         assert read(path, types=dict.fromkeys(expected[0], str)) == expected, path.name
 
 

@@ -87,14 +87,14 @@ def test_a_column_that_appears_late_is_found_or_can_be_declared(tmp_path):
     ],
 )
 def test_a_malformed_line_is_named_after_the_rows_before_it(tmp_path, line, reason):
-    path = save(tmp_path / "a.jsonl.gz", b'{"n": 0}\n\n' + line + b'\n{"n": 2}\n')
+    path = save(tmp_path / "a.jsonl.gz", b'{"n": 0}\n{"n": 1}\n\n' + line + b'\n{"n": 2}\n')
     options = {"types": {"n": int}, "encoding": "utf-8"}
     rows = fl.read(path, **options).rows()
     assert next(rows) == {"n": 0}
-    with pytest.raises(fl.DataError, match=f'a.jsonl.gz, line 3: .*{reason}.*on_error="skip"'):
+    with pytest.raises(fl.DataError, match=f'a.jsonl.gz, line 4: .*{reason}.*on_error="skip"'):
         next(rows)
     found, faults = outcome(path, **options)
-    assert (found, len(faults)) == ([{"n": 0}, {"n": 2}], 1)
+    assert (found, len(faults)) == ([{"n": 0}, {"n": 1}, {"n": 2}], 1)
 
 
 def test_skipping_keeps_the_promises_up_to_max_errors(tmp_path):

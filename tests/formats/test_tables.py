@@ -55,7 +55,10 @@ def test_a_column_that_only_an_unsurveyed_file_has_is_not_dropped(tmp_path, monk
     shards(tmp_path, "parquet", [1] * 40)
     save(tmp_path / "part-001.parquet", [{"id": 1, "rare": "kept"}])
     assert read(tmp_path)[1] == {"id": 1, "text": None, "score": None, "rare": "kept"}
-    assert read(tmp_path, columns=["rare"])[:2] == [{"rare": None}, {"rare": "kept"}]
+    with pytest.raises(fl.ArgumentError, match="declare it with types"):
+        fl.read(tmp_path, columns=["rare"])
+    rows = read(tmp_path, columns=["rare"], types={"rare": str})
+    assert rows[:2] == [{"rare": None}, {"rare": "kept"}]
 
 
 def test_a_name_with_a_dot_is_one_column(tmp_path):
@@ -121,7 +124,9 @@ def test_parquet_from_many_writers_equals_what_arrow_reads(samples):
     for path in paths:
         expected = pq.ParquetFile(path, coerce_int96_timestamp_unit="us").read()
         batches = list(fl.Loader(fl.read(path), 10**6, format="arrow", workers=0))
-        assert sum(map(len, batches)) == len(expected), path.name
+        assert sum(len(batch[expected.column_names[0]]) for batch in batches) == len(expected), (
+            path.name
+        )
         for name in expected.column_names if batches else ():
             found, column = batches[0][name], expected[name].combine_chunks()
             as_text = {"window": 10**6, "container_window": 10**6}

@@ -81,8 +81,8 @@ class StreamedFormat(ABC):
         """The piece in chunks of about `sizes` bytes. Only the `wanted` columns are needed."""
 
     @abstractmethod
-    def describe(self, file: File, offset: int) -> str:
-        """How a person finds the record at `offset`, such as "line 7"."""
+    def describe(self, file: File, offsets: Sequence[int]) -> list[str]:
+        """How a person finds the records at ascending `offsets`, such as "line 7"."""
 
 
 class Layout(NamedTuple):

@@ -10,6 +10,7 @@ from itertools import repeat
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from feedline.core.transform import Names
 from feedline.formats.base import Chunk, Options, Parsed, Piece
@@ -85,7 +86,8 @@ def _split(offset: int, data: bytes, header: Header, options: Options) -> Parsed
     """The records as columns of text. Arrow only ever sees records that are sound."""
     import pyarrow.csv
 
-    width = len(header.names)
+    names = [*header.names, *(f"\0{n}" for n in range(header.padding))]
+    width = len(names)
     bounds, fields, blank, broken = find_records(
         data, header.delimiter, quotes=header.quotes, multiline=options.multiline
     )
@@ -100,14 +102,14 @@ def _split(offset: int, data: bytes, header: Header, options: Options) -> Parsed
     if not good.all():
         data = np.frombuffer(data, np.uint8)[np.repeat(good, np.diff(bounds))].tobytes()
 
-    schema = pa.schema([(name, pa.string()) for name in header.names])
+    schema = pa.schema([(name, pa.string()) for name in names])
     table = schema.empty_table()
     if data:
         table = pyarrow.csv.read_csv(
             # Arrow would take a first cell's U+FEFF for a byte-order mark.
             arrow_source(data, b"\n"),
             pyarrow.csv.ReadOptions(
-                use_threads=False, block_size=len(data) + 2, column_names=header.names
+                use_threads=False, block_size=len(data) + 2, column_names=names
             ),
             pyarrow.csv.ParseOptions(
                 delimiter=header.delimiter,
@@ -118,7 +120,12 @@ def _split(offset: int, data: bytes, header: Header, options: Options) -> Parsed
         )
     columns = {name: table[name].combine_chunks() for name in header.names}
     bad = [(offset + int(bounds[record]), reason) for record, reason in faults.items()]
-    return Parsed(columns, offset + bounds[:-1][good], bad)
+    strays = {
+        row: f"field {field + 1} is filled, but the header gives it no name"
+        for field in range(len(header.names), width)
+        for row in np.flatnonzero(pc.not_equal(pc.ascii_trim_whitespace(table[field]), "")).tolist()
+    }
+    return Parsed(columns, offset + bounds[:-1][good], bad).without(strays)
 
 
 def _parse(

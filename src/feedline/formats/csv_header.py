@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -11,12 +12,14 @@ import numpy as np
 from feedline.core.errors import DataError, listed, warn
 from feedline.formats.base import Options
 from feedline.formats.csv_records import Records, find_records
-from feedline.formats.encoding import HEAD_BYTES, NOT_UTF8, TextStream
+from feedline.formats.encoding import NOT_UTF8, TextStream
+from feedline.formats.records import too_long
 
 _DELIMITERS = ",;\t|"
 _EXCEL_HINT = re.compile(rb'"?sep=([^\r\n])"?\r?\n')
-_NUMBER = re.compile(r"[-+]?[\d.,]+")
+_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")
 _MOST_TITLE_LINES = 20
+_LEAST_LINES = 3
 
 
 class Header(NamedTuple):
@@ -25,9 +28,12 @@ class Header(NamedTuple):
     first: int
     """The offset of the first row."""
     quotes: bool = True
+    padding: int = 0
+    """Columns after the named ones that hold nothing, as spreadsheets write them."""
 
 
 def read_header(text: TextStream, options: Options, usual: str) -> Header:
+    _hold_first_lines(text, options)
     start, delimiter = text.first, options.delimiter
     if hint := _EXCEL_HINT.match(text.head, start):
         start, delimiter = hint.end(), delimiter or hint[1].decode(errors="replace")
@@ -37,7 +43,7 @@ def read_header(text: TextStream, options: Options, usual: str) -> Header:
         if len(lines) < options.header:
             raise DataError(
                 f"read: {text.file.path}: header={options.header}, but there is no such line "
-                f"in its first {HEAD_BYTES:,} bytes."
+                f"in its first {len(text.head):,} bytes."
             )
     head = text.head[start:]
     delimiter = delimiter or _guess_delimiter(head, usual)
@@ -56,18 +62,48 @@ def read_header(text: TextStream, options: Options, usual: str) -> Header:
     ]
     titles = 0 if options.header else _title_lines(top, filled, records)
     line = text.head.count(b"\n", 0, start + bounds[filled[titles]]) + 1
-    first = start + bounds[filled[titles] + 1]
-    if first == HEAD_BYTES and not text.head.endswith(b"\n"):
-        raise DataError(
-            f"read: {text.file.path}: the header does not end within {HEAD_BYTES:,} bytes. "
-            "Close its quote, or remove it and give the names as header=[...]."
-        )
+    where, cells = f"{text.file.path}, line {line}", top[titles]
+    if filled[titles] in records.broken:
+        raise DataError(f"read: {where}: in the header, {records.broken[filled[titles]]}.")
     if titles:
         warn(
             f"{text.file.path}: line {line} is taken as the header, and what stands above it as a "
             f"title. Pass header={line} to confirm that, or the header's real line."
         )
-    return Header(delimiter, _names(top[titles], f"{text.file.path}, line {line}"), first, quotes)
+    padding = min(map(_empty_at_end, top[titles:]))
+    padding = padding if padding < len(cells) else 0
+    names = _names(cells[: len(cells) - padding], where)
+    if not options.header:
+        _check_is_header(cells[: len(names)], where, line)
+    return Header(delimiter, names, start + bounds[filled[titles] + 1], quotes, padding)
+
+
+def _hold_first_lines(text: TextStream, options: Options) -> None:
+    """See that the head holds a header and a few rows, however wide the table is."""
+    while text.head.count(b"\n") < _LEAST_LINES:
+        if len(text.head) - text.head.rfind(b"\n") - 1 > options.max_record_bytes:
+            raise too_long(text.file, len(text.head), options)
+        if not text.look_further():
+            return
+
+
+def _empty_at_end(cells: list[str]) -> int:
+    return len(list(takewhile(lambda cell: not cell.strip(), reversed(cells))))
+
+
+def _check_is_header(cells: list[str], where: str, line: int) -> None:
+    cells = [cell.strip() for cell in cells if cell.strip()]
+    numbers = [cell for cell in cells if _NUMBER.fullmatch(cell)]
+    if not numbers or cells == list(map(str, range(len(cells)))):  # As pandas names columns.
+        return
+    doubt = (
+        f"{where}: the header holds numbers such as {numbers[0]}, so it may be a row. If it is, "
+        f"give the names as header=[...]. If not, pass header={line}."
+    )
+    if numbers == cells:
+        raise DataError(f"read: {doubt}")
+    if numbers[0] == cells[0] or any("." in number for number in numbers):
+        warn(doubt)
 
 
 def _guess_delimiter(head: bytes, usual: str) -> str:
@@ -80,6 +116,8 @@ def _guess_delimiter(head: bytes, usual: str) -> str:
         above = widths.index(width) if widths else 0
         agreement = widths.count(width) / max(1, len(widths) - above)
         plausible = width > 1 and (agreement >= 0.8 or (delimiter == usual and not above))
+        if above and head.count(f"{delimiter} ".encode()) > head.count(delimiter.encode()) / 2:
+            plausible = False  # One column of prose, rather than a table under a title.
         return plausible and above <= _MOST_TITLE_LINES, agreement - above / 100
 
     fits = {delimiter: fit(delimiter) for delimiter in dict.fromkeys(usual + _DELIMITERS)}

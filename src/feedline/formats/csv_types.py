@@ -15,6 +15,7 @@ _INTEGER = r"^-?(0|[1-9]\d*)$"
 _FLOAT = r"^-?(((0|[1-9]\d*)(POINT\d*)?|POINT\d+)([eE][-+]?\d+)?|(?i:nan|inf|infinity))$"
 _NO_NUMBER = r"^(\+|-?0[\dxX])"
 """Arrow would convert these, but 007 is a code and +4912 is a telephone number."""
+_BEYOND_FLOAT = r"^-?\d{16,}$"
 
 
 class CellType(NamedTuple):
@@ -32,6 +33,8 @@ def infer(name: str, cells: pa.Array, delimiter: str, decimal: str | None) -> Ce
     if _all_match(cells, _INTEGER):
         too_large = cast(name, cells, pa.int64())[1]
         return CellType(pa.string() if too_large else pa.int64(), decimal or ".")
+    if pc.any(pc.match_substring_regex(cells, _BEYOND_FLOAT)).as_py():
+        return CellType(pa.string())
     if decimal != "," and _all_match(cells, _FLOAT.replace("POINT", r"\.")):
         return CellType(pa.float64())
     commas = decimal == "," or (decimal is None and delimiter != ",")
@@ -55,9 +58,8 @@ def convert(name: str, cells: pa.Array, to: CellType) -> tuple[pa.Array, dict[in
     if to.decimal == "," and is_number(to.arrow):
         values = pc.replace_substring(pc.replace_substring(values, ".", "?"), ",", ".")
     if to.inferred:
-        suspect = pc.match_substring_regex(
-            values, "^[01]$" if to.arrow == pa.bool_() else _NO_NUMBER
-        )
+        pattern = {pa.bool_(): "^[01]$", pa.int64(): _NO_NUMBER}.get(to.arrow)
+        suspect = pc.match_substring_regex(values, pattern or f"{_NO_NUMBER}|{_BEYOND_FLOAT}")
         if pc.any(suspect).as_py():
             values = pc.if_else(suspect, "?", values)
     array, misfits = cast(name, values, to.arrow)

@@ -34,6 +34,12 @@ class Cursor:
         self.offset += len(data)
         return data
 
+    def look_further(self) -> bool:
+        """Double `head`, if nothing was read yet. Returns whether there was more."""
+        more = self._stream.read(len(self.head))
+        self.head += more
+        return bool(more)
+
     def skip_to(self, offset: int, stop: int | None = None) -> None:
         """`stop` is about how far the caller is then going to read."""
         if self.direct and offset > max(self.offset, len(self.head)) + _NEAR:

@@ -62,7 +62,7 @@ class Json(TextFormat):
             raise self._broken(piece, text.offset, "the file ends before its array is closed")
 
     def _broken(self, piece: Piece, offset: int, problem: str) -> DataError:
-        where = f"{piece.file.path}, {self.describe(piece.file, offset)}"
+        where = f"{piece.file.path}, {self.describe(piece.file, [offset])[0]}"
         return DataError(f"read: {where}: {problem}. Expected one array of objects, or one a line.")
 
 

@@ -11,6 +11,7 @@ from itertools import repeat
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from feedline.core.order import Indices
 from feedline.core.transform import Names
@@ -100,7 +101,7 @@ class _Words:
 
     def named_qid(self, words: Indices) -> Indices:
         names = slices(self._data, self.starts[words], self.colons[words], pa.large_binary())
-        return words[names.to_numpy(zero_copy_only=False) == b"qid"]
+        return np.compress(pc.equal(names, b"qid"), words)
 
     def before_colon(self, words: Indices, to: pa.DataType, expected: str) -> pa.Array:
         return self._numbers(words, self.starts[words], self.colons[words], to, expected)

@@ -55,17 +55,7 @@ def find_queries(sample: Sequence[File], files: Sequence[File]) -> dict[str, Que
 
 
 def _beside(file: File) -> File | None:
-    return next(filter(None, (_find(file, suffix) for suffix in SUFFIXES)), None)
-
-
-def _find(file: File, suffix: str) -> File | None:
-    from feedline.core.errors import NotFoundError
-    from feedline.storage import local
-
-    try:
-        return local.find(file.path + suffix).files[0]
-    except NotFoundError:
-        return None
+    return next(filter(None, map(file.beside, SUFFIXES)), None)
 
 
 def _counted(file: File) -> tuple[File, int]:

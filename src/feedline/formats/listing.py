@@ -1,7 +1,9 @@
 """What formats make of a listing: some files only accompany others, and some hold others."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 
 from feedline.core.errors import DataError, NotFoundError, listed
 from feedline.formats import FORMATS, format_of
@@ -13,19 +15,40 @@ from feedline.storage.patterns import Found
 
 def unpacked(found: Found, kind: str | None) -> Found:
     """Without query files, and with each zip archive of data files as the folder that it holds."""
-    paths = {file.path for file in found.files}
-    files = [
-        file
-        for file in found.files
-        if not (file.path.endswith(SUFFIXES) and file.path.rpartition(".")[0] in paths)
-    ]
+    files = _without_companions(found.files)
     archives = [file for file in files if file.path[-4:].lower() == ".zip"]
     if not archives or not _are_folders(archives, files, kind):
         return found._replace(files=files)
     members = [member for each in for_each(_members, archives) for member in each]
     if not members:
         raise NotFoundError(f"read: {archives[0].path} holds no file.")
-    return Found(members, found.root, "folder")
+    return Found(_without_companions(members), found.root, "folder")
+
+
+def within_zip(location: str) -> tuple[str, str] | None:
+    """The archive and the pattern, for a location such as `data.zip/train.csv`."""
+    match = re.fullmatch(r"([^*?\[]+?\.zip)/(.+)", location, re.IGNORECASE)
+    return match and (match[1], match[2])
+
+
+def matching(found: Found, pattern: str) -> Found:
+    """The members of the one archive in `found` that a name, a folder or a glob stands for."""
+    (archive,) = found.files
+    names = {file.path[len(archive.path) + 1 :]: file for file in _members(archive)}
+    if pattern in names:
+        return Found([names[pattern]], names[pattern].path.rpartition("/")[0], "file")
+    folder = pattern.rstrip("/")
+    files = [f for n, f in names.items() if fnmatchcase(n, pattern) or n.startswith(f"{folder}/")]
+    if not files:
+        raise NotFoundError(f"read: {archive.path} has no {pattern}, but {listed(names, 10)}.")
+    return Found(_without_companions(files), archive.path, "folder")
+
+
+def _without_companions(files: list[File]) -> list[File]:
+    paths = {file.path for file in files}
+    return [
+        f for f in files if not (f.path.endswith(SUFFIXES) and f.path.rpartition(".")[0] in paths)
+    ]
 
 
 def _are_folders(archives: Sequence[File], files: Sequence[File], kind: str | None) -> bool:

@@ -1,6 +1,6 @@
 """Cutting a text file into chunks of whole records."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -24,17 +24,26 @@ class TextFormat(StreamedFormat):
         stop = HEAD_BYTES if skips else None if piece.stop is None else piece.stop + _SLACK
         return open_text(piece.file, self.options.encoding, stop)
 
-    def describe(self, file: File, offset: int) -> str:
-        return f"line {line_at(file, offset, self.options)}"
+    def describe(self, file: File, offsets: Sequence[int]) -> list[str]:
+        return [f"line {line}" for line in lines_at(file, offsets, self.options)]
 
 
-def line_at(file: File, offset: int, options: Options) -> int:
-    """The number, from 1, of the line that holds `offset`."""
-    text = open_text(file, options.encoding, offset)
+def lines_at(file: File, offsets: Sequence[int], options: Options) -> Iterator[int]:
+    """The numbers, from 1, of the lines that hold the ascending `offsets`."""
+    text = open_text(file, options.encoding, offsets[-1])
     line = 1
-    while data := text.read(min(_SCAN_BYTES, offset - text.offset)):
-        line += data.count(b"\n")
-    return line
+    for offset in offsets:
+        while data := text.read(min(_SCAN_BYTES, offset - text.offset)):
+            line += data.count(b"\n")
+        yield line
+
+
+def too_long(file: File, offset: int, options: Options) -> DataError:
+    return DataError(
+        f"read: {file.path}, line {next(lines_at(file, [offset], options))}: a record is longer "
+        f"than max_record_bytes={options.max_record_bytes:,}. Raise that limit, unless the file "
+        "is in another format or has a quote that is never closed."
+    )
 
 
 def after_last_line(data: bytes) -> int:
@@ -70,11 +79,7 @@ def cut(
         size = next(sizes) if stop is None else min(next(sizes), stop - offset + _SLACK)
         room = options.max_record_bytes + 1 - len(held)
         if room <= 0:
-            raise DataError(
-                f"read: {piece.file.path}, line {line_at(piece.file, offset, options)}: a record "
-                f"is longer than max_record_bytes={options.max_record_bytes:,}. Raise that "
-                "limit, unless the file is in another format or has a quote that is never closed."
-            )
+            raise too_long(piece.file, offset, options)
         more = text.read(min(max(size, len(held)), room))
         held += more
         if partial_line:
@@ -113,7 +118,7 @@ def slices(data: bytes, starts: Indices, ends: Indices, large: pa.DataType) -> p
 
 
 def arrow_source(data: bytes, prefix: bytes = b"") -> pa.NativeFile:
-    """A copy for Arrow's readers. Their threads may outlive Python, so it must not own the bytes."""
+    """A copy that Arrow owns, since the threads of its readers may outlive Python."""
     buffer = pa.allocate_buffer(len(prefix) + len(data))
     view = memoryview(buffer).cast("B")
     view[: len(prefix)], view[len(prefix) :] = prefix, data

@@ -5,7 +5,7 @@ numbers, JSON and NumPy arrays are decoded. All else stays bytes, and nothing is
 """
 
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -50,8 +50,12 @@ class WebDataset(StreamedFormat):
                 samples, size = [], next(sizes)
         yield partial(_parse, samples, wanted, self.options)
 
-    def describe(self, file: File, offset: int) -> str:
-        return f"sample {_split(next(tar.members(_open(file, offset))).name)[0]!r}"
+    def describe(self, file: File, offsets: Sequence[int]) -> list[str]:
+        stream, names = _open(file, offsets[0]), {}
+        for offset in dict.fromkeys(offsets):
+            stream.skip_to(offset, offset + _GLANCE)
+            names[offset] = next(tar.members(stream)).name
+        return [f"sample {_split(names[offset])[0]!r}" for offset in offsets]
 
     def _samples(self, stream: Cursor, wanted: Names) -> Iterator[tuple[_Sample, int]]:
         """Each sample, and the offset at which it ends."""

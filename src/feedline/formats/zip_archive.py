@@ -15,6 +15,7 @@ import pyarrow as pa
 from feedline.core.errors import DataError
 from feedline.formats.clutter import is_clutter_member
 from feedline.formats.cursor import Cursor
+from feedline.storage.access import Access
 from feedline.storage.file import File
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
@@ -123,6 +124,10 @@ class Zipped:
         return self.archive.store.remote
 
     @property
+    def access(self) -> Access:
+        return self.archive.store.access
+
+    @property
     def compressed(self) -> bool:
         """Whether it can be entered at its start only."""
         return self.member.method != zipfile.ZIP_STORED
@@ -131,6 +136,11 @@ class Zipped:
         archive, member = self.archive, self.member
         name = member.name.rpartition("/")[2]
         return File(self, f"{archive.path}/{member.name}", name, member.size, archive.version)
+
+    def beside(self, file: File, suffix: str) -> File | None:
+        name = self.member.name + suffix
+        found = (member for member in list_members(self.archive) if member.name == name)
+        return next((Zipped(self.archive, member).as_file() for member in found), None)
 
     def read(self, file: File, start: int, stop: int) -> bytes:
         if self.compressed:

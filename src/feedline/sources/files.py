@@ -62,6 +62,13 @@ class Files(Node):
         digest = derive(*(word for file in self.files for word in (file.name, file.size)))
         return f"read({len(self.files)} {self.kind}, {self.stored_bytes} bytes, {digest:016x})"
 
+    def place(self, file: int, offset: int) -> str:
+        return self.places(file, [offset])[0]
+
+    def places(self, file: int, offsets: Sequence[int]) -> list[str]:
+        """How a person finds the rows at ascending `offsets`. It scans the file at most once."""
+        return [f"{self.files[file].path}, row {offset}" for offset in offsets]
+
     def needed(self, wanted: Names) -> Names:
         """The columns to read, given those that later steps want."""
         if self.selected is None:

@@ -4,6 +4,7 @@ Their order is arithmetic on those counts, and nothing is read until rows are as
 taken a group at a time, so that starting needs the footers of one group and not of all.
 """
 
+import copy
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
@@ -56,6 +57,7 @@ class TableFiles(Files):
     ) -> None:
         super().__init__(files, kind, selected, partitions)
         self._format = reader
+        self._chosen = np.arange(len(files))
         self._groups = -(-len(files) // GROUP_FILES)
         self._rows = np.full(len(files), -1)
         self._kept: OrderedDict[int, Layout] = OrderedDict()
@@ -87,10 +89,12 @@ class TableFiles(Files):
 
     @property
     def columns(self) -> Known:
-        return self.selected or (self._found if self._groups == 1 and self._found else None)
+        return self.selected or (
+            self._found if len(self.files) <= GROUP_FILES and self._found else None
+        )
 
     def count(self) -> int:
-        return self._count(np.arange(len(self.files)))
+        return self._count(self._chosen)
 
     def locate(self, scope: Scope, row: int) -> Position:
         for group, files in enumerate(self._grouped(scope)):
@@ -147,10 +151,10 @@ class TableFiles(Files):
             row = end
 
     def _grouped(self, scope: Scope) -> list[Indices]:
-        count = len(self.files)
+        count = len(self._chosen)
         shuffled = scope.scatter and self._groups > 1
         order = permutation(derive(scope.salt, "files"), count) if shuffled else np.arange(count)
-        return np.split(order, np.cumsum(_shares(count, self._groups))[:-1])
+        return np.split(self._chosen[order], np.cumsum(_shares(count, self._groups))[:-1])
 
     def _pieces(self, scope: Scope, group: int, files: Indices) -> list[_Piece]:
         pieces = []
@@ -194,8 +198,11 @@ class TableFiles(Files):
     def origin(self, file: int, offset: int) -> Origin:
         return Origin(self.files[file].path, offset)
 
-    def place(self, file: int, offset: int) -> str:
-        return f"{self.files[file].path}, row {offset}"
+    def only(self, file: int) -> "TableFiles":
+        """One of the files, with the columns and types of them all."""
+        one = copy.copy(self)
+        one._chosen, one._groups = np.array([file]), 1
+        return one
 
 
 _keeping = threading.Lock()
