@@ -36,7 +36,7 @@ class SparkLauncher:
         _check_slots(session, workers)
         self._names = list(frames)
         if not frames:
-            self._rows = session.range(0, workers, 1, workers).where(functions.col("id") < 0)
+            self._rows = session.range(0, workers, 1, workers)
             return
         tagged = [
             frame.withColumn(_SET, functions.lit(index).cast("short"))
@@ -76,7 +76,8 @@ def _take_seat(
 ) -> Iterator[pa.RecordBatch]:
     task = BarrierTaskContext.get()
     gpu = task.resources().get("gpu")
-    work(Seat(task.partitionId(), task.cpus(), gpu and gpu.addresses[0], _by_set(batches, names)))
+    fed = _by_set(batches, names) if names else ()
+    work(Seat(task.partitionId(), task.cpus(), gpu and gpu.addresses[0], fed))
     yield from ()
 
 

@@ -138,13 +138,12 @@ class Prepare(Conversion):
     def _feature(self, name: str, values: Column) -> Column:
         if on_device(values):
             return values
-        if not isinstance(values, np.ndarray):
-            values = as_arrow(name, values)
-            if pa.types.is_null(values.type):
-                return values
-        if name in self.roles.categorical or _is_categorical(values):
-            return as_categories(name, values)
-        numbers = _flat(as_numbers(name, values, np.float32))
+        array = values if isinstance(values, np.ndarray) else as_arrow(name, values)
+        if name in self.roles.categorical or _is_categorical(array):
+            return as_categories(name, array)
+        if isinstance(array, pa.Array) and array.null_count == len(array):
+            return pa.nulls(len(array))  # Writers give such a column any type, and lists no width.
+        numbers = _flat(as_numbers(name, array, np.float32))
         if self.roles.missing is None:
             return numbers
         return np.where(numbers == np.float32(self.roles.missing), np.float32("nan"), numbers)

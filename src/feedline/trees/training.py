@@ -199,6 +199,8 @@ def _checked_evals(evals: object, training: object) -> dict[str, Any]:
         )
     if len(set(map(plain_name, evals))) < len(evals):
         raise ArgumentError(f"evals has names that differ only in punctuation: {listed(evals)}.")
+    if callable(training):  # One function may make both, and tell them apart by `ref`.
+        return dict(evals)
     return {name: Given.TRAINING if data is training else data for name, data in evals.items()}
 
 
