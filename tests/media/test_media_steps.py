@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from contract import check_contract
+from contract import check_contract, check_ranks, stream
 from media_files import encoded, flat, picture, recorded
 
 import feedline as fl
@@ -245,4 +245,10 @@ def test_the_contract_holds_with_bad_files_among_the_good(tmp_path, monkeypatch,
     (tmp_path / "media/3 #.png").write_bytes(b"junk")
     (tmp_path / "media/7.wav").unlink()
     images = table.decode_image("image", size=4, flip=True, on_error=on_error)
-    check_contract(images.read_bytes("clip", on_error=on_error).select("n", "image", "clip"))
+    pipeline = images.read_bytes("clip", on_error=on_error).select("n", "image", "clip")
+    if on_error == "skip":
+        check_contract(pipeline)
+    else:  # What fills a masked slot depends on the batch, which only this check allows for.
+        check_ranks(pipeline, stream(pipeline)[0], world_size=3, batch_size=2)
+    good = [row["n"] for row in pipeline.rows() if row.get("valid", True)]
+    assert good == [n for n in range(14) if n not in (3, 7)]

@@ -71,6 +71,9 @@ def _absolute(path: str, folder: str) -> str:
     if os.path.isabs(path) or not is_url(folder):
         return os.path.join(folder, path)
     scheme, _, rest = folder.partition("://")
+    host, _, inside = rest.partition("/")
     # A bucket has no folders, so it would take ".." for part of the name.
-    joined = posixpath.normpath(f"{rest}/{quote(path) if is_web(folder) else path}")
-    return f"{scheme}://{joined}"
+    if not is_web(folder):
+        return f"{scheme}://{host}{posixpath.normpath(posixpath.join('/', inside, path))}"
+    joined = posixpath.normpath(posixpath.join("/", unquote(inside), path))
+    return f"{scheme}://{host}{quote(joined, errors='surrogatepass')}"
