@@ -1,5 +1,8 @@
 """feedline turns raw files into training batches: one stream, on any number of ranks, resumable."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from feedline.core.errors import (
     ArgumentError,
     DataError,
@@ -18,13 +21,29 @@ from feedline.loader.loader import Loader
 from feedline.loader.stats import Stats
 from feedline.pipeline import Pipeline
 from feedline.starts import concat, read, round_robin, sample, source, zip
+from feedline.steps.tabular.categories import Categories
+from feedline.steps.tabular.encoder import Encoder
+from feedline.steps.tabular.scale import Scale
+
+if TYPE_CHECKING:
+    from feedline import trees as trees
+else:
+
+    def __getattr__(name: str) -> object:
+        """`fl.trees` loads XGBoost, so it is imported on first use."""
+        if name == "trees":
+            return import_module("feedline.trees")
+        raise AttributeError(f"module 'feedline' has no attribute {name!r}")
+
 
 __version__ = "0.1.0"
 
 __all__ = [
     "ArgumentError",
+    "Categories",
     "DataError",
     "DeniedError",
+    "Encoder",
     "FeedlineError",
     "FeedlineWarning",
     "LengthError",
@@ -33,6 +52,7 @@ __all__ = [
     "NotFoundError",
     "Origin",
     "Pipeline",
+    "Scale",
     "StateError",
     "Stats",
     "StorageError",

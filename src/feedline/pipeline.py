@@ -2,7 +2,8 @@
 
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, TypeAlias, overload
+from functools import partial
+from typing import Any, Literal, TypeAlias, Unpack, overload
 
 import pyarrow.compute as pc
 
@@ -17,10 +18,18 @@ from feedline.steps.apply import apply
 from feedline.steps.columns import Rename, Select
 from feedline.steps.function import Filter, FlatMap, Map
 from feedline.steps.map_batches import map_batches
+from feedline.steps.media.audio import DecodeAudio
+from feedline.steps.media.image import DecodeImage
+from feedline.steps.media.options import AudioOptions, ImageOptions, MediaOptions
+from feedline.steps.media.step import ReadBytes
 from feedline.steps.repeat import Repeat
 from feedline.steps.shuffle import Shuffle
 from feedline.steps.skip import Skip
 from feedline.steps.split import split
+from feedline.steps.tabular.categories import Categories
+from feedline.steps.tabular.encoder import Encoder
+from feedline.steps.tabular.fit import fit
+from feedline.steps.tabular.scale import Scale
 from feedline.steps.take import Take
 from feedline.steps.text.pack import pack
 from feedline.steps.text.tokenize import Tokenize
@@ -193,6 +202,49 @@ class Pipeline:
         """
         return Pipeline(pack(self._node, length, mode, too_long, pad_id))
 
+    def read_bytes(
+        self, column: str, *, into: str | None = None, **options: Unpack[MediaOptions]
+    ) -> "Pipeline":
+        """Replace a column of paths or URLs with the files' bytes, or put those `into` a new one.
+
+        A relative path starts at its table's folder. Many files are fetched at once, each on one
+        rank only. `MediaOptions` lists the options, among them `on_error` and `storage_options`.
+        """
+        return self._apply(ReadBytes(self._node, column, into, options))
+
+    def decode_image(
+        self,
+        column: str,
+        *,
+        into: str | None = None,
+        size: int | tuple[int, int] | None = None,
+        crop: Literal["center", "random"] | None = None,
+        flip: bool = False,
+        **options: Unpack[ImageOptions],
+    ) -> "Pipeline":
+        """Decode a column of paths, URLs or bytes to upright RGB: `uint8`, height x width x 3.
+
+        The whole image, its centre, or a random part is resized to `size`, with antialiasing.
+        `flip` mirrors half of the images. `ImageOptions` lists the other options.
+        """
+        return self._apply(DecodeImage(self._node, column, into, size, crop, flip, options))
+
+    def decode_audio(
+        self,
+        column: str,
+        *,
+        into: str | None = None,
+        sample_rate: int | None = None,
+        mono: bool = True,
+        **options: Unpack[AudioOptions],
+    ) -> "Pipeline":
+        """Decode a column of paths, URLs or bytes to `float32` samples, channels first unless mono.
+
+        Without `sample_rate`, each clip keeps its own, given in the column `<into>_sample_rate`.
+        `AudioOptions` lists the other options, among them `max_duration`.
+        """
+        return self._apply(DecodeAudio(self._node, column, into, sample_rate, mono, options))
+
     def rows(
         self, seed: int = 0, *, executor: ExecutorChoice = "threads", workers: int | None = None
     ) -> Iterator[Row]:
@@ -205,6 +257,18 @@ class Pipeline:
     ) -> int:
         """The rows of the first epoch: from stored counts if possible, else by running it."""
         return scan.count(self._node, check_int("seed", seed, least=0), executor, workers)
+
+    def fit(
+        self,
+        *encoders: Scale | Categories,
+        seed: int = 0,
+        executor: ExecutorChoice = "threads",
+        workers: int | None = None,
+    ) -> Encoder:
+        """Learn `Scale`s and `Categories` in one pass. Give the result to `map_batches`."""
+        seed = check_int("seed", seed, least=0)
+        blocks = partial(scan.blocks, seed=seed, executor=executor, workers=workers)
+        return fit(self._node, encoders, blocks)
 
     def explain(self) -> str:
         """The steps, which of them every rank must run, and the tokenizer's back end."""

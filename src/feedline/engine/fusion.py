@@ -121,6 +121,7 @@ def _pass_through(
         account.tally.update({(step.name, event): rows for event, rows in outcome.tally.items()})
         kept = slice(len(outcome.block)) if outcome.parents is None else outcome.parents
         yield from _pass_through(rest, outcome.block, parents[kept], account)
+        del outcome  # Before the next stretch is made.
 
 
 def _portable(cause: BaseException | None) -> BaseException | None:

@@ -37,10 +37,15 @@ def root_scope(runtime: Runtime, seed: int, epoch: int = 0) -> Scope:
 
 @contextmanager
 def running(
-    seed: int, executor: ExecutorChoice, workers: int | None, *, waits: bool = False
+    seed: int,
+    executor: ExecutorChoice,
+    workers: int | None,
+    *,
+    waits: bool = False,
+    ledger: Ledger | None = None,
 ) -> Iterator[Scope]:
     with closing(Workers(executor, workers, waits=waits)) as pool:
-        run = Run(pool, Ledger())
+        run = Run(pool, ledger or Ledger())
         try:
             yield root_scope(run, seed)
         finally:
@@ -82,13 +87,14 @@ def blocks(
     rank: int = 0,
     world_size: int = 1,
     wanted: Names = None,
+    ledger: Ledger | None = None,
 ) -> Generator[Block, None, None]:
     """A rank's share of the first pass, in order, in blocks of any size.
 
     Nothing is padded or repeated, so shares differ in length. Masked rows are left out. Blocks may
     have more columns than the `wanted` ones. Closing the iterator ends the work.
     """
-    with running(seed, executor, workers, waits=node.waits) as scope:
+    with running(seed, executor, workers, waits=node.waits, ledger=ledger) as scope:
         runtime = scope.runtime
 
         def plan(span: Span) -> Callable[[], _Gathered]:

@@ -75,7 +75,7 @@ class BatchFunction(Transform):
             result = function(pa.table({k: column.to_arrow(v) for k, v in given.items()}))
         else:
             result = function({name: _as_array(values) for name, values in given.items()})
-        data, rows = _columns(result)
+        data, rows = batch_columns(result)
         if rows == len(batch):
             return Block(data, batch.origins)
         if self.one_to_one:
@@ -102,7 +102,8 @@ def _as_array(values: Any) -> Any:
     return np.fromiter(cells, object, len(values))
 
 
-def _columns(result: Any) -> tuple[Columns, int]:
+def batch_columns(result: Any) -> tuple[Columns, int]:
+    """The columns of a user's batch, and its length."""
     if isinstance(result, pa.Table | pa.RecordBatch):
         result = dict(zip(result.schema.names, result.columns, strict=True))
     elif hasattr(result, "iloc"):  # A frame of pandas or cuDF.

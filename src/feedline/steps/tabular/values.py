@@ -17,7 +17,7 @@ from feedline.core.errors import ArgumentError, DataError, no_such_column
 from feedline.core.order import Indices
 from feedline.core.origin import Origins
 from feedline.core.transform import Outcome, Transform
-from feedline.steps.map_batches import _columns as batch_columns
+from feedline.steps.map_batches import batch_columns as batch_columns
 
 Category: TypeAlias = str | int | float | bool
 

@@ -1,0 +1,161 @@
+"""The main job: files of text, shuffled, tokenised for GPT-2, packed to 2,048, in batches of 8."""
+
+import json
+import sys
+import time
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+
+from corpus import resized, text_folder
+from harness import check_amounts, compare, measure, peer
+
+TOKENIZER, EOS = "openai-community/gpt2", 50256
+LENGTH, BATCH = 2048, 8
+WINDOW = 30_000
+"""In documents: what feedline's default of 64 MiB comes to."""
+
+
+def loader(folder, **options):
+    import feedline as fl
+
+    documents = fl.read(folder, columns=["text"], **options).shuffle()
+    return fl.Loader(documents.tokenize(TOKENIZER).pack(LENGTH).select("input_ids"), BATCH)
+
+
+def feedline(folder):
+    for batch in loader(folder):
+        yield batch["input_ids"].size
+
+
+def files(folder):
+    return sorted(map(str, Path(folder).iterdir()))
+
+
+def tokenizer_file():
+    from huggingface_hub import hf_hub_download
+
+    return hf_hub_download(TOKENIZER, "tokenizer.json", local_files_only=True)
+
+
+def rows_of(ids):
+    return {"input_ids": ids[: len(ids) // LENGTH * LENGTH].reshape(-1, LENGTH)}
+
+
+class Packer:
+    """Tokenises a batch of documents and cuts it into rows, as the peers' own examples do."""
+
+    def __init__(self):
+        from tokenizers import Tokenizer
+
+        self.tokenizer = Tokenizer.from_file(tokenizer_file())
+
+    def __call__(self, batch):
+        import numpy as np
+
+        encoded = self.tokenizer.encode_batch_fast(list(batch["text"]))
+        return rows_of(np.fromiter(chain.from_iterable([*e.ids, EOS] for e in encoded), np.int64))
+
+
+def streamed(folder):
+    import datasets
+
+    datasets.config.USE_PARQUET_EXPORT = False
+    kind = "parquet" if folder.count("parquet") else "json"
+    data = datasets.load_dataset(kind, data_files=files(folder), split="train", streaming=True)
+    return data.select_columns(["text"])
+
+
+@peer
+def datasets_streaming(folder):
+    from torch.utils.data import DataLoader
+
+    data = streamed(folder).shuffle(seed=0, buffer_size=WINDOW // 2)
+    data = data.map(Packer(), batched=True, remove_columns=["text"]).with_format("torch")
+    for batch in DataLoader(data, BATCH, num_workers=2):
+        yield batch["input_ids"].numel()
+
+
+def tuned(folder, workers):
+    """Arrow batches from `datasets`, gigatoken on their buffers, and packing in NumPy."""
+    import awkward as ak
+    import gigatoken
+    import numpy as np
+    import torch
+
+    class Batches(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            tokenizer = gigatoken.Tokenizer.from_json(Path(tokenizer_file()).read_text())
+            rest = np.empty(0, np.int64)
+            for table in data.iter(4096):
+                texts = ak.from_arrow(table["text"].combine_chunks())
+                layout = tokenizer.encode_batch(ak.drop_none(texts), parallel=not workers).layout
+                ids = np.insert(layout.content.data, layout.offsets.data[1:], EOS)
+                ids = np.concatenate([rest, ids])
+                whole = len(ids) // (BATCH * LENGTH) * BATCH * LENGTH
+                rest = ids[whole:]
+                yield torch.from_numpy(ids[:whole].reshape(-1, BATCH, LENGTH))
+
+    data = streamed(folder).with_format("arrow")
+    data = data.shuffle(seed=0, buffer_size=WINDOW // max(1, workers))
+    for batches in torch.utils.data.DataLoader(Batches(), None, num_workers=workers):
+        yield from (batch.numel() for batch in batches)
+
+
+@peer
+def datasets_gigatoken(folder):
+    yield from tuned(folder, 0)
+
+
+@peer
+def datasets_gigatoken_workers(folder):
+    yield from tuned(folder, 2)
+
+
+@peer
+def ray_data(folder):
+    import ray
+
+    ray.init(include_dashboard=False, _node_ip_address="127.0.0.1")
+    ray.data.DataContext.get_current().enable_progress_bars = False
+    parquet = "parquet" in folder
+    read = ray.data.read_parquet if parquet else partial(ray.data.read_json, lines=True)
+    data = read(files(folder), shuffle="files").select_columns(["text"])
+    packer = Packer()
+    data = data.map_batches(lambda batch: packer(batch), batch_size=1000)
+    ray.data.DataContext.get_current().target_max_block_size = 8 << 20
+    try:
+        for batch in data.iter_batches(batch_size=BATCH, local_shuffle_buffer_size=1000):
+            yield batch["input_ids"].size
+    finally:
+        ray.shutdown()
+
+
+def resumed(folder, state):
+    again = loader(folder)
+    again.load_state_dict(state)
+    for batch in again:
+        yield batch["input_ids"].size
+
+
+def limits(folder, steps):
+    """Resume at 90%, the size of that state, and memory on ten times the data."""
+    first = loader(folder)
+    for _ in islice(first, steps * 9 // 10):
+        pass
+    state = first.state_dict()
+    times = sorted(measure(resumed, folder, state, seconds=0.01).first for _ in range(3))
+    print(f"\nResume at 90%: {times[1]:.2f} s, imports included. State: {len(json.dumps(state))} B.")
+    start, large = time.monotonic(), measure(feedline, resized(folder, 160))
+    print(f"Ten times the data: {large.peak_mb:.0f} MB peak, {time.monotonic() - start:.0f} s.")
+
+
+if __name__ == "__main__":
+    fast, stock = [datasets_gigatoken, datasets_gigatoken_workers], [datasets_streaming, ray_data]
+    for kind in sys.argv[1:] or ["json.gz", "parquet"]:
+        folder = text_folder(kind)
+        loader(folder)  # Downloads the tokenizer, if need be.
+        # The peers drop the short end of each batch of documents.
+        check_amounts([feedline, *fast, *stock], resized(folder, 2), tolerance=0.01)
+        results = compare(f"Text, {kind}", "tokens", [feedline, *fast, *stock], folder, seconds=12)
+        limits(folder, int(results["feedline"].amount) // (BATCH * LENGTH))
