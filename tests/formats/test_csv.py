@@ -3,6 +3,7 @@ import datetime
 import io
 import json
 
+import pyarrow as pa
 import pytest
 from formats.files import delimited, outcome, people, read, save
 from hypothesis import given, settings
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 import feedline as fl
 from feedline.formats.csv_records import after_last_record, find_records
+from feedline.formats.csv_types import CellType, convert
 
 
 @pytest.fixture
@@ -58,13 +60,14 @@ def test_types_override_inference(cells):
     assert cells("2024-01-02", "", types={"x": "date"}) == [datetime.date(2024, 1, 2), None]
 
 
-@pytest.mark.parametrize("late", ["word", "007", "1.5"])
+@pytest.mark.parametrize("late", ["word", "-007", "1.5"])
 def test_a_late_misfit_is_an_error_with_its_place_and_remedy(tmp_path, late):
     path = save(tmp_path / "a.csv", "id,n\n" + f"{'a' * 90},12\n" * 30_000 + f"a,{late}\n")
     message = rf"a.csv, line 30002: column 'n' holds '{late}'.* types=\{{'n': str\}}"
     with pytest.raises(fl.DataError, match=message):
         fl.read(path).count()
     assert fl.read(path, types={"n": str}).count() == 30_001
+    assert fl.read(path, columns=["id"]).count() == 30_001
 
 
 def test_one_type_holds_for_all_files(tmp_path):
@@ -78,6 +81,32 @@ def test_decimal_commas_are_read_where_they_are_certain(cells):
     with pytest.raises(fl.DataError, match=r'1,234, whose comma may .* decimal=","'):
         cells("1,234", "56", delimiter=";")
     assert cells("1,234", delimiter=";", decimal=",") == [1.234]
+
+
+def test_a_point_among_semicolons_may_set_thousands_apart(cells):
+    with pytest.raises(fl.DataError, match=r'12\.000, whose point may .* decimal="\."'):
+        cells("12.000", "7", delimiter=";")
+    assert repr(cells("12.000", "7", delimiter=";", decimal=",")) == "[12000, 7]"
+    assert cells("12.000", "7.5", delimiter=";") == [12.0, 7.5]
+    assert cells("1.234", delimiter="\t") == [1.234]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["x;n\n1.234,5;12.000\n", 'x,n\n"1,234.5","12,000"\n', "x\tn\n1\xa0234,5\t12\xa0000\n"],
+)
+def test_one_column_settles_how_all_write_their_numbers(tmp_path, text):
+    assert repr(read(save(tmp_path / "a.csv", text))) == repr([{"x": 1234.5, "n": 12000}])
+
+
+def test_commas_in_a_cell_may_be_a_list(tmp_path, cells):
+    assert cells('"100,200"', '"1,5"') == ["100,200", "1,5"]
+    assert read(save(tmp_path / "a.tsv", "p\ttags\n0.5\t8,20\n")) == [{"p": 0.5, "tags": "8,20"}]
+
+
+def test_a_stray_word_among_numbers_draws_a_warning(cells):
+    with pytest.warns(fl.FeedlineWarning, match="mostly numbers.* also holds '#DIV/0!'"):
+        assert cells(*"123456789", "#DIV/0!")[0] == "1"
 
 
 def test_line_breaks_within_quotes_are_kept_wherever_a_chunk_ends(tmp_path):
@@ -106,6 +135,7 @@ ROWS = [{"name": "Ada", "age": 36}, {"name": "Bo", "age": 5}]
         "\n\nname,age\n\nAda,36\n,\n  \nBo,5\n,\n\n",
         " name , age\nAda,36\nBo,5",
         '"name","age"\n"Ada","36"\n"Bo","5"\n',
+        "age, name\n36, Ada\n5, Bo\n",
         "name,age,,\nAda,36,,\nBo,5,,\n",
     ],
 )
@@ -204,6 +234,17 @@ def test_what_the_csv_module_writes_is_read(scratch, rows, delimiter, quoting):
     rows = [{"a": a, "b": b, "id": 1} for a, b in [("x", "y"), *rows]]
     path = save(scratch / "a.csv", delimited(rows, delimiter, quoting=quoting))
     assert outcome(path, types={"a": str, "b": str}) == (rows, [])
+
+
+@settings(max_examples=150)
+@given(
+    texts=st.lists(st.text("0019.-+ex ", max_size=4) | st.just("1" * 17), min_size=1, max_size=3),
+    to=st.sampled_from([pa.int64(), pa.float64()]),
+)
+def test_a_cell_converts_alike_whatever_its_neighbours(texts, to):
+    values, misfits = convert("x", pa.array(texts), CellType(to))
+    beside_a_gap, same_misfits = convert("x", pa.array([*texts, ""]), CellType(to))
+    assert (values, misfits) == (beside_a_gap[:-1], same_misfits)
 
 
 @settings(max_examples=300)

@@ -12,7 +12,7 @@ import pyarrow as pa
 from feedline.core.block import Columns
 from feedline.core.column import take
 from feedline.core.order import Indices
-from feedline.core.transform import Names
+from feedline.core.transform import Known, Names
 from feedline.storage.file import File
 
 
@@ -73,7 +73,7 @@ class StreamedFormat(ABC):
     def __init__(self, options: Options) -> None:
         self.options = options
 
-    def learn(self, sample: Sequence[File], files: Sequence[File]) -> None:  # noqa: B027
+    def learn(self, sample: Sequence[File], files: Sequence[File], selected: Known) -> None:  # noqa: B027
         """Settle, from a `sample`, whatever must hold for all `files`. Called once, first."""
 
     @abstractmethod

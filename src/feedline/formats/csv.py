@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from feedline.core.transform import Names
+from feedline.core.transform import Known, Names
 from feedline.formats.base import Chunk, Options, Parsed, Piece
 from feedline.formats.csv_header import Header, read_header
 from feedline.formats.csv_records import after_last_record, find_records
@@ -31,12 +31,14 @@ class Csv(TextFormat):
         super().__init__(options)
         self.splittable = not options.multiline
         self._usual = usual
+        self._selected: Known = None
         self._types = {
-            name: CellType(arrow, options.decimal or ".", inferred=False)
+            name: CellType(arrow, options.decimal or ".", bool(options.decimal), inferred=False)
             for name, arrow in options.types.items()
         }
 
-    def learn(self, sample: Sequence[File], files: Sequence[File]) -> None:
+    def learn(self, sample: Sequence[File], files: Sequence[File], selected: Known) -> None:
+        self._selected = selected
         self._types = self._infer(sample, _SAMPLE_BYTES // len(sample)) | self._types
 
     def chunks(self, piece: Piece, sizes: Iterator[int], wanted: Names) -> Iterator[Chunk]:
@@ -75,11 +77,12 @@ class Csv(TextFormat):
                 cells = _split(offset, data, header, self.options).data
                 for name in header.names:
                     samples.setdefault(name, []).append(cells[name])
-        return {
-            name: infer(name, pa.concat_arrays(cells), delimiter, self.options.decimal)
-            for name, cells in samples.items()
-            if name not in self._types
-        }
+        columns = {name: pa.concat_arrays(cells) for name, cells in samples.items()}
+        new = [name for name in columns if name not in self._types]
+        # A column that is left out stays text, so that nothing in it can spoil a row.
+        kept = [name for name in new if self._selected is None or name in self._selected]
+        inferred = infer(columns, kept, delimiter, self.options.decimal)
+        return dict.fromkeys(new, CellType(pa.string())) | inferred
 
 
 def _split(offset: int, data: bytes, header: Header, options: Options) -> Parsed:
@@ -119,6 +122,8 @@ def _split(offset: int, data: bytes, header: Header, options: Options) -> Parsed
             pyarrow.csv.ConvertOptions(check_utf8=False, column_types=schema),
         )
     columns = {name: table[name].combine_chunks() for name in header.names}
+    for name in header.names[1:] if header.spaced else ():
+        columns[name] = pc.ascii_ltrim(columns[name], " ")
     bad = [(offset + int(bounds[record]), reason) for record, reason in faults.items()]
     strays = {
         row: f"field {field + 1} is filled, but the header gives it no name"

@@ -30,6 +30,8 @@ class Header(NamedTuple):
     quotes: bool = True
     padding: int = 0
     """Columns after the named ones that hold nothing, as spreadsheets write them."""
+    spaced: bool = False
+    """A space follows each delimiter, and is no part of the cell."""
 
 
 def read_header(text: TextStream, options: Options, usual: str) -> Header:
@@ -75,7 +77,8 @@ def read_header(text: TextStream, options: Options, usual: str) -> Header:
     names = _names(cells[: len(cells) - padding], where)
     if not options.header:
         _check_is_header(cells[: len(names)], where, line)
-    return Header(delimiter, names, start + bounds[filled[titles] + 1], quotes, padding)
+    first = start + bounds[filled[titles] + 1]
+    return Header(delimiter, names, first, quotes, padding, _is_spaced(top[titles:]))
 
 
 def _hold_first_lines(text: TextStream, options: Options) -> None:
@@ -85,6 +88,10 @@ def _hold_first_lines(text: TextStream, options: Options) -> None:
             raise too_long(text.file, len(text.head), options)
         if not text.look_further():
             return
+
+
+def _is_spaced(lines: list[list[str]]) -> bool:
+    return all(cell.startswith(" ") for cells in lines for cell in cells[1:] if cell)
 
 
 def _empty_at_end(cells: list[str]) -> int:

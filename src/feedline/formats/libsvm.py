@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from feedline.core.order import Indices
-from feedline.core.transform import Names
+from feedline.core.transform import Known, Names
 from feedline.formats.base import Chunk, Options, Parsed, Piece
 from feedline.formats.libsvm_queries import Queries, find_queries
 from feedline.formats.records import TextFormat, cut, line_bounds, slices
@@ -38,7 +38,7 @@ class LibSvm(TextFormat):
         self._optional = frozenset(_OPTIONAL.keys() & options.types.keys())
         self._queries: dict[str, Queries] = {}
 
-    def learn(self, sample: Sequence[File], files: Sequence[File]) -> None:
+    def learn(self, sample: Sequence[File], files: Sequence[File], selected: Known) -> None:
         seen = set()
         for file in sample:
             _, data = next(self._cut(Piece(file), repeat(_SAMPLE_BYTES)), (0, b""))

@@ -51,7 +51,7 @@ class StreamedFiles(Files):
         super().__init__(files, kind, selected, partitions)
         self._format, self._policy = reader, policy
         self._filled = [file for file in files if file.size] or files[:1]
-        reader.learn(some_of(self._filled, _SURVEY_FILES), self._filled)
+        reader.learn(some_of(self._filled, _SURVEY_FILES), self._filled, selected)
         self._compressed = np.array([looks_compressed(file) for file in files])
         self._sizes = np.array([file.size for file in files])
         whole = np.array([is_sequential(file) for file in files]) | (not reader.splittable)
