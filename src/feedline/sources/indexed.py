@@ -11,24 +11,24 @@ import pyarrow as pa
 
 from feedline.core import column
 from feedline.core.block import Block, Columns, columns_of
+from feedline.core.column import Column
 from feedline.core.errors import ArgumentError, check_columns
-from feedline.core.node import Node, Scope, Size
+from feedline.core.node import Scope, Size
 from feedline.core.order import Indices, derive, permute
-from feedline.core.origin import Origin, Origins
+from feedline.core.origin import Origins
 from feedline.core.rows import Rows, is_run
 from feedline.core.stream import Position, Stream, numbered
-from feedline.core.transform import Chain, Known, Names
+from feedline.core.transform import Known, Names
+from feedline.sources.in_python import NAME, InPython
+from feedline.sources.values import SAMPLED_ROWS, owned, plain_table, stored_bytes
 
-_NAME = "<source>"
 _SPAN_ROWS = 1 << 14
-_SAMPLED_ROWS = 64
 
 
-class Indexed(Node):
+class Indexed(InPython):
     """A position is `[row]`."""
 
     counted = True
-    file_count = 1
 
     def __init__(self, length: int, names: Known, row_bytes: int) -> None:
         self._length, self._names, self._row_bytes = length, names, max(1, row_bytes)
@@ -43,7 +43,7 @@ class Indexed(Node):
             index = np.arange(start, min(start + _SPAN_ROWS, self._length))
             if scope.scatter:
                 index = permute(derive(scope.salt, "rows"), self._length, index)
-            yield numbered(Rows.of(cargo, index), first=start)
+            yield numbered(Rows.of(cargo, index, self.pending[0]), first=start)
 
     def locate(self, scope: Scope, row: int) -> Position:
         return [row]
@@ -59,18 +59,8 @@ class Indexed(Node):
     def columns(self) -> Known:
         return self._names
 
-    @property
-    def pending(self) -> list[Chain]:
-        return [()]
-
     def describe(self) -> str:
         return f"source({self._length} rows)"
-
-    def origin(self, file: int, offset: int) -> Origin:
-        return Origin(_NAME, offset)
-
-    def place(self, file: int, offset: int) -> str:
-        return f"row {offset} of the source"
 
 
 @dataclass(frozen=True)
@@ -84,7 +74,7 @@ class _Cargo:
         pass
 
     def take(self, index: Indices) -> Block:
-        origins = Origins.of(self.file, _NAME, index, self.salt)
+        origins = Origins.of(self.file, NAME, index, self.salt)
         return Block(self.source.fetch(index, self.wanted), origins)
 
 
@@ -99,8 +89,8 @@ class Dicts(Indexed):
                 )
             names.update(row)
         check_columns("source", [*names, *(selected or ())], names or None)
-        sample = self._rows[:: max(1, len(rows) // _SAMPLED_ROWS)]
-        row_bytes = sum(map(_stored_bytes, sample)) // max(1, len(sample))
+        sample = self._rows[:: max(1, len(rows) // SAMPLED_ROWS)]
+        row_bytes = sum(map(stored_bytes, sample)) // max(1, len(sample))
         super().__init__(len(rows), selected or tuple(names) or None, row_bytes)
 
     def fetch(self, index: Indices, wanted: Names) -> Columns:
@@ -108,7 +98,7 @@ class Dicts(Indexed):
         if self._selected is not None:
             rows = [{name: row.get(name) for name in self._selected} for row in rows]
         return {
-            name: list(map(_copy, values)) if isinstance(values, list) else values
+            name: list(map(owned, values)) if isinstance(values, list) else values
             for name, values in columns_of(rows, wanted).items()
         }
 
@@ -118,11 +108,10 @@ class Table(Indexed):
         check_columns("source", selected or (), table.column_names)
         if len(set(table.column_names)) < table.num_columns:
             raise ArgumentError(f"source: two columns have the same name: {table.column_names}.")
-        fields = [field.with_type(column.without_views(field.type)) for field in table.schema]
-        self._table = table.cast(pa.schema(fields)).select(selected or table.column_names)
+        self._table = plain_table(table.select(selected or table.column_names))
         names = tuple(self._table.column_names)
-        sample = table.slice(0, _SAMPLED_ROWS).to_pylist()
-        super().__init__(len(table), names, sum(map(_stored_bytes, sample)) // max(1, len(sample)))
+        sample = self._table.slice(0, SAMPLED_ROWS).to_pylist()
+        super().__init__(len(table), names, sum(map(stored_bytes, sample)) // max(1, len(sample)))
 
     @cached_property
     def _batches(self) -> tuple[list[pa.RecordBatch], Indices]:
@@ -149,20 +138,31 @@ class Table(Indexed):
         return taken[0] if len(taken) == 1 else pa.concat_batches(taken).take(np.argsort(order))
 
 
-def _copy(value: Any) -> Any:
-    if type(value) is list:
-        return [_copy(item) for item in value]
-    if type(value) is dict:
-        return {key: _copy(item) for key, item in value.items()}
-    return value.copy() if isinstance(value, np.ndarray) else value
+class Arrays(Indexed):
+    """Columns of any kind, such as a memory-mapped array beside a list of objects."""
+
+    def __init__(self, columns: Mapping[str, Column], selected: Known) -> None:
+        check_columns("source", [*columns, *(selected or ())], columns)
+        lengths = {name: len(values) for name, values in columns.items()}
+        if len(set(lengths.values())) > 1:
+            raise ArgumentError(f"source: the columns must be equally long, but have {lengths}.")
+        self._columns = {name: columns[name] for name in selected or columns}
+        sample = [column.cells(values[:SAMPLED_ROWS]) for values in self._columns.values()]
+        row_bytes = stored_bytes(sample) // max(1, len(sample[0]))
+        super().__init__(max(lengths.values()), tuple(self._columns), row_bytes)
+
+    def fetch(self, index: Indices, wanted: Names) -> Columns:
+        return {
+            name: _taken(values, index)
+            for name, values in self._columns.items()
+            if wanted is None or name in wanted
+        }
 
 
-def _stored_bytes(value: Any) -> int:
-    """A size that is the same under every Python version, because it shapes the order."""
-    if isinstance(value, str | bytes):
-        return len(value)
-    if isinstance(value, Mapping):
-        return sum(map(_stored_bytes, value.values()))
-    if isinstance(value, list | tuple):
-        return sum(map(_stored_bytes, value))
-    return int(getattr(value, "nbytes", 8))
+def _taken(values: Column, index: Indices) -> Column:
+    taken = column.take(values, index)
+    if isinstance(taken, list):
+        return column.compact(list(map(owned, taken)))
+    if isinstance(taken, np.ndarray):  # Neither a memory map's class nor its byte order travels.
+        return np.asarray(taken, taken.dtype.newbyteorder("="))
+    return taken

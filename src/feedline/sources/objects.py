@@ -1,22 +1,119 @@
 """From the argument of `source` to a source."""
 
+import inspect
 import os
+from collections.abc import Iterable, Iterator, Mapping, Set
+from functools import partial
 from typing import Any
 
-import pyarrow as pa
+import numpy as np
 
 from feedline.core.errors import ArgumentError
 from feedline.core.node import Node
 from feedline.core.transform import Known
-from feedline.sources.indexed import Dicts, Table
+from feedline.sources.engines import open_engine_frame
+from feedline.sources.frames import columns_of_arrays, frame_data, is_frame, stream_table
+from feedline.sources.hugging_face import open_hugging_face
+from feedline.sources.indexed import Arrays, Dicts, Table
+from feedline.sources.map_style import MapStyle
+from feedline.sources.replayed import Replayed
+from feedline.sources.values import is_a
 
 
 def open_object(data: Any, selected: Known) -> Node:
+    _refuse_mistakes(data)
+    if node := open_hugging_face(data, selected) or open_engine_frame(data, selected):
+        return node
     if isinstance(data, list | tuple):
-        return Dicts(data, selected)
-    if isinstance(data, pa.Table | pa.RecordBatch):
-        return Table(pa.table(data), selected)
-    hint = " For files, use fl.read." if isinstance(data, str | os.PathLike) else ""
+        is_named = selected is None or not data or isinstance(data[0], Mapping)
+        return Dicts(data, selected) if is_named else MapStyle(list(data), selected)
+    if isinstance(data, Mapping):
+        return _from_arrays(data, selected)
+    if isinstance(data, np.ndarray) or is_a(data, "torch", "Tensor"):
+        return _from_arrays(_named(data, selected), selected)
+    if is_a(data, "pandas", "Series") or is_a(data, "polars", "Series"):
+        data = data.to_frame()
+    if is_frame(data) or hasattr(type(data), "__arrow_c_stream__"):
+        table = frame_data(data if is_frame(data) else stream_table(data))
+        return Arrays(table, selected) if isinstance(table, dict) else Table(table, selected)
+    return _from_code(data, selected)
+
+
+def _refuse_mistakes(data: Any) -> None:
+    if isinstance(data, str | bytes | os.PathLike):
+        problem = "For files, use fl.read"
+    elif isinstance(data, Set):
+        problem = "A set's order differs from one process to the next. Pass a list"
+    elif is_a(data, "torch", "DataLoader"):
+        problem = "Pass its dataset: fl.Loader shuffles and batches"
+    elif is_a(data, "feedline", "Pipeline", "Loader"):
+        problem = "It is already feedline's, and needs no fl.source"
+    elif isinstance(data, type):
+        problem = f"Pass an instance, as in {data.__name__}()"
+    else:
+        return
+    raise ArgumentError(f"source takes rows, but got {type(data).__name__}. {problem}.")
+
+
+def _from_arrays(arrays: Mapping[str, Any], selected: Known) -> Node:
+    if not arrays:
+        raise ArgumentError("source: the dict has no columns.")
+    return Arrays(columns_of_arrays(arrays), selected)
+
+
+def _named(array: Any, selected: Known) -> dict[str, Any]:
+    if fields := getattr(array.dtype, "names", None):
+        return {name: array[name] for name in fields}
+    if selected and len(selected) == 1:
+        return {selected[0]: array}
+    if selected and tuple(array.shape[1:]) == (len(selected),):
+        return {name: array[:, index] for index, name in enumerate(selected)}
     raise ArgumentError(
-        f"source takes a list of dicts or an Arrow table, but got {type(data).__name__}.{hint}"
+        f"source: an array of shape {tuple(array.shape)} needs one name, or one for each of its "
+        f'columns, but columns is {selected and list(selected)}. Or pass {{"x": array}}.'
     )
+
+
+def _from_code(data: Any, selected: Known) -> Node:
+    kind = type(data)
+    iterable_dataset = is_a(data, "torch", "IterableDataset")
+    if hasattr(kind, "__getitem__") and hasattr(kind, "__len__") and not iterable_dataset:
+        return MapStyle(data, selected)
+    if isinstance(data, Iterator) and not iterable_dataset:
+        raise ArgumentError(
+            f"source: a {kind.__name__} can be read only once, but each epoch and each resume "
+            "starts anew. Pass the function that makes it: fl.source(rows), not fl.source(rows())."
+        )
+    if isinstance(data, Iterable):
+        source = Replayed(partial(_iterate, data), kind.__name__, selected)
+    elif callable(data):
+        source = Replayed(data, _function_name(data), selected)
+    else:
+        raise ArgumentError(
+            "source takes a list of dicts, a dict of arrays, a table, a dataset or a generator "
+            f"function, but got {kind.__name__}."
+        )
+    if selected:
+        source.check_names()
+    return source
+
+
+def _iterate(iterable: Iterable[Any]) -> Iterator[Any]:
+    yield from iterable
+
+
+def _function_name(function: Any) -> str:
+    if inspect.isasyncgenfunction(function) or inspect.iscoroutinefunction(function):
+        raise ArgumentError("source takes an ordinary generator function, but this one is async.")
+    try:
+        inspect.signature(function).bind()
+    except TypeError as error:
+        raise ArgumentError(
+            f"source calls its function with no arguments, but it has some ({error}). "
+            "Give them with functools.partial."
+        ) from error
+    except ValueError:  # A built-in that states no signature.
+        pass
+    while isinstance(function, partial):
+        function = function.func
+    return str(getattr(function, "__name__", type(function).__name__))

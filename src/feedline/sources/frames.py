@@ -1,0 +1,154 @@
+"""Tables of other libraries, as Arrow tables or as columns."""
+
+import mmap
+import tempfile
+from collections.abc import Mapping
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from feedline.core.block import Columns
+from feedline.core.column import Column, compact, without_views
+from feedline.core.errors import ArgumentError, DataError
+from feedline.sources.values import is_a, owned, plain_table
+
+_STREAM_MEMORY = 64 << 20
+_RAY_TENSORS = "ray.data.arrow_"
+
+
+def is_frame(obj: object) -> bool:
+    """Whether the object is a table in memory."""
+    arrow = isinstance(obj, pa.Table | pa.RecordBatch)
+    return arrow or is_a(obj, "pandas", "DataFrame") or is_a(obj, "polars", "DataFrame")
+
+
+def frame_data(frame: Any) -> "pa.Table | dict[str, Column]":
+    """An Arrow table if that holds every value as it is, and otherwise columns."""
+    if is_a(frame, "pandas", "DataFrame"):
+        columns = _pandas_columns(frame)
+        if not all(isinstance(values, pa.Array) for values in columns.values()):
+            return columns
+        return pa.table(columns)
+    table = frame.to_arrow() if is_a(frame, "polars", "DataFrame") else pa.table(frame)
+    if any(map(_holds_objects, table.schema.types)):
+        return columns_of_arrays(dict(zip(table.column_names, table.columns, strict=True)))
+    return table
+
+
+def frame_columns(frame: Any) -> tuple[Columns, int]:
+    """The columns of one block, and its number of rows."""
+    data = frame_data(frame)
+    if isinstance(data, dict):
+        return data, len(frame)
+    table = plain_table(data)
+    arrays = [values.combine_chunks() for values in table.columns]
+    return pa.RecordBatch.from_arrays(arrays, schema=table.schema), len(frame)
+
+
+def columns_of_arrays(arrays: Mapping[str, Any]) -> dict[str, Column]:
+    return {name: _column(name, values) for name, values in arrays.items()}
+
+
+def _column(name: str, values: Any) -> Column:
+    if is_a(values, "pandas", "Series", "Index"):
+        return _pandas_column(values)
+    if is_a(values, "polars", "Series"):
+        values = values.to_arrow()
+    if isinstance(values, pa.ChunkedArray | pa.Array):
+        return _arrow_column(values)
+    if isinstance(values, list | tuple | range):
+        return list(values)
+    if is_a(values, "torch", "Tensor"):
+        values = _tensor_column(values)
+    if not isinstance(values, np.ndarray | list) or not getattr(values, "ndim", 1):
+        raise ArgumentError(
+            f"source: column {name!r} must be an array or a list, with a value for each row, but "
+            f"it is {values!r:.60}. If the dict is a single row, put it in a list."
+        )
+    if isinstance(values, np.ma.MaskedArray):
+        return pa.array(values) if values.ndim == 1 else list(values)
+    if isinstance(values, list) or values.dtype.kind in "biufc":
+        return values
+    # `tolist` would turn nanosecond times into integers.
+    return pa.array(values) if values.dtype.kind in "mM" else compact(values.tolist())
+
+
+def _tensor_column(tensor: Any) -> Any:
+    try:
+        return tensor.detach().cpu().numpy()
+    except TypeError:  # NumPy has no such type.
+        return list(tensor)
+
+
+def _holds_objects(arrow_type: pa.DataType) -> bool:
+    ray_type = getattr(arrow_type, "extension_name", "").startswith(_RAY_TENSORS)
+    return ray_type or isinstance(arrow_type, pa.FixedShapeTensorType)
+
+
+def _arrow_column(values: "pa.Array | pa.ChunkedArray") -> Column:
+    if not _holds_objects(values.type):
+        values = values.cast(without_views(values.type))
+        return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+    chunks = values.chunks if isinstance(values, pa.ChunkedArray) else [values]
+    if isinstance(values.type, pa.FixedShapeTensorType):
+        if values.null_count:
+            return [cell.to_numpy() if cell.is_valid else None for cell in values]
+        return np.concatenate([chunk.to_numpy_ndarray() for chunk in chunks]) if chunks else []
+    return [owned(cell.as_py()) for cell in chain.from_iterable(chunks)]
+
+
+def _pandas_columns(frame: Any) -> dict[str, Column]:
+    """An index that has a name is a column. One without merely numbers the rows."""
+    index = frame.index
+    levels = [name for name in index.names if name is not None and name not in frame.columns]
+    pairs = [*((name, index.get_level_values(name)) for name in levels), *frame.items()]
+    columns = {str(name): _pandas_column(values) for name, values in pairs}
+    if len(columns) < len(pairs):
+        names = [str(name) for name, _ in pairs]
+        raise ArgumentError(f"source: two columns have the same name: {names}.")
+    return columns
+
+
+def _pandas_column(series: Any) -> Column:
+    dtype = series.dtype
+    if isinstance(dtype, np.dtype) and dtype.kind in "biuf":
+        return pa.array(series.to_numpy())  # From the array, so that NaN does not become null.
+    if dtype != np.dtype(object):
+        try:
+            return _arrow_column(pa.array(series))
+        except (pa.ArrowException, TypeError):  # Complex or sparse, for instance.
+            pass
+    # Arrow would make floats of a column that mixes numbers, and give dicts each other's keys.
+    return compact([None if _is_missing(cell) else cell for cell in series.tolist()])
+
+
+def _is_missing(cell: object) -> bool:
+    return type(cell).__name__ in ("NAType", "NaTType")
+
+
+def stream_table(stream: Any) -> pa.Table:
+    """All of an Arrow stream, which may be readable only once. A long one goes to disk."""
+    try:
+        reader = pa.RecordBatchReader.from_stream(stream)
+        held, nbytes = [], 0
+        for batch in reader:
+            held.append(batch)
+            if (nbytes := nbytes + batch.nbytes) > _STREAM_MEMORY:
+                break
+        else:
+            return pa.Table.from_batches(held, reader.schema)
+        with tempfile.TemporaryFile(prefix="feedline-") as file:
+            with pa.ipc.new_stream(file, reader.schema) as writer:
+                for batch in chain(held, reader):
+                    writer.write_batch(batch)
+            file.flush()
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return pa.ipc.open_stream(pa.py_buffer(mapped)).read_all()
+    except (pa.ArrowException, OSError) as error:
+        raise DataError(
+            f"source: the Arrow stream of a {type(stream).__name__} cannot be read as a table, or "
+            f"kept in {tempfile.gettempdir()} ({str(error).strip()}). If it is too large for that, "
+            "pass a function that opens the stream."
+        ) from error

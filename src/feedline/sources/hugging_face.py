@@ -1,0 +1,80 @@
+"""Datasets of the Hugging Face library `datasets`, with no import of it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from feedline.core.block import Columns
+from feedline.core.errors import ArgumentError, check_columns, listed
+from feedline.core.node import Node
+from feedline.core.order import Indices
+from feedline.core.rows import is_run
+from feedline.core.transform import Known, Names
+from feedline.sources.frames import frame_columns
+from feedline.sources.indexed import Indexed
+from feedline.sources.map_style import MapStyle
+from feedline.sources.replayed import Replayed
+from feedline.sources.values import SAMPLED_ROWS, is_a, stored_bytes
+
+_TABLE_FORMATS = ("arrow", "pandas", "polars")
+
+
+def open_hugging_face(dataset: Any, selected: Known) -> Node | None:
+    """The source for such a dataset, or None if the object is something else."""
+    if is_a(dataset, "datasets", "DatasetDict", "IterableDatasetDict"):
+        raise ArgumentError(
+            f"source takes one split, but got all of {listed(dataset)}. "
+            f"Pass dataset[{next(iter(dataset), 'train')!r}]."
+        )
+    if is_a(dataset, "datasets", "IterableDataset"):
+        if getattr(dataset, "_distributed", None):
+            raise ArgumentError(
+                "source: the dataset is already split by node, and a Loader would share that out "
+                "again. Pass the whole dataset on every rank."
+            )
+        check_columns("source", selected or (), dataset.column_names)
+        return Replayed(dataset.__iter__, "IterableDataset", selected)
+    if not is_a(dataset, "datasets", "Dataset"):
+        return None
+    form = dataset.format
+    if form["type"] == "custom":
+        return MapStyle(dataset, selected)
+    shown = dataset.column_names if form["output_all_columns"] else form["columns"]
+    names = tuple(name for name in dataset.column_names if name in shown)
+    check_columns("source", selected or (), names)
+    names = selected or names
+    features = dataset.features
+    if form["type"] in _TABLE_FORMATS or (
+        form["type"] is None and all(_is_stored_as_is(features[name]) for name in names)
+    ):
+        return _Stored(dataset, names)
+    return MapStyle(dataset.select_columns(list(names)), None, names)
+
+
+def _is_stored_as_is(feature: Any) -> bool:
+    """Whether the dataset gives the values as Arrow holds them. An image, for one, is decoded."""
+    if isinstance(feature, Mapping):
+        return all(map(_is_stored_as_is, feature.values()))
+    if is_a(feature, "datasets", "List", "LargeList", "Sequence"):
+        return _is_stored_as_is(feature.feature)
+    return is_a(feature, "datasets", "Value", "ClassLabel") or not getattr(feature, "decode", True)
+
+
+class _Stored(Indexed):
+    """Rows that need no Python: they go from the dataset's Arrow table straight into blocks."""
+
+    data_lies = "behind code"
+
+    def __init__(self, dataset: Any, names: tuple[str, ...]) -> None:
+        self._dataset = dataset.with_format("arrow").select_columns(list(names))
+        sample = self._dataset[:SAMPLED_ROWS].to_pylist()
+        super().__init__(len(dataset), names, stored_bytes(sample) // max(1, len(sample)))
+
+    def fetch(self, index: Indices, wanted: Names) -> Columns:
+        names = [name for name in self.columns or () if wanted is None or name in wanted]
+        if not names:
+            return {}
+        rows = slice(int(index[0]), int(index[-1]) + 1) if is_run(index) else index.tolist()
+        table: pa.Table = self._dataset[rows]
+        return frame_columns(table.select(names))[0]

@@ -1,0 +1,24 @@
+"""What all sources of Python objects have in common."""
+
+from typing import ClassVar, Literal
+
+from feedline.core.node import Node
+from feedline.core.origin import Origin
+from feedline.core.transform import Chain
+
+NAME = "<source>"
+
+
+class InPython(Node):
+    data_lies: ClassVar[Literal["here", "behind code", "in an engine"]] = "here"
+    """Whether the source holds its data, which decides how a cache can notice a change in it."""
+
+    @property
+    def pending(self) -> list[Chain]:
+        return [()]
+
+    def origin(self, file: int, offset: int) -> Origin:
+        return Origin(NAME, offset)
+
+    def place(self, file: int, offset: int) -> str:
+        return f"row {offset} of the source"
