@@ -1,0 +1,164 @@
+"""The record of a folder's finished parts, which is all that a rerun trusts.
+
+It is a file of JSON lines: a header, and then a line for each part, added once the part is safely
+on disk. A line that a kill or a full disk cut short is as good as none.
+"""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any, NamedTuple, TypeVar
+
+from feedline.core.errors import ArgumentError, DataError, FeedlineError
+from feedline.core.stream import Position
+
+T = TypeVar("T")
+
+FORMAT = 1
+JOURNAL, LOCK = "_feedline.jsonl", "_feedline.lock"
+UNFINISHED = ".unfinished"
+
+
+class Saved(NamedTuple):
+    """One finished part."""
+
+    name: str
+    """Empty for the only entry of a pipeline that has no rows."""
+    rows: int
+    nbytes: int
+    """Of its rows, by a measure that depends on their values alone."""
+    size: int
+    """Of its file."""
+    details: Any
+    """What the part's reader needs to know."""
+    after: Position
+    """Where the pipeline goes on."""
+    last: bool
+
+
+@dataclass
+class Journal:
+    folder: Path
+    fingerprint: str
+    pipeline: str
+    """For a person who wonders what the folder holds."""
+    parts: list[Saved] = field(default_factory=list)
+
+    @property
+    def complete(self) -> bool:
+        return bool(self.parts) and self.parts[-1].last
+
+    @classmethod
+    def read(cls, folder: Path) -> "Journal | None":
+        """The parts up to the first whose file is missing or has another size."""
+        try:
+            lines = list(_entries((folder / JOURNAL).read_bytes()))
+        except FileNotFoundError:
+            return None
+        if not lines:
+            return None
+        if (found := lines[0].get("format")) != FORMAT:
+            raise DataError(
+                f"{folder} was written in format {found!r}, but this version of feedline reads "
+                f"format {FORMAT}. Use the version that wrote it, or another folder."
+            )
+        journal = cls(folder, lines[0].get("fingerprint", ""), lines[0].get("pipeline", ""))
+        for line in lines[1:]:
+            if line.keys() != set(Saved._fields) or not _is_intact(folder, part := Saved(**line)):
+                break
+            journal.parts.append(part)
+        return journal
+
+    def start(self) -> None:
+        """Make the folder hold just what this journal lists. The caller holds the lock."""
+        header = {"format": FORMAT, "fingerprint": self.fingerprint, "pipeline": self.pipeline}
+        text = b"".join(map(_line, [header, *(part._asdict() for part in self.parts)]))
+        write_atomically(self.folder / JOURNAL, lambda file: file.write(text))
+        kept = {part.name for part in self.parts}
+        for path in [*self.folder.glob("part-" + "[0-9]" * 6 + ".*"), *self.unfinished()]:
+            if path.name not in kept:
+                path.unlink()
+
+    def unfinished(self) -> list[Path]:
+        return list(self.folder.glob(f".*{UNFINISHED}"))
+
+    def add(self, part: Saved) -> None:
+        with open(self.folder / JOURNAL, "ab") as file:
+            file.write(_line(part._asdict()))
+        self.parts.append(part)
+
+
+def _line(entry: dict[str, Any]) -> bytes:
+    return json.dumps(entry, separators=(",", ":")).encode() + b"\n"
+
+
+def _entries(text: bytes) -> Iterator[dict[str, Any]]:
+    for line in text.split(b"\n")[:-1]:
+        try:
+            entry = json.loads(line)
+        except ValueError:
+            return
+        if not isinstance(entry, dict):
+            return
+        yield entry
+
+
+def _is_intact(folder: Path, part: Saved) -> bool:
+    try:
+        return not part.name or (folder / part.name).stat().st_size == part.size
+    except FileNotFoundError:
+        return False
+
+
+def write_atomically(path: Path, write: Callable[[IO[bytes]], T]) -> T:
+    """The file is whole or absent, even after a power cut."""
+    unfinished = path.with_name(f".{path.name}{UNFINISHED}")
+    try:
+        with open(unfinished, "wb") as file:
+            result = write(file)
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+    return result
+
+
+def local_folder(step: str, folder: object) -> Path:
+    if not isinstance(folder, str | os.PathLike) or not (text := os.fspath(folder)):
+        raise ArgumentError(f"{step}: folder must be a path, but it is {folder!r:.60}.")
+    if "://" in text:
+        raise ArgumentError(
+            f"{step}: folder must be on a local or a mounted file system, but it is a "
+            f"{text.partition('://')[0]} URL. Write to a disk, and copy the folder from there."
+        )
+    path = Path(text).expanduser().absolute()
+    if path.is_file():
+        raise ArgumentError(f"{step}: folder is {path}, which is a file. Give a folder.")
+    return path
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Wait for whoever else writes the folder. The system frees the lock of a killed process."""
+    from filelock import FileLock
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / LOCK):
+        yield
+
+
+@contextmanager
+def blaming_the_disk(step: str, folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except FeedlineError:
+        raise
+    except OSError as error:
+        raise DataError(
+            f"{step}: cannot write to {folder}: {error.strerror or error}. Mend that and run "
+            "again: finished parts are kept."
+        ) from error
