@@ -1,0 +1,1 @@
+"""Where feedline meets trainers and cluster engines. Each module imports its own library."""
