@@ -106,7 +106,9 @@ class Pretrained(Encoder):
             raise ArgumentError(f"tokenize: {self.name} is no usable tokenizer: {error}") from error
         at = next(i for i in range(len(wrapped) + 1) if wrapped[i : i + len(bare)] == bare)
         self.prefix, self.suffix = wrapped[:at], wrapped[at + len(bare) :]
-        added = self._reference().get_added_tokens_decoder()
+        loaded = self._reference()
+        added = getattr(loaded, "added_tokens", None)  # From tokenizers 1.0 on.
+        added = loaded.get_added_tokens_decoder() if added is None else added
         self.added = [added[number].content for number in sorted(added)]
         usual = next((token for token in _USUAL_EOS if token in self.added), None)
         eos, pad = (

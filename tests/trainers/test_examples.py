@@ -1,0 +1,109 @@
+"""Each example runs on two processes, is killed mid-epoch, and resumes on another number."""
+
+# ruff: noqa: F811
+import importlib
+import json
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+import torch
+from clusters import ray_cluster  # noqa: F401
+
+import feedline as fl
+
+pytestmark = pytest.mark.slow
+
+EXAMPLES = Path(__file__).parents[2] / "examples/trainers"
+
+
+@pytest.fixture
+def tiny(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    return importlib.import_module("tiny")
+
+
+def torchrun(processes):
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return "-m", "torch.distributed.run", *rendezvous, f"--nproc-per-node={processes}"
+
+
+def recorded(folder):
+    """The lines of each step since the last call."""
+    steps = defaultdict(list)
+    for line in map(json.loads, (folder / "steps.jsonl").read_text().splitlines()):
+        steps[line["step"]].append(line)
+    (folder / "steps.jsonl").unlink()
+    return steps
+
+
+def unbroken(pipeline, **options):
+    """The global batches of two epochs."""
+    loader = fl.Loader(pipeline, 12, format="torch", **options)
+    return [batch for _ in range(2) for batch in loader]
+
+
+def check_rows(tiny, batches, crashed, resumed, saved_at, world_size):
+    """Returns the steps that shaped the final model."""
+    assert saved_at < max(crashed) < len(batches) // 2 + saved_at
+    assert saved_at % (len(batches) // 2), "the checkpoint is not in mid-epoch"
+    assert sorted(resumed) == list(range(saved_at, len(batches)))
+    steps = [(crashed if step < saved_at else resumed)[step] for step in range(len(batches))]
+    for step, (lines, batch) in enumerate(zip(steps, batches, strict=True)):
+        assert {line["rank"] for line in lines} == set(range(2 if step < saved_at else world_size))
+        # A step that was run again, after a recovery, is there twice.
+        shares = {tuple(line["rows"]) for line in lines}
+        assert sorted(row for share in shares for row in share) == sorted(tiny.fingerprints(batch))
+    return steps
+
+
+def test_pytorch_sees_the_same_rows_and_has_the_same_losses(launch, tiny, tmp_path):
+    script = EXAMPLES / "with_pytorch.py"
+    launch(*torchrun(2), script, tmp_path, "--crash-after=6", crashes=True)
+    crashed = recorded(tmp_path)
+    launch(*torchrun(3), script, tmp_path)
+    batches = unbroken(tiny.text(), last="drop")
+    steps = check_rows(tiny, batches, crashed, recorded(tmp_path), saved_at=4, world_size=3)
+
+    model = tiny.Model()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    for lines, batch in zip(steps, batches, strict=True):
+        loss = model(batch)
+        assert sum(line["loss"] for line in lines) / len(lines) == pytest.approx(loss.item(), 1e-4)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def test_lightning_sees_the_same_rows(launch, tiny, tmp_path):
+    script = EXAMPLES / "with_lightning.py"
+    launch(script, tmp_path, "--devices=2", "--crash-after=6", crashes=True)
+    crashed = recorded(tmp_path)
+    launch(script, tmp_path, "--devices=1")
+    batches = unbroken(tiny.text(), last="drop")
+    check_rows(tiny, batches, crashed, recorded(tmp_path), saved_at=4, world_size=1)
+
+
+def test_transformers_sees_the_same_rows(launch, tiny, tmp_path):
+    script = EXAMPLES / "with_transformers.py"
+    launch(*torchrun(2), script, tmp_path, "--crash-after=6", crashes=True)
+    crashed = recorded(tmp_path)
+    launch(script, tmp_path)
+    chats = importlib.import_module("with_transformers").chats()
+    # An epoch is the counted number of batches, each half of a step, and the stream carries on.
+    halves = fl.Loader(chats, 6, seed=42, format="torch", steps_per_epoch="count")
+    epochs = [[batch["input_ids"] for batch in halves] for _ in range(2)]
+    pairs = [epoch[at : at + 2] for epoch in epochs for at in range(0, len(epoch), 2)]
+    batches = [{"input_ids": torch.cat(pair)} for pair in pairs]
+    check_rows(tiny, batches, crashed, recorded(tmp_path), saved_at=4, world_size=1)
+
+
+def test_ray_train_recovers_by_itself_and_sees_the_same_rows(launch, tiny, tmp_path, ray_cluster):
+    script, cluster = EXAMPLES / "with_ray.py", {"RAY_ADDRESS": ray_cluster.address}
+    failures = ["--retries=1", "--crash-after=5"]
+    launch(script, tmp_path, "--workers=2", *failures, crashes=True, **cluster)
+    crashed = recorded(tmp_path)
+    assert (len(crashed[3]), len(crashed[4])) == (2, 4), "the retry did not start at the checkpoint"
+    launch(script, tmp_path, "--workers=1", **cluster)
+    batches = unbroken(tiny.text(), last="drop")
+    check_rows(tiny, batches, crashed, recorded(tmp_path), saved_at=8, world_size=1)
