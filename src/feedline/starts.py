@@ -95,7 +95,17 @@ def read(
 
 
 def source(obj: Any, *, columns: Sequence[str] | None = None) -> Pipeline:
-    """The rows of a list of dicts or of an Arrow table. A shuffle permutes them whole."""
+    """The rows of something that is already in Python.
+
+    Lists of dicts, dicts of arrays, tables (pandas, Polars, any Arrow stream) and map-style
+    datasets (PyTorch, Hugging Face) are counted, and a shuffle permutes them whole. Generator
+    functions, iterable datasets and Ray Datasets resume by replay. Dask, Modin and Spark frames
+    are computed a partition at a time. `columns` chooses among columns, or names a tuple's values.
+
+    >>> import feedline as fl
+    >>> next(fl.source({"x": [1, 2], "y": ["a", "b"]}).rows())
+    {'x': 1, 'y': 'a'}
+    """
     return Pipeline(open_object(obj, _selected(columns)))
 
 

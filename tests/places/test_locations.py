@@ -1,6 +1,7 @@
 import gzip
 import json
 import pickle
+import shutil
 import subprocess
 import sys
 
@@ -213,3 +214,19 @@ print(web.count() + bucket.count())
     first, second, third = done.stdout.splitlines()
     assert (first, third) == ("5", "10")
     assert 'Start processes with "spawn"' in second
+
+
+@pytest.mark.parametrize(("scheme", "query"), [("http", "?sig=abc"), ("s3", "")])
+def test_a_member_of_a_remote_archive_is_named_by_its_path(tmp_path, at, scheme, query):
+    write(tmp_path, ["d/train.parquet", "d/test.parquet", "folder.zip/a.jsonl"])
+    shutil.make_archive(tmp_path / "data", "zip", tmp_path / "d")
+    assert files_of(fl.read(**at(scheme, f"data.zip/test.parquet{query}"))) == ["d/test.parquet"]
+    assert files_of(fl.read(**at(scheme, "folder.zip/a.jsonl"))) == ["folder.zip/a.jsonl"]
+
+
+def test_half_an_output_never_passes_for_a_whole_one(tmp_path):
+    write(tmp_path, ["0.parquet", "_feedline.jsonl"])
+    with pytest.raises(fl.DataError, match="write_parquet that has not finished"):
+        fl.read(tmp_path)
+    (tmp_path / "_SUCCESS").touch()
+    assert files_of(fl.read(tmp_path)) == files_of(fl.read(tmp_path / "*")) == ["0.parquet"]

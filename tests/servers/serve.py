@@ -51,7 +51,7 @@ class Site:
         method, target, _ = first.split(" ")
         pairs = (line.split(":", 1) for line in lines)
         headers = {name.lower(): value.strip() for name, value in pairs}
-        raw_path, _, raw_query = target.partition("?")
+        raw_path, _, raw_query = target.removeprefix(self.hub.url).partition("?")  # As a proxy.
         path, query = unquote(raw_path), dict(parse_qsl(raw_query))
         fault = self._fault(unquote(target))
         if "status" in fault:

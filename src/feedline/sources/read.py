@@ -34,24 +34,29 @@ def open_files(
     policy: Policy,
     classes: Sequence[str] | None,
 ) -> Node:
-    if kind is not None:
-        check_choice("format", kind := ALIASES.get(kind, kind), [*FORMATS, _TREE])
-    if kind == _TREE or (kind is None and _mostly_media(listings)):
-        _check(options, _TREE)
-        listings = [found._replace(files=_tree_files(found, kind)) for found in listings]
-        return Tree(listings, selected, _partitions(listings), classes)
-    if classes is not None:
-        raise ArgumentError('read: classes is for format="files", whose folders are the classes.')
-    listings = [unpacked(found, kind) for found in listings]
-    listings = [found._replace(files=_data_files(found, kind)) for found in listings]
-    files = with_relative_names([file for found in listings for file in found.files])
-    kind = kind or _common_format(files)
+    listings, kind = choose_files(listings, kind)
     _check(options, kind)
     partitions = _partitions(listings)
+    if kind == _TREE:
+        return Tree(listings, selected, partitions, classes)
+    if classes is not None:
+        raise ArgumentError('read: classes is for format="files", whose folders are the classes.')
+    files = with_relative_names([file for found in listings for file in found.files])
     reader = FORMATS[kind].make(options)
     if isinstance(reader, StreamedFormat):
         return StreamedFiles(files, kind, selected, partitions, reader, policy)
     return TableFiles(files, kind, selected, partitions, reader)
+
+
+def choose_files(listings: Sequence[Found], kind: str | None) -> tuple[list[Found], str]:
+    """The files that are meant, and their format."""
+    if kind is not None:
+        check_choice("format", kind := ALIASES.get(kind, kind), [*FORMATS, _TREE])
+    if kind == _TREE or (kind is None and _mostly_media(listings)):
+        return [found._replace(files=_tree_files(found, kind)) for found in listings], _TREE
+    listings = [unpacked(found, kind) for found in listings]
+    listings = [found._replace(files=_data_files(found, kind)) for found in listings]
+    return listings, kind or _common_format([file for found in listings for file in found.files])
 
 
 def _mostly_media(listings: Sequence[Found]) -> bool:

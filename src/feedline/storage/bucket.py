@@ -48,6 +48,7 @@ class Bucket(Service):
         self._learned: dict[str, Any] = {}
         """Settings that a failed request has taught."""
         self._signed = False
+        self._cut: set[str] = set()
         self._store: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -58,7 +59,10 @@ class Bucket(Service):
         options = {"range": wanted} if start or stop is not None else {}
         result = self._call(path, lambda store: store.get(self._key(path), options=options))
         meta, first = result.meta, result.range[0]
-        chunks = self._guarded(path, result.stream(_CHUNK_BYTES))
+        # Gathering spares the interpreter's lock, but a cut loses what was gathered.
+        gathered = 1 if path in self._cut else _CHUNK_BYTES
+        self._cut.discard(path)
+        chunks = self._guarded(path, result.stream(gathered))
         return Body(chunks, first, meta["size"], version_of(meta["e_tag"]))
 
     def stat(self, path: str) -> Entry:
@@ -78,7 +82,8 @@ class Bucket(Service):
                 while page:
                     backoff.progressed()
                     yield from map(self._entry, page)
-                    last, page = page[-1]["path"], next(self._guarded(folder, pages), [])
+                    last = page[-1]["path"]
+                    page = next(self._guarded(folder, pages), [])
                 return
             except Transient as failure:
                 backoff.pause(failure)
@@ -139,6 +144,7 @@ class Bucket(Service):
             for item in items:  # noqa: UP028 (Closing this generator must leave `items` open.)
                 yield item
         except Exception as error:
+            self._cut.add(path)
             raise self._explain(path, error) from None
 
     def _explain(self, path: str, error: Exception) -> Exception:

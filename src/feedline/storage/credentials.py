@@ -64,6 +64,11 @@ def find_login(cloud: str, root: str, options: Mapping[str, Any]) -> Login:
 
 def _amazon(root: str, config: dict[str, Any]) -> Login:
     profile = config.pop("profile", None)
+    if "secret_access_key" in config and "access_key_id" in config:
+        # As settings, they would be mixed with the session token that the environment may hold.
+        given = {name: config.pop(name) for name in ("access_key_id", "secret_access_key")}
+        given |= {"token": config.pop("session_token", None), "expires_at": None}
+        return Login(config, given.copy)
     keys = "access_key_id" in config or ("AWS_ACCESS_KEY_ID" in os.environ and not profile)
     if keys or config.get("skip_signature") or "metadata_endpoint" in config:
         return Login(config)
@@ -90,12 +95,13 @@ def _from_boto3(root: str, config: dict[str, Any], profile: str | None) -> Login
 
     try:
         core = get_session()
-        session = boto3.Session(botocore_session=core, profile_name=profile)
+        region = config.get("region") or os.environ.get("AWS_REGION")
+        session = boto3.Session(botocore_session=core, profile_name=profile, region_name=region)
         endpoint = core.get_scoped_config().get("endpoint_url")
         if endpoint and "AWS_ENDPOINT_URL" not in os.environ:
             config.setdefault("endpoint", endpoint)
-        if session.region_name and "AWS_REGION" not in os.environ:
-            config.setdefault("region", session.region_name)
+        if session.region_name:
+            config["region"] = session.region_name
         if session.get_credentials() is None:
             return Login(config | {"skip_signature": True})
         provider = Boto3CredentialProvider(session, ttl=_KEY_LIFE)

@@ -12,7 +12,7 @@ import pyarrow as pa
 from feedline.core.errors import DataError, NotFoundError
 from feedline.storage.access import Access
 from feedline.storage.file import File
-from feedline.storage.patterns import Found, is_clutter, split_glob
+from feedline.storage.patterns import OUTPUT_PLAN, Found, is_clutter, split_glob
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,11 @@ def find(location: str, access: Access | None = None) -> Found:
     if os.path.isfile(path):
         return Found([_file(disk, path)], os.path.dirname(path), "file")
     if os.path.isdir(path):
+        if os.path.exists(f"{path}/{OUTPUT_PLAN}") and not os.path.exists(f"{path}/_SUCCESS"):
+            raise DataError(
+                f"read: {path} is the output of a write_parquet that has not finished. "
+                "Run it again, or read the finished parts with a glob."
+            )
         return Found([_file(disk, each) for each in _walk(path, ())], path, "folder")
     root, pattern = split_glob(path)
     if not pattern:

@@ -7,6 +7,10 @@ from typing import Literal, NamedTuple
 
 from feedline.storage.file import File
 
+OUTPUT_PLAN = "_feedline.jsonl"
+"""What `write_parquet` puts in its folder first. It writes `_SUCCESS` last."""
+
+_TOOLS_OWN = ("__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini", OUTPUT_PLAN)
 _WILDCARD = re.compile(r"[*?\[]")
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e|notice|citation|changelog)(\.\w+)?|dataset_infos?\.json|.*\.(md|crc)",
@@ -26,7 +30,7 @@ class Found(NamedTuple):
 
 def is_clutter(name: str) -> bool:
     """Whether a name is one that tools leave beside data, such as `_SUCCESS` or `.DS_Store`."""
-    if name.startswith(".") or name in ("__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini"):
+    if name.startswith(".") or name in _TOOLS_OWN:
         return True
     # Markers and logs of Spark and Delta Lake. `_col=1` and `_train.csv` are data.
     return name.startswith("_") and "=" not in name and "." not in name

@@ -90,3 +90,8 @@ def sleep(seconds: float) -> None:
     """Pause, unless the loader that the calling thread works for is closed meanwhile."""
     if (process.stopping.get() or threading.Event()).wait(seconds):
         raise CancelledError
+
+
+def check_still_wanted() -> None:
+    if (stopping := process.stopping.get()) is not None and stopping.is_set():
+        raise CancelledError

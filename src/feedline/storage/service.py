@@ -5,10 +5,11 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from feedline.core.errors import StorageError
-from feedline.storage.retry import Backoff, Transient
+from feedline.storage.retry import Backoff, Transient, check_still_wanted
 
 Admit: TypeAlias = Callable[[int | None], object]
-"""Told an object's size, if that is known, before its bytes are read. It may block or raise."""
+"""Told an object's size before its bytes are read, and may block or raise. If the server does not
+give the size, it is told None, and then the bytes so far as they arrive."""
 
 TIMEOUT = 30.0
 RETRIES = 10
@@ -95,13 +96,13 @@ def download(
             body = service.open(path, at, None if stop == size else stop)
             size, version = _same(path, size, version, body)
             stop = size if stop is None else stop
-            if admit is not None:
+            if admit is not None and at == start:
                 admit(size)
-                admit = None
             if body.start > at:
                 raise Transient("the server sent other bytes than those asked for")
             offset = body.start
             for chunk in body.chunks:
+                check_still_wanted()
                 part = memoryview(chunk)[at - offset : None if stop is None else stop - offset]
                 offset += len(chunk)
                 if size is not None and offset > size:
@@ -109,6 +110,8 @@ def download(
                 if part:
                     at += len(part)
                     backoff.progressed()
+                    if admit is not None and size is None:
+                        admit(at)
                     yield part
                 if at == stop:
                     return
