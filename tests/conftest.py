@@ -24,3 +24,17 @@ def samples():
     if not folder.is_dir():
         pytest.skip(f"the public sample files are not at {folder}")
     return folder
+
+
+@pytest.fixture
+def small_constants(monkeypatch):
+    """Shrinks what shapes the order, so that a few dozen rows span many rounds and windows."""
+    for name, value in {
+        "steps.mix.ROUND_ROWS": 10,
+        "steps.shuffle._FIRST_WINDOW": 2,
+        "steps.text.pack._FIRST_WINDOW": 3,
+        "steps.text.pack.WINDOW_DOCUMENTS": 11,
+        "steps.batch_by_length._FIRST_WINDOW": 4,
+        "sources.streamed.PIECE_BYTES": 400,
+    }.items():
+        monkeypatch.setattr(f"feedline.{name}", value)

@@ -26,6 +26,8 @@ def grain(chosen):
 
 def plain(value):
     """A value in a form that `==` compares exactly, types and NaN included."""
+    if isinstance(value, dict) and value.get("valid") is False:
+        return "masked"  # What fills its slot depends on the batch around it.
     if isinstance(value, dict):
         return repr({name: plain(cell) for name, cell in sorted(value.items())})
     if isinstance(value, np.ndarray):
@@ -105,13 +107,13 @@ def check_ranks(pipeline, rows, world_size, batch_size, limit=None, seed=0, stat
             runs.append([(batch, each.state_dict()) for batch in batches])
     assert [len(run) for run in runs] == [steps] * world_size
 
-    unflagged = "'valid'" not in rows[0] if rows else True
+    flagged = any(row == "masked" or "'valid': 'True'" in row for row in rows)
     for step, shares in enumerate(zip(*runs, strict=True)):
         assert all(len(batch) == batch_size and now == shares[0][1] for batch, now in shares)
         seen = [row for batch, _ in shares for row in batch if row.pop("valid")]
         wanted = rows[step * size : (step + 1) * size]
-        if not unflagged:  # What fills a masked slot depends on the batch around it.
-            wanted = [row for row in wanted if "'valid': 'True'" in row]
+        if flagged:
+            wanted = [row for row in wanted if row != "masked"]
             seen = [row | {"valid": True} for row in seen]
         assert sorted(map(plain, seen)) == sorted(wanted)
 

@@ -15,6 +15,7 @@ from feedline.engine import scan
 from feedline.engine.explain import explain
 from feedline.engine.workers import ExecutorChoice, check_workers
 from feedline.steps.apply import apply
+from feedline.steps.batch_by_length import batch_by_length
 from feedline.steps.columns import Rename, Select
 from feedline.steps.function import Filter, FlatMap, Map
 from feedline.steps.map_batches import map_batches
@@ -201,6 +202,28 @@ class Pipeline:
         {'input_ids': [8, 9, 0], 'position_ids': [0, 1, 0], 'labels': [-100, 9, -100]}
         """
         return Pipeline(pack(self._node, length, mode, too_long, pad_id))
+
+    def batch_by_length(
+        self,
+        column: str,
+        *,
+        max_total: float,
+        too_long: Skippable = "raise",
+        window: int | None = None,
+    ) -> "Pipeline":
+        """Group rows of similar length, so that rows x longest is at most `max_total`.
+
+        The column holds sequences, or numbers such as durations. `window` rows are sorted at a
+        time. Load with `batch_size=None`. Later transforms still see single rows, while `take`,
+        `shuffle`, mixes and `count` see groups.
+
+        >>> import feedline as fl
+        >>> clips = fl.source([{"seconds": n} for n in (1, 5, 2, 4, 1)])
+        >>> loader = fl.Loader(clips.batch_by_length("seconds", max_total=10), batch_size=None)
+        >>> sorted(batch["seconds"].tolist() for batch in loader)
+        [[2, 1, 1], [5, 4]]
+        """
+        return Pipeline(batch_by_length(self._node, column, max_total, too_long, window))
 
     def read_bytes(
         self, column: str, *, into: str | None = None, **options: Unpack[MediaOptions]

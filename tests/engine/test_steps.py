@@ -7,6 +7,8 @@ from data import KINDS, documents, stored
 
 import feedline as fl
 
+pytestmark = pytest.mark.usefixtures("small_constants")
+
 ROWS = documents(45)
 
 
@@ -84,6 +86,7 @@ def test_an_endless_stream_keeps_the_contract(kind, tmp_path):
 
 def test_masked_rows_keep_their_slots():
     pipeline = fl.source(ROWS).map(fails_on_fives, on_error="mask").shuffle()
+    check_contract(pipeline, resumes=4)
     loader = fl.Loader(pipeline, 4)
     batches = list(loader)
     assert len(batches) == len(loader) == 12

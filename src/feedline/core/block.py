@@ -46,7 +46,7 @@ class Block:
             return [(name, column.kind(values)) for name, values in self._data.items()]
         return (self._data.schema,)
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         size: int = self.origins.words.nbytes
         if isinstance(self._data, dict):

@@ -1,5 +1,6 @@
 """A node describes one step of a pipeline. Opening it gives a stream, which owns the position."""
 
+import copy
 import math
 import uuid
 from abc import ABC, abstractmethod
@@ -8,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from feedline.core.eras import Eras
 from feedline.core.order import derive
 from feedline.core.origin import FILE_BITS
 from feedline.core.runtime import Runtime
@@ -35,11 +37,19 @@ class Scope:
     """A shuffle follows, so sources should read their pieces in random order."""
     wanted: Names = None
     """The columns that later steps use."""
+    lane: int = 0
+    hand: tuple[int, int] = (0, 1)
+    """A source deals its pieces into `hand[1]` hands, and reads the one numbered `hand[0]`."""
+    eras: Eras = field(default_factory=Eras)
 
     @property
     def salt(self) -> int:
-        """The key of this pass."""
+        """The key of this pass. Lanes share it, so that they agree on how sources are dealt."""
         return derive(self.family, self.number) if self.number else self.family
+
+    def key(self, *words: int | str) -> int:
+        """A key for an arranger, which differs by lane."""
+        return derive(self.salt, self.lane, *words)
 
     def anew(self) -> "Scope":
         """The same pass, as the first of a series of its own."""
@@ -63,6 +73,22 @@ class Node(ABC):
     """By name. The only input of an ordinary step is named ""."""
     series: str | None = None
     """Steps of one series are numbered along the pipeline, to key their random numbers."""
+    windowed = False
+    """Its position counts rows from an earlier point of its input."""
+
+    @property
+    def branches(self) -> Mapping[str, "Node"]:
+        """The inputs, and the sources of a mix whose weight is 0."""
+        return self.inputs
+
+    def over(self, branches: Mapping[str, "Node"]) -> "Node":
+        """The same step, over other inputs."""
+        node = copy.copy(self)
+        node._adopt(branches)
+        return node
+
+    def _adopt(self, branches: Mapping[str, "Node"]) -> None:
+        self.inputs = branches
 
     @abstractmethod
     def open(self, scope: Scope, position: Position) -> Stream:
@@ -129,6 +155,16 @@ class Node(ABC):
         return all(node.fixed_rows for node in self.inputs.values())
 
     @property
+    def grouped(self) -> bool:
+        """Whether each of its rows is a group of rows, for one batch."""
+        return any(node.grouped for node in self.inputs.values())
+
+    @property
+    def pieces(self) -> int:
+        """For a source that obeys `Scope.hand`, how many things it has to deal."""
+        return 1
+
+    @property
     def scatters(self) -> bool:
         """Whether the sources can read in random order when a shuffle asks them to."""
         return all(node.scatters for node in self.inputs.values())
@@ -165,5 +201,7 @@ class Step(Node):
     """A node with one input."""
 
     def __init__(self, source: Node) -> None:
-        self.input = source
-        self.inputs = {"": source}
+        self._adopt({"": source})
+
+    def _adopt(self, branches: Mapping[str, Node]) -> None:
+        self.inputs, self.input = branches, branches[""]

@@ -9,13 +9,14 @@ work past shuffles and mixes, and lets a rank leave other ranks' rows unread.
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count, pairwise
-from typing import Protocol
+from typing import Protocol, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feedline.core.block import Block
-from feedline.core.order import Indices
+from feedline.core.errors import ArgumentError
+from feedline.core.order import Indices, ramps
 from feedline.core.transform import Chain
 
 _serials = count()
@@ -59,14 +60,14 @@ class Rows:
     parts: Mapping[int, Part]
     serial: Indices
     index: Indices
-    strand: NDArray[np.uint8]
+    strand: NDArray[np.uint16]
     """Rows of one strand are cheap to read together. It is 0 where reading is already done."""
 
     @classmethod
     def of(cls, cargo: Cargo, index: Indices, pending: Chain = (), strand: int = 0) -> "Rows":
         serial, size = next(_serials), len(index)
         parts = {serial: Part(cargo, pending)}
-        return cls(parts, np.full(size, serial), index, np.full(size, strand, np.uint8))
+        return cls(parts, np.full(size, serial), index, np.full(size, strand, np.uint16))
 
     @classmethod
     def ready(cls, block: Block, pending: Chain = ()) -> "Rows":
@@ -77,7 +78,7 @@ class Rows:
         if len(pieces) == 1:
             return pieces[0]
         if not pieces:
-            return cls({}, np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.uint8))
+            return cls({}, np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.uint16))
         parts: dict[int, Part] = {}
         for rows in pieces:
             parts.update(rows.parts)
@@ -96,6 +97,8 @@ class Rows:
 
     def then(self, chain: Chain) -> "Rows":
         """The same rows, with more transforms to pass."""
+        if not chain:
+            return self
         parts = {key: Part(part.cargo, part.pending + chain) for key, part in self.parts.items()}
         return Rows(parts, self.serial, self.index, self.strand)
 
@@ -115,6 +118,36 @@ class Rows:
     def request(self) -> None:
         for part, places in self.by_part():
             part.cargo.request(self.index[places])
+
+
+@dataclass(frozen=True, slots=True)
+class Groups:
+    """Cargo each of whose rows stands for several: those of `rows` between two `edges`."""
+
+    rows: Rows
+    edges: Indices
+
+    def request(self, index: Indices) -> None:
+        pass
+
+    def take(self, index: Indices) -> Block:
+        raise ArgumentError(
+            "batch_by_length: only a Loader and rows() can take its groups. "
+            "Put it at the end of the pipeline."
+        )
+
+
+def ungrouped(groups: Rows) -> tuple[Rows, Indices]:
+    """The rows of some groups, end to end, and the size of each group."""
+    sizes = np.empty(len(groups), np.int64)
+    members, owners = [], [sizes[:0]]
+    for part, places in groups.by_part():
+        cargo = cast(Groups, part.cargo)
+        starts = cargo.edges[groups.index[places]]
+        sizes[places] = lengths = cargo.edges[groups.index[places] + 1] - starts
+        members.append(cargo.rows[np.repeat(starts, lengths) + ramps(lengths)].then(part.pending))
+        owners.append(np.repeat(places, lengths))
+    return Rows.concat(members)[np.argsort(np.concatenate(owners), kind="stable")], sizes
 
 
 def is_run(index: Indices) -> bool:

@@ -100,5 +100,8 @@ class Runtime(Protocol):
 
     def count(self, step: str, event: str, rows: int) -> None: ...
 
+    def meter(self, step: str, *, rows: int = 0, nbytes: int = 0, seconds: float = 0) -> None:
+        """Add to the work that `stats` shows for a step."""
+
     def combine(self, first: Origins, members: Callable[[int], Origins]) -> Origins:
         """Origins for rows that each join several: `members(i)` are the ones in row `i`."""

@@ -1,5 +1,6 @@
 """A stream is a series of spans: rows, and for each of them the position to resume from."""
 
+import json
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -71,6 +72,11 @@ def _counted(first: int, inner: Before, row: int) -> Position:
 def _joined(starts: Sequence[int], befores: Sequence[Before], row: int) -> Position:
     which = bisect_right(starts, row) - 1
     return befores[which](row - starts[which])
+
+
+def is_at(before: Before | None, position: Position) -> bool:
+    """Whether a stream began where it was opened. It has not if that row's source was removed."""
+    return before is not None and json.dumps(before(0)) == json.dumps(position)
 
 
 class Reader:

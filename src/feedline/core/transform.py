@@ -106,13 +106,20 @@ class Transform(ABC):
         """The columns that hold token ids after this step, each with its padding id."""
         return before
 
+    @property
+    def label(self) -> str:
+        """The name, numbered where that alone would not tell two steps apart."""
+        return (
+            f"{self.name} #{self.ordinal + 1}" if "<" in self.name and self.ordinal else self.name
+        )
+
     def describe(self) -> str:
         return self.name
 
     def fault(
         self, block: Block, row: int, reason: str, cause: BaseException | None = None
     ) -> Fault:
-        return Fault(row, block.origins.place(row), self.name, reason, self.policy, cause)
+        return Fault(row, block.origins.place(row), self.label, reason, self.policy, cause)
 
     def run(self, block: Block) -> Outcome:
         """`apply`, after checking for the columns that could not be checked beforehand."""

@@ -1,5 +1,6 @@
 """Own work: a rank's share of each step, through the deferred transforms, into batches."""
 
+import time
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,8 +14,8 @@ from numpy.typing import NDArray
 from feedline.core.block import Block
 from feedline.core.errors import DataError
 from feedline.core.node import Node
-from feedline.core.order import Indices
-from feedline.core.rows import Rows
+from feedline.core.order import Indices, inverse
+from feedline.core.rows import Rows, ungrouped
 from feedline.core.runtime import Runtime
 from feedline.core.stream import Position, Reader, Span, Stream
 from feedline.core.transform import Fault
@@ -68,6 +69,8 @@ class Dealer:
     flagged: bool
     """Whether batches have the column `valid`."""
     make: Maker
+    grouped: bool = False
+    """Each row of the stream is a group of rows, and `batch_size` is 1."""
 
     @property
     def step_rows(self) -> int:
@@ -122,10 +125,13 @@ class Dealer:
         else:
             runtime.count("last", "dropped", short)
         rows = span.rows[places]
+        if self.grouped:
+            rows, sizes = ungrouped(rows)
+            real, edges = np.repeat(real, sizes), [0, *np.cumsum(sizes).tolist()]
         rows.request()
         return partial(self._work, runtime, rows, real, edges, steps)
 
-    def _own(self, strands: NDArray[np.uint8]) -> Indices:
+    def _own(self, strands: NDArray[np.uint16]) -> Indices:
         """This rank's places in whole steps, given as one line of strands a step."""
         steps, width = strands.shape
         mine = slice(self.rank * self.batch_size, (self.rank + 1) * self.batch_size)
@@ -134,7 +140,7 @@ class Dealer:
         return places
 
     def _own_of_short(
-        self, strands: NDArray[np.uint8]
+        self, strands: NDArray[np.uint16]
     ) -> tuple[Indices, Indices, dict[tuple[str, str], int]]:
         """This rank's places in a short last step, and the places that it repeats."""
         mine = np.sort(
@@ -145,15 +151,29 @@ class Dealer:
         event = "padded" if self.last == "pad" else "repeated"
         return mine, filler.astype(np.int64), {("last", event): missing}
 
-    def _by_strand(self, strands: NDArray[np.uint8]) -> Indices:
+    def _by_strand(self, strands: NDArray[np.uint16]) -> Indices:
         """Each step's places in the order in which ranks get them.
 
         Rank `r` gets the strands `r`, `r + world_size` and so on, as far as equal shares allow.
         """
         if self.world_size == 1 or not strands.any():
             return np.broadcast_to(np.arange(strands.shape[1]), strands.shape)
-        wide = strands.astype(np.uint16)
-        return np.argsort(wide % min(self.world_size, 256) << 8 | wide, axis=1, kind="stable")
+        turns = inverse(self._in_turn(int(strands.max()) + 1)).astype(np.uint16)
+        return np.argsort(turns[strands], axis=1, kind="stable")
+
+    def _in_turn(self, strands: int) -> Indices:
+        return np.argsort(np.arange(strands) % self.world_size, kind="stable")
+
+    def lanes(self, count: int) -> list[int]:
+        """The lanes that this rank's share comes from, at whichever row a step starts."""
+        order = self._in_turn(count)
+        each, more = divmod(self.step_rows, count)
+        low, own = self.rank * self.batch_size, np.zeros(count, bool)
+        for first in range(count if more else 1):
+            sizes = each + ((order - first) % count < more)
+            ends = np.cumsum(sizes)
+            own |= (sizes > 0) & (ends > low) & (ends - sizes < low + self.batch_size)
+        return sorted(order[own].tolist())
 
     def _work(
         self,
@@ -186,9 +206,12 @@ class Dealer:
         ends = np.repeat(np.searchsorted(result.parents, edges[1:]), np.diff(edges))
         source = np.where(source < ends, source, np.maximum(ends - 1, 0))
         valid = real[: edges[-1]] & (result.parents[source] == slots)
-        for step, batch in zip(
-            steps, self._batches(result.rows[source], valid, edges), strict=False
-        ):
+        start = time.perf_counter()
+        batches = self._batches(result.rows[source], valid, edges)
+        runtime.meter(
+            "batch", rows=len(slots), nbytes=result.nbytes, seconds=time.perf_counter() - start
+        )
+        for step, batch in zip(steps, batches, strict=False):
             step.batch = batch
         good_row = join(result.rows[-1:]) if self.flagged else None
         return Deliveries(steps, result.nbytes, good_row)

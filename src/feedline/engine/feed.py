@@ -2,6 +2,7 @@
 
 import atexit
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Iterator
@@ -74,7 +75,9 @@ class Feed:
             if self._closed:
                 self._finish(WorkerError("The loader was closed."))
             else:
+                start = time.thread_time()
                 self._advance()
+                self.run.meter("arrange", seconds=time.thread_time() - start)
 
     def _advance(self) -> None:
         try:

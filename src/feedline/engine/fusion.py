@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import time
 import traceback
 from collections import Counter
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from feedline.core.order import Indices, inverse
 from feedline.core.rows import Rows, is_run
 from feedline.core.runtime import Evaluated
 from feedline.core.transform import Chain, Fault, split_chain
+from feedline.engine.ledger import Ledger
 from feedline.engine.workers import Workers
 
 
@@ -41,23 +43,31 @@ class _Fused(NamedTuple):
     parents: Indices
     faults: list[Fault]
     tally: Counter[tuple[str, str]]
+    work: list[tuple[str, int, int, float]]
 
 
-def evaluate(workers: Workers, rows: Rows, chain: Chain, *, defer: bool) -> Evaluated:
+def evaluate(
+    workers: Workers, ledger: Ledger, rows: Rows, chain: Chain, *, defer: bool
+) -> Evaluated:
     results: list[Rows] = []
     parents = [np.empty(0, np.int64)]
     faults: list[Fault] = []
     tally: Counter[tuple[str, str]] = Counter()
     nbytes = 0
-    for group in _groups(rows):
-        block, places = group.joined()
+    start = time.perf_counter()
+    groups = [(group.pending, *group.joined()) for group in _groups(rows)]
+    ledger.meter("gather", 0, 0, time.perf_counter() - start)
+    while groups:
+        pending, block, places = groups.pop(0)
         size = block.nbytes
-        whole = group.pending + chain
+        whole = pending + chain
         now, later = split_chain(whole) if defer else (whole, ())
         if now:
             fused = workers.compute(_run_chain, now, block, os.getpid())
             faults += [replace(fault, row=int(places[fault.row])) for fault in fused.faults]
             tally += fused.tally
+            for work in fused.work:
+                ledger.meter(*work)
             block, places = fused.block, places[fused.parents]
             size = max(size, block.nbytes)
         results.append(Rows.ready(block, later))
@@ -96,7 +106,7 @@ def _groups(rows: Rows) -> list[_Group]:
 
 def _run_chain(chain: Chain, block: Block, home: int) -> _Fused:
     """The fused task. `home` is the id of the process that waits for it."""
-    fused = _Fused(block, np.arange(len(block)), [], Counter())
+    fused = _Fused(block, np.arange(len(block)), [], Counter(), [])
     results = list(_pass_through(chain, block, fused.parents, fused))
     if os.getpid() != home:
         fused.faults[:] = [replace(fault, cause=_portable(fault.cause)) for fault in fused.faults]
@@ -116,12 +126,16 @@ def _pass_through(
         yield block, parents
         return
     step, rest = chain[0], chain[1:]
+    start = time.perf_counter()
     for outcome in step.stretches(block) if rest else [step.run(block)]:
+        seconds = time.perf_counter() - start
+        account.work.append((step.label, len(outcome.block), outcome.block.nbytes, seconds))
         account.faults.extend(replace(f, row=int(parents[f.row])) for f in outcome.faults)
-        account.tally.update({(step.name, event): rows for event, rows in outcome.tally.items()})
+        account.tally.update({(step.label, event): rows for event, rows in outcome.tally.items()})
         kept = slice(len(outcome.block)) if outcome.parents is None else outcome.parents
         yield from _pass_through(rest, outcome.block, parents[kept], account)
         del outcome  # Before the next stretch is made.
+        start = time.perf_counter()
 
 
 def _portable(cause: BaseException | None) -> BaseException | None:

@@ -3,6 +3,7 @@
 import threading
 from collections import Counter
 from dataclasses import replace
+from typing import NamedTuple
 
 from feedline.core.errors import DataError
 from feedline.core.origin import FILE_BITS, Origin, Origins
@@ -15,10 +16,17 @@ _KEPT_FAULTS = 100
 _EVENTS = {"skip": "skipped", "mask": "masked"}
 
 
+class Work(NamedTuple):
+    rows: int = 0
+    nbytes: int = 0
+    seconds: float = 0
+
+
 class Ledger:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._tally: Counter[tuple[str, str]] = Counter()
+        self._work: dict[str, Work] = {}
         self._forgiven: list[Fault] = []
         self._worded: list[str] = []
         self._sources: dict[int, Places] = {}
@@ -33,9 +41,22 @@ class Ledger:
             with self._lock:
                 self._tally[step, event] += rows
 
+    def meter(self, step: str, rows: int, nbytes: int, seconds: float) -> None:
+        with self._lock:
+            so_far = self._work.get(step, Work())
+            self._work[step] = Work(so_far[0] + rows, so_far[1] + nbytes, so_far[2] + seconds)
+
     def tally(self) -> dict[tuple[str, str], int]:
         with self._lock:
-            return dict(self._tally)
+            return {key: rows for key, rows in self._tally.items() if key[1] != "drawn"}
+
+    def drawn(self) -> dict[str, int]:
+        with self._lock:
+            return {name: rows for (name, event), rows in self._tally.items() if event == "drawn"}
+
+    def work(self) -> dict[str, Work]:
+        with self._lock:
+            return dict(self._work)
 
     def report(self, fault: Fault, errors: Counter[str]) -> DataError | None:
         """`errors` counts the faults so far in this run, by account."""

@@ -10,12 +10,15 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from functools import partial
+from typing import Generic, NamedTuple, TypeVar
 
 from feedline.core.runtime import Runtime, S
 from feedline.core.stream import Reader, Span
 
 T = TypeVar("T")
+
+_REASONABLE = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -30,19 +33,31 @@ class Grain:
     first_chunk_bytes: int = 64 << 10
 
 
+class Room(NamedTuple):
+    """How much work may be under way."""
+
+    tasks: int
+    nbytes: float
+    always: int
+    """This many tasks may exceed the bytes, as long as each is of a reasonable size."""
+
+    def admits(self, tasks: int, nbytes: float) -> bool:
+        fits = nbytes <= self.nbytes or (tasks <= self.always and nbytes <= tasks * _REASONABLE)
+        return tasks == 1 or (fits and tasks <= self.tasks)
+
+
 def ahead(
-    runtime: Runtime,
+    submit: Callable[[Callable[[], tuple[S, float]]], Future[tuple[S, float]]],
     reader: Reader,
     plan: Callable[[Span], Callable[[], S]],
-    *,
     grain: Grain,
-    allowance: float,
+    room: Room,
+    *,
     unit: int,
     spare: int,
 ) -> Iterator[S]:
     """See `Runtime.ahead`. Tasks start small, so that the first batch comes early."""
-    depth = max(1, 2 * runtime.workers)
-    task_bytes = min(grain.task_bytes, allowance / depth)
+    task_bytes = min(grain.task_bytes, room.nbytes / room.tasks)
     rows, row_bytes = grain.first_task_rows, 0.0
     running: deque[tuple[int, Future[tuple[S, float]]]] = deque()
     more = True
@@ -55,13 +70,13 @@ def ahead(
         if not wanted or not held:
             return False
         span = reader.take(wanted)
-        running.append((len(span.rows), runtime.submit(_timed, plan(span))))
+        running.append((len(span.rows), submit(partial(_timed, plan(span)))))
         return True
 
     while True:
-        while more and len(running) < depth:
-            if running and (sum(size for size, _ in running) + unit) * row_bytes > allowance:
-                break
+        while more and room.admits(
+            len(running) + 1, (sum(size for size, _ in running) + unit) * row_bytes
+        ):
             more = start()
             if more and running[0][1].done():
                 break

@@ -1,6 +1,7 @@
 """One run of a pipeline: the `Runtime` that its nodes work with."""
 
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future, wait
@@ -37,6 +38,8 @@ class Run:
     ) -> None:
         self.workers = pool.slots
         self.memory = memory or _MEMORY_A_SLOT * max(2, pool.slots)
+        # Under the default limit, large steps must not leave CPUs idle.
+        self._always = 1 if memory else max(1, pool.count)
         self.stopping = threading.Event()
         self.chunk_bytes = self.grain.chunk_bytes
         if pool.patient:
@@ -54,23 +57,35 @@ class Run:
             wait(running)
 
     def submit(self, work: Callable[..., T], *args: Any, remote: bool = False) -> Future[T]:
+        return self._start(partial(self._reading, partial(work, *args), remote), remote=remote)
+
+    def _reading(self, work: Callable[[], T], remote: bool) -> T:
+        # Waiting for a network or for a file's lock is not work. Waiting for a process is.
+        clock = time.thread_time if remote or self._pool.in_process else time.perf_counter
+        start = clock()
+        try:
+            return work()
+        finally:
+            self.meter("read", seconds=clock() - start)
+
+    def _start(self, work: Callable[[], T], *, remote: bool = False) -> Future[T]:
         with self._lock:
             if self.stopping.is_set():
                 raise CancelledError
-            future = self._pool.submit(self._as_own, work, args, remote=remote)
+            future = self._pool.submit(self._as_own, work, remote=remote)
             self._open.add(future)
         future.add_done_callback(self._open.discard)
         return future
 
-    def _as_own(self, work: Callable[..., T], args: tuple[Any, ...]) -> T:
+    def _as_own(self, work: Callable[[], T]) -> T:
         token = process.stopping.set(self.stopping)
         try:
-            return work(*args)
+            return work()
         finally:
             process.stopping.reset(token)
 
     def evaluate(self, rows: Rows, chain: Chain = (), *, defer: bool = False) -> Evaluated:
-        return fusion.evaluate(self._pool, rows, chain, defer=defer)
+        return fusion.evaluate(self._pool, self._ledger, rows, chain, defer=defer)
 
     def gather(self, rows: Rows) -> Block:
         result = self.evaluate(rows)
@@ -88,10 +103,8 @@ class Run:
         unit: int = 1,
         spare: int = 0,
     ) -> Iterator[S]:
-        allowance = self.memory * share
-        return prefetch.ahead(
-            self, reader, plan, grain=self.grain, allowance=allowance, unit=unit, spare=spare
-        )
+        room = prefetch.Room(max(1, 2 * self.workers), self.memory * share, self._always)
+        return prefetch.ahead(self._start, reader, plan, self.grain, room, unit=unit, spare=spare)
 
     def read_ahead(
         self,
@@ -127,6 +140,9 @@ class Run:
 
     def count(self, step: str, event: str, rows: int) -> None:
         self._ledger.count(step, event, rows)
+
+    def meter(self, step: str, *, rows: int = 0, nbytes: int = 0, seconds: float = 0) -> None:
+        self._ledger.meter(step, rows, nbytes, seconds)
 
     def combine(self, first: Origins, members: Callable[[int], Origins]) -> Origins:
         if not self._trace:

@@ -67,15 +67,16 @@ def rows(node: Node, seed: int, executor: ExecutorChoice, workers: int | None) -
     """The rows of the first pass. Closing the iterator ends the work."""
     with closing(Workers(executor, workers, waits=node.waits)) as pool:
         run = Run(pool, Ledger())
-        dealer = Dealer(1, 0, 1, "keep", masks(node), _as_rows)
+        dealer = Dealer(1, 0, 1, "keep", masks(node), _as_rows, node.grouped)
         deliveries = dealer.deliveries(run, node.open(root_scope(run, seed), None))
         with closing(Feed(run, deliveries, _ROWS_MEMORY)) as feed:
             while step := feed.next():
-                yield step.batch
+                yield from step.batch
 
 
-def _as_rows(block: Block, edges: Sequence[int]) -> list[Row]:
-    return block.rows()
+def _as_rows(block: Block, edges: Sequence[int]) -> list[list[Row]]:
+    rows = block.rows()
+    return [rows[start:stop] for start, stop in pairwise(edges)]
 
 
 def blocks(

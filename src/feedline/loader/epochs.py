@@ -2,15 +2,17 @@
 
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from feedline.core.eras import Eras
+from feedline.core.errors import ArgumentError
 from feedline.core.node import Node, Scope
 from feedline.core.runtime import Runtime
 from feedline.core.stream import Position, Stream, without_first
 from feedline.engine.scan import root_scope
-from feedline.loader.state import Place
+from feedline.loader.place import Place
 from feedline.steps.skip import from_row
 
 _PATIENCE = 2.0
@@ -31,7 +33,7 @@ class Epochs:
 
     def scope(self, runtime: Runtime, place: Place) -> Scope:
         scope = root_scope(runtime, self.seed, 0 if self.node.endless else place.epoch)
-        return replace(scope, carried=dict(place.carried))
+        return replace(scope, carried=dict(place.carried), eras=Eras(dict(place.eras)))
 
     def open(self, scope: Scope, place: Place) -> Stream:
         if place.position is not None:
@@ -51,22 +53,26 @@ class Epochs:
         if position is None:
             return Place(place.epoch + 1, carried=carried)
         if self.steps and rows // self.step_rows >= self.steps:
-            return Place(place.epoch + 1, 0, place.earlier + rows, position)
-        return Place(place.epoch, rows, place.earlier, position)
+            earlier = place.earlier + rows
+            return replace(place, epoch=place.epoch + 1, rows=0, earlier=earlier, position=position)
+        return replace(place, rows=rows, position=position)
 
-    def find(self, runtime: Runtime, known: Place, rows: int) -> Place | None:
-        """The place `rows` rows into the epoch of `known`, or None if the epoch is shorter."""
+    def find(self, runtime: Runtime, known: Sequence[Place], rows: int) -> Place | None:
+        """The place `rows` rows into the epoch of the `known` places, or None if it is shorter."""
+        passed = [place for place in known if place.position is not None and place.rows <= rows]
+        start = max(passed, key=lambda place: place.rows, default=known[0])
+        if start.reweighted and not passed:
+            raise ArgumentError("That step came before the resume that changed the mix.")
         # No column is wanted: only the shared work that decides on rows needs to run.
-        scope = replace(self.scope(runtime, known), wanted=frozenset())
-        if self.node.counted:
-            stream = from_row(self.node, scope, known.earlier + rows)
+        scope = replace(self.scope(runtime, start), wanted=frozenset())
+        if self.node.counted and not start.reweighted:
+            stream = from_row(self.node, scope, start.earlier + rows)
         else:
-            onward = known.position is not None and known.rows <= rows
-            skip = rows - known.rows if onward else known.earlier + rows
-            stream = self.node.open(scope, known.position if onward else None)
+            skip = rows - start.rows if passed else start.earlier + rows
+            stream = self.node.open(scope, start.position if passed else None)
             stream = without_first(_with_progress(stream, skip), skip)
         span = next(stream, None)
-        return span and Place(known.epoch, rows, known.earlier, span.before(0))
+        return span and replace(start, rows=rows, position=span.before(0))
 
 
 def _with_progress(stream: Stream, total: int) -> Stream:

@@ -1,13 +1,12 @@
 """The Loader: a pipeline's stream as batches for one rank."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Literal, Self
 
 from feedline.core.block import Row
 from feedline.core.errors import (
     ArgumentError,
-    FeedlineError,
     LengthError,
     check_choice,
     check_int,
@@ -20,16 +19,22 @@ from feedline.engine.deal import VALID, Dealer, masks
 from feedline.engine.workers import ExecutorChoice
 from feedline.loader.batches import Batcher
 from feedline.loader.device import Normalize
+from feedline.loader.diagnosis import Diagnosis, Setting, diagnose
 from feedline.loader.epochs import Epochs
+from feedline.loader.iterator import Batches
+from feedline.loader.place import Place
 from feedline.loader.ranks import Ranks
-from feedline.loader.state import Place, from_state, signatures, to_state
+from feedline.loader.state import State, StateFormat
 from feedline.loader.stats import Stats
 from feedline.loader.supply import Supply
 from feedline.loader.wrapping import Wrapping
 from feedline.pipeline import Pipeline, node_of
+from feedline.steps.lanes import Lanes, check_lanes
 from feedline.steps.repeat import Passes
 
 _RESTARTS_ALLOWED = 2
+_ADVISE_AFTER_SECONDS = 30
+_BY_RANK = ("_dealer", "_epochs", "_epoch_steps", "_maker", "_own_lanes")
 
 
 class Loader:
@@ -49,7 +54,7 @@ class Loader:
     [{'n': array([6, 7])}, {'n': array([9])}]
 
     Args:
-        batch_size: Rows a step on this rank.
+        batch_size: Rows a step on this rank. None after `batch_by_length`: one group a step.
         rank, world_size, group: The data-parallel ones. Left out, they come at first use from
             `torch.distributed`, Ray Train, or `RANK` and `WORLD_SIZE`, or are 0 and 1.
         last: A short last step is shared out ("keep"), left out ("drop"), or filled ("pad"),
@@ -65,12 +70,14 @@ class Loader:
         workers: By default, this rank's share of the CPUs. 0 does all work in the caller.
         executor: "threads", "processes", or a `concurrent.futures.Executor`.
         memory: The limit for prefetched data, in bytes or as in "512MB". It never affects order.
+        lanes: Divides the shared work of an endless pipeline among the ranks. It shapes the order,
+            and each rank then has a state of its own.
     """
 
     def __init__(
         self,
         pipeline: Pipeline,
-        batch_size: int,
+        batch_size: int | None,
         *,
         seed: int = 0,
         rank: int | None = None,
@@ -86,12 +93,16 @@ class Loader:
         workers: int | None = None,
         executor: ExecutorChoice = "threads",
         memory: int | str | None = None,
+        lanes: int = 1,
     ) -> None:
         self.pipeline = pipeline
-        self.lanes = 1
-        self.batch_size = check_int("batch_size", batch_size, least=1)
+        self.batch_size = batch_size
+        self.lanes = check_int("lanes", lanes, least=1)
         self.seed = check_int("seed", seed, least=0)
         node = node_of(pipeline, "Loader")
+        _check_batch_size(node, batch_size)
+        if self.lanes > 1:
+            check_lanes(node, self.lanes)
         self._ranks = Ranks(rank, world_size, group)
         self._wrapping = Wrapping(Loader, ranks_given=self._ranks.given)
         check_choice("last", last, ("keep", "drop", "pad"))
@@ -110,6 +121,7 @@ class Loader:
         self._supply = Supply(executor, workers, memory, node.waits)
         self._start = self._place = Place()
         self._active: object = None
+        self._may_advise = node.endless
         self._restarts = self._steps_taken = self._rows_taken = 0
 
     @property
@@ -127,7 +139,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         """The rest of an epoch, from the position last set. An endless stream carries on."""
-        return _Iterator(self) if self._wrapping.delivers(self) else iter(())
+        return Batches(self) if self._wrapping.delivers(self) else iter(())
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch, also after a resume."""
@@ -142,13 +154,16 @@ class Loader:
     def __bool__(self) -> bool:
         return True
 
-    def state_dict(self) -> dict[str, str | int]:
-        """The position after the last batch delivered. It is the same on every rank."""
-        return to_state(self._place, self.seed, self._signatures)
+    def state_dict(self) -> State:
+        """The position after the last batch delivered. Without lanes, all ranks have the same."""
+        return self._format.write(self._place, self._own_lanes)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a saved position, under any world size and batch size."""
-        self._move(from_state(state, self.seed, self._signatures))
+    def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        """Go on from a saved position, under any world size and batch size.
+
+        The weights and sources of a mix may have changed. With lanes, pass all ranks' states.
+        """
+        self._move(self._format.read(state, self._epochs, self._own_lanes))
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch, unless it is the current one or there are no epochs."""
@@ -168,8 +183,11 @@ class Loader:
         return self._supply.origins(self._epochs, self._dealer, self._find(step))
 
     def stats(self) -> Stats:
-        ledger = self._supply.ledger
-        return Stats(self._steps_taken, self._rows_taken, ledger.tally(), ledger.forgiven())
+        """Rows, bytes, time and errors by step. Printed, it names the bottleneck and a remedy."""
+        supply, ledger = self._supply, self._supply.ledger
+        counts = (self._steps_taken, self._rows_taken, ledger.tally(), ledger.forgiven())
+        times = (supply.waited, supply.elapsed)
+        return Stats(*counts, ledger.work(), ledger.drawn(), *times, self._diagnosis())
 
     def close(self) -> None:
         """End all threads and processes. The position stays, and using the loader starts anew."""
@@ -183,8 +201,7 @@ class Loader:
 
     def __getstate__(self) -> dict[str, Any]:
         # Ranks are found again wherever the copy runs.
-        found = ("_dealer", "_epochs", "_epoch_steps", "_maker", "_node")
-        return {name: value for name, value in self.__dict__.items() if name not in found}
+        return {name: value for name, value in self.__dict__.items() if name not in _BY_RANK}
 
     @cached_property
     def _node(self) -> Node:
@@ -198,12 +215,18 @@ class Loader:
     @cached_property
     def _dealer(self) -> Dealer:
         rank, world_size = self._ranks.find()
-        return Dealer(self.batch_size, rank, world_size, self._last, self._flagged, self._maker)
+        size, grouped = int(self.batch_size or 1), self.batch_size is None
+        return Dealer(size, rank, world_size, self._last, self._flagged, self._maker, grouped)
+
+    @cached_property
+    def _own_lanes(self) -> list[int]:
+        return self._dealer.lanes(self.lanes) if self.lanes > 1 else [0]
 
     @cached_property
     def _epochs(self) -> Epochs:
         steps = None if self._steps is None else self._epoch_steps
-        return Epochs(self._node, self.seed, self._dealer.step_rows, steps)
+        node = Lanes(self._node, self.lanes, self._own_lanes) if self.lanes > 1 else self._node
+        return Epochs(node, self.seed, self._dealer.step_rows, steps)
 
     @cached_property
     def _epoch_steps(self) -> int:
@@ -213,8 +236,13 @@ class Loader:
         return int(self._steps or 0)
 
     @cached_property
-    def _signatures(self) -> dict[str, str]:
-        return signatures(self._node)
+    def _format(self) -> StateFormat:
+        return StateFormat(self._node, self.seed, self.lanes)
+
+    def _diagnosis(self) -> Diagnosis:
+        supply = self._supply
+        setting = Setting(self._node, self.world_size, self.lanes, supply.executor[0] == "threads")
+        return diagnose(setting, supply.ledger.work(), supply.waited, supply.elapsed)
 
     def _steps_in(self, rows: int) -> int:
         full, short = divmod(rows, self._dealer.step_rows)
@@ -225,7 +253,7 @@ class Loader:
         place = None
         if self._steps is None or step < self._epoch_steps:
             with self._supply.side_run() as run:
-                place = self._epochs.find(run, self._place, rows)
+                place = self._epochs.find(run, [self._place, self._start], rows)
         if place is None:
             raise ArgumentError(f"step is {step}, but the epoch ends before that.")
         return place
@@ -239,7 +267,7 @@ class Loader:
         self._active = token
         if not self._steps_taken and self._ranks.find() != (self.rank, self.world_size):
             # `len` or `peek` came before the process group was set up.
-            for name in ("_dealer", "_epochs", "_epoch_steps", "_maker"):
+            for name in _BY_RANK:
                 self.__dict__.pop(name, None)
         if not self._epochs.exist or self._place == self._start:
             return
@@ -251,6 +279,11 @@ class Loader:
                 f"Epoch {self.epoch} keeps being started again, and gives the same batches each "
                 "time. Keep one iterator, call set_epoch, or set steps_per_epoch."
             )
+
+    def _abandon(self) -> None:
+        # An endless stream keeps its prefetched batches, since the next iterator carries on.
+        if self._epochs.exist:
+            self._supply.stop()
 
     def _step(self) -> tuple[list[Any], bool]:
         """The next batch, if there is one, and whether the epoch has ended."""
@@ -271,44 +304,20 @@ class Loader:
                 f"The last step has {step.rows} rows for {self.world_size} ranks, so rank "
                 f'{self.rank} repeats one. Pass last="pad" to have it flagged, or last="drop".'
             )
+        if self._may_advise and supply.elapsed > _ADVISE_AFTER_SECONDS:
+            self._may_advise = False
+            if (found := self._diagnosis()).wants_lanes:
+                warn(f"{found.advice} Lanes cannot be changed once a run has checkpoints.")
         return [self._maker.deliver(step.batch)], ended
 
 
-class _Iterator:
-    """Once it has failed it keeps failing, so that it never looks like one that finished."""
-
-    def __init__(self, loader: Loader) -> None:
-        self._loader = loader
-        self._token: object = None
-        self._ended = False
-        self._error: FeedlineError | None = None
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Any:
-        loader = self._loader
-        if self._error is not None:
-            raise self._error
-        if self._ended:
-            raise StopIteration
-        if self._token is None:
-            self._token = object()
-            loader._begin(self._token)
-        elif loader._active is not self._token:
-            raise ArgumentError("A newer iterator has taken over this loader. Use one at a time.")
-        try:
-            batches, self._ended = loader._step()
-        except FeedlineError as error:
-            self._error = error
-            raise
-        if not batches:
-            raise StopIteration
-        return batches[0]
-
-    def __del__(self) -> None:
-        # An endless stream keeps its prefetched batches, since the next iterator carries on.
-        loader = self._loader
-        abandoned = self._token is not None and loader._active is self._token and not self._ended
-        if abandoned and loader._epochs.exist:
-            loader._supply.stop()
+def _check_batch_size(node: Node, batch_size: int | None) -> None:
+    if not node.grouped:
+        check_int("batch_size, without batch_by_length,", batch_size, least=1)
+    elif batch_size is not None:
+        raise ArgumentError(
+            f"batch_size is {batch_size!r}, but batch_by_length has made the batches. "
+            "Pass batch_size=None."
+        )
+    if any(len({below.grouped for below in each.inputs.values()}) > 1 for each in node.walk()):
+        raise ArgumentError("Only some of the pipelines that are joined have batch_by_length.")

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -18,7 +19,7 @@ from feedline.engine.ledger import Ledger
 from feedline.engine.run import Run
 from feedline.engine.workers import ExecutorChoice, Workers, check_workers
 from feedline.loader.epochs import Epochs
-from feedline.loader.state import Place
+from feedline.loader.place import Place
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?([KMG])(i?)B", re.IGNORECASE)
 
@@ -53,6 +54,8 @@ class Supply:
         self.ledger = Ledger()
         self.carried: Mapping[str, Any] = {}
         """What the pass in progress leaves for the next."""
+        self.waited = self.elapsed = 0.0
+        self._began: float | None = None
         self._memory, self._waits = _bytes(memory), waits
         self._running = _Running()
         weakref.finalize(self, self._running.close)
@@ -63,6 +66,8 @@ class Supply:
 
     def next(self, epochs: Epochs, dealer: Dealer, place: Place) -> Delivery | None:
         """The next step. If nothing is running, that is the one at `place`."""
+        asked = time.perf_counter()
+        self._began = self._began or asked
         try:
             if self._running.feed is None:
                 run = Run(self._pool(), self.ledger, self._memory)
@@ -74,6 +79,9 @@ class Supply:
         except BaseException:
             self.stop()  # After Ctrl-C too: the step in hand may be lost, so start from `place`.
             raise
+        finally:
+            now = time.perf_counter()
+            self.waited, self.elapsed = self.waited + now - asked, now - self._began
 
     def stop(self) -> None:
         """Drop what was prefetched. The workers stay."""

@@ -12,7 +12,7 @@ from feedline.core.node import Node, Scope, Step
 from feedline.core.order import Indices
 from feedline.core.rows import Rows
 from feedline.core.runtime import Evaluated
-from feedline.core.stream import Before, Position, Reader, Span, Stream, without_first
+from feedline.core.stream import Before, Position, Reader, Span, Stream, is_at
 from feedline.core.transform import Chain, Known, Transform, split_chain
 
 
@@ -119,6 +119,11 @@ class Shared(Transforms):
 
     def __init__(self, source: Node, chain: Chain) -> None:
         super().__init__(source, chain)
+        if source.grouped:
+            raise ArgumentError(
+                f"{chain[-1].name} can change the number of rows, so it must come before "
+                'batch_by_length. To survive bad rows after it, pass on_error="mask".'
+            )
         refuse_masks([split_chain(each + chain)[0] for each in source.pending], chain[-1].name)
 
     def count(self) -> None:
@@ -136,7 +141,10 @@ class Shared(Transforms):
 
     def open(self, scope: Scope, position: Position) -> Stream:
         start, skip = position or (None, 0)
-        return without_first(self._spans(scope, start), skip)
+        for span in self._spans(scope, start):
+            if skip and len(span.rows):  # Siblings are never cut apart.
+                span, skip = span.cut(skip * is_at(span.before, [start, 0])), 0
+            yield span
 
     def _spans(self, scope: Scope, start: Position) -> Stream:
         def plan(span: Span) -> Callable[[], _Done]:

@@ -137,6 +137,8 @@ def _column(name: str, values: Any) -> Column:
 class Runs(Shared):
     """A function that may mix rows sees fixed runs of its input, so its results never vary."""
 
+    windowed = True
+
     def __init__(self, source: Node, function: BatchFunction) -> None:
         super().__init__(source, (function,))
         self.unit = function.batch_rows

@@ -3,179 +3,194 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import count
-from typing import Any, NamedTuple
+from functools import partial
 
 import numpy as np
 
-from feedline.core.errors import ArgumentError, DataError, check_choice
+from feedline.core.eras import Weights
+from feedline.core.errors import ArgumentError, check_choice
 from feedline.core.node import Node, Scope, Size
 from feedline.core.order import Indices, derive, inverse, permutation
 from feedline.core.rows import Rows
-from feedline.core.stream import Position, Reader, Stream, numbered
-from feedline.steps.schedule import Limits, Schedule, exact_weights
+from feedline.core.stream import Position, Span, Stream, without_first
+from feedline.steps.cursor import Cursor, Mark
+from feedline.steps.schedule import Limits, Schedule, checked_weights
 
 ROUND_ROWS = 1024
 """It shapes the order."""
 _EMPTY = "{step}: the source {name!r} has no rows. Leave it out, or give it the weight 0."
 
 
-class _Mark(NamedTuple):
-    """Where one source stands."""
-
-    taken: int = 0
-    """Rows given to this pass of the mix."""
-    length: int | None = None
-    """Its rows, once this pass of the mix has seen it from its start to its end."""
-    whole: bool = True
-    """It began this pass of the mix at its own start."""
-    next: Any = (0, 0, None)
-    """Its pass, its row in that, and its position. None if it has dropped out."""
-
-
-class _Cursor:
-    """Reads one source, pass after pass."""
-
-    def __init__(self, mix: "Mix", scope: Scope, name: str, mark: _Mark) -> None:
-        self.taken, self.whole, self._found = mark.taken, mark.whole, [mark.length]
-        spans = _passes(mix, scope, name, mark, self._found) if mark.next else iter(())
-        self.reader = Reader(spans)
-
-    @property
-    def length(self) -> int | None:
-        return self._found[0]
-
-    def mark(self) -> _Mark:
-        before = self.reader.peek()
-        # A length that was only read ahead to stays out, so that every rank has the same state.
-        length = self.length if self.length is not None and self.length <= self.taken else None
-        if before is None:
-            return _Mark(self.taken, length, self.whole, None)
-        number, (row, position) = before(0)
-        return _Mark(self.taken, length, self.whole, [number, row, position])
-
-
-def _passes(mix: "Mix", scope: Scope, name: str, mark: _Mark, found: list[int | None]) -> Stream:
-    first, row, start = mark.next
-    series = mix.series_of(scope, name)
-    for number in count(first):
-        for span in mix.inputs[name].open(replace(series, number=series.number + number), start):
-            yield span.counting(row).within(number)
-            row += len(span.rows)
-        if not row:
-            raise DataError(_EMPTY.format(step=mix.step, name=name))
-        if found[0] is None and mark.whole:
-            found[0] = row
-        if mix.until == "once":
-            return
-        row, start = 0, None
-
-
 class Mix(Node):
-    """A position is `[round, {name: mark at the round's start}, offset]`."""
+    """A position is `[round, first round under its weights, {name: mark}, offset]`."""
 
-    def __init__(
-        self, inputs: Mapping[str, Node], weights: Mapping[str, float] | None, until: str
-    ) -> None:
+    windowed = True
+
+    def __init__(self, sources: Mapping[str, Node], weights: Weights | None, until: str) -> None:
         check_choice("until", until, ("shortest", "longest", "once", "never"))
         self.step = "round_robin" if weights is None else "sample"
         self.until = until
-        self._shares = exact_weights(weights or dict.fromkeys(inputs, 1))
-        self._schedule = Schedule(list(self._shares.values()))
-        self.inputs = {name: inputs[name] for name in self._shares}
+        self.weights = checked_weights(weights or dict.fromkeys(sources, 1))
+        self._schedule = Schedule(self.weights)
+        self._adopt(sources)
         for name, node in self.inputs.items():
             if not node.size.rows and node.count() == 0:
                 raise ArgumentError(_EMPTY.format(step=self.step, name=name))
 
+    def _adopt(self, branches: Mapping[str, Node]) -> None:
+        self._sources = branches
+        self.inputs = {name: branches[name] for name in self.weights}
+
+    @property
+    def branches(self) -> Mapping[str, Node]:
+        return self._sources
+
     def describe(self) -> str:
-        shares = ", ".join(f"{name} {float(share):.6g}" for name, share in self._shares.items())
-        return f"{self.step}({shares}, until {self.until})"
+        shares = zip(self.weights, self._schedule.weights, strict=True)
+        return f"{self.step}({', '.join(f'{n} {s:.6g}' for n, s in shares)}, until {self.until})"
+
+    def signature(self) -> str:
+        return f"{self.step}(until {self.until})"
 
     def open(self, scope: Scope, position: Position) -> Stream:
-        number, marks, offset = position or (0, self._start(scope), 0)
-        cursors = {name: _Cursor(self, scope, name, _Mark(*marks[name])) for name in self.inputs}
-        key = derive(scope.salt, "mix")
-        while (quotas := self._quotas(list(cursors.values()), number)).any():
-            marks = {name: list(cursor.mark()) for name, cursor in cursors.items()}
-            order = self._order(cursors, quotas, derive(key, number))
-            rows = Rows.concat(
-                [
-                    self._take(scope, *item, n)
-                    for item, n in zip(cursors.items(), quotas, strict=True)
-                ]
-            )
-            yield numbered(rows[order], number, marks).cut(offset)
-            number, offset = number + 1, 0
-        if self.until == "shortest" and not self.counted:
-            ends = {name: cursor.mark().next for name, cursor in cursors.items()}
-            scope.carried[f"{scope.family:x}"] = [scope.number + 1, ends]
+        number, first, saved, offset = position or (0, 0, self._start(scope), 0)
+        marks = {name: Mark(*mark) for name, mark in saved.items()}
+        cursors = {
+            name: self._cursor(scope, name, marks.get(name) or Mark(len(self.inputs)))
+            for name in self._sources
+        }
+        key = scope.key("mix")
+        weights: Weights = {name: mark.weight for name, mark in marks.items() if mark.weight}
+        schedule = Schedule(weights) if position else self._schedule
+        while True:
+            due = scope.eras.weights(self, f"{scope.lane}:{key:x}", number) or self.weights
+            if position is None:  # The round in hand stays as it was, whatever is due.
+                if due != weights:
+                    first, weights, schedule = number, due, Schedule(due)
+                    for cursor in cursors.values():
+                        cursor.earlier = cursor.taken
+                quotas = self._quotas(schedule, [cursors[n] for n in weights], number - first)
+                if not any(quotas):
+                    break
+                planned = dict(
+                    zip(weights, zip(weights.values(), quotas, strict=True), strict=True)
+                )
+                marks = {name: c.mark(*planned.get(name, ())) for name, c in cursors.items()}
+            rows, places = self._round(scope, schedule, cursors, marks, derive(key, number))
+            listed = {name: list(mark) for name, mark in marks.items()}
+            span = Span(rows, places.item).within(number, first, listed)
+            yield span.cut(int(np.searchsorted(places, offset)))
+            number, offset, position = number + 1, 0, None
+        if self.until == "shortest":
+            ends = {name: list(cursor.mark()[:2]) for name, cursor in cursors.items()}
+            scope.carried[self._legacy(scope)] = [scope.number + 1, ends]
 
-    def _quotas(self, cursors: list[_Cursor], number: int) -> Indices:
+    def _cursor(self, scope: Scope, name: str, mark: Mark) -> Cursor:
+        passes = partial(_pass, self._sources[name], self._series(scope, name, mark.among))
+        empty = _EMPTY.format(step=self.step, name=name)
+        return Cursor(mark, passes, self.until == "once", empty)
+
+    def _quotas(self, schedule: Schedule, cursors: list[Cursor], rounds: int) -> list[int]:
         """Looking one row past each quota may find a source's end, which changes the quotas."""
         while True:
-            lengths = [cursor.length for cursor in cursors]
-            limits = self._schedule.limits(self.until, lengths)
-            counts = self._schedule.counts((number + 1) * ROUND_ROWS, limits)
-            quotas = [total - cursor.taken for total, cursor in zip(counts, cursors, strict=True)]
+            lengths = [cursor.left for cursor in cursors]
+            counts = schedule.counts(
+                (rounds + 1) * ROUND_ROWS, schedule.limits(self.until, lengths)
+            )
+            quotas = [n - c.taken + c.earlier for n, c in zip(counts, cursors, strict=True)]
             for cursor, quota in zip(cursors, quotas, strict=True):
-                known = cursor.length
-                while known == cursor.length and (held := cursor.reader.fill(0)) <= quota:
-                    if cursor.reader.available(held + 1) == held:
-                        break
-            if lengths == [cursor.length for cursor in cursors]:
-                return np.array(quotas)
+                cursor.look_past(quota)
+            if lengths == [cursor.left for cursor in cursors]:
+                return quotas
 
-    def _order(self, cursors: Mapping[str, _Cursor], quotas: Indices, key: int) -> Indices:
+    def _round(
+        self,
+        scope: Scope,
+        schedule: Schedule,
+        cursors: Mapping[str, Cursor],
+        marks: Mapping[str, Mark],
+        key: int,
+    ) -> tuple[Rows, Indices]:
+        """A round's rows, and their offsets in it. A source that was removed leaves gaps."""
+        given = [marks[name] for name in schedule.names]
+        quotas = np.array([mark.quota for mark in given])
         if self.step == "round_robin":
-            return self._schedule.in_turn(np.array([c.taken for c in cursors.values()]), quotas)
-        sources = np.repeat(np.arange(len(quotas), dtype=np.uint16), quotas)
-        return inverse(np.argsort(sources[permutation(key, len(sources))], kind="stable"))
+            order = schedule.in_turn(np.array([m.taken - m.earlier for m in given]), quotas)
+        else:
+            sources = np.repeat(np.arange(len(quotas), dtype=np.uint16), quotas)
+            order = inverse(np.argsort(sources[permutation(key, len(sources))], kind="stable"))
+        present = np.repeat([name in cursors for name in schedule.names], quotas)
+        places = np.flatnonzero(present[order])
+        taken = [
+            self._take(scope, name, cursors[name], marks[name].quota)
+            for name in schedule.names
+            if name in cursors
+        ]
+        return Rows.concat(taken)[(np.cumsum(present) - 1)[order[places]]], places
 
-    def _take(self, scope: Scope, name: str, cursor: _Cursor, quota: int) -> Rows:
-        rows = cursor.reader.take(int(quota)).rows
+    def _take(self, scope: Scope, name: str, cursor: Cursor, quota: int) -> Rows:
+        cursor.look_past(quota)
+        rows = cursor.reader.take(quota).rows
         cursor.taken += len(rows)
+        scope.runtime.count(name, "drawn", len(rows))
         if cursor.length is not None:
             again = min(len(rows), max(0, cursor.taken - cursor.length))
             scope.runtime.count(f"{self.step}({name})", "repeated", again)
         return rows
 
-    def series_of(self, scope: Scope, name: str) -> Scope:
+    def _series(self, scope: Scope, name: str, among: int) -> Scope:
         """The scope of a source's pass number 0."""
         if self.until == "once":
-            return scope.branch(name, len(self.inputs))
+            return scope.branch(name, among)
         # Under "shortest" a source's passes run on through the passes of the mix.
         base = replace(scope, number=0, carried={}) if self.until == "shortest" else scope.anew()
-        return base.branch(name, len(self.inputs))
+        return base.branch(name, among)
 
-    def _start(self, scope: Scope) -> Mapping[str, Any]:
+    def _legacy(self, scope: Scope) -> str:
+        """The name under which one pass leaves its sources' ends for the next."""
+        return f"{scope.lane}:{scope.family:x}"
+
+    def _start(self, scope: Scope) -> dict[str, Mark]:
         if self.until != "shortest" or not scope.number:
-            return dict.fromkeys(self.inputs, _Mark())
-        if self.counted:
-            return self.locate(scope, 0)[1]  # type: ignore[no-any-return]
-        family = f"{scope.family:x}"
-        known = scope.carried.get(family, [0])[0]
+            return dict.fromkeys(self._sources, Mark(len(self.inputs)))
+        known = scope.carried.get(self._legacy(scope), [0])[0]
+        if known != scope.number and self.counted:
+            earlier = dict(zip(self.inputs, self._limits(), strict=True))
+            among = len(self.inputs)
+            return {
+                name: Mark(among, self._next(scope, name, among, scope.number * (rows or 0)))
+                for name, rows in earlier.items()
+            }
         for number in range(known if known <= scope.number else 0, scope.number):
             for _ in self.open(replace(scope, number=number), None):
                 pass
-        ends = scope.carried[family][1]
-        return {name: _Mark(whole=not end[1], next=end) for name, end in ends.items()}
+        return {name: Mark(*end) for name, end in scope.carried[self._legacy(scope)][1].items()}
 
     def locate(self, scope: Scope, row: int) -> Position:
+        if scope.eras.spells or scope.eras.former:
+            return next(without_first(self.open(scope, None), row)).before(0)
         number, offset = divmod(row, ROUND_ROWS)
-        limits = self._limits()
-        counts = self._schedule.counts(number * ROUND_ROWS, limits)
-        marks = {}
-        for (name, node), taken, limit in zip(self.inputs.items(), counts, limits, strict=True):
-            rows, series = node.count(), self.series_of(scope, name)
-            earlier = scope.number * (limit or 0) if self.until == "shortest" else 0
-            passes, within = divmod(earlier + taken, rows) if rows else (0, earlier + taken)
-            whole = not (earlier % rows if rows else earlier)
-            length = rows if whole and rows is not None and rows <= taken else None
-            below = replace(series, number=series.number + passes)
-            ended = self.until == "once" and passes
-            following = None if ended else [passes, within, node.locate(below, within)]
-            marks[name] = list(_Mark(taken, length, whole, following))
-        return [number, marks, offset]
+        before, after = (
+            self._schedule.counts(n * ROUND_ROWS, self._limits()) for n in (number, number + 1)
+        )
+        starts = self._start(scope)
+        marks = {name: starts.get(name) or Mark(len(self.inputs)) for name in self._sources}
+        for (name, node), taken, total in zip(self.inputs.items(), before, after, strict=True):
+            among, (passes, within, _), rows = *marks[name][:2], node.count()
+            following = self._next(scope, name, among, passes * (rows or 0) + within + taken)
+            length = rows if following is None or following[0] > passes else None
+            marks[name] = Mark(
+                among, following, length, taken, 0, self.weights[name], total - taken
+            )
+        return [number, 0, {name: list(mark) for name, mark in marks.items()}, offset]
+
+    def _next(self, scope: Scope, name: str, among: int, row: int) -> list[Position] | None:
+        """The pass, row and position of a counted source that has given `row` rows in all."""
+        node, series = self.inputs[name], self._series(scope, name, among)
+        passes, within = divmod(row, rows) if (rows := node.count()) else (0, row)
+        if self.until == "once" and passes:
+            return None
+        return [passes, within, node.locate(replace(series, number=series.number + passes), within)]
 
     def _limits(self) -> Limits:
         return self._schedule.limits(self.until, [node.count() for node in self.inputs.values()])
@@ -195,11 +210,16 @@ class Mix(Node):
         sizes = [node.size for node in self.inputs.values()]
         lengths = [None if size.rows == math.inf else int(size.rows) for size in sizes]
         limits = self._schedule.limits(self.until, lengths)
-        rows = math.inf if self.endless else sum(filter(None, limits))
-        shares = self._shares.values()
-        return Size(rows, sum(float(w) * s.row_bytes for w, s in zip(shares, sizes, strict=True)))
+        unknown = self.endless or None in limits
+        rows = math.inf if unknown else sum(filter(None, limits))
+        shares = self._schedule.weights
+        return Size(rows, sum(w * s.row_bytes for w, s in zip(shares, sizes, strict=True)))
 
     @property
     def fixed_order(self) -> bool:
         turns = self.step == "round_robin" and self.until != "shortest"
         return turns and super().fixed_order
+
+
+def _pass(node: Node, series: Scope, number: int, position: Position) -> Stream:
+    return node.open(replace(series, number=series.number + number), position)

@@ -20,23 +20,26 @@ Limits = Sequence[int | None]
 """For each source, the most rows that it gives. None if there is no end, or none in sight."""
 
 
-def exact_weights(weights: Mapping[str, float]) -> dict[str, Fraction]:
-    """The weights that are not zero, as exact shares of 1."""
+def checked_weights(weights: Mapping[str, float]) -> dict[str, float]:
+    """The weights that are not zero, by name."""
     for name, weight in weights.items():
         if not isinstance(weight, numbers.Real) or not 0 <= float(weight) < math.inf:
             raise ArgumentError(
                 f"A weight must be finite and at least 0, but that of {name!r} is {weight!r}."
             )
-    exact = {name: Fraction(repr(float(weight))) for name, weight in weights.items() if weight}
-    if not exact:
+    if not any(weights.values()):
         raise ArgumentError("All weights are 0. Give at least one pipeline a positive weight.")
-    return {name: weight / sum(exact.values()) for name, weight in exact.items()}
+    return {name: float(weight) for name, weight in weights.items() if weight}
 
 
 class Schedule:
-    def __init__(self, shares: Sequence[Fraction]) -> None:
-        self._shares = shares
-        self._weights = [float(share) for share in shares]
+    def __init__(self, weights: Mapping[str, float]) -> None:
+        exact = [Fraction(repr(weight)) for weight in weights.values()]
+        total = sum(exact)
+        self.names = list(weights)
+        self._shares = [weight / total for weight in exact]
+        self.weights = [float(share) for share in self._shares]
+        """As shares of 1."""
 
     def limits(self, until: str, lengths: Limits) -> Limits:
         """Where each source stops, given the lengths that are known."""
@@ -51,7 +54,7 @@ class Schedule:
 
     def counts(self, rows: int, limits: Limits) -> list[int]:
         """Each source's part of the first `rows` rows."""
-        weights = self._weights
+        weights = self.weights
         caps = [math.inf if limit is None else limit for limit in limits]
         # Start from a time that is safely too early, and count off the few rows that remain.
         spare, going = float(rows - len(caps)), list(range(len(caps)))
@@ -81,4 +84,4 @@ class Schedule:
     def in_turn(self, taken: Indices, quotas: Indices) -> Indices:
         """The order by time of the next rows, when they are listed source by source."""
         numbers = ramps(quotas) + np.repeat(taken, quotas)
-        return np.argsort((numbers + 0.5) / np.repeat(self._weights, quotas), kind="stable")
+        return np.argsort((numbers + 0.5) / np.repeat(self.weights, quotas), kind="stable")

@@ -19,6 +19,7 @@ class Shuffle(Step):
     """A position is `[full window, window's number, input position at its start, offset]`."""
 
     series = "shuffle"
+    windowed = True
 
     def __init__(self, source: Node, window: int | None) -> None:
         super().__init__(source)
@@ -35,7 +36,7 @@ class Shuffle(Step):
         window, number, start, offset = position or (self.window(scope.share), 0, None, 0)
         below, first = self._plan(scope, window)
         reader = Reader(self.input.open(below, start))
-        key = derive(scope.salt, "shuffle", self.ordinal("shuffle"))
+        key = scope.key("shuffle", self.ordinal("shuffle"))
         while reader.available(1):
             size = min(window, first << min(number, 64))
             yield _shuffled(reader.take(size), key, window, number).cut(offset)

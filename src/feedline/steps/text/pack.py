@@ -12,7 +12,7 @@ from feedline.core.errors import check_choice, check_int
 from feedline.core.node import Node, Scope, Size, Step
 from feedline.core.order import Indices, inverse, ramps
 from feedline.core.rows import Rows
-from feedline.core.stream import Before, Position, Reader, Span, Stream, numbered
+from feedline.core.stream import Before, Position, Reader, Span, Stream, is_at, numbered
 from feedline.core.transform import Known
 from feedline.steps.apply import apply
 from feedline.steps.text.documents import Documents, Prepare
@@ -77,6 +77,8 @@ class CutStream(Pack):
     def open(self, scope: Scope, position: Position) -> Stream:
         start, used = position or (None, 0)
         reader, waiting = self.reader(scope, start), 0
+        if used and not is_at(reader.peek(), start):
+            used = 0
         while True:
             ended = reader.available(waiting + 1) == waiting
             if ended and not waiting:
@@ -125,6 +127,8 @@ def _within(before: Before, documents: Indices, offsets: Indices, row: int) -> P
 
 class FitWhole(Pack):
     """A position is `[window's number, input position at its start, offset]`."""
+
+    windowed = True
 
     def open(self, scope: Scope, position: Position) -> Stream:
         number, start, offset = position or (0, None, 0)
