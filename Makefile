@@ -9,7 +9,7 @@ TORCH ?= torch==2.13.0
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
 
-test: lint
+test: lint $(VENV)/modin
 	$(BIN)/pytest -n 2 --dist loadfile
 
 quick: lint
@@ -33,3 +33,8 @@ $(VENV)/.dev: pyproject.toml | $(BIN)/uv
 	$(BIN)/pip install --quiet "$(TORCH)"
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(VENV) --editable ".[dev]"
 	touch $@ $(VENV)/.base
+
+# Modin needs pandas 2, so it gets a folder of its own, which only its test puts on the path.
+$(VENV)/modin: | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(VENV) --target $@ --no-deps \
+		"modin==0.37.1" "pandas==2.3.3" pytz tzdata

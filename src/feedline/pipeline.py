@@ -1,8 +1,11 @@
 """The fluent face: a line or two a step."""
 
+import os
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from importlib import import_module
+from pathlib import Path
 from typing import Any, Literal, TypeAlias, Unpack, overload
 
 import pyarrow.compute as pc
@@ -14,6 +17,9 @@ from feedline.core.transform import OnError, Transform
 from feedline.engine import scan
 from feedline.engine.explain import explain
 from feedline.engine.workers import ExecutorChoice, check_workers
+from feedline.saving.cache import cache
+from feedline.saving.parquet import write_parquet
+from feedline.saving.parts import PART_BYTES, Job
 from feedline.steps.apply import apply
 from feedline.steps.batch_by_length import batch_by_length
 from feedline.steps.columns import Rename, Select
@@ -292,6 +298,51 @@ class Pipeline:
         seed = check_int("seed", seed, least=0)
         blocks = partial(scan.blocks, seed=seed, executor=executor, workers=workers)
         return fit(self._node, encoders, blocks)
+
+    def cache(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        seed: int = 0,
+        key: str | None = None,
+        part_bytes: int = PART_BYTES,
+        executor: ExecutorChoice = "threads",
+        workers: int | None = None,
+    ) -> "Pipeline":
+        """Run the first epoch now, unless `folder` has it, and read those rows from there on.
+
+        The result is counted, and has the same rows in the same order. A change in a source, a
+        step, a function or a value that it uses makes a new cache beside the old. With `key`,
+        that string stands for all code instead. Ranks may call it at once, and a rerun after a
+        kill skips finished parts.
+        """
+        job = Job("cache", self._node, seed, key, part_bytes, executor, workers)
+        return Pipeline(cache(job, folder))
+
+    def write_parquet(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        types: Mapping[str, Any] | None = None,
+        compression: str = "zstd",
+        overwrite: bool = False,
+        seed: int = 0,
+        key: str | None = None,
+        part_bytes: int = PART_BYTES,
+        executor: ExecutorChoice = "threads",
+        workers: int | None = None,
+    ) -> list[Path]:
+        """Write the first epoch, in order, as files of about `part_bytes` before compression.
+
+        Each file is whole or absent, and `_SUCCESS` comes last. A rerun skips finished files, as
+        `cache` does. Another pipeline's output is replaced only with `overwrite`.
+        """
+        job = Job("write_parquet", self._node, seed, key, part_bytes, executor, workers)
+        return write_parquet(job, folder, types, compression, overwrite)
+
+    def to_ray(self, seed: int = 0) -> Any:
+        """The first epoch as a lazy Ray Dataset, in order. Many tasks read a counted pipeline."""
+        return import_module("feedline.integrations.ray").to_ray(self, seed)
 
     def explain(self) -> str:
         """The steps, which of them every rank must run, and the tokenizer's back end."""

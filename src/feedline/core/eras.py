@@ -11,6 +11,11 @@ from typing import Any, TypeAlias
 Weights: TypeAlias = Mapping[str, float]
 
 
+def alike(first: Weights, second: Weights) -> bool:
+    """The order in which sources are listed shapes a round, so it counts."""
+    return list(first.items()) == list(second.items())
+
+
 @dataclass(frozen=True)
 class Eras:
     spells: dict[str, list[list[Any]]] = field(default_factory=dict)
@@ -24,6 +29,6 @@ class Eras:
         found: Weights | None = next((w for last, w in spells if number <= last), None)
         if found is None and mix in self.former:
             found = self.former[mix]
-            kept = spells[:-1] if spells and spells[-1][1] == found else spells
+            kept = spells[:-1] if spells and alike(spells[-1][1], found) else spells
             self.spells[key] = [*kept, [number, found]]
         return found

@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import NamedTuple
 
-from feedline.core.eras import Eras, Weights
+from feedline.core.eras import Eras, Weights, alike
 from feedline.core.errors import StateError, listed
 from feedline.core.node import Node
 from feedline.engine.ledger import Ledger
@@ -18,7 +18,7 @@ from feedline.loader.place import Place
 from feedline.steps.mix import Mix
 
 # It decides the round at which new weights take effect, so nothing in it may depend on timing.
-_STEADY = Grain(task_bytes=1 << 62, task_rows=256, task_seconds=math.inf, first_task_rows=256)
+_STEADY = Grain(task_bytes=1 << 62, task_rows=256, task_seconds=math.inf)
 
 
 class Found(NamedTuple):
@@ -44,7 +44,7 @@ def reweighted(epochs: Epochs, place: Place, saved: Mapping[str, Weights]) -> Pl
     changed = [
         found
         for found in mixes(epochs.node)
-        if saved.get(found.path, found.mix.weights) != found.mix.weights
+        if not alike(saved.get(found.path, found.mix.weights), found.mix.weights)
     ]
     if not changed or (place.position is None and not place.carried):
         return place
@@ -61,7 +61,7 @@ def reweighted(epochs: Epochs, place: Place, saved: Mapping[str, Weights]) -> Pl
     # Rebuilding the windows in hand, with nothing read ahead, shows the rounds that they touch.
     eras = Eras(dict(place.eras), former)
     with closing(Workers("threads", 0)) as pool:
-        run = Run(pool, Ledger(), math.inf)
+        run = Run(pool, Ledger(), 1 << 62)
         run.grain = _STEADY
         next(epochs.open(replace(epochs.scope(run, place), eras=eras), place), None)
     return replace(place, eras=eras.spells)

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from feedline.core.eras import Weights
+from feedline.core.eras import Weights, alike
 from feedline.core.errors import ArgumentError, check_choice
 from feedline.core.node import Node, Scope, Size
 from feedline.core.order import Indices, derive, inverse, permutation
@@ -65,7 +65,7 @@ class Mix(Node):
         while True:
             due = scope.eras.weights(self, f"{scope.lane}:{key:x}", number) or self.weights
             if position is None:  # The round in hand stays as it was, whatever is due.
-                if due != weights:
+                if not alike(due, weights):
                     first, weights, schedule = number, due, Schedule(due)
                     for cursor in cursors.values():
                         cursor.earlier = cursor.taken
@@ -77,7 +77,7 @@ class Mix(Node):
                 )
                 marks = {name: c.mark(*planned.get(name, ())) for name, c in cursors.items()}
             rows, places = self._round(scope, schedule, cursors, marks, derive(key, number))
-            listed = {name: list(mark) for name, mark in marks.items()}
+            listed = _listed(marks, weights)
             span = Span(rows, places.item).within(number, first, listed)
             yield span.cut(int(np.searchsorted(places, offset)))
             number, offset, position = number + 1, 0, None
@@ -182,7 +182,7 @@ class Mix(Node):
             marks[name] = Mark(
                 among, following, length, taken, 0, self.weights[name], total - taken
             )
-        return [number, 0, {name: list(mark) for name, mark in marks.items()}, offset]
+        return [number, 0, _listed(marks, self.weights), offset]
 
     def _next(self, scope: Scope, name: str, among: int, row: int) -> list[Position] | None:
         """The pass, row and position of a counted source that has given `row` rows in all."""
@@ -219,6 +219,10 @@ class Mix(Node):
     def fixed_order(self) -> bool:
         turns = self.step == "round_robin" and self.until != "shortest"
         return turns and super().fixed_order
+
+
+def _listed(marks: Mapping[str, Mark], weights: Weights) -> dict[str, Position]:
+    return {name: list(marks[name]) for name in (*weights, *marks)}
 
 
 def _pass(node: Node, series: Scope, number: int, position: Position) -> Stream:
