@@ -1,8 +1,11 @@
+import gc
+import json
 import os
 import signal
 import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -30,3 +33,29 @@ def launch():
         assert bool(process.returncode) == crashes, output[-6000:]
 
     return run
+
+
+@pytest.fixture(scope="session")
+def on_ranks(launch, tmp_path_factory):
+    """Runs each function of a file in `jobs/` on all ranks, and gives their results by rank."""
+
+    def run(job, world_size):
+        folder = tmp_path_factory.mktemp(job)
+        launch(Path(__file__).with_name("jobs") / "start.py", job, world_size, folder)
+        ranks = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(world_size)]
+        return {name: [results[name] for results in ranks] for name in ranks[0]}
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def light_training():
+    """Tiny models gain nothing from threads, and trainers run a full collection on every start."""
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    gc.freeze()
+    yield
+    gc.unfreeze()
+    torch.set_num_threads(threads)

@@ -7,10 +7,13 @@ import torch
 import feedline as fl
 from feedline.integrations.lightning import DataModule
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning",
-    "ignore:.*LeafSpec.*is deprecated",
-)
+pytestmark = [
+    pytest.mark.usefixtures("light_training"),
+    pytest.mark.filterwarnings(
+        "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning",
+        "ignore:.*LeafSpec.*is deprecated",
+    ),
+]
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 
 COUNTED = fl.source([{"n": n} for n in range(11)]).shuffle()

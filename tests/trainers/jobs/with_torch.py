@@ -1,0 +1,64 @@
+"""What four ranks do for test_torch.py."""
+
+import os
+import warnings
+from itertools import islice
+from unittest import mock
+
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.device_mesh import init_device_mesh
+from torch.utils.data import DataLoader
+
+import feedline as fl
+
+NUMBERS = fl.source([{"n": n} for n in range(24)])
+
+
+def numbers(batches):
+    return [batch["n"].tolist() for batch in batches]
+
+
+def whole_world(_):
+    return numbers(fl.Loader(NUMBERS, 3))
+
+
+def groups(_):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+    choices = {"group": mesh.get_group("data"), "line": mesh["data"], "mesh": mesh}
+    return {name: numbers(fl.Loader(NUMBERS, 6, group=group)) for name, group in choices.items()}
+
+
+def outsiders(_):
+    try:
+        return fl.Loader(NUMBERS, 3, group=dist.new_group([1, 3])).rank
+    except fl.ArgumentError as error:
+        return str(error)
+
+
+def checkpoint(folder):
+    pairs = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])]
+    pipeline = NUMBERS.shuffle().filter(lambda row: True)
+    saving = fl.Loader(pipeline, 2)
+    before = numbers(islice(saving, 1))
+    dcp.save({"loader": saving}, checkpoint_id=folder)
+    loading = fl.Loader(pipeline, 4, group=pairs[dist.get_rank() // 2])
+    dcp.load({"loader": loading}, checkpoint_id=folder)
+    return {"before": before, "after": numbers(loading)}
+
+
+def dataloader_workers(_):
+    warnings.simplefilter("ignore", fl.FeedlineWarning)
+    return numbers(DataLoader(fl.Loader(NUMBERS, 3), batch_size=None, num_workers=2))
+
+
+def spawned_worker(_):
+    if dist.get_rank() != 3:  # Each spawn imports torch anew.
+        return None
+    with mock.patch.dict(os.environ):  # As under `mp.spawn`, only the process group knows the rank.
+        del os.environ["RANK"], os.environ["WORLD_SIZE"]
+        options = {"batch_size": None, "num_workers": 1, "multiprocessing_context": "spawn"}
+        return numbers(DataLoader(fl.Loader(NUMBERS, 3, group=dist.group.WORLD), **options))
+
+
+FUNCTIONS = [whole_world, groups, outsiders, checkpoint, dataloader_workers, spawned_worker]

@@ -1,0 +1,101 @@
+"""What two ranks do for test_transformers.py, which runs the same on one."""
+
+from itertools import islice
+
+import accelerate
+import torch
+import transformers
+from torch.utils.data import DataLoader
+from transformers import LlamaForCausalLM
+
+import feedline as fl
+from feedline.integrations.accelerate import prepare
+from feedline.integrations.transformers import Trainer
+
+
+def documents(count):
+    """Of different lengths. Each starts with its number, and has a column that no model takes."""
+    ids = [[n, *range(40, 42 + n % 5)] for n in range(count)]
+    return fl.source([{"input_ids": each, "labels": each, "title": "x"} for each in ids])
+
+
+def language_model():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    return LlamaForCausalLM(transformers.LlamaConfig(vocab_size=48, num_hidden_layers=1, **sizes))
+
+
+class Recording(Trainer):
+    def __init__(self, folder, train=None, *, model=None, more=None, **settings):
+        world_size = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+        usual = {
+            "per_device_train_batch_size": 4 // world_size,
+            "per_device_eval_batch_size": 4 // world_size,
+            "save_strategy": "no",
+            "optim": "sgd",
+            "learning_rate": 0.5,
+            "use_cpu": True,
+            "disable_tqdm": True,
+        }
+        args = transformers.TrainingArguments(folder, **usual | settings)
+        super().__init__(model or language_model(), args, train_dataset=train, **more or {})
+        self.remove_callback(transformers.PrinterCallback)
+        self.seen = []
+
+    def training_step(self, model, inputs, *more):
+        assert "valid" not in inputs
+        self.seen.append(inputs["input_ids"][:, 0].tolist())
+        return super().training_step(model, inputs, *more)
+
+    def weights(self):
+        return torch.nn.utils.parameters_to_vector(self.model.parameters()).tolist()
+
+
+def training(folder):
+    # The last step has one row, so one of two ranks has none.
+    trainer = Recording(folder, documents(13), num_train_epochs=2, gradient_accumulation_steps=3)
+    trainer.train()
+    return {"seen": trainer.seen, "weights": trainer.weights()}
+
+
+def evaluation(folder):
+    def metrics(output):
+        return {"firsts": output.label_ids[:, 0].tolist(), "predictions": len(output.predictions)}
+
+    trainer = Recording(folder, more={"compute_metrics": metrics})
+    return {str(count): trainer.evaluate(documents(count)) for count in (9, 11)}
+
+
+def accelerating(folder):
+    def start():
+        accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
+        size = 4 // accelerator.num_processes
+        return accelerator, prepare(accelerator, fl.Loader(documents(20), size, format="torch"))
+
+    def steps(accelerator, batches):
+        for batch in batches:
+            with accelerator.accumulate():
+                yield batch["input_ids"][:, 0].tolist(), accelerator.sync_gradients
+
+    accelerator, loader = start()
+    before = list(steps(accelerator, islice(loader, 2)))
+    accelerator.save_state(folder)
+    accelerator.wait_for_everyone()
+    accelerator, loader = start()
+    accelerator.load_state(folder)
+    loader.set_epoch(0)
+    return [*before, *steps(accelerator, loader)]
+
+
+def sharding_twice(_):
+    accelerator = accelerate.Accelerator(
+        cpu=True, dataloader_config=accelerate.DataLoaderConfiguration(dispatch_batches=False)
+    )
+    loader = fl.Loader(documents(8).select("labels"), 2, format="torch")
+    try:
+        return len(list(accelerator.prepare(DataLoader(loader))))
+    except fl.ArgumentError as error:
+        return str(error)
+
+
+FUNCTIONS = [training, evaluation, accelerating, sharding_twice]
