@@ -4,6 +4,7 @@ python benchmarks/images.py [disk | http] [--folder JPEGS] [--seconds 10]
 """
 
 import argparse
+import os
 import random
 from pathlib import Path
 from urllib.parse import quote
@@ -12,6 +13,8 @@ from harness import check_amounts, compare, peer
 from photographs import Getter, photographs, read_table, write_table
 
 SIZE, BATCH, LATENCY = 224, 64, 0.03
+ENOUGH = 600 * os.cpu_count()
+"""Rows a second, so that no contender runs out."""
 
 
 def feedline(table):
@@ -48,8 +51,6 @@ def _dataloader(table, workers):
 
 @peer
 def torchvision(table):
-    import os
-
     yield from _dataloader(table, len(os.sched_getaffinity(0)))
 
 
@@ -69,6 +70,7 @@ def daft(table):
     import daft
     from daft.functions import crop, decode_image, download, resize
 
+    daft.set_execution_config(default_morsel_size=BATCH)  # Or else it fetches all files first.
     rows = read_table(table)
     random.shuffle(rows)
     paths, labels = map(list, zip(*rows, strict=True))
@@ -77,8 +79,7 @@ def daft(table):
     frame = daft.from_pydict({"path": paths, "label": labels, "box": boxes}).into_batches(BATCH)
     image = decode_image(download(frame["path"], max_connections=64), mode="RGB")
     frame = frame.select(resize(crop(image, frame["box"]), SIZE, SIZE), "label")
-    for batch in frame.to_arrow_iter():
-        yield batch.num_rows
+    yield from map(len, frame.iter_partitions())
 
 
 def main():
@@ -95,7 +96,7 @@ def main():
 
     def run(title, contenders, locations):
         check_amounts(contenders, write_table("images.csv", locations, 2 * BATCH))
-        table = write_table("images.csv", locations, 100_000)
+        table = write_table("images.csv", locations, int(ENOUGH * arguments.seconds))
         compare(title, "images", contenders, table, seconds=arguments.seconds)
 
     if arguments.job != "http":

@@ -42,6 +42,10 @@ class Fetcher:
         self._usual_bytes = 0.0
         """A running estimate, shared by all calls. It decides how far to look ahead, no more."""
 
+    def identity(self) -> object:
+        """What decides the rows, as opposed to how fast they come."""
+        return self._byte_limit
+
     def fetch(self, addresses: Sequence[Address]) -> Generator[Fetched]:
         """The bytes of each file, or what went wrong with it.
 

@@ -39,6 +39,10 @@ class Cells:
             if isinstance(source, Files) and storage_options is None
         }
 
+    def identity(self) -> object:
+        """What decides the rows. File numbers differ from process to process, and keys expire."""
+        return self._folder, list(self._folders.values())
+
     def understand(self, value: Any, file: int) -> Cell:
         """A path, a URL, bytes, or the Hub's `{bytes, path}`, in a row from the `file`."""
         name = ""

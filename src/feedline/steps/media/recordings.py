@@ -1,6 +1,7 @@
 """The bytes of a sound file as runs of samples, from the cheapest reader that knows the format."""
 
 import io
+import os
 import re
 import struct
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from feedline.core.errors import require
 from feedline.storage.fetch import BadFile
 
+_HAS_MEMORY_FILES = hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")
 _RUN_SAMPLES = 1 << 19
 _UNKNOWN_FRAMES = 1 << 62
 _OGG_PAGE = b"OggS\0"
@@ -84,7 +86,7 @@ def _with_libsndfile(data: bytes, stack: ExitStack) -> Recording | None:
     if data[4:8] == b"ftyp":
         return None
     try:
-        file = stack.enter_context(soundfile.SoundFile(io.BytesIO(data)))
+        file = stack.enter_context(soundfile.SoundFile(_as_file(data, stack)))
     except soundfile.SoundFileError:
         return None
     # Where an MP3 does not state its length, libsndfile guesses one, and stops there.
@@ -101,6 +103,16 @@ def _with_libsndfile(data: bytes, stack: ExitStack) -> Recording | None:
             raise BadFile(f"damaged {file.format} ({error})") from error
 
     return Recording(file.samplerate, file.frames, file.frames, runs())
+
+
+def _as_file(data: bytes, stack: ExitStack) -> str | io.BytesIO:
+    """To read a Python object, libsndfile takes the GIL some hundred times for each clip."""
+    if not _HAS_MEMORY_FILES:
+        return io.BytesIO(data)
+    file = stack.enter_context(open(os.memfd_create("feedline"), "wb"))  # noqa: SIM115
+    file.write(data)
+    file.flush()
+    return f"/proc/self/fd/{file.fileno()}"
 
 
 def _states_length(mp3: bytes) -> bool:
