@@ -12,7 +12,7 @@ from feedline.engine.prefetch import Grain
 from feedline.engine.run import Run
 
 TINY = Grain(task_rows=3, chunk_bytes=97, first_chunk_bytes=13)
-LARGE = Grain(first_task_rows=1 << 16, first_chunk_bytes=1 << 20)
+LARGE = Grain(first_task_rows=150, first_chunk_bytes=1 << 20)
 
 
 @contextmanager
@@ -85,7 +85,7 @@ def check_one_stream(pipeline, rows, limit, seed, processes):
 
 
 def check_ranks(pipeline, rows, world_size, batch_size, limit=None, seed=0, state=None):
-    """Each step is the next rows of `rows`, each on one rank, and all ranks hold one state."""
+    """Each step is the next rows of `rows`, each on one rank. Returns the ranks' one state."""
     size = world_size * batch_size
     steps = -(-len(rows) // size) if limit is None else len(rows) // size
     runs = []
@@ -116,6 +116,7 @@ def check_ranks(pipeline, rows, world_size, batch_size, limit=None, seed=0, stat
             wanted = [row for row in wanted if row != "masked"]
             seen = [row | {"valid": True} for row in seen]
         assert sorted(map(plain, seen)) == sorted(wanted)
+    return each.state_dict()
 
 
 def check_resume(pipeline, epochs, limit, seed, resumes):

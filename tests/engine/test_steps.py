@@ -3,7 +3,7 @@
 import pyarrow.compute as pc
 import pytest
 from contract import check_contract
-from data import KINDS, documents, stored
+from data import KINDS, documents, ids, stored
 
 import feedline as fl
 
@@ -100,3 +100,37 @@ def test_processes_give_the_stream_of_threads(tmp_path):
     source = stored("gzip", ROWS, tmp_path).shuffle(8).filter(lambda row: row["id"] % 4)
     noisy = source.map(lambda row, rng: {"text": row["text"] * rng.integers(3)}, rng=True)
     check_contract(noisy.tokenize("bytes").pack(9), processes=True, resumes=2)
+
+
+def test_split_parts_are_disjoint_whole_and_the_same_under_every_seed_and_order():
+    rows = fl.source([{"id": n, "user": n % 200} for n in range(2000)])
+    train, valid = (set(ids(part)) for part in rows.split([0.9, 0.1]))
+    assert (len(train | valid), len(train & valid)) == (2000, 0)
+    assert 160 < len(valid) < 240
+    assert set(ids(rows.shuffle().split({"t": 0.9, "v": 0.1})["v"], seed=3)) == valid
+    by_user = [{n % 200 for n in ids(part)} for part in rows.split([0.5, 0.5], by="user")]
+    assert not by_user[0] & by_user[1]
+
+
+def test_map_batches_sees_fixed_runs_and_builds_a_class_once_a_worker():
+    built = []
+
+    class Sizes:
+        def __init__(self):
+            built.append(self)
+
+        def __call__(self, table):
+            return {"id": [len(table)]}
+
+    pipeline = fl.source(ROWS).map_batches(Sizes, format="arrow", batch_rows=10)
+    assert [row["id"] for row in pipeline.rows(workers=1)] == [10, 10, 10, 10, 5]
+    assert len(built) == 1
+
+
+def test_a_function_that_changes_its_row_leaves_the_source_as_it_was():
+    def grow(row):
+        row["items"].append(1)
+        return row
+
+    pipeline = fl.source([{"items": []}]).map(grow).repeat(2)
+    assert list(pipeline.rows()) == [{"items": [1]}] * 2

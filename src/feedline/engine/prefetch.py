@@ -64,13 +64,14 @@ def ahead(
 
     def start() -> bool:
         wanted = max(unit, rows // unit * unit)
+        asked = time.perf_counter()
         held = reader.fill(wanted + spare)
         if held < wanted + spare and reader.error is not None:
             wanted = max(0, held - spare) // unit * unit
         if not wanted or not held:
             return False
-        span = reader.take(wanted)
-        running.append((len(span.rows), submit(partial(_timed, plan(span)))))
+        span, filling = reader.take(wanted), time.perf_counter() - asked
+        running.append((len(span.rows), submit(partial(_timed, plan(span), filling))))
         return True
 
     while True:
@@ -92,9 +93,10 @@ def ahead(
         raise reader.error
 
 
-def _timed(work: Callable[[], T]) -> tuple[T, float]:
+def _timed(work: Callable[[], T], filling: float) -> tuple[T, float]:
+    """Rows that are slow to come make tasks small too, since finished ones wait behind them."""
     start = time.perf_counter()
-    return work(), time.perf_counter() - start
+    return work(), max(filling, time.perf_counter() - start)
 
 
 def chunk_sizes(grain: Grain, most: float) -> Iterator[int]:

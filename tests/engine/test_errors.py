@@ -1,0 +1,137 @@
+"""Bad input gives one clear error, as early as it can be known, and loses nothing."""
+
+import os
+import subprocess
+import sys
+import threading
+
+import pyarrow.compute as pc
+import pytest
+from data import ids_of, numbers
+
+import feedline as fl
+
+N = numbers(10, text="a")
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: fl.read("/no/such/folder"), "does not exist"),
+        (lambda: fl.read(os.path.dirname(__file__) + "/*.parquet"), "matches no file"),
+        (lambda: N.select("idd"), "no column 'idd'.*Did you mean 'id'"),
+        (lambda: N.filter(pc.field("size") > 1), "no column 'size'"),
+        (lambda: N.rename({"id": "text"}), "two columns would be named 'text'"),
+        (lambda: N.tokenize("bytes", column="body"), "no column 'body'"),
+        (lambda: N.pack(8), "no column 'input_ids'"),
+        (lambda: N.map("upper"), "takes a function"),
+        (lambda: N.map(dict, on_error="ignore"), "on_error must be one of"),
+        (lambda: N.map(dict, max_errors=3), 'Pass on_error="skip" as well'),
+        (lambda: N.map(dict, on_error="mask").filter(bool), "cannot keep a masked row's slot"),
+        (lambda: N.take(-1), "at least 0, but it is -1"),
+        (lambda: N.shuffle(0), "window must be an integer of at least 1"),
+        (lambda: N.repeat().repeat(), "never ends"),
+        (lambda: N.repeat().count(), "never ends"),
+        (lambda: N.split([0.5, 0.4]), "add up to 1"),
+        (lambda: fl.sample([N, N, N], [1, 2]), "weights has 2 entries, but there are 3"),
+        (lambda: fl.sample({"a": N}, {"b": 1}), "weights has the names 'b'"),
+        (lambda: fl.sample([N, N], [1, -1]), "that of '1' is -1"),
+        (lambda: fl.sample([N, N], [1, float("nan")]), "must be finite"),
+        (lambda: fl.sample([N, N], [0, 0]), "All weights are 0"),
+        (lambda: fl.sample([N], [1], until="first"), "until must be one of"),
+        (lambda: fl.concat([N.repeat(), N]), "nothing can follow it"),
+        (lambda: fl.zip([N, N]), "more than one pipeline has the column"),
+        (lambda: fl.zip([N.select("id"), N.select("text").take(3)]), "differ in length"),
+        (lambda: fl.Loader([{"id": 1}], 1), "Start one with fl.read or fl.source"),
+        (lambda: fl.Loader(N, 0), "batch_size"),
+        (lambda: fl.Loader(N, 1, rank=2, world_size=2), "rank must be below"),
+        (lambda: fl.Loader(N, 1, memory="lots"), "512MB"),
+        (lambda: fl.Loader(N, 1, executor="forks"), "executor must be one of"),
+    ],
+)
+def test_a_mistake_is_refused_when_the_pipeline_is_built(build, message):
+    with pytest.raises(fl.FeedlineError, match=message):
+        build()
+
+
+def fails_at_seven(row):
+    return {"id": row["id"], "x": 1 / (row["id"] - 7)}
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_failure_comes_after_the_batches_before_it_and_never_looks_like_an_end(shared):
+    pipeline = N.map(fails_at_seven)
+    loader = fl.Loader(pipeline.filter(bool) if shared else pipeline, 2)
+    batches = iter(loader)
+    assert ids_of(next(batches) for _ in range(3)) == list(range(6))
+    for _ in range(2):
+        with pytest.raises(fl.DataError, match=r"map\(fails_at_seven\): row 7") as caught:
+            next(batches)
+        assert isinstance(caught.value.__cause__, ZeroDivisionError)
+    assert (loader.epoch, loader.state_dict()["rows"]) == (0, 6)
+
+
+def test_an_error_names_the_file_and_the_line(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"id": 1}\n\n{"id": 7}\n{"id": \n')
+    with pytest.raises(fl.DataError, match=r"a\.jsonl, line 4: not valid JSON \(unexpected end\)"):
+        list(fl.read(tmp_path).rows())
+    with pytest.raises(fl.DataError, match=r"a\.jsonl, line 3: ZeroDivisionError"):
+        list(fl.read(tmp_path, on_error="skip").map(fails_at_seven).rows())
+
+
+def test_skipped_rows_are_counted_listed_and_capped():
+    twice = N.repeat(2)
+    loader = fl.Loader(twice.map(fails_at_seven, on_error="skip", max_errors=2), 4)
+    assert len(ids_of(loader)) == 18
+    assert loader.stats().skipped == len(loader.stats().errors) == 2
+    with pytest.raises(fl.DataError, match="max_errors=1"):
+        list(twice.map(fails_at_seven, on_error="skip", max_errors=1).rows())
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "message"),
+    [
+        (N.map(lambda _: None, on_error="skip"), "Return the row, or drop rows with filter"),
+        (N.flat_map(lambda row: row), "must give a list of rows"),
+        (N.map_batches(lambda b: {"id": b["id"][:0]}, rowwise=True), "rowwise=True promises"),
+        (N.map_batches(lambda b: {"a": [1], "b": [1, 2]}), "differ in length"),
+        (N.map(dict).select("size"), "no column 'size'"),
+        (N.filter(lambda _: False).repeat(), "no rows to go on with"),
+        (N.map(lambda _: 1 / 0, on_error="mask"), "No row is good"),
+        (fl.zip([N.select("id"), N.select("text").filter(bool).take(3)]), "'1' ended before '0'"),
+    ],
+)
+def test_a_mistake_that_only_running_shows_is_named_too(pipeline, message):
+    with pytest.raises(fl.DataError, match=message):
+        list(pipeline.rows())
+
+
+@pytest.mark.slow
+def test_a_dead_worker_is_replaced_and_one_that_always_dies_is_an_error(tmp_path):
+    def dies_once(row):
+        if row["id"] == 5 and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os._exit(1)
+        return row
+
+    with fl.Loader(N.map(dies_once), 2, executor="processes", workers=1) as loader:
+        assert ids_of(loader) == list(range(10))
+    assert (tmp_path / "died").exists()
+    with pytest.raises(fl.WorkerError, match="A worker process died"):
+        list(N.map(lambda _: os._exit(1)).rows(executor="processes", workers=1))
+
+
+def test_what_cannot_reach_a_process_is_named():
+    lock = threading.Lock()
+    with pytest.raises(fl.WorkerError, match=r"Cannot send map\(<lambda>\)"):
+        list(N.map(lambda row: lock and row).rows(executor="processes", workers=1))
+
+
+def test_a_missing_extra_gives_the_install_command():
+    program = (
+        "import sys; sys.modules['torch'] = None; import feedline as fl;"
+        "fl.Loader(fl.source([{'n': 1}]), 1, format='torch')"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "MissingExtraError" in done.stderr
+    assert 'pip install ".[torch]"' in done.stderr
