@@ -33,17 +33,21 @@ def opened_ahead(
                 return
             waiting.append(_Opened(runtime, *piece, sizes))
 
-    while True:
-        if waiting:
-            chunks = waiting.popleft().chunks()
-        elif piece := next(pieces, None):
-            chunks = piece[1](sizes)
-        else:
-            return
-        # Only then look ahead, so that the first batch does not queue behind later pieces.
-        yield from islice(chunks, 1)
-        top_up()
-        yield from chunks
+    try:
+        while True:
+            if waiting:
+                chunks = waiting.popleft().chunks()
+            elif piece := next(pieces, None):
+                chunks = piece[1](sizes)
+            else:
+                return
+            # Only then look ahead, so that the first batch does not queue behind later pieces.
+            yield from islice(chunks, 1)
+            top_up()
+            yield from chunks
+    finally:  # An error that is kept keeps this frame, and must not keep its connections.
+        waiting.clear()
+        chunks = iter(())
 
 
 class _Opened(Generic[T]):

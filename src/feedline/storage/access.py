@@ -52,6 +52,11 @@ class Access:
     def __repr__(self) -> str:
         return f"Access(options={sorted(self._options)})"
 
+    @property
+    def plain(self) -> bool:
+        """Whether a request needs nothing but its URL."""
+        return not self._options and self.cache is None
+
     def get(self, url: str, admit: Admit | None = None) -> bytes:
         """A whole object, with one request unless that fails. Safe to call from many threads.
 

@@ -41,6 +41,13 @@ _used_by: set[int] = set()
 """The process that started obstore's threads. A fork inherits this, but not the threads."""
 
 
+def claim_obstore() -> bool:
+    """Whether this process can use obstore. Whoever is about to must ask."""
+    if not _used_by:
+        _used_by.add(os.getpid())
+    return os.getpid() in _used_by
+
+
 class Bucket(Service):
     def __init__(self, root: str, options: Mapping[str, Any]) -> None:
         super().__init__(options)
@@ -169,12 +176,11 @@ class Bucket(Service):
         return StorageError(f"read: {path}: {scrubbed(error, self.options)}.")
 
     def _connected(self) -> Any:
-        if _used_by and os.getpid() not in _used_by:
+        if not claim_obstore():
             raise StorageError(
                 f"read: {self._root} cannot be read in a process that was forked after its parent "
                 'had used an object store. Start processes with "spawn" or "forkserver".'
             )
-        _used_by.add(os.getpid())
         with _connecting:
             if self._store is None:
                 self._store = self._connect(self._learned)

@@ -37,7 +37,7 @@ _HOSTS, _IDLE_CONNECTIONS = 16, 64
 _USUAL_HEADERS = {"accept-encoding": "identity", "user-agent": "feedline"}
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+|\*)")
 
-_pools: dict[str | None, urllib3.PoolManager] = {}
+_pools: dict[tuple[str | None, bool], urllib3.PoolManager] = {}
 _making = threading.Lock()
 _sending = ContextVar("sending", default=False)
 
@@ -116,7 +116,7 @@ def origin(url: str) -> str:
 def _send(method: str, url: str, path: str, headers: dict[str, str], timeout: float) -> Response:
     token = _sending.set(True)
     try:
-        return _pool(_proxy(site := origin(url))).urlopen(
+        return _pool(site := origin(url)).urlopen(
             method,
             site + url[url.index("://") + 3 + len(urlsplit(url).netloc) :],
             headers=headers,
@@ -182,16 +182,19 @@ def _proxy(site: str) -> str | None:
     return proxy if proxy is None or "://" in proxy else f"http://{proxy}"
 
 
-def _pool(proxy: str | None) -> urllib3.PoolManager:
+def _pool(site: str) -> urllib3.PoolManager:
+    proxy, secure = key = _proxy(site), site.startswith("https:")
     with _making:
-        if proxy not in _pools:
-            settings: dict[str, Any] = {"maxsize": _IDLE_CONNECTIONS, "ssl_context": _tls_context()}
+        if key not in _pools:
+            settings: dict[str, Any] = {"maxsize": _IDLE_CONNECTIONS}
+            if secure:
+                settings["ssl_context"] = _tls_context()
             if proxy is None:
-                _pools[proxy] = urllib3.PoolManager(_HOSTS, **settings)
+                _pools[key] = urllib3.PoolManager(_HOSTS, **settings)
             else:
                 login = _basic_auth(proxy, "proxy-authorization")
-                _pools[proxy] = urllib3.ProxyManager(proxy, _HOSTS, proxy_headers=login, **settings)
-        return _pools[proxy]
+                _pools[key] = urllib3.ProxyManager(proxy, _HOSTS, proxy_headers=login, **settings)
+        return _pools[key]
 
 
 def _tls_context() -> ssl.SSLContext:

@@ -59,6 +59,8 @@ def matches(pattern: str, path: str) -> bool:
     # A pattern that spells out an underscore or a dot asks for such names.
     if not any(part.startswith(("_", ".")) for part in parts) and any(map(is_clutter, names)):
         return False
+    if not parts:
+        return True
     depths = {0}
     for part in parts:
         within = [depth for depth in depths if depth < len(names)]
