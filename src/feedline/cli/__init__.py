@@ -1,0 +1,34 @@
+"""The `feedline` command: `peek`, `check` and `bench`."""
+
+from typing import Annotated
+
+import typer
+
+import feedline
+from feedline.cli.bench import bench
+from feedline.cli.check import check
+from feedline.cli.peek import peek
+
+# Locals may hold credentials, so a traceback must not show them.
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+for command in (peek, check, bench):
+    app.command(no_args_is_help=True)(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"feedline {feedline.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _feedline(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Look at data, find its bad records, and time a pipeline."""
+
+
+def main() -> None:
+    app(prog_name="feedline")

@@ -1,0 +1,112 @@
+"""`feedline bench`: how fast a pipeline delivers, and what holds it back."""
+
+import math
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext, suppress
+from itertools import islice
+from typing import Annotated, Any
+
+import typer
+from rich.filesize import decimal as in_units
+from rich.live import Live
+
+from feedline.cli import reading as option
+from feedline.cli.output import Output, counted, shown
+from feedline.cli.target import load
+from feedline.core.errors import ArgumentError, listed
+from feedline.loader.loader import Loader
+
+_BATCH_SIZE = 32
+
+
+def bench(
+    target: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODULE:NAME", help="A Pipeline, a Loader, or a function that returns one."
+        ),
+    ],
+    seconds: Annotated[float, typer.Option(min=0, help="Stop after this long.")] = 10,
+    steps: Annotated[int | None, typer.Option(min=1, help="Stop after so many batches.")] = None,
+    step_seconds: Annotated[
+        float, typer.Option(min=0, help="Pause after each batch, as a training step would.")
+    ] = 0,
+    batch_size: Annotated[int | None, typer.Option(show_default=str(_BATCH_SIZE))] = None,
+    workers: Annotated[int | None, typer.Option(show_default="the CPUs")] = None,
+    executor: Annotated[str | None, typer.Option(show_default="threads")] = None,
+    memory: Annotated[str | None, typer.Option(help="The limit on prefetching, as in 512MB.")] = None,
+    as_json: option.Json = False,
+) -> None:
+    """Run a pipeline for up to an epoch, then show its rate and what each step cost."""
+    settings = {"batch_size": batch_size, "workers": workers, "executor": executor, "memory": memory}
+    with Output(as_json).guarding() as output, _loader(target, settings) as loader:
+        tally = _Tally()
+        live = Live(console=output.status, transient=True, get_renderable=lambda: shown(tally))
+        with live if output.status.is_terminal else nullcontext(), suppress(KeyboardInterrupt):
+            for batch in islice(loader, steps):
+                tally.count(batch)
+                if tally.seconds >= seconds:
+                    break
+                if step_seconds:
+                    time.sleep(step_seconds)
+        if as_json:
+            output.json({**tally.figures(), "stats": loader.stats().as_dict()})
+            return
+        output.line(tally, "bold")
+        for line in str(loader.stats()).splitlines():
+            output.line(line)
+
+
+def _loader(target: str, settings: Mapping[str, Any]) -> Loader:
+    found = load(target)
+    given = {name: value for name, value in settings.items() if value is not None}
+    if not isinstance(found, Loader):
+        return Loader(found, **{"batch_size": _BATCH_SIZE, **given})
+    if given:
+        raise ArgumentError(f"{target} is a Loader, which has its own {listed(given)}. Set it there.")
+    return found
+
+
+class _Tally:
+    """Rates count from the first batch, so that starting up does not lower them."""
+
+    def __init__(self) -> None:
+        self._start = self._first = self._last = time.perf_counter()
+        self._steps = self._rows = self._bytes = 0
+
+    @property
+    def seconds(self) -> float:
+        return self._last - self._first
+
+    def count(self, batch: Any) -> None:
+        self._last = time.perf_counter()
+        self._steps += 1
+        if self._steps == 1:
+            self._first = self._last
+        elif isinstance(batch, Mapping):
+            self._rows += len(next(iter(batch.values()), ()))
+            self._bytes += sum(getattr(column, "nbytes", 0) for column in batch.values())
+
+    def figures(self) -> dict[str, float]:
+        seconds = self.seconds or math.inf
+        return {
+            "steps": self._steps,
+            "first_batch_seconds": self._first - self._start,
+            "seconds": self.seconds,
+            "steps_per_second": max(0, self._steps - 1) / seconds,
+            "rows_per_second": self._rows / seconds,
+            "array_bytes_per_second": self._bytes / seconds,
+        }
+
+    def __str__(self) -> str:
+        if not self._steps:
+            return "No batch yet."
+        now = self.figures()
+        rates = [f"{now['steps_per_second']:,.1f} steps/s"]
+        if self._rows:
+            rates.append(f"{now['rows_per_second']:,.0f} rows/s")
+        if self._bytes:
+            rates.append(f"{in_units(int(now['array_bytes_per_second']))}/s of arrays")
+        first = f"The first batch took {now['first_batch_seconds']:.2f} s."
+        return f"{counted(self._steps, 'step')} in {self.seconds:.1f} s: {', '.join(rates)}. {first}"

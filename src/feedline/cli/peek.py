@@ -1,0 +1,168 @@
+"""`feedline peek`: what a location holds, from its first rows alone."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import pyarrow as pa
+import typer
+from rich.filesize import decimal as in_units
+from rich.table import Table
+
+from feedline.cli import reading as option
+from feedline.cli.output import Output, counted, shown, summary
+from feedline.cli.reading import Reading
+from feedline.cli.sheet import save_sheet
+from feedline.cli.target import is_target, load
+from feedline.core.block import Block, Row
+from feedline.core.column import ABSENT, Column
+from feedline.core.transform import Policy
+from feedline.engine import scan
+from feedline.formats.base import Options
+from feedline.loader.loader import Loader
+from feedline.pipeline import Pipeline, node_of
+from feedline.sources.files import Files
+from feedline.sources.hub import splits_of
+from feedline.sources.read import open_files
+from feedline.sources.tables import GROUP_FILES
+
+_ROWS_FOR_TYPES = 16
+_CELL_LETTERS = 300
+_LEAST_COLUMN_WIDTH = 14
+_PLAIN_NAMES = {str: "string", int: "int64", float: "double", type(None): "null", bytes: "binary"}
+
+
+def peek(
+    context: typer.Context,
+    location: Annotated[str, typer.Argument(help="A path, a glob, a URL, or module:pipeline.")],
+    rows: Annotated[int, typer.Option("--rows", "-n", min=0, help="How many to show.")] = 5,
+    shuffle: Annotated[bool, typer.Option("--shuffle", help="Show random rows.")] = False,
+    sheet: Annotated[
+        Path | None, typer.Option(metavar="FILE.png", help="Save a batch's images as one picture.")
+    ] = None,
+    images: Annotated[str | None, typer.Option(metavar="COLUMN", help="For --sheet.")] = None,
+    batch_size: Annotated[int, typer.Option(min=1, help="The images on the sheet.")] = 16,
+    as_json: option.Json = False,
+    config: option.Config = None,
+    split: option.Split = None,
+    revision: option.Revision = None,
+    storage: option.Storage = None,
+    format: option.Format = None,
+    columns: option.Columns = None,
+    types: option.Types = None,
+    encoding: option.Encoding = None,
+    delimiter: option.Delimiter = None,
+    decimal: option.Decimal = None,
+    header: option.Header = None,
+    max_record_bytes: option.MaxRecordBytes = Options.max_record_bytes,
+    max_depth: option.MaxDepth = Options.max_depth,
+) -> None:
+    """Show the schema, the sizes, the splits and the first rows."""
+    with Output(as_json).guarding() as output:
+        reading = Reading.of(context.params)
+        pipeline, report = _imported(location) if is_target(location) else _opened(reading)
+        pipeline = pipeline.shuffle() if shuffle else pipeline
+        node = node_of(pipeline.take(max(rows, _ROWS_FOR_TYPES)), "peek")
+        blocks = list(scan.blocks(node))
+        report["columns"] = _schema(blocks) or dict.fromkeys(node.columns or (), "unknown")
+        report["first_rows"] = [row for block in blocks for row in block.rows()][:rows]
+        if sheet is not None:
+            save_sheet(pipeline.take(batch_size), images, sheet)
+            report["sheet"] = str(sheet)
+        if as_json:
+            output.json(report)
+        else:
+            _print(output, report)
+
+
+def _imported(target: str) -> tuple[Pipeline, dict[str, Any]]:
+    found = load(target)
+    pipeline = found.pipeline if isinstance(found, Loader) else found
+    return pipeline, {"explain": pipeline.explain()}
+
+
+def _opened(reading: Reading) -> tuple[Pipeline, dict[str, Any]]:
+    splits = splits_of(reading.location, reading.revision, reading.storage_options or None)
+    if splits:
+        config = reading.config or next(iter(splits))
+        names = splits.get(config) or ["train"]
+        usual = "train" if "train" in names else names[0]
+        reading = replace(reading, config=config, split=reading.split or usual)
+    policy = Policy(remedy="Run feedline check to list all such records.")
+    listings = reading.listings()
+    source = open_files(listings, reading.format, reading.columns, reading.options, policy, None)
+    assert isinstance(source, Files)
+    # Counting more tables than that would read a footer for each.
+    exact = source.count() if source.kind == "files" or len(source.files) <= GROUP_FILES else None
+    return Pipeline(source), {
+        "format": source.kind,
+        "files": len(source.files),
+        "bytes": source.stored_bytes,
+        "rows": round(source.size.rows) if exact is None else exact,
+        "rows_are_exact": exact is not None,
+        "splits": splits,
+        "config": reading.config,
+        "split": reading.split,
+    }
+
+
+def _schema(blocks: Sequence[Block]) -> dict[str, str]:
+    kinds: dict[str, set[str]] = {}
+    for block in blocks:
+        for name, column in block.columns.items():
+            kinds.setdefault(name, set()).update(_kinds(column))
+    return {name: " | ".join(sorted(each)) for name, each in kinds.items() if each}
+
+
+def _kinds(column: Column) -> set[str]:
+    if isinstance(column, pa.Array):
+        return {str(column.type).replace("large_", "").replace("item: ", "").replace("element: ", "")}
+    if not isinstance(column, list):
+        return {"".join([str(column.dtype), *(f"[{size}]" for size in column.shape[1:])])}
+    kinds = {type(cell) for cell in column if cell is not ABSENT}
+    return {_PLAIN_NAMES.get(kind, kind.__name__) for kind in kinds}
+
+
+def _print(output: Output, report: dict[str, Any]) -> None:
+    for line in report.get("explain", "").splitlines():
+        output.line(line)
+    for config, names in report.get("splits", {}).items():
+        marked = (f"{n} (shown)" if (config, n) == (report["config"], report["split"]) else n for n in names)
+        output.line(f"{config}: {', '.join(marked)}")
+    if "format" in report:
+        kind = "" if report["format"] == "files" else f"{report['format']} "
+        files, rows = counted(report["files"], f"{kind}file"), counted(report["rows"], "row")
+        about = "" if report["rows_are_exact"] else "about "
+        output.line(f"{files}, {in_units(report['bytes'])}, {about}{rows}", "bold")
+    rows, columns = report["first_rows"], report["columns"]
+    across = rows and len(columns) * _LEAST_COLUMN_WIDTH <= output.results.width
+    output.results.print(_by_rows(columns, rows) if across else _by_columns(columns, rows))
+    if "sheet" in report:
+        output.line(f"Saved {report['sheet']}")
+
+
+def _by_rows(columns: dict[str, str], rows: list[Row]) -> Table:
+    table = Table(header_style="")
+    for name, kind in columns.items():
+        table.add_column(shown(name, "bold") + "\n" + shown(kind, "dim"), overflow="fold")
+    for row in rows:
+        table.add_row(*(shown(_cell(row, name)) for name in columns))
+    return table
+
+
+def _by_columns(columns: dict[str, str], rows: list[Row]) -> Table:
+    """For more columns than fit side by side."""
+    table = Table("column", "type", *(f"row {number}" for number in range(len(rows))))
+    for name, kind in columns.items():
+        table.add_row(shown(name, "bold"), shown(kind, "dim"), *(shown(_cell(r, name)) for r in rows))
+    for heading in table.columns[:2]:
+        heading.overflow = "fold"
+    for heading in table.columns[2:]:
+        heading.max_width, heading.no_wrap = 2 * _LEAST_COLUMN_WIDTH, False
+    return table
+
+
+def _cell(row: Row, name: str) -> str:
+    text = summary(row.get(name, ""))
+    return text if len(text) <= _CELL_LETTERS else f"{text[:_CELL_LETTERS]}…"

@@ -1,0 +1,148 @@
+"""Reading every file of a source to its end, and going on past whatever is wrong."""
+
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import groupby
+from threading import Event
+from typing import NamedTuple
+
+from feedline.cli.reading import Reading
+from feedline.core.errors import ArgumentError, DataError
+from feedline.core.transform import Fault, Policy
+from feedline.engine import scan
+from feedline.engine.ledger import Ledger
+from feedline.pipeline import Pipeline, node_of
+from feedline.sources.files import Files
+from feedline.sources.read import choose_files, open_files
+from feedline.sources.streamed import StreamedFiles
+from feedline.sources.tables import TableFiles
+from feedline.storage.file import File, for_each
+from feedline.storage.patterns import Found
+
+_REMOTE_FILES_AT_ONCE = 8
+
+
+class Problem(NamedTuple):
+    file: str
+    place: str | None
+    """Such as "line 7". None if the file as a whole is bad, or cannot be read to its end."""
+    reason: str
+
+
+@dataclass
+class Findings:
+    """Of one file, or of all the files of a tree."""
+
+    files: int
+    rows: int = 0
+    """That are sound."""
+    problems: list[Problem] = field(default_factory=list)
+    unlisted: int = 0
+
+
+def open_sound_files(reading: Reading) -> tuple[Files | None, list[Findings]]:
+    """The source that `read` would open, less the files that make it fail, and their problems."""
+    listings, kind = choose_files(reading.listings(), reading.format)
+
+    def opened(listings: Sequence[Found]) -> Files:
+        named = [found._replace(how="file") for found in listings]
+        source = open_files(named, kind, reading.columns, reading.options, Policy("skip"), None)
+        assert isinstance(source, Files)
+        return source
+
+    def refusal(file: File) -> Problem | None:
+        try:
+            opened([Found([file], file.path.rpartition("/")[0], "file")])
+        except DataError as error:
+            return _whole_file(file.path, error)
+        except ArgumentError:  # Such as a column that other files have.
+            pass
+        return None
+
+    try:
+        return opened(listings), []
+    except DataError:
+        refusals = for_each(refusal, [file for found in listings for file in found.files])
+    bad = {problem.file: problem for problem in refusals if problem}
+    rest = [found._replace(files=[f for f in found.files if f.path not in bad]) for found in listings]
+    findings = [Findings(1, problems=[problem]) for problem in bad.values()]
+    return opened(rest) if any(found.files for found in rest) else None, findings
+
+
+@dataclass(frozen=True)
+class Inspection:
+    source: Files
+    decoded: Callable[[Pipeline], Pipeline]
+    """Adds the steps that decode media."""
+    most_listed: int
+    advance: Callable[[float, int], None]
+    """Is told of more stored bytes and rows that were read."""
+
+    def findings(self) -> Generator[Findings, None, None]:
+        """A file at a time, in order. Closing the iterator ends the work."""
+        source, stopping = self.source, Event()
+        if not isinstance(source, StreamedFiles | TableFiles):
+            yield self._inspect(source, source.files, stopping)
+            return
+
+        def inspect(index: int) -> Findings:
+            return self._inspect(source.only(index), [source.files[index]], stopping)
+
+        pool = ThreadPoolExecutor(_REMOTE_FILES_AT_ONCE if source.remote else 2)
+        try:
+            yield from pool.map(inspect, range(len(source.files)))
+        finally:
+            stopping.set()
+            pool.shutdown(cancel_futures=True)
+
+    def _inspect(self, part: Files, files: Sequence[File], stopping: Event) -> Findings:
+        found, ledger = Findings(len(files)), _Faults(self.most_listed)
+        left = float(sum(file.size for file in files))
+        # How far a compressed file has been read does not show, so rows stand in for bytes.
+        row_bytes = self.source.stored_bytes / max(1, self.source.size.rows)
+        node, fatal = node_of(self.decoded(Pipeline(part)), "check"), []
+        try:
+            with closing(scan.blocks(node, ledger=ledger)) as blocks:
+                while not stopping.is_set() and (block := next(blocks, None)) is not None:
+                    step = min(len(block) * row_bytes, left / 2)
+                    found.rows, left = found.rows + len(block), left - step
+                    self.advance(step, len(block))
+        except DataError as error:
+            fatal.append(_whole_file(files[0].path, error))
+        self.advance(left, 0)
+        found.problems, found.unlisted = [*self._worded(ledger.faults), *fatal], ledger.unlisted
+        return found
+
+    def _worded(self, faults: list[tuple[int, int, str]]) -> Iterator[Problem]:
+        for number, group in groupby(sorted(faults), lambda fault: fault[0]):
+            _, offsets, reasons = zip(*group, strict=True)
+            index = number - self.source.first_file
+            path = self.source.files[index].path
+            for place, reason in zip(self.source.places(index, offsets), reasons, strict=True):
+                within = None if self.source.kind == "files" else place.removeprefix(f"{path}, ")
+                yield Problem(path, within, reason.removeprefix(f"{path}: ").rstrip(".") + ".")
+
+
+def _whole_file(path: str, error: DataError) -> Problem:
+    reason = str(error).removeprefix("read: ")
+    return Problem(path, None, reason.removeprefix(f"{path}: ").removeprefix(f"{path}, "))
+
+
+class _Faults(Ledger):
+    """Forgives every fault, and keeps the first `most`."""
+
+    def __init__(self, most: int) -> None:
+        super().__init__()
+        self._most = most
+        self.faults: list[tuple[int, int, str]] = []
+        self.unlisted = 0
+
+    def report(self, fault: Fault, errors: Counter[str]) -> None:
+        if len(self.faults) < self._most:
+            self.faults.append((*fault.place, fault.reason))
+        else:
+            self.unlisted += 1
