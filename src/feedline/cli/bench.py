@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from itertools import islice
 from typing import Annotated, Any
@@ -35,11 +35,18 @@ def bench(
     batch_size: Annotated[int | None, typer.Option(show_default=str(_BATCH_SIZE))] = None,
     workers: Annotated[int | None, typer.Option(show_default="the CPUs")] = None,
     executor: Annotated[str | None, typer.Option(show_default="threads")] = None,
-    memory: Annotated[str | None, typer.Option(help="The limit on prefetching, as in 512MB.")] = None,
+    memory: Annotated[
+        str | None, typer.Option(help="The limit on prefetching, as in 512MB.")
+    ] = None,
     as_json: option.Json = False,
 ) -> None:
     """Run a pipeline for up to an epoch, then show its rate and what each step cost."""
-    settings = {"batch_size": batch_size, "workers": workers, "executor": executor, "memory": memory}
+    settings = {
+        "batch_size": batch_size,
+        "workers": workers,
+        "executor": executor,
+        "memory": memory,
+    }
     with Output(as_json).guarding() as output, _loader(target, settings) as loader:
         tally = _Tally()
         live = Live(console=output.status, transient=True, get_renderable=lambda: shown(tally))
@@ -64,7 +71,9 @@ def _loader(target: str, settings: Mapping[str, Any]) -> Loader:
     if not isinstance(found, Loader):
         return Loader(found, **{"batch_size": _BATCH_SIZE, **given})
     if given:
-        raise ArgumentError(f"{target} is a Loader, which has its own {listed(given)}. Set it there.")
+        raise ArgumentError(
+            f"{target} is a Loader, which has its own {listed(given)}. Set it there."
+        )
     return found
 
 
@@ -109,4 +118,6 @@ class _Tally:
         if self._bytes:
             rates.append(f"{in_units(int(now['array_bytes_per_second']))}/s of arrays")
         first = f"The first batch took {now['first_batch_seconds']:.2f} s."
-        return f"{counted(self._steps, 'step')} in {self.seconds:.1f} s: {', '.join(rates)}. {first}"
+        return (
+            f"{counted(self._steps, 'step')} in {self.seconds:.1f} s: {', '.join(rates)}. {first}"
+        )

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import replace
-from itertools import chain
 from typing import Annotated, Any
 
 import typer
@@ -81,7 +80,9 @@ def _splits(reading: Reading) -> list[Reading]:
         return [reading]
     configs = splits_of(reading.location, reading.revision, reading.storage_options or None)
     config = reading.config or next(iter(configs), "")
-    return [replace(reading, config=config, split=name) for name in configs.get(config, ())] or [reading]
+    return [replace(reading, config=config, split=name) for name in configs.get(config, ())] or [
+        reading
+    ]
 
 
 def _add(output: Output, total: Findings, findings: Iterable[Findings]) -> None:

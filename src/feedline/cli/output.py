@@ -17,7 +17,7 @@ FOUND_PROBLEMS, COULD_NOT_RUN = 1, 2
 
 
 def escaped(text: str) -> str:
-    """With each character that does not print, such as ESC or a change of direction, spelled out."""
+    """With what does not print, such as ESC or a change of direction, spelled out."""
     if text.isprintable():
         return text
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -117,7 +117,9 @@ def _schema(blocks: Sequence[Block]) -> dict[str, str]:
 
 def _kinds(column: Column) -> set[str]:
     if isinstance(column, pa.Array):
-        return {str(column.type).replace("large_", "").replace("item: ", "").replace("element: ", "")}
+        return {
+            str(column.type).replace("large_", "").replace("item: ", "").replace("element: ", "")
+        }
     if not isinstance(column, list):
         return {"".join([str(column.dtype), *(f"[{size}]" for size in column.shape[1:])])}
     kinds = {type(cell) for cell in column if cell is not ABSENT}
@@ -128,7 +130,10 @@ def _print(output: Output, report: dict[str, Any]) -> None:
     for line in report.get("explain", "").splitlines():
         output.line(line)
     for config, names in report.get("splits", {}).items():
-        marked = (f"{n} (shown)" if (config, n) == (report["config"], report["split"]) else n for n in names)
+        marked = (
+            f"{n} (shown)" if (config, n) == (report["config"], report["split"]) else n
+            for n in names
+        )
         output.line(f"{config}: {', '.join(marked)}")
     if "format" in report:
         kind = "" if report["format"] == "files" else f"{report['format']} "
@@ -155,7 +160,9 @@ def _by_columns(columns: dict[str, str], rows: list[Row]) -> Table:
     """For more columns than fit side by side."""
     table = Table("column", "type", *(f"row {number}" for number in range(len(rows))))
     for name, kind in columns.items():
-        table.add_row(shown(name, "bold"), shown(kind, "dim"), *(shown(_cell(r, name)) for r in rows))
+        table.add_row(
+            shown(name, "bold"), shown(kind, "dim"), *(shown(_cell(r, name)) for r in rows)
+        )
     for heading in table.columns[:2]:
         heading.overflow = "fold"
     for heading in table.columns[2:]:

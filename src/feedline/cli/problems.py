@@ -5,7 +5,6 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import groupby
 from threading import Event
 from typing import NamedTuple
@@ -68,7 +67,9 @@ def open_sound_files(reading: Reading) -> tuple[Files | None, list[Findings]]:
     except DataError:
         refusals = for_each(refusal, [file for found in listings for file in found.files])
     bad = {problem.file: problem for problem in refusals if problem}
-    rest = [found._replace(files=[f for f in found.files if f.path not in bad]) for found in listings]
+    rest = [
+        found._replace(files=[f for f in found.files if f.path not in bad]) for found in listings
+    ]
     findings = [Findings(1, problems=[problem]) for problem in bad.values()]
     return opened(rest) if any(found.files for found in rest) else None, findings
 

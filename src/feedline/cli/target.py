@@ -23,7 +23,9 @@ def load(target: str) -> Pipeline | Loader:
     if match is None:
         raise ArgumentError(f"Expected module:name or file.py:name, but got {target!r}.")
     where, name = match.groups()
-    folder, module = (Path(where).parent, Path(where).stem) if where.endswith(".py") else (".", where)
+    folder, module = (
+        (Path(where).parent, Path(where).stem) if where.endswith(".py") else (".", where)
+    )
     sys.path.insert(0, os.path.abspath(folder))  # Worker processes inherit it.
     try:
         names = vars(importlib.import_module(module))
@@ -33,7 +35,9 @@ def load(target: str) -> Pipeline | Loader:
         raise ArgumentError(f"There is no module {module!r} in {sys.path[0]}.") from error
     if name not in names:
         known = [each for each, value in names.items() if isinstance(value, Pipeline | Loader)]
-        raise ArgumentError(f"{where} has no {name!r}. Its pipelines are {listed(known) or 'none'}.")
+        raise ArgumentError(
+            f"{where} has no {name!r}. Its pipelines are {listed(known) or 'none'}."
+        )
     found = names[name]() if callable(names[name]) else names[name]
     if not isinstance(found, Pipeline | Loader):
         raise ArgumentError(
