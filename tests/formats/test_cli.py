@@ -86,7 +86,10 @@ def test_the_options_of_read_are_taken(tmp_path):
 def test_control_characters_and_markup_never_reach_the_terminal(tmp_path):
     hostile = "\x1b[2J\x9b\u202e\r[red]:smile:"
     path = save(tmp_path / "a\x1b.jsonl", jsonl([{hostile: hostile}] * 40) + b'"\\u001b"')
-    peeked, checked = run("peek", path, "--max-record-bytes=999", status=2), run("check", path, status=1)
+    peeked, checked = (
+        run("peek", path, "--max-record-bytes=999", status=2),
+        run("check", path, status=1),
+    )
     shown = run("peek", save(tmp_path / "b.jsonl", [{hostile: hostile}]))
     assert shown.stdout.count(r"\x1b[2J\x9b\u202e\r[red]:smile:") == 2
     assert r"a\x1b.jsonl, line 41" in checked.stdout
@@ -145,7 +148,10 @@ def test_check_reads_the_pages_of_tables_and_not_only_their_footers(tmp_path):
     save(tmp_path / "b.parquet", data[:-9])
     save(tmp_path / "c.parquet", data)
     found = report("check", tmp_path, status=1)
-    assert sorted(problem["file"][-9:] for problem in found["problems"]) == ["a.parquet", "b.parquet"]
+    assert sorted(problem["file"][-9:] for problem in found["problems"]) == [
+        "a.parquet",
+        "b.parquet",
+    ]
     assert found["rows"] == 4
 
 

@@ -97,15 +97,15 @@ def test_a_shuffle_draws_on_many_files_at_once(tmp_path, extension):
     assert len({row["id"] // 50 for row in first}) > 4
 
 
-def test_many_strands_together_stay_within_the_memory_limit(tmp_path):
-    megabyte = COMPRESSORS["zst"](jsonl([{"text": ["x" * 1000]}] * 1000))
+def test_many_strands_hold_under_a_megabyte_each_when_memory_is_short(tmp_path):
+    megabyte = COMPRESSORS["zst"](jsonl([{"text": ["x" * 10_000]}] * 100))
     for number in range(16):
         (tmp_path / f"{number}.jsonl.zst").write_bytes(megabyte * 30)
-    loader = fl.Loader(fl.read(tmp_path).shuffle(100), 100, collate=len, workers=2, memory="4MB")
+    loader = fl.Loader(fl.read(tmp_path).shuffle(20), 20, collate=len, workers=0, memory="4MB")
+    loader.peek()  # Imports are not to be counted.
     tracemalloc.start()
     try:
-        with loader:
-            assert sum(islice(loader, 500)) == 50_000
+        assert sum(islice(loader, 250)) == 5000
         assert tracemalloc.get_traced_memory()[1] < 16_000_000
     finally:
         tracemalloc.stop()

@@ -80,19 +80,23 @@ def cut(
         room = options.max_record_bytes + 1 - len(held)
         if room <= 0:
             raise too_long(piece.file, offset, options)
-        more = text.read(min(max(size, len(held)), room))
-        held += more
+        before = len(held)
+        held += text.read(min(max(size, before), room))
+        ended = len(held) == before
         if partial_line:
             end = held.find(b"\n") + 1
             partial_line, end = not end, end or len(held)
+            held = held[end:]
         else:
-            end = boundary(held) if more else len(held)
+            end = len(held) if ended else boundary(held)
             if stop is not None and offset + end > stop:
                 end = held.find(b"\n", stop - offset - 1) + 1 or end
-            if end:
-                yield offset, held[:end]
-        offset, held = offset + end, held[end:]
-        if not more:
+            # Every strand waits at this yield, so it must not hold a second copy.
+            chunk, held = held[:end], held[end:]
+            if chunk:
+                yield offset, chunk
+        offset += end
+        if ended:
             return
 
 
