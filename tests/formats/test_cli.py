@@ -14,6 +14,15 @@ from typer.testing import CliRunner
 import feedline as fl
 from feedline.cli import app
 
+CARD = """---
+configs:
+- config_name: default
+  data_files:
+  - {split: train, path: train/*}
+  - {split: test, path: test/*}
+---
+"""
+
 
 def run(*arguments, status=0):
     result = CliRunner().invoke(
@@ -68,6 +77,7 @@ def test_peek_shows_a_wide_table_with_a_line_a_column(tmp_path):
 
 
 def test_peek_lists_splits_and_shows_the_one_asked_for(tmp_path):
+    save(tmp_path / "README.md", CARD)
     save(tmp_path / "train/a.jsonl", people(2))
     save(tmp_path / "test/a.jsonl", people(1, 5))
     found = report("peek", tmp_path)
@@ -87,7 +97,7 @@ def test_control_characters_and_markup_never_reach_the_terminal(tmp_path):
     hostile = "\x1b[2J\x9b\u202e\r[red]:smile:"
     path = save(tmp_path / "a\x1b.jsonl", jsonl([{hostile: hostile}] * 40) + b'"\\u001b"')
     peeked, checked = (
-        run("peek", path, "--max-record-bytes=999", status=2),
+        run("peek", path, "--column=absent", status=2),
         run("check", path, status=1),
     )
     shown = run("peek", save(tmp_path / "b.jsonl", [{hostile: hostile}]))
@@ -156,6 +166,7 @@ def test_check_reads_the_pages_of_tables_and_not_only_their_footers(tmp_path):
 
 
 def test_check_covers_all_splits(tmp_path):
+    save(tmp_path / "README.md", CARD)
     save(tmp_path / "train/a.jsonl", people(2))
     save(tmp_path / "test/a.jsonl", "{")
     assert report("check", tmp_path, status=1)["files"] == 2

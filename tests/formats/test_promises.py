@@ -1,5 +1,8 @@
 """Every format keeps the promises, in order and shuffled, however its files are cut into pieces."""
 
+from itertools import islice
+
+import numpy as np
 import pytest
 from contract import check_contract, stream
 from formats.files import COMPRESSORS, ENCODERS, people, save, shards
@@ -84,6 +87,18 @@ def test_chosen_columns_and_folder_columns(tmp_path, extension):
             for row in shards(tmp_path / f"year={year}", extension, [5])
         ]
     check_contract(fl.read(tmp_path, columns=["year", "id"]).shuffle(4), rows, resumes=3)
+
+
+@either_order
+@pytest.mark.parametrize(("extension", "files"), [("jsonl", 2), ("parquet", 2), ("parquet", 6)])
+def test_lanes_share_out_the_pieces(tmp_path, small_pieces, monkeypatch, extension, files, arrange):
+    monkeypatch.setattr(tables, "GROUP_FILES", 2)
+    rows = shards(tmp_path, extension, [12] * files)
+    loader = fl.Loader(arrange(fl.read(tmp_path)).repeat(), 3, lanes=3, workers=0)
+    lanes = np.array([batch["id"] for batch in islice(loader, len(rows))]).T
+    assert set(lanes.flat) == set(range(len(rows)))
+    first = lanes[:, :4].reshape(-1).tolist()
+    assert len(set(first)) == len(first)
 
 
 @pytest.mark.slow

@@ -59,6 +59,18 @@ def test_a_large_member_is_resumed_midway(tmp_path, monkeypatch, method):
     check_contract(fl.read(path).shuffle(3), rows, resumes=3)
 
 
+def test_members_can_be_named(tmp_path):
+    members = {"train.csv": "n\n1\n", "more/a.csv": "n\n2\n", "r.svm": "1 1:1", "r.svm.query": "1"}
+    path = save(tmp_path / "a.zip", zipped(members))
+    assert list(fl.read(path / "train.csv").rows()) == [{"n": 1}]
+    assert (
+        list(fl.read(path / "more").rows()) == list(fl.read(path / "*/*.csv").rows()) == [{"n": 2}]
+    )
+    assert next(fl.read(path / "r.svm").rows())["qid"] == 0
+    with pytest.raises(fl.NotFoundError, match=r"has no test\.csv, but .*'train\.csv'"):
+        fl.read(path / "test.csv")
+
+
 def test_format_chooses_between_the_members_and_their_rows(tmp_path):
     members = {"a.csv": b"n\n1\n", "b.jsonl": b'{"n": 2}'}
     path = save(tmp_path / "a.zip", zipped(members))

@@ -18,7 +18,7 @@ from feedline.core.errors import DataError
 from feedline.core.order import Indices
 from feedline.core.transform import Names
 from feedline.formats.base import Chunk, Parsed, Piece
-from feedline.formats.encoding import NOT_UTF8
+from feedline.formats.encoding import NOT_UTF8, TextStream
 from feedline.formats.json_uniform import parse_uniform
 from feedline.formats.records import TextFormat, cut, line_bounds
 
@@ -35,11 +35,11 @@ class Json(TextFormat):
     def chunks(self, piece: Piece, sizes: Iterator[int], wanted: Names) -> Iterator[Chunk]:
         text = self.open(piece)
         parse = partial(_parse, wanted=wanted, max_depth=self.options.max_depth)
-        array = _ARRAY.match(text.head, text.first)
-        if not array and not _INDENTED.match(text.head, text.first):
+        if self.has_a_record_a_line(text):
             for offset, data in cut(text, piece, sizes, self.options, first=text.first):
                 yield partial(parse, offset, data)
             return
+        array = _ARRAY.match(text.head, text.first)
 
         def boundary(data: bytes) -> int:
             return int(_ends(data, in_array=bool(array))[-1:].sum())
@@ -60,6 +60,9 @@ class Json(TextFormat):
                 yield partial(parse, offset, data, np.append(0, ends[:-1]), ends - 1)
         if not closed:
             raise self._broken(piece, text.offset, "the file ends before its array is closed")
+
+    def has_a_record_a_line(self, text: TextStream) -> bool:
+        return not any(start.match(text.head, text.first) for start in (_ARRAY, _INDENTED))
 
     def _broken(self, piece: Piece, offset: int, problem: str) -> DataError:
         where = f"{piece.file.path}, {self.describe(piece.file, [offset])[0]}"

@@ -24,6 +24,13 @@ class TextFormat(StreamedFormat):
         stop = HEAD_BYTES if skips else None if piece.stop is None else piece.stop + _SLACK
         return open_text(piece.file, self.options.encoding, stop)
 
+    def can_split(self, file: File) -> bool:
+        text = open_text(file, self.options.encoding, HEAD_BYTES)
+        return text.direct and self.has_a_record_a_line(text)
+
+    def has_a_record_a_line(self, text: TextStream) -> bool:
+        return True
+
     def describe(self, file: File, offsets: Sequence[int]) -> list[str]:
         return [f"line {line}" for line in lines_at(file, offsets, self.options)]
 

@@ -21,7 +21,7 @@ from feedline.sources.lookahead import opened_ahead
 from feedline.sources.strands import ENDED, MOST_STRANDS, interleave
 from feedline.sources.streamed_blocks import Finish, Read
 from feedline.sources.survey import some_of, survey
-from feedline.storage.file import File
+from feedline.storage.file import File, for_each
 
 # These shape the order.
 PIECE_BYTES = 8 << 20
@@ -51,10 +51,13 @@ class StreamedFiles(Files):
         super().__init__(files, kind, selected, partitions)
         self._format, self._policy = reader, policy
         self._filled = [file for file in files if file.size] or files[:1]
-        reader.learn(some_of(self._filled, _SURVEY_FILES), self._filled, selected)
+        sample = some_of(self._filled, _SURVEY_FILES)
+        reader.learn(sample, self._filled, selected)
+        large = [file for file in sample if file.size > PIECE_BYTES and not is_sequential(file)]
+        splittable = reader.splittable and (not large or any(for_each(reader.can_split, large)))
         self._compressed = np.array([looks_compressed(file) for file in files])
         self._sizes = np.array([file.size for file in files])
-        whole = np.array([is_sequential(file) for file in files]) | (not reader.splittable)
+        whole = np.array([is_sequential(file) for file in files]) | (not splittable)
         pieces = np.where(whole, self._sizes > 0, -(-self._sizes // PIECE_BYTES))
         self._first_piece = np.append(0, np.cumsum(pieces))
         self._pieces = range(self._first_piece[-1])
@@ -63,6 +66,10 @@ class StreamedFiles(Files):
 
     def count(self) -> None:
         return None
+
+    @property
+    def pieces(self) -> int:
+        return len(self._pieces)
 
     @property
     def columns(self) -> Known:
@@ -91,7 +98,7 @@ class StreamedFiles(Files):
             return self._strand(scope, 0, 1, position)
         most = _MOST_COMPRESSED_STRANDS if self._compressed.any() else MOST_STRANDS
         affordable = max(2, int(WINDOW_BYTES * scope.share) // _BYTES_A_STRAND)
-        count = max(1, min(most, affordable, len(self._pieces)))
+        count = max(1, min(most, affordable, self.pieces // scope.hand[1]))
         turn, positions = position or (0, [None] * count)
         strands = [
             iter(()) if start == ENDED else self._strand(scope, index, len(positions), start)
@@ -109,6 +116,7 @@ class StreamedFiles(Files):
 
     def _spans(self, scope: Scope, base: int, reads: Iterator[Read]) -> Stream:
         for read in reads:
+            scope.runtime.meter("read", rows=len(read.block), nbytes=read.block.nbytes)
             span = Span(Rows.ready(read.block), partial(_before, read.turn, read.offsets))
             for offset, reason in sorted(read.bad):
                 fault = Fault(0, (base + read.file, offset), "read", reason, self._policy)
@@ -153,7 +161,8 @@ class StreamedFiles(Files):
 
     def _deal(self, scope: Scope, strand: int, strands: int, first: int) -> Iterator[int]:
         """The numbers of a strand's pieces, from its `first`."""
-        total = len(self._pieces)
+        total, (hand, hands) = self.pieces, scope.hand
+        strand, strands = hand + hands * strand, hands * strands
         stride = strands * _PIECES_AT_A_TIME
         for start in range(strand + first * strands, total, stride):
             numbers = np.arange(start, min(start + stride, total), strands)

@@ -205,7 +205,9 @@ class PieceReader:
         def where(row: int) -> str:
             return f"{self._file.path}, row {first + row}"
 
-        return Block(self._shape.conform(batch, where, stop - start), origins)
+        block = Block(self._shape.conform(batch, where, stop - start), origins)
+        self._runtime.meter("read", rows=len(block), nbytes=block.nbytes)
+        return block
 
     def _decode(self, start: int, stop: int) -> pa.RecordBatch:
         """`_held` is a batch whose first row is `_row`."""

@@ -93,6 +93,13 @@ class TableFiles(Files):
             self._found if len(self.files) <= GROUP_FILES and self._found else None
         )
 
+    @property
+    def pieces(self) -> int:
+        """Many files are dealt whole, so that a hand needs the footers of its own only."""
+        if self._groups > 1:
+            return len(self.files)
+        return sum(rows > 0 for each in self._layouts(self._chosen.tolist()) for rows in each.rows)
+
     def count(self) -> int:
         return self._count(self._chosen)
 
@@ -151,19 +158,25 @@ class TableFiles(Files):
             row = end
 
     def _grouped(self, scope: Scope) -> list[Indices]:
-        count = len(self._chosen)
-        shuffled = scope.scatter and self._groups > 1
-        order = permutation(derive(scope.salt, "files"), count) if shuffled else np.arange(count)
-        return np.split(self._chosen[order], np.cumsum(_shares(count, self._groups))[:-1])
+        files, (hand, hands) = self._chosen, scope.hand
+        if self._groups == 1:
+            return [files]
+        if scope.scatter:
+            files = files[permutation(derive(scope.salt, "files"), len(files))]
+        files = files[hand::hands]
+        groups = max(1, -(-len(files) // GROUP_FILES))
+        return np.split(files, np.cumsum(_shares(len(files), groups))[:-1])
 
     def _pieces(self, scope: Scope, group: int, files: Indices) -> list[_Piece]:
         pieces = []
         for file, layout in zip(files.tolist(), self._layouts(files.tolist()), strict=True):
             firsts = np.cumsum([0, *layout.rows]).tolist()
             pieces += [_Piece(file, layout, n, firsts[n]) for n, r in enumerate(layout.rows) if r]
-        if not scope.scatter:
-            return pieces
-        return [pieces[i] for i in permutation(derive(scope.salt, "pieces", group), len(pieces))]
+        if scope.scatter:
+            order = permutation(derive(scope.salt, "pieces", group), len(pieces))
+            pieces = [pieces[index] for index in order]
+        hand, hands = scope.hand
+        return pieces[hand::hands] if self._groups == 1 else pieces
 
     def _strands(self, scope: Scope, pieces: list[_Piece]) -> int:
         if not scope.scatter or not pieces:
