@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import xgboost
 from clusters import ray_cluster, spark  # noqa: F401
@@ -82,7 +83,7 @@ def test_ndcg_on_the_public_set_is_within_a_percent_of_plain_xgboosts(cluster, l
     options = {"label": "label", "group": "qid", "rounds": 20, "metric": count_queries}
     model = fl.trees.train(params, train, evals=evals, **options, **cluster)
     assert model.history["train"]["queries"][-1] == 201
-    assert model.history["test"]["ndcg"][-1] == pytest.approx(expected[-1], rel=0.01)
+    assert model.history["test"]["ndcg"] == pytest.approx(expected, rel=0.01)
 
 
 @pytest.mark.parametrize("shuffled", [False, True])
@@ -126,7 +127,7 @@ def test_a_worker_may_have_no_training_and_no_validation_rows(on_ray, params, op
         {"c": "ab"[n % 2], "indices": [1], "values": [n], "q": n // 8, "w": 1, "y": n % 2}
         for n in range(40)
     ]
-    few = fl.source(rows).filter(lambda row: True)  # Uncounted rows go out in long stripes.
+    few = fl.source([{"y": -1}] * 40 + rows).filter(lambda row: row["y"] >= 0)
     options = {"features": ["c"], "label": "y", "rounds": 3, "scratch": tmp_path} | options
     options["evals"] = {"valid": fl.source(rows[1:2])}
     model = fl.trees.train(params | ONE_THREAD, few, **options, **on_ray)
@@ -229,6 +230,23 @@ def test_spark_frames_are_trained_on_directly(spark, houses, capsys):
         fl.trees.train({}, train, label="price", evals={"v": valid.drop("age")})
     with pytest.raises(fl.ArgumentError, match="no column 'cost'"):
         fl.trees.train({}, train, label="cost")
+
+
+def test_a_spark_frame_is_shuffled_only_if_it_must_be(spark, houses, tmp_path):
+    for rows in (100, 300):
+        pq.write_table(houses(rows), tmp_path / f"{rows}.parquet")
+    files = spark.read.parquet(str(tmp_path))
+
+    def held(frame):
+        def most(guess, built):
+            rows = np.array([built.num_row()])
+            return "most", xgboost.collective.allreduce(rows, xgboost.collective.Op.MAX)[0]
+
+        options = {"label": "price", "evals": {"all": frame}, "metric": most, "rounds": 1}
+        return fl.trees.train({}, frame, workers=2, **options).history["all"]["most"][0]
+
+    assert held(files) == 300
+    assert held(files.union(files).coalesce(2)) == pytest.approx(400, abs=2)
 
 
 def test_a_spark_frame_of_vectors_is_ranked_with_whole_queries(spark, searches):

@@ -94,7 +94,11 @@ def test_only_the_used_values_of_a_dictionary_count():
 
 
 def test_lists_are_scaled_by_position_and_numbered_by_item():
-    rows = [{"v": [0, 10], "tags": ["b", "a"]}, {"v": None, "tags": None}, {"v": [2, 30], "tags": []}]
+    rows = [
+        {"v": [0, 10], "tags": ["b", "a"]},
+        {"v": None, "tags": None},
+        {"v": [2, 30], "tags": []},
+    ]
     data = fl.source(rows)
     encoder = data.fit(fl.Scale("v", fill=0), fl.Categories("tags"))
     np.testing.assert_equal(column(data.map_batches(encoder), "v"), [[-1, -1], [0, 0], [1, 1]])

@@ -105,7 +105,9 @@ def test_files_with_different_dictionaries_and_column_orders_get_one_vocabulary(
         values = pa.DictionaryArray.from_arrays([0, 1, 2], dictionary)
         return pa.table({"c": values, "y": ["abcd".index(value) for value in dictionary]})
 
-    data = stored(table(["c", "b", "a"]), table(["a", "c", "b"]).select(["y", "c"]), table(list("dab")))
+    data = stored(
+        table(["c", "b", "a"]), table(["a", "c", "b"]).select(["y", "c"]), table(list("dab"))
+    )
     built = fl.trees.matrix(data, label="y", batch_rows=3)
     assert cells(built).ravel().tolist() == built.get_label().tolist()
 
@@ -185,8 +187,16 @@ def test_ranks_share_the_rows_out(houses, stored):
         ({"x": {"a": 1}, "y": 1}, {}, "column 'x' holds"),
         ({"x": "one", "y": 1}, {}, "column 'x' holds"),
         ({"x": 1e300, "y": 1}, {}, "line 3: column 'x' holds a number that is infinite as float32"),
-        ({"x": -1, "z": 1, "y": 1}, {"weight": "x"}, "line 3: column 'x' is the weight, but is neg"),
-        ({"x": None, "z": 1, "y": 1}, {"group": "x"}, "line 3: column 'x' is the group, but is null"),
+        (
+            {"x": -1, "z": 1, "y": 1},
+            {"weight": "x"},
+            "line 3: column 'x' is the weight, but is neg",
+        ),
+        (
+            {"x": None, "z": 1, "y": 1},
+            {"group": "x"},
+            "line 3: column 'x' is the group, but is null",
+        ),
         ({"y": 1, "indices": [1], "values": []}, {}, "line 3: column 'indices' differs in length"),
         ({"y": 1, "indices": [-1], "values": [1]}, {}, "line 3: column 'indices' holds an index"),
         ({"y": 1, "indices": [1, 1], "values": [1, 1]}, {}, "line 3: .* holds an index twice"),

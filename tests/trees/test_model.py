@@ -97,7 +97,11 @@ def test_a_key_that_some_training_rows_lacked_may_be_absent(tmp_path, prediction
 
 
 def test_the_base_margin_and_the_missing_number_hold_in_prediction_too():
-    rows = [{"x": x, "m": 100 * (n % 2), "y": 100 * (n % 2) + y} for n in range(40) for x, y in [(-1, 9), (0, 1), (1, 2)]]
+    rows = [
+        {"x": x, "m": 100 * (n % 2), "y": 100 * (n % 2) + y}
+        for n in range(40)
+        for x, y in [(-1, 9), (0, 1), (1, 2)]
+    ]
     model = fl.trees.train({}, fl.source(rows), label="y", base_margin="m", missing=-1, rounds=30)
     found = model({"x": [-1, None, 0, 1], "m": [0, 0, 0, 1000]})["prediction"]
     assert found == pytest.approx([9, 9, 1, 1002], abs=0.01)

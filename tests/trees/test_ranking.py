@@ -45,7 +45,9 @@ def test_queries_across_files_rank_as_in_plain_xgboost(
     query = table["query"].to_numpy()
     cut = np.flatnonzero(query[1:] == query[:-1])[500] + 1
     data, options = stored(table[:cut], table[cut:]), {"external_memory": external_memory}
-    model = fl.trees.train({}, data, label="grade", group="query", rounds=8, batch_rows=400, **options)
+    model = fl.trees.train(
+        {}, data, label="grade", group="query", rounds=8, batch_rows=400, **options
+    )
     theirs = plain(table.drop_columns("query"), "grade", qid=query.max() - query)
     expected = xgboost.train({"objective": "rank:ndcg"}, theirs, 8).predict(theirs)
     np.testing.assert_allclose(predictions(data, model), expected, atol=1e-6)

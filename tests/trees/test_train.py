@@ -44,7 +44,9 @@ def test_predictions_and_history_equal_plain_xgboosts(
     theirs, history = plain(train, "price", max_bin=params.get("max_bin")), {}
     other = plain(valid, "price", max_bin=params.get("max_bin"), ref=theirs)
     evals = [(theirs, "train"), (other, "valid")] if evaluated else []
-    booster = xgboost.train(params, theirs, 6, evals=evals, evals_result=history, verbose_eval=False)
+    booster = xgboost.train(
+        params, theirs, 6, evals=evals, evals_result=history, verbose_eval=False
+    )
     assert model.history == history
     np.testing.assert_equal(predictions(later, model), booster.predict(other))
 
@@ -59,7 +61,7 @@ def test_labels_that_are_strings_become_classes(houses, predictions):
     assert best.tolist() == predictions(data, picked).tolist()
     assert np.mean(best == [row["price"] for row in data.rows()]) > 0.9
 
-    with pytest.raises(fl.ArgumentError, match="has 3 classes .* 'reg:squarederror'"):
+    with pytest.raises(fl.ArgumentError, match=r"has 3 classes .* 'reg:squarederror'"):
         fl.trees.train({"objective": "reg:squarederror"}, data, label="price")
     odd = data.map(lambda row: row | {"price": "free"})
     with pytest.raises(fl.DataError, match=r"evals\['odd'\]: .* classes that training did not"):
@@ -119,7 +121,9 @@ def test_continuing_equals_training_in_one_go(houses):
     data = fl.source(houses(300))
     whole = fl.trees.train({}, data, label="price", rounds=7, evals={"train": data})
     start = fl.trees.train({}, data, label="price", rounds=3)
-    model = fl.trees.train({}, data, label="price", rounds=4, evals={"train": data}, start_from=start)
+    model = fl.trees.train(
+        {}, data, label="price", rounds=4, evals={"train": data}, start_from=start
+    )
     assert (trees(model), start.rounds) == (trees(whole), 3)
     assert model.history["train"]["rmse"] == whole.history["train"]["rmse"][3:]
 

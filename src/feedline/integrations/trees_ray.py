@@ -4,9 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from feedline.integrations.ray import connect
-
 from feedline.core.errors import WorkerError
+from feedline.integrations.ray import connect
 from feedline.trees.job import Job, Seat
 from feedline.trees.worker import Work
 

@@ -4,11 +4,12 @@ DataFrames reach them as Arrow batches. A stage has one input, so evaluation set
 training rows, and a column tells them apart.
 """
 
+import io
 import os
 import re
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from functools import partial, reduce
 from typing import Any
 
@@ -23,6 +24,7 @@ from feedline.trees.roles import Roles
 from feedline.trees.worker import Work
 
 _SET = "feedline set"
+_SCAN = frozenset(["Project", "Filter", "ColumnarToRow", "FileScan", "BatchScan"])
 
 
 class SparkLauncher:
@@ -34,7 +36,7 @@ class SparkLauncher:
         self._context, workers = session.sparkContext, job.world_size
         self.host: str = session.conf.get("spark.driver.host")
         _check_slots(session, workers)
-        self._names = list(frames)
+        self._names, self._columns = list(frames), []
         if not frames:
             self._rows = session.range(0, workers, 1, workers)
             return
@@ -45,11 +47,15 @@ class SparkLauncher:
         rows = reduce(lambda above, below: above.unionByName(below), tagged)
         # With a query's rows on one worker already, none has to cross the collective.
         by = [] if job.roles.group is None else [_column(job.roles.group)]
-        self._rows = rows.repartition(workers, *by)
+        if by or not _lies_in(rows, workers):
+            rows = rows.repartition(workers, *by)
+        self._columns = rows.columns  # `mapInArrow` takes a dot in a name for a path.
+        self._rows = rows.toDF(*(f"c{index}" for index in range(len(self._columns))))
 
     @contextmanager
     def launch(self, work: Work) -> Iterator[Callable[[], BaseException | None]]:
-        stage = self._rows.mapInArrow(partial(_take_seat, work, self._names), "done int", True)
+        task = partial(_take_seat, work, self._names, self._columns)
+        stage = self._rows.mapInArrow(task, "done int", barrier=True)
         tag, failures = f"feedline-{uuid.uuid4().hex}", []
 
         def run() -> None:
@@ -72,11 +78,11 @@ class SparkLauncher:
 
 
 def _take_seat(
-    work: Work, names: list[str | None], batches: Iterator[pa.RecordBatch]
+    work: Work, names: list[str | None], columns: list[str], batches: Iterator[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
     task = BarrierTaskContext.get()
     gpu = task.resources().get("gpu")
-    fed = _by_set(batches, names) if names else ()
+    fed = _by_set((batch.rename_columns(columns) for batch in batches), names) if names else ()
     work(Seat(task.partitionId(), task.cpus(), gpu and gpu.addresses[0], fed))
     yield from ()
 
@@ -89,6 +95,17 @@ def _by_set(
         present = sets.unique().to_pylist()
         for index in present:
             yield names[index], rows.filter(pc.equal(sets, index)) if present[1:] else rows
+
+
+def _lies_in(rows: Any, partitions: int) -> bool:
+    """Whether the rows need no shuffle, because a plain scan gives that many partitions.
+
+    A barrier stage refuses some other plans, and an adaptive one may change its mind.
+    """
+    with redirect_stdout(io.StringIO()) as plan:
+        rows.explain()
+    steps = re.findall(r"^[\s:+*()\d-]*([A-Za-z]+)", plan.getvalue(), re.MULTILINE)
+    return _SCAN.issuperset(steps) and rows.rdd.getNumPartitions() == partitions
 
 
 def _alike(frames: Mapping[str | None, Any], roles: Roles) -> list[Any]:

@@ -23,6 +23,7 @@ from feedline.core.errors import DataError
 from feedline.core.node import Node
 from feedline.core.origin import Origins
 from feedline.engine import scan
+from feedline.engine.shares import share_of
 from feedline.engine.workers import ExecutorChoice
 from feedline.steps.apply import apply
 from feedline.steps.tabular.values import blaming
@@ -57,6 +58,7 @@ class Intake:
         self._spool = Spool(storage.scratch)
         self._kept: list[Callable[[], Prepared]] = []
         self._bytes = 0
+        self._ordered = False
         if storage.scratch is not None:
             make_scratch(storage.scratch)
 
@@ -74,14 +76,9 @@ class Intake:
         world_size: int,
     ) -> None:
         """Run the pipeline, once."""
-        blocks = scan.blocks(
-            apply(node, self._prepare),
-            seed=seed,
-            executor=executor,
-            workers=workers,
-            rank=rank,
-            world_size=world_size,
-        )
+        self._ordered = node.fixed_order
+        share = apply(share_of(node, rank, world_size), self._prepare)
+        blocks = scan.blocks(share, seed=seed, executor=executor, workers=workers)
         with closing(blocks):
             for block in blocks:
                 self._add(block)
@@ -102,17 +99,19 @@ class Intake:
         if any(isinstance(values, list) for values in columns.values()):
             self._convert(Block(columns, block.origins))  # The engine has joined unlike blocks.
         elif len(block):
-            self._keep(len(block), columns)
+            self._keep(columns, block.origins)
 
-    def _keep(self, rows: int, columns: dict[str, Any]) -> None:
-        group = self._roles.group
+    def _keep(self, columns: dict[str, Any], origins: Origins) -> None:
+        rows, group = len(origins), self._roles.group
         with blaming(self._operation):
             builder = adopt(columns, self._roles, self._builder)
             if builder is not self._builder:
                 self._device, self._builder = name_of(builder), builder
             self._survey.add(rows, {k: v for k, v in columns.items() if k != group})
             if group is not None:
-                columns[group] = self._queries.add(columns[group])
+                columns[group] = self._queries.add(
+                    columns[group], origins if self._ordered else None
+                )
         self._bytes += sum(values.nbytes for values in columns.values())
         in_place = any(map(on_device, columns.values()))
         self._kept.append(self._spool.keep(Prepared(rows, columns), in_place=in_place))

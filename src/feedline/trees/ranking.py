@@ -2,18 +2,22 @@
 
 XGBoost takes a query that is cut in two for two queries, and says nothing. So rows are filed by
 query, and those of a query that several workers have read go to one of them. Queries keep the
-order of their first rows, and rows their order within a query.
+order of their first rows, and rows their order within a query, which decides ties.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
+from operator import itemgetter
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from feedline.core.column import on_device
 from feedline.core.order import Indices
+from feedline.core.origin import FILE_BITS, Origins
+from feedline.core.rows import is_run
 from feedline.steps.tabular.values import Category, Misfit, Vocabulary, per_row
 from feedline.trees import collective
 from feedline.trees.batch import Batch
@@ -28,10 +32,12 @@ class Queries:
 
     def __init__(self) -> None:
         self.numbers: dict[Category, int] = {}
+        self.places = [np.zeros(0, np.int64)]
         self._sizes = np.zeros(0, np.int64)
 
-    def add(self, ids: pa.DictionaryArray) -> Indices:
-        """The number of each row's query."""
+    def add(self, ids: pa.DictionaryArray, origins: Origins | None) -> Indices:
+        """The number of each row's query. Give `origins` if the stream follows their order."""
+        self.places.append(np.zeros(len(ids), np.int64) if origins is None else _places(origins))
         numbers = self.numbers
         found = [numbers.setdefault(each, len(numbers)) for each in ids.dictionary.to_pylist()]
         if len(numbers) > len(self._sizes):
@@ -45,6 +51,15 @@ class Queries:
         return self._sizes[: len(self.numbers)]
 
 
+class _Fragment(NamedTuple):
+    batch: Batch
+    places: Indices
+    """Orders the rows of a query that several workers have read. It is 0 in other queries."""
+
+    def take(self, rows: Indices) -> "_Fragment":
+        return _Fragment(self.batch.take(rows), self.places[rows])
+
+
 class WholeQueries:
     """This worker's batches. Making it is a collective operation."""
 
@@ -55,31 +70,35 @@ class WholeQueries:
         self._ids, renumber, sizes, self._owner = _assign(name, queries)
         mine = np.where(self._owner == self._rank, sizes, 0)
         self._batch = (np.cumsum(mine) - mine) // max(rows, int(mine.sum()) // _MOST_BATCHES)
-        self._filed: dict[int, list[tuple[int, Callable[[], Batch]]]] = defaultdict(list)
+        self._filed: dict[int, list[tuple[int, Callable[[], _Fragment]]]] = defaultdict(list)
 
-        leaving = []
-        for read in batches:
-            batch = read._replace(query=renumber[read.query])
-            self._file(batch, self._rank)
-            if len(others := np.flatnonzero(self._owner[batch.query] != self._rank)):
-                leaving.append(self._keep(batch.take(others)))
+        divided = queries.sizes < sizes[renumber]
+        places, leaving = np.concatenate(queries.places), []
+        for batch in batches:
+            here, places = np.split(places, [batch.rows])
+            query = renumber[batch.query]
+            fragment = _Fragment(batch._replace(query=query), here * divided[batch.query])
+            self._file(fragment, self._rank)
+            if len(others := np.flatnonzero(self._owner[query] != self._rank)):
+                leaving.append(self._keep(fragment.take(others)))
         # The collective has no message to one worker. In grouped data few queries need one.
         for sender, count in enumerate(collective.gather(len(leaving))):
             for index in range(count):
-                if sender == self._rank:
-                    collective.broadcast(leaving[index](), sender)
-                else:
-                    self._file(collective.broadcast(Batch(None, None), sender), sender)
+                sent = leaving[index]() if sender == self._rank else None
+                if (received := collective.broadcast(sent, sender)) and sender != self._rank:
+                    self._file(received, sender)
 
     def __len__(self) -> int:
         return len(self._filed)
 
     def __iter__(self) -> Iterator[Batch]:
-        for _, fragments in sorted(self._filed.items()):
-            batch = Batch.concat([get() for _, get in sorted(fragments, key=lambda f: f[0])])
-            if (np.diff(batch.query) < 0).any():
-                batch = batch.take(np.argsort(batch.query, kind="stable"))
-            yield batch
+        for _, filed in sorted(self._filed.items()):
+            batches, places = zip(
+                *(get() for _, get in sorted(filed, key=itemgetter(0))), strict=True
+            )
+            batch = Batch.concat(batches)
+            order = np.lexsort((np.concatenate(places), batch.query))
+            yield batch if is_run(order) else batch.take(order)
 
     def check_weights(self, name: str) -> None:
         for batch in self:
@@ -92,16 +111,24 @@ class WholeQueries:
                     "Give all rows of a query one weight",
                 )
 
-    def _file(self, batch: Batch, sender: int) -> None:
+    def _file(self, fragment: _Fragment, sender: int) -> None:
         """Keep the rows that are this worker's, by the batch that they will leave in."""
-        places = np.flatnonzero(self._owner[batch.query] == self._rank)
-        places = places[np.argsort(self._batch[batch.query[places]], kind="stable")]
-        targets, starts = np.unique(self._batch[batch.query[places]], return_index=True)
-        for target, edges in zip(targets.tolist(), pairwise([*starts, len(places)]), strict=True):
-            self._filed[target].append((sender, self._keep(batch.take(places[slice(*edges)]))))
+        query = fragment.batch.query
+        rows = np.flatnonzero(self._owner[query] == self._rank)
+        rows = rows[np.argsort(self._batch[query[rows]], kind="stable")]
+        targets, starts = np.unique(self._batch[query[rows]], return_index=True)
+        for target, edges in zip(targets.tolist(), pairwise([*starts, len(rows)]), strict=True):
+            self._filed[target].append((sender, self._keep(fragment.take(rows[slice(*edges)]))))
 
-    def _keep(self, batch: Batch) -> Callable[[], Batch]:
-        return self._spool.keep(batch, in_place=on_device(batch.features))
+    def _keep(self, fragment: _Fragment) -> Callable[[], _Fragment]:
+        return self._spool.keep(fragment, in_place=on_device(fragment.batch.features))
+
+
+def _places(origins: Origins) -> Indices:
+    """Numbers that rise with the file's index in its source, and then with the offset."""
+    files, offsets = origins.words.T[:2].astype(np.int64)
+    places: Indices = (files % (1 << FILE_BITS) << (63 - FILE_BITS)) + offsets
+    return places
 
 
 def _assign(name: str, queries: Queries) -> tuple[list[Category], Indices, Indices, Indices]:

@@ -177,7 +177,7 @@ def adopt(columns: dict[str, Any], roles: Roles, builder: Builder) -> Builder:
             if builder is not CPU or (chosen := claimant(columns[name])) is None:
                 raise Misfit(name, f"is a {type(columns[name]).__name__}, which no builder takes")
             builder = chosen
-        array = builder.array(columns[name])
+        array = _flat(builder.array(columns[name]))
         if name == roles.group or name in roles.categorical:
             array = as_categories(name, builder.host(array))  # Vocabularies are on the host.
         elif name in roles.others:

@@ -1,0 +1,181 @@
+"""Builders as plug-ins. Without a GPU, a simulated device shows which columns cross to it."""
+
+import sys
+import types
+
+import numpy as np
+import pytest
+import xgboost
+
+import feedline as fl
+from feedline.trees import builders, cuda
+
+NO_GPU = cuda._problem("0")
+needs_gpu = pytest.mark.skipif(bool(NO_GPU), reason=str(NO_GPU))
+
+
+class Simulated(np.lib.mixins.NDArrayOperatorsMixin):
+    """An array that, like CuPy's, reaches the host only through `get`."""
+
+    __cuda_array_interface__ = None
+    uploaded, downloaded = [], []
+
+    def __init__(self, hidden):
+        self.hidden = hidden
+        self.shape, self.ndim, self.dtype = hidden.shape, hidden.ndim, hidden.dtype
+        self.nbytes = hidden.nbytes
+
+    @classmethod
+    def asarray(cls, array):
+        if not isinstance(array, cls):
+            cls.uploaded.append(array.size)
+        return array if isinstance(array, cls) else cls(np.array(array))
+
+    def get(self):
+        self.downloaded.append(self.hidden.size)
+        return self.hidden
+
+    def __array__(self, *args, **options):
+        raise TypeError("an implicit copy to the host")
+
+    def __array_function__(self, function, kinds, args, options):
+        return on_simulated(function, *args, **options)
+
+    def __array_ufunc__(self, function, method, *args, **options):
+        return on_simulated(function, *args, **options)
+
+    def __getattr__(self, name):
+        if name not in ("any", "argmax", "copy", "reshape"):
+            raise AttributeError(name)
+        return lambda *args, **options: on_simulated(getattr(self.hidden, name), *args, **options)
+
+    def __len__(self):
+        return len(self.hidden)
+
+    def __getitem__(self, index):
+        return Simulated(self.hidden[index])
+
+    def __setitem__(self, index, values):
+        self.hidden[index] = values if np.isscalar(values) else values.hidden
+
+
+def on_simulated(function, *args, **options):
+    def inner(value):
+        if isinstance(value, list | tuple):
+            return type(value)(map(inner, value))
+        assert not isinstance(value, np.ndarray), "arrays of the host and the device were mixed"
+        return value.hidden if isinstance(value, Simulated) else value
+
+    result = function(*inner(args), **options)
+    return Simulated(result) if isinstance(result, np.ndarray) else result
+
+
+class SimulatedBuilder(cuda.CudaBuilder):
+    """The GPU builder, up to the point where XGBoost would take the device's arrays."""
+
+    device = "cpu"
+
+    def check(self, device):
+        pass
+
+    def build(self, batches, settings):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(builders.Builder, "build", staticmethod(lambda batches, _: batches))
+            uploaded = super().build(batches, settings)
+        for _ in range(4):
+            assert all(isinstance(batch.features, Simulated) for batch in uploaded)
+        taken = [fl.trees.Batch(*(getattr(part, "hidden", part) for part in b)) for b in uploaded]
+        return builders.CPU.build(taken, settings)
+
+
+@pytest.fixture
+def simulated(tmp_path, monkeypatch):
+    """Installs a package whose entry point is the simulated builder."""
+    (tmp_path / "simulated-1.dist-info").mkdir()
+    (tmp_path / "simulated-1.dist-info/METADATA").write_text("Name: simulated\nVersion: 1\n")
+    entry = "[feedline.builders]\nsim = simulated:Builder\n"
+    (tmp_path / "simulated-1.dist-info/entry_points.txt").write_text(entry)
+    monkeypatch.syspath_prepend(tmp_path)
+    library = types.ModuleType("simulated")
+    library.Builder, library.asarray, library.asnumpy = (
+        SimulatedBuilder,
+        Simulated.asarray,
+        Simulated.get,
+    )
+    library.array, library.empty = np.copy, lambda *args: Simulated(np.empty(*args))
+    monkeypatch.setitem(sys.modules, "simulated", library)
+    monkeypatch.setitem(sys.modules, "cupy", library)
+    monkeypatch.setattr(Simulated, "uploaded", [])
+    monkeypatch.setattr(Simulated, "downloaded", [])
+    builders._registered.cache_clear()
+    yield
+    builders._registered.cache_clear()
+    builders._loaded.cache_clear()
+
+
+def moved(pipeline, move, *names):
+    return pipeline.map_batches(lambda b: b | {n: move(b[n]) for n in names}, batch_rows=64)
+
+
+def dump(pipeline, **options):
+    return fl.trees.train({}, pipeline, rounds=3, batch_rows=150, **options).booster.get_dump()
+
+
+def test_a_plug_in_is_chosen_by_device_and_host_columns_are_uploaded_once(simulated, houses):
+    data = fl.source(houses(400))
+    assert dump(data, label="price", device="sim") == dump(data, label="price")
+    assert (sum(Simulated.uploaded), Simulated.downloaded) == (400 * 3, [])
+
+
+def test_a_plug_in_is_chosen_by_the_data_and_its_columns_never_touch_the_host(simulated, houses):
+    data = fl.source(houses(400))
+    there = moved(data, Simulated, "area", "age", "price")
+    assert dump(there, label="price", missing=9) == dump(data, label="price")
+    assert (sum(Simulated.uploaded), Simulated.downloaded) == (400, [])  # The cities' codes.
+
+
+def test_ranking_on_a_device_brings_only_the_query_ids_to_the_host(simulated, searches):
+    data, options = fl.source(searches(40)).shuffle(), {"label": "grade", "group": "query"}
+    there = moved(data, Simulated, "query", "match", "noise", "grade")
+    assert dump(there, **options) == dump(data, **options)
+    assert (Simulated.uploaded, sum(Simulated.downloaded)) == ([], data.count())
+
+
+def test_a_missing_label_on_a_device_is_named(simulated, houses):
+    with pytest.raises(fl.DataError, match="column 'age' is the label, but is not finite"):
+        fl.trees.matrix(moved(fl.source(houses(99)), Simulated, "age"), label="age")
+
+
+@pytest.mark.skipif(not NO_GPU, reason="there is a GPU")
+def test_without_a_gpu_cuda_is_an_error_before_any_row_is_read(houses):
+    data = fl.source(houses(3)).map(lambda row: 1 / 0)
+    with pytest.raises(
+        fl.ArgumentError, match=r"""device is 'cuda', but .* or pass device="cpu"."""
+    ):
+        fl.trees.matrix(data, label="price", device="cuda")
+    for params in ({"device": "cuda:0"}, {"device": "gpu"}):
+        with pytest.raises(fl.ArgumentError, match="device is 'cuda"):
+            fl.trees.train(params, data, label="price")
+
+
+@needs_gpu
+@pytest.mark.parametrize("names", [(), ("area", "age", "price")], ids=["host", "device"])
+def test_training_on_a_gpu_equals_plain_xgboost_there(houses, plain, predictions, names):
+    import cupy
+
+    table = houses(5000)
+    data = moved(fl.source(table), cupy.asarray, *names)
+    model = fl.trees.train({} if names else {"device": "cuda"}, data, label="price", rounds=10)
+    theirs = plain(table, "price")
+    expected = xgboost.train({"device": "cuda"}, theirs, 10).predict(theirs)
+    found, truth = predictions(data, model), table["price"].to_numpy()
+    assert np.std(found - truth) == pytest.approx(np.std(expected - truth), rel=0.01)
+
+
+@needs_gpu
+def test_ranking_on_a_gpu_keeps_queries_whole(searches):
+    import cupy
+
+    data = moved(fl.source(searches(200)).shuffle(), cupy.asarray, "query", "match", "grade")
+    built = fl.trees.matrix(data, label="grade", group="query", batch_rows=300)
+    assert (built.device, len(built.get_uint_info("group_ptr"))) == ("cuda", 201)
