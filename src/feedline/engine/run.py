@@ -2,8 +2,9 @@
 
 import threading
 import time
+import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import CancelledError, Future, wait
 from dataclasses import replace
 from functools import partial
@@ -47,6 +48,7 @@ class Run:
         self._pool, self._ledger, self._trace = pool, ledger, trace
         self._errors: Counter[str] = Counter()
         self._open: set[Future[Any]] = set()
+        self._readers: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
         self._lock = threading.RLock()
 
     def stop(self) -> None:
@@ -55,6 +57,11 @@ class Run:
             running = [future for future in list(self._open) if not future.cancel()]
         if not on_own_thread():
             wait(running)
+            # Stored errors hold them in cycles, and connections must not wait for the collector.
+            with self._lock:
+                readers = list(self._readers)
+            for reader in readers:
+                reader.close()
 
     def submit(self, work: Callable[..., T], *args: Any, remote: bool = False) -> Future[T]:
         return self._start(partial(self._reading, partial(work, *args), remote), remote=remote)
@@ -117,7 +124,11 @@ class Run:
         depth = max(1, min(2 * self.workers, int(allowance // (2 * self.grain.chunk_bytes))))
         sizes = prefetch.chunk_sizes(self.grain, allowance / (depth + 1))
         parse = partial(self._parse, remote)
-        return prefetch.ReadAhead(self, chunks(sizes), parse, depth=depth, remote=remote)
+        reader = chunks(sizes)
+        if isinstance(reader, Generator):
+            with self._lock:
+                self._readers.add(reader)
+        return prefetch.ReadAhead(self, reader, parse, depth=depth, remote=remote)
 
     def _parse(self, remote: bool, chunk: Callable[[], T]) -> T:
         parse: Callable[[], T] = partial(self._pool.compute, _call, (), chunk)

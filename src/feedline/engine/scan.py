@@ -15,7 +15,7 @@ from feedline.core.node import Node, Scope
 from feedline.core.order import derive
 from feedline.core.rows import Rows
 from feedline.core.runtime import Evaluated, Runtime
-from feedline.core.stream import Reader, Span, Stream, numbered
+from feedline.core.stream import Reader, Span
 from feedline.core.transform import Names
 from feedline.engine.deal import Dealer, masks
 from feedline.engine.feed import Feed
@@ -23,9 +23,7 @@ from feedline.engine.fusion import join
 from feedline.engine.ledger import Ledger
 from feedline.engine.run import Run
 from feedline.engine.workers import ExecutorChoice, Workers
-from feedline.steps.skip import from_row
 
-_STRIPE_ROWS = 256
 _FEW_CUTS = 16
 _ROWS_MEMORY = 4 << 20
 """Of columns. As Python objects, the same rows take several times as much."""
@@ -85,15 +83,12 @@ def blocks(
     seed: int = 0,
     executor: ExecutorChoice = "threads",
     workers: int | None = None,
-    rank: int = 0,
-    world_size: int = 1,
     wanted: Names = None,
     ledger: Ledger | None = None,
 ) -> Generator[Block, None, None]:
-    """A rank's share of the first pass, in order, in blocks of any size.
+    """The first pass, in order, in blocks of any size. Masked rows are left out.
 
-    Nothing is padded or repeated, so shares differ in length. Masked rows are left out. Blocks may
-    have more columns than the `wanted` ones. Closing the iterator ends the work.
+    Blocks may have more columns than the `wanted` ones. Closing the iterator ends the work.
     """
     with running(seed, executor, workers, waits=node.waits, ledger=ledger) as scope:
         runtime = scope.runtime
@@ -102,8 +97,8 @@ def blocks(
             span.rows.request()
             return partial(_gather, runtime, span.rows)
 
-        share = _share(node, replace(scope, wanted=wanted), rank, world_size)
-        for result, gathered in runtime.ahead(Reader(share), plan, share=1 / 2):
+        spans = node.open(replace(scope, wanted=wanted), None)
+        for result, gathered in runtime.ahead(Reader(spans), plan, share=1 / 2):
             if error := runtime.settle(result)[1]:
                 raise error
             yield from gathered
@@ -126,17 +121,3 @@ def _gather(runtime: Runtime, rows: Rows) -> _Gathered:
     return _Gathered(result, [join(result.rows[a:b]) for a, b in pairwise(edges) if a < b])
 
 
-def _share(node: Node, scope: Scope, rank: int, world_size: int) -> Stream:
-    """One stretch of a counted pipeline, so that only that is read. Otherwise, stripes."""
-    total = node.count() if world_size > 1 and node.counted else None
-    if total is not None:
-        start, stop = (total * edge // world_size for edge in (rank, rank + 1))
-        spans = from_row(node, scope, start)
-        while start < stop and (span := next(spans, None)) is not None:
-            yield span.cut(0, stop - start)
-            start += len(span.rows)
-        return
-    row = 0
-    for span in node.open(scope, None):
-        stripes = np.arange(row, row := row + len(span.rows)) // _STRIPE_ROWS
-        yield numbered(span.rows[np.flatnonzero(stripes % world_size == rank)])

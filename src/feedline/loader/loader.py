@@ -126,11 +126,11 @@ class Loader:
 
     @property
     def rank(self) -> int:
-        return self._dealer.rank
+        return self._current_dealer().rank
 
     @property
     def world_size(self) -> int:
-        return self._dealer.world_size
+        return self._current_dealer().world_size
 
     @property
     def epoch(self) -> int:
@@ -143,6 +143,7 @@ class Loader:
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch, also after a resume."""
+        self._current_dealer()
         if self._steps is not None:
             return self._epoch_steps
         if (rows := self._node.count()) is None:
@@ -163,6 +164,7 @@ class Loader:
 
         The weights and sources of a mix may have changed. With lanes, pass all ranks' states.
         """
+        self._current_dealer()
         self._move(self._format.read(state, self._epochs, self._own_lanes))
 
     def set_epoch(self, epoch: int) -> None:
@@ -239,6 +241,14 @@ class Loader:
     def _format(self) -> StateFormat:
         return StateFormat(self._node, self.seed, self.lanes)
 
+    def _current_dealer(self) -> Dealer:
+        """Until the first step, the ranks may change: `len` can come before the process group."""
+        dealer = self._dealer
+        if not self._steps_taken and self._ranks.find() != (dealer.rank, dealer.world_size):
+            for name in _BY_RANK:
+                self.__dict__.pop(name, None)
+        return self._dealer
+
     def _diagnosis(self) -> Diagnosis:
         supply = self._supply
         setting = Setting(self._node, self.world_size, self.lanes, supply.executor[0] == "threads")
@@ -265,10 +275,7 @@ class Loader:
 
     def _begin(self, token: object) -> None:
         self._active = token
-        if not self._steps_taken and self._ranks.find() != (self.rank, self.world_size):
-            # `len` or `peek` came before the process group was set up.
-            for name in _BY_RANK:
-                self.__dict__.pop(name, None)
+        self._current_dealer()
         if not self._epochs.exist or self._place == self._start:
             return
         self._supply.stop()
