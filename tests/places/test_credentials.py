@@ -138,6 +138,8 @@ def test_azure_takes_a_connection_string_and_google_a_token(tmp_path, server, mo
     monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", text)
     monkeypatch.setenv("AZURE_MSI_ENDPOINT", f"{server.url}/msi")
     assert signed_with(server, f"abfs://{tmp_path.name}").startswith("SharedKey acme:")
+    full = f"abfss://{tmp_path.name}@acme.dfs.core.windows.net/a.txt"
+    assert signed_with(server, full, endpoint=server.url).startswith("SharedKey acme:")
     google = partial(signed_with, server, f"gcs://{tmp_path.name}", endpoint_url=server.url)
     assert google(token="abc") == "Bearer abc"
 

@@ -230,6 +230,12 @@ def test_files_that_fall_in_no_split_never_vanish_in_silence(tmp_path, server, h
         assert files_of(hub(split="validation")) == ["dev-1"]
 
 
+def test_a_logo_beside_the_only_split_needs_no_argument(tmp_path, server, hub):
+    (tmp_path / "logo.png").write_text("png")
+    server.publish("acme/corpus", write(tmp_path, ["train"]))
+    assert files_of(hub()) == ["train"]
+
+
 def test_an_ordinary_folder_is_read_whole_unless_a_split_is_asked_for(tmp_path):
     write(tmp_path, ["train", "test"], "---\nlicense: mit\n---\n")
     assert files_of(fl.read(tmp_path)) == ["test", "train"]

@@ -177,6 +177,15 @@ def test_bad_arguments_are_refused_when_the_pipeline_is_built(tmp_path, argument
         fl.read(**{"location": tmp_path} | arguments)
 
 
+def test_a_file_that_may_not_be_read_is_not_called_missing(tmp_path, server, at):
+    write(tmp_path, ["a.jsonl", "d/b.jsonl"])
+    server.inject(status=403)
+    with pytest.raises(fl.DeniedError, match=r"a\.jsonl: access is denied"):
+        fl.read(**at("s3", "a.jsonl"))
+    server.inject(status=403)
+    assert files_of(fl.read(**at("s3", "d"))) == ["d/b.jsonl"]
+
+
 def test_a_missing_bucket_and_an_unknown_option_are_named(server, at):
     with pytest.raises(fl.NotFoundError, match="NoSuchBucket"):
         fl.read("s3://nosuch/data", storage_options=server.options("s3"))

@@ -59,7 +59,8 @@ class DataSet:
         name = self._pick("split", split, splits)
         assigned = {path for paths in splits.values() for path in paths}
         files = self._under(chosen.folder)
-        left = [p for p in self._data(chosen.folder) if p not in assigned]
+        kind = format_of(splits[name][0]) if splits[name] else None  # A logo is not left out.
+        left = [p for p in files if p not in assigned and _is_data(p) and format_of(p) == kind]
         if left and not self._saved:
             problem = f"read: by their names, {listed(left, 3)} in {self._root} are in no split"
             if split is None:
@@ -72,8 +73,12 @@ class DataSet:
         if self._saved and not self._card:
             return self._saved
         prefix = posixpath.join(config.folder, "")
-        if not (paths := [path[len(prefix) :] for path in self._data(config.folder)]):
-            raise NotFoundError(f"read: {self._root}/{prefix} holds no file in a known format.")
+        paths = [path[len(prefix) :] for path in self._under(config.folder) if _is_data(path)]
+        if not paths:
+            raise NotFoundError(
+                f"read: {self._root}/{prefix} holds no file in a known format. "
+                "Name the files with a glob, and pass format=."
+            )
         return {split: [prefix + p for p in own] for split, own in splits_by_name(paths).items()}
 
     def _found(self, files: list[File]) -> Found:
@@ -113,14 +118,6 @@ class DataSet:
                 )
             chosen |= found
         return list(chosen.values())
-
-    def _data(self, folder: str) -> list[str]:
-        return [
-            path
-            for path, file in self._under(folder).items()
-            if (format_of(path) or is_media(path))
-            and not (file.name in _NOT_DATA or is_about_the_data(file.name))
-        ]
 
     @cached_property
     def _card(self) -> dict[str, Config]:
@@ -168,6 +165,12 @@ class DataSet:
     def _by_path(self, files: list[File]) -> dict[str, File]:
         paths = {file.path[len(self._root) + 1 :]: file for file in files}
         return {path: paths[path] for path in sorted(paths) if matches("", path)}
+
+
+def _is_data(path: str) -> bool:
+    name = posixpath.basename(path)
+    known = format_of(name) is not None or is_media(name)
+    return known and name not in _NOT_DATA and not is_about_the_data(name)
 
 
 def _refuse_pointer(file: File) -> None:

@@ -142,11 +142,11 @@ def _partitions(listings: Sequence[Found]) -> dict[str, pa.Array]:
     """The columns that `key=value` folders give. For named files, those that tell them apart."""
     shared = posixpath.commonprefix([f"{found.root}/" for found in listings]).rfind("/")
     values = [
-        dict(
-            map(unquote, folder.split("=", 1))
+        {
+            unquote(folder.partition("=")[0]): unquote(folder.partition("=")[2])
             for folder in file.path[shared + 1 :].split("/")[:-1]
             if "=" in folder[1:]
-        )
+        }
         for found in listings
         for file in found.files
     ]

@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 
 from feedline.core.errors import (
     ArgumentError,
-    DeniedError,
     FeedlineError,
     NotFoundError,
     StorageError,
@@ -122,9 +121,9 @@ class Bucket(Service):
         else:
             self._learned, self._store = self._learned | lesson, store
             return result
-        if not isinstance(failure, DeniedError):
+        if "region" in lesson:
             self._learned, self._store = self._learned | lesson, store
-        elif "skip_signature" in lesson:  # Perhaps the machine has a role, and its service is busy.
+        elif isinstance(failure, StorageError):  # The machine may have a role, and be slow to say.
             failure = Transient("no credentials were found, and it is not public", unreachable=True)
         raise failure
 

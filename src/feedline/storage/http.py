@@ -17,17 +17,18 @@ from contextlib import suppress
 from contextvars import ContextVar
 from email.utils import mktime_tz, parsedate_tz
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeAlias
 from urllib.parse import unquote, urljoin, urlsplit
 
 import urllib3
-from urllib3 import BaseHTTPResponse as Response
 from urllib3 import exceptions
 
 from feedline.core.errors import ArgumentError, StorageError
 from feedline.storage.retry import Transient, refusal
 from feedline.storage.secrets import scrubbed
 from feedline.storage.service import Body, changed, version_of
+
+Response: TypeAlias = urllib3.BaseHTTPResponse
 
 _CHUNK_BYTES = 1 << 20
 _SHORT_BODY = 64 << 10

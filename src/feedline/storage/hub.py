@@ -76,8 +76,10 @@ class Hub(Service):
         if path == self.root:
             raise NotFoundError(f"read: {path} is a folder.")
         headers = self._look_up(path)[1]
-        size = headers.get("x-linked-size") or headers["content-length"]
-        return Entry(path, int(size), version_of(headers.get("x-linked-etag") or headers["etag"]))
+        if not (size := headers.get("x-linked-size") or headers.get("content-length")):
+            raise StorageError(f"read: {path}: the Hub does not say how large it is.")
+        version = version_of(headers.get("x-linked-etag") or headers.get("etag"))
+        return Entry(path, int(size), version or self._commit)
 
     def list(self, folder: str) -> Iterator[Entry]:
         inside = quote(folder[len(self.root) + 1 :], safe="")
@@ -100,10 +102,10 @@ class Hub(Service):
 
     @cached_property
     def _headers(self) -> dict[str, str]:
-        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+        from huggingface_hub.utils import build_hf_headers
 
         try:
-            return build_hf_headers(token=self.options.get("token"), library_name="feedline")
+            return dict(build_hf_headers(token=self.options.get("token"), library_name="feedline"))
         except OSError:
             raise DeniedError(f"read: {self.root}: no token was found. {_LOG_IN}") from None
 

@@ -52,13 +52,17 @@ def files_under(store: Remote, folder: str) -> list[File]:
 def _find(store: Remote, path: str, *, folder: bool) -> Found:
     service = store.service
     root, pattern = (path, "") if is_web(path) and "*" not in path else split_glob(path)
-    if not pattern and not folder:
+    if pattern or folder:
+        files = files_under(store, root)
+    else:
         try:
             return _single(store, service.describe(path))
-        except (NotFoundError, DeniedError):  # A policy may allow a prefix, but not its bare name.
+        except (NotFoundError, DeniedError) as error:
             if is_web(path):
                 raise
-    files = files_under(store, root)
+            # A policy may allow a prefix, but not its bare name.
+            if not (files := files_under(store, root)) and isinstance(error, DeniedError):
+                raise
     if literal := [file for file in files if file.path == path]:  # Such as `a[1].txt`.
         return Found(literal, posixpath.dirname(path), "file")
     if pattern and any(file.path.startswith(f"{path}/") for file in files):
@@ -71,7 +75,7 @@ def _from_listings(places: Sequence[tuple[Service, str]]) -> dict[str, Entry]:
     named: dict[tuple[Service, str], set[str]] = defaultdict(set)
     for service, path in places:
         named[service, posixpath.dirname(path)].add(path)
-    known = {}
+    known: dict[str, Entry] = {}
     for (service, folder), paths in named.items():
         if len(paths) >= _MANY:
             with suppress(DeniedError):  # It may be allowed to read, but not to list.

@@ -64,7 +64,9 @@ class Backoff:
         stranger = self._first_contact and failure.unreachable
         if self._failures > min(self._retries, _RETRIES_FOR_A_STRANGER if stranger else 1 << 30):
             remedy = (
-                "Check the address." if stranger else 'storage_options={"retries": n} sets that.'
+                "Check the address and credentials."
+                if stranger
+                else 'storage_options={"retries": n} sets that.'
             )
             attempts = f"{self._failures} attempt{'s' * (self._failures > 1)}"
             raise StorageError(
