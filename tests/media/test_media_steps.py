@@ -10,8 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from contract import check_contract, check_ranks, stream
+from contract import check_contract
 from media_files import encoded, flat, picture, recorded
+from servers import Server
 
 import feedline as fl
 
@@ -194,6 +195,27 @@ def test_a_server_that_falters_costs_no_row(server):
     assert levels(table.decode_image("image", on_error="skip")) == list(range(6))
 
 
+@pytest.mark.parametrize("fault", [{}, {"status": 429}, {"cut": 3}, {"lengths": False}])
+def test_many_plain_urls_of_one_server_arrive_whole_whatever_goes_wrong(tmp_path, fault):
+    contents = [b"file %d" % n for n in range(20)] + [b""]
+    for n, content in enumerate(contents):
+        (tmp_path / f"{n}.bin").write_bytes(content)
+    with Server(tmp_path) as server:  # Of its own, since a failure is remembered for a while.
+        if fault:
+            server.set(**fault) if "lengths" in fault else server.inject("/7.bin", **fault)
+        rows = fl.source([{"x": f"{server.url}/{n}.bin"} for n in range(22)])
+        (batch,) = fl.Loader(rows.read_bytes("x", on_error="mask"), 22)
+    assert batch["x"][:21] == contents
+    assert batch["valid"].tolist() == [True] * 21 + [False]
+
+
+def test_headers_go_with_every_request(server):
+    (server.folder / "small").write_bytes(b"x")
+    rows = fl.source([{"x": f"{server.url}/small"}] * 20)
+    list(fl.Loader(rows.read_bytes("x", storage_options={"headers": {"x-key": "k"}}), 20))
+    assert [request.headers.get("x-key") for request in server.requests()] == ["k"] * 20
+
+
 @pytest.mark.parametrize("on_error", ["mask", "skip"])
 def test_no_policy_hides_a_file_that_the_server_withholds(server, on_error):
     write_table(server.folder / "withheld", 3)
@@ -246,9 +268,6 @@ def test_the_contract_holds_with_bad_files_among_the_good(tmp_path, monkeypatch,
     (tmp_path / "media/7.wav").unlink()
     images = table.decode_image("image", size=4, flip=True, on_error=on_error)
     pipeline = images.read_bytes("clip", on_error=on_error).select("n", "image", "clip")
-    if on_error == "skip":
-        check_contract(pipeline)
-    else:  # What fills a masked slot depends on the batch, which only this check allows for.
-        check_ranks(pipeline, stream(pipeline)[0], world_size=3, batch_size=2)
+    check_contract(pipeline)
     good = [row["n"] for row in pipeline.rows() if row.get("valid", True)]
     assert good == [n for n in range(14) if n not in (3, 7)]

@@ -7,13 +7,15 @@ import stat
 import threading
 from collections import deque
 from collections.abc import Generator, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, Future, wait
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from feedline.core.errors import ArgumentError, DataError, NotFoundError
 from feedline.core.process import stopping
+from feedline.storage import shortcut
 from feedline.storage.access import Access, is_url
+from feedline.storage.crew import hired
 from feedline.storage.service import Admit
 
 AT_ONCE = 32
@@ -50,7 +52,7 @@ class Fetcher:
         """The bytes of each file, or what went wrong with it.
 
         Later files are fetched while the caller works on earlier ones. Closing the generator
-        ends that, and leaves no thread behind.
+        ends that.
         """
         remote = any(is_url(address.location) for address in addresses)
         # A disk answers sooner than a thread wakes up.
@@ -58,34 +60,41 @@ class Fetcher:
         if at_once > 1:
             yield from self._together(addresses, at_once)
         else:
-            yield from (self._one(address, self._check_size) for address in addresses)
+            yield from (self._one(address, self._check_size, set()) for address in addresses)
 
     def _together(self, addresses: Sequence[Address], at_once: int) -> Generator[Fetched]:
         def admit(number: int, size: int | None) -> None:
             self._check_size(size)
             budget.reserve(number, size or int(self._usual_bytes))
 
-        budget = _Budget()
-        started: deque[Future[Fetched]] = deque()
-        pool = ThreadPoolExecutor(at_once, "feedline-media", stopping.set, (budget.closed,))
-        try:
-            for turn in range(len(addresses)):
-                # Requests that only wait for room would time out, so large files get fewer.
-                ahead = min(at_once, 1 + math.ceil(AHEAD_BYTES / max(1.0, self._usual_bytes)))
-                for number in range(turn + len(started), min(turn + ahead, len(addresses))):
-                    started.append(
-                        pool.submit(self._one, addresses[number], partial(admit, number))
-                    )
-                yield _awaited(started.popleft())
-                budget.advance()
-        finally:
-            budget.close()
-            pool.shutdown(cancel_futures=True)
+        def work(number: int) -> Fetched:
+            stopping.set(budget.closed)
+            return self._one(addresses[number], partial(admit, number), sites)
 
-    def _one(self, address: Address, admit: Admit) -> Fetched:
+        budget = _Budget()
+        sites = shortcut.busy_sites(address.location for address in addresses)
+        started: deque[Future[Fetched]] = deque()
+        with hired() as pool:
+            try:
+                for turn in range(len(addresses)):
+                    # Requests that only wait for room would time out, so large files get fewer.
+                    ahead = min(at_once, 1 + math.ceil(AHEAD_BYTES / max(1.0, self._usual_bytes)))
+                    for number in range(turn + len(started), min(turn + ahead, len(addresses))):
+                        started.append(pool.submit(work, number))
+                    yield _awaited(started.popleft())
+                    budget.advance()
+            finally:
+                budget.close()
+                for future in started:
+                    future.cancel()
+
+    def _one(self, address: Address, admit: Admit, sites: set[str]) -> Fetched:
         location, access = address
         try:
-            return access.get(location, admit) if is_url(location) else _read(location, admit)
+            if not is_url(location):
+                return _read(location, admit)
+            data = shortcut.attempt(location, sites, admit) if sites and access.plain else None
+            return access.get(location, admit) if data is None else data
         except NotFoundError:
             return BadFile("no such file")
         except ArgumentError as error:
