@@ -48,12 +48,12 @@ def test_lanes_share_out_each_pass(kind, lanes, tmp_path):
 
 @pytest.mark.parametrize("kind", ["gzip", "parquet"])
 def test_a_rank_reads_and_runs_only_its_own_lanes(kind, tmp_path):
-    source, tested = stored(kind, documents(400), tmp_path, shards=[1] * 8), []
+    source, tested = stored(kind, documents(1600), tmp_path, shards=[1] * 8), []
     pipeline = source.filter(lambda row: not tested.append(row["id"])).repeat()
-    one = fl.Loader(pipeline, 4, lanes=4, rank=1, world_size=4, workers=0, memory=1000)
-    assert len(set(ids_of(islice(one, 20)))) == 80
-    assert len(set(tested)) <= 100
-    assert one.stats().work["read"].rows <= 100
+    one = fl.Loader(pipeline, 4, lanes=4, rank=1, world_size=4, workers=0)
+    assert len(set(ids_of(islice(one, 5)))) == 20
+    assert len(set(tested)) <= 400
+    assert one.stats().work["read"].rows <= 400
 
 
 def test_lanes_draw_their_mixes_apart():

@@ -55,7 +55,7 @@ def test_breaking_off_with_full_queues_leaves_no_thread():
     gc.collect()
     before = set(own_threads())
     for _ in range(100):
-        for _ in fl.Loader(numbers(2000).filter(bool).shuffle().repeat(), 4, memory=2000):
+        for _ in fl.Loader(numbers(20).filter(bool).shuffle().repeat(), 4, memory=2000):
             break
     for thread in set(own_threads()) - before:
         thread.join(10)

@@ -86,7 +86,8 @@ def ahead(
         size, future = running.popleft()
         result, seconds = future.result()
         row_bytes = max(result.nbytes / size, row_bytes / 2, 1.0)
-        in_time = size * grain.task_seconds / max(seconds, 1e-6)
+        # One slow task may only have waited for its input, so tasks shrink by half at most.
+        in_time = max(size / 2, size * grain.task_seconds / max(seconds, 1e-6))
         rows = int(min(4 * size, in_time, task_bytes / row_bytes, grain.task_rows))
         yield result
     if reader.error is not None:

@@ -203,7 +203,8 @@ class Loader:
 
     def __getstate__(self) -> dict[str, Any]:
         # Ranks are found again wherever the copy runs.
-        return {name: value for name, value in self.__dict__.items() if name not in _BY_RANK}
+        left = (*_BY_RANK, "_format", "_node")
+        return {name: value for name, value in self.__dict__.items() if name not in left}
 
     @cached_property
     def _node(self) -> Node:
