@@ -1,4 +1,4 @@
-"""What the examples share: their options, a little text, a tiny model, and a record of the steps."""
+"""What the examples share: options, a little text, a tiny model, and a record of the steps."""
 
 import argparse
 import json

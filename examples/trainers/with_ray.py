@@ -53,6 +53,7 @@ def save(state, rank):
         torch.save(state, Path(folder, "state.pt"))
         checkpoint = ray.train.Checkpoint.from_directory(folder) if rank == 0 else None
         ray.train.report({"step": state["step"]}, checkpoint)
+    ray.train.get_all_reported_checkpoints()  # Waits until it counts, should a crash come at once.
 
 
 def main(options):

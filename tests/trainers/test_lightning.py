@@ -2,7 +2,7 @@ import logging
 
 import lightning
 import pytest
-import torch
+from trainers.jobs.with_lightning_trainer import ENDLESS, Recorder, trainer
 
 import feedline as fl
 from feedline.integrations.lightning import DataModule
@@ -20,23 +20,6 @@ COUNTED = fl.source([{"n": n} for n in range(11)]).shuffle()
 UNCOUNTED = COUNTED.filter(lambda row: True)
 STEPS = 3
 """Of an epoch, with batches of 4."""
-
-
-class Recorder(lightning.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.weight = torch.nn.Parameter(torch.zeros(()))
-        self.seen, self.validated = [], []
-
-    def training_step(self, batch, index):
-        self.seen.append((self.current_epoch, index, batch["n"].tolist()))
-        return (self.weight - batch["n"]).square().mean()
-
-    def validation_step(self, batch, index):
-        self.validated += batch["n"].tolist()
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.01)
 
 
 class SaveEverywhere(lightning.Callback):
@@ -67,13 +50,6 @@ class SaveEverywhere(lightning.Callback):
         self.save(trainer, "end")
 
 
-def trainer(**options):
-    quiet = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
-    return lightning.Trainer(
-        accelerator="cpu", num_sanity_val_steps=0, **dict.fromkeys(quiet, False) | options
-    )
-
-
 def fit(pipeline, *, save_in=None, resume=None, validate=False, batch_size=4, **options):
     model = Recorder()
     saver = SaveEverywhere(save_in, model)
@@ -96,6 +72,7 @@ def test_lightnings_epochs_are_the_loaders(pipeline):
     assert len(model.validated) == 3 * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("validate", [False, True], ids=["", "validated"])
 @pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_steps": 8}], ids=["epochs", "steps"])
 @pytest.mark.parametrize("pipeline", [COUNTED, UNCOUNTED], ids=["len", "no len"])
@@ -163,3 +140,13 @@ def test_a_loader_for_another_number_of_ranks_and_a_pipeline_are_refused():
         trainer().fit(Recorder(), DataModule(fl.Loader(COUNTED, 2, rank=0, world_size=2)))
     with pytest.raises(fl.ArgumentError, match="train must be a Loader"):
         DataModule(COUNTED)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`")
+def test_a_checkpoint_from_two_ranks_holds_the_lanes_of_both(on_ranks):
+    first, second = on_ranks("with_lightning_trainer", 2)["lanes"]
+    model, data = Recorder(), DataModule(fl.Loader(ENDLESS, 4, lanes=2, format="torch"))
+    trainer(max_steps=6).fit(model, data, ckpt_path=first["checkpoint"])
+    wanted = [sorted(a[2] + b[2]) for a, b in zip(first["seen"], second["seen"], strict=True)]
+    assert [sorted(batch) for *_, batch in model.seen] == wanted[3:]

@@ -1,17 +1,18 @@
 import io
 from collections import namedtuple
+from itertools import islice
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from trainers.jobs.with_torch import ENDLESS, NUMBERS, numbers
 
 import feedline as fl
 from feedline.loader.jpegs import finished
 from feedline.steps.media.pending import PendingJpeg
 
-NUMBERS = fl.source([{"n": n} for n in range(24)])
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -21,10 +22,6 @@ forks = pytest.mark.filterwarnings(
     "ignore:This DataLoader will create",
     "ignore:.*is multi-threaded, use of fork",
 )
-
-
-def numbers(batches):
-    return [batch["n"].tolist() for batch in batches]
 
 
 def share(rank, world_size, batch_size):
@@ -156,6 +153,18 @@ class Wrapper(IterableDataset):
         return iter(self.make())
 
 
+def failure(make, workers):
+    """What a worker raises. Warnings are errors here, and so they are in a fork."""
+
+    def attempt():
+        try:
+            yield from make()
+        except (fl.FeedlineError, fl.FeedlineWarning) as error:
+            yield str(error)
+
+    return next(iter(DataLoader(Wrapper(attempt), batch_size=None, num_workers=workers)))
+
+
 @forks
 @pytest.mark.parametrize("workers", [0, 1, 3])
 @pytest.mark.parametrize("how", ["itself", "in a data set", "made in the worker"])
@@ -176,15 +185,11 @@ def test_workers_that_are_given_ranks_of_their_own_all_deliver():
     own = Wrapper(lambda: fl.Loader(NUMBERS, 4, rank=get_worker_info().id, world_size=2))
     batches = numbers(DataLoader(own, batch_size=None, num_workers=2))
     assert batches == numbers(fl.Loader(NUMBERS, 4))
-    same = Wrapper(lambda: fl.Loader(NUMBERS, 4, rank=0, world_size=1))
-    with pytest.raises(fl.ArgumentError, match="rows would repeat"):
-        list(DataLoader(same, batch_size=None, num_workers=2))
+    assert "rows would repeat" in failure(lambda: fl.Loader(NUMBERS, 4, world_size=1), workers=2)
 
 
 def test_a_loader_in_a_worker_warns_that_the_original_stays_behind():
-    # Warnings are errors here, and so in the fork, from which PyTorch brings them back.
-    with pytest.raises(fl.FeedlineWarning, match=r"state_dict\(\) stays behind"):
-        list(DataLoader(fl.Loader(NUMBERS, 4), batch_size=None, num_workers=1))
+    assert "state_dict() stays behind" in failure(lambda: fl.Loader(NUMBERS, 4), workers=1)
 
 
 @pytest.mark.slow
@@ -212,6 +217,14 @@ class TestOnFourRanks:
         assert sorted(n for rank in ranks for n in rank["before"][0]) == sorted(steps[0])
         after = zip(ranks[0]["after"], ranks[1]["after"], strict=True)
         assert [sorted(a + b) for a, b in after] == list(map(sorted, steps[1:]))
+
+    def test_lanes_resume_from_gathered_states_and_from_a_distributed_checkpoint(self, results):
+        wanted = numbers(islice(fl.Loader(ENDLESS, 8, lanes=4), 5, 8))
+        ranks, resumed = results["lanes"], fl.Loader(ENDLESS, 8, lanes=4)
+        resumed.load_state_dict(ranks[0]["gathered"])
+        assert numbers(islice(resumed, 3)) == wanted
+        after = zip(ranks[0]["after"], ranks[1]["after"], strict=True)
+        assert [sorted(a + b) for a, b in after] == list(map(sorted, wanted))
 
     def test_forked_and_spawned_dataloader_workers_keep_their_ranks_share(self, results):
         assert results["dataloader_workers"] == results["whole_world"]

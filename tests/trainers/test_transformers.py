@@ -32,6 +32,7 @@ def test_a_pipeline_is_read_with_the_batch_size_and_the_seed_of_the_arguments(tm
     assert trainer.train_loader.stats().rows == 2 * 19
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("data", "settings"),
     [
@@ -177,6 +178,12 @@ class TestOnTwoRanks:
             assert found["eval_firsts"] == list(range(count))
             assert found["eval_predictions"] == count
             assert found["eval_loss"] == pytest.approx(one["eval_loss"])
+
+    def test_a_checkpoint_holds_the_lanes_of_all_ranks(self, results, tmp_path):
+        first, second = results["lanes"]
+        resumed = trained(tmp_path, job.in_lanes(4), first["checkpoint"], max_steps=4)
+        wanted = [sorted(a + b) for a, b in zip(first["seen"], second["seen"], strict=True)]
+        assert list(map(sorted, resumed.seen)) == wanted[2:]
 
     def test_accelerate_resumes_and_steps_the_optimiser_at_the_end_of_an_epoch(self, results):
         steps = list(zip(*results["accelerating"], strict=True))

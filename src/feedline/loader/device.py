@@ -60,7 +60,7 @@ class Device:
             name: tuple(torch.tensor(each, device=target).view(-1, 1, 1) for each in pair)
             for name, pair in self.affine.items()
         }
-        return replace(self, target=target, affine=affine, stream=stream)  # type: ignore[arg-type]
+        return replace(self, target=target, affine=affine, stream=stream)
 
     def send(self, batch: Any) -> _Sent:
         """Start the copies, from pinned memory and on the side stream."""

@@ -60,10 +60,6 @@ def check_ranks(rank: int | None, world_size: int | None, group: Any) -> None:
             raise ArgumentError(f"rank must be below world_size={world_size}, but it is {rank}.")
 
 
-def find_ranks(rank: int | None, world_size: int | None, group: Any) -> tuple[int, int]:
-    return Ranks(rank, world_size, group).find()
-
-
 def _from_torch(group: Any) -> tuple[int, int] | None:
     distributed = sys.modules.get("torch.distributed")
     if distributed is None or not distributed.is_available() or not distributed.is_initialized():

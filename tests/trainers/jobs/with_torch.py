@@ -11,8 +11,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import DataLoader
 
 import feedline as fl
+from feedline.integrations.torch import gather_state
 
 NUMBERS = fl.source([{"n": n} for n in range(24)])
+ENDLESS = NUMBERS.shuffle().filter(lambda row: True).repeat()
 
 
 def numbers(batches):
@@ -47,6 +49,16 @@ def checkpoint(folder):
     return {"before": before, "after": numbers(loading)}
 
 
+def lanes(folder):
+    pairs = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])]
+    saving = fl.Loader(ENDLESS, 2, lanes=4)
+    numbers(islice(saving, 5))
+    dcp.save({"loader": saving}, checkpoint_id=folder)
+    loading = fl.Loader(ENDLESS, 4, lanes=4, group=pairs[dist.get_rank() // 2])
+    dcp.load({"loader": loading}, checkpoint_id=folder)
+    return {"gathered": gather_state(saving), "after": numbers(islice(loading, 3))}
+
+
 def dataloader_workers(_):
     warnings.simplefilter("ignore", fl.FeedlineWarning)
     return numbers(DataLoader(fl.Loader(NUMBERS, 3), batch_size=None, num_workers=2))
@@ -61,4 +73,4 @@ def spawned_worker(_):
         return numbers(DataLoader(fl.Loader(NUMBERS, 3, group=dist.group.WORLD), **options))
 
 
-FUNCTIONS = [whole_world, groups, outsiders, checkpoint, dataloader_workers, spawned_worker]
+FUNCTIONS = [whole_world, groups, outsiders, checkpoint, lanes, dataloader_workers, spawned_worker]

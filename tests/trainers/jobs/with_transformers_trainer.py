@@ -66,6 +66,16 @@ def evaluation(folder):
     return {str(count): trainer.evaluate(documents(count)) for count in (9, 11)}
 
 
+def in_lanes(batch_size):
+    return fl.Loader(documents(24).shuffle().repeat(), batch_size, lanes=2, format="torch")
+
+
+def lanes(folder):
+    trainer = Recording(folder, in_lanes(2), max_steps=4, save_strategy="steps", save_steps=2)
+    trainer.train()
+    return {"seen": trainer.seen, "checkpoint": str(folder / "checkpoint-2")}
+
+
 def accelerating(folder):
     def start():
         accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
@@ -98,4 +108,4 @@ def sharding_twice(_):
         return str(error)
 
 
-FUNCTIONS = [training, evaluation, accelerating, sharding_twice]
+FUNCTIONS = [training, evaluation, lanes, accelerating, sharding_twice]

@@ -60,4 +60,4 @@ class Characters:
 
 def _in_context(character: str) -> str:
     """A text whose ids show whether it counts as a letter, a digit, a space or a mark."""
-    return "a{0}'s {0}123{0} e\u0301{0}\u0323{0}!\n".format(character)
+    return f"a{character}'s {character}123{character} e\u0301{character}\u0323{character}!\n"
