@@ -31,13 +31,16 @@ from feedline.trees import collective
 from feedline.trees.batch import Batch, join
 from feedline.trees.builders import Settings, builder_for, name_of
 from feedline.trees.failures import explaining
-from feedline.trees.layout import Feature, Layout, Prepared
+from feedline.trees.layout import Feature, Layout
+from feedline.trees.prepared import Prepared
 from feedline.trees.ranking import Queries, WholeQueries
 from feedline.trees.roles import GAP, Prepare, Roles, adopt
 from feedline.trees.spool import Spool, make_scratch
 from feedline.trees.survey import Survey
 
 _BATCH_BYTES = 16 << 20
+_SMALL = 32
+"""A block is small if a batch would hold this many."""
 _PAGE_BYTES = 64 << 20
 """In external memory a batch becomes a page, and training pays for each page at each level."""
 
@@ -82,6 +85,7 @@ class Intake:
         with closing(blocks):
             for block in blocks:
                 self._add(block)
+        pa.default_memory_pool().release_unused()  # XGBoost's peak is still to come.
 
     def receive(self, table: pa.RecordBatch) -> None:
         """Take rows that another engine has read."""
@@ -114,7 +118,8 @@ class Intake:
                 )
         self._bytes += sum(values.nbytes for values in columns.values())
         in_place = any(map(on_device, columns.values()))
-        self._kept.append(self._spool.keep(Prepared(rows, columns), in_place=in_place))
+        prepared = Prepared.packed(rows, columns, self._roles.others)
+        self._kept.append(self._spool.keep(prepared, in_place=in_place))
 
     def build(self, settings: Settings, earlier: Layout | None) -> xgboost.DMatrix:
         """The matrix, with its `layout`. An `earlier` one is the reference's, or a model's."""
@@ -166,18 +171,19 @@ class Intake:
         # An odd number: columns that lie a power of two apart would share their cache lines.
         return self._storage.batch_rows or int(nbytes / row_bytes) | 1
 
-    def _batches(self, layout: Layout, size: int) -> Iterator[Batch]:
+    def _batches(self, layout: Layout, most: int) -> Iterator[Batch]:
+        """Joining blocks copies them, so only small ones are, unless the size matters."""
+        exact = self._storage.external_memory or self._storage.batch_rows
+        least = most if exact else most // _SMALL
         held: list[Prepared] = []
-        room = size
+        rows = 0
         for get in self._kept:
             block, start = get(), 0
             while start < block.rows:
-                stop = min(block.rows, start + room)
-                columns = {name: values[start:stop] for name, values in block.columns.items()}
-                held.append(Prepared(stop - start, columns))
-                start, room = stop, room - (stop - start)
-                if not room:
-                    batch, held, room = self._batch(layout, held), [], size
+                held.append(block.slice(start, min(block.rows, start + most - rows)))
+                start, rows = start + held[-1].rows, rows + held[-1].rows
+                if rows >= least:
+                    batch, held, rows = self._batch(layout, held), [], 0
                     yield batch
         if held:
             yield self._batch(layout, held)
@@ -188,7 +194,7 @@ class Intake:
         def joined(name: str | None, convert: Callable[[Any], Any] = lambda values: values) -> Any:
             if name is None:
                 return None
-            parts = [convert(block.columns[name]) for block in blocks]
+            parts = [convert(block.rest[name]) for block in blocks]
             return join(parts or [np.empty(0, np.float32)])
 
         labels = joined(roles.label, label.numbers)

@@ -1,8 +1,9 @@
 """Which column goes where in the matrix. Training, evaluation and prediction share one layout."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,17 +12,11 @@ from scipy import sparse
 from feedline.core.column import on_device
 from feedline.steps.tabular.values import Misfit, Vocabulary
 from feedline.trees.builders import CPU, Builder
+from feedline.trees.prepared import Prepared
 from feedline.trees.roles import Roles
 
 _FORBIDDEN_IN_NAMES = str.maketrans("[]<", "()_")
 _WORDS = {"number": "numbers", "category": "categories", "sparse": "sparse features"}
-
-
-class Prepared(NamedTuple):
-    """A block that has been through `Prepare`, without its origins."""
-
-    rows: int
-    columns: Mapping[str, Any]
 
 
 def shape_of(values: Any) -> tuple[str | None, int]:
@@ -137,15 +132,17 @@ class Layout:
 
     def stack(self, blocks: Sequence[Prepared], builder: Builder) -> Any:
         """The blocks' features as one matrix, on the builder's device if any column is there."""
+        if len(blocks) == 1 and blocks[0].names == self._plain_names:
+            return blocks[0].table
         dense = [feature for feature in self.features if feature.kind != "sparse"]
         shape = (sum(block.rows for block in blocks), sum(feature.width for feature in dense))
-        moved = any(on_device(values) for block in blocks for values in block.columns.values())
+        moved = any(on_device(values) for block in blocks for values in block.rest.values())
         arrays = builder if moved else CPU
         table, top = arrays.empty(shape), 0
-        for rows, columns in blocks:
-            left = 0
+        for block in blocks:
+            columns, left = block.columns(), 0
             for feature in dense:
-                cells = table[top : top + rows, left : left + feature.width]
+                cells = table[top : top + block.rows, left : left + feature.width]
                 values = columns.get(feature.name, _NULLS)
                 kind, width = shape_of(values)
                 feature.check(kind, width)
@@ -154,7 +151,7 @@ class Layout:
                 else:
                     cells[:] = arrays.array(feature.numbers(values)).reshape(cells.shape)
                 left += feature.width
-            top += rows
+            top += block.rows
         if len(dense) == len(self.features):
             return table
         tail = sparse.vstack([self._sparse(block) for block in blocks], "csr")
@@ -162,7 +159,7 @@ class Layout:
 
     def _sparse(self, block: Prepared) -> Any:
         indices, values = self.features[-2:]
-        places, numbers = (block.columns.get(f.name, _NULLS) for f in (indices, values))
+        places, numbers = (block.rest.get(f.name, _NULLS) for f in (indices, values))
         indices.check(*shape_of(places))
         if pa.types.is_null(places.type):
             return sparse.csr_matrix((block.rows, indices.width), dtype=np.float32)
@@ -173,12 +170,19 @@ class Layout:
         # No tree splits on a feature that training never saw.
         return table if width == indices.width else table[:, : indices.width]
 
+    @cached_property
+    def _plain_names(self) -> tuple[str, ...] | None:
+        """The features' names, if each is a single number."""
+        names = self._of_kind("number")
+        return names if len(names) == len(self.features) else None
+
     def _of_kind(self, kind: str) -> tuple[str, ...]:
         return tuple(feature.name for feature in self.features if feature.kind == kind)
 
     def to_json(self) -> dict[str, Any]:
         features = [feature.to_json() for feature in self.features]
-        return vars(self) | {"features": features, "label": self.label and self.label.to_json()}
+        plain = {each.name: getattr(self, each.name) for each in fields(self)}
+        return plain | {"features": features, "label": self.label and self.label.to_json()}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Layout":

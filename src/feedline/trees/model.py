@@ -17,7 +17,8 @@ from feedline.steps.tabular.values import Category, Conversion
 from feedline.storage.small_files import LocalPath, local_path, read_whole, write_whole
 from feedline.trees.builders import CPU
 from feedline.trees.failures import gist
-from feedline.trees.layout import Layout, Prepared
+from feedline.trees.layout import Layout
+from feedline.trees.prepared import Prepared
 from feedline.trees.roles import Prepare, Roles, adopt
 
 FORMAT = 1

@@ -1,5 +1,6 @@
 """Keeps data between XGBoost's passes, so that the pipeline runs once and all passes are equal."""
 
+import mmap
 import pickle
 import tempfile
 from collections.abc import Callable
@@ -11,7 +12,8 @@ from feedline.core.errors import ArgumentError, DataError
 
 T = TypeVar("T")
 
-MEMORY_BYTES = 32 << 20
+MEMORY_BYTES = 4 << 20
+_MAPPED_BYTES = 256 << 10
 
 
 def make_scratch(folder: Path) -> None:
@@ -24,8 +26,8 @@ def make_scratch(folder: Path) -> None:
 class Spool:
     """The first items stay in memory, and the rest go to a file.
 
-    The file has no name, so the system removes it however the process ends. It is read and not
-    mapped, because mapped pages would count as the process's memory.
+    The file has no name, so the system removes it however the process ends. Each item is mapped
+    by itself, so that only the one in use counts as the process's memory.
     """
 
     def __init__(self, folder: Path | None) -> None:
@@ -58,8 +60,12 @@ class Spool:
 
     def _read(self, start: int, length: int, sizes: list[int]) -> Any:
         assert self._file is not None
-        self._file.seek(start)
-        return _unpickle(self._file.read(length), sizes)
+        if length < _MAPPED_BYTES:
+            self._file.seek(start)
+            return _unpickle(self._file.read(length), sizes)
+        lead = start % mmap.ALLOCATIONGRANULARITY
+        pages = mmap.mmap(self._file.fileno(), lead + length, access=mmap.ACCESS_READ, offset=start - lead)
+        return _unpickle(memoryview(pages)[lead:], sizes)
 
     def close(self) -> None:
         if self._file is not None:
@@ -71,7 +77,7 @@ def _padded(parts: list[memoryview]) -> list[memoryview | bytes]:
     return [each for part in parts for each in (part, bytes(-len(part) % 16))]
 
 
-def _unpickle(content: bytes, sizes: list[int]) -> Any:
+def _unpickle(content: bytes | memoryview, sizes: list[int]) -> Any:
     parts, start = [], 0
     for size in sizes:
         parts.append(memoryview(content)[start : start + size])

@@ -1,0 +1,38 @@
+"""A block as it waits for XGBoost's passes."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Prepared(NamedTuple):
+    """Columns that have been through `Prepare`, without their origins.
+
+    Features that are single numbers may lie side by side in `table`. If those turn out to be all
+    the features, XGBoost reads it as it is, and no pass copies a value.
+    """
+
+    rows: int
+    rest: Mapping[str, Any]
+    names: tuple[str, ...] = ()
+    table: Any = None
+
+    @classmethod
+    def packed(cls, rows: int, columns: Mapping[str, Any], others: Collection[str]) -> "Prepared":
+        numbers = {
+            name: values
+            for name, values in columns.items()
+            if name not in others and isinstance(values, np.ndarray) and values.ndim == 1
+        }
+        if not numbers:
+            return cls(rows, columns)
+        rest = {name: values for name, values in columns.items() if name not in numbers}
+        return cls(rows, rest, tuple(numbers), np.stack(list(numbers.values())).T)
+
+    def columns(self) -> dict[str, Any]:
+        return {**self.rest, **{name: self.table[:, at] for at, name in enumerate(self.names)}}
+
+    def slice(self, start: int, stop: int) -> "Prepared":
+        rest = {name: values[start:stop] for name, values in self.rest.items()}
+        return Prepared(stop - start, rest, self.names, self.table[start:stop] if self.names else None)
