@@ -131,6 +131,21 @@ def ray_data(folder):
         ray.shutdown()
 
 
+@peer
+def zephon(folder):
+    from zephon import Pipeline
+    from zephon.io import Dataset
+    from zephon.work import MixtureSpec, StaticMixtureWorkSource
+
+    work = StaticMixtureWorkSource([Dataset.from_path("text", folder)], MixtureSpec({"text": 1.0}))
+    pipeline = Pipeline(work).decode_text().shuffle(buffer_size=WINDOW)
+    pipeline = pipeline.tokenize(
+        tokenizer_id=TOKENIZER, field="text", add_attention_mask=False, special_tokens="eos"
+    )
+    for batch in pipeline.pack_flat(LENGTH, algorithm="wrap", emit_positions=False).batch(BATCH):
+        yield sum(len(record.payload["input_ids"]) for record in batch.records)
+
+
 def resumed(folder, state):
     again = loader(folder)
     again.load_state_dict(state)
@@ -145,7 +160,9 @@ def limits(folder, steps):
         pass
     state = first.state_dict()
     times = sorted(measure(resumed, folder, state, seconds=0.01).first for _ in range(3))
-    print(f"\nResume at 90%: {times[1]:.2f} s, imports included. State: {len(json.dumps(state))} B.")
+    print(
+        f"\nResume at 90%: {times[1]:.2f} s, imports included. State: {len(json.dumps(state))} B."
+    )
     start, large = time.monotonic(), measure(feedline, resized(folder, 160))
     print(f"Ten times the data: {large.peak_mb:.0f} MB peak, {time.monotonic() - start:.0f} s.")
 
