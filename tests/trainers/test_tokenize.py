@@ -3,9 +3,7 @@ import pickle
 import shutil
 from functools import cache
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from contract import check_contract
 from huggingface_hub import hf_hub_download
@@ -209,11 +207,6 @@ def test_a_cell_that_is_not_text_is_named_after_the_rows_before_it(tmp_path, cel
         next(rows)
 
 
-def test_broken_unicode_is_an_error_and_never_reaches_a_back_end(tmp_path):
+def test_half_a_surrogate_pair_is_an_error_and_never_reaches_a_back_end():
     with pytest.raises(fl.DataError, match="half of a surrogate pair"):
         ids(["a\ud800"], "bytes")
-    offsets = pa.py_buffer(np.array([0, 1, 2], np.int32))
-    latin = pa.Array.from_buffers(pa.string(), 2, [None, offsets, pa.py_buffer(b"a\xe9")])
-    pq.write_table(pa.table({"text": latin}), tmp_path / "a.parquet")
-    with pytest.raises(fl.DataError, match=r"must hold text.*\\xe9"):
-        list(fl.read(tmp_path).tokenize("bytes").rows())

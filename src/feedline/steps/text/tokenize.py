@@ -92,12 +92,11 @@ class Tokenize(Transform):
         if not self._labels and _all_text(values):
             made = [self._of_texts(values, tally)]
         else:
-            cells = _cells(values)
             tools = [None] * len(block)
             if self._tools is not None:
                 tools = column.cells(block.select([self._tools]).columns[self._tools])
             read: list[str | Rendered] = []
-            for row, cell in enumerate(cells):
+            for row, cell in enumerate(column.cells(values)):
                 try:
                     read.append(self._read(cell, tools[row]))
                 except _BadCell as problem:
@@ -205,27 +204,7 @@ def _eos_id(encoder: Encoder, eos: bool | int | str | None) -> int | None:
 
 
 def _all_text(values: column.Column) -> bool:
-    if not isinstance(values, pa.Array) or values.null_count or not column.is_text(values.type):
-        return False
-    try:
-        values.validate(full=True)  # Readers of Parquet and Arrow take a writer's word for it.
-    except pa.ArrowInvalid:
-        return False
-    return True
-
-
-def _cells(values: column.Column) -> list[Any]:
-    try:
-        return column.cells(values)
-    except UnicodeDecodeError:
-        return [_text_or_bytes(cell) for cell in values]
-
-
-def _text_or_bytes(cell: pa.Scalar) -> Any:
-    try:
-        return cell.as_py()
-    except UnicodeDecodeError as error:
-        return error.object
+    return isinstance(values, pa.Array) and not values.null_count and column.is_text(values.type)
 
 
 def _checked(text: str) -> str:
