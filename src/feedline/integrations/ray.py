@@ -18,6 +18,7 @@ from feedline.core.block import Block
 from feedline.core.column import ABSENT, Column
 from feedline.core.errors import check_int, require
 from feedline.engine.scan import blocks
+from feedline.engine.shares import share_of
 from feedline.pipeline import Pipeline, node_of
 from feedline.saving.evaluate import check_can_run_whole
 
@@ -108,8 +109,8 @@ class RayExecutor(Executor):
             if error is None:
                 future.set_result(outcome.result())
             elif isinstance(error, self._ray.exceptions.RayTaskError):
-                error.cause.add_note(f"In the Ray task:\n{error.traceback_str}")
-                future.set_exception(error.cause)
+                # It is an instance of the task's own exception too, and holds the traceback.
+                future.set_exception(error)
             else:
                 broken = BrokenExecutor(f"Ray gave up on a task: {error}")
                 broken.__cause__ = error
@@ -133,8 +134,8 @@ def to_ray(pipeline: Pipeline, seed: int = 0) -> Any:
     def read(numbers: dict[str, Any]) -> Iterator[Any]:
         for number in numbers["id"].tolist():
             # The pipeline, and not its node, knows how to be pickled.
-            own = node_of(pipeline, "to_ray")
-            yield from map(_batch, blocks(own, seed=seed, workers=1, rank=number, world_size=tasks))
+            share = share_of(node_of(pipeline, "to_ray"), number, tasks)
+            yield from map(_batch, blocks(share, seed=seed, workers=1))
 
     data = require("ray.data", extra="ray", purpose="to_ray")
     dataset = data.range(tasks, override_num_blocks=tasks).map_batches(read, batch_size=None)

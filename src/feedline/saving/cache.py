@@ -82,7 +82,7 @@ class Cached(Node):
             if scope.scatter:
                 index, strands = self._scattered(scope.salt, index)
             rows = self._rows(scope, file, index)
-            yield numbered(replace(rows, strand=strands.astype(np.uint8)), first=start)
+            yield numbered(replace(rows, strand=strands.astype(np.uint16)), first=start)
 
     def _scattered(self, salt: int, places: Indices) -> tuple[Indices, Indices]:
         """The rows at these places of a pass, and their strands.

@@ -25,6 +25,10 @@ class _Done(NamedTuple):
 def check_can_run_whole(step: str, node: Node) -> None:
     if node.endless:
         raise ArgumentError(f"{step}: the pipeline never ends. Limit it with take.")
+    if node.grouped:
+        raise ArgumentError(
+            f"{step} takes single rows, but batch_by_length has grouped them. Put {step} first."
+        )
     refuse_masks(node.pending, step)
 
 

@@ -23,6 +23,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from feedline.core.errors import FeedlineError
 from feedline.core.node import Node
 from feedline.core.transform import Policy
 from feedline.formats.base import Options
@@ -58,6 +59,11 @@ def fingerprint(node: Node, key: str | None, *settings: object) -> str:
         return _Walk(vouched=key is not None).digest((node, key, settings)).hex()[:24]
     except RecursionError as error:
         raise OpaqueError("a function uses an object that is nested too deeply") from error
+    except (OpaqueError, FeedlineError):
+        raise
+    except Exception as error:  # Looking into an object may run its own code.
+        reason = f"{type(error).__name__}: {error}"
+        raise OpaqueError(f"looking into what the pipeline uses failed ({reason})") from error
 
 
 class _Walk:
@@ -209,6 +215,9 @@ def _of_arrow(value: Any) -> bytes:
 class _Hashing(io.RawIOBase):
     def __init__(self) -> None:
         self.hash = hashlib.sha256()
+
+    def writable(self) -> bool:
+        return True
 
     def write(self, data: Any) -> int:
         self.hash.update(data)

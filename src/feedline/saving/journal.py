@@ -14,11 +14,12 @@ from typing import IO, Any, NamedTuple, TypeVar
 
 from feedline.core.errors import ArgumentError, DataError, FeedlineError
 from feedline.core.stream import Position
+from feedline.storage.patterns import OUTPUT_PLAN
 
 T = TypeVar("T")
 
 FORMAT = 1
-JOURNAL, LOCK = "_feedline.jsonl", "_feedline.lock"
+JOURNAL, LOCK = OUTPUT_PLAN, "_feedline-lock"
 UNFINISHED = ".unfinished"
 
 

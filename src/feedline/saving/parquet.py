@@ -1,5 +1,6 @@
 """`write_parquet`: a pipeline's rows as files that any tool reads."""
 
+import os
 import uuid
 from collections.abc import Mapping
 from functools import partial
@@ -12,6 +13,7 @@ import pyarrow as pa
 from feedline.core import column
 from feedline.core.column import ABSENT, Column
 from feedline.core.errors import ArgumentError, DataError, check_choice, check_columns, listed
+from feedline.core.node import Node
 from feedline.core.rows import Rows
 from feedline.engine.fusion import join
 from feedline.formats.types import arrow_types
@@ -19,6 +21,7 @@ from feedline.saving.fingerprint import OpaqueError, fingerprint
 from feedline.saving.journal import FORMAT, Journal, blaming_the_disk, local_folder, locked
 from feedline.saving.parts import Job
 from feedline.saving.sizes import row_sizes
+from feedline.sources.files import Files
 from feedline.sources.values import owned
 
 SUCCESS = "_SUCCESS"
@@ -34,6 +37,7 @@ def write_parquet(
     home, declared = local_folder("write_parquet", folder), arrow_types(types)
     check_choice("compression", compression, _COMPRESSIONS)
     check_columns("write_parquet", declared, job.node.columns)
+    _refuse_own_source(job.node, home)
     doubt = "The pipeline, its data or the arguments differ"
     try:
         settings = (FORMAT, job.seed, job.part_bytes, declared, compression)
@@ -58,6 +62,16 @@ def write_parquet(
                 job.finish(journal, ".parquet", partial(_write, declared, compression))
             (home / SUCCESS).touch()
     return [home / part.name for part in journal.parts if part.rows]
+
+
+def _refuse_own_source(node: Node, folder: Path) -> None:
+    sources = [each for each in node.walk() if isinstance(each, Files)]
+    read = {os.path.dirname(file.path) for source in sources for file in source.files}
+    if os.path.realpath(folder) in map(os.path.realpath, read):
+        raise ArgumentError(
+            f"write_parquet: the pipeline reads from {folder}, so writing there would destroy or "
+            "double its rows. Choose another folder."
+        )
 
 
 def _refuse_foreign_files(folder: Path) -> None:

@@ -31,7 +31,7 @@ def open_engine_frame(frame: Any, selected: Known) -> Node | None:
         compute = partial(_modin_rows, frame)
         return Partitioned("Modin frame", partitions, compute, _names(frame, frame.index), selected)
     if is_a(frame, "pyspark", "DataFrame"):
-        return _spark(frame.to_spark() if hasattr(frame, "to_spark") else frame, selected)
+        return _spark(frame.to_spark() if hasattr(type(frame), "to_spark") else frame, selected)
     if is_a(frame, "polars", "LazyFrame"):
         check_columns("source", selected or (), frame.collect_schema().names())
         narrow = frame.select(selected) if selected else frame
@@ -101,8 +101,11 @@ def _spark(frame: Any, selected: Known) -> Node:
         )
     names = list(frame.columns)
     check_columns("source", selected or (), names)
-    if selected:
-        frame = frame.select([f"`{name.replace('`', '``')}`" for name in selected])
+    if len(set(names)) < len(names):
+        raise ArgumentError(f"source: two columns have the same name: {names}.")
+    # `mapInArrow` takes a dot in a column's name for a path into a struct.
+    plain = {name: f"c{number}" for number, name in enumerate(names)}
+    frame = frame.toDF(*plain.values()).select([plain[name] for name in selected or names])
 
     def serialized(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         # Nested, so that it goes to Spark's workers by value, and they need no feedline.
@@ -114,17 +117,19 @@ def _spark(frame: Any, selected: Known) -> Node:
 
     # One RDD for all partitions, so that Spark runs the stages before a shuffle only once.
     rdd = frame.mapInArrow(serialized, "batch binary").rdd
-    return Partitioned("Spark frame", rdd.getNumPartitions(), _SparkJob(rdd), names, selected)
+    job = _SparkJob(rdd, list(selected or names))
+    return Partitioned("Spark frame", rdd.getNumPartitions(), job, names, selected)
 
 
 @dataclass(frozen=True)
 class _SparkJob:
     rdd: Any
+    names: list[str]
 
     def __call__(self, number: int) -> pa.Table:
         rows = self.rdd.context.runJob(self.rdd, lambda rows: rows, [number])
         tables = [pa.ipc.open_stream(row[0]).read_all() for row in rows]
-        return pa.concat_tables(tables) if tables else pa.table({})
+        return pa.concat_tables(tables).rename_columns(self.names) if tables else pa.table({})
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise ArgumentError(

@@ -1,16 +1,18 @@
 """What all sources of Python objects have in common."""
 
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, TypeAlias
 
 from feedline.core.node import Node
 from feedline.core.origin import Origin
 from feedline.core.transform import Chain
 
+Whereabouts: TypeAlias = Literal["here", "behind code", "in an engine"]
+
 NAME = "<source>"
 
 
 class InPython(Node):
-    data_lies: ClassVar[Literal["here", "behind code", "in an engine"]] = "here"
+    data_lies: ClassVar[Whereabouts] = "here"
     """Whether the source holds its data, which decides how a cache can notice a change in it."""
 
     @property

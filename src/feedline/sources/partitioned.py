@@ -1,8 +1,10 @@
 """Frames that another engine computes, a partition at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
-from typing import Any
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import cached_property
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -23,6 +25,8 @@ _STRANDS = 4
 """It shapes the order. A shuffle holds this many partitions, so that its windows span several."""
 _SPAN_ROWS = 1 << 14
 _CHECKED_ROWS = 16
+
+_Coming: TypeAlias = Future[Block] | None
 
 
 class Partitioned(InPython):
@@ -48,9 +52,10 @@ class Partitioned(InPython):
         self._partitions = partitions
 
     def open(self, scope: Scope, position: Position) -> Stream:
+        hand = slice(scope.hand[0], None, scope.hand[1])
         if not scope.scatter:
-            return self._strand(scope, range(self._partitions), position)
-        order = permutation(derive(scope.salt, "pieces"), self._partitions).tolist()
+            return self._strand(scope, range(self._partitions)[hand], position)
+        order = permutation(derive(scope.salt, "pieces"), self._partitions)[hand].tolist()
         turn, positions = position or (0, [None] * max(1, min(_STRANDS, len(order))))
         strands = [
             iter(()) if start == ENDED else self._strand(scope, order[i :: len(positions)], start)
@@ -59,33 +64,40 @@ class Partitioned(InPython):
         return interleave(strands, turn, _SPAN_ROWS)
 
     def _strand(self, scope: Scope, partitions: Sequence[int], position: Position) -> Stream:
-        first, expected, row = position or (0, None, 0)
-        file = scope.runtime.register(self)
-        loads = [partial(self._block, number, file, scope.salt) for number in partitions[first:]]
-        start = partial(scope.runtime.submit, remote=True)
-        # Not a generator itself, so that every strand's partition is computed at once.
-        futures = [start(load) for load in loads[:1]]
+        # Not a generator itself, so that every strand is computing before any is waited for.
+        first = self._start(scope, partitions, position[0] if position else 0)
+        return self._spans(scope, partitions, position, first)
 
-        def spans(row: int) -> Stream:
-            for turn, number in enumerate(partitions[first:], first):
-                block = futures.pop().result()
-                futures.extend(start(load) for load in loads[turn - first + 1 :][:1])
-                check = _check(block)
-                if turn == first and expected not in (None, check):
-                    raise StateError(
-                        f"source: partition {number} of the {self._name} has other rows or another "
-                        "order than when the state was saved. Sort within its partitions, or save "
-                        "the frame as Parquet and use fl.read."
-                    )
-                cargo = Ready(block.only(scope.wanted))
-                key = derive(scope.salt, "rows", number)
-                order = permutation(key, len(block)) if scope.scatter else np.arange(len(block))
-                for at in range(row, len(block), _SPAN_ROWS):
-                    rows = Rows.of(cargo, order[at : at + _SPAN_ROWS])
-                    yield numbered(rows, turn, check, first=at)
-                row = 0
+    def _spans(
+        self, scope: Scope, partitions: Sequence[int], position: Position, coming: _Coming
+    ) -> Stream:
+        turn, expected, row = position or (0, None, 0)
+        while coming is not None:
+            block, number = coming.result(), partitions[turn]
+            coming, check = self._start(scope, partitions, turn + 1), _check(block)
+            if expected not in (None, check):
+                raise StateError(
+                    f"source: partition {number} of the {self._name} has other rows, or another "
+                    "order, than when the state was saved. Sort within its partitions, or save "
+                    "the frame as Parquet and use fl.read."
+                )
+            cargo, key = Ready(block.only(scope.wanted)), derive(scope.salt, "rows", number)
+            order = permutation(key, len(block)) if scope.scatter else np.arange(len(block))
+            for at in range(row, len(block), _SPAN_ROWS):
+                yield numbered(Rows.of(cargo, order[at : at + _SPAN_ROWS]), turn, check, first=at)
+            turn, expected, row = turn + 1, None, 0
 
-        return spans(row)
+    def _start(self, scope: Scope, partitions: Sequence[int], turn: int) -> _Coming:
+        runtime = scope.runtime
+
+        def load() -> Block:
+            start = time.perf_counter()
+            block = self._block(partitions[turn], runtime.register(self), scope.salt)
+            seconds = time.perf_counter() - start
+            runtime.meter(self.describe(), rows=len(block), nbytes=block.nbytes, seconds=seconds)
+            return block
+
+        return runtime.submit(load, remote=True) if turn < len(partitions) else None
 
     def _block(self, number: int, file: int = 0, salt: int = 0) -> Block:
         try:
@@ -98,16 +110,17 @@ class Partitioned(InPython):
         origins = Origins.of(file + number, _partition(number), np.arange(rows), salt)
         return Block(data, origins).select(self._names)
 
-    def _blocks(self) -> Iterator[Block]:
-        return map(self._block, range(self._partitions))
-
     def count(self) -> None:
         return None
+
+    @property
+    def pieces(self) -> int:
+        return self._partitions
 
     @cached_property
     def size(self) -> Size:
         """From the first partition that has rows."""
-        block = next((block for block in self._blocks() if len(block)), None)
+        block = next(filter(len, map(self._block, range(self._partitions))), None)
         if block is None:
             return Size(0, 1)
         sample = block.slice(0, min(len(block), SAMPLED_ROWS)).rows()

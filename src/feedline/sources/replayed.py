@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from feedline.core.rows import Rows
 from feedline.core.stream import Position, Stream, numbered
 from feedline.core.transform import Known
 from feedline.sources.frames import frame_columns, is_frame
-from feedline.sources.in_python import NAME, InPython
+from feedline.sources.in_python import NAME, InPython, Whereabouts
 from feedline.sources.values import SAMPLED_ROWS, as_row, stored_bytes
 
 _MOST_ROWS = 4096
@@ -42,7 +42,7 @@ class Replayed(InPython):
 
     counted = False
     scatters = False
-    data_lies = "behind code"
+    data_lies: ClassVar[Whereabouts] = "behind code"
 
     def __init__(self, start: Callable[[], Iterable[Any]], name: str, selected: Known) -> None:
         self._start, self._name, self._selected = start, name, selected
@@ -54,7 +54,7 @@ class Replayed(InPython):
     def open(self, scope: Scope, position: Position) -> Stream:
         runtime = scope.runtime
         file, skip = runtime.register(self), position[0] if position else 0
-        most, end = [1], 0
+        most, end, start = [1], 0, time.perf_counter()
         for data, first, rows in self._runs(self._selected, skip, most):
             end = first + rows
             if end <= skip:
@@ -65,7 +65,10 @@ class Replayed(InPython):
             block = Block(data, origins).slice(max(0, skip - first), rows)
             most[0] = max(1, min(2 * rows, _MOST_ROWS, rows * runtime.chunk_bytes // block.nbytes))
             block = block.select(self._selected) if self._selected else block
+            seconds = time.perf_counter() - start
+            runtime.meter(self.describe(), rows=len(block), nbytes=block.nbytes, seconds=seconds)
             yield numbered(Rows.ready(block.only(scope.wanted)), first=max(first, skip))
+            start = time.perf_counter()
         if end <= skip and (position or self._had_rows):
             raise DataError(f"source: {self._name} had more rows before than now. {_SAME_ROWS}")
 
