@@ -83,7 +83,8 @@ def _ray():
 
     cluster = Cluster()
     try:
-        add_ray_node(cluster, include_dashboard=False)
+        quick_to_miss_a_node = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
+        add_ray_node(cluster, include_dashboard=False, _system_config=quick_to_miss_a_node)
         for _ in range(NODES - 1):
             add_ray_node(cluster)
         with _unclosed_files_ignored():
