@@ -79,7 +79,11 @@ def daft(table):
     frame = daft.from_pydict({"path": paths, "label": labels, "box": boxes}).into_batches(BATCH)
     image = decode_image(download(frame["path"], max_connections=64), mode="RGB")
     frame = frame.select(resize(crop(image, frame["box"]), SIZE, SIZE), "label")
-    yield from map(len, frame.iter_partitions())
+    partitions = frame.iter_partitions()
+    try:
+        yield from map(len, partitions)
+    except GeneratorExit:
+        os._exit(0)  # The result is out, and Daft hangs when it is left midway.
 
 
 def main():

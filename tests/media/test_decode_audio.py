@@ -62,6 +62,22 @@ def test_a_long_clip_is_resampled_without_seams():
     assert np.allclose(ours, soxr.resample(long, 44100, 16000), atol=1e-6)
 
 
+@pytest.mark.parametrize("kind", ["FLAC", "MP3", "OGG"])
+def test_a_clip_that_is_decoded_in_many_runs_equals_soundfiles(kind, monkeypatch):
+    monkeypatch.setattr("feedline.steps.media.recordings._RUN_SAMPLES", 3001)
+    monkeypatch.setattr("feedline.steps.media.recordings._WHOLE_SAMPLES", 0)
+    file = recorded(STEREO, kind=kind)
+    theirs, _ = soundfile.read(io.BytesIO(file), dtype="float32")
+    assert np.allclose(one(file, mono=False), theirs.T, atol=1e-6)
+
+
+def test_a_flac_file_with_a_flipped_bit_is_bad():
+    file = bytearray(recorded(tone(440), kind="FLAC"))
+    file[len(file) // 2] ^= 1
+    with pytest.raises(fl.DataError, match=r"cut short|damaged"):
+        one(file)
+
+
 def test_resampling_removes_what_the_new_rate_cannot_hold():
     assert np.abs(one(recorded(tone(12000)), sample_rate=16000)[500:-500]).max() < 1e-3
 

@@ -39,7 +39,7 @@ class DecodeAudio(MediaStep):
         self._rate_column = f"{self.into}_sample_rate" if sample_rate is None else None
         self.writes = frozenset(filter(None, [self.into, self._rate_column]))
 
-        for module in ("soundfile", "soxr"):
+        for module in ("soundfile", "soxr", "miniaudio"):
             require(module, extra="audio", purpose=self.step)
         from feedline.steps.media.sounds import Decoder
 

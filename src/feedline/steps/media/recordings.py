@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from itertools import chain
 from typing import Any, NamedTuple
 
+import miniaudio
 import numpy as np
 import soundfile
 from numpy.typing import NDArray
@@ -18,6 +19,7 @@ from feedline.storage.fetch import BadFile
 
 _HAS_MEMORY_FILES = hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")
 _RUN_SAMPLES = 1 << 19
+_WHOLE_SAMPLES = 1 << 21
 _UNKNOWN_FRAMES = 1 << 62
 _OGG_PAGE = b"OggS\0"
 _XING = re.compile(rb"(?:Xing|Info)\0\0\0(.)", re.DOTALL)
@@ -44,7 +46,8 @@ class Recording(NamedTuple):
 def opened(data: bytes, stack: ExitStack) -> Recording:
     """The reader is chosen from the bytes. It stays open as long as `stack`."""
     _check_last_page(data)
-    return _plain_wave(data) or _with_libsndfile(data, stack) or _with_ffmpeg(data, stack)
+    quick = _plain_wave(data) or _short_flac(data)
+    return quick or _with_libsndfile(data, stack) or _with_ffmpeg(data, stack)
 
 
 def _check_last_page(data: bytes) -> None:
@@ -82,11 +85,35 @@ def _plain_wave(data: bytes) -> Recording | None:
     return Recording(rate, frames, 0, (samples[at : at + step] for at in range(0, frames, step)))
 
 
+def _short_flac(data: bytes) -> Recording | None:
+    """dr_flac takes two thirds of libsndfile's time, but decodes a file all at once."""
+    if not data.startswith(b"fLaC") or len(data) < 26:
+        return None
+    (info,) = struct.unpack_from(">Q", data, 18)
+    channels, bits, frames = (info >> 41 & 7) + 1, (info >> 36 & 31) + 1, info & (1 << 36) - 1
+    if bits != 16 or not 0 < frames * channels <= _WHOLE_SAMPLES:
+        return None
+    try:
+        sound = miniaudio.flac_read_s16(data)
+    except miniaudio.MiniaudioError:
+        return None
+    samples = np.frombuffer(sound.samples, np.int16)
+    if len(samples) != frames * channels:  # It passes over damage. libsndfile will name it.
+        return None
+    return Recording(sound.sample_rate, frames, 0, iter([samples.reshape(frames, channels)]))
+
+
+class _InOrder(soundfile.SoundFile):  # type: ignore[misc]
+    def seekable(self) -> bool:
+        """Otherwise each read ends with a seek, for which FLAC and MP3 decode frames again."""
+        return False
+
+
 def _with_libsndfile(data: bytes, stack: ExitStack) -> Recording | None:
     if data[4:8] == b"ftyp":
         return None
     try:
-        file = stack.enter_context(soundfile.SoundFile(_as_file(data, stack)))
+        file = stack.enter_context(_InOrder(_as_file(data, stack)))
     except soundfile.SoundFileError:
         return None
     # Where an MP3 does not state its length, libsndfile guesses one, and stops there.
@@ -95,7 +122,7 @@ def _with_libsndfile(data: bytes, stack: ExitStack) -> Recording | None:
 
     def runs() -> Iterator[NDArray[Any]]:
         dtype = "int16" if file.subtype == "PCM_16" else "float32"
-        step = max(1, _RUN_SAMPLES // file.channels)
+        step = max(1, min(_RUN_SAMPLES // file.channels, file.frames))
         try:
             while len(run := file.read(step, dtype, always_2d=True)):
                 yield run

@@ -75,15 +75,17 @@ class Decoder:
 def _floats(run: NDArray[Any], mono: bool) -> NDArray[np.float32]:
     """Between -1 and 1. Mono is the mean of the channels."""
     full_scale = 1 << (8 * run.itemsize - 1) if run.dtype.kind == "i" else 1
-    if not mono:
-        result: NDArray[np.float32] = np.divide(run, full_scale, dtype=np.float32, order="C")
+    if not mono or run.shape[1] == 1:
+        if run.dtype == np.float32:
+            return np.require(run, requirements="CA")
+        result: NDArray[np.float32] = np.multiply(run, 1 / full_scale, dtype=np.float32, order="C")
         return result
     # `mean` along so short an axis takes twenty times as long.
-    total = run[:, :1].astype(np.float32)
-    for channel in range(1, run.shape[1]):
-        total[:, 0] += run[:, channel]
+    total: NDArray[np.float32] = np.add(run[:, 0], run[:, 1], dtype=np.float32)
+    for channel in range(2, run.shape[1]):
+        total += run[:, channel]
     total *= np.float32(1 / (full_scale * run.shape[1]))
-    return total
+    return total[:, None]
 
 
 def _resampler(source: int, target: int, channels: int) -> Any:
