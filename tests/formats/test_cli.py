@@ -107,8 +107,8 @@ def test_control_characters_and_markup_never_reach_the_terminal(tmp_path):
 
 
 def test_json_output_is_strict_whatever_the_values(tmp_path):
-    path = save(tmp_path / "a.parquet", [{"x": float("nan"), "blob": b"\xff\x00"}])
-    assert report("peek", path)["first_rows"] == [{"x": "nan", "blob": "<2 bytes>"}]
+    path = save(tmp_path / "a.parquet", [{"x": float("nan"), "blob": bytes(99)}])
+    assert report("peek", path)["first_rows"] == [{"x": "nan", "blob": "<99 bytes>"}]
 
 
 @pytest.mark.parametrize("command", ["peek", "check"])

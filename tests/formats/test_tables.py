@@ -100,6 +100,16 @@ def test_a_damaged_page_is_an_error_and_unread_columns_stay_unread(tmp_path):
     assert read(path, columns=["b"]) == [{"b": 1}]
 
 
+@pytest.mark.parametrize("length", [2000, 8000])
+def test_a_long_string_that_is_stored_once_is_not_decoded_all_at_once(tmp_path, length):
+    prompts = pa.DictionaryArray.from_arrays(pa.repeat(0, 50_000), ["x" * length])
+    pq.write_table(pa.table({"prompt": prompts}), tmp_path / "a.parquet", store_schema=False)
+    before = pa.total_allocated_bytes()
+    batches = iter(fl.Loader(fl.read(tmp_path), 1, workers=0))
+    assert next(batches) == {"prompt": ["x" * length]}
+    assert pa.total_allocated_bytes() - before < 20_000_000
+
+
 def test_old_style_timestamps_far_from_today_are_exact(tmp_path):
     rows = [{"at": datetime.datetime(9999, 12, 31, 3)}, {"at": datetime.datetime(1, 1, 1)}]
     options = {"use_deprecated_int96_timestamps": True, "store_schema": False}

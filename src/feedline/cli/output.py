@@ -14,6 +14,7 @@ from rich.text import Text
 from feedline.core.errors import FeedlineError, FeedlineWarning
 
 FOUND_PROBLEMS, COULD_NOT_RUN = 1, 2
+_SHOWN_BYTES = 32
 
 
 def escaped(text: str) -> str:
@@ -79,9 +80,9 @@ def _plain(value: Any) -> Any:
 
 
 def summary(value: Any) -> str:
-    """A cell as text. Bytes and arrays are described, not spelled out."""
+    """A cell as text. Arrays and all but a few bytes are described, not spelled out."""
     if isinstance(value, bytes):
-        return f"<{counted(len(value), 'byte')}>"
+        return repr(value) if len(value) <= _SHOWN_BYTES else f"<{len(value):,} bytes>"
     if shape := tuple(getattr(value, "shape", ())):
         return f"<{value.dtype} {' x '.join(map(str, shape))}>"
     return str(value)

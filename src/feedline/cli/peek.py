@@ -160,16 +160,12 @@ def _by_columns(columns: dict[str, str], rows: list[Row]) -> Table:
     """For more columns than fit side by side."""
     table = Table("column", "type", *(f"row {number}" for number in range(len(rows))))
     for name, kind in columns.items():
-        table.add_row(
-            shown(name, "bold"), shown(kind, "dim"), *(shown(_cell(r, name)) for r in rows)
-        )
-    for heading in table.columns[:2]:
-        heading.overflow = "fold"
-    for heading in table.columns[2:]:
-        heading.max_width, heading.no_wrap = 2 * _LEAST_COLUMN_WIDTH, False
+        cells = (shown(_cell(row, name, 2 * _LEAST_COLUMN_WIDTH)) for row in rows)
+        table.add_row(shown(name, "bold"), shown(kind, "dim"), *cells)
+    table.columns[0].no_wrap = True
     return table
 
 
-def _cell(row: Row, name: str) -> str:
+def _cell(row: Row, name: str, letters: int = _CELL_LETTERS) -> str:
     text = summary(row.get(name, ""))
-    return text if len(text) <= _CELL_LETTERS else f"{text[:_CELL_LETTERS]}…"
+    return text if len(text) <= letters else f"{text[:letters]}…"

@@ -4,6 +4,7 @@ import io
 from dataclasses import dataclass
 
 from feedline.storage.file import File
+from feedline.storage.retry import check_still_wanted
 
 _SKIP_BYTES = 1 << 20
 _NEAR = 16 << 10
@@ -45,4 +46,4 @@ class Cursor:
         if self.direct and offset > max(self.offset, len(self.head)) + _NEAR:
             self._stream, self.offset = self.file.stream(offset, stop), offset
         while self.offset < offset and self.read(min(_SKIP_BYTES, offset - self.offset)):
-            pass
+            check_still_wanted()  # A resume may have gigabytes to inflate.

@@ -12,6 +12,8 @@ _FOOTER_GUESS = 64 << 10
 _READ_BUFFER = 256 << 10
 _RESIDENT_PER_COLUMN = 2 << 20
 """A data page and a dictionary, at the sizes that most writers give them."""
+_LONG_STRING, _LONGEST_STATISTIC = 64, 4096
+"""Writers leave out a minimum or a maximum that is longer than the second."""
 _INT96_UNIT = "us"
 """Spark's old timestamps. In nanoseconds, those outside 1677 to 2262 wrap around silently."""
 
@@ -31,7 +33,11 @@ class Parquet(TableFormat):
         groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
         # Stored sizes miss what dictionaries and run lengths save, so never go below the widths.
         width = sum(map(_least_width, footer.schema_arrow.types))
-        nbytes = [max(group.total_byte_size, group.num_rows * width) for group in groups]
+        repeated = _repeated_width(groups[0]) if groups else 0
+        nbytes = [
+            max(group.total_byte_size, group.num_rows * width) + group.num_rows * repeated
+            for group in groups
+        ]
         resident = min(max(nbytes, default=0), metadata.num_columns * _RESIDENT_PER_COLUMN)
         rows = [group.num_rows for group in groups]
         return Layout(footer.schema_arrow, rows, nbytes, resident, metadata)
@@ -62,6 +68,22 @@ def _least_width(arrow_type: pa.DataType) -> int:
         return int(arrow_type.bit_width // 8)
     except ValueError:
         return 4  # An offset.
+
+
+def _repeated_width(group: Any) -> int:
+    """The bytes a row of long strings that are stored once and repeated, such as a prompt."""
+    width = 0
+    for chunk in map(group.column, range(group.num_columns)):
+        statistics = chunk.physical_type == "BYTE_ARRAY" and chunk.statistics
+        if not statistics or not chunk.has_dictionary_page:
+            continue
+        length = _LONGEST_STATISTIC
+        if statistics.has_min_max:
+            length = min(len(statistics.min_raw), len(statistics.max_raw))
+        decoded = length * statistics.num_values
+        if length >= _LONG_STRING and decoded > 4 * chunk.total_uncompressed_size:
+            width += decoded // max(1, group.num_rows)
+    return width
 
 
 def _ranges(group: Any, columns: Collection[str]) -> list[tuple[int, int]]:

@@ -39,6 +39,7 @@ class Member(NamedTuple):
         return self.offset + len(self.name) + self.stored + _HEADER_SLACK
 
 
+@lru_cache(maxsize=1)  # Choosing the format and laying the archive out both need it.
 def list_members(archive: File) -> list[Member]:
     """The files in the archive, in the order in which they are stored."""
     try:
