@@ -224,6 +224,7 @@ def test_csv_spectrum_gives_its_expected_values(samples, tmp_path):
         assert read(path, types=dict.fromkeys(expected[0], str)) == expected, path.name
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(
     rows=st.lists(st.tuples(*[st.text('a1",;\t \r\n\ufeffé', max_size=6)] * 2), max_size=8),

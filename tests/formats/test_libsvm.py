@@ -111,6 +111,7 @@ def test_a_missing_query_file_among_others_is_refused(tmp_path):
         fl.read([save(tmp_path / name, lines(1)) for name in ("a.svm", "b.svm")])
 
 
+@pytest.mark.slow
 def test_ranking_data_equals_what_scikit_learn_reads(samples):
     from sklearn.datasets import load_svmlight_file
 

@@ -1,12 +1,15 @@
 """The formats that seek give the same rows from a server, in few requests."""
 
+import json
 import zipfile
 
 import pytest
 from formats.files import ENCODERS, arrow, jsonl, parquet, people, save, tar, zipped
 from servers import Server
+from typer.testing import CliRunner
 
 import feedline as fl
+from feedline.cli import app
 
 FILES = {
     "a.arrow": arrow(people(400)),
@@ -33,3 +36,16 @@ def test_a_remote_file_takes_no_request_for_each_batch_or_member(server, name):
     assert len(server.requests()) < 20
     assert rows == list(fl.read(path).rows())
     assert len(rows) >= 100
+
+
+def test_the_command_line_reads_the_hub(server, tmp_path):
+    save(tmp_path / "data/train-00000-of-00001.parquet", people(5))
+    save(tmp_path / "data/test-00000-of-00001.parquet", people(2, 5))
+    server.publish("someone/people", tmp_path)
+    where = ["hf://datasets/someone/people", f"--storage-option=endpoint={server.url}", "--json"]
+    peeked, checked = (
+        json.loads(CliRunner().invoke(app, [command, *where]).stdout)
+        for command in ("peek", "check")
+    )
+    assert (peeked["splits"], peeked["first_rows"]) == ({"default": ["train", "test"]}, people(5))
+    assert (checked["ok"], checked["rows"]) == (True, 7)

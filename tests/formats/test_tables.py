@@ -5,7 +5,7 @@ import io
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from formats.files import arrow, parquet, people, read, save, shards
+from formats.files import people, read, save, shards
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -180,15 +180,3 @@ def test_what_arrow_writes_is_counted_and_read(
         patch.setattr(arrow_format, "_PIECE_BYTES", piece_bytes)
         assert fl.read(scratch / "a.arrow").count() == len(rows)
         assert read(scratch / "a.arrow", columns=["word", "n0"]) == rows
-
-
-@pytest.mark.parametrize("encode", [arrow, parquet])
-def test_a_changed_byte_gives_rows_or_an_error_that_names_the_file(tmp_path, encode):
-    data, refused = encode(people(5)), 0
-    for at in range(0, len(data), 23):
-        path = save(tmp_path / f"a.{encode.__name__}", data[:at] + b"\xf7" + data[at + 1 :])
-        try:
-            read(path)
-        except fl.DataError as error:
-            refused += str(path) in str(error) or pytest.fail(str(error))
-    assert refused

@@ -11,8 +11,7 @@ import typer
 from rich.filesize import decimal as in_units
 from rich.live import Live
 
-from feedline.cli import reading as option
-from feedline.cli.output import Output, counted, shown
+from feedline.cli.output import Json, Output, counted, shown
 from feedline.cli.target import load
 from feedline.core.errors import ArgumentError, listed
 from feedline.loader.loader import Loader
@@ -38,7 +37,7 @@ def bench(
     memory: Annotated[
         str | None, typer.Option(help="The limit on prefetching, as in 512MB.")
     ] = None,
-    as_json: option.Json = False,
+    as_json: Json = False,
 ) -> None:
     """Run a pipeline for up to an epoch, then show its rate and what each step cost."""
     settings = {

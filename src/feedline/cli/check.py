@@ -8,21 +8,19 @@ from typing import Annotated, Any
 import typer
 from rich import progress
 
-from feedline.cli import reading as option
 from feedline.cli.output import FOUND_PROBLEMS, Output, counted, escaped
 from feedline.cli.problems import Findings, Inspection, Problem, open_sound_files
-from feedline.cli.reading import Reading
-from feedline.formats.base import Options
+from feedline.cli.reading import Reading, reads
 from feedline.pipeline import Pipeline
-from feedline.sources.hub import splits_of
 
 _THUMBNAIL = 8
 """An image is decoded whole, but need not be kept."""
 
 
+@reads
 def check(
-    context: typer.Context,
-    location: Annotated[str, typer.Argument(help="A path, a glob or a URL.")],
+    output: Output,
+    reading: Reading,
     images: Annotated[
         list[str] | None, typer.Option(metavar="COLUMN", help="Decode this column's images too.")
     ] = None,
@@ -30,20 +28,6 @@ def check(
         list[str] | None, typer.Option(metavar="COLUMN", help="Decode this column's sounds too.")
     ] = None,
     most: Annotated[int, typer.Option(min=0, help="The bad rows to list for each file.")] = 10_000,
-    as_json: option.Json = False,
-    config: option.Config = None,
-    split: option.Split = None,
-    revision: option.Revision = None,
-    storage: option.Storage = None,
-    format: option.Format = None,
-    columns: option.Columns = None,
-    types: option.Types = None,
-    encoding: option.Encoding = None,
-    delimiter: option.Delimiter = None,
-    decimal: option.Decimal = None,
-    header: option.Header = None,
-    max_record_bytes: option.MaxRecordBytes = Options.max_record_bytes,
-    max_depth: option.MaxDepth = Options.max_depth,
 ) -> None:
     """Read everything, and list each bad file and line. The status is 1 if there are any."""
 
@@ -55,16 +39,16 @@ def check(
         return pipeline
 
     total = Findings(0)
-    with Output(as_json).guarding() as output, _Bar(output) as bar:
-        for reading in _splits(Reading.of(context.params)):
-            source, refused = open_sound_files(reading)
+    with _Bar(output) as bar:
+        for split in _splits(reading):
+            source, refused = open_sound_files(split)
             _add(output, total, refused)
             if source is not None:
-                bar.begin(reading.split or "", source.stored_bytes)
+                bar.begin(split.split or "", source.stored_bytes)
                 with closing(Inspection(source, decoded, most, bar.count).findings()) as findings:
                     _add(output, total, findings)
     problems = len(total.problems) + total.unlisted
-    if as_json:
+    if output.as_json:
         listed = list(map(_as_json, total.problems))
         output.json({"ok": not problems, **vars(total), "problems": listed})
     else:
@@ -78,7 +62,7 @@ def _splits(reading: Reading) -> list[Reading]:
     """Without a split, all those of one config."""
     if reading.split is not None:
         return [reading]
-    configs = splits_of(reading.location, reading.revision, reading.storage_options or None)
+    configs = reading.splits()
     config = reading.config or next(iter(configs), "")
     return [replace(reading, config=config, split=name) for name in configs.get(config, ())] or [
         reading

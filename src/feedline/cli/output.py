@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
@@ -15,6 +15,8 @@ from feedline.core.errors import FeedlineError, FeedlineWarning
 
 FOUND_PROBLEMS, COULD_NOT_RUN = 1, 2
 _SHOWN_BYTES = 32
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
 def escaped(text: str) -> str:

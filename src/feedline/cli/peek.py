@@ -10,20 +10,17 @@ import typer
 from rich.filesize import decimal as in_units
 from rich.table import Table
 
-from feedline.cli import reading as option
 from feedline.cli.output import Output, counted, shown, summary
-from feedline.cli.reading import Reading
+from feedline.cli.reading import Reading, reads
 from feedline.cli.sheet import save_sheet
 from feedline.cli.target import is_target, load
 from feedline.core.block import Block, Row
 from feedline.core.column import ABSENT, Column
 from feedline.core.transform import Policy
 from feedline.engine import scan
-from feedline.formats.base import Options
 from feedline.loader.loader import Loader
 from feedline.pipeline import Pipeline, node_of
 from feedline.sources.files import Files
-from feedline.sources.hub import splits_of
 from feedline.sources.read import open_files
 from feedline.sources.tables import GROUP_FILES
 
@@ -33,9 +30,10 @@ _LEAST_COLUMN_WIDTH = 14
 _PLAIN_NAMES = {str: "string", int: "int64", float: "double", type(None): "null", bytes: "binary"}
 
 
+@reads
 def peek(
-    context: typer.Context,
-    location: Annotated[str, typer.Argument(help="A path, a glob, a URL, or module:pipeline.")],
+    output: Output,
+    reading: Reading,
     rows: Annotated[int, typer.Option("--rows", "-n", min=0, help="How many to show.")] = 5,
     shuffle: Annotated[bool, typer.Option("--shuffle", help="Show random rows.")] = False,
     sheet: Annotated[
@@ -43,37 +41,22 @@ def peek(
     ] = None,
     images: Annotated[str | None, typer.Option(metavar="COLUMN", help="For --sheet.")] = None,
     batch_size: Annotated[int, typer.Option(min=1, help="The images on the sheet.")] = 16,
-    as_json: option.Json = False,
-    config: option.Config = None,
-    split: option.Split = None,
-    revision: option.Revision = None,
-    storage: option.Storage = None,
-    format: option.Format = None,
-    columns: option.Columns = None,
-    types: option.Types = None,
-    encoding: option.Encoding = None,
-    delimiter: option.Delimiter = None,
-    decimal: option.Decimal = None,
-    header: option.Header = None,
-    max_record_bytes: option.MaxRecordBytes = Options.max_record_bytes,
-    max_depth: option.MaxDepth = Options.max_depth,
 ) -> None:
-    """Show the schema, the sizes, the splits and the first rows."""
-    with Output(as_json).guarding() as output:
-        reading = Reading.of(context.params)
-        pipeline, report = _imported(location) if is_target(location) else _opened(reading)
-        pipeline = pipeline.shuffle() if shuffle else pipeline
-        node = node_of(pipeline.take(max(rows, _ROWS_FOR_TYPES)), "peek")
-        blocks = list(scan.blocks(node))
-        report["columns"] = _schema(blocks) or dict.fromkeys(node.columns or (), "unknown")
-        report["first_rows"] = [row for block in blocks for row in block.rows()][:rows]
-        if sheet is not None:
-            save_sheet(pipeline.take(batch_size), images, sheet)
-            report["sheet"] = str(sheet)
-        if as_json:
-            output.json(report)
-        else:
-            _print(output, report)
+    """Show the schema, sizes, splits and first rows of a location, or of module:pipeline."""
+    location = reading.location
+    pipeline, report = _imported(location) if is_target(location) else _opened(reading)
+    pipeline = pipeline.shuffle() if shuffle else pipeline
+    node = node_of(pipeline.take(max(rows, _ROWS_FOR_TYPES)), "peek")
+    blocks = list(scan.blocks(node))
+    report["columns"] = _schema(blocks) or dict.fromkeys(node.columns or (), "unknown")
+    report["first_rows"] = [row for block in blocks for row in block.rows()][:rows]
+    if sheet is not None:
+        save_sheet(pipeline.take(batch_size), images, sheet)
+        report["sheet"] = str(sheet)
+    if output.as_json:
+        output.json(report)
+    else:
+        _print(output, report)
 
 
 def _imported(target: str) -> tuple[Pipeline, dict[str, Any]]:
@@ -83,7 +66,7 @@ def _imported(target: str) -> tuple[Pipeline, dict[str, Any]]:
 
 
 def _opened(reading: Reading) -> tuple[Pipeline, dict[str, Any]]:
-    splits = splits_of(reading.location, reading.revision, reading.storage_options or None)
+    splits = reading.splits()
     if splits:
         config = reading.config or next(iter(splits))
         names = splits.get(config) or ["train"]

@@ -1,44 +1,26 @@
 """The options that say what to read and how, which are those of `fl.read`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from inspect import Parameter, Signature, signature
 from typing import Annotated, Any, TypeAlias
 
 import typer
 
+from feedline.cli.output import Json, Output
 from feedline.core.errors import ArgumentError
 from feedline.formats.base import Options
 from feedline.formats.types import arrow_types
-from feedline.sources.hub import find_data
+from feedline.sources.hub import find_data, splits_of
 from feedline.storage.access import Access
 from feedline.storage.listing import spelled_out
 from feedline.storage.patterns import Found
 
-
-def _option(panel: str, help: str, *names: str, metavar: str | None = None) -> Any:
-    return typer.Option(*names, help=help, metavar=metavar, rich_help_panel=panel)
-
-
-_WHERE, _HOW = "Where to read", "How to read"
 _Text: TypeAlias = str | None
 _Texts: TypeAlias = list[str] | None
-
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-Config = Annotated[_Text, _option(_WHERE, "A data set's config.")]
-Split = Annotated[_Text, _option(_WHERE, "A data set's split.")]
-Revision = Annotated[_Text, _option(_WHERE, "A branch, tag or commit on the Hub.")]
-Storage = Annotated[
-    _Texts, _option(_WHERE, "One of storage_options.", "--storage-option", metavar="NAME=VALUE")
-]
-Format = Annotated[_Text, _option(_HOW, "The format, if not the extension's.")]
-Columns = Annotated[_Texts, _option(_HOW, "A column to keep.", "--column", metavar="NAME")]
-Types = Annotated[_Texts, _option(_HOW, "A column's type.", "--type", metavar="NAME=TYPE")]
-Encoding = Annotated[_Text, _option(_HOW, "Of text formats, such as cp1252.")]
-Delimiter = Annotated[_Text, _option(_HOW, r"Of CSV. \t stands for a tab.")]
-Decimal = Annotated[_Text, _option(_HOW, "Of CSV: the decimal mark.")]
-Header = Annotated[_Text, _option(_HOW, "Of CSV: its line, or the names.", metavar="LINE|A,B,C")]
-MaxRecordBytes = Annotated[int, _option(_HOW, "The limit on the size of one record.")]
-MaxDepth = Annotated[int, _option(_HOW, "The limit on JSON's nesting.")]
+_where = partial(typer.Option, rich_help_panel="Where to read")
+_how = partial(typer.Option, rich_help_panel="How to read")
 
 
 @dataclass(frozen=True)
@@ -47,40 +29,70 @@ class Reading:
     config: str | None
     split: str | None
     revision: str | None
-    storage_options: dict[str, Any]
+    storage_options: dict[str, Any] | None
     format: str | None
     columns: tuple[str, ...] | None
     options: Options
 
-    @classmethod
-    def of(cls, given: Mapping[str, Any]) -> "Reading":
-        """From the parameters of a command that declares all the options above."""
-        header = given["header"]
-        options = Options(
-            arrow_types(_pairs("--type", given["types"])),
-            given["encoding"],
-            "\t" if given["delimiter"] == r"\t" else given["delimiter"],
-            given["decimal"],
-            header and (int(header) if header.isdecimal() else tuple(header.split(","))),
-            max_record_bytes=given["max_record_bytes"],
-            max_depth=given["max_depth"],
-        )
-        storage = _pairs("--storage-option", given["storage"])
-        return cls(
-            location=given["location"],
-            config=given["config"],
-            split=given["split"],
-            revision=given["revision"],
-            storage_options={name: _setting(name, value) for name, value in storage.items()},
-            format=given["format"],
-            columns=tuple(dict.fromkeys(given["columns"] or ())) or None,
-            options=options,
-        )
+    def splits(self) -> dict[str, list[str]]:
+        return splits_of(self.location, self.revision, self.storage_options)
 
     def listings(self) -> list[Found]:
         locations = spelled_out(self.location)
-        access = Access(self.storage_options or None, sites=locations)
+        access = Access(self.storage_options, sites=locations)
         return find_data(locations, access, self.config, self.split, self.revision)
+
+
+def _reading(
+    location: Annotated[str, typer.Argument(help="A file, a folder, a glob or a URL.")],
+    config: Annotated[_Text, _where(help="A data set's config.")] = None,
+    split: Annotated[_Text, _where(help="A data set's split.")] = None,
+    revision: Annotated[_Text, _where(help="A branch, tag or commit on the Hub.")] = None,
+    storage_option: Annotated[_Texts, _where(metavar="NAME=VALUE", help="As for read.")] = None,
+    format: Annotated[_Text, _how(help="The format, if not the extension's.")] = None,
+    column: Annotated[_Texts, _how(metavar="NAME", help="A column to keep.")] = None,
+    type: Annotated[_Texts, _how(metavar="NAME=TYPE", help="A column's type.")] = None,
+    encoding: Annotated[_Text, _how(help="Of text formats, such as cp1252.")] = None,
+    delimiter: Annotated[_Text, _how(help=r"Of CSV. \t stands for a tab.")] = None,
+    decimal: Annotated[_Text, _how(help="Of CSV: the decimal mark.")] = None,
+    header: Annotated[_Text, _how(metavar="LINE|A,B", help="Of CSV: its line, or names.")] = None,
+    max_record_bytes: Annotated[int, _how(help="Of one record.")] = Options.max_record_bytes,
+    max_depth: Annotated[int, _how(help="Of nesting in JSON.")] = Options.max_depth,
+) -> Reading:
+    options = Options(
+        arrow_types(_pairs("--type", type)),
+        encoding,
+        "\t" if delimiter == r"\t" else delimiter,
+        decimal,
+        None if header is None else int(header) if header.isdecimal() else tuple(header.split(",")),
+        max_record_bytes=max_record_bytes,
+        max_depth=max_depth,
+    )
+    pairs = _pairs("--storage-option", storage_option)
+    storage = {name: _setting(name, value) for name, value in pairs.items()} or None
+    columns = tuple(dict.fromkeys(column or ())) or None
+    return Reading(location, config, split, revision, storage, format, columns, options)
+
+
+def reads(command: Callable[..., None]) -> Callable[..., None]:
+    """Make a command of a function whose first arguments are an `Output` and a `Reading`.
+
+    Typer finds a command's options in its signature, so the shared ones are spliced in.
+    """
+    location, *shared = signature(_reading).parameters.values()
+    own = list(signature(command).parameters.values())[2:]
+    as_json = Parameter("as_json", Parameter.POSITIONAL_OR_KEYWORD, default=False, annotation=Json)
+
+    def run(as_json: bool, **given: Any) -> None:
+        with Output(as_json).guarding() as output:
+            reading = _reading(**{each.name: given.pop(each.name) for each in (location, *shared)})
+            command(output, reading, **given)
+
+    parameters = [location, *own, as_json, *shared]
+    run.__name__, run.__doc__ = command.__name__, command.__doc__
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    return run
 
 
 def _pairs(option: str, texts: list[str] | None) -> dict[str, str]:
