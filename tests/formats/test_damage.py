@@ -20,7 +20,7 @@ SOUND = {
     "media.zip": zipped({"a/é.jpg": b"1" * 50, "b.jpg": b"2"}),
     "csv.zip": zipped({"a.csv": ENCODERS["csv"](ROWS)}, zipfile.ZIP_STORED),
 }
-ROUNDS = int(__import__("os").environ.get("ROUNDS", 25))
+ROUNDS = 25
 
 
 def damaged(data, rng):
