@@ -47,6 +47,7 @@ def signed_with(server, location, **options):
     return server.requests()[-1].headers.get("authorization")
 
 
+@pytest.mark.slow
 def test_s3_as_moto_serves_it_keeps_the_contract(tmp_path, moto, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", moto)
     client = boto3.client("s3", endpoint_url=moto)

@@ -110,6 +110,16 @@ def test_a_short_body_is_never_an_end_and_is_never_skipped(tmp_path, server, at,
         texts(pipeline)
 
 
+@both
+def test_a_store_that_fails_one_request_in_five_gives_the_same_stream(tmp_path, server, at, scheme):
+    for number in range(40):
+        (tmp_path / f"{number:02}.txt").write_text("\n".join(LINES[number::40]))
+    server.set(failing=0.2)
+    pipeline = fl.read(**at(scheme, "{00..39}.txt")).shuffle(window=1000)
+    assert texts(pipeline) == texts(fl.read(tmp_path).shuffle(window=1000))
+    assert any(request.status >= 429 for request in server.requests())
+
+
 def test_progress_renews_the_retries(server, listed):
     file = listed("http", retries=1)
     server.inject(cut=10_000, times=99)

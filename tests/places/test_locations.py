@@ -239,3 +239,15 @@ def test_half_an_output_never_passes_for_a_whole_one(tmp_path):
         fl.read(tmp_path)
     (tmp_path / "_SUCCESS").touch()
     assert files_of(fl.read(tmp_path)) == files_of(fl.read(tmp_path / "*")) == ["0.parquet"]
+
+
+def test_the_usual_first_mistakes_come_with_their_remedy(tmp_path, at, monkeypatch):
+    write(tmp_path, ["corpus/0.jsonl.gz", "odd/a.xml"])
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(fl.NotFoundError, match='write "hf://datasets/allenai/c4"'):
+        fl.read("allenai/c4")
+    with pytest.raises(fl.ArgumentError, match="or 'files' for a row a file"):
+        fl.read("odd")
+    for arguments in ({"location": "corpus/*.jsonl"}, at("s3", "corpus/*.jsonl")):
+        with pytest.raises(fl.NotFoundError, match=r"Its folder holds '0\.jsonl\.gz'"):
+            fl.read(**arguments)

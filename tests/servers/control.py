@@ -63,7 +63,10 @@ class Server:
         }[scheme]
 
     def set(self, **settings):
-        """Change `latency` (seconds a request), or turn off `ranges`, `lengths` or `etags`."""
+        """Change `latency` (seconds a request), or turn off `ranges`, `lengths` or `etags`.
+
+        `failing` is the share of requests that get a 429, 500 or 503, a cut body or a hang-up.
+        """
         self._ask("set", **settings)
 
     def inject(self, match="", *, times=1, skip=0, **fault):

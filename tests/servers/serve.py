@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import random
 import sys
 import time
 from urllib.parse import parse_qsl, unquote
@@ -19,7 +20,8 @@ class Site:
         self.reset()
 
     def reset(self):
-        self.settings = {"latency": 0, "ranges": True, "lengths": True, "etags": True}
+        self.settings = {"latency": 0, "ranges": True, "lengths": True, "etags": True, "failing": 0}
+        self.chance = random.Random(0)
         self.faults, self.log = [], []
 
     def set(self, **settings):
@@ -106,6 +108,9 @@ class Site:
                     break
                 fault["times"] -= 1
                 return fault
+        if self.chance.random() < self.settings["failing"]:
+            cuts = [{"cut": -1}, {"cut": int(2 ** self.chance.uniform(0, 22))}]
+            return self.chance.choice([*({"status": code} for code in (429, 500, 503)), *cuts])
         return {}
 
 

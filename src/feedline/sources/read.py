@@ -108,7 +108,7 @@ def _common_format(files: Sequence[File]) -> str:
         unknown = next(file.path for file in files if format_of(file.path) is None)
         raise ArgumentError(
             f"read: the extension of {unknown} stands for no format. "
-            f"Pass format= with one of {listed(FORMATS)}."
+            f"Pass format= with one of {listed(FORMATS)}, or {_TREE!r} for a row a file."
         )
     if len(formats) > 1:
         counts = ", ".join(f"{count} {kind}" for kind, count in formats.items())

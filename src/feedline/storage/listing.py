@@ -8,7 +8,7 @@ from itertools import islice
 from typing import TypeAlias
 from urllib.parse import unquote
 
-from feedline.core.errors import ArgumentError, NotFoundError
+from feedline.core.errors import ArgumentError, NotFoundError, listed
 from feedline.storage import local, remote_listing
 from feedline.storage.access import Access, is_url
 from feedline.storage.file import File
@@ -57,7 +57,8 @@ def find(
         found = next(remote) if is_url(text) else local.find(text, access)
         if not found.files:
             problem = "matches no file" if found.how == "glob" else "holds no file"
-            raise NotFoundError(f"read: {public(text)} {problem}.")
+            hint = f" Its folder holds {listed(found.unmatched, 3)}." if found.unmatched else ""
+            raise NotFoundError(f"read: {public(text)} {problem}.{hint}")
         listings.append(found._replace(files=sorted(found.files, key=lambda file: file.path)))
     return listings
 

@@ -3,6 +3,7 @@
 import glob
 import io
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -80,7 +81,12 @@ def find(location: str, access: Access | None = None) -> Found:
         return Found([_file(disk, each) for each in _walk(path, ())], path, "folder")
     root, pattern = split_glob(path)
     if not pattern:
-        raise NotFoundError(f"read: {location} does not exist (as an absolute path: {path}).")
+        problem = f"read: {location} does not exist (as an absolute path: {path})."
+        if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", location) and not os.path.isdir(
+            os.path.dirname(path)
+        ):
+            problem += f' For a data set on the Hub, write "hf://datasets/{location}".'
+        raise NotFoundError(problem)
     # A pattern that spells out an underscore or a dot asks for such names.
     explicit = any(part.startswith(("_", ".")) for part in pattern.split("/"))
     paths: dict[str, None] = {}
@@ -88,7 +94,8 @@ def find(location: str, access: Access | None = None) -> Found:
         if explicit or not any(map(is_clutter, match.split("/"))):
             full = os.path.join(root, match).rstrip("/")
             paths.update(dict.fromkeys(_walk(full, ()) if os.path.isdir(full) else [full]))
-    return Found([_file(disk, each) for each in paths], root, "glob")
+    unmatched = () if paths else sorted(glob.glob("*", root_dir=root))
+    return Found([_file(disk, each) for each in paths], root, "glob", unmatched)
 
 
 def _walk(folder: str, above: tuple[str, ...]) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """The rules of listing that hold in every store."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
 
@@ -26,6 +26,8 @@ class Found(NamedTuple):
     root: str
     """The folder that the location spells out."""
     how: Literal["file", "folder", "glob"]
+    unmatched: Sequence[str] = ()
+    """If a glob matches nothing, some of what its folder does hold."""
 
 
 def is_clutter(name: str) -> bool:

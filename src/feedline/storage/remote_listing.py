@@ -67,8 +67,9 @@ def _find(store: Remote, path: str, *, folder: bool) -> Found:
         return Found(literal, posixpath.dirname(path), "file")
     if pattern and any(file.path.startswith(f"{path}/") for file in files):
         files, root, pattern = [f for f in files if f.path.startswith(f"{path}/")], path, ""
-    files = [file for file in files if matches(pattern, file.path[len(root) + 1 :])]
-    return Found(files, root, "glob" if pattern else "folder")
+    names = {file.path[len(root) + 1 :]: file for file in files}
+    files = [file for name, file in names.items() if matches(pattern, name)]
+    return Found(files, root, "glob" if pattern else "folder", () if files else list(names))
 
 
 def _from_listings(places: Sequence[tuple[Service, str]]) -> dict[str, Entry]:
