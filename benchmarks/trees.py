@@ -3,6 +3,8 @@
 matrix    Parquet, 4M rows x 40 floats, to a QuantileDMatrix, beside Polars, pandas and an iterator.
 external  Training on that table twice over, in a process that is killed if it passes a memory cap.
 spark     Training on a Spark DataFrame with two tasks, beside xgboost.spark.
+
+All run in the development environment, so that XGBoost imports the same libraries for each.
 """
 
 import os
@@ -11,7 +13,7 @@ import threading
 import time
 from pathlib import Path
 
-from harness import DATA, compare, peer
+from harness import DATA, compare
 
 FILES, FILE_ROWS, COLUMNS = 8, 500_000, 40
 CAP_MB = 900
@@ -44,7 +46,6 @@ def feedline(paths):
     yield build(fl.read(paths), label="y").num_row()
 
 
-@peer
 def polars(paths):
     import polars
     import xgboost
@@ -54,7 +55,6 @@ def polars(paths):
     yield xgboost.QuantileDMatrix(frame.drop("y"), frame["y"]).num_row()
 
 
-@peer
 def pandas(paths):
     import pandas
     import xgboost
@@ -64,7 +64,6 @@ def pandas(paths):
     yield xgboost.QuantileDMatrix(frame.drop(columns="y"), frame["y"]).num_row()
 
 
-@peer
 def bare_iterator(paths):
     """Reads the files again for each of XGBoost's passes, and checks nothing."""
     import numpy as np

@@ -52,7 +52,7 @@ class Builder:
 
     def empty(self, shape: tuple[int, int]) -> Any:
         """A new `float32` array on the device, which can be indexed like NumPy's."""
-        return np.empty(shape, np.float32, "F")  # In this order, filling a column is one memcpy.
+        return np.empty(shape, np.float32)
 
     def host(self, array: Any) -> Any:
         """The array as NumPy's."""

@@ -74,7 +74,8 @@ def _attempt(launcher: Launcher, job: Job, record: Record, timeout: float) -> Mo
 def _direct(
     board: "_Switchboard", failure: Callable[[], BaseException | None], size: int, record: Record
 ) -> Model:
-    ready, results = 0, {}
+    ready = 0
+    results: dict[int, Model | None] = {}
     while len(results) < size:
         for rank, kind, content in board.messages(BEAT_SECONDS):
             match kind:
@@ -100,8 +101,7 @@ def _direct(
                 f"train: a worker failed as it started. Each needs feedline and xgboost, and must "
                 f"reach {board.invitation.address[0]}. {type(error).__name__}: {error}"
             ) from error
-    model: Model = next(result for result in results.values() if result is not None)
-    return model
+    return next(result for result in results.values() if result is not None)
 
 
 def _blame(

@@ -8,14 +8,15 @@ T = TypeVar("T")
 
 
 def rank() -> int:
-    return collective.get_rank()
+    return int(collective.get_rank())
 
 
 def broadcast(value: T, sender: int) -> T:
     """The sender's value, on every worker."""
     if collective.get_world_size() == 1:
         return value
-    return collective.broadcast((value,), sender)[0]  # It refuses a bare None.
+    wrapped: tuple[T] = collective.broadcast((value,), sender)  # It refuses a bare None.
+    return wrapped[0]
 
 
 def gather(value: T) -> list[T]:

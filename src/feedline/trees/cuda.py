@@ -30,7 +30,7 @@ class CudaBuilder(Builder):
         return _cupy().asarray(column)
 
     def empty(self, shape: tuple[int, int]) -> Any:
-        return _cupy().empty(shape, "float32", "F")
+        return _cupy().empty(shape, "float32")
 
     def host(self, array: Any) -> Any:
         return _cupy().asnumpy(array)

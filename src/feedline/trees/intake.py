@@ -168,8 +168,7 @@ class Intake:
         sparse = layout.features[-1].kind == "sparse" and self._survey.rows
         row_bytes = self._bytes / self._survey.rows if sparse else 4 * layout.width
         nbytes = _PAGE_BYTES if self._storage.external_memory else _BATCH_BYTES
-        # An odd number: columns that lie a power of two apart would share their cache lines.
-        return self._storage.batch_rows or int(nbytes / row_bytes) | 1
+        return self._storage.batch_rows or max(1, int(nbytes / row_bytes))
 
     def _batches(self, layout: Layout, most: int) -> Iterator[Batch]:
         """Joining blocks copies them, so only small ones are, unless the size matters."""

@@ -98,7 +98,7 @@ class Job:
     ) -> xgboost.DMatrix:
         data: Any = self.data[name]
         if name in intakes and settings.ref is None:
-            return intakes[name].build(settings, self.start and self.start.layout)
+            return intakes[name].build(settings, self.start.layout if self.start else None)
         if name in intakes:
             return intakes[name].build(settings, layout_of(settings.ref, "The training matrix"))
         if data is Given.TRAINING:

@@ -1,5 +1,6 @@
 """Which column goes where in the matrix. Training, evaluation and prediction share one layout."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
@@ -67,7 +68,7 @@ class Feature:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Feature":
-        return cls(**saved | {"vocabulary": Vocabulary(saved["vocabulary"])})
+        return replace(cls(**saved), vocabulary=Vocabulary(saved["vocabulary"]))
 
 
 @dataclass(frozen=True)
@@ -140,22 +141,33 @@ class Layout:
         arrays = builder if moved else CPU
         table, top = arrays.empty(shape), 0
         for block in blocks:
-            columns, left = block.columns(), 0
-            for feature in dense:
-                cells = table[top : top + block.rows, left : left + feature.width]
-                values = columns.get(feature.name, _NULLS)
-                kind, width = shape_of(values)
-                feature.check(kind, width)
-                if kind is None:
-                    cells[:] = np.nan
-                else:
-                    cells[:] = arrays.array(feature.numbers(values)).reshape(cells.shape)
-                left += feature.width
+            self._fill(table[top : top + block.rows], block, dense, arrays)
             top += block.rows
         if len(dense) == len(self.features):
             return table
         tail = sparse.vstack([self._sparse(block) for block in blocks], "csr")
         return sparse.hstack([_every_cell(builder.host(table)), tail], "csr") if dense else tail
+
+    def _fill(self, table: Any, block: Prepared, dense: list[Feature], arrays: Builder) -> None:
+        packed = {name: place for place, name in enumerate(block.names)}
+        left, runs = 0, defaultdict(list)
+        for feature in dense:
+            values = block.rest.get(feature.name, _NULLS)
+            kind, width = ("number", 1) if feature.name in packed else shape_of(values)
+            feature.check(kind, width)
+            cells = table[:, left : left + feature.width]
+            if feature.name in packed:
+                runs[left - packed[feature.name]].append(left)
+            elif kind is None:
+                cells[:] = np.nan
+            else:
+                cells[:] = arrays.array(feature.numbers(values)).reshape(cells.shape)
+            left += feature.width
+        # Neighbours are copied together, since a column at a time would cross every row.
+        for shift, places in runs.items():
+            for run in np.split(places, np.flatnonzero(np.diff(places) != 1) + 1):
+                start, stop = int(run[0]), int(run[-1]) + 1
+                table[:, start:stop] = arrays.array(block.table[:, start - shift : stop - shift])
 
     def _sparse(self, block: Prepared) -> Any:
         indices, values = self.features[-2:]
@@ -188,7 +200,7 @@ class Layout:
     def from_json(cls, saved: dict[str, Any]) -> "Layout":
         features = tuple(map(Feature.from_json, saved["features"]))
         label = saved["label"] and Feature.from_json(saved["label"])
-        return cls(**saved | {"features": features, "label": label})
+        return replace(cls(**saved), features=features, label=label)
 
 
 _NULLS = pa.nulls(0)

@@ -52,7 +52,7 @@ class Model:
     @property
     def rounds(self) -> int:
         """The rounds that the booster holds. After early stopping, those up to the best."""
-        return self.booster.num_boosted_rounds()
+        return int(self.booster.num_boosted_rounds())
 
     @property
     def features(self) -> list[str]:
@@ -156,7 +156,7 @@ class _Predict(Conversion):
         columns = Prepare(self.name, self._roles).convert(block)
         builder = adopt(columns, self._roles, CPU)
         predicted = self._on(builder.device).inplace_predict(
-            self._layout.stack([Prepared(len(block), columns)], builder),
+            self._layout.stack([Prepared.packed(len(block), columns, self._roles.others)], builder),
             base_margin=columns.get(self._layout.base_margin or ""),
             validate_features=False,
         )

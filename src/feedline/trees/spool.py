@@ -64,7 +64,9 @@ class Spool:
             self._file.seek(start)
             return _unpickle(self._file.read(length), sizes)
         lead = start % mmap.ALLOCATIONGRANULARITY
-        pages = mmap.mmap(self._file.fileno(), lead + length, access=mmap.ACCESS_READ, offset=start - lead)
+        pages = mmap.mmap(
+            self._file.fileno(), lead + length, access=mmap.ACCESS_READ, offset=start - lead
+        )
         return _unpickle(memoryview(pages)[lead:], sizes)
 
     def close(self) -> None:

@@ -76,7 +76,8 @@ def train(
     >>> model({"x": [3, 37]})["prediction"]
     ['small', 'big']
     """
-    given = {None: pipeline, **_checked_evals(evals, pipeline)}
+    given: dict[str | None, Any] = {None: pipeline}
+    given.update(_checked_evals(evals, pipeline).items())
     frames = {name: data for name, data in given.items() if _is_spark(data, "DataFrame")}
     data = {name: Given.FED if name in frames else _data(name, d) for name, d in given.items()}
     roles = Roles()

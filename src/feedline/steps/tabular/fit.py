@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
+from typing import Any
 
 from feedline.core.block import Block
 from feedline.core.column import Column
@@ -29,7 +30,7 @@ def fit(
         for block in blocks:
             rows += len(block)
             for name, tally in tallies.items():
-                values = block.columns[name]
+                values: Any = block.columns[name]
                 joined = isinstance(values, list)  # From blocks of different types.
                 tally.add(asked[name].prepare(name, values) if joined else values)
         if not rows:
