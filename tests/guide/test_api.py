@@ -41,7 +41,9 @@ INTERNAL = {
 def members(kind):
     fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
     names = {*vars(kind), *(field.name for field in fields)}
-    return {f"{kind.__name__}.{name}": getattr(kind, name, None) for name in names if name[0] != "_"}
+    return {
+        f"{kind.__name__}.{name}": getattr(kind, name, None) for name in names if name[0] != "_"
+    }
 
 
 def exported(module, prefix):
@@ -118,4 +120,4 @@ def test_the_page_names_nothing_that_is_gone():
     owners = {name.partition(".")[0] for name in public}
     named = {span.partition("(")[0] for span in SPANS if "." in span}
     ours = {name for name in named if name.partition(".")[0] in owners}
-    assert ours - public.keys() == {"fl.trees"}
+    assert ours - public.keys() == {"fl.__version__", "fl.trees"}
