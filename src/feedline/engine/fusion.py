@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import threading
 import time
 import traceback
 from collections import Counter
@@ -18,6 +19,14 @@ from feedline.core.runtime import Evaluated
 from feedline.core.transform import Chain, Fault, split_chain
 from feedline.engine.ledger import Ledger
 from feedline.engine.workers import Workers
+
+
+class _Clock(threading.local):
+    seconds = 0.0
+
+
+transforming = _Clock()
+"""The time that this thread's task has spent in transforms."""
 
 
 class _Group(NamedTuple):
@@ -68,6 +77,7 @@ def evaluate(
             tally += fused.tally
             for work in fused.work:
                 ledger.meter(*work)
+                transforming.seconds += work[-1]
             block, places = fused.block, places[fused.parents]
             size = max(size, block.nbytes)
         results.append(Rows.ready(block, later))

@@ -15,10 +15,12 @@ from typing import Generic, NamedTuple, TypeVar
 
 from feedline.core.runtime import Runtime, S
 from feedline.core.stream import Reader, Span
+from feedline.engine.fusion import transforming
 
 T = TypeVar("T")
 
 _REASONABLE = 256 << 20
+_FILLING_TOLERATED = 3
 
 
 @dataclass(frozen=True)
@@ -95,9 +97,13 @@ def ahead(
 
 
 def _timed(work: Callable[[], T], filling: float) -> tuple[T, float]:
-    """Rows that are slow to come make tasks small too, since finished ones wait behind them."""
-    start = time.perf_counter()
-    return work(), max(filling, time.perf_counter() - start)
+    """The time that a smaller task would save. Gathering does not count: it is mostly a cost for
+    each part, so shrinking tasks on a busy machine would only make that busier.
+
+    Rows that are slow to come do count, since finished tasks wait behind them.
+    """
+    transforming.seconds = 0.0
+    return work(), max(filling / _FILLING_TOLERATED, transforming.seconds)
 
 
 def chunk_sizes(grain: Grain, most: float) -> Iterator[int]:
