@@ -1,6 +1,8 @@
 """What `read_bytes`, `decode_image` and `decode_audio` have in common."""
 
 import os
+import subprocess
+import sys
 import tarfile
 import threading
 import tracemalloc
@@ -240,6 +242,28 @@ def test_no_fetching_thread_outlives_a_loader_that_is_left_early(server):
     with fl.Loader(rows, 40) as loader:
         next(iter(loader))
     assert not [thread for thread in threading.enumerate() if "feedline-media" in thread.name]
+
+
+@pytest.mark.slow
+def test_a_program_that_takes_one_row_ends_in_silence(server):
+    write_table(server.folder / "exit", 30)
+    program = f"""
+import feedline as fl
+table = fl.read("{server.url}/exit/table.csv").repeat()
+batches = iter(fl.Loader(table.decode_image("image").decode_audio("clip", sample_rate=100), 16))
+next(batches)
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=120)
+    assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
+
+
+def test_a_cache_knows_a_media_step_again(server, tmp_path):
+    write_table(server.folder / "cached", 3)
+    for _ in range(2):
+        server.requests()
+        images = fl.read(f"{server.url}/cached/table.csv").decode_image("image", size=4)
+        assert levels(images.cache(tmp_path)) == [0, 1, 2]
+    assert not [request for request in server.requests() if "/media/" in request.path]
 
 
 @pytest.mark.parametrize("remote", [False, True])

@@ -91,10 +91,10 @@ class Tree(Files):
         return f"read({len(self.files):,} file{plural}, {self.stored_bytes / 1e6:,.1f} MB)"
 
     def origin(self, file: int, offset: int) -> Origin:
-        return Origin(self.files[file].path, 0)
+        return Origin(self.files[offset].path, 0)
 
     def place(self, file: int, offset: int) -> str:
-        return f"row {file} of the listing"
+        return f"row {offset} of the listing"
 
 
 class _Cargo:
@@ -105,10 +105,9 @@ class _Cargo:
         pass
 
     def take(self, index: Indices) -> Block:
-        start = np.zeros(len(index), np.int64)
         # A file's key stands in for the offset that tells a table's rows apart.
         keyed = Origins.of(0, "", self._keys[index].view(np.int64), self._salt)
-        origins = keyed.relocated(self._first_file + index, start)
+        origins = keyed.relocated(self._first_file, index)
         return Block(self._table.take(index) if self._table.num_columns else {}, origins)
 
 

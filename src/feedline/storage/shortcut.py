@@ -52,14 +52,16 @@ class _Site:
         try:
             answer = self._connected().get(path)
         except Exception as error:
-            return self._failed(error)
+            self._failed(error)
+            return None
         admit(answer.meta["size"])
         try:
             return bytes(answer.bytes())
         except Exception as error:
-            return self._failed(error)
+            self._failed(error)
+            return None
 
-    def _failed(self, error: Exception) -> Any:
+    def _failed(self, error: Exception) -> None:
         """A server that is in trouble may ask for a pause, which only the usual way can hear."""
         if not isinstance(error, FileNotFoundError):
             self._resting_until = time.monotonic() + _REST_SECONDS

@@ -47,7 +47,7 @@ class DecodeAudio(MediaStep):
 
     def describe(self) -> str:
         rate, mono = self._decoder.sample_rate, self._decoder.mono
-        details = [self.column, rate and f"{rate} Hz", mono and "mono"]
+        details = [self.column, f"{rate} Hz" if rate else None, "mono" if mono else None]
         return f"{self.step}({', '.join(filter(None, details))})"
 
     def columns(self, known: Known) -> Known:

@@ -62,9 +62,9 @@ class DecodeImage(MediaStep):
 
     def describe(self) -> str:
         size, crop = self._framing.size, self._framing.crop
-        details = [size and "{} x {}".format(*size), crop and f"{crop} crop"]
-        details += [self._framing.flip and "flip", self._on_device and "on the device"]
-        return f"{self.step}({', '.join(filter(None, [self.column, *details]))})"
+        details = [self.column, size and "{} x {}".format(*size), crop and f"{crop} crop"]
+        details += ["flip"] * self._framing.flip + ["on the device"] * self._on_device
+        return f"{self.step}({', '.join(filter(None, details))})"
 
     def draws(self, origins: Origins) -> Sequence[Sequence[float]]:
         if not self._framing.random:

@@ -43,11 +43,14 @@ class Recording(NamedTuple):
     """Each is frames by channels: signed integers at full scale, or floats."""
 
 
-def opened(data: bytes, stack: ExitStack) -> Recording:
-    """The reader is chosen from the bytes. It stays open as long as `stack`."""
+def opened(data: bytes, stack: ExitStack, seconds: float) -> Recording:
+    """The reader is chosen from the bytes. It stays open as long as `stack`.
+
+    Only the first `seconds` are going to be used, so it is not worth decoding far beyond them.
+    """
     _check_last_page(data)
-    quick = _plain_wave(data) or _short_flac(data)
-    return quick or _with_libsndfile(data, stack) or _with_ffmpeg(data, stack)
+    quick = _plain_wave(data) or _short_flac(data, seconds)
+    return quick or _with_libsndfile(data, stack, seconds) or _with_ffmpeg(data, stack)
 
 
 def _check_last_page(data: bytes) -> None:
@@ -82,16 +85,18 @@ def _plain_wave(data: bytes) -> Recording | None:
     frames, step = size // frame_bytes, max(1, _RUN_SAMPLES // channels)
     samples = np.frombuffer(data, _PLAIN_WAVES[tag, bits], frames * channels, start)
     samples = samples.reshape(frames, channels)
-    return Recording(rate, frames, 0, (samples[at : at + step] for at in range(0, frames, step)))
+    runs = (samples[at : at + step] for at in range(0, frames, step))
+    return Recording(rate, frames, frames, runs)
 
 
-def _short_flac(data: bytes) -> Recording | None:
+def _short_flac(data: bytes, seconds: float) -> Recording | None:
     """dr_flac takes two thirds of libsndfile's time, but decodes a file all at once."""
     if not data.startswith(b"fLaC") or len(data) < 26:
         return None
     (info,) = struct.unpack_from(">Q", data, 18)
-    channels, bits, frames = (info >> 41 & 7) + 1, (info >> 36 & 31) + 1, info & (1 << 36) - 1
-    if bits != 16 or not 0 < frames * channels <= _WHOLE_SAMPLES:
+    rate, channels = info >> 44, (info >> 41 & 7) + 1
+    bits, frames = (info >> 36 & 31) + 1, info & (1 << 36) - 1
+    if bits != 16 or not 0 < frames * channels <= _WHOLE_SAMPLES or frames > seconds * rate:
         return None
     try:
         sound = miniaudio.flac_read_s16(data)
@@ -100,7 +105,7 @@ def _short_flac(data: bytes) -> Recording | None:
     samples = np.frombuffer(sound.samples, np.int16)
     if len(samples) != frames * channels:  # It passes over damage. libsndfile will name it.
         return None
-    return Recording(sound.sample_rate, frames, 0, iter([samples.reshape(frames, channels)]))
+    return Recording(rate, frames, frames, iter([samples.reshape(frames, channels)]))
 
 
 class _InOrder(soundfile.SoundFile):  # type: ignore[misc]
@@ -109,7 +114,7 @@ class _InOrder(soundfile.SoundFile):  # type: ignore[misc]
         return False
 
 
-def _with_libsndfile(data: bytes, stack: ExitStack) -> Recording | None:
+def _with_libsndfile(data: bytes, stack: ExitStack, seconds: float) -> Recording | None:
     if data[4:8] == b"ftyp":
         return None
     try:
@@ -122,7 +127,7 @@ def _with_libsndfile(data: bytes, stack: ExitStack) -> Recording | None:
 
     def runs() -> Iterator[NDArray[Any]]:
         dtype = "int16" if file.subtype == "PCM_16" else "float32"
-        step = max(1, min(_RUN_SAMPLES // file.channels, file.frames))
+        step = int(min(_RUN_SAMPLES // file.channels, file.frames, seconds * file.samplerate)) + 1
         try:
             while len(run := file.read(step, dtype, always_2d=True)):
                 yield run

@@ -50,7 +50,7 @@ def _is_pil(cell: Any) -> bool:
 
 
 def _is_image(cell: Any) -> bool:
-    shape = getattr(cell, "shape", ())
+    shape: tuple[int, ...] = getattr(cell, "shape", ())
     return _is_pil(cell) or (len(shape) == 3 and bool({shape[0], shape[2]} & {1, 3}))
 
 

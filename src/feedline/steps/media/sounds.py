@@ -31,7 +31,7 @@ class Decoder:
     def clip(self, data: bytes) -> Clip:
         """Memory holds the result and one run, however much larger the file's own samples are."""
         with ExitStack() as stack:
-            recording = opened(data, stack)
+            recording = opened(data, stack, self.max_duration or math.inf)
             if not 0 < recording.rate <= _HIGHEST_RATE:
                 raise BadFile(f"damaged: its sample rate is {recording.rate:,}")
             return self._clip(recording)
@@ -45,21 +45,23 @@ class Decoder:
             room, seen = wanted - seen, seen + len(run)
             self._check_duration(min(seen, wanted) / recording.rate)
             part = _floats(run if seen <= wanted else run[: int(room)], self.mono)
+            done = seen > wanted or seen == recording.least == recording.frames
             if rate != recording.rate:
                 resampler = resampler or _resampler(recording.rate, rate, part.shape[1])
-                part = resampler.resample_chunk(part)
+                part = resampler.resample_chunk(part, last=done)
             parts.append(part)
-            if seen > wanted:
+            if done:
                 break
+        else:
+            if resampler is not None:
+                parts.append(resampler.resample_chunk(parts[0][:0], last=True))
         if not seen:
             raise BadFile("it holds no samples")
         if seen < recording.least and seen <= wanted:
             raise BadFile(f"cut short: it has {seen:,} of {recording.frames:,} samples")
-        if resampler is not None:
-            parts.append(resampler.resample_chunk(parts[0][:0], last=True))
 
-        samples = np.empty((parts[0].shape[1], sum(map(len, parts))), np.float32)
-        np.concatenate([part.T for part in parts], axis=1, out=samples)
+        whole = np.concatenate(parts) if len(parts) > 1 else parts[0]
+        samples = np.require(whole.T, requirements=("C", "W"))
         if seen > wanted:  # Rounding may have added a sample.
             samples = samples[:, : round(wanted / recording.rate * rate)]
         return Clip(samples[0] if self.mono else samples, rate, seen > wanted)
@@ -77,7 +79,7 @@ def _floats(run: NDArray[Any], mono: bool) -> NDArray[np.float32]:
     full_scale = 1 << (8 * run.itemsize - 1) if run.dtype.kind == "i" else 1
     if not mono or run.shape[1] == 1:
         if run.dtype == np.float32:
-            return np.require(run, requirements="CA")
+            return np.require(run, requirements=("C", "A"))
         result: NDArray[np.float32] = np.multiply(run, 1 / full_scale, dtype=np.float32, order="C")
         return result
     # `mean` along so short an axis takes twenty times as long.
