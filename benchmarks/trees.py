@@ -137,9 +137,12 @@ def xgboost_spark(paths):
     from pyspark.ml.feature import VectorAssembler
     from xgboost.spark import SparkXGBRegressor
 
-    assembler = VectorAssembler(inputCols=[f"f{n}" for n in range(COLUMNS)], outputCol="features")
-    regressor = SparkXGBRegressor(label_col="y", n_estimators=ROUNDS, num_workers=2)
-    yield from on_spark(paths, lambda frame: regressor.fit(assembler.transform(frame)))
+    def fit(frame):
+        names = [f"f{index}" for index in range(COLUMNS)]
+        vectors = VectorAssembler(inputCols=names, outputCol="features").transform(frame)
+        SparkXGBRegressor(label_col="y", n_estimators=ROUNDS, num_workers=2).fit(vectors)
+
+    yield from on_spark(paths, fit)
 
 
 def main(parts):

@@ -172,6 +172,7 @@ def test_another_runs_checkpoint_is_refused_and_kept(houses, stored, tmp_path):
         ({"eta": 0.1}, data, "price", "params"),
         ({}, data, "area", "label was 'price' and is 'area'"),
         ({}, stored(houses(60)), "price", "the digest of the training data"),
+        ({}, data.split([0.5, 0.5])[0], "price", "the digest of the training data"),
     ]:
         with pytest.raises(fl.StateError, match=f"not this run's checkpoint: {changed}"):
             fl.trees.train(params, pipeline, label=label, checkpoint=path)

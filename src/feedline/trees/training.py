@@ -246,6 +246,7 @@ def _origin(job: Job) -> dict[str, str]:
     origin |= {role: repr(value) for role, value in asdict(job.roles).items()}
     origin["the first round"] = str(job.plan.first)
     for name, data in job.data.items():
-        steps = [str(node.signature()) for node in data.walk()] if isinstance(data, Node) else []
+        nodes = data.walk() if isinstance(data, Node) else ()
+        steps = [node.describe() if node.inputs else str(node.signature()) for node in nodes]
         origin[f"the digest of {name or 'the training data'}"] = f"{derive(*steps):016x}"
     return origin
