@@ -151,6 +151,12 @@ def test_a_title_above_the_header_is_passed_over_with_a_warning(tmp_path, title)
     assert read(path, header=line) == ROWS
 
 
+def test_spaces_are_dropped_only_where_one_follows_each_delimiter(tmp_path):
+    path = save(tmp_path / "a.csv", 'n, a, b\n1, x,"y, z"\n2, v, w\n')
+    assert read(path) == [{"n": 1, "a": "x", "b": "y, z"}, {"n": 2, "a": "v", "b": "w"}]
+    assert read(save(tmp_path / "b.csv", "n,a\n1, x\n")) == [{"n": 1, "a": " x"}]
+
+
 def test_a_file_without_a_header_needs_names(tmp_path):
     path = save(tmp_path / "a.csv", "1.5,2\n3.5,4\n")
     with pytest.raises(fl.DataError, match=r"line 1: .* header=\[\.\.\.\]"):

@@ -78,7 +78,7 @@ def read_header(text: TextStream, options: Options, usual: str) -> Header:
     if not options.header:
         _check_is_header(cells[: len(names)], where, line)
     first = start + bounds[filled[titles] + 1]
-    return Header(delimiter, names, first, quotes, padding, _is_spaced(top[titles:]))
+    return Header(delimiter, names, first, quotes, padding, _is_spaced(*top[titles:]))
 
 
 def _hold_first_lines(text: TextStream, options: Options) -> None:
@@ -90,8 +90,10 @@ def _hold_first_lines(text: TextStream, options: Options) -> None:
             return
 
 
-def _is_spaced(lines: list[list[str]]) -> bool:
-    return all(cell.startswith(" ") for cells in lines for cell in cells[1:] if cell)
+def _is_spaced(header: list[str], *rows: list[str]) -> bool:
+    """Most cells will do, since a quoted one has no space before it."""
+    spaced = [cell.startswith(" ") for cells in rows for cell in cells[1:] if cell]
+    return all(name.startswith(" ") for name in header[1:]) and 2 * sum(spaced) > len(spaced)
 
 
 def _empty_at_end(cells: list[str]) -> int:
