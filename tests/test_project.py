@@ -22,6 +22,7 @@ HOMES = {
     "fsspec": ["storage"],
     "jinja2": ["steps/text"],
     "lightning": ["integrations"],
+    "miniaudio": ["steps/media"],
     "PIL": ["steps/media"],
     "pyspark": ["integrations"],
     "ray": ["integrations"],

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, Unpack, overload
+from typing import Any, Literal, NoReturn, TypeAlias, Unpack, overload
 
 import pyarrow.compute as pc
 
@@ -86,6 +86,8 @@ class Pipeline:
     ) -> "Pipeline":
         """Keep the rows for which a function, or a `pyarrow.compute` expression, is true."""
         if isinstance(fn, pc.Expression):
+            if rng or on_error != "raise" or max_errors is not None:
+                raise ArgumentError("filter: an expression takes no rng, on_error or max_errors.")
             return self._apply(Where(fn))
         return self._apply(Filter(fn, rng=rng, on_error=on_error, max_errors=max_errors))
 
@@ -348,8 +350,12 @@ class Pipeline:
         """The steps, which of them every rank must run, and the tokenizer's back end."""
         return explain(self._node)
 
+    def __iter__(self) -> NoReturn:
+        raise ArgumentError("Iterate over pipeline.rows(), or over fl.Loader(pipeline, batch_size).")
+
     def __repr__(self) -> str:
-        return f"<Pipeline: {', '.join(node.describe() for node in self._node.walk())}>"
+        steps = filter(None, (node.describe() for node in self._node.walk()))
+        return f"<Pipeline: {', '.join(steps)}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         import cloudpickle  # It takes lambdas, which pickle does not.

@@ -20,6 +20,9 @@ N = numbers(10, text="a")
         (lambda: fl.read("/no/such/folder"), "does not exist"),
         (lambda: fl.read(os.path.dirname(__file__) + "/*.parquet"), "matches no file"),
         (lambda: N.select("idd"), "no column 'idd'.*Did you mean 'id'"),
+        (lambda: N.select(["id"]), "a column name must be a string"),
+        (lambda: list(N), r"Iterate over pipeline.rows\(\)"),
+        (lambda: N.filter(pc.field("id") > 1, on_error="skip"), "an expression takes no"),
         (lambda: N.filter(pc.field("size") > 1), "no column 'size'"),
         (lambda: N.rename({"id": "text"}), "two columns would be named 'text'"),
         (lambda: N.tokenize("bytes", column="body"), "no column 'body'"),
@@ -135,3 +138,8 @@ def test_a_missing_extra_gives_the_install_command():
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "MissingExtraError" in done.stderr
     assert 'pip install ".[torch]"' in done.stderr
+
+
+def test_a_seed_in_the_place_of_a_window_draws_a_warning():
+    with pytest.warns(fl.FeedlineWarning, match="A seed goes to the Loader"):
+        N.shuffle(42)

@@ -27,6 +27,7 @@ from feedline.engine.workers import Workers, on_own_thread
 T = TypeVar("T")
 
 _MEMORY_A_SLOT = 64 << 20
+_FILES_A_TASK = 64
 
 
 class Run:
@@ -45,6 +46,8 @@ class Run:
         self.chunk_bytes = self.grain.chunk_bytes
         if pool.patient:
             self.grain = replace(self.grain, task_seconds=10 * self.grain.task_seconds)
+        if pool.waits:  # Each row is a file, whose size those before it do not foretell.
+            self.grain = replace(self.grain, task_rows=min(self.grain.task_rows, _FILES_A_TASK))
         self._pool, self._ledger, self._trace = pool, ledger, trace
         self._errors: Counter[str] = Counter()
         self._open: set[Future[Any]] = set()

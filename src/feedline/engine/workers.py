@@ -57,7 +57,7 @@ class Workers:
         self._given = executor if isinstance(executor, Executor) else self._owned
         if count is None:
             count = getattr(self._given, "slots", None) or default_workers()
-        self.count = count
+        self.count, self.waits = count, waits
         self.slots = count * (_WHILE_WAITING if waits else 1)
         """How many tasks run at once."""
         self.patient = waits or not self.in_process

@@ -195,6 +195,9 @@ class Loader:
         """End all threads and processes. The position stays, and using the loader starts anew."""
         self._supply.close()
 
+    def __repr__(self) -> str:
+        return f"<Loader: batches of {self.batch_size}, epoch {self.epoch}, of {self.pipeline!r}>"
+
     def __enter__(self) -> Self:
         return self
 

@@ -50,7 +50,7 @@ class Transforms(Step):
         self.chain = chain
 
     def describe(self) -> str:
-        return ", ".join(transform.describe() for transform in self.chain)
+        return ", ".join(each.describe() for each in self.chain if not each.hidden)
 
     @property
     def columns(self) -> Known:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import pyarrow as pa
 
 from feedline.core.block import Block
-from feedline.core.errors import ArgumentError, listed
+from feedline.core.errors import ArgumentError, check_columns, listed
 from feedline.core.transform import Known, Names, Outcome, Transform
 
 
@@ -14,6 +14,7 @@ class Select(Transform):
     def __init__(self, names: Sequence[str], known: Known) -> None:
         if not names:
             raise ArgumentError("select needs at least one column.")
+        check_columns("select", names, known)
         self._names = tuple(dict.fromkeys(names))
         self.name = f"select({', '.join(map(str, self._names))})"
         self.reads = frozenset(self._names)

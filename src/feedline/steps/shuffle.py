@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from feedline.core.errors import check_int
+from feedline.core.errors import check_int, warn
 from feedline.core.node import WINDOW_BYTES, Node, Scope, Step
 from feedline.core.order import derive, permutation
 from feedline.core.rows import Rows
@@ -13,6 +13,9 @@ from feedline.core.stream import Position, Reader, Span, Stream, numbered
 # These shape the order.
 _FIRST_WINDOW = 1024
 _ROW_OVERHEAD = 64
+
+_USUAL_SEEDS = (42, 123, 1234, 1337)
+"""In Hugging Face Datasets, the first argument of `shuffle` is the seed."""
 
 
 class Shuffle(Step):
@@ -24,6 +27,8 @@ class Shuffle(Step):
     def __init__(self, source: Node, window: int | None) -> None:
         super().__init__(source)
         self._window = None if window is None else check_int("window", window, least=1)
+        if window in _USUAL_SEEDS:
+            warn(f"shuffle({window}) holds {window} rows at a time. A seed goes to the Loader.")
 
     def describe(self) -> str:
         return f"shuffle({self._window or ''})"
