@@ -79,7 +79,7 @@ def main():
     contenders = [feedline, dataloader]
     for kind in [arguments.kind] if arguments.kind else KINDS:
         paths = recordings(kind)
-        check_amounts(contenders, write_table("clips.csv", paths, 2 * BATCH))
+        check_amounts(contenders, write_table("clips.csv", paths, 2 * BATCH), tolerance=0.01)
         table = write_table("clips.csv", paths, 100_000)
         title = "{}, {:,} Hz, {} channel(s)".format(kind.upper(), *KINDS[kind])
         compare(title, "seconds of sound", contenders, table, seconds=arguments.seconds)

@@ -46,8 +46,10 @@ class Decoder:
             self._check_duration(min(seen, wanted) / recording.rate)
             part = _floats(run if seen <= wanted else run[: int(room)], self.mono)
             done = seen > wanted or seen == recording.least == recording.frames
-            if rate != recording.rate:
-                resampler = resampler or _resampler(recording.rate, rate, part.shape[1])
+            if rate != recording.rate and done and not parts:
+                part = soxr.resample(part, recording.rate, rate)  # A sixth faster than a stream.
+            elif rate != recording.rate:
+                resampler = resampler or soxr.ResampleStream(recording.rate, rate, part.shape[1])
                 part = resampler.resample_chunk(part, last=done)
             parts.append(part)
             if done:
@@ -88,7 +90,3 @@ def _floats(run: NDArray[Any], mono: bool) -> NDArray[np.float32]:
         total += run[:, channel]
     total *= np.float32(1 / (full_scale * run.shape[1]))
     return total[:, None]
-
-
-def _resampler(source: int, target: int, channels: int) -> Any:
-    return soxr.ResampleStream(source, target, channels, quality="HQ")
