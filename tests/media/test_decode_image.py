@@ -53,7 +53,7 @@ def test_the_decoder_is_chosen_from_the_bytes_and_not_the_name(tmp_path):
     assert distance(one(tmp_path / "a.JPEG"), picture()).max() == 0
 
 
-def test_cmyk_grey_palette_and_rgba_make_one_rgb_batch():
+def test_cmyk_gray_palette_and_rgba_make_one_rgb_batch():
     red = Image.new("RGB", (20, 10), (200, 30, 40))
     files = [
         encoded(red.convert("CMYK")),
@@ -115,7 +115,7 @@ def test_resizing_is_within_two_levels_of_pillows_even_on_noise(size, interpolat
 
 def test_nearest_keeps_the_values_of_a_mask():
     mask = Image.fromarray(np.random.default_rng(0).choice(np.uint8([0, 9, 200]), (64, 64)))
-    small = one(encoded(mask, "PNG"), size=10, interpolation="nearest", grey=True)
+    small = one(encoded(mask, "PNG"), size=10, interpolation="nearest", gray=True)
     assert set(np.unique(small)) == {0, 9, 200}
 
 
@@ -136,8 +136,8 @@ def test_a_jpeg_that_is_decoded_at_reduced_size_stays_close_to_pillows(side):
 def test_stopping_a_jpeg_early_changes_no_pixel(bottom, size, options):
     file = encoded(picture(150, 200), **options)
     header, box = jpeg.header_of(file), Box(0, 0, 150, bottom)
-    part, within = jpeg.decode(file, header, box, size, grey=False)
-    whole, _ = jpeg.decode(file, header._replace(height_at=None), box, size, grey=False) or (0, 0)
+    part, within = jpeg.decode(file, header, box, size, gray=False)
+    whole, _ = jpeg.decode(file, header._replace(height_at=None), box, size, gray=False) or (0, 0)
     rows = int(np.ceil(within.bottom))
     assert np.array_equal(part[:rows], whole[:rows])
     assert len(part) <= rows + 2 or "subsampling" not in options
@@ -223,11 +223,11 @@ def test_normalising_gives_floats_in_either_order_of_axes(size, channels_first):
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG"])
-def test_grey_has_one_channel(kind):
+def test_gray_has_one_channel(kind):
     file = encoded(picture(), kind)
     theirs = by_pillow(file).convert("L").resize((20, 10), Image.BILINEAR)
-    assert distance(one(file, grey=True, size=(10, 20))[..., 0], theirs).mean() < 1.5
-    assert one(file, grey=True, channels_first=True).shape == (1, 64, 96)
+    assert distance(one(file, gray=True, size=(10, 20))[..., 0], theirs).mean() < 1.5
+    assert one(file, gray=True, channels_first=True).shape == (1, 64, 96)
 
 
 def test_pil_images_go_to_the_users_own_transform():
@@ -302,11 +302,11 @@ def test_any_damage_gives_an_image_or_a_bad_row(kind, where, junk):
         ({"size": 8, "crop": "center", "crop_fraction": 0}, "crop_fraction"),
         ({"flip": 0.5}, "flip must be True or False"),
         ({"normalize": (0, 0)}, "std above 0"),
-        ({"normalize": "imagenet", "grey": True}, "for colour"),
+        ({"normalize": "imagenet", "gray": True}, "for colour"),
         ({"format": "pil", "channels_first": True}, "for arrays"),
         ({"decoder": "device", "normalize": True}, "to the Loader"),
         ({"background": "white"}, "background"),
-        ({"gray": True}, "Did you mean 'grey'"),
+        ({"grey": True}, "Did you mean 'gray'"),
     ],
 )
 def test_arguments_are_checked_when_the_pipeline_is_built(options, message):

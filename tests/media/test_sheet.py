@@ -8,7 +8,7 @@ from feedline.steps.media.sheet import contact_sheet, is_images
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"size": 8}, {"size": 8, "channels_first": True}, {"grey": True}, {"format": "pil"}],
+    [{}, {"size": 8}, {"size": 8, "channels_first": True}, {"gray": True}, {"format": "pil"}],
 )
 def test_a_sheet_shows_each_image_in_order(tmp_path, options):
     rows = [{"n": n, "x": flat(50 * n, size=(8, 8 + n))} for n in range(4)]

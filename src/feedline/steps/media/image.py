@@ -31,14 +31,14 @@ class DecodeImage(MediaStep):
     ) -> None:
         options = completed(self.step, options, IMAGE)
         super().__init__(node, column, into, options)
-        grey, interpolation = options["grey"], options["interpolation"]
+        gray, interpolation = options["gray"], options["interpolation"]
         check_choice("interpolation", interpolation, ("nearest", "bilinear", "bicubic", "lanczos"))
         check_choice("format", options["format"], ("numpy", "pil"))
         check_choice("decoder", options["decoder"], ("cpu", "device"))
         self._as_pil, self._on_device = options["format"] == "pil", options["decoder"] == "device"
         self._framing = Framing.checked(size, crop, flip, options)
         self._layout = Layout.checked(options)
-        self._check_options(grey, interpolation)
+        self._check_options(gray, interpolation)
         self.series = "random" if self._framing.random else None
 
         for module in ("PIL.Image", "simplejpeg", "cykooz_resizer"):
@@ -47,16 +47,16 @@ class DecodeImage(MediaStep):
 
         background = _colour(options["background"])
         pixel_limit = check_int("pixel_limit", options["pixel_limit"], least=1)
-        self._decoder = Decoder(self._framing, grey, interpolation, background, pixel_limit)
+        self._decoder = Decoder(self._framing, gray, interpolation, background, pixel_limit)
 
-    def _check_options(self, grey: bool, interpolation: str) -> None:
+    def _check_options(self, gray: bool, interpolation: str) -> None:
         arranged = self._layout.channels_first or self._layout.mean is not None
         if self._as_pil and arranged:
             raise ArgumentError('channels_first and normalize are for arrays, but format is "pil".')
-        if self._on_device and (arranged or self._as_pil or grey or interpolation != "bilinear"):
+        if self._on_device and (arranged or self._as_pil or gray or interpolation != "bilinear"):
             raise ArgumentError(
                 'decoder="device" gives bilinear colour images as uint8, so it cannot be combined '
-                "with channels_first, normalize, format, grey or interpolation. To normalise on "
+                "with channels_first, normalize, format, gray or interpolation. To normalise on "
                 "the device, pass normalize= to the Loader."
             )
 

@@ -32,7 +32,7 @@ class Header(NamedTuple):
 
 
 def header_of(data: bytes) -> Header | None:
-    """None for all but an ordinary 8-bit colour or grey JPEG that has its end marker."""
+    """None for all but an ordinary 8-bit colour or gray JPEG that has its end marker."""
     segments = dict(_segments(data))
     frame = segments.get(_BASELINE) or segments.get(_EXTENDED) or segments.get(_PROGRESSIVE)
     scan = segments.get(_SCAN)
@@ -67,7 +67,7 @@ def _segments(data: bytes) -> Iterator[tuple[int, slice]]:
 
 
 def decode(
-    data: bytes, header: Header, box: Box, size: tuple[int, int] | None, grey: bool
+    data: bytes, header: Header, box: Box, size: tuple[int, int] | None, gray: bool
 ) -> tuple[Pixels, Box] | None:
     """Pixels that cover `box` finely enough for `size`, and the box among them.
 
@@ -83,9 +83,9 @@ def decode(
         source, height = bytearray(data), enough
         struct.pack_into(">H", source, header.height_at, height)
     rows, columns = -(-height // shrink), -(-header.width // shrink)
-    pixels = np.empty((rows, columns, 1 if grey else 3), np.uint8)
+    pixels = np.empty((rows, columns, 1 if gray else 3), np.uint8)
     try:
-        colours = "GRAY" if grey else "RGB"
+        colours = "GRAY" if gray else "RGB"
         simplejpeg.decode_jpeg(source, colours, min_height=rows, min_width=columns, buffer=pixels)
     except ValueError as error:
         if _DAMAGE.search(str(error)):

@@ -23,7 +23,7 @@ class Layout:
 
     @classmethod
     def checked(cls, options: ImageOptions) -> "Layout":
-        channels, channels_first = 1 if options["grey"] else 3, options["channels_first"]
+        channels, channels_first = 1 if options["gray"] else 3, options["channels_first"]
         normalize: Any = options["normalize"]
         if normalize is False or normalize is None:
             return cls(channels, channels_first, None, None)

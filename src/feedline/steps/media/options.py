@@ -34,7 +34,7 @@ class ImageOptions(MediaOptions, total=False):
     crop_fraction: float
     """How much of the largest possible box, by side, a centre crop keeps."""
     interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"]
-    grey: bool
+    gray: bool
     channels_first: bool
     normalize: bool | Literal["imagenet"] | tuple[Numbers, Numbers]
     """Gives `float32`: from 0 to 1 if True, or that less a mean and divided by a std."""
@@ -68,7 +68,7 @@ IMAGE: ImageOptions = {
     "ratio": (3 / 4, 4 / 3),
     "crop_fraction": 1.0,
     "interpolation": "bilinear",
-    "grey": False,
+    "gray": False,
     "channels_first": False,
     "normalize": False,
     "format": "numpy",

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class PendingJpeg:
-    """An upright, whole, colour or grey JPEG, and what is to be done to its pixels."""
+    """An upright, whole, colour or gray JPEG, and what is to be done to its pixels."""
 
     data: bytes = field(repr=False)
     box: tuple[int, int, int, int]

@@ -48,7 +48,7 @@ _own = _PerThread()
 @dataclass(frozen=True)
 class Decoder:
     framing: Framing
-    grey: bool
+    gray: bool
     interpolation: str
     background: tuple[int, int, int]
     pixel_limit: int
@@ -61,7 +61,7 @@ class Decoder:
             box, size = self._plan(header.width, header.height, orientation, draws)
             # Reducing averages pixels, which is what "nearest" is chosen to avoid.
             coarsest = None if self.interpolation == "nearest" else size
-            decoded = jpeg.decode(data, header, box, coarsest, self.grey)
+            decoded = jpeg.decode(data, header, box, coarsest, self.gray)
         if decoded is None:
             whole, orientation = self._with_pillow(data)
             box, size = self._plan(whole.shape[1], whole.shape[0], orientation, draws)
@@ -79,7 +79,7 @@ class Decoder:
         return PendingJpeg(data, (left, top, right, bottom), size, self.framing.flips(draws))
 
     def as_pil(self, pixels: Pixels) -> Image.Image:
-        return Image.fromarray(pixels[..., 0] if self.grey else pixels)
+        return Image.fromarray(pixels[..., 0] if self.gray else pixels)
 
     def _plan(
         self, width: int, height: int, orientation: int, draws: Sequence[float]
@@ -113,7 +113,7 @@ class Decoder:
         if image.has_transparency_data:
             ground = Image.new("RGBA", image.size, self.background)
             image = Image.alpha_composite(ground, image.convert("RGBA"))
-        mode = "L" if self.grey else "RGB"
+        mode = "L" if self.gray else "RGB"
         return image if image.mode == mode else image.convert(mode)
 
     def _resized(self, pixels: Pixels, box: Box, size: tuple[int, int]) -> Pixels:
@@ -121,7 +121,7 @@ class Decoder:
         part = pixels[top : math.ceil(box.bottom), left : math.ceil(box.right)]
         if part.shape[:2] == size:
             return part
-        kind = PixelType.U8 if self.grey else PixelType.U8x3
+        kind = PixelType.U8 if self.gray else PixelType.U8x3
         source = ImageData(part.shape[1], part.shape[0], kind, part.tobytes())
         target = ImageData(size[1], size[0], kind)
         within = CropBox(box.left - left, box.top - top, box.width, box.height)
