@@ -4,6 +4,7 @@ import collections
 import io
 import os
 import random
+from itertools import islice
 
 import datasets
 import numpy as np
@@ -162,6 +163,17 @@ def test_a_table_format_still_gives_rows(dataset):
 def test_an_iterable_hugging_face_dataset_keeps_the_contract(dataset):
     source = fl.source(dataset.to_iterable_dataset(num_shards=2), columns=["n"])
     check_contract(source, [{"n": n} for n in range(15)], resumes=2)
+
+
+def test_two_readers_of_one_iterable_dataset_do_not_disturb_each_other():
+    data = datasets.Dataset.from_dict({"n": range(300)}).to_iterable_dataset(num_shards=10)
+    source = fl.source(data.map(lambda row: row))
+    pairs = fl.zip([source, source.rename({"n": "m"})]).rows(workers=0)
+    assert list(pairs) == [{"n": n, "m": n} for n in range(300)]
+    first, second = (source.rows(workers=0) for _ in range(2))
+    head = list(islice(first, 45))
+    assert list(islice(second, 8)) == head[:8]
+    assert head + list(first) == [{"n": n} for n in range(300)]
 
 
 def test_images_are_decoded_unless_the_feature_says_not_to():

@@ -46,6 +46,8 @@ _NO_STATE = (
     types.MemberDescriptorType,
 )
 """They steer or report a run, and do not decide its rows."""
+_INCIDENTAL = {"datasets.iterable_dataset": ("_state_dict", "_IterableDataset__hffs_cache")}
+"""Attributes that tell how far an iterator has come, or what a process has connected to."""
 _LONGEST_PATH = 4096
 
 
@@ -148,6 +150,7 @@ class _Walk:
         build, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
         if type(state) is dict:  # What is worked out on demand may or may not be there yet.
             lazy = [name for name in state if _is_cached_property(kind, name)]
+            lazy += _INCIDENTAL.get(str(kind.__module__), ())
             state = {name: item for name, item in state.items() if name not in lazy}
         return kind, build, arguments, state, list(items or ()), list(pairs or ())
 
