@@ -57,7 +57,7 @@ class Block:
         if isinstance(self._data, dict):
             data = {name: column.take(values, index) for name, values in self._data.items()}
         elif self._data.num_columns:
-            data = self._data.take(index)
+            data = column.arrow_take(self._data, index)
         else:
             data = {}
         return Block(data, self.origins[index])

@@ -12,12 +12,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from feedline.core.order import Indices
 
 Column: TypeAlias = "pa.Array | NDArray[Any] | list[Any]"
 
+_TAKE, _UNCHECKED, _INT64 = pc.get_function("take"), pc.TakeOptions(boundscheck=False), pa.int64()
 _SAMPLED_CELLS = 16
 _ALL_CELLS_UP_TO = 128
 
@@ -38,7 +40,14 @@ def on_device(values: object) -> bool:
 def take(column: Column, index: Indices) -> Column:
     if isinstance(column, list):
         return list(map(column.__getitem__, index.tolist()))
-    return column.take(index) if isinstance(column, pa.Array) else column[index]
+    return arrow_take(column, index) if isinstance(column, pa.Array) else column[index]
+
+
+def arrow_take(data: Any, index: Indices) -> Any:
+    """`take` for an array or a record batch, without the Python around it: this runs for each
+    part of each task. The indices are the engine's own, so they need no check."""
+    buffers = [None, pa.py_buffer(np.ascontiguousarray(index, np.int64))]
+    return _TAKE.call([data, pa.Array.from_buffers(_INT64, len(index), buffers)], _UNCHECKED)
 
 
 def kind(column: Column) -> object:

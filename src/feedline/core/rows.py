@@ -153,4 +153,4 @@ def ungrouped(groups: Rows) -> tuple[Rows, Indices]:
 def is_run(index: Indices) -> bool:
     """Whether the indices count up one by one."""
     size = len(index)
-    return size > 0 and index[-1] - index[0] == size - 1 and bool((np.diff(index) == 1).all())
+    return size > 0 and index[-1] - index[0] == size - 1 and bool((index[1:] - index[:-1] == 1).all())

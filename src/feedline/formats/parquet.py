@@ -50,10 +50,11 @@ class Parquet(TableFormat):
         metadata = layout.details
         ranges = _ranges(metadata.row_group(piece), columns) if file.store.remote else []
         with file.store.table_source(file, ranges) as source:
+            whole = rows >= layout.rows[piece]
             reader = pq.ParquetFile(
                 source,
                 metadata=metadata,
-                buffer_size=_READ_BUFFER,
+                buffer_size=0 if whole else _READ_BUFFER,
                 pre_buffer=False,
                 coerce_int96_timestamp_unit=_INT96_UNIT,
                 page_checksum_verification=True,

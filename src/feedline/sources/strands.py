@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feedline.core.order import Indices, ramps
+from feedline.core.order import Indices
 from feedline.core.rows import Rows
 from feedline.core.stream import Before, Position, Reader, Span, Stream
 
@@ -43,10 +43,13 @@ def interleave(strands: Sequence[Stream], turn: int, span_rows: float) -> Stream
         lengths = np.array([strand.rows for strand in taken])
         if not lengths.any():
             return
-        slots = ramps(lengths) * count + np.repeat((np.arange(count) - turn) % count, lengths)
-        order = np.argsort(slots, kind="stable")
+        # One line for each lap, with the place of each strand's row in it, if it has one.
+        turns = np.roll(np.arange(count), -turn)
+        laps = np.arange(lengths.max())[:, None]
+        slots = np.flatnonzero(laps < lengths[turns])
+        order = (laps + (np.cumsum(lengths) - lengths)[turns]).reshape(-1)[slots]
         rows = Rows.concat([span.rows for span in spans])[order]
-        yield Span(rows, partial(_before, taken, turn, slots[order]))
+        yield Span(rows, partial(_before, taken, turn, slots))
         each = min(2 * each, most)
 
 

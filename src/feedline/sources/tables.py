@@ -29,9 +29,11 @@ from feedline.storage.file import File, for_each
 # These shape the order.
 GROUP_FILES = 128
 _SURVEY_FILES = 16
-_STRAND_BYTES = 512 << 20
+_STRAND_BYTES = (512 << 20, 80 << 20)
+"""What open pieces may hold: to have a few strands, and to have more than that."""
 _FEW_STRANDS = 16
 
+_PARTS_IN_ONE_GO = 8
 _KEPT_LAYOUTS = 2 * GROUP_FILES
 
 
@@ -153,6 +155,9 @@ class TableFiles(Files):
             reader = PieceReader(scope, file, base + piece.file, piece.first_row, batches, shape)
             row_bytes = piece.layout.nbytes[piece.number] / piece.layout.rows[piece.number]
             size = max(1, int(2 * scope.runtime.chunk_bytes / max(1, row_bytes)))
+            # An open reader holds several times its pages, so a small piece is read in one go.
+            if piece.layout.rows[piece.number] <= _PARTS_IN_ONE_GO * size:
+                size = piece.layout.rows[piece.number]
             for cargo, rows in reader.parts(piece.layout, row - start, end - start, size):
                 yield numbered(Rows.of(cargo, np.arange(rows), strand=strand))
             row = end
@@ -184,7 +189,8 @@ class TableFiles(Files):
         # A piece that two strands share is read twice, so more strands want several pieces each.
         useful = max(min(len(pieces), _FEW_STRANDS), len(pieces) // 4)
         resident = max(1, *(piece.layout.resident for piece in pieces))
-        most = max(1, min(MOST_STRANDS, useful, int(_STRAND_BYTES * scope.share / resident)))
+        few, many = (int(nbytes * scope.share / resident) for nbytes in _STRAND_BYTES)
+        most = max(1, min(MOST_STRANDS, useful, max(min(few, _FEW_STRANDS), many)))
         # A multiple of 8 lets the usual world sizes give each rank whole strands.
         return most if most < _FEW_STRANDS else most // 8 * 8
 
