@@ -38,7 +38,7 @@ class Categories:
         if max_values is not None:
             check_int("max_values", max_values, least=1)
 
-    def prepare(self, name: str, values: Column) -> Column:
+    def prepare(self, name: str, values: Column) -> pa.Array:
         array = as_arrow(name, values)
         if not is_sequence(array.type):
             return as_categories(name, array)

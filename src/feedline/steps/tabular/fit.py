@@ -31,8 +31,9 @@ def fit(
             rows += len(block)
             for name, tally in tallies.items():
                 values: Any = block.columns[name]
-                joined = isinstance(values, list)  # From blocks of different types.
-                tally.add(asked[name].prepare(name, values) if joined else values)
+                if type(values) is list:  # The engine has joined blocks of different types.
+                    values = asked[name].prepare(name, values)
+                tally.add(values)
         if not rows:
             raise DataError("fit: the pipeline has no rows to learn from.")
         return Encoder({name: tally.finish() for name, tally in tallies.items()})

@@ -41,7 +41,7 @@ class Scale:
         self.method, self.dtype = method, dtype
         self.fill = None if fill is None else float(fill)
 
-    def prepare(self, name: str, values: Column) -> Column:
+    def prepare(self, name: str, values: Column) -> Any:
         return as_numbers(name, values, np.float64)
 
     def tally(self, name: str) -> "Moments":
