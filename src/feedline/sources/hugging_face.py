@@ -77,4 +77,5 @@ class _Stored(Indexed):
             return {}
         rows = slice(int(index[0]), int(index[-1]) + 1) if is_run(index) else index.tolist()
         table: pa.Table = self._dataset[rows]
-        return frame_columns(table.select(names))[0]
+        # It comes as a chunk a row, which makes every later call on it slow.
+        return frame_columns(table.select(names).combine_chunks())[0]

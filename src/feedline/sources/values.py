@@ -42,7 +42,7 @@ def owned(value: Any) -> Any:
 
 def _from_tensor(tensor: Any) -> Any:
     try:
-        array = tensor.detach().cpu().numpy()
+        array = tensor.numpy(force=True)
     except TypeError:  # NumPy has no bfloat16, and no sparse arrays.
         return tensor.detach().clone()
     if array.ndim:
