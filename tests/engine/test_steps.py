@@ -1,6 +1,8 @@
 """Every step, over every kind of source, keeps the contract."""
 
+import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 import pytest
 from contract import check_contract
 from data import KINDS, documents, ids, stored
@@ -134,3 +136,17 @@ def test_a_function_that_changes_its_row_leaves_the_source_as_it_was():
 
     pipeline = fl.source([{"items": []}]).map(grow).repeat(2)
     assert list(pipeline.rows()) == [{"items": [1]}] * 2
+
+
+def test_a_wide_table_keeps_its_values_and_types_through_a_shuffle(tmp_path):
+    kinds = ["int8", "uint16", "float16", "float32", "int64", "float64", "date32", "int32"]
+    for file in range(3):
+        values = pa.array(range(20 * file, 20 * file + 20), pa.int32())
+        table = pa.table({kind: values.cast(kind) for kind in kinds})
+        if file == 2:  # A null keeps this file's blocks in columns.
+            table = table.set_column(3, "float32", pa.array([None, *range(19)], pa.float32()))
+        pq.write_table(table, tmp_path / f"{file}.parquet", row_group_size=10)
+    pipeline = fl.read(tmp_path).shuffle(16)
+    check_contract(pipeline, pq.read_table(tmp_path).to_pylist(), resumes=2)
+    for batch in fl.Loader(pipeline, 7, format="arrow"):
+        assert pa.table(batch).schema == table.schema

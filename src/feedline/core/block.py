@@ -40,6 +40,10 @@ class Block:
         return dict(zip(self._data.schema.names, self._data.columns, strict=True))
 
     @property
+    def width(self) -> int:
+        return len(self._data) if isinstance(self._data, dict) else int(self._data.num_columns)
+
+    @property
     def layout(self) -> object:
         """Equal for blocks that can be joined without changing a value or its type."""
         if isinstance(self._data, dict):
@@ -117,11 +121,12 @@ class Block:
     @staticmethod
     def concat(blocks: Sequence["Block"]) -> "Block":
         """Join blocks by column name. A block that lacks a column has absent cells there."""
-        first = blocks[0]
         if len(blocks) == 1:
-            return first
-        origins = Origins.concat([block.origins for block in blocks])
-        if not isinstance(first._data, dict) and all(b.layout == first.layout for b in blocks):
+            return blocks[0]
+        return blocks[0]._joined(blocks, Origins.concat([block.origins for block in blocks]))
+
+    def _joined(self, blocks: Sequence["Block"], origins: Origins) -> "Block":
+        if not isinstance(self._data, dict) and all(b.layout == self.layout for b in blocks):
             return Block(pa.concat_batches([block._data for block in blocks]), origins)
         data = {
             name: column.concat(

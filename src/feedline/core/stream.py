@@ -117,6 +117,11 @@ class Reader:
         """The positions from the next row on, or None at the end of the stream."""
         return self._spans[0].before if self.available(1) else None
 
+    @property
+    def in_first_span(self) -> int:
+        """How many of the rows held can be looked at without joining spans."""
+        return len(self._spans[0].rows) if self._spans else 0
+
     def look(self, wanted: int) -> Span:
         """The next `wanted` rows, or as many as remain, without moving past them."""
         missing = self.available(wanted)

@@ -2,12 +2,12 @@
 
 import os
 import pickle
-import threading
 import time
 import traceback
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -21,12 +21,17 @@ from feedline.engine.ledger import Ledger
 from feedline.engine.workers import Workers
 
 
-class _Clock(threading.local):
-    seconds = 0.0
+@dataclass
+class Cost:
+    """What a task has spent, which decides the size of the next."""
+
+    seconds: float = 0
+    """In transforms. Were gathering to count, tasks would shrink without end on a busy machine."""
+    gathered: int = 0
+    """The arrays that its rows were taken from: parts times columns."""
 
 
-transforming = _Clock()
-"""The time that this thread's task has spent in transforms."""
+task_cost: ContextVar[Cost | None] = ContextVar("task_cost", default=None)
 
 
 class _Group(NamedTuple):
@@ -40,7 +45,8 @@ class _Group(NamedTuple):
     def joined(self) -> tuple[Block, Indices]:
         """The rows as one block, in the order of the stream, and their places in it."""
         block, places = Block.concat(self.blocks), np.concatenate(self.places)
-        if len(self.blocks) == 1 or is_run(places):
+        self.blocks.clear()  # So that there are two copies at a time, and not three.
+        if len(self.places) == 1 or is_run(places):
             return block, places
         whole = places.max() == len(places) - 1
         order = inverse(places) if whole else np.argsort(places)
@@ -63,9 +69,9 @@ def evaluate(
     faults: list[Fault] = []
     tally: Counter[tuple[str, str]] = Counter()
     nbytes = 0
-    start = time.perf_counter()
-    groups = [(group.pending, *group.joined()) for group in _groups(rows)]
-    ledger.meter("gather", 0, 0, time.perf_counter() - start)
+    cost, start = task_cost.get() or Cost(), time.thread_time()
+    groups = [(group.pending, *group.joined()) for group in _groups(rows, cost)]
+    ledger.meter("gather", 0, 0, time.thread_time() - start)
     while groups:
         pending, block, places = groups.pop(0)
         size = block.nbytes
@@ -77,7 +83,7 @@ def evaluate(
             tally += fused.tally
             for work in fused.work:
                 ledger.meter(*work)
-                transforming.seconds += work[-1]
+                cost.seconds += work[-1]
             block, places = fused.block, places[fused.parents]
             size = max(size, block.nbytes)
         results.append(Rows.ready(block, later))
@@ -101,10 +107,11 @@ def join(rows: Rows) -> Block:
     return _Group((), None, blocks, places).joined()[0]
 
 
-def _groups(rows: Rows) -> list[_Group]:
+def _groups(rows: Rows, cost: Cost) -> list[_Group]:
     groups: list[_Group] = []
     for part, places in rows.by_part():
         block = part.cargo.take(rows.index[places])
+        cost.gathered += block.width
         key = (part.pending, block.layout)
         group = next((group for group in groups if group[:2] == key), None)
         if group is None:

@@ -15,7 +15,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from feedline.core.runtime import Runtime, S
 from feedline.core.stream import Reader, Span
-from feedline.engine.fusion import transforming
+from feedline.engine.fusion import Cost, task_cost
 
 T = TypeVar("T")
 
@@ -28,7 +28,8 @@ class Grain:
     """How finely work is cut. Tests vary it to show that it never matters."""
 
     task_bytes: int = 4 << 20
-    task_rows: int = 1 << 16
+    bytes_an_array: int = 24 << 10
+    task_rows: int = 1 << 17
     task_seconds: float = 0.1
     first_task_rows: int = 1
     chunk_bytes: int = 1 << 20
@@ -49,7 +50,7 @@ class Room(NamedTuple):
 
 
 def ahead(
-    submit: Callable[[Callable[[], tuple[S, float]]], Future[tuple[S, float]]],
+    submit: Callable[[Callable[[], tuple[S, Cost]]], Future[tuple[S, Cost]]],
     reader: Reader,
     plan: Callable[[Span], Callable[[], S]],
     grain: Grain,
@@ -59,9 +60,8 @@ def ahead(
     spare: int,
 ) -> Iterator[S]:
     """See `Runtime.ahead`. Tasks start small, so that the first batch comes early."""
-    task_bytes = min(grain.task_bytes, room.nbytes / room.tasks)
     rows, row_bytes = grain.first_task_rows, 0.0
-    running: deque[tuple[int, Future[tuple[S, float]]]] = deque()
+    running: deque[tuple[int, Future[tuple[S, Cost]]]] = deque()
     more = True
 
     def start() -> bool:
@@ -86,24 +86,28 @@ def ahead(
         if not running:
             break
         size, future = running.popleft()
-        result, seconds = future.result()
+        result, cost = future.result()
         row_bytes = max(result.nbytes / size, row_bytes / 2, 1.0)
         # One slow task may only have waited for its input, so tasks shrink by half at most.
-        in_time = max(size / 2, size * grain.task_seconds / max(seconds, 1e-6))
+        in_time = max(size / 2, size * grain.task_seconds / max(cost.seconds, 1e-6))
+        # Each part and each column costs a task the same however few rows it gives.
+        worthwhile = max(grain.task_bytes, cost.gathered * grain.bytes_an_array)
+        task_bytes = min(worthwhile, room.nbytes / room.tasks)
         rows = int(min(4 * size, in_time, task_bytes / row_bytes, grain.task_rows))
         yield result
     if reader.error is not None:
         raise reader.error
 
 
-def _timed(work: Callable[[], T], filling: float) -> tuple[T, float]:
-    """The time that a smaller task would save. Gathering does not count: it is mostly a cost for
-    each part, so shrinking tasks on a busy machine would only make that busier.
-
-    Rows that are slow to come do count, since finished tasks wait behind them.
-    """
-    transforming.seconds = 0.0
-    return work(), max(filling / _FILLING_TOLERATED, transforming.seconds)
+def _timed(work: Callable[[], T], filling: float) -> tuple[T, Cost]:
+    """Rows that are slow to come make tasks small too, since finished ones wait behind them."""
+    token = task_cost.set(cost := Cost())
+    try:
+        result = work()
+    finally:
+        task_cost.reset(token)
+    cost.seconds = max(cost.seconds, filling / _FILLING_TOLERATED)
+    return result, cost
 
 
 def chunk_sizes(grain: Grain, most: float) -> Iterator[int]:

@@ -12,7 +12,7 @@ from feedline.core.column import is_number, is_text
 from feedline.core.errors import DataError, warn
 from feedline.formats.types import cast
 
-_MISSING = pa.array(["", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", r"\N"])
+_MISSING = ("", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", r"\N")
 """These mean "missing" among numbers. In a column of text they are words."""
 _INTEGER = r"-?(0|[1-9]\d*)"
 _CODE = r"\+.*|-?0[\dxX].*"
@@ -149,7 +149,7 @@ def _plain_numbers(cells: pa.Array, to: pa.DataType) -> pa.Array | None:
 
 def _present(cells: pa.Array) -> pa.Array:
     cells = pc.ascii_trim_whitespace(cells)
-    missing = pc.is_in(cells, _MISSING)
+    missing = pc.is_in(cells, pa.array(_MISSING))
     return pc.if_else(missing, None, cells) if missing.true_count else cells
 
 

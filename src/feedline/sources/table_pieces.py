@@ -17,6 +17,7 @@ from feedline.core.node import Scope
 from feedline.core.order import Indices
 from feedline.core.origin import Origins
 from feedline.core.rows import Ready
+from feedline.core.stacked import stacked
 from feedline.formats.base import Layout, TableFormat
 from feedline.formats.compression import codec_of
 from feedline.formats.types import cast
@@ -151,6 +152,7 @@ class PieceReader:
         shape: Shape,
     ) -> None:
         self._runtime, self._salt = scope.runtime, scope.salt
+        self._as_block = stacked if scope.scatter else Block
         self._file, self._file_number, self._first_row = file, file_number, first_row
         self._open, self._shape = batches, shape
         self._lock = threading.Lock()
@@ -205,7 +207,7 @@ class PieceReader:
         def where(row: int) -> str:
             return f"{self._file.path}, row {first + row}"
 
-        block = Block(self._shape.conform(batch, where, stop - start), origins)
+        block = self._as_block(self._shape.conform(batch, where, stop - start), origins)
         self._runtime.meter("read", rows=len(block), nbytes=block.nbytes)
         return block
 

@@ -23,6 +23,8 @@ WINDOW_DOCUMENTS = 4096
 _FIRST_WINDOW = 512
 _BYTES_A_TOKEN = 4
 
+_BRIDGE_DOCUMENTS = 32
+
 
 def pack(node: Node, length: int, mode: str, too_long: str, pad_id: int | None) -> Node:
     length = check_int("length", length, least=1)
@@ -83,7 +85,9 @@ class CutStream(Pack):
             ended = reader.available(waiting + 1) == waiting
             if ended and not waiting:
                 return
-            span = reader.look(reader.fill(0))
+            # Only a few documents are copied to bridge two spans. The rest are used in place.
+            bridge = min(reader.fill(0), 2 * waiting + _BRIDGE_DOCUMENTS)
+            span = reader.look(reader.in_first_span if reader.in_first_span > waiting else bridge)
             documents = Documents.of(scope.runtime.gather(span.rows))
             total = int(documents.edges[-1]) - used
             rows = -(-total // self.length) if ended else total // self.length
