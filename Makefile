@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+PEERS ?= .venv-peers
 BIN := $(VENV)/bin
 # The release that the tests are run against. uv would not see a wheel that pip is set up to find.
 TORCH ?= torch==2.13.0
@@ -10,16 +11,24 @@ demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
 
 test: lint $(VENV)/modin
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadgroup
 
 quick: lint
-	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: $(VENV)/.dev $(PEERS)/.peers
+	for name in text tables images audio media_table remote trees shuffle_quality scale; do \
+		FEEDLINE_BENCH_PEERS=$(PEERS) $(BIN)/python benchmarks/$$name.py || exit; \
+	done
+
+soak: $(VENV)/.dev
+	$(BIN)/python benchmarks/soak.py
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
@@ -38,3 +47,8 @@ $(VENV)/.dev: pyproject.toml | $(BIN)/uv
 $(VENV)/modin: | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(VENV) --target $@ --no-deps \
 		"modin==0.37.1" "pandas==2.3.3" pytz tzdata
+
+$(PEERS)/.peers: benchmarks/peers.txt
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/pip install --quiet --requirement $<
+	touch $@

@@ -1,14 +1,13 @@
 """Distinct classes in a batch, and in a rank's batches, when the data is sorted by class.
 
 Each figure is a share of what a perfect shuffle gives. The data has 1,000 classes of 400 rows, of
-about 1 KB each, so that the default window holds a sixth of it.
+about 1 KB each, so that the default window holds an eighth of it.
 """
 
 import gzip
 import io
 import json
 import tarfile
-
 
 import numpy as np
 import pyarrow as pa

@@ -12,8 +12,8 @@ from harness import check_amounts, compare, measure, peer
 
 TOKENIZER, EOS = "openai-community/gpt2", 50256
 LENGTH, BATCH = 2048, 8
-WINDOW = 30_000
-"""In documents: what feedline's default of 64 MiB comes to."""
+WINDOW = 23_000
+"""In documents: what feedline's default of 48 MiB comes to."""
 
 
 def loader(folder, **options):
@@ -88,8 +88,9 @@ def tuned(folder, workers):
             tokenizer = gigatoken.Tokenizer.from_json(Path(tokenizer_file()).read_text())
             rest = np.empty(0, np.int64)
             for table in data.iter(4096):
-                texts = ak.from_arrow(table["text"].combine_chunks())
-                layout = tokenizer.encode_batch(ak.drop_none(texts), parallel=not workers).layout
+                texts = ak.to_packed(ak.drop_none(ak.from_arrow(table["text"].combine_chunks())))
+                texts = ak.enforce_type(texts, "string")
+                layout = tokenizer.encode_batch(texts, parallel=not workers).layout
                 ids = np.insert(layout.content.data, layout.offsets.data[1:], EOS)
                 ids = np.concatenate([rest, ids])
                 whole = len(ids) // (BATCH * LENGTH) * BATCH * LENGTH

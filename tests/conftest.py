@@ -4,6 +4,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 from offline import stay_local
 
+CLUSTERS = {"ray": "ray", "ray_cluster": "ray", "spark": "spark"}
+
 stay_local()
 pytest.register_assert_rewrite("contract")
 
@@ -15,6 +17,16 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One test process runs all tests that need a cluster, so that each is started once."""
+    for item in items:
+        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        needs = [*getattr(item, "fixturenames", ()), *(p for p in parameters if isinstance(p, str))]
+        cluster = next((CLUSTERS[name] for name in needs if name in CLUSTERS), None)
+        item.add_marker(pytest.mark.xdist_group(cluster or item.path.stem))
 
 
 @pytest.fixture(scope="session")

@@ -138,7 +138,7 @@ class Pipeline:
         return Pipeline(Repeat(self._node, times))
 
     def shuffle(self, window: int | None = None) -> "Pipeline":
-        """A new order each pass. Memory holds about `window` rows, by default 64 MiB of them.
+        """A new order each pass. Memory holds about `window` rows, by default 48 MiB of them.
 
         What fits the window is permuted whole. Larger files are read from many places at once.
         """
@@ -351,7 +351,9 @@ class Pipeline:
         return explain(self._node)
 
     def __iter__(self) -> NoReturn:
-        raise ArgumentError("Iterate over pipeline.rows(), or over fl.Loader(pipeline, batch_size).")
+        raise ArgumentError(
+            "Iterate over pipeline.rows(), or over fl.Loader(pipeline, batch_size)."
+        )
 
     def __repr__(self) -> str:
         steps = filter(None, (node.describe() for node in self._node.walk()))

@@ -146,4 +146,5 @@ def test_a_random_pipeline_keeps_the_promises(sources, plan, seed, cut, workers,
         if not done < stop < length:
             continue
         state = check_ranks(pipeline, rows[done:stop], world_size, batch_size, LIMIT, seed, state)
-        assert state == states[done := stop]
+        assert state == states[stop]
+        done = stop

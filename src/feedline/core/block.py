@@ -1,9 +1,8 @@
 """A block: named columns of equal length, and the origin of each row."""
 
-from collections.abc import Collection, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import chain
-from typing import Any, TypeAlias
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import pyarrow as pa
 
@@ -14,6 +13,20 @@ from feedline.core.origin import Origins
 
 Row: TypeAlias = dict[str, Any]
 Columns: TypeAlias = "pa.RecordBatch | dict[str, Column]"
+T = TypeVar("T")
+
+
+class Kept(Generic[T]):
+    """`cached_property` without the lock, which in Python 3.11 all instances of a class share."""
+
+    def __init__(self, make: Callable[[Any], T]) -> None:
+        self._make = make
+
+    def __get__(self, instance: Any, owner: type | None = None) -> T:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        value = instance.__dict__[self._make.__name__] = self._make(instance)
+        return value
 
 
 class Block:
@@ -33,7 +46,7 @@ class Block:
     def __reduce__(self) -> tuple[Any, ...]:
         return Block, (self._data, self.origins)
 
-    @cached_property
+    @Kept
     def columns(self) -> Mapping[str, Column]:
         if isinstance(self._data, dict):
             return self._data
@@ -50,7 +63,7 @@ class Block:
             return [(name, column.kind(values)) for name, values in self._data.items()]
         return (self._data.schema,)
 
-    @cached_property
+    @Kept
     def nbytes(self) -> int:
         size: int = self.origins.words.nbytes
         if isinstance(self._data, dict):

@@ -16,7 +16,7 @@ from feedline.core.runtime import Runtime
 from feedline.core.stream import Position, Stream
 from feedline.core.transform import Chain, Known, Names
 
-WINDOW_BYTES = 64 << 20
+WINDOW_BYTES = 48 << 20
 """The default shuffle window, divided among the sources. It shapes the order."""
 
 

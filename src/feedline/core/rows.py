@@ -107,8 +107,10 @@ class Rows:
         if len(self.parts) == 1 and len(self):
             yield next(iter(self.parts.values())), np.arange(len(self))
         elif len(self):
-            relative = self.serial - self.serial.min()
-            small = relative.max() < 1 << 16  # NumPy sorts 16-bit keys in linear time.
+            relative = self.serial - min(self.parts)
+            small = (
+                max(self.parts) - min(self.parts) < 1 << 16
+            )  # NumPy sorts 16-bit keys in linear time.
             order = np.argsort(relative.astype(np.uint16) if small else relative, kind="stable")
             serial = self.serial[order]
             cuts = np.flatnonzero(serial[1:] != serial[:-1]) + 1
@@ -153,4 +155,6 @@ def ungrouped(groups: Rows) -> tuple[Rows, Indices]:
 def is_run(index: Indices) -> bool:
     """Whether the indices count up one by one."""
     size = len(index)
-    return size > 0 and index[-1] - index[0] == size - 1 and bool((index[1:] - index[:-1] == 1).all())
+    return (
+        size > 0 and index[-1] - index[0] == size - 1 and bool((index[1:] - index[:-1] == 1).all())
+    )

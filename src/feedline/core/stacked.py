@@ -5,14 +5,13 @@ Here it is one short copy. To all else it is the block that it was made from.
 """
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from feedline.core.block import Block
+from feedline.core.block import Block, Kept
 from feedline.core.order import Indices
 from feedline.core.origin import Origins
 
@@ -49,11 +48,13 @@ class _Stacked(Block):
     ) -> None:
         self._schema, self._matrices, self.origins = schema, matrices, origins
 
-    @cached_property
+    @Kept
     def _data(self) -> pa.RecordBatch:
         columns = {bits: iter(_transposed(matrix)) for bits, matrix in self._matrices.items()}
         arrays = [
-            pa.Array.from_buffers(kind, len(self), [None, pa.py_buffer(next(columns[kind.bit_width]))])
+            pa.Array.from_buffers(
+                kind, len(self), [None, pa.py_buffer(next(columns[kind.bit_width]))]
+            )
             for kind in self._schema.types
         ]
         return pa.RecordBatch.from_arrays(arrays, schema=self._schema)
@@ -66,7 +67,7 @@ class _Stacked(Block):
     def layout(self) -> object:
         return (self._schema,)
 
-    @cached_property
+    @Kept
     def nbytes(self) -> int:
         return self.origins.words.nbytes + sum(each.nbytes for each in self._matrices.values())
 
@@ -84,7 +85,9 @@ class _Stacked(Block):
         alike = [b for b in blocks if isinstance(b, _Stacked) and b._schema == self._schema]
         if len(alike) < len(blocks):
             return super()._joined(blocks, origins)
-        joined = {bits: np.concatenate([b._matrices[bits] for b in alike]) for bits in self._matrices}
+        joined = {
+            bits: np.concatenate([b._matrices[bits] for b in alike]) for bits in self._matrices
+        }
         return _Stacked(self._schema, joined, origins)
 
 

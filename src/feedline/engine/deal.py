@@ -16,7 +16,7 @@ from feedline.core.errors import DataError
 from feedline.core.node import Node
 from feedline.core.order import Indices, inverse
 from feedline.core.rows import Rows, ungrouped
-from feedline.core.runtime import Runtime
+from feedline.core.runtime import Evaluated, Runtime
 from feedline.core.stream import Position, Reader, Span, Stream
 from feedline.core.transform import Fault
 from feedline.engine.fusion import join
@@ -124,7 +124,9 @@ class Dealer:
             steps[-1].tally = tally
         else:
             runtime.count("last", "dropped", short)
-        rows = span.rows[places]
+        rows = (
+            span.rows[: len(places)] if self.world_size == 1 and real.all() else span.rows[places]
+        )
         if self.grouped:
             rows, sizes = ungrouped(rows)
             real, edges = np.repeat(real, sizes), [0, *np.cumsum(sizes).tolist()]
@@ -134,6 +136,8 @@ class Dealer:
     def _own(self, strands: NDArray[np.uint16]) -> Indices:
         """This rank's places in whole steps, given as one line of strands a step."""
         steps, width = strands.shape
+        if self.world_size == 1:
+            return np.arange(steps * width)
         mine = slice(self.rank * self.batch_size, (self.rank + 1) * self.batch_size)
         own = np.sort(self._by_strand(strands)[:, mine], axis=1)
         places: Indices = (own + width * np.arange(steps)[:, None]).reshape(-1)
@@ -200,16 +204,10 @@ class Dealer:
                 step.batch = _Unfilled(size)
             return Deliveries(steps, result.nbytes)
 
-        # A masked row's slot takes the next good row of its batch, or else the last before it.
-        slots = np.arange(edges[-1])
-        source = np.searchsorted(result.parents, slots)
-        ends = np.repeat(np.searchsorted(result.parents, edges[1:]), np.diff(edges))
-        source = np.where(source < ends, source, np.maximum(ends - 1, 0))
-        valid = real[: edges[-1]] & (result.parents[source] == slots)
         start = time.perf_counter()
-        batches = self._batches(result.rows[source], valid, edges)
+        batches = self._batches(*_slots(result, real, edges), edges)
         runtime.meter(
-            "batch", rows=len(slots), nbytes=result.nbytes, seconds=time.perf_counter() - start
+            "batch", rows=edges[-1], nbytes=result.nbytes, seconds=time.perf_counter() - start
         )
         for step, batch in zip(steps, batches, strict=False):
             step.batch = batch
@@ -234,6 +232,22 @@ class Dealer:
                 rows = Rows.ready(good_row)[np.zeros(size, np.int64)]
                 (step.batch,) = self._batches(rows, np.zeros(size, bool), [0, size])
         return result
+
+
+def _slots(
+    result: Evaluated, real: NDArray[np.bool_], edges: list[int]
+) -> tuple[Rows, NDArray[np.bool_]]:
+    """A row for each slot, and whether it is the slot's own.
+
+    A masked row's slot takes the next good row of its batch, or else the last before it.
+    """
+    if not result.faults:
+        return result.rows, real
+    slots = np.arange(edges[-1])
+    source = np.searchsorted(result.parents, slots)
+    ends = np.repeat(np.searchsorted(result.parents, edges[1:]), np.diff(edges))
+    source = np.where(source < ends, source, np.maximum(ends - 1, 0))
+    return result.rows[source], real[: edges[-1]] & (result.parents[source] == slots)
 
 
 def _nothing_good(runtime: Runtime, fault: Fault) -> Exception:

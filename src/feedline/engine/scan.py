@@ -119,5 +119,3 @@ def _gather(runtime: Runtime, rows: Rows) -> _Gathered:
     cuts = (np.flatnonzero(np.diff(result.rows.serial)) + 1).tolist()
     edges = [0, *(cuts if len(cuts) < _FEW_CUTS else ()), len(result.rows)]
     return _Gathered(result, [join(result.rows[a:b]) for a, b in pairwise(edges) if a < b])
-
-

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from feedline.core import column
 from feedline.core.block import Block, Row
@@ -21,6 +22,7 @@ from feedline.steps.media.pending import PendingJpeg
 from feedline.steps.text.packed import IGNORED
 
 _BESIDE_TOKENS = ("labels", "position_ids", "token_type_ids", "attention_mask")
+_SHORT_COPY = 64 << 10
 _MUTABLE = frozenset([list, dict, np.ndarray])
 
 
@@ -92,9 +94,10 @@ class Batcher:
             for batch, (start, stop) in zip(batches, pairwise(edges), strict=True):
                 if array is None:
                     self._add(batch, name, values[start:stop], is_ids, block)
+                elif is_ids and array.dtype.kind in "iu":
+                    batch[name] = array[start:stop].astype(np.int64)
                 else:
-                    wide = is_ids and array.dtype.kind in "iu"
-                    batch[name] = np.array(array[start:stop], np.int64 if wide else None)
+                    batch[name] = _copied(array[start:stop])
         return list(map(_tensors, batches)) if self.form == "torch" else batches
 
     def _add(
@@ -143,6 +146,15 @@ class Batcher:
             values = real.astype(np.int64)
         if extra not in block.columns:
             batch[extra] = values
+
+
+def _copied(array: NDArray[Any]) -> NDArray[Any]:
+    """NumPy gives up the GIL for each copy, which costs more than a short copy does."""
+    if array.nbytes > _SHORT_COPY or array.ndim > 1 or not array.flags.c_contiguous:
+        return np.array(array)
+    copy = np.empty(len(array), array.dtype)
+    copy.view(np.uint8).data[:] = array.view(np.uint8).data
+    return copy
 
 
 def _with_nulls_as(values: Column, fill: Any) -> Column:

@@ -45,6 +45,7 @@ def diagnose(
     node = setting.node
     step = max(work, key=lambda name: work[name].seconds)
     chains = [each.chain for each in node.walk() if isinstance(each, Transforms)]
+    chains += node.pending  # A source can bring a transform of its own.
     transform = next((each for chain in chains for each in chain if each.label == step), None)
     if transform is None:
         shared = step == "arrange" or (step != "batch" and not node.counted)

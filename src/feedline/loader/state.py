@@ -38,14 +38,16 @@ class StateFormat:
         return state
 
     def read(self, saved: object, epochs: Epochs, own: Sequence[int]) -> Place:
-        states = saved if isinstance(saved, list | tuple) and saved else [saved]
+        states: Sequence[Any] = saved if isinstance(saved, list | tuple) and saved else [saved]
         state = self._checked(states[0])
         if any(self._checked(other)["check"] != state["check"] for other in states[1:]):
             raise StateError("The states in the list were saved at different steps.")
         weights = json.loads(state["weights"])
         self._check_pipeline(json.loads(state["pipeline"]), weights)
         place = Place(
-            *(int(state[key]) for key in ("epoch", "rows", "earlier_rows")),
+            int(state["epoch"]),
+            int(state["rows"]),
+            int(state["earlier_rows"]),
             json.loads(state["position"]),
             json.loads(state["carried"]),
             bool(state["reweighted"]),
@@ -137,7 +139,8 @@ def _with_lanes(place: Place, state: Mapping[str, Any], own: Sequence[int]) -> P
             f"This rank needs the lanes {listed(missing)}, which the state lacks. With lanes, "
             "save the state of every rank, and load the list of them."
         )
-    positions, eras = {}, {}
+    positions = {}
+    eras: dict[str, Any] = {}
     for lane in own:
         text = str(state[f"lane_{lane}"])
         if text[:16] != _lane_check(state, lane, text[16:]):

@@ -74,7 +74,7 @@ class Supply:
                 scope = epochs.scope(run, place)
                 self.carried = scope.carried
                 deliveries = dealer.deliveries(run, epochs.open(scope, place))
-                self._running.feed = Feed(run, deliveries, run.memory / 4)
+                self._running.feed = Feed(run, deliveries, run.memory / 8)
             return self._running.feed.next()
         except BaseException:
             self.stop()  # After Ctrl-C too: the step in hand may be lost, so start from `place`.

@@ -58,10 +58,10 @@ class Lanes(Step):
         return f"lanes({self._lanes})"
 
     def open(self, scope: Scope, position: Position) -> Stream:
-        row, starts = position or (0, {})
+        row, starts = position or (0, dict.fromkeys(map(str, self._own)))
         scope = replace(scope, share=scope.share / min(self._lanes, _LANES_A_WINDOW))
         readers = {
-            lane: Reader(self.input.open(replace(scope, lane=lane), starts.get(str(lane))))
+            lane: Reader(self.input.open(replace(scope, lane=lane), starts[str(lane)]))
             for lane in self._own
         }
         laps = 1

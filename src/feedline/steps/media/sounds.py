@@ -40,6 +40,7 @@ class Decoder:
         rate = self.sample_rate or recording.rate
         wanted = (self.max_duration or math.inf) * recording.rate
         self._check_duration(min(recording.frames or 0, wanted) / recording.rate)
+        parts: list[NDArray[np.float32]]
         parts, seen, resampler = [], 0, None
         for run in recording.runs:
             room, seen = wanted - seen, seen + len(run)
