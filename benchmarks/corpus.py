@@ -36,8 +36,8 @@ def documents():
     return [text[start : start + DOCUMENT_CHARACTERS] for start in starts]
 
 
-def text_folder(kind):
-    """512 MB of text as "json.gz" or "parquet": the distinct documents, several times over."""
+def text_folder(kind, nbytes=TEXT_BYTES, shards=SHARDS):
+    """Text as "json.gz" or "parquet": the distinct documents, several times over."""
 
     def build(folder):
         import pyarrow as pa
@@ -46,10 +46,10 @@ def text_folder(kind):
 
         distinct, rng, texts = documents(), random.Random(0), []
         print(f"{sum(map(len, distinct)) / 1e6:.0f} MB of distinct text")
-        while len(texts) < TEXT_BYTES // DOCUMENT_CHARACTERS:
+        while len(texts) < nbytes // DOCUMENT_CHARACTERS:
             texts += rng.sample(distinct, len(distinct))
-        size = TEXT_BYTES // DOCUMENT_CHARACTERS // SHARDS
-        for shard in range(SHARDS):
+        size = nbytes // DOCUMENT_CHARACTERS // shards
+        for shard in range(shards):
             numbers = range(shard * size, (shard + 1) * size)
             rows = [{"text": texts[n], "url": f"https://example.org/{n}"} for n in numbers]
             path = folder / f"{shard:02}.{kind}"
@@ -59,7 +59,7 @@ def text_folder(kind):
                 lines = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
                 path.write_bytes(igzip.compress(lines.encode(), 3))
 
-    return built(f"text-{kind}", build)
+    return built(f"text-{kind}" if nbytes == TEXT_BYTES else f"text-{kind}-{nbytes}", build)
 
 
 def table_folder():

@@ -1,8 +1,8 @@
 """The main job: files of text, shuffled, tokenised for GPT-2, packed to 2,048, in batches of 8."""
 
 import json
+import statistics
 import sys
-import time
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -12,6 +12,7 @@ from harness import check_amounts, compare, measure, peer
 
 TOKENIZER, EOS = "openai-community/gpt2", 50256
 LENGTH, BATCH = 2048, 8
+SECONDS = 6
 WINDOW = 23_000
 """In documents: what feedline's default of 48 MiB comes to."""
 
@@ -154,26 +155,30 @@ def resumed(folder, state):
         yield batch["input_ids"].size
 
 
-def limits(folder, steps):
-    """Resume at 90%, the size of that state, and memory on ten times the data."""
+def first_batches(folder, steps):
+    """The first batch of a fresh run, and of one that resumes at 90%."""
     first = loader(folder)
     for _ in islice(first, steps * 9 // 10):
         pass
+    first.close()
     state = first.state_dict()
-    times = sorted(measure(resumed, folder, state, seconds=0.01).first for _ in range(3))
-    print(
-        f"\nResume at 90%: {times[1]:.2f} s, imports included. State: {len(json.dumps(state))} B."
-    )
-    start, large = time.monotonic(), measure(feedline, resized(folder, 160))
-    print(f"Ten times the data: {large.peak_mb:.0f} MB peak, {time.monotonic() - start:.0f} s.")
+    runs = [measure(resumed, folder, state, seconds=0.01) for _ in range(3)]
+    seconds = statistics.median(run.first for run in runs)
+    print(f"\nResume at 90%: {seconds:.2f} s with imports. State: {len(json.dumps(state))} bytes.")
 
 
 if __name__ == "__main__":
-    fast, stock = [datasets_gigatoken, datasets_gigatoken_workers], [datasets_streaming, ray_data]
+    contenders = [feedline, datasets_gigatoken, datasets_gigatoken_workers]
+    contenders += [datasets_streaming, ray_data]
     for kind in sys.argv[1:] or ["json.gz", "parquet"]:
         folder = text_folder(kind)
         loader(folder)  # Downloads the tokenizer, if need be.
+        running = [*contenders, zephon] if kind == "parquet" else contenders
         # The peers drop the short end of each batch of documents.
-        check_amounts([feedline, *fast, *stock], resized(folder, 2), tolerance=0.01)
-        results = compare(f"Text, {kind}", "tokens", [feedline, *fast, *stock], folder, seconds=12)
-        limits(folder, int(results["feedline"].amount) // (BATCH * LENGTH))
+        check_amounts(running, text_folder(kind, 4_000_000, shards=2), tolerance=0.03)
+        compare(f"Text, {kind}", "tokens", running, folder, seconds=SECONDS)
+        whole = measure(feedline, folder)
+        print(f"\nAll of the data: {whole.peak_mb:.0f} MB peak, {whole.seconds:.1f} s.")
+        large = measure(feedline, resized(folder, 160))
+        print(f"Ten times the data: {large.peak_mb:.0f} MB peak, {large.seconds:.1f} s.")
+        first_batches(folder, whole.amount // (BATCH * LENGTH))

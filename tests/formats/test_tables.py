@@ -36,7 +36,7 @@ def test_files_are_unified_by_column_name(tmp_path, extension, order):
         (pa.array([[2**60 + 1]]), pa.array([[0.5]])),
         (pa.array(["a"]).dictionary_encode(), pa.array(["b"])),
     ],
-    ids=str,
+    ids=lambda pair: " and ".join(str(each.type) for each in pair),
 )
 def test_types_that_have_nothing_in_common_keep_their_values(tmp_path, values):
     for number, column in enumerate(values):
