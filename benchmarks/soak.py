@@ -53,6 +53,7 @@ def digests(rows):
 
 
 def run_rank(url, cache, rank, world_size, state):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
     shards = [f"{url}/{shard}.jsonl.gz" for shard in range(12)]
     text = fl.read(shards, cache=cache).shuffle(500).tokenize("bytes").pack(256)
     images = fl.read(f"{url}/images.csv").shuffle()

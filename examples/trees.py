@@ -2,6 +2,8 @@
 
 python examples/trees.py          # on this machine
 python examples/trees.py ray      # on two Ray workers
+
+At start-up, Ray itself asks cloud metadata addresses. `tests/offline.py` shows how to stop that.
 """
 
 import sys

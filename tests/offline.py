@@ -16,6 +16,7 @@ SETTINGS = {
     "AWS_EC2_METADATA_DISABLED": "true",
     "AWS_REGION": "us-east-1",
     "DO_NOT_TRACK": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
     "LITDATA_DISABLE_VERSION_CHECK": "1",
@@ -28,6 +29,8 @@ SETTINGS = {
 
 def stay_local():
     os.environ.update(SETTINGS)
+    direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    os.environ["no_proxy"] = ",".join(filter(None, [direct, "127.0.0.1,localhost"]))
     os.environ.setdefault("HF_HOME", str(Path.home() / ".cache/huggingface"))
     # Ray skips its search for a cloud provider only if this file is in the home folder.
     home = tempfile.mkdtemp(prefix="feedline-home-")

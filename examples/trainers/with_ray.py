@@ -2,6 +2,8 @@
 
 python with_ray.py runs/ray --workers 2 --retries 1 --crash-after 5
 python with_ray.py runs/ray --workers 1
+
+At start-up, Ray itself asks cloud metadata addresses. `tests/offline.py` shows how to stop that.
 """
 
 import tempfile

@@ -143,6 +143,24 @@ def test_epochs_of_a_fixed_length_carry_on_through_the_stream():
     assert ids_of(loader) == [4, 5, 6, 0]
 
 
+def test_the_next_epoch_of_a_fixed_length_counts_from_a_loaded_state():
+    first, second = (fl.Loader(numbers(999), size, steps_per_epoch=10) for size in (2, 4))
+    for _ in range(3):
+        list(first)
+    second.load_state_dict(first.state_dict())
+    next(iter(second))
+    second.set_epoch(4)
+    assert ids_of(second) == list(range(100, 140))
+
+
+def test_starting_again_an_epoch_that_a_loaded_state_has_finished_draws_a_warning():
+    first, second = (fl.Loader(numbers(4), 2) for _ in range(2))
+    list(first)
+    second.load_state_dict(first.state_dict())
+    with pytest.warns(fl.FeedlineWarning, match="has finished epoch 0"):
+        second.set_epoch(0)
+
+
 def test_a_length_needs_a_counted_pipeline_or_a_counting_pass():
     odd = numbers(21).filter(lambda row: row["id"] % 2)
     with pytest.raises(TypeError, match='steps_per_epoch to a number, or "count"'):

@@ -88,7 +88,8 @@ def test_a_program_that_keeps_an_iterator_ends_quietly(executor, tmp_path):
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
 def test_a_killed_or_interrupted_run_leaves_no_child(how):
     process = start(
-        "import time\n"
+        "import signal, time\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # Background jobs ignore it.
         "pipeline = fl.source([{'n': 1}]).repeat().map(lambda row: time.sleep(0.05) or row)\n"
         "for _ in fl.Loader(pipeline, 1, executor='processes', workers=2): print(flush=True)"
     )

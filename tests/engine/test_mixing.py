@@ -163,6 +163,63 @@ def test_a_removed_source_takes_no_token_of_the_others_with_it(steps):
     assert max(batch["input_ids"].max() for batch in seen[1]) < 1000
 
 
+def finished(before, after, steps):
+    first, second = (fl.Loader(each, 100, workers=0) for each in (before, after))
+    seen = ids_of(islice(first, steps))
+    second.load_state_dict(first.state_dict())
+    return seen, second
+
+
+A, B, C = (numbers(3000, first) for first in (0, 10_000, 20_000))
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "window"),
+    [
+        ({"a": A, "b": B}, {"a": A, "b": B, "c": C.shuffle()}, 2000),
+        ({"a": A, "b": B}, {"a": A, "b": B, "c": C}, 7000),
+    ],
+)
+def test_a_shuffle_after_a_changed_mix_rebuilds_the_same_window(before, after, window):
+    mixes = (fl.sample(s, [1] * len(s), until="once").shuffle(window) for s in (before, after))
+    seen, rest = finished(*mixes, 5)
+    assert sorted(n for n in seen + ids_of(rest) if n < 20_000) == ids(A) + ids(B)
+
+
+def test_weights_that_change_between_epochs_apply_at_once():
+    mixes = (fl.sample([A, numbers(500)], w, until="shortest").shuffle() for w in ([1, 1], [3, 1]))
+    _, rest = finished(*mixes, 10)
+    assert len(list(rest)) == len(rest) == 20
+
+
+def test_a_window_that_is_carried_into_the_next_epoch_keeps_its_weights():
+    def build(weights):
+        inner = fl.sample([A, B], weights, until="once").shuffle(6000)
+        return fl.round_robin([inner, numbers(1000, 20_000)], until="shortest")
+
+    seen, rest = finished(build([1, 1]), build([1, 3]), 5)
+    seen += [n for _ in range(6) for n in ids_of(rest)]
+    assert sorted(n for n in seen if n < 20_000) == ids(A) + ids(B)
+
+
+def test_a_mix_within_concat_carries_on_after_a_resume_beyond_it():
+    def build(weights):
+        return fl.concat([fl.sample([A, numbers(500, 10_000)], weights, until="shortest"), C])
+
+    _, second = finished(build([1, 1]), build([3, 1]), 40)
+    list(islice(second, 25))
+    third = fl.Loader(build([3, 1]), 100)
+    third.load_state_dict(second.state_dict())
+    list(third)
+    assert next(n for n in ids_of(third) if n < 10_000) == 2000
+
+
+def test_a_source_whose_weight_has_just_become_zero_cannot_be_removed_either():
+    stages = [{"a": 1, "b": 1}, {"a": 1, "b": 0}, {"a": 1}]
+    with pytest.raises(fl.StateError, match="'b' is no longer in the mix"):
+        resumed_in_stages(lambda w: mix_of(w, "never").shuffle(16), stages, 1)
+
+
 def test_a_source_that_a_window_still_holds_must_stay_with_the_weight_zero():
     with pytest.raises(fl.StateError, match=r"'b' is no longer in the mix.*weight 0"):
         resumed_in_stages(lambda w: mix_of(w, "never").shuffle(16), [{"a": 1, "b": 1}, {"a": 1}], 3)

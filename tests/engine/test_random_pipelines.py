@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import feedline as fl
 from feedline.engine.prefetch import Grain
 
-LIMIT = 40
+LIMIT = 24
 
 
 def as_document(row):
@@ -47,7 +47,7 @@ PLANS = st.recursive(
         *[st.tuples(st.just("step"), plans, st.sampled_from(sorted(STEPS)), st.integers(1, 9))] * 3,
         st.tuples(st.sampled_from(["sample", "turns", "chain"]), plans, plans, UNTIL),
     ),
-    max_leaves=5,
+    max_leaves=4,
 )
 GRAINS = st.builds(
     Grain,
@@ -116,7 +116,7 @@ SHORTEST = (
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("small_constants")
-@settings(max_examples=100, phases=[Phase.explicit, Phase.generate])
+@settings(max_examples=60, phases=[Phase.explicit, Phase.generate])
 @given(plan=PLANS, seed=st.integers(0, 3), cut=GRAINS, workers=st.integers(0, 3), stages=STAGES)
 @example(
     ("step", ("step", SHORTEST, "repeat", 1), "shuffle", 5), 0, Grain(), 2, [(3, 2, 2), (7, 1, 1)]

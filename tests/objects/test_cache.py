@@ -145,7 +145,7 @@ def test_relative_paths_still_start_at_their_tables_folders(tmp_path):
         return fl.read(tmp_path / "*/table.jsonl")
 
     for _ in range(2):
-        before = table().read_bytes("path", into="data").cache(tmp_path / "cache")
+        before = table().read_bytes("path", into="data").cache(tmp_path / "cache", key="v1")
         after = table().cache(tmp_path / "cache").read_bytes("path", into="data")
         for pipeline in (before, after):
             assert [row["data"] for row in pipeline.rows()] == [b"a", b"b"]
@@ -313,3 +313,10 @@ def test_a_rerun_after_a_kill_or_a_full_disk_skips_finished_parts(tmp_path, mish
     assert 0 < calls[0] <= 300
     assert calls == list(range(calls[0], 400))
     assert not list(tmp_path.glob("cache/*/.*"))
+
+
+def test_caching_the_files_that_a_column_names_draws_a_warning(tmp_path):
+    (tmp_path / "a.bin").write_bytes(b"a")
+    pipeline = fl.source([{"path": str(tmp_path / "a.bin")}]).read_bytes("path")
+    with pytest.warns(fl.FeedlineWarning, match="will not be noticed"):
+        assert list(pipeline.cache(tmp_path / "cache").rows()) == [{"path": b"a"}]

@@ -40,6 +40,7 @@ def short_pauses(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def no_credentials_of_the_developer(monkeypatch):
+    amazon = ("AWS_PROFILE", "AWS_ENDPOINT", "AWS_CONTAINER", "AWS_WEB_IDENTITY")
     for name in list(os.environ):
-        if name.startswith(("AZURE_", "GOOGLE_", "AWS_PROFILE", "AWS_ENDPOINT", "HF_TOKEN")):
+        if name.startswith(("AZURE_", "GOOGLE_", "HF_TOKEN", *amazon)):
             monkeypatch.delenv(name)

@@ -1,4 +1,3 @@
-import os
 import random
 import shutil
 import subprocess
@@ -144,7 +143,6 @@ def test_other_files_in_the_folder_are_left_alone(at, cache):
     assert (cache / "ab/mine").exists()
 
 
-@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="only Linux has /dev/full")
 def test_a_full_disk_draws_one_warning_and_costs_no_row(at, cache):
     pipeline = fl.read(**at("s3"), cache=cache)
     kept = blobs(cache)

@@ -53,9 +53,10 @@ class Workers:
         check_workers(executor, count)
         settle_allocator()
         self.in_process = executor == "threads"
-        self._shipper = Shipper(seed_globals=executor in ("processes", "ray"))
         self._owned = import_module(_RAY).executor() if executor == "ray" else None
         self._given = executor if isinstance(executor, Executor) else self._owned
+        alone = executor == "processes" or getattr(self._given, "one_task_a_process", False)
+        self._shipper = Shipper(seed_globals=alone)
         if count is None:
             count = getattr(self._given, "slots", None) or default_workers()
         self.count, self.waits = count, waits

@@ -55,6 +55,8 @@ def executor(*, slots: int | None = None, **options: Any) -> "RayExecutor":
 
 
 class RayExecutor(Executor):
+    one_task_a_process = True
+
     def __init__(self, slots: int | None, options: dict[str, Any]) -> None:
         self._arguments = (slots, options)
         self._ray = ray = connect()

@@ -51,7 +51,7 @@ class Epochs:
         """The place after `rows` more rows. A position of None means that the pass has ended."""
         rows += place.rows
         if position is None:
-            return Place(place.epoch + 1, carried=carried)
+            return Place(place.epoch + 1, carried=carried, eras=place.eras if carried else {})
         if self.steps and rows // self.step_rows >= self.steps:
             earlier = place.earlier + rows
             return replace(place, epoch=place.epoch + 1, rows=0, earlier=earlier, position=position)

@@ -1,6 +1,7 @@
 """The Loader: a pipeline's stream as batches for one rank."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -121,7 +122,7 @@ class Loader:
         self._supply = Supply(executor, workers, memory, node.waits)
         self._start = self._place = Place()
         self._active: object = None
-        self._may_advise = node.endless
+        self._may_advise, self._just_loaded = node.endless, False
         self._restarts = self._steps_taken = self._rows_taken = 0
 
     @property
@@ -157,6 +158,7 @@ class Loader:
 
     def state_dict(self) -> State:
         """The position after the last batch delivered. Without lanes, all ranks have the same."""
+        self._current_dealer()
         return self._format.write(self._place, self._own_lanes)
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
@@ -166,11 +168,26 @@ class Loader:
         """
         self._current_dealer()
         self._move(self._format.read(state, self._epochs, self._own_lanes))
+        self._just_loaded = True
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch, unless it is the current one or there are no epochs."""
-        if check_int("epoch", epoch, least=0) != self.epoch and self._epochs.exist:
-            self._move(self._epochs.start_of(int(epoch)))
+        self._current_dealer()
+        ahead = check_int("epoch", epoch, least=0) - self.epoch
+        if not ahead or not self._epochs.exist:
+            return
+        if ahead == -1 and self._just_loaded and not self._place.rows:
+            warn(
+                f"The loaded state has finished epoch {epoch}, and set_epoch starts it again. "
+                "To go on instead, count epochs from loader.epoch."
+            )
+        place = self._epochs.start_of(int(epoch))
+        if self._steps and ahead > 0 and self._place.position is not None:
+            # From here and not from the start, since the batch size or the mix may have changed.
+            rows = max(self._place.rows, ahead * self._epoch_steps * self._dealer.step_rows)
+            if found := self._place_at(rows):
+                place = replace(found, epoch=int(epoch), rows=0, earlier=found.earlier + rows)
+        self._move(place)
 
     def seek(self, step: int) -> None:
         """Go to a step, counted from the start of the epoch."""
@@ -178,11 +195,13 @@ class Loader:
 
     def peek(self) -> Any:
         """The batch after the last one delivered. Neither the position nor the stats move."""
+        self._current_dealer()
         return self._maker.deliver(self._supply.one_step(self._epochs, self._dealer, self._place))
 
     def origin(self, step: int) -> list[list[Origin]]:
         """The file and row of each row in this rank's batch at `step`. A packed row has several."""
-        return self._supply.origins(self._epochs, self._dealer, self._find(step))
+        place = self._find(step)
+        return self._supply.origins(self._epochs, self._dealer, place)
 
     def stats(self) -> Stats:
         """Rows, bytes, time and errors by step. Printed, it names the bottleneck and a remedy."""
@@ -263,22 +282,24 @@ class Loader:
         return full + bool(short and self._last != "drop")
 
     def _find(self, step: int) -> Place:
-        rows = check_int("step", step, least=0) * self._dealer.step_rows
-        place = None
-        if self._steps is None or step < self._epoch_steps:
-            with self._supply.side_run() as run:
-                place = self._epochs.find(run, [self._place, self._start], rows)
+        rows = check_int("step", step, least=0) * self._current_dealer().step_rows
+        place = self._place_at(rows) if self._steps is None or step < self._epoch_steps else None
         if place is None:
             raise ArgumentError(f"step is {step}, but the epoch ends before that.")
         return place
 
+    def _place_at(self, rows: int) -> Place | None:
+        with self._supply.side_run() as run:
+            return self._epochs.find(run, [self._place, self._start], rows)
+
     def _move(self, place: Place) -> None:
         self._supply.stop()
         self._start = self._place = place
+        self._just_loaded = False
         self._restarts = 0
 
     def _begin(self, token: object) -> None:
-        self._active = token
+        self._active, self._just_loaded = token, False
         self._current_dealer()
         if not self._epochs.exist or self._place == self._start:
             return

@@ -28,11 +28,14 @@ class Found(NamedTuple):
     """A later step has a window of its rows in hand."""
 
 
-def mixes(node: Node, path: str = "", held: bool = False) -> Iterator[Found]:
+def mixes(node: Node, path: str = "", *, held: bool = False, begun: bool = True) -> Iterator[Found]:
+    """Until a pass has `begun`, only the sources that carry on from the last have windows."""
     if isinstance(node, Mix):
         yield Found(path, node, held)
+    held = held or (begun and node.windowed)
+    begun = begun or (isinstance(node, Mix) and node.until == "shortest")
     for name, below in node.branches.items():
-        yield from mixes(below, branch_path(path, name), held or node.windowed)
+        yield from mixes(below, branch_path(path, name), held=held, begun=begun)
 
 
 def branch_path(path: str, name: str) -> str:
@@ -41,21 +44,25 @@ def branch_path(path: str, name: str) -> str:
 
 def reweighted(epochs: Epochs, place: Place, saved: Mapping[str, Weights]) -> Place:
     """The place, with the rounds noted that must still follow the `saved` weights."""
-    changed = [
-        found
-        for found in mixes(epochs.node)
-        if not alike(saved.get(found.path, found.mix.weights), found.mix.weights)
-    ]
-    if not changed or (place.position is None and not place.carried):
+    if place.position is None and not place.carried:
         return place
-    place = replace(place, reweighted=place.position is not None or place.reweighted)
+    found = list(mixes(epochs.node, begun=place.position is not None))
+    changed = [
+        each
+        for each in found
+        if not alike(saved.get(each.path, each.mix.weights), each.mix.weights)
+    ]
     former: dict[object, Weights] = {mix: saved[path] for path, mix, held in changed if held}
-    for path, mix, held in changed:
-        if held and (gone := saved[path].keys() - mix.branches.keys()):
-            raise StateError(
-                f"{listed(sorted(gone))} is no longer in the mix, but a window after the mix still "
-                "holds rows of it. Keep it in the mix with the weight 0, which ends its use."
-            )
+    gone = {name for spells in place.eras.values() for _, old in spells for name in old}
+    gone.difference_update(*(each.mix.branches for each in found))
+    gone.update(*(saved[path].keys() - mix.branches.keys() for path, mix, held in changed if held))
+    if gone:
+        raise StateError(
+            f"{listed(sorted(gone))} is no longer in the mix, but a window after the mix may still "
+            "hold rows of it. Keep it in the mix with the weight 0, which ends its use."
+        )
+    if changed and place.position is not None:
+        place = replace(place, reweighted=True)
     if not former:
         return place
     # Rebuilding the windows in hand, with nothing read ahead, shows the rounds that they touch.

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from feedline.core.block import Block
-from feedline.core.errors import ArgumentError
+from feedline.core.errors import ArgumentError, warn
 from feedline.core.node import Node, Scope, Size
 from feedline.core.order import Indices, derive, inverse, permute
 from feedline.core.origin import Origin
@@ -41,6 +41,11 @@ def cache(job: Job, folder: object) -> Node:
     with blaming_the_disk("cache", home):
         journal = Journal.read(home)
         if journal is None or not journal.complete:  # A complete cache may be read-only.
+            if job.node.waits and job.key is None:
+                warn(
+                    "cache: a change in the files that a media step reads will not be noticed. "
+                    'Pass key=, such as key="v1", and change that whenever they change.'
+                )
             with locked(home):
                 journal = Journal.read(home) or Journal(home, digest, job.describe())
                 if not journal.complete:

@@ -19,7 +19,7 @@ from feedline.storage.listing import with_relative_names
 from feedline.storage.patterns import Found
 
 _IMAGES = ("avif", "bmp", "gif", "jfif", "jp2", "jpeg", "jpg", "mpo", "pgm", "png", "ppm", "webp")
-_SOUNDS = ("aac", "aif", "aiff", "flac", "m4a", "mp3", "oga", "ogg", "opus", "wav")
+_SOUNDS = ("aac", "aif", "aiff", "flac", "m4a", "mp3", "oga", "ogg", "opus", "wav", "webm")
 _MEDIA = frozenset([*_IMAGES, "tif", "tiff", *_SOUNDS])
 _SPAN_ROWS = 1 << 14
 _ROW_BYTES = 64

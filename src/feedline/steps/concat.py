@@ -1,6 +1,7 @@
 """`concat`: one pipeline after another."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from feedline.core.errors import ArgumentError
 from feedline.core.node import Node, Scope
@@ -8,7 +9,7 @@ from feedline.core.stream import Position, Stream
 
 
 class Concat(Node):
-    """A position is `[which input, its position]`."""
+    """A position is `[which input, what earlier ones left for their next pass, its position]`."""
 
     def __init__(self, inputs: Mapping[str, Node]) -> None:
         self.inputs = inputs
@@ -20,17 +21,21 @@ class Concat(Node):
         return "concat"
 
     def open(self, scope: Scope, position: Position) -> Stream:
-        first, start = position or (0, None)
+        first, left, start = position or (0, {}, None)
+        scope.carried.update(left)
         for index, (name, node) in list(enumerate(self.inputs.items()))[first:]:
-            for span in node.open(scope.branch(name), start):
-                yield span.within(index)
+            carried = dict(before := dict(scope.carried))
+            for span in node.open(replace(scope.branch(name), carried=carried), start):
+                yield span.within(index, left)
+            left = left | {key: value for key, value in carried.items() if before.get(key) != value}
+            scope.carried.update(left)
             start = None
 
     def locate(self, scope: Scope, row: int) -> Position:
         for index, (name, node) in enumerate(self.inputs.items()):
             rows = node.count()
             if rows is None or row < rows:
-                return [index, node.locate(scope.branch(name), row)]
+                return [index, {}, node.locate(scope.branch(name), row)]
             row -= rows
         raise AssertionError("the row does not exist")
 

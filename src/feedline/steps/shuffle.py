@@ -1,6 +1,7 @@
 """`shuffle`: tumbling windows, over sources that read their pieces in random order."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,8 +19,17 @@ _USUAL_SEEDS = (42, 123, 1234, 1337)
 """In Hugging Face Datasets, the first argument of `shuffle` is the seed."""
 
 
+class _Plan(NamedTuple):
+    """Kept in the position, since a mix before the shuffle may have changed at a resume."""
+
+    window: int
+    first: int
+    scatter: bool
+    ordinal: int
+
+
 class Shuffle(Step):
-    """A position is `[full window, window's number, input position at its start, offset]`."""
+    """A position is `[plan, window's number, input position at its start, offset]`."""
 
     series = "shuffle"
     windowed = True
@@ -38,34 +48,35 @@ class Shuffle(Step):
         return self._window or max(2, int(WINDOW_BYTES * share / row_bytes))
 
     def open(self, scope: Scope, position: Position) -> Stream:
-        window, number, start, offset = position or (self.window(scope.share), 0, None, 0)
-        below, first = self._plan(scope, window)
-        reader = Reader(self.input.open(below, start))
-        key = scope.key("shuffle", self.ordinal("shuffle"))
+        saved, number, start, offset = position or (self._plan(scope), 0, None, 0)
+        plan = _Plan(*saved)
+        reader = Reader(self.input.open(replace(scope, scatter=plan.scatter), start))
+        key = scope.key("shuffle", plan.ordinal)
         while reader.available(1):
-            size = min(window, first << min(number, 64))
-            yield _shuffled(reader.take(size), key, window, number).cut(offset)
+            size = min(plan.window, plan.first << min(number, 64))
+            yield _shuffled(reader.take(size), key, plan, number).cut(offset)
             number, offset = number + 1, 0
 
     def locate(self, scope: Scope, row: int) -> Position:
-        window = self.window(scope.share)
-        below, size = self._plan(scope, window)
-        number, offset = 0, row
-        while size < window and offset >= size:
+        plan = self._plan(scope)
+        number, offset, size = 0, row, plan.first
+        while size < plan.window and offset >= size:
             number, offset, size = number + 1, offset - size, 2 * size
-        if size >= window:
-            number, offset = number + offset // window, offset % window
-        return [window, number, self.input.locate(below, row - offset), offset]
+        if size >= plan.window:
+            number, offset = number + offset // plan.window, offset % plan.window
+        start = self.input.locate(replace(scope, scatter=plan.scatter), row - offset)
+        return [list(plan), number, start, offset]
 
-    def _plan(self, scope: Scope, window: int) -> tuple[Scope, int]:
-        """The input's scope, and the first window's size. What fits is permuted whole."""
-        fits = self.input.size.rows <= window
-        gradual = not fits and self.input.scatters
-        return replace(scope, scatter=not fits), min(window, _FIRST_WINDOW) if gradual else window
+    def _plan(self, scope: Scope) -> _Plan:
+        """What fits the window is permuted whole."""
+        window = self.window(scope.share)
+        scatter = bool(self.input.size.rows > window)
+        first = min(window, _FIRST_WINDOW) if scatter and self.input.scatters else window
+        return _Plan(window, first, scatter, self.ordinal("shuffle"))
 
 
-def _shuffled(span: Span, key: int, window: int, number: int) -> Span:
-    return numbered(_permuted(span.rows, derive(key, number)), window, number, span.before(0))
+def _shuffled(span: Span, key: int, plan: _Plan, number: int) -> Span:
+    return numbered(_permuted(span.rows, derive(key, number)), list(plan), number, span.before(0))
 
 
 def _permuted(rows: Rows, key: int) -> Rows:

@@ -138,7 +138,8 @@ class Bucket(Service):
         from feedline.storage import http
 
         name = self._root.partition("://")[2]
-        given = self._login().config.get("endpoint") or os.environ.get("AWS_ENDPOINT_URL")
+        set_up = map(os.environ.get, ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"))
+        given = self._login().config.get("endpoint") or next(filter(None, set_up), None)
         url = f"{(given or 'https://s3.amazonaws.com').rstrip('/')}/{name}"
         response = http.request("HEAD", url, self._root, timeout=self.timeout, private={})
         http.discard(response)
