@@ -12,6 +12,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"(<!-- not run: .+ -->\n+)?```python\n((?s:.*?))```")
+# A cache that holds tensors or images needs their library to rebuild them.
 HOMES = {
     "accelerate": ["integrations"],
     "av": ["steps/media"],
@@ -23,14 +24,14 @@ HOMES = {
     "jinja2": ["steps/text"],
     "lightning": ["integrations"],
     "miniaudio": ["steps/media"],
-    "PIL": ["steps/media"],
+    "PIL": ["steps/media", "saving/pickled.py"],
     "pyspark": ["integrations"],
     "ray": ["integrations"],
     "scipy": ["trees"],
     "simplejpeg": ["steps/media"],
     "soundfile": ["steps/media"],
     "soxr": ["steps/media"],
-    "torch": ["loader", "integrations"],
+    "torch": ["loader", "integrations", "saving/pickled.py"],
     "torchvision": ["loader"],
     "transformers": ["integrations"],
     "xgboost": ["trees"],

@@ -1,5 +1,6 @@
 """What `read_bytes`, `decode_image` and `decode_audio` have in common."""
 
+import io
 import os
 import subprocess
 import sys
@@ -8,12 +9,13 @@ import threading
 import tracemalloc
 from pathlib import Path
 
+import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from contract import check_contract
-from media_files import encoded, flat, picture, recorded
+from media_files import encoded, flat, picture, recorded, tone
 from servers import Server
 
 import feedline as fl
@@ -295,3 +297,38 @@ def test_the_contract_holds_with_bad_files_among_the_good(tmp_path, monkeypatch,
     check_contract(pipeline)
     good = [row["n"] for row in pipeline.rows() if row.get("valid", True)]
     assert good == [n for n in range(14) if n not in (3, 7)]
+
+
+@pytest.mark.parametrize("kind", ["AVIF", "JPEG2000"])
+def test_rarer_image_formats_decode(kind):
+    (row,) = fl.source([{"x": flat(100, kind)}]).decode_image("x").rows()
+    assert row["x"].shape == (8, 8, 3)
+    assert np.abs(row["x"].astype(int) - 100).max() <= 2
+
+
+@pytest.mark.parametrize(
+    ("container", "codec"), [("ogg", "libopus"), ("webm", "libopus"), ("adts", "aac")]
+)
+def test_rarer_audio_formats_decode(container, codec):
+    file = io.BytesIO()
+    with av.open(file, "w", format=container) as output:
+        stream = output.add_stream(codec, 48000, layout="mono")
+        frame = av.AudioFrame.from_ndarray(
+            tone(440, rate=48000)[None], format="fltp", layout="mono"
+        )
+        frame.sample_rate, frame.pts = 48000, 0
+        output.mux([*stream.encode(frame), *stream.encode(None)])
+    (row,) = fl.source([{"x": file.getvalue()}]).decode_audio("x", sample_rate=8000).rows()
+    assert np.abs(np.fft.rfft(row["x"], 8000)).argmax() == pytest.approx(440, abs=2)
+
+
+def test_one_small_table_is_decoded_by_several_workers_at_once(tmp_path):
+    together = threading.Barrier(2, timeout=30)
+
+    def meet(row):
+        if row["n"] in (0, 4):
+            together.wait()
+        return row
+
+    images = fl.read(write_table(tmp_path, 8)).decode_image("image").map(meet)
+    assert len(list(fl.Loader(images.select("n"), 4, workers=2))) == 2

@@ -60,10 +60,10 @@ def test_a_lane_computes_only_its_own_partitions():
         computed.add(number)
         return pd.DataFrame({"n": [number] * 1000})
 
-    endless = fl.source(frame_of(make, 8)).repeat()
+    endless = fl.source(frame_of(make, 64)).repeat()
     batches = fl.Loader(endless, 1000, rank=1, world_size=2, lanes=2, workers=0)
     assert [batch["n"][0] for batch in islice(batches, 2)] == [1, 3]
-    assert computed <= {1, 3, 5, 7}
+    assert {number % 2 for number in computed} == {1}
 
 
 def test_a_partition_that_comes_out_in_another_order_is_refused_on_resuming():

@@ -262,9 +262,10 @@ def test_closing_a_loader_ends_a_long_pause(tmp_path, server, at, scheme, monkey
     pipeline = fl.read(**at(scheme, "{0..2}.txt"))
     server.inject("1.txt", status=503, times=99)
     with loader(pipeline, 1, workers=2) as each:
-        next(iter(each))
+        next(batches := iter(each))  # Dropping it would stop the run.
         while all(request.status != 503 for request in server.requests()):
             time.sleep(0.01)
+    del batches
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("feedline")]
 
 

@@ -122,9 +122,11 @@ class Inspection:
         for number, group in groupby(sorted(faults), lambda fault: fault[0]):
             _, offsets, reasons = zip(*group, strict=True)
             index = number - self.source.first_file
-            path = self.source.files[index].path
-            for place, reason in zip(self.source.places(index, offsets), reasons, strict=True):
-                within = None if self.source.kind == "files" else place.removeprefix(f"{path}, ")
+            places = self.source.places(index, offsets)
+            for offset, place, reason in zip(offsets, places, reasons, strict=True):
+                in_a_tree = self.source.kind == "files"  # Each of its rows is a file.
+                path = self.source.files[offset if in_a_tree else index].path
+                within = None if in_a_tree else place.removeprefix(f"{path}, ")
                 yield Problem(path, within, reason.removeprefix(f"{path}: ").rstrip(".") + ".")
 
 
