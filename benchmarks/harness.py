@@ -13,6 +13,7 @@ import statistics
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -58,7 +59,8 @@ def measure(function, *args, seconds=None):
 
 def check_amounts(contenders, *args, tolerance=0.0):
     """Run each contender to its end, on data that is small enough for that."""
-    amounts = {each.__name__: measure(each, *args).amount for each in contenders}
+    with ThreadPoolExecutor(2) as pool:  # Nothing is timed here.
+        amounts = dict(pool.map(lambda f: (f.__name__, measure(f, *args).amount), contenders))
     if max(amounts.values()) > min(amounts.values()) * (1 + tolerance):
         raise RuntimeError(f"The contenders deliver different amounts: {amounts}")
     print(f"Amounts delivered: {amounts}")

@@ -12,7 +12,7 @@ from harness import check_amounts, compare, measure, peer
 
 TOKENIZER, EOS = "openai-community/gpt2", 50256
 LENGTH, BATCH = 2048, 8
-SECONDS = 6
+SECONDS = 10
 WINDOW = 23_000
 """In documents: what feedline's default of 48 MiB comes to."""
 
@@ -58,12 +58,14 @@ class Packer:
         return rows_of(np.fromiter(chain.from_iterable([*e.ids, EOS] for e in encoded), np.int64))
 
 
-def streamed(folder):
+def streamed(folder, share=slice(None)):
     import datasets
 
     datasets.config.USE_PARQUET_EXPORT = False
     kind = "parquet" if folder.count("parquet") else "json"
-    data = datasets.load_dataset(kind, data_files=files(folder), split="train", streaming=True)
+    data = datasets.load_dataset(
+        kind, data_files=files(folder)[share], split="train", streaming=True
+    )
     return data.select_columns(["text"])
 
 
@@ -80,6 +82,7 @@ def datasets_streaming(folder):
 def tuned(folder, workers):
     """Arrow batches from `datasets`, gigatoken on their buffers, and packing in NumPy."""
     import awkward as ak
+    import datasets  # noqa: F401  Once, and not in each worker.
     import gigatoken
     import numpy as np
     import torch
@@ -87,6 +90,10 @@ def tuned(folder, workers):
     class Batches(torch.utils.data.IterableDataset):
         def __iter__(self):
             tokenizer = gigatoken.Tokenizer.from_json(Path(tokenizer_file()).read_text())
+            worker = torch.utils.data.get_worker_info()
+            share = slice(worker.id, None, workers) if worker else slice(None)
+            data = streamed(folder, share).with_format("arrow")
+            data = data.shuffle(seed=0, buffer_size=WINDOW // max(1, workers))
             rest = np.empty(0, np.int64)
             for table in data.iter(4096):
                 texts = ak.to_packed(ak.drop_none(ak.from_arrow(table["text"].combine_chunks())))
@@ -98,8 +105,6 @@ def tuned(folder, workers):
                 rest = ids[whole:]
                 yield torch.from_numpy(ids[:whole].reshape(-1, BATCH, LENGTH))
 
-    data = streamed(folder).with_format("arrow")
-    data = data.shuffle(seed=0, buffer_size=WINDOW // max(1, workers))
     for batches in torch.utils.data.DataLoader(Batches(), None, num_workers=workers):
         yield from (batch.numel() for batch in batches)
 
@@ -135,11 +140,14 @@ def ray_data(folder):
 
 @peer
 def zephon(folder):
+    import pyarrow.parquet as pq
     from zephon import Pipeline
     from zephon.io import Dataset
     from zephon.work import MixtureSpec, StaticMixtureWorkSource
 
-    work = StaticMixtureWorkSource([Dataset.from_path("text", folder)], MixtureSpec({"text": 1.0}))
+    rows = sum(pq.read_metadata(path).num_rows for path in files(folder))
+    data, mixture = [Dataset.from_path("text", folder)], MixtureSpec({"text": 1.0})
+    work = StaticMixtureWorkSource(data, mixture, chunk_size=min(rows, 16384))
     pipeline = Pipeline(work).decode_text().shuffle(buffer_size=WINDOW)
     pipeline = pipeline.tokenize(
         tokenizer_id=TOKENIZER, field="text", add_attention_mask=False, special_tokens="eos"
@@ -167,18 +175,25 @@ def first_batches(folder, steps):
     print(f"\nResume at 90%: {seconds:.2f} s with imports. State: {len(json.dumps(state))} bytes.")
 
 
-if __name__ == "__main__":
-    contenders = [feedline, datasets_gigatoken, datasets_gigatoken_workers]
-    contenders += [datasets_streaming, ray_data]
-    for kind in sys.argv[1:] or ["json.gz", "parquet"]:
+def main(kinds):
+    tuned_peers = [datasets_gigatoken, datasets_gigatoken_workers]
+    for kind in kinds:
         folder = text_folder(kind)
         loader(folder)  # Downloads the tokenizer, if need be.
-        running = [*contenders, zephon] if kind == "parquet" else contenders
+        # Zephon does not take JSON Lines that are named .json.gz.
+        stock = [datasets_streaming, ray_data, *([zephon] if kind == "parquet" else [])]
+        small = text_folder(kind, 4_000_000, shards=2)
         # The peers drop the short end of each batch of documents.
-        check_amounts(running, text_folder(kind, 4_000_000, shards=2), tolerance=0.03)
-        compare(f"Text, {kind}", "tokens", running, folder, seconds=SECONDS)
-        whole = measure(feedline, folder)
-        print(f"\nAll of the data: {whole.peak_mb:.0f} MB peak, {whole.seconds:.1f} s.")
-        large = measure(feedline, resized(folder, 160))
-        print(f"Ten times the data: {large.peak_mb:.0f} MB peak, {large.seconds:.1f} s.")
-        first_batches(folder, whole.amount // (BATCH * LENGTH))
+        check_amounts([feedline, *tuned_peers, *stock], small, tolerance=0.03)
+        ours = compare(f"{kind}, tuned peers", "tokens", [feedline, *tuned_peers], folder)[
+            "feedline"
+        ]
+        first_batches(folder, int(ours.amount) // (BATCH * LENGTH))
+        title = f"{kind}, stock peers, cut off after {SECONDS} s"
+        compare(title, "tokens", [feedline, *stock], folder, seconds=SECONDS, rounds=1)
+    large = measure(feedline, resized(folder, 160))
+    print(f"\nTen times the data, {kind}: {large.peak_mb:.0f} MB peak, {large.seconds:.1f} s.")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or ["json.gz", "parquet"])

@@ -25,6 +25,9 @@ def stacked(batch: pa.RecordBatch, origins: Origins) -> Block:
     arrays = batch.columns
     if len(arrays) < _LEAST_COLUMNS or not all(map(_is_plain, arrays)):
         return Block(batch, origins)
+    # glibc gives back free memory beyond twice the largest block ever freed. Freeing a large one,
+    # untouched, spares the many small arrays of the batches the page faults of getting it again.
+    np.empty(16 << 20, np.uint8)
     by_bits: dict[int, list[pa.Array]] = {}
     for array in arrays:
         by_bits.setdefault(bits := array.type.bit_width, []).append(array.view(_BY_BITS[bits]))
@@ -61,7 +64,7 @@ class _Stacked(Block):
 
     @property
     def width(self) -> int:
-        return len(self._matrices)
+        return len(self._schema) // 4  # Laying out columns again costs less than taking from them.
 
     @property
     def layout(self) -> object:

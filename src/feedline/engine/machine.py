@@ -5,8 +5,6 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-
 _MOST_WORKERS = 16
 _LOCAL_RANKS = (
     "LOCAL_WORLD_SIZE",
@@ -26,12 +24,6 @@ def default_workers(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
     pinned = allowed * ranks <= machine and "LOCAL_WORLD_SIZE" not in os.environ
     own = min(allowed if pinned else allowed / ranks, quota / ranks)
     return max(1, min(_MOST_WORKERS, math.ceil(own)))
-
-
-def settle_allocator() -> None:
-    """glibc returns free memory to the system beyond twice the largest block ever freed. Freeing
-    a large one now, untouched, spares every later task the page faults of getting it back."""
-    np.empty(8 << 20, np.uint8)
 
 
 def local_ranks() -> int:
