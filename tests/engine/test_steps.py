@@ -150,3 +150,9 @@ def test_a_wide_table_keeps_its_values_and_types_through_a_shuffle(tmp_path):
     check_contract(pipeline, pq.read_table(tmp_path).to_pylist(), resumes=2)
     for batch in fl.Loader(pipeline, 7, format="arrow"):
         assert pa.table(batch).schema == table.schema
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+def test_long_rows_keep_the_contract_through_a_shuffle(kind, tmp_path):
+    rows = [{"id": n, "text": f"{n:04}" * (400 + n)} for n in range(40)]
+    check_contract(stored(kind, rows, tmp_path, shards=[1] * 5).shuffle(30), rows, resumes=2)

@@ -6,6 +6,7 @@ somebody finally asks for it, and only for the rows asked for. That one device d
 work past shuffles and mixes, and lets a rank leave other ranks' rows unread.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count, pairwise
@@ -32,11 +33,21 @@ class Cargo(Protocol):
         """These rows, in this order. Called by workers, several at a time."""
 
 
+class Whole(ABC):
+    """Cargo that is one block, once it has been read."""
+
+    @abstractmethod
+    def whole(self) -> Block: ...
+
+
 @dataclass(frozen=True, slots=True)
-class Ready:
+class Ready(Whole):
     """Cargo that is in memory."""
 
     block: Block
+
+    def whole(self) -> Block:
+        return self.block
 
     def request(self, index: Indices) -> None:
         pass

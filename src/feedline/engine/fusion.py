@@ -18,6 +18,7 @@ from feedline.core.rows import Rows, is_run
 from feedline.core.runtime import Evaluated
 from feedline.core.transform import Chain, Fault, split_chain
 from feedline.engine.ledger import Ledger
+from feedline.engine.long_rows import gather_long
 from feedline.engine.workers import Workers
 
 
@@ -70,7 +71,11 @@ def evaluate(
     tally: Counter[tuple[str, str]] = Counter()
     nbytes = 0
     cost, start = task_cost.get() or Cost(), time.thread_time()
-    groups = [(group.pending, *group.joined()) for group in _groups(rows, cost)]
+    if long := gather_long(rows):
+        groups = [(*long, np.arange(len(rows)))]
+    else:
+        groups = [(group.pending, *group.joined()) for group in _groups(rows, cost)]
+    del long
     ledger.meter("gather", 0, 0, time.thread_time() - start)
     while groups:
         pending, block, places = groups.pop(0)

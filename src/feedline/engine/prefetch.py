@@ -27,7 +27,7 @@ _FILLING_TOLERATED = 3
 class Grain:
     """How finely work is cut. Tests vary it to show that it never matters."""
 
-    task_bytes: int = 5 << 19
+    task_bytes: int = 4 << 20
     bytes_an_array: int = 24 << 10
     task_rows: int = 1 << 17
     task_seconds: float = 0.1

@@ -16,7 +16,7 @@ from feedline.core.errors import DataError, FeedlineError
 from feedline.core.node import Scope
 from feedline.core.order import Indices
 from feedline.core.origin import Origins
-from feedline.core.rows import Ready
+from feedline.core.rows import Ready, Whole
 from feedline.core.stacked import stacked
 from feedline.formats.base import Layout, TableFormat
 from feedline.formats.compression import codec_of
@@ -118,7 +118,7 @@ class Shape(NamedTuple):
         return pa.RecordBatch.from_arrays(arrays, self.names)
 
 
-class _Part:
+class _Part(Whole):
     """The cargo of some consecutive rows."""
 
     def __init__(self, reader: "PieceReader") -> None:
@@ -130,6 +130,9 @@ class _Part:
         if not self._requested:
             self._requested = True
             self._reader.start_loading(self)
+
+    def whole(self) -> Block:
+        return (self.ready or self._reader.load(self)).block
 
     def take(self, index: Indices) -> Block:
         return (self.ready or self._reader.load(self)).take(index)
