@@ -15,7 +15,6 @@ def feedline(folder):
 
 @peer
 def ray_data(folder):
-    import fsspec.implementations.http  # noqa: F401  Ray's threads race to import it.
     import ray
 
     ray.init(include_dashboard=False, _node_ip_address="127.0.0.1")

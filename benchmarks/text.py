@@ -121,7 +121,6 @@ def datasets_gigatoken_workers(folder):
 
 @peer
 def ray_data(folder):
-    import fsspec.implementations.http  # noqa: F401  Ray's threads race to import it.
     import ray
 
     ray.init(include_dashboard=False, _node_ip_address="127.0.0.1")
@@ -137,24 +136,6 @@ def ray_data(folder):
             yield batch["input_ids"].size
     finally:
         ray.shutdown()
-
-
-@peer
-def zephon(folder):
-    import pyarrow.parquet as pq
-    from zephon import Pipeline
-    from zephon.io import Dataset
-    from zephon.work import MixtureSpec, StaticMixtureWorkSource
-
-    rows = sum(pq.read_metadata(path).num_rows for path in files(folder))
-    data, mixture = [Dataset.from_path("text", folder)], MixtureSpec({"text": 1.0})
-    work = StaticMixtureWorkSource(data, mixture, chunk_size=min(rows, 16384))
-    pipeline = Pipeline(work).decode_text().shuffle(buffer_size=WINDOW)
-    pipeline = pipeline.tokenize(
-        tokenizer_id=TOKENIZER, field="text", add_attention_mask=False, special_tokens="eos"
-    )
-    for batch in pipeline.pack_flat(LENGTH, algorithm="wrap", emit_positions=False).batch(BATCH):
-        yield sum(len(record.payload["input_ids"]) for record in batch.records)
 
 
 def resumed(folder, state):
@@ -178,11 +159,10 @@ def first_batches(folder, steps):
 
 def main(kinds):
     tuned_peers = [datasets_gigatoken, datasets_gigatoken_workers]
+    stock = [datasets_streaming, ray_data]
     for kind in kinds:
         folder = text_folder(kind)
         loader(folder)  # Downloads the tokenizer, if need be.
-        # Zephon does not take JSON Lines that are named .json.gz.
-        stock = [datasets_streaming, ray_data, *([zephon] if kind == "parquet" else [])]
         small = text_folder(kind, 4_000_000, shards=2)
         # The peers drop the short end of each batch of documents.
         check_amounts([feedline, *tuned_peers, *stock], small, tolerance=0.03)
