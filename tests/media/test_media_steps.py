@@ -7,6 +7,7 @@ import sys
 import tarfile
 import threading
 import tracemalloc
+from contextlib import nullcontext
 from pathlib import Path
 
 import av
@@ -261,10 +262,11 @@ next(batches)
 
 def test_a_cache_knows_a_media_step_again(server, tmp_path):
     write_table(server.folder / "cached", 3)
-    for _ in range(2):
+    for expected in (pytest.warns(fl.FeedlineWarning, match="Pass key="), nullcontext()):
         server.requests()
         images = fl.read(f"{server.url}/cached/table.csv").decode_image("image", size=4)
-        assert levels(images.cache(tmp_path)) == [0, 1, 2]
+        with expected:
+            assert levels(images.cache(tmp_path)) == [0, 1, 2]
     assert not [request for request in server.requests() if "/media/" in request.path]
 
 
