@@ -20,29 +20,27 @@ _LEAST_CELL_BYTES = 512
 
 def gather_long(rows: Rows) -> tuple[Chain, Block] | None:
     """The rows as one block, with what they have pending. None if they are not of that kind."""
-    if len(rows.parts) < _LEAST_PARTS:
+    if len(rows.parts) < _LEAST_PARTS or not len(rows):
+        return None
+    first = rows.parts[int(rows.serial[0])]
+    if not isinstance(first.cargo, Whole) or not _is_long(model := first.cargo.whole()):
         return None
     serials, which = np.unique(rows.serial, return_inverse=True)
     parts = [rows.parts[serial] for serial in serials.tolist()]
-    if len(parts) < _LEAST_PARTS or any(part.pending != parts[0].pending for part in parts):
+    if len(parts) < _LEAST_PARTS or any(part.pending != first.pending for part in parts):
         return None
-    blocks: list[Block] = []
-    for part in parts:
-        if not isinstance(part.cargo, Whole):
-            return None
-        block = part.cargo.whole()
-        if not (block.layout == blocks[0].layout if blocks else _is_long(block)):
-            return None
-        blocks.append(block)
+    blocks = [part.cargo.whole() for part in parts if isinstance(part.cargo, Whole)]
+    if len(blocks) < len(parts) or any(block.layout != model.layout for block in blocks):
+        return None
 
     owners, index = which.tolist(), rows.index.tolist()
     columns = {}
-    for name in blocks[0].columns:
+    for name in model.columns:
         arrays = map([block.columns[name] for block in blocks].__getitem__, owners)
         columns[name] = pa.concat_arrays(list(map(pa.Array.slice, arrays, index, repeat(1))))
     starts = np.cumsum([0, *map(len, blocks)])
     origins = Origins.concat([block.origins for block in blocks])[starts[which] + rows.index]
-    return parts[0].pending, Block(columns, origins)
+    return first.pending, Block(columns, origins)
 
 
 def _is_long(block: Block) -> bool:
