@@ -116,13 +116,15 @@ def test_max_duration_keeps_the_start_and_counts_what_it_cut(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_clip_over_the_limit_is_refused_unless_only_its_start_is_wanted(kind):
     file = recorded(tone(440, 1), kind=kind)
-    with pytest.raises(fl.DataError, match=r"lasts at least 1\.0 s, more than duration_limit=0\.5"):
-        one(file, duration_limit=0.5)
-    assert len(one(file, duration_limit=0.5, max_duration=0.5)) == 22050
+    with pytest.raises(
+        fl.DataError, match=r"lasts at least 1\.0 s, more than max_file_duration=0\.5"
+    ):
+        one(file, max_file_duration=0.5)
+    assert len(one(file, max_file_duration=0.5, max_duration=0.5)) == 22050
 
 
 def test_the_default_limit_stops_a_small_file_from_filling_the_memory():
-    with pytest.raises(fl.DataError, match="duration_limit=3600"):
+    with pytest.raises(fl.DataError, match="max_file_duration=3600"):
         one(recorded(np.zeros(100_000), rate=1), sample_rate=48000)
 
 
@@ -171,12 +173,12 @@ SHORT = {kind: recorded(tone(440, 0.1), kind=kind) for kind in KINDS}
 def test_any_damage_gives_a_clip_or_a_bad_row(kind, where, junk):
     at = int(where**3 * len(SHORT[kind]))
     damaged = SHORT[kind][:at] + junk + SHORT[kind][at + len(junk) :]
-    pipeline = clips(damaged, sample_rate=8000, duration_limit=5, on_error="skip")
+    pipeline = clips(damaged, sample_rate=8000, max_file_duration=5, on_error="skip")
     assert [row["x"].ndim for row in pipeline.rows(workers=0)] in ([], [1])
 
 
 @pytest.mark.parametrize(
-    "options", [{"sample_rate": 0}, {"max_duration": 0}, {"duration_limit": "1h"}, {"size": 3}]
+    "options", [{"sample_rate": 0}, {"max_duration": 0}, {"max_file_duration": "1h"}, {"size": 3}]
 )
 def test_arguments_are_checked_when_the_pipeline_is_built(options):
     with pytest.raises(fl.ArgumentError, match=next(iter(options))):

@@ -254,11 +254,11 @@ def claiming_to_be_huge(kind):
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG"])
 def test_a_huge_image_is_refused_from_its_header_and_the_limit_can_be_moved(kind):
-    with pytest.raises(fl.DataError, match="60,000 x 60,000 pixels, more than pixel_limit=80,000"):
+    with pytest.raises(fl.DataError, match="60,000 x 60,000 pixels, more than max_pixels=80,000"):
         one(claiming_to_be_huge(kind))
-    assert one(flat(0, kind), pixel_limit=64).shape == (8, 8, 3)
-    with pytest.raises(fl.DataError, match="pixel_limit=63"):
-        one(flat(0, kind), pixel_limit=63)
+    assert one(flat(0, kind), max_pixels=64).shape == (8, 8, 3)
+    with pytest.raises(fl.DataError, match="max_pixels=63"):
+        one(flat(0, kind), max_pixels=63)
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF"])
@@ -283,7 +283,7 @@ def test_any_damage_gives_an_image_or_a_bad_row(kind, where, junk):
     file = encoded(picture(32, 32), kind)
     at = int(where**3 * len(file))
     damaged = file[:at] + junk + file[at + len(junk) :]
-    options = {"size": 8, "crop": "random", "on_error": "skip", "pixel_limit": 10**6}
+    options = {"size": 8, "crop": "random", "on_error": "skip", "max_pixels": 10**6}
     first, again = (np.array(decoded(damaged, **options)) for _ in range(2))
     assert first.shape in ((0,), (1, 8, 8, 3))
     assert np.array_equal(first, again)

@@ -20,6 +20,8 @@ from media_files import encoded, flat, picture, recorded, tone
 from servers import Server
 
 import feedline as fl
+from feedline.engine.prefetch import Grain
+from feedline.engine.run import Run
 
 
 def write_table(folder, count, first=0):
@@ -180,12 +182,12 @@ def test_whatever_names_no_file_is_a_bad_row(tmp_path, server):
         ("a\0b", "not a valid path"),
         (".", "not a regular file"),
         ("pipe", "not a regular file"),
-        ("large", "11 bytes, more than byte_limit=10"),
-        (f"{server.url}/large", "11 bytes, more than byte_limit=10"),
+        ("large", "11 bytes, more than max_file_bytes=10"),
+        (f"{server.url}/large", "11 bytes, more than max_file_bytes=10"),
         (f"{server.url}/gone?token=secret", "/gone: no such file"),
     ]
     rows = fl.source([{"x": cell} for cell, _ in reasons])
-    loader = fl.Loader(rows.read_bytes("x", folder=tmp_path, byte_limit=10, on_error="skip"), 1)
+    loader = fl.Loader(rows.read_bytes("x", folder=tmp_path, max_file_bytes=10, on_error="skip"), 1)
     assert not list(loader)
     for error, (_, reason) in zip(loader.stats().errors, reasons, strict=True):
         assert reason in error
@@ -334,3 +336,46 @@ def test_one_small_table_is_decoded_by_several_workers_at_once(tmp_path):
 
     images = fl.read(write_table(tmp_path, 8)).decode_image("image").map(meet)
     assert len(list(fl.Loader(images.select("n"), 4, workers=2))) == 2
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+def test_a_jump_from_small_files_to_large_ones_makes_no_large_block(tmp_path, on_error):
+    (tmp_path / "small").write_bytes(bytes(2000))
+    (tmp_path / "large").write_bytes(bytes(20_000_000))
+    paths = ["small"] * 700 + ["large"] * 50 + ["small"] * 30
+    table = fl.source({"n": range(len(paths)), "x": paths})
+    files = table.read_bytes("x", folder=tmp_path, on_error=on_error)
+    tracemalloc.start()
+    try:
+        seen = [(batch["n"][0], len(batch["x"][0])) for batch in fl.Loader(files, 1, workers=1)]
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert seen == [(n, (tmp_path / path).stat().st_size) for n, path in enumerate(paths)]
+    assert peak < 350e6  # The large files come to 1,000 MB, and several tasks run at once.
+
+
+@pytest.mark.parametrize("last", ["keep", "drop", "pad"])
+def test_tasks_that_are_cut_up_and_run_again_keep_rows_and_states(tmp_path, monkeypatch, last):
+    images = fl.read(write_table(tmp_path, 47)).shuffle().decode_image("image")
+
+    def run():
+        loader = fl.Loader(images, 2, rank=1, world_size=2, last=last)
+        steps = [(batch["n"].tolist(), loader.state_dict()) for batch in loader]
+        return steps, loader.stats().events
+
+    usual = run()
+    monkeypatch.setattr(Run, "grain", Grain(first_task_rows=20, most_bytes=1))
+    assert run() == usual
+
+
+def test_a_rank_with_only_masked_rows_left_borrows_a_good_one(tmp_path):
+    table = write_table(tmp_path, 6)
+    (tmp_path / "media/5 #.png").write_bytes(b"")
+    images = fl.read(table).decode_image("image", size=4, on_error="mask")
+    loader = fl.Loader(images, 1, rank=1, world_size=2)
+    loader.seek(2)
+    assert loader.peek()["valid"].tolist() == [False]
+    (batch,) = loader
+    assert (batch["valid"].tolist(), batch["image"].shape) == ([False], (1, 4, 4, 3))
+    assert loader.stats().masked == 1

@@ -121,12 +121,8 @@ class Inspection:
     def _worded(self, faults: list[tuple[int, int, str]]) -> Iterator[Problem]:
         for number, group in groupby(sorted(faults), lambda fault: fault[0]):
             _, offsets, reasons = zip(*group, strict=True)
-            index = number - self.source.first_file
-            places = self.source.places(index, offsets)
-            for offset, place, reason in zip(offsets, places, reasons, strict=True):
-                in_a_tree = self.source.kind == "files"  # Each of its rows is a file.
-                path = self.source.files[offset if in_a_tree else index].path
-                within = None if in_a_tree else place.removeprefix(f"{path}, ")
+            found = self.source.whereabouts(number - self.source.first_file, offsets)
+            for (path, within), reason in zip(found, reasons, strict=True):
                 yield Problem(path, within, reason.removeprefix(f"{path}: ").rstrip(".") + ".")
 
 

@@ -48,9 +48,7 @@ class Block:
 
     @Kept
     def columns(self) -> Mapping[str, Column]:
-        if isinstance(self._data, dict):
-            return self._data
-        return dict(zip(self._data.schema.names, self._data.columns, strict=True))
+        return by_name(self._data)
 
     @property
     def width(self) -> int:
@@ -148,6 +146,12 @@ class Block:
             for name in dict.fromkeys(chain.from_iterable(block.columns for block in blocks))
         }
         return Block(data, origins)
+
+
+def by_name(data: "Columns | pa.Table") -> dict[str, Any]:
+    if isinstance(data, dict):
+        return data
+    return dict(zip(data.schema.names, data.columns, strict=True))
 
 
 def columns_of(

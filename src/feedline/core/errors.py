@@ -71,9 +71,21 @@ def check_int(name: str, value: object, *, least: int) -> int:
     return int(value)
 
 
+def check_rank(rank: object, world_size: object) -> None:
+    if check_int("rank", rank, least=0) >= check_int("world_size", world_size, least=1):
+        raise ArgumentError(f"rank must be below world_size={world_size}, but it is {rank}.")
+
+
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ArgumentError(f"{name} must be one of {listed(choices)}, but it is {value!r}.")
+
+
+def unknown_format(what: object, found: object, known: int) -> str:
+    return (
+        f"{what} has format {found!r}, but this version of feedline reads format {known}. "
+        "Use the version that wrote it, or a later one."
+    )
 
 
 def check_columns(step: str, names: Iterable[str], known: Collection[str] | None) -> None:

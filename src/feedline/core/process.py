@@ -3,6 +3,7 @@
 import random
 import sys
 import threading
+from concurrent.futures import CancelledError
 from contextvars import ContextVar
 
 import numpy as np
@@ -12,6 +13,17 @@ owns_generators = False
 
 stopping: ContextVar[threading.Event | None] = ContextVar("stopping", default=None)
 """Set once the run that the calling thread works for has stopped, so that a pause can end early."""
+
+
+def check_still_wanted() -> None:
+    if (stopped := stopping.get()) is not None and stopped.is_set():
+        raise CancelledError
+
+
+def sleep(seconds: float) -> None:
+    """Pause, unless the run that the calling thread works for stops meanwhile."""
+    if (stopping.get() or threading.Event()).wait(seconds):
+        raise CancelledError
 
 
 def seed_global_generators(seed: int) -> None:

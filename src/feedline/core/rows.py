@@ -7,9 +7,9 @@ work past shuffles and mixes, and lets a rank leave other ranks' rows unread.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import count, pairwise
+from itertools import count
 from typing import Protocol, cast
 
 import numpy as np
@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from feedline.core.block import Block
 from feedline.core.errors import ArgumentError
-from feedline.core.order import Indices, ramps
+from feedline.core.order import Indices, by_key, ramps
 from feedline.core.transform import Chain
 
 _serials = count()
@@ -113,20 +113,11 @@ class Rows:
         parts = {key: Part(part.cargo, part.pending + chain) for key, part in self.parts.items()}
         return Rows(parts, self.serial, self.index, self.strand)
 
-    def by_part(self) -> Iterator[tuple[Part, Indices]]:
+    def by_part(self) -> list[tuple[Part, Indices]]:
         """Each part that is pointed into, with the places in this sequence that do so."""
         if len(self.parts) == 1 and len(self):
-            yield next(iter(self.parts.values())), np.arange(len(self))
-        elif len(self):
-            relative = self.serial - min(self.parts)
-            small = (
-                max(self.parts) - min(self.parts) < 1 << 16
-            )  # NumPy sorts 16-bit keys in linear time.
-            order = np.argsort(relative.astype(np.uint16) if small else relative, kind="stable")
-            serial = self.serial[order]
-            cuts = np.flatnonzero(serial[1:] != serial[:-1]) + 1
-            for start, stop in pairwise([0, *cuts.tolist(), len(self)]):
-                yield self.parts[int(serial[start])], order[start:stop]
+            return [(next(iter(self.parts.values())), np.arange(len(self)))]
+        return [(self.parts[serial], places) for serial, places in by_key(self.serial)]
 
     def request(self) -> None:
         for part, places in self.by_part():

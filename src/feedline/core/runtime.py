@@ -1,16 +1,16 @@
 """What sources and steps may ask of the engine. They never start a thread themselves."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from feedline.core.block import Block
 from feedline.core.errors import FeedlineError
 from feedline.core.order import Indices
 from feedline.core.origin import Origin, Origins
 from feedline.core.rows import Rows
-from feedline.core.stream import Reader, Span
+from feedline.core.stream import Before, Reader, Span
 from feedline.core.transform import Chain, Fault
 
 T = TypeVar("T")
@@ -22,6 +22,8 @@ class Sized(Protocol):
 
 
 S = TypeVar("S", bound=Sized)
+Plan: TypeAlias = Callable[[Span, Before | None], Callable[[], S]]
+"""Makes a task of a span. It is also given the positions that follow, unless the span is last."""
 
 
 class Places(Protocol):
@@ -32,7 +34,8 @@ class Places(Protocol):
 
     def origin(self, file: int, offset: int) -> Origin: ...
 
-    def place(self, file: int, offset: int) -> str: ...
+    def places(self, file: int, offsets: Sequence[int]) -> list[str]:
+        """How a person finds the rows at ascending `offsets`. It scans the file at most once."""
 
 
 @dataclass(frozen=True)
@@ -68,16 +71,16 @@ class Runtime(Protocol):
     def ahead(
         self,
         reader: Reader,
-        plan: Callable[[Span], Callable[[], S]],
+        plan: Plan[S],
         *,
         share: float,
         unit: int = 1,
         spare: int = 0,
     ) -> Iterator[S]:
-        """Cut the reader's rows into spans, and run `plan(span)()` for several at a time.
+        """Cut the reader's rows into spans, and run the task of each, several at a time.
 
-        Results come in order. Spans are multiples of `unit` rows, but for the last, and `spare`
-        more rows are known to exist after each. `share` is the caller's part of the memory.
+        Results come in order. Spans are multiples of `unit` rows, but for the last, and at least
+        `spare` rows follow all others. `share` is the caller's part of the memory.
         """
 
     def read_ahead(

@@ -17,7 +17,7 @@ from feedline.core.node import Node
 from feedline.core.order import Indices, inverse
 from feedline.core.rows import Rows, ungrouped
 from feedline.core.runtime import Evaluated, Runtime
-from feedline.core.stream import Position, Reader, Span, Stream
+from feedline.core.stream import Before, Position, Reader, Span, Stream
 from feedline.core.transform import Fault
 from feedline.engine.fusion import join
 
@@ -76,14 +76,19 @@ class Dealer:
     def step_rows(self) -> int:
         return self.batch_size * self.world_size
 
-    def deliveries(self, runtime: Runtime, stream: Stream) -> Iterator[Deliveries]:
-        reader = Reader(stream)
+    def results(self, runtime: Runtime, stream: Stream) -> Iterator[Deliveries]:
+        """The steps, in which a batch that has no good row is not yet filled."""
         # Whether a step is the last is known before it is delivered, so the reader looks past it.
         spare = self.step_rows if self.last == "drop" else 1
-        plan = partial(self._plan, runtime, reader, spare)
-        results = runtime.ahead(reader, plan, share=1 / 2, unit=self.step_rows, spare=spare)
+        plan = partial(self._plan, runtime)
+        return runtime.ahead(Reader(stream), plan, share=1 / 2, unit=self.step_rows, spare=spare)
+
+    def deliveries(
+        self, runtime: Runtime, stream: Stream, lend: Callable[[], Block | None] = lambda: None
+    ) -> Iterator[Deliveries]:
+        """`lend` finds a good row elsewhere, if the stream ends without one."""
         good_row, held = None, []
-        for result in results:
+        for result in self.results(runtime, stream):
             good_row = result.good_row or good_row
             held.append(result)
             faults = [fault for each in held for step in each.steps for fault in step.faults]
@@ -93,11 +98,12 @@ class Dealer:
                 raise _nothing_good(runtime, faults[0])
             yield from (self._filled(each, good_row) for each in held)
             held.clear()
-        for fault in (fault for each in held for step in each.steps for fault in step.faults):
-            raise _nothing_good(runtime, fault)
+        if held and (good_row := lend()) is None:
+            raise _nothing_good(runtime, faults[0])
+        yield from (self._filled(each, good_row) for each in held)
 
     def _plan(
-        self, runtime: Runtime, reader: Reader, spare: int, span: Span
+        self, runtime: Runtime, span: Span, follows: Before | None
     ) -> Callable[[], Deliveries]:
         full, short = divmod(len(span.rows), self.step_rows)
         places = self._own(span.rows.strand[: full * self.step_rows].reshape(full, self.step_rows))
@@ -112,13 +118,12 @@ class Dealer:
             edges.append(len(places))
             covered.append(short)
 
-        follows = reader.peek() if reader.fill(0) >= spare else None
         afters: list[Callable[[], Position] | None] = [
             partial(span.before, step * self.step_rows) for step in range(1, len(covered))
         ]
         afters.append(None if follows is None else partial(follows, 0))
         if self.last == "drop" and follows is None:
-            tally = {("last", "dropped"): short + len(reader.take(spare).rows)}
+            tally = {("last", "dropped"): short}
         steps = [Delivery(None, *pair) for pair in zip(covered, afters, strict=False)]
         if steps:
             steps[-1].tally = tally

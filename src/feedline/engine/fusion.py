@@ -1,7 +1,7 @@
 """From references to data: gather rows, and run their transforms as one fused task."""
 
+import math
 import os
-import pickle
 import time
 import traceback
 from collections import Counter
@@ -19,6 +19,7 @@ from feedline.core.runtime import Evaluated
 from feedline.core.transform import Chain, Fault, split_chain
 from feedline.engine.ledger import Ledger
 from feedline.engine.long_rows import gather_long
+from feedline.engine.shipping import portable
 from feedline.engine.workers import Workers
 
 
@@ -30,6 +31,12 @@ class Cost:
     """In transforms. Were gathering to count, tasks would shrink without end on a busy machine."""
     gathered: int = 0
     """The arrays that its rows were taken from: parts times columns."""
+    most_bytes: float = math.inf
+    """The most that it may make of the files that its rows name."""
+
+
+class Overflow(Exception):
+    """The files of a task are far larger than those before them. It is cut up and run again."""
 
 
 task_cost: ContextVar[Cost | None] = ContextVar("task_cost", default=None)
@@ -83,7 +90,8 @@ def evaluate(
         whole = pending + chain
         now, later = split_chain(whole) if defer else (whole, ())
         if now:
-            fused = workers.compute(_run_chain, now, block, os.getpid())
+            room = cost.most_bytes - nbytes if any(step.waits for step in now) else math.inf
+            fused = workers.compute(_run_chain, now, block, os.getpid(), room)
             faults += [replace(fault, row=int(places[fault.row])) for fault in fused.faults]
             tally += fused.tally
             for work in fused.work:
@@ -126,12 +134,16 @@ def _groups(rows: Rows, cost: Cost) -> list[_Group]:
     return groups
 
 
-def _run_chain(chain: Chain, block: Block, home: int) -> _Fused:
+def _run_chain(chain: Chain, block: Block, home: int, room: float) -> _Fused:
     """The fused task. `home` is the id of the process that waits for it."""
     fused = _Fused(block, np.arange(len(block)), [], Counter(), [])
-    results = list(_pass_through(chain, block, fused.parents, fused))
+    results = []
+    for result in _pass_through(chain, block, fused.parents, fused, cut_last=room < math.inf):
+        results.append(result)
+        if (room := room - result[0].nbytes) < 0:
+            raise Overflow
     if os.getpid() != home:
-        fused.faults[:] = [replace(fault, cause=_portable(fault.cause)) for fault in fused.faults]
+        fused.faults[:] = [replace(fault, cause=_noted(fault.cause)) for fault in fused.faults]
     if not results:
         return fused._replace(block=Block({}, block.origins[:0]), parents=fused.parents[:0])
     blocks, parents = zip(*results, strict=True)
@@ -139,7 +151,7 @@ def _run_chain(chain: Chain, block: Block, home: int) -> _Fused:
 
 
 def _pass_through(
-    chain: Chain, block: Block, parents: Indices, account: _Fused
+    chain: Chain, block: Block, parents: Indices, account: _Fused, *, cut_last: bool
 ) -> Iterator[tuple[Block, Indices]]:
     """The rows that come out of the chain, in stretches, each with its rows' places in the task."""
     if not len(block):
@@ -149,27 +161,19 @@ def _pass_through(
         return
     step, rest = chain[0], chain[1:]
     start = time.perf_counter()
-    for outcome in step.stretches(block) if rest else [step.run(block)]:
+    for outcome in step.stretches(block) if rest or cut_last else [step.run(block)]:
         seconds = time.perf_counter() - start
         account.work.append((step.label, len(outcome.block), outcome.block.nbytes, seconds))
         account.faults.extend(replace(f, row=int(parents[f.row])) for f in outcome.faults)
         account.tally.update({(step.label, event): rows for event, rows in outcome.tally.items()})
         kept = slice(len(outcome.block)) if outcome.parents is None else outcome.parents
-        yield from _pass_through(rest, outcome.block, parents[kept], account)
+        yield from _pass_through(rest, outcome.block, parents[kept], account, cut_last=cut_last)
         del outcome  # Before the next stretch is made.
         start = time.perf_counter()
 
 
-def _portable(cause: BaseException | None) -> BaseException | None:
-    """The exception in a form that survives pickling, with its traceback as a note."""
-    if cause is None:
-        return None
-    import cloudpickle
-
-    trace = "".join(traceback.format_exception(cause))
-    try:
-        pickle.loads(cloudpickle.dumps(cause))
-    except Exception:
-        cause = RuntimeError(f"{type(cause).__name__}: {cause}")
-    cause.add_note(f"In the worker process:\n{trace}")
-    return cause
+def _noted(cause: BaseException | None) -> BaseException | None:
+    """Pickling loses a traceback, so it travels as a note."""
+    if (sent := portable(cause)) is not None:
+        sent.add_note("In the worker process:\n" + "".join(traceback.format_exception(cause)))
+    return sent

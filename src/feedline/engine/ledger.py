@@ -2,7 +2,10 @@
 
 import threading
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 from feedline.core.errors import DataError
@@ -71,13 +74,13 @@ class Ledger:
             if len(self._forgiven) < _KEPT_FAULTS:
                 self._forgiven.append(replace(fault, cause=None))  # Its traceback holds blocks.
             return None
-        error = DataError(f"{self._word(fault)} {advice}".rstrip())
+        error = DataError(f"{self._word([fault])[0]} {advice}".rstrip())
         error.__cause__ = fault.cause
         return error
 
     def forgiven(self) -> list[str]:
         """The first faults that a policy forgave. Finding a line's number takes a scan, once."""
-        self._worded += map(self._word, self._forgiven[len(self._worded) :])
+        self._worded += self._word(self._forgiven[len(self._worded) :])
         return list(self._worded)
 
     def origins(self, origins: Origins, row: int) -> list[Origin]:
@@ -88,12 +91,23 @@ class Ledger:
         members = self.members[offset]
         return [each for member in range(len(members)) for each in self.origins(members, member)]
 
-    def _word(self, fault: Fault) -> str:
+    def _word(self, faults: Sequence[Fault]) -> list[str]:
+        places = [self._first_place(fault) for fault in faults]
+        words: dict[tuple[int, int], str] = {}
+        for file, group in groupby(sorted(set(places)), itemgetter(0)):
+            (source, index), offsets = self._source(file), [offset for _, offset in group]
+            for offset, where in zip(offsets, source.places(index, offsets), strict=True):
+                words[file, offset] = where
+        return [
+            f"{fault.step}: {words[place]}: {fault.reason.rstrip('.')}."
+            for fault, place in zip(faults, places, strict=True)
+        ]
+
+    def _first_place(self, fault: Fault) -> tuple[int, int]:
         file, offset = fault.place
         while file == JOINED:
             file, offset = self.members[offset].place(0)
-        source, file = self._source(file)
-        return f"{fault.step}: {source.place(file, offset)}: {fault.reason.rstrip('.')}."
+        return file, offset
 
     def _source(self, file: int) -> tuple[Places, int]:
         index = file % (1 << FILE_BITS)

@@ -4,18 +4,19 @@ How much goes into a task follows from sizes and timings, and so differs from ru
 safe because neither rows nor positions depend on where blocks are cut.
 """
 
+import math
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from feedline.core.runtime import Runtime, S
-from feedline.core.stream import Reader, Span
-from feedline.engine.fusion import Cost, task_cost
+from feedline.core.runtime import Plan, Runtime, S
+from feedline.core.stream import Before, Reader, Span
+from feedline.engine.fusion import Cost, Overflow, task_cost
 
 T = TypeVar("T")
 
@@ -28,12 +29,15 @@ class Grain:
     """How finely work is cut. Tests vary it to show that it never matters."""
 
     task_bytes: int = 4 << 20
+    most_bytes: int = 32 << 20
     bytes_an_array: int = 24 << 10
     task_rows: int = 1 << 17
     task_seconds: float = 0.1
     first_task_rows: int = 1
     chunk_bytes: int = 1 << 20
     first_chunk_bytes: int = 64 << 10
+    by_span: bool = False
+    """A task takes the rows at hand and waits for no more, since those may be far larger."""
 
 
 class Room(NamedTuple):
@@ -49,44 +53,65 @@ class Room(NamedTuple):
         return tasks == 1 or (fits and tasks <= self.tasks)
 
 
+class _TooLarge(NamedTuple):
+    """What a task gives in place of a result after an `Overflow`."""
+
+    span: Span
+    follows: Before | None
+
+
 def ahead(
-    submit: Callable[[Callable[[], tuple[S, Cost]]], Future[tuple[S, Cost]]],
+    submit: Callable[[Callable[[], Any]], Future[Any]],
     reader: Reader,
-    plan: Callable[[Span], Callable[[], S]],
+    plan: Plan[S],
     grain: Grain,
     room: Room,
     *,
     unit: int,
     spare: int,
+    beyond: Before | None = None,
 ) -> Iterator[S]:
-    """See `Runtime.ahead`. Tasks start small, so that the first batch comes early."""
+    """See `Runtime.ahead`. Tasks start small, so that the first batch comes early.
+
+    `beyond` gives the positions after the reader's end, if it holds only a part of a stream.
+    """
     rows, row_bytes = grain.first_task_rows, 0.0
-    running: deque[tuple[int, Future[tuple[S, Cost]]]] = deque()
+    running: deque[tuple[int, Cost, Future[S | _TooLarge]]] = deque()
     more = True
 
     def start() -> bool:
         wanted = max(unit, rows // unit * unit)
         asked = time.perf_counter()
+        if grain.by_span:
+            wanted = max(unit, min(wanted, reader.fill(unit + spare) - spare) // unit * unit)
         held = reader.fill(wanted + spare)
-        if held < wanted + spare and reader.error is not None:
-            wanted = max(0, held - spare) // unit * unit
-        if not wanted or not held:
+        if held < wanted + spare:
+            wanted = held if reader.error is None else max(0, held - spare) // unit * unit
+        if not wanted:
             return False
         span, filling = reader.take(wanted), time.perf_counter() - asked
-        running.append((len(span.rows), submit(partial(_timed, plan(span), filling))))
+        follows = reader.peek() if held > wanted else beyond
+        cost = Cost(most_bytes=grain.most_bytes if wanted >= 2 * unit else math.inf)
+        task = partial(_attempt, plan(span, follows), cost, filling, _TooLarge(span, follows))
+        running.append((wanted, cost, submit(task)))
         return True
 
     while True:
         while more and room.admits(
-            len(running) + 1, (sum(size for size, _ in running) + unit) * row_bytes
+            len(running) + 1, (sum(task[0] for task in running) + unit) * row_bytes
         ):
             more = start()
-            if more and running[0][1].done():
+            if more and running[0][-1].done():
                 break
         if not running:
             break
-        size, future = running.popleft()
-        result, cost = future.result()
+        size, cost, future = running.popleft()
+        if isinstance(result := future.result(), _TooLarge):
+            again, rows, fine = Reader(iter([result.span])), unit, replace(grain, first_task_rows=1)
+            yield from ahead(
+                submit, again, plan, fine, room, unit=unit, spare=spare, beyond=result.follows
+            )
+            continue
         row_bytes = max(result.nbytes / size, row_bytes / 2, 1.0)
         # One slow task may only have waited for its input, so tasks shrink by half at most.
         in_time = max(size / 2, size * grain.task_seconds / max(cost.seconds, 1e-6))
@@ -99,15 +124,18 @@ def ahead(
         raise reader.error
 
 
-def _timed(work: Callable[[], T], filling: float) -> tuple[T, Cost]:
+def _attempt(
+    work: Callable[[], T], cost: Cost, filling: float, too_large: _TooLarge
+) -> T | _TooLarge:
     """Rows that are slow to come make tasks small too, since finished ones wait behind them."""
-    token = task_cost.set(cost := Cost())
+    token = task_cost.set(cost)
     try:
-        result = work()
+        return work()
+    except Overflow:
+        return too_large
     finally:
         task_cost.reset(token)
-    cost.seconds = max(cost.seconds, filling / _FILLING_TOLERATED)
-    return result, cost
+        cost.seconds = max(cost.seconds, filling / _FILLING_TOLERATED)
 
 
 def chunk_sizes(grain: Grain, most: float) -> Iterator[int]:

@@ -17,8 +17,8 @@ from feedline.core.block import Block
 from feedline.core.errors import FeedlineError
 from feedline.core.origin import Origins
 from feedline.core.rows import Rows
-from feedline.core.runtime import Evaluated, Places, S
-from feedline.core.stream import Reader, Span
+from feedline.core.runtime import Evaluated, Places, Plan, S
+from feedline.core.stream import Reader
 from feedline.core.transform import Chain, Fault
 from feedline.engine import fusion, prefetch
 from feedline.engine.ledger import JOINED, Ledger
@@ -47,7 +47,8 @@ class Run:
         if pool.patient:
             self.grain = replace(self.grain, task_seconds=10 * self.grain.task_seconds)
         if pool.waits:  # Each row is a file, whose size those before it do not foretell.
-            self.grain = replace(self.grain, task_rows=min(self.grain.task_rows, _FILES_A_TASK))
+            rows = min(self.grain.task_rows, _FILES_A_TASK)
+            self.grain = replace(self.grain, task_rows=rows, by_span=True)
         self._pool, self._ledger, self._trace = pool, ledger, trace
         self._errors: Counter[str] = Counter()
         self._open: set[Future[Any]] = set()
@@ -107,7 +108,7 @@ class Run:
     def ahead(
         self,
         reader: Reader,
-        plan: Callable[[Span], Callable[[], S]],
+        plan: Plan[S],
         *,
         share: float,
         unit: int = 1,

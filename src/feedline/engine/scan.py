@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from feedline.core.node import Node, Scope
 from feedline.core.order import derive
 from feedline.core.rows import Rows
 from feedline.core.runtime import Evaluated, Runtime
-from feedline.core.stream import Reader, Span
+from feedline.core.stream import Before, Reader, Span, Stream
 from feedline.core.transform import Names
 from feedline.engine.deal import Dealer, masks
 from feedline.engine.feed import Feed
@@ -23,6 +23,8 @@ from feedline.engine.fusion import join
 from feedline.engine.ledger import Ledger
 from feedline.engine.run import Run
 from feedline.engine.workers import ExecutorChoice, Workers
+
+T = TypeVar("T")
 
 _FEW_CUTS = 16
 _ROWS_MEMORY = 4 << 20
@@ -35,14 +37,14 @@ def root_scope(runtime: Runtime, seed: int, epoch: int = 0) -> Scope:
 
 @contextmanager
 def running(
+    node: Node,
     seed: int,
     executor: ExecutorChoice,
     workers: int | None,
-    *,
-    waits: bool = False,
     ledger: Ledger | None = None,
 ) -> Iterator[Scope]:
-    with closing(Workers(executor, workers, waits=waits)) as pool:
+    """The scope of the first pass, with workers that last as long as the context."""
+    with closing(Workers(executor, workers, waits=node.waits)) as pool:
         run = Run(pool, ledger or Ledger())
         try:
             yield root_scope(run, seed)
@@ -57,7 +59,7 @@ def count(node: Node, seed: int, executor: ExecutorChoice, workers: int | None) 
         raise ArgumentError("count: the pipeline never ends. Limit it with take.")
     if (rows := node.count()) is not None:
         return rows
-    with running(seed, executor, workers, waits=node.waits) as scope:
+    with running(node, seed, executor, workers) as scope:
         return sum(len(span.rows) for span in node.open(replace(scope, wanted=frozenset()), None))
 
 
@@ -90,32 +92,42 @@ def blocks(
 
     Blocks may have more columns than the `wanted` ones. Closing the iterator ends the work.
     """
-    with running(seed, executor, workers, waits=node.waits, ledger=ledger) as scope:
-        runtime = scope.runtime
-
-        def plan(span: Span) -> Callable[[], _Gathered]:
-            span.rows.request()
-            return partial(_gather, runtime, span.rows)
-
+    with running(node, seed, executor, workers, ledger) as scope:
         spans = node.open(replace(scope, wanted=wanted), None)
-        for result, gathered in runtime.ahead(Reader(spans), plan, share=1 / 2):
-            if error := runtime.settle(result)[1]:
-                raise error
-            yield from gathered
+        for _, joined in evaluated(scope, spans, _as_blocks):
+            yield from joined
 
 
-class _Gathered(NamedTuple):
+def _as_blocks(rows: Rows) -> list[Block]:
+    # Parts differ in column types, and joining them would make Python objects of the values.
+    cuts = (np.flatnonzero(np.diff(rows.serial)) + 1).tolist()
+    edges = [0, *(cuts if len(cuts) < _FEW_CUTS else ()), len(rows)]
+    return [join(rows[start:stop]) for start, stop in pairwise(edges) if start < stop]
+
+
+def evaluated(scope: Scope, spans: Stream, make: Callable[[Rows], T]) -> Iterator[tuple[Span, T]]:
+    """Spans with nothing pending, each with what a worker made of its rows."""
+    runtime = scope.runtime
+
+    def work(span: Span) -> _Made[T]:
+        result = runtime.evaluate(span.rows)
+        return _Made(result, span.before, make(result.rows))
+
+    def plan(span: Span, _: Before | None) -> Callable[[], _Made[T]]:
+        span.rows.request()
+        return partial(work, span)
+
+    for result, before, made in runtime.ahead(Reader(spans), plan, share=1 / 2):
+        if error := runtime.settle(result)[1]:
+            raise error
+        yield Span(result.rows, before), made
+
+
+class _Made(NamedTuple, Generic[T]):
     result: Evaluated
-    blocks: list[Block]
+    before: Before
+    made: T
 
     @property
     def nbytes(self) -> int:
         return self.result.nbytes
-
-
-def _gather(runtime: Runtime, rows: Rows) -> _Gathered:
-    result = runtime.evaluate(rows)
-    # Parts differ in column types, and joining them would make Python objects of the values.
-    cuts = (np.flatnonzero(np.diff(result.rows.serial)) + 1).tolist()
-    edges = [0, *(cuts if len(cuts) < _FEW_CUTS else ()), len(result.rows)]
-    return _Gathered(result, [join(result.rows[a:b]) for a, b in pairwise(edges) if a < b])

@@ -41,6 +41,17 @@ def _die_with(parent: int) -> None:
     os._exit(1)
 
 
+def portable(error: BaseException | None) -> BaseException | None:
+    """The exception, or a stand-in with its text if it would not survive pickling."""
+    import cloudpickle
+
+    try:
+        cloudpickle.loads(cloudpickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"{type(error).__name__}: {error}")
+    return error
+
+
 class _Parcel(NamedTuple):
     content: object  # Held so that its id is not given to another object.
     token: str

@@ -3,8 +3,8 @@
 import io
 from dataclasses import dataclass
 
+from feedline.core.process import check_still_wanted
 from feedline.storage.file import File
-from feedline.storage.retry import check_still_wanted
 
 _SKIP_BYTES = 1 << 20
 _NEAR = 16 << 10

@@ -3,12 +3,15 @@
 import codecs
 import io
 import re
-from typing import Any
+from collections.abc import Generator
+from functools import partial
+from itertools import chain
 
 from feedline.core.errors import DataError, warn
 from feedline.formats.compression import open_inflated
 from feedline.formats.cursor import Cursor
 from feedline.storage.file import File
+from feedline.storage.views import Runs
 
 HEAD_BYTES = 64 << 10
 NOT_UTF8 = 'not valid UTF-8. If the file has another encoding, name it, as in encoding="cp1252"'
@@ -43,7 +46,7 @@ def open_text(file: File, encoding: str | None, stop: int | None = None) -> Text
     old_mac = "\n" not in sample and "\r" in sample[:-1]
     if encoding == "utf-8" and not old_mac:
         return TextStream(file, head, not compressed, stream)
-    stream = io.BufferedReader(_Recoded(file, head, stream, encoding, old_mac))
+    stream = io.BufferedReader(Runs(_recoded(file, head, stream, encoding, old_mac)))
     return TextStream(file, stream.read(HEAD_BYTES), False, stream)
 
 
@@ -72,36 +75,20 @@ def _is_western(head: bytes) -> bool:
     return bool(unusual) and unusual <= _WESTERN
 
 
-class _Recoded(io.RawIOBase):
-    def __init__(
-        self, file: File, head: bytes, rest: io.BufferedReader, encoding: str, old_mac: bool
-    ) -> None:
-        self._file, self._head, self._rest, self._encoding = file, head, rest, encoding
-        errors = "surrogateescape" if encoding == "utf-8" else "strict"
-        decoder = codecs.getincrementaldecoder(encoding)(errors)
-        self._decoder = io.IncrementalNewlineDecoder(decoder, translate=old_mac)
-        self._ready = memoryview(b"")
-        self._lines = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        while not self._ready:
-            data, self._head = self._head or self._rest.read(HEAD_BYTES), b""
-            try:
-                text = self._decoder.decode(data, final=not data)
-            except UnicodeError as error:
-                good = data[: getattr(error, "start", 0)].decode(self._encoding, "ignore")
-                line = self._lines + good.count("\n") + 1
-                raise DataError(
-                    f"read: {self._file.path}, line {line}: not valid {self._encoding}. "
-                    "Name the file's real encoding with encoding=."
-                ) from error
-            self._lines += text.count("\n")
-            self._ready = memoryview(text.encode(errors="surrogateescape"))
-            if not data:
-                break
-        size = min(len(buffer), len(self._ready))
-        buffer[:size], self._ready = self._ready[:size], self._ready[size:]
-        return size
+def _recoded(
+    file: File, head: bytes, rest: io.BufferedReader, encoding: str, old_mac: bool
+) -> Generator[bytes]:
+    errors = "surrogateescape" if encoding == "utf-8" else "strict"
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(errors), old_mac)
+    line = 1
+    for data in chain([head], iter(partial(rest.read, HEAD_BYTES), b""), [b""]):
+        try:
+            text = decoder.decode(data, final=not data)
+        except UnicodeError as error:
+            line += data[: getattr(error, "start", 0)].decode(encoding, "ignore").count("\n")
+            raise DataError(
+                f"read: {file.path}, line {line}: not valid {encoding}. "
+                "Name the file's real encoding with encoding=."
+            ) from error
+        line += text.count("\n")
+        yield text.encode(errors="surrogateescape")

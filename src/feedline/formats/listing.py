@@ -9,7 +9,7 @@ from feedline.core.errors import DataError, NotFoundError, listed
 from feedline.formats import FORMATS, format_of
 from feedline.formats.libsvm_queries import SUFFIXES
 from feedline.formats.zip_archive import Zipped, list_members
-from feedline.storage.file import File, for_each
+from feedline.storage.file import File, for_each, total_size
 from feedline.storage.patterns import Found
 
 
@@ -56,16 +56,12 @@ def _are_folders(archives: Sequence[File], files: Sequence[File], kind: str | No
         return False
     # An archive that lies beside other data is most often where that data came from.
     others = {file.path for file in files} - {archive.path for archive in archives}
-    if any(map(format_of, others)) or 2 * _bytes(archives) < _bytes(files):
+    if any(map(format_of, others)) or 2 * total_size(archives) < total_size(files):
         return False
     if kind is not None:
         return True
     members = _members(archives[0])
-    return 2 * _bytes([file for file in members if format_of(file.path)]) > _bytes(members)
-
-
-def _bytes(files: Sequence[File]) -> int:
-    return sum(file.size for file in files)
+    return 2 * total_size([file for file in members if format_of(file.path)]) > total_size(members)
 
 
 def _members(archive: File) -> list[File]:

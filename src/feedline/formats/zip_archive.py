@@ -5,7 +5,7 @@ import io
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Generator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from feedline.formats.clutter import is_clutter_member
 from feedline.formats.cursor import Cursor
 from feedline.storage.access import Access
 from feedline.storage.file import File
+from feedline.storage.views import Runs, Seekable
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _HEADER_SLACK = 1 << 10
@@ -43,7 +44,7 @@ class Member(NamedTuple):
 def list_members(archive: File) -> list[Member]:
     """The files in the archive, in the order in which they are stored."""
     try:
-        with zipfile.ZipFile(_Seekable(archive)) as opened:
+        with zipfile.ZipFile(Seekable(archive)) as opened:
             entries = sorted(opened.infolist(), key=lambda entry: entry.header_offset)
     except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
         raise DataError(
@@ -66,7 +67,7 @@ def _name(entry: zipfile.ZipInfo) -> str:
         return name
 
 
-def content(archive: File, member: Member, stream: Cursor) -> Iterator[bytes]:
+def content(archive: File, member: Member, stream: Cursor) -> Generator[bytes]:
     """The member in short runs, from a stream that stands at its header. Never more than stated."""
     where = f"read: {archive.path}/{member.name}"
     left, size, crc = member.stored, 0, 0
@@ -155,14 +156,14 @@ class Zipped:
             first = self._first_byte(file)
             source = self.archive.stream(first + start, first + stop)
             steps = range(start, member.size, _STEP_BYTES)
-            return _Runs((source.read(min(_STEP_BYTES, member.size - at)) for at in steps), 0)
+            return Runs(source.read(min(_STEP_BYTES, member.size - at)) for at in steps)
         cursor = Cursor.at(self.archive, member.offset, member.stop - max(0, member.stored - stop))
-        return _Runs(content(self.archive, member, cursor), start)
+        return Runs(content(self.archive, member, cursor), start)
 
     def table_source(self, file: File, ranges: list[tuple[int, int]]) -> pa.NativeFile:
         if self.compressed:
             return pa.BufferReader(_inflated(file))
-        return pa.PythonFile(_Seekable(file), "r")
+        return pa.PythonFile(Seekable(file), "r")
 
     def _first_byte(self, file: File) -> int:
         end = self.member.offset + _LOCAL_HEADER.size
@@ -178,42 +179,3 @@ def _inflated(file: File) -> bytes:
             "while it is compressed. Unzip the archive, or write it with zip -0."
         )
     return file.stream().read()
-
-
-class _Runs(io.RawIOBase):
-    def __init__(self, runs: Iterator[bytes], skipped: int) -> None:
-        self._runs, self._skipped = runs, skipped
-        self._ready = memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        while not self._ready and (run := next(self._runs, None)) is not None:
-            self._ready = memoryview(run)[self._skipped :]
-            self._skipped = max(0, self._skipped - len(run))
-        size = min(len(buffer), len(self._ready))
-        buffer[:size], self._ready = self._ready[:size], self._ready[size:]
-        return size
-
-
-class _Seekable(io.RawIOBase):
-    def __init__(self, file: File) -> None:
-        self._file, self._at = file, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if (target := (0, self._at, self._file.size)[whence] + offset) < 0:
-            raise OSError("before the start of the file")
-        self._at = target
-        return target
-
-    def read(self, size: int = -1) -> bytes:
-        data = self._file.read(self._at, self._file.size if size < 0 else self._at + size)
-        self._at += len(data)
-        return data

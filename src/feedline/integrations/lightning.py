@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, TypeAlias
 
-from feedline.core.errors import ArgumentError, StateError, require
+from feedline.core.errors import ArgumentError, StateError, require, unknown_format
 from feedline.integrations.torch import check_shares, gathered
 from feedline.loader.loader import Loader
 
@@ -85,10 +85,7 @@ class DataModule(LightningDataModule):
         if self.train is None or (self.trainer is not None and self.trainer.state.fn != "fit"):
             return
         if (found := state_dict.get("format")) != _FORMAT:
-            raise StateError(
-                f"The DataModule's state has format {found!r}, but this version of feedline reads "
-                f"format {_FORMAT}. Use the version that saved it, or a later one."
-            )
+            raise StateError(unknown_format("The DataModule's state", found, _FORMAT))
         self.train.load_state_dict(state_dict["loader"])
         self._restored, self._batches = state_dict, None
 

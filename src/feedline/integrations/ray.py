@@ -20,7 +20,7 @@ from feedline.core.errors import check_int, require
 from feedline.engine.scan import blocks
 from feedline.engine.shares import share_of
 from feedline.pipeline import Pipeline, node_of
-from feedline.saving.evaluate import check_can_run_whole
+from feedline.steps.apply import check_whole_pass
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -126,7 +126,7 @@ def _call(work: Callable[[], T]) -> T:
 def to_ray(pipeline: Pipeline, seed: int = 0) -> Any:
     """See `Pipeline.to_ray`."""
     node = node_of(pipeline, "to_ray")
-    check_can_run_whole("to_ray", node)
+    check_whole_pass("to_ray", node)
     check_int("seed", seed, least=0)
     cpus = int(connect().cluster_resources().get("CPU", 1))
     tasks = 1

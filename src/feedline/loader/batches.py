@@ -16,8 +16,9 @@ from feedline.core.block import Block, Row
 from feedline.core.column import ABSENT, Column
 from feedline.core.errors import ArgumentError, DataError, check_choice, check_columns
 from feedline.core.node import Node
-from feedline.loader.device import Device, Normalize, torch_module
+from feedline.loader.device import Device, torch_module
 from feedline.loader.padding import Ragged, mask, ragged
+from feedline.steps.media.normalize import Normalize
 from feedline.steps.media.pending import PendingJpeg
 from feedline.steps.text.packed import IGNORED
 
@@ -45,7 +46,7 @@ class Batcher:
         pad: Mapping[str, Any] | None,
         collate: Callable[[list[Row]], Any] | None,
         device: Any = None,
-        normalize: Normalize | None = None,
+        normalize: Mapping[str, Normalize] | None = None,
     ) -> "Batcher":
         check_choice("format", form, ("numpy", "torch", "arrow"))
         if pad is not None and not isinstance(pad, Mapping):

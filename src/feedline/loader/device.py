@@ -1,18 +1,16 @@
 """Batches on a device. Workers send them ahead, so that copying overlaps the model's work."""
 
 import copy
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from feedline.core.errors import ArgumentError, DataError, no_such_column, require
 from feedline.loader.jpegs import decoded, has_jpegs
-
-Normalize: TypeAlias = Mapping[str, tuple[float | Sequence[float], float | Sequence[float]]]
-"""For each column of images, the mean and the standard deviation, on a scale of 0 to 1."""
+from feedline.steps.media.normalize import Normalize, mean_and_std
 
 
 def torch_module() -> Any:
@@ -33,7 +31,7 @@ class Device:
     stream: Any = None
 
     @classmethod
-    def checked(cls, device: Any, normalize: Normalize | None) -> "Device":
+    def checked(cls, device: Any, normalize: Mapping[str, Normalize] | None) -> "Device":
         torch = torch_module()
         try:
             target = torch.device("cpu" if device is None else device)
@@ -120,16 +118,7 @@ def _used_on(stream: Any, leaf: Any) -> Any:
 
 
 def _affine(name: str, pair: Any) -> tuple[list[float], list[float]]:
-    problem = ArgumentError(
-        f"normalize[{name!r}] must be (mean, std), each a number or one number a channel, with "
-        f"std above 0, but it is {pair!r}."
-    )
-    try:
-        mean, std = np.broadcast_arrays(*(np.array(each, float, ndmin=1) for each in pair))
-    except (TypeError, ValueError):
-        raise problem from None
-    if mean.ndim > 1 or not (std > 0).all():
-        raise problem
+    mean, std = mean_and_std(f"normalize[{name!r}]", pair)
     return (1 / (255 * std)).tolist(), (-mean / std).tolist()
 
 

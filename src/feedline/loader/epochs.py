@@ -1,6 +1,5 @@
 """The rules of epochs, in one place: where they start, when they end, and what comes next."""
 
-import sys
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +8,7 @@ from typing import Any
 from feedline.core.eras import Eras
 from feedline.core.errors import ArgumentError
 from feedline.core.node import Node, Scope
+from feedline.core.progress import counting
 from feedline.core.runtime import Runtime
 from feedline.core.stream import Position, Stream, without_first
 from feedline.engine.scan import root_scope
@@ -81,15 +81,11 @@ def _with_progress(stream: Stream, total: int) -> Stream:
     for span in stream:
         yield span
         done += len(span.rows)
-        if time.monotonic() - start > _PATIENCE and sys.stderr.isatty():
+        if time.monotonic() - start > _PATIENCE:
             break
     else:
         return
-    from rich.console import Console
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), transient=True) as progress:
-        task = progress.add_task("Seeking", total=total, completed=done)
+    with counting("Seeking", done, total) as advance:
         for span in stream:
-            progress.advance(task, len(span.rows))
+            advance(len(span.rows))
             yield span

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, Self
 
 from feedline.core.block import Row
 from feedline.core.errors import (
     ArgumentError,
-    LengthError,
     check_choice,
     check_int,
     warn,
@@ -19,9 +18,8 @@ from feedline.engine import scan
 from feedline.engine.deal import VALID, Dealer, masks
 from feedline.engine.workers import ExecutorChoice
 from feedline.loader.batches import Batcher
-from feedline.loader.device import Normalize
+from feedline.loader.course import Course
 from feedline.loader.diagnosis import Diagnosis, Setting, diagnose
-from feedline.loader.epochs import Epochs
 from feedline.loader.iterator import Batches
 from feedline.loader.place import Place
 from feedline.loader.ranks import Ranks
@@ -30,12 +28,12 @@ from feedline.loader.stats import Stats
 from feedline.loader.supply import Supply
 from feedline.loader.wrapping import Wrapping
 from feedline.pipeline import Pipeline, node_of
-from feedline.steps.lanes import Lanes, check_lanes
+from feedline.steps.lanes import check_lanes
+from feedline.steps.media.normalize import Normalize
 from feedline.steps.repeat import Passes
 
 _RESTARTS_ALLOWED = 2
 _ADVISE_AFTER_SECONDS = 30
-_BY_RANK = ("_dealer", "_epochs", "_epoch_steps", "_maker", "_own_lanes")
 
 
 class Loader:
@@ -64,7 +62,7 @@ class Loader:
         pad: For each column, the value for its padding and for missing numbers.
         collate: Makes the batch from a list of rows, in place of `format` and `pad`.
         device: Batches are tensors on this device. For CUDA, copying overlaps the model's work.
-        normalize: For each column of uint8 images, `(mean, std)` on a scale of 0 to 1. They
+        normalize: For each column of uint8 images, a `normalize` as `decode_image` takes it. They
             become float32 with their channels first, on the device.
         steps_per_epoch: Epochs of this many steps, which carry on through the stream. "count"
             takes the number from one counting pass.
@@ -89,7 +87,7 @@ class Loader:
         pad: Mapping[str, Any] | None = None,
         collate: Callable[[list[Row]], Any] | None = None,
         device: Any = None,
-        normalize: Normalize | None = None,
+        normalize: Mapping[str, Normalize] | None = None,
         steps_per_epoch: int | Literal["count"] | None = None,
         workers: int | None = None,
         executor: ExecutorChoice = "threads",
@@ -120,6 +118,7 @@ class Loader:
         self._last, self._steps = last, steps_per_epoch
         self._batcher = Batcher.checked(node, format, pad, collate, device, normalize)
         self._supply = Supply(executor, workers, memory, node.waits)
+        self._settled: Course | None = None
         self._start = self._place = Place()
         self._active: object = None
         self._may_advise, self._just_loaded = node.endless, False
@@ -127,11 +126,11 @@ class Loader:
 
     @property
     def rank(self) -> int:
-        return self._current_dealer().rank
+        return self._course.dealer.rank
 
     @property
     def world_size(self) -> int:
-        return self._current_dealer().world_size
+        return self._course.dealer.world_size
 
     @property
     def epoch(self) -> int:
@@ -144,47 +143,38 @@ class Loader:
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch, also after a resume."""
-        self._current_dealer()
-        if self._steps is not None:
-            return self._epoch_steps
-        if (rows := self._node.count()) is None:
-            why = "never ends" if self._node.endless else "must be run to be counted"
-            how = "a number" if self._node.endless else 'a number, or "count"'
-            raise LengthError(f"The pipeline {why}. For a length, set steps_per_epoch to {how}.")
-        return self._steps_in(rows)
+        return self._course.length
 
     def __bool__(self) -> bool:
         return True
 
     def state_dict(self) -> State:
         """The position after the last batch delivered. Without lanes, all ranks have the same."""
-        self._current_dealer()
-        return self._format.write(self._place, self._own_lanes)
+        return self._format.write(self._place, self._course.own_lanes)
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Go on from a saved position, under any world size and batch size.
 
         The weights and sources of a mix may have changed. With lanes, pass all ranks' states.
         """
-        self._current_dealer()
-        self._move(self._format.read(state, self._epochs, self._own_lanes))
+        course = self._course
+        self._move(self._format.read(state, course.epochs, course.own_lanes))
         self._just_loaded = True
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch, unless it is the current one or there are no epochs."""
-        self._current_dealer()
         ahead = check_int("epoch", epoch, least=0) - self.epoch
-        if not ahead or not self._epochs.exist:
+        if not ahead or not (epochs := self._course.epochs).exist:
             return
         if ahead == -1 and self._just_loaded and not self._place.rows:
             warn(
                 f"The loaded state has finished epoch {epoch}, and set_epoch starts it again. "
                 "To go on instead, count epochs from loader.epoch."
             )
-        place = self._epochs.start_of(int(epoch))
-        if self._steps and ahead > 0 and self._place.position is not None:
+        place = epochs.start_of(int(epoch))
+        if epochs.steps and ahead > 0 and self._place.position is not None:
             # From here and not from the start, since the batch size or the mix may have changed.
-            rows = max(self._place.rows, ahead * self._epoch_steps * self._dealer.step_rows)
+            rows = max(self._place.rows, ahead * epochs.steps * epochs.step_rows)
             if found := self._place_at(rows):
                 place = replace(found, epoch=int(epoch), rows=0, earlier=found.earlier + rows)
         self._move(place)
@@ -195,13 +185,12 @@ class Loader:
 
     def peek(self) -> Any:
         """The batch after the last one delivered. Neither the position nor the stats move."""
-        self._current_dealer()
-        return self._maker.deliver(self._supply.one_step(self._epochs, self._dealer, self._place))
+        course = self._course
+        return course.batcher.deliver(self._supply.one_step(course, self._place))
 
     def origin(self, step: int) -> list[list[Origin]]:
         """The file and row of each row in this rank's batch at `step`. A packed row has several."""
-        place = self._find(step)
-        return self._supply.origins(self._epochs, self._dealer, place)
+        return self._supply.origins(self._course, self._find(step))
 
     def stats(self) -> Stats:
         """Rows, bytes, time and errors by step. Printed, it names the bottleneck and a remedy."""
@@ -224,9 +213,8 @@ class Loader:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        # Ranks are found again wherever the copy runs.
-        left = (*_BY_RANK, "_format", "_node")
-        return {name: value for name, value in self.__dict__.items() if name not in left}
+        state = {k: v for k, v in self.__dict__.items() if k not in ("_format", "_node")}
+        return state | {"_settled": None}  # Ranks are found again wherever the copy runs.
 
     @cached_property
     def _node(self) -> Node:
@@ -234,63 +222,41 @@ class Loader:
         return Passes(node) if self._steps and not node.endless else node
 
     @cached_property
-    def _maker(self) -> Batcher:
-        return self._batcher.here()
-
-    @cached_property
-    def _dealer(self) -> Dealer:
-        rank, world_size = self._ranks.find()
-        size, grouped = int(self.batch_size or 1), self.batch_size is None
-        return Dealer(size, rank, world_size, self._last, self._flagged, self._maker, grouped)
-
-    @cached_property
-    def _own_lanes(self) -> list[int]:
-        return self._dealer.lanes(self.lanes) if self.lanes > 1 else [0]
-
-    @cached_property
-    def _epochs(self) -> Epochs:
-        steps = None if self._steps is None else self._epoch_steps
-        node = Lanes(self._node, self.lanes, self._own_lanes) if self.lanes > 1 else self._node
-        return Epochs(node, self.seed, self._dealer.step_rows, steps)
-
-    @cached_property
-    def _epoch_steps(self) -> int:
-        if isinstance(self._steps, str):
-            rows = scan.count(node_of(self.pipeline, "Loader"), self.seed, *self._supply.executor)
-            return max(1, self._steps_in(rows))
-        return int(self._steps or 0)
-
-    @cached_property
     def _format(self) -> StateFormat:
         return StateFormat(self._node, self.seed, self.lanes)
 
-    def _current_dealer(self) -> Dealer:
+    @property
+    def _course(self) -> Course:
         """Until the first step, the ranks may change: `len` can come before the process group."""
-        dealer = self._dealer
-        if not self._steps_taken and self._ranks.find() != (dealer.rank, dealer.world_size):
-            for name in _BY_RANK:
-                self.__dict__.pop(name, None)
-        return self._dealer
+        course = self._settled
+        if course is not None and self._steps_taken:
+            return course
+        ranks = self._ranks.find()
+        if course is None or ranks != (course.dealer.rank, course.dealer.world_size):
+            size, grouped, batcher = self.batch_size or 1, not self.batch_size, self._batcher.here()
+            dealer = Dealer(int(size), *ranks, self._last, self._flagged, batcher, grouped)
+            one_pass = node_of(self.pipeline, "Loader")
+            count = partial(scan.count, one_pass, self.seed, *self._supply.executor)
+            course = Course(self._node, self.seed, self.lanes, self._steps, count, dealer, batcher)
+        self._settled = course
+        return course
 
     def _diagnosis(self) -> Diagnosis:
         supply = self._supply
         setting = Setting(self._node, self.world_size, self.lanes, supply.executor[0] == "threads")
         return diagnose(setting, supply.ledger.work(), supply.waited, supply.elapsed)
 
-    def _steps_in(self, rows: int) -> int:
-        full, short = divmod(rows, self._dealer.step_rows)
-        return full + bool(short and self._last != "drop")
-
     def _find(self, step: int) -> Place:
-        rows = check_int("step", step, least=0) * self._current_dealer().step_rows
-        place = self._place_at(rows) if self._steps is None or step < self._epoch_steps else None
+        epochs = self._course.epochs
+        rows = check_int("step", step, least=0) * epochs.step_rows
+        place = self._place_at(rows) if epochs.steps is None or step < epochs.steps else None
         if place is None:
             raise ArgumentError(f"step is {step}, but the epoch ends before that.")
         return place
 
     def _place_at(self, rows: int) -> Place | None:
         with self._supply.side_run() as run:
-            return self._epochs.find(run, [self._place, self._start], rows)
+            return self._course.epochs.find(run, [self._place, self._start], rows)
 
     def _move(self, place: Place) -> None:
         self._supply.stop()
@@ -300,8 +266,7 @@ class Loader:
 
     def _begin(self, token: object) -> None:
         self._active, self._just_loaded = token, False
-        self._current_dealer()
-        if not self._epochs.exist or self._place == self._start:
+        if not self._course.epochs.exist or self._place == self._start:
             return
         self._supply.stop()
         self._place = self._start
@@ -314,15 +279,17 @@ class Loader:
 
     def _abandon(self) -> None:
         # An endless stream keeps its prefetched batches, since the next iterator carries on.
-        if self._epochs.exist:
+        if self._settled is not None and self._settled.epochs.exist:
             self._supply.stop()
 
     def _step(self) -> tuple[list[Any], bool]:
         """The next batch, if there is one, and whether the epoch has ended."""
-        supply, before = self._supply, self._place
-        step = supply.next(self._epochs, self._dealer, before)
+        supply, course, before = self._supply, self._course, self._place
+        step = supply.next(course, before)
         position = step.after() if step and step.after else None
-        self._place = self._epochs.after(before, step.rows if step else 0, position, supply.carried)
+        self._place = course.epochs.after(
+            before, step.rows if step else 0, position, supply.carried
+        )
         if position is None:
             supply.stop()
         if ended := self._place.epoch != before.epoch:
@@ -340,7 +307,7 @@ class Loader:
             self._may_advise = False
             if (found := self._diagnosis()).wants_lanes:
                 warn(f"{found.advice} Lanes cannot be changed once a run has checkpoints.")
-        return [self._maker.deliver(step.batch)], ended
+        return [course.batcher.deliver(step.batch)], ended
 
 
 def _check_batch_size(node: Node, batch_size: int | None) -> None:

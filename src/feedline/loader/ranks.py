@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.core.errors import ArgumentError, check_int
+from feedline.core.errors import ArgumentError, check_rank
 from feedline.loader.wrapping import dataloader_worker
 
 _LOST = ...
@@ -56,8 +56,7 @@ def check_ranks(rank: int | None, world_size: int | None, group: Any) -> None:
     if world_size is not None:
         if group is not None:
             raise ArgumentError("Give either group, or rank and world_size.")
-        if check_int("rank", rank or 0, least=0) >= check_int("world_size", world_size, least=1):
-            raise ArgumentError(f"rank must be below world_size={world_size}, but it is {rank}.")
+        check_rank(rank or 0, world_size)
 
 
 def _from_torch(group: Any) -> tuple[int, int] | None:
@@ -97,5 +96,5 @@ def _from_environment() -> tuple[int, int]:
             "integers, or pass rank and world_size."
         )
     rank, world_size = (int(value or 0) for value in found)
-    check_ranks(rank, world_size, None)
+    check_rank(rank, world_size)
     return rank, world_size

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
-from feedline.core.errors import StateError, listed
+from feedline.core.errors import StateError, listed, unknown_format
 from feedline.core.node import Node
 from feedline.core.order import derive
 from feedline.loader.epochs import Epochs
@@ -82,10 +82,7 @@ class StateFormat:
         if not isinstance(state, Mapping) or "format" not in state:
             raise StateError(f"Expected what Loader.state_dict() gave, but got {state!r:.80}.")
         if state["format"] != FORMAT:
-            raise StateError(
-                f"The state has format {state['format']!r}, but this version of feedline reads "
-                f"format {FORMAT}. Use the version that saved it, or a later one."
-            )
+            raise StateError(unknown_format("The state", state["format"], FORMAT))
         keys = list(self._common(Place()))
         if missing := [key for key in keys if key not in state]:
             raise StateError(f"The state is incomplete: it lacks {listed(missing)}.")

@@ -4,12 +4,14 @@ import os
 import re
 import time
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
+from feedline.core import process
 from feedline.core.block import Block
 from feedline.core.errors import DataError, check_int
 from feedline.core.origin import Origin, Origins
@@ -18,7 +20,7 @@ from feedline.engine.feed import Feed
 from feedline.engine.ledger import Ledger
 from feedline.engine.run import Run
 from feedline.engine.workers import ExecutorChoice, Workers, check_workers
-from feedline.loader.epochs import Epochs
+from feedline.loader.course import Course
 from feedline.loader.place import Place
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?([KMG])(i?)B", re.IGNORECASE)
@@ -64,16 +66,17 @@ class Supply:
     def __reduce__(self) -> tuple[Any, ...]:
         return Supply, (*self.executor, self._memory, self._waits)
 
-    def next(self, epochs: Epochs, dealer: Dealer, place: Place) -> Delivery | None:
+    def next(self, course: Course, place: Place) -> Delivery | None:
         """The next step. If nothing is running, that is the one at `place`."""
         asked = time.perf_counter()
         self._began = self._began or asked
         try:
             if self._running.feed is None:
                 run = Run(self._pool(), self.ledger, self._memory)
-                scope = epochs.scope(run, place)
+                scope = course.epochs.scope(run, place)
                 self.carried = scope.carried
-                deliveries = dealer.deliveries(run, epochs.open(scope, place))
+                stream, lend = course.epochs.open(scope, place), self._lender(course, place)
+                deliveries = course.dealer.deliveries(run, stream, lend)
                 self._running.feed = Feed(run, deliveries, run.memory / 8)
             return self._running.feed.next()
         except BaseException:
@@ -99,15 +102,26 @@ class Supply:
         finally:
             run.stop()
 
-    def one_step(self, epochs: Epochs, dealer: Dealer, place: Place) -> Any:
+    def one_step(self, course: Course, place: Place) -> Any:
         with self.side_run() as run:
-            return _first_batch(run, epochs, dealer, place)
+            return self._first_batch(run, course, course.dealer, place)
 
-    def origins(self, epochs: Epochs, dealer: Dealer, place: Place) -> list[list[Origin]]:
+    def origins(self, course: Course, place: Place) -> list[list[Origin]]:
         ledger = Ledger()
         run = Run(self._pool(), ledger, self._memory, trace=True)
-        origins = _first_batch(run, epochs, replace(dealer, make=_origins), place)
+        origins = self._first_batch(run, course, replace(course.dealer, make=_origins), place)
         return [ledger.origins(origins, row) for row in range(len(origins))]
+
+    def _first_batch(self, run: Run, course: Course, dealer: Dealer, place: Place) -> Any:
+        stream = course.epochs.open(course.epochs.scope(run, place), place)
+        deliveries = dealer.deliveries(run, stream, self._lender(course, place))
+        with closing(Feed(run, deliveries, 0)) as feed:
+            if (step := feed.next()) is None:
+                raise DataError("The epoch has no batch at this step.")
+            return step.batch
+
+    def _lender(self, course: Course, place: Place) -> Callable[[], Block | None]:
+        return partial(_first_good_row, self._pool(), course, Place(place.epoch))
 
     def _pool(self) -> Workers:
         if self._running.pool is None:
@@ -131,12 +145,19 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_parent)
 
 
-def _first_batch(run: Run, epochs: Epochs, dealer: Dealer, place: Place) -> Any:
-    deliveries = dealer.deliveries(run, epochs.open(epochs.scope(run, place), place))
-    with closing(Feed(run, deliveries, 0)) as feed:
-        if (step := feed.next()) is None:
-            raise DataError("The epoch has no batch at this step.")
-        return step.batch
+def _first_good_row(pool: Workers, course: Course, start: Place) -> Block | None:
+    """Of the whole epoch, for a rank whose own rows from here to the end are all masked."""
+    run = Run(pool, Ledger())
+    dealer = replace(course.dealer, batch_size=1, rank=0, world_size=1, last="keep", make=_origins)
+    stream = course.epochs.open(course.epochs.scope(run, start), start)
+    try:
+        for result in dealer.results(run, stream):
+            process.check_still_wanted()
+            if result.good_row is not None:
+                return result.good_row
+        return None
+    finally:
+        run.stop()
 
 
 def _origins(block: Block, edges: Sequence[int]) -> list[Origins]:

@@ -1,6 +1,6 @@
 """`cache`: run a pipeline once, and from then on read its rows from a folder."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -9,7 +9,7 @@ import numpy as np
 from feedline.core.block import Block
 from feedline.core.errors import ArgumentError, warn
 from feedline.core.node import Node, Scope, Size
-from feedline.core.order import Indices, derive, inverse, permute
+from feedline.core.order import Indices, by_key, derive, inverse, permute
 from feedline.core.origin import Origin
 from feedline.core.rows import Rows
 from feedline.core.stream import Position, Stream, numbered
@@ -107,9 +107,9 @@ class Cached(Node):
     def _rows(self, scope: Scope, file: int, index: Indices) -> Rows:
         numbers = np.searchsorted(self._starts, index, "right") - 1
         rows, order = [], []
-        for number, places in _grouped(numbers):
+        for number, places in by_key(numbers):
             part, first = PartFile(self._home, self._parts[number]), int(self._starts[number])
-            for segment, which in _grouped(part.segments(index[places] - first)):
+            for segment, which in by_key(part.segments(index[places] - first)):
                 cargo = _Cargo(part, segment, file, first, scope.salt, scope.wanted)
                 rows.append(Rows.of(cargo, index[places[which]] - first))
                 order.append(places[which])
@@ -152,17 +152,8 @@ class Cached(Node):
     def origin(self, file: int, offset: int) -> Origin:
         return Origin(str(self._home), offset)
 
-    def place(self, file: int, offset: int) -> str:
-        return f"{self._home}, row {offset}"
-
-
-def _grouped(keys: Indices) -> list[tuple[int, Indices]]:
-    """Each key, with the places that have it."""
-    if keys.min() == keys.max():
-        return [(int(keys[0]), np.arange(len(keys)))]
-    order = np.argsort(keys, kind="stable")
-    groups = np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)
-    return [(int(keys[places[0]]), places) for places in groups]
+    def places(self, file: int, offsets: Sequence[int]) -> list[str]:
+        return [f"{self._home}, row {offset}" for offset in offsets]
 
 
 @dataclass(frozen=True)

@@ -5,22 +5,19 @@ on disk. A line that a kill or a full disk cut short is as good as none.
 """
 
 import json
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-from feedline.core.errors import ArgumentError, DataError, FeedlineError
+from feedline.core.errors import ArgumentError, DataError, FeedlineError, unknown_format
 from feedline.core.stream import Position
 from feedline.storage.patterns import OUTPUT_PLAN
-
-T = TypeVar("T")
+from feedline.storage.small_files import UNFINISHED, local_path, write_atomically
 
 FORMAT = 1
 JOURNAL, LOCK = OUTPUT_PLAN, "_feedline-lock"
-UNFINISHED = ".unfinished"
 
 
 class Saved(NamedTuple):
@@ -62,10 +59,7 @@ class Journal:
         if not lines:
             return None
         if (found := lines[0].get("format")) != FORMAT:
-            raise DataError(
-                f"{folder} was written in format {found!r}, but this version of feedline reads "
-                f"format {FORMAT}. Use the version that wrote it, or another folder."
-            )
+            raise DataError(unknown_format(folder, found, FORMAT))
         journal = cls(folder, lines[0].get("fingerprint", ""), lines[0].get("pipeline", ""))
         for line in lines[1:]:
             if line.keys() != set(Saved._fields) or not _is_intact(folder, part := Saved(**line)):
@@ -114,29 +108,8 @@ def _is_intact(folder: Path, part: Saved) -> bool:
         return False
 
 
-def write_atomically(path: Path, write: Callable[[IO[bytes]], T]) -> T:
-    """The file is whole or absent, even after a power cut."""
-    unfinished = path.with_name(f".{path.name}{UNFINISHED}")
-    try:
-        with open(unfinished, "wb") as file:
-            result = write(file)
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(path)
-    finally:
-        unfinished.unlink(missing_ok=True)
-    return result
-
-
 def local_folder(step: str, folder: object) -> Path:
-    if not isinstance(folder, str | os.PathLike) or not (text := os.fspath(folder)):
-        raise ArgumentError(f"{step}: folder must be a path, but it is {folder!r:.60}.")
-    if "://" in text:
-        raise ArgumentError(
-            f"{step}: folder must be on a local or a mounted file system, but it is a "
-            f"{text.partition('://')[0]} URL. Write to a disk, and copy the folder from there."
-        )
-    path = Path(text).expanduser().absolute()
+    path = local_path(f"{step}: folder", folder).absolute()
     if path.is_file():
         raise ArgumentError(f"{step}: folder is {path}, which is a file. Give a folder.")
     return path

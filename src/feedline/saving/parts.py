@@ -1,10 +1,8 @@
 """One pass over a pipeline, cut into parts that are written as they fill."""
 
-import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import IO, Any, NamedTuple
@@ -14,15 +12,16 @@ import numpy as np
 from feedline.core.errors import ArgumentError, check_int, warn
 from feedline.core.node import Node, Scope
 from feedline.core.order import Indices
+from feedline.core.progress import counting
 from feedline.core.rows import Rows
-from feedline.core.stream import Position, Span, Stream
+from feedline.core.stream import Position, Stream
 from feedline.engine.ledger import Ledger
-from feedline.engine.run import Run
-from feedline.engine.scan import root_scope
-from feedline.engine.workers import ExecutorChoice, Workers, check_workers
-from feedline.saving.evaluate import check_can_run_whole, evaluated
-from feedline.saving.journal import Journal, Saved, write_atomically
+from feedline.engine.scan import evaluated, running
+from feedline.engine.workers import ExecutorChoice, check_workers
+from feedline.saving.journal import Journal, Saved
 from feedline.saving.sizes import row_sizes
+from feedline.steps.apply import check_whole_pass
+from feedline.storage.small_files import write_atomically
 
 PART_BYTES = 64 << 20
 _MOST_WRITES = 4
@@ -51,7 +50,7 @@ class Job:
     workers: int | None
 
     def __post_init__(self) -> None:
-        check_can_run_whole(self.step, self.node)
+        check_whole_pass(self.step, self.node)
         check_int("seed", self.seed, least=0)
         check_int("part_bytes", self.part_bytes, least=1)
         check_workers(self.executor, self.workers)
@@ -65,13 +64,8 @@ class Job:
         """Write the parts that the journal lacks. The caller holds the folder's lock."""
         journal.start()
         ledger = Ledger()
-        with closing(Workers(self.executor, self.workers, waits=self.node.waits)) as pool:
-            run = Run(pool, ledger)
-            try:
-                self._write_parts(root_scope(run, self.seed), journal, suffix, write)
-            finally:
-                pool.interrupt()
-                run.stop()
+        with running(self.node, self.seed, self.executor, self.workers, ledger) as scope:
+            self._write_parts(scope, journal, suffix, write)
         if skipped := sum(n for (_, event), n in ledger.tally().items() if event == "skipped"):
             # What reads the folder later has no stats of this run to show them in.
             first = "".join(f" The first: {reason}" for reason in ledger.forgiven()[:1])
@@ -96,7 +90,7 @@ class Job:
 
         position = journal.parts[-1].after if journal.parts else None
         spans = self.node.open(scope, position)
-        with _progress(self.step, sum(part.rows for part in journal.parts)) as advance:
+        with counting(self.step, sum(part.rows for part in journal.parts)) as advance:
             try:
                 for cut in _cuts(scope, spans, self.part_bytes, advance):
                     if cut is not None:
@@ -128,21 +122,8 @@ def _cuts(
     yield _Cut(Rows.concat(held), nbytes, None, True)
 
 
-def _sizes(span: Span) -> Indices:
-    sizes = np.empty(len(span.rows), np.int64)
-    for part, places in span.rows.by_part():
-        sizes[places] = row_sizes(part.cargo.take(span.rows.index[places]))
+def _sizes(rows: Rows) -> Indices:
+    sizes = np.empty(len(rows), np.int64)
+    for part, places in rows.by_part():
+        sizes[places] = row_sizes(part.cargo.take(rows.index[places]))
     return sizes
-
-
-@contextmanager
-def _progress(step: str, done: int) -> Iterator[Callable[[int], None]]:
-    if not (sys.stderr and sys.stderr.isatty()):
-        yield lambda rows: None
-        return
-    from rich.console import Console
-    from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
-
-    columns = (SpinnerColumn(), f"{step}: {{task.completed:,.0f}} rows", TimeElapsedColumn())
-    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
-        yield partial(progress.advance, progress.add_task(step, total=None, completed=done))

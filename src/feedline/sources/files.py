@@ -12,7 +12,7 @@ from feedline.core.node import Node
 from feedline.core.order import derive
 from feedline.core.origin import FILE_BITS
 from feedline.core.transform import Chain, Names
-from feedline.storage.file import File
+from feedline.storage.file import File, total_size
 
 
 class Files(Node):
@@ -42,7 +42,7 @@ class Files(Node):
 
     @cached_property
     def stored_bytes(self) -> int:
-        return sum(file.size for file in self.files)
+        return total_size(self.files)
 
     @property
     def pending(self) -> list[Chain]:
@@ -62,12 +62,12 @@ class Files(Node):
         digest = derive(*(word for file in self.files for word in (file.name, file.size)))
         return f"read({len(self.files)} {self.kind}, {self.stored_bytes} bytes, {digest:016x})"
 
-    def place(self, file: int, offset: int) -> str:
-        return self.places(file, [offset])[0]
-
     def places(self, file: int, offsets: Sequence[int]) -> list[str]:
-        """How a person finds the rows at ascending `offsets`. It scans the file at most once."""
-        return [f"{self.files[file].path}, row {offset}" for offset in offsets]
+        return [f"{path}, {within}" for path, within in self.whereabouts(file, offsets)]
+
+    def whereabouts(self, file: int, offsets: Sequence[int]) -> list[tuple[str, str | None]]:
+        """Each row's file, and its place there unless the row is the whole file."""
+        return [(self.files[file].path, f"row {offset}") for offset in offsets]
 
     def needed(self, wanted: Names) -> Names:
         """The columns to read, given those that later steps want."""

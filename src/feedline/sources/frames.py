@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from feedline.core.block import Columns
+from feedline.core.block import Columns, by_name
 from feedline.core.column import Column, compact, without_views
 from feedline.core.errors import ArgumentError, DataError
 from feedline.sources.values import is_a, owned, plain_table
@@ -33,7 +33,7 @@ def frame_data(frame: Any) -> "pa.Table | dict[str, Column]":
         return pa.table(columns)
     table = frame.to_arrow() if is_a(frame, "polars", "DataFrame") else pa.table(frame)
     if any(map(_holds_objects, table.schema.types)):
-        return columns_of_arrays(dict(zip(table.column_names, table.columns, strict=True)))
+        return columns_of_arrays(by_name(table))
     return table
 
 

@@ -1,5 +1,6 @@
 """What all sources of Python objects have in common."""
 
+from collections.abc import Sequence
 from typing import ClassVar, Literal, TypeAlias
 
 from feedline.core.node import Node
@@ -22,5 +23,5 @@ class InPython(Node):
     def origin(self, file: int, offset: int) -> Origin:
         return Origin(NAME, offset)
 
-    def place(self, file: int, offset: int) -> str:
-        return f"row {offset} of the source"
+    def places(self, file: int, offsets: Sequence[int]) -> list[str]:
+        return [f"row {offset} of the source" for offset in offsets]

@@ -14,20 +14,29 @@ from feedline.core.block import Block, Columns, columns_of
 from feedline.core.column import Column
 from feedline.core.errors import ArgumentError, check_columns
 from feedline.core.node import Scope, Size
-from feedline.core.order import Indices, derive, permute
+from feedline.core.order import Indices, by_key, derive, inverse, permute
 from feedline.core.origin import Origins
-from feedline.core.rows import Rows, is_run
+from feedline.core.rows import Cargo, Rows, is_run
 from feedline.core.stream import Position, Stream, numbered
-from feedline.core.transform import Known, Names
+from feedline.core.transform import Chain, Known, Names
 from feedline.sources.in_python import NAME, InPython
 from feedline.sources.values import SAMPLED_ROWS, owned, plain_table, stored_bytes
 
 _SPAN_ROWS = 1 << 14
 
 
-class Indexed(InPython):
-    """A position is `[row]`."""
+def by_index(
+    cargo: Cargo, length: int, scope: Scope, position: Position, pending: Chain = ()
+) -> Stream:
+    """One pass over rows that can be taken in any order. A position is `[row]`."""
+    for start in range(position[0] if position else 0, length, _SPAN_ROWS):
+        index = np.arange(start, min(start + _SPAN_ROWS, length))
+        if scope.scatter:
+            index = permute(derive(scope.salt, "rows"), length, index)
+        yield numbered(Rows.of(cargo, index, pending), first=start)
 
+
+class Indexed(InPython):
     counted = True
 
     def __init__(self, length: int, names: Known, row_bytes: int) -> None:
@@ -39,11 +48,7 @@ class Indexed(InPython):
 
     def open(self, scope: Scope, position: Position) -> Stream:
         cargo = _Cargo(self, scope.runtime.register(self), scope.salt, scope.wanted)
-        for start in range(position[0] if position else 0, self._length, _SPAN_ROWS):
-            index = np.arange(start, min(start + _SPAN_ROWS, self._length))
-            if scope.scatter:
-                index = permute(derive(scope.salt, "rows"), self._length, index)
-            yield numbered(Rows.of(cargo, index, self.pending[0]), first=start)
+        return by_index(cargo, self._length, scope, position, self.pending[0])
 
     def locate(self, scope: Scope, row: int) -> Position:
         return [row]
@@ -128,14 +133,12 @@ class Table(Indexed):
             )
         # `Table.take` would first join all chunks of every column.
         batches, starts = self._batches
-        which = np.searchsorted(starts, index, "right") - 1
-        order = np.argsort(which, kind="stable")
-        groups = np.split(order, np.flatnonzero(np.diff(which[order])) + 1)
-        taken = [
-            batches[which[group[0]]].select(names).take(index[group] - starts[which[group[0]]])
-            for group in groups
-        ]
-        return taken[0] if len(taken) == 1 else pa.concat_batches(taken).take(np.argsort(order))
+        groups = by_key(np.searchsorted(starts, index, "right") - 1)
+        taken = [batches[n].select(names).take(index[places] - starts[n]) for n, places in groups]
+        if len(taken) == 1:
+            return taken[0]
+        order = np.concatenate([places for _, places in groups])
+        return pa.concat_batches(taken).take(inverse(order))
 
 
 class Arrays(Indexed):

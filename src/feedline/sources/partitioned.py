@@ -136,8 +136,8 @@ class Partitioned(InPython):
     def origin(self, file: int, offset: int) -> Origin:
         return Origin(_partition(file), offset)
 
-    def place(self, file: int, offset: int) -> str:
-        return f"partition {file} of the {self._name}, row {offset}"
+    def places(self, file: int, offsets: Sequence[int]) -> list[str]:
+        return [f"partition {file} of the {self._name}, row {offset}" for offset in offsets]
 
 
 def _partition(number: int) -> str:

@@ -18,7 +18,7 @@ from feedline.formats.listing import unpacked
 from feedline.sources.streamed import StreamedFiles
 from feedline.sources.tables import TableFiles
 from feedline.sources.tree import Tree, is_media
-from feedline.storage.file import File
+from feedline.storage.file import File, total_size
 from feedline.storage.listing import with_relative_names
 from feedline.storage.patterns import Found, is_about_the_data
 
@@ -66,11 +66,7 @@ def _mostly_media(listings: Sequence[Found]) -> bool:
     tables = [file for file in files if format_of(file.path)]
     if not media or 2 * len(media) < len(tables):
         return False
-    return len(media) > 10 * len(tables) or _bytes(media) > _bytes(tables)
-
-
-def _bytes(files: Sequence[File]) -> int:
-    return sum(file.size for file in files)
+    return len(media) > 10 * len(tables) or total_size(media) > total_size(tables)
 
 
 def _tree_files(found: Found, kind: str | None) -> list[File]:

@@ -9,10 +9,11 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from feedline.core.block import Block, Columns, Row, columns_of
+from feedline.core.block import Block, Columns, Row, by_name, columns_of
 from feedline.core.errors import ArgumentError, DataError, FeedlineError, check_columns
 from feedline.core.node import Scope, Size
 from feedline.core.origin import Origins
+from feedline.core.process import check_still_wanted
 from feedline.core.rows import Rows
 from feedline.core.stream import Position, Stream, numbered
 from feedline.core.transform import Known
@@ -58,7 +59,7 @@ class Replayed(InPython):
         for data, first, rows in self._runs(self._selected, skip, most):
             end = first + rows
             if end <= skip:
-                runtime.submit(int)  # Raises once the run is stopped, which ends a long replay.
+                check_still_wanted()  # A replay may be long.
                 continue
             self._had_rows = True
             origins = Origins.of(file, NAME, np.arange(first, end), scope.salt)
@@ -132,7 +133,7 @@ class Replayed(InPython):
         try:
             with closing(self._runs(None, 0, [1])) as runs:  # type: ignore[type-var]
                 for data, first, _ in runs:
-                    names |= dict.fromkeys(data if isinstance(data, dict) else data.schema.names)
+                    names |= dict.fromkeys(by_name(data))
                     if first >= _MOST_ROWS or names.keys() >= set(self._selected or ()):
                         break
         except DataError:

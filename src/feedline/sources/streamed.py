@@ -186,9 +186,9 @@ class StreamedFiles(Files):
                 break
         return Origin(self.files[file].path, row)
 
-    def places(self, file: int, offsets: Sequence[int]) -> list[str]:
+    def whereabouts(self, file: int, offsets: Sequence[int]) -> list[tuple[str, str | None]]:
         path = self.files[file].path
-        return [f"{path}, {each}" for each in self._format.describe(self.files[file], offsets)]
+        return [(path, each) for each in self._format.describe(self.files[file], offsets)]
 
     def only(self, file: int) -> "StreamedFiles":
         """One of the files, with the types of them all."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from feedline.core.block import Block
+from feedline.core.block import Block, by_name
 from feedline.core.order import Indices
 from feedline.core.origin import Origins
 from feedline.core.transform import Names
@@ -45,10 +45,7 @@ class Finish:
     def _with_constants(self, parsed: Parsed) -> Parsed:
         if not self.constants:
             return parsed
-        data = parsed.data
-        columns = dict(
-            data if isinstance(data, dict) else zip(data.schema.names, data.columns, strict=True)
-        )
+        columns = dict(by_name(parsed.data))
         for name, value in self.constants.items():
             columns.setdefault(name, pa.repeat(value, len(parsed.offsets)))
         return parsed._replace(data=columns)

@@ -5,6 +5,7 @@ from functools import partial
 from itertools import repeat
 from typing import NamedTuple
 
+from feedline.core.block import by_name
 from feedline.formats.base import Piece, StreamedFormat
 from feedline.sources.files import spread
 from feedline.storage.file import File, for_each
@@ -43,7 +44,7 @@ def _look(reader: StreamedFormat, most_bytes: int, file: File) -> Survey:
     rows = last = 0
     for chunk in reader.chunks(Piece(file), repeat(most_bytes), None):
         data, good, bad = chunk()
-        names.update(dict.fromkeys(data if isinstance(data, dict) else data.schema.names))
+        names.update(dict.fromkeys(by_name(data)))
         offsets = [*good.tolist(), *(offset for offset, _ in bad)]
         rows, last = rows + len(offsets), max(offsets, default=last)
         if last >= most_bytes // 2:

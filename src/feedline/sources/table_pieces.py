@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from feedline.core.block import Block
+from feedline.core.block import Block, by_name
 from feedline.core.column import is_text, without_views
 from feedline.core.errors import DataError, FeedlineError
 from feedline.core.node import Scope
@@ -97,7 +97,7 @@ class Shape(NamedTuple):
     def conform(
         self, batch: pa.RecordBatch, where: Callable[[int], str], rows: int
     ) -> pa.RecordBatch:
-        found = dict(zip(batch.schema.names, batch.columns, strict=True))
+        found = by_name(batch)
         arrays = []
         for name in self.names:
             if name in found:

@@ -9,19 +9,18 @@ import pyarrow as pa
 from feedline.core.block import Block
 from feedline.core.errors import ArgumentError, DataError, check_columns, listed
 from feedline.core.node import Scope, Size
-from feedline.core.order import Hashes, Indices, derive, permute
+from feedline.core.order import Hashes, Indices, derive
 from feedline.core.origin import Origin, Origins
-from feedline.core.rows import Rows
-from feedline.core.stream import Position, Stream, numbered
+from feedline.core.stream import Position, Stream
 from feedline.core.transform import Known
 from feedline.sources.files import Files
+from feedline.sources.indexed import by_index
 from feedline.storage.listing import with_relative_names
 from feedline.storage.patterns import Found
 
 _IMAGES = ("avif", "bmp", "gif", "jfif", "jp2", "jpeg", "jpg", "mpo", "pgm", "png", "ppm", "webp")
 _SOUNDS = ("aac", "aif", "aiff", "flac", "m4a", "mp3", "oga", "ogg", "opus", "wav", "webm")
 _MEDIA = frozenset([*_IMAGES, "tif", "tiff", *_SOUNDS])
-_SPAN_ROWS = 1 << 14
 _ROW_BYTES = 64
 """It shapes the order, so it cannot be the length of the paths, which changes when data moves."""
 
@@ -63,11 +62,7 @@ class Tree(Files):
         wanted = scope.wanted
         table = self._table.select([n for n in self.columns if wanted is None or n in wanted])
         cargo = _Cargo(table, self._keys, scope.runtime.register(self), scope.salt)
-        for start in range(position[0] if position else 0, self.count(), _SPAN_ROWS):
-            index = np.arange(start, min(start + _SPAN_ROWS, self.count()))
-            if scope.scatter:
-                index = permute(derive(scope.salt, "rows"), self.count(), index)
-            yield numbered(Rows.of(cargo, index), first=start)
+        return by_index(cargo, self.count(), scope, position)
 
     def locate(self, scope: Scope, row: int) -> Position:
         return [row]
@@ -93,8 +88,11 @@ class Tree(Files):
     def origin(self, file: int, offset: int) -> Origin:
         return Origin(self.files[offset].path, 0)
 
-    def place(self, file: int, offset: int) -> str:
-        return f"row {offset} of the listing"
+    def whereabouts(self, file: int, offsets: Sequence[int]) -> list[tuple[str, str | None]]:
+        return [(self.files[offset].path, None) for offset in offsets]
+
+    def places(self, file: int, offsets: Sequence[int]) -> list[str]:
+        return [f"row {offset} of the listing" for offset in offsets]
 
 
 class _Cargo:

@@ -42,6 +42,18 @@ def refuse_masks(chains: list[Chain], step: str) -> None:
             )
 
 
+def check_whole_pass(operation: str, node: Node) -> None:
+    """Refuse a pipeline that cannot be taken to its end, row by row."""
+    if node.endless:
+        raise ArgumentError(f"{operation}: the pipeline never ends. Limit it with take.")
+    if node.grouped:
+        raise ArgumentError(
+            f"{operation} takes single rows, but batch_by_length has grouped them. "
+            f"Put {operation} first."
+        )
+    refuse_masks(node.pending, operation)
+
+
 class Transforms(Step):
     """A node that passes its input through `chain`."""
 
@@ -147,7 +159,7 @@ class Shared(Transforms):
             yield span
 
     def _spans(self, scope: Scope, start: Position) -> Stream:
-        def plan(span: Span) -> Callable[[], _Done]:
+        def plan(span: Span, _: Before | None) -> Callable[[], _Done]:
             span.rows.request()
             return lambda: _Done(self.evaluate(scope, span.rows), span.before)
 

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from feedline.core import column
-from feedline.core.block import Block, Columns
+from feedline.core.block import Block, Columns, by_name
 from feedline.core.column import ABSENT, Column
 from feedline.core.errors import check_choice, check_int
 from feedline.core.node import Node, Scope
@@ -105,7 +105,7 @@ def _as_array(values: Any) -> Any:
 def batch_columns(result: Any) -> tuple[Columns, int]:
     """The columns of a user's batch, and its length."""
     if isinstance(result, pa.Table | pa.RecordBatch):
-        result = dict(zip(result.schema.names, result.columns, strict=True))
+        result = by_name(result)
     elif hasattr(result, "iloc"):  # A frame of pandas or cuDF.
         result = {name: result[name] for name in result.columns}
     if not isinstance(result, Mapping):

@@ -12,7 +12,7 @@ from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from feedline.core.errors import ArgumentError, DataError, NotFoundError
-from feedline.core.process import stopping
+from feedline.core.process import check_still_wanted, stopping
 from feedline.storage import shortcut
 from feedline.storage.access import Access, is_url
 from feedline.storage.crew import hired
@@ -39,14 +39,14 @@ Fetched: TypeAlias = bytes | Exception
 
 
 class Fetcher:
-    def __init__(self, concurrency: int | None, byte_limit: int) -> None:
-        self._concurrency, self._byte_limit = concurrency, byte_limit
+    def __init__(self, concurrency: int | None, max_file_bytes: int) -> None:
+        self._concurrency, self._max_file_bytes = concurrency, max_file_bytes
         self._usual_bytes = 0.0
         """A running estimate, shared by all calls. It decides how far to look ahead, no more."""
 
     def identity(self) -> object:
         """What decides the rows, as opposed to how fast they come."""
-        return self._byte_limit
+        return self._max_file_bytes
 
     def fetch(self, addresses: Sequence[Address]) -> Generator[Fetched]:
         """The bytes of each file, or what went wrong with it.
@@ -104,16 +104,17 @@ class Fetcher:
 
     def _check_size(self, size: int | None) -> None:
         if size is not None:
-            if size > self._byte_limit:
-                raise BadFile(f"it has {size:,} bytes, more than byte_limit={self._byte_limit:,}")
+            if size > self._max_file_bytes:
+                raise BadFile(
+                    f"it has {size:,} bytes, more than max_file_bytes={self._max_file_bytes:,}"
+                )
             self._usual_bytes += (size - self._usual_bytes) / 8
 
 
 def _awaited(future: Future[Fetched]) -> Fetched:
     """A run that has stopped does not sit out the retries of a file that nobody wants."""
     while not future.done():
-        if (stopped := stopping.get()) is not None and stopped.is_set():
-            raise CancelledError
+        check_still_wanted()
         wait([future], _PATIENCE)
     return future.result()
 

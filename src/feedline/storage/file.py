@@ -66,6 +66,10 @@ class File:
         return io.BufferedReader(self.store.stream(self, start, stop))
 
 
+def total_size(files: Sequence[File]) -> int:
+    return sum(file.size for file in files)
+
+
 def for_each(look: Callable[[File], T], files: Sequence[File]) -> list[T]:
     """Take a short look at each file. Remote ones are looked at together, to hide their latency."""
     if any(file.store.remote for file in files):

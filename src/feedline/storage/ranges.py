@@ -8,6 +8,7 @@ import io
 from bisect import bisect_right
 
 from feedline.storage.file import File, together
+from feedline.storage.views import Seekable
 
 _GAP = 32 << 10
 """Bytes that are cheaper to fetch and drop than to leave out with one more request."""
@@ -52,9 +53,9 @@ class _Range:
         self.stream, self._held = None, b""
 
 
-class Ranges(io.RawIOBase):
+class Ranges(Seekable):
     def __init__(self, file: File, ranges: list[tuple[int, int]]) -> None:
-        self._file, self._at = file, 0
+        super().__init__(file)
         self._ranges = _planned(file, ranges)
         self._starts = [each.start for each in self._ranges]
         large = [each for each in self._ranges if not each.small]
@@ -62,26 +63,15 @@ class Ranges(io.RawIOBase):
             each.stream = file.stream(each.start, each.stop)
         together(_Range.begin, self._ranges)
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, self._file.size)[whence]
-        return self._at
-
-    def read(self, size: int = -1) -> bytes:
-        stop = self._file.size if size < 0 else min(self._file.size, self._at + size)
+    def _between(self, start: int, stop: int) -> bytes:
         parts = []
-        while self._at < stop:
-            index = bisect_right(self._starts, self._at) - 1
-            if index >= 0 and self._at < self._ranges[index].stop:
-                parts.append(self._ranges[index].read(self._at, stop - self._at))
+        while start < stop:
+            index = bisect_right(self._starts, start) - 1
+            if index >= 0 and start < self._ranges[index].stop:
+                parts.append(self._ranges[index].read(start, stop - start))
             else:
-                parts.append(self._file.read(self._at, stop))
-            self._at += len(parts[-1])
+                parts.append(self._file.read(start, stop))
+            start += len(parts[-1])
         return b"".join(parts)
 
     def close(self) -> None:

@@ -2,8 +2,9 @@
 
 import io
 from collections.abc import Generator
+from contextlib import closing
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
@@ -11,6 +12,7 @@ from feedline.core.errors import DeniedError, NotFoundError
 from feedline.storage.file import File
 from feedline.storage.ranges import Ranges
 from feedline.storage.service import Entry, Service, download
+from feedline.storage.views import Runs
 
 if TYPE_CHECKING:
     from feedline.storage.access import Access
@@ -48,7 +50,8 @@ class Remote:
                 if first < last:
                     yield from self._chunks(file, first, last)
 
-        return _Stream(chunks())
+        # What arrives before it is asked for waits in the socket: reading ahead costs no thread.
+        return Runs(_with_whole_head(chunks()))
 
     def table_source(self, file: File, ranges: list[tuple[int, int]]) -> pa.NativeFile:
         return pa.PythonFile(Ranges(file, ranges), "r")
@@ -65,27 +68,12 @@ class Remote:
         return self.access.cache.part(key, file.size, start, stop, fetch, self.service.ranges)
 
 
-class _Stream(io.RawIOBase):
-    """What arrives before it is asked for waits in the socket, so reading ahead costs no thread."""
-
-    def __init__(self, chunks: Generator[memoryview, None, None]) -> None:
-        self._chunks = chunks
-        self._held: memoryview | None = None
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        if self._held is None:  # A format is told from one `peek`, however the bytes trickle in.
-            self._held = next(self._chunks, memoryview(b""))
-            while len(self._held) < _HEAD_BYTES and (more := next(self._chunks, None)):
-                self._held = memoryview(b"".join((self._held, more)))
-        elif not self._held:
-            self._held = next(self._chunks, memoryview(b""))
-        size = min(len(buffer), len(self._held))
-        buffer[:size], self._held = self._held[:size], self._held[size:]
-        return size
-
-    def close(self) -> None:
-        self._chunks.close()
-        super().close()
+def _with_whole_head(chunks: Generator[memoryview]) -> Generator[bytes | memoryview]:
+    """A format is told from one `peek`, however the bytes trickle in."""
+    with closing(chunks):
+        head = next(chunks, memoryview(b""))
+        while len(head) < _HEAD_BYTES and (more := next(chunks, None)):
+            head = memoryview(b"".join((head, more)))
+        yield head
+        del head
+        yield from chunks

@@ -1,14 +1,12 @@
 """Which failures are worth another try, and how long to wait before it."""
 
 import random
-import threading
 from collections.abc import Callable
-from concurrent.futures import CancelledError
 from http import HTTPStatus
 from typing import TypeVar
 
-from feedline.core import process
 from feedline.core.errors import DeniedError, NotFoundError, StorageError
+from feedline.core.process import sleep
 
 T = TypeVar("T")
 
@@ -86,14 +84,3 @@ class Backoff:
                 return attempt()
             except Transient as failure:
                 self.pause(failure)
-
-
-def sleep(seconds: float) -> None:
-    """Pause, unless the loader that the calling thread works for is closed meanwhile."""
-    if (process.stopping.get() or threading.Event()).wait(seconds):
-        raise CancelledError
-
-
-def check_still_wanted() -> None:
-    if (stopping := process.stopping.get()) is not None and stopping.is_set():
-        raise CancelledError

@@ -5,7 +5,8 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from feedline.core.errors import StorageError
-from feedline.storage.retry import Backoff, Transient, check_still_wanted
+from feedline.core.process import check_still_wanted
+from feedline.storage.retry import Backoff, Transient
 
 Admit: TypeAlias = Callable[[int | None], object]
 """Told an object's size before its bytes are read, and may block or raise. If the server does not

@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from feedline.core.errors import ArgumentError, warn
-from feedline.storage.retry import sleep
+from feedline.core.process import sleep
 
 _FORMAT = 1
 _DISK_BLOCK = 4096

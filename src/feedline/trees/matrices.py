@@ -5,10 +5,10 @@ from contextlib import closing
 
 import xgboost
 
-from feedline.core.errors import ArgumentError, check_int
+from feedline.core.errors import ArgumentError, check_int, check_rank
 from feedline.engine.workers import ExecutorChoice, check_workers
 from feedline.pipeline import Pipeline, node_of
-from feedline.steps.tabular.fit import check_finite
+from feedline.steps.apply import check_whole_pass
 from feedline.storage.small_files import LocalPath, local_path
 from feedline.trees.builders import Settings
 from feedline.trees.intake import Intake, Storage
@@ -53,11 +53,10 @@ def matrix(
     """
     node = node_of(pipeline, "matrix")
     roles = Roles.checked(label, features, weight, group, base_margin, categorical, sparse, missing)
-    check_finite(node, "matrix")
+    check_whole_pass("matrix", node)
     check_workers(executor, workers)
     check_int("seed", seed, least=0)
-    if check_int("rank", rank, least=0) >= check_int("world_size", world_size, least=1):
-        raise ArgumentError(f"rank must be below world_size, {world_size}, but it is {rank}.")
+    check_rank(rank, world_size)
     if max_bin is None:
         max_bin = getattr(ref, "max_bin", None) or Settings.max_bin
     settings = Settings(max_bin=check_int("max_bin", max_bin, least=2), ref=ref)

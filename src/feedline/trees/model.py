@@ -11,7 +11,7 @@ import xgboost
 
 from feedline.core.block import Block
 from feedline.core.column import Column, compact
-from feedline.core.errors import ArgumentError, StateError
+from feedline.core.errors import ArgumentError, StateError, unknown_format
 from feedline.core.transform import Known, Names, Transform
 from feedline.steps.tabular.values import Category, Conversion
 from feedline.storage.small_files import LocalPath, local_path, read_whole, write_whole
@@ -118,10 +118,7 @@ def read_model(operation: str, path: Path) -> tuple[Model, dict[str, str]]:
             return Model(booster, saved["history"], layout), saved["origin"]
     except (KeyError, TypeError, ValueError) as error:
         raise StateError(f"{operation}: {path} holds no model ({gist(error):.200}).") from error
-    raise StateError(
-        f"{operation}: {path} has format {found!r}, but this version reads format {FORMAT}. "
-        "Upgrade feedline."
-    )
+    raise StateError(unknown_format(f"{operation}: {path}", found, FORMAT))
 
 
 class _Predict(Conversion):

@@ -7,7 +7,6 @@ order of their first rows, and rows their order within a query, which decides ti
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from itertools import pairwise
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from feedline.core.column import on_device
-from feedline.core.order import Indices
+from feedline.core.order import Indices, by_key
 from feedline.core.origin import FILE_BITS, Origins
 from feedline.core.rows import is_run
 from feedline.steps.tabular.values import Category, Misfit, Vocabulary, per_row
@@ -115,10 +114,8 @@ class WholeQueries:
         """Keep the rows that are this worker's, by the batch that they will leave in."""
         query = fragment.batch.query
         rows = np.flatnonzero(self._owner[query] == self._rank)
-        rows = rows[np.argsort(self._batch[query[rows]], kind="stable")]
-        targets, starts = np.unique(self._batch[query[rows]], return_index=True)
-        for target, edges in zip(targets.tolist(), pairwise([*starts, len(rows)]), strict=True):
-            self._filed[target].append((sender, self._keep(fragment.take(rows[slice(*edges)]))))
+        for target, places in by_key(self._batch[query[rows]]):
+            self._filed[target].append((sender, self._keep(fragment.take(rows[places]))))
 
     def _keep(self, fragment: _Fragment) -> Callable[[], _Fragment]:
         return self._spool.keep(fragment, in_place=on_device(fragment.batch.features))

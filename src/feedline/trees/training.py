@@ -13,7 +13,8 @@ from feedline.core.node import Node
 from feedline.core.order import derive
 from feedline.engine.workers import check_workers
 from feedline.pipeline import Pipeline, node_of
-from feedline.steps.tabular.fit import check_finite
+from feedline.sources.values import is_a
+from feedline.steps.apply import check_whole_pass
 from feedline.storage.small_files import LocalPath, local_path
 from feedline.trees.boosting import Plan, plain_name
 from feedline.trees.builders import builder_for
@@ -78,7 +79,7 @@ def train(
     """
     given: dict[str | None, Any] = {None: pipeline}
     given.update(_checked_evals(evals, pipeline).items())
-    frames = {name: data for name, data in given.items() if _is_spark(data, "DataFrame")}
+    frames = {name: data for name, data in given.items() if is_a(data, "pyspark", "DataFrame")}
     data = {name: Given.FED if name in frames else _data(name, d) for name, d in given.items()}
     roles = Roles()
     if frames or any(isinstance(each, Node) for each in data.values()):
@@ -100,7 +101,7 @@ def train(
     path = None if checkpoint is None else local_path("checkpoint", checkpoint)
     if executor is None and frames:
         executor = next(iter(frames.values())).sparkSession
-    remote = executor == "ray" or _is_spark(executor, "SparkSession")
+    remote = executor == "ray" or is_a(executor, "pyspark", "SparkSession")
     plan = Plan(
         params,
         start.rounds if start else 0,
@@ -134,7 +135,7 @@ def train(
 
 
 def _placed(job: Job, executor: Any, workers: int, remote: bool, frames: bool) -> Job:
-    if frames and not _is_spark(executor, "SparkSession"):
+    if frames and not is_a(executor, "pyspark", "SparkSession"):
         raise ArgumentError(
             f"train: a Spark DataFrame is trained on by Spark, but executor is {executor!r}. "
             "Leave it out, or pass fl.source(frame)."
@@ -169,11 +170,6 @@ def _launcher(executor: Any, job: Job, frames: Mapping[Any, Any], timeout: float
     return launcher
 
 
-def _is_spark(value: object, name: str) -> bool:
-    kinds = type(value).__mro__
-    return any(kind.__name__ == name and kind.__module__.startswith("pyspark.") for kind in kinds)
-
-
 def _ready_made(data: Data) -> bool:
     return isinstance(data, xgboost.DMatrix) or callable(data)
 
@@ -181,7 +177,7 @@ def _ready_made(data: Data) -> bool:
 def _data(name: str | None, given: Any) -> Data:
     if isinstance(given, Pipeline):
         node = node_of(given, "train")
-        check_finite(node, operation(name))
+        check_whole_pass(operation(name), node)
         return node
     if given is not Given.TRAINING and not _ready_made(given):
         raise ArgumentError(

@@ -14,10 +14,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import xgboost
 from xgboost.tracker import RabitTracker
 
+from feedline.engine.shipping import portable
 from feedline.trees.channel import BEAT_SECONDS, Channel, Invitation
 from feedline.trees.job import Job, Seat
 from feedline.trees.model import Model
@@ -62,7 +62,7 @@ class _Worker:
         except Exception as error:
             self._finished.clear()
             trace = "".join(traceback.format_exception(error))
-            self._channel.send("failed", _portable(error), _portable(error.__cause__), trace)
+            self._channel.send("failed", portable(error), portable(error.__cause__), trace)
         watching.join()
 
     def round(self, done: int, scores: Mapping[str, float]) -> None:
@@ -114,11 +114,3 @@ class _Worker:
     def _clean(self) -> None:
         if self._scratch is not None:
             shutil.rmtree(self._scratch, ignore_errors=True)
-
-
-def _portable(error: BaseException | None) -> BaseException | None:
-    try:
-        pickle.loads(cloudpickle.dumps(error))
-    except Exception:
-        return RuntimeError(f"{type(error).__name__}: {error}")
-    return error

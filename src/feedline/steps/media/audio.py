@@ -29,12 +29,12 @@ class DecodeAudio(MediaStep):
     ) -> None:
         options = completed(self.step, options, AUDIO)
         super().__init__(node, column, into, options)
-        max_duration, duration_limit = options["max_duration"], options["duration_limit"]
+        max_duration, max_file_duration = options["max_duration"], options["max_file_duration"]
         if sample_rate is not None:
             check_int("sample_rate", sample_rate, least=1)
         if max_duration is not None:
             _check_seconds("max_duration", max_duration)
-        _check_seconds("duration_limit", duration_limit)
+        _check_seconds("max_file_duration", max_file_duration)
         # Samples mean nothing without their rate, so one that was not chosen is reported.
         self._rate_column = f"{self.into}_sample_rate" if sample_rate is None else None
         self.writes = frozenset(filter(None, [self.into, self._rate_column]))
@@ -43,7 +43,7 @@ class DecodeAudio(MediaStep):
             require(module, extra="audio", purpose=self.step)
         from feedline.steps.media.sounds import Decoder
 
-        self._decoder = Decoder(sample_rate, mono, max_duration, duration_limit)
+        self._decoder = Decoder(sample_rate, mono, max_duration, max_file_duration)
 
     def describe(self) -> str:
         rate, mono = self._decoder.sample_rate, self._decoder.mono

@@ -46,8 +46,8 @@ class DecodeImage(MediaStep):
         from feedline.steps.media.pictures import Decoder
 
         background = _colour(options["background"])
-        pixel_limit = check_int("pixel_limit", options["pixel_limit"], least=1)
-        self._decoder = Decoder(self._framing, gray, interpolation, background, pixel_limit)
+        max_pixels = check_int("max_pixels", options["max_pixels"], least=1)
+        self._decoder = Decoder(self._framing, gray, interpolation, background, max_pixels)
 
     def _check_options(self, gray: bool, interpolation: str) -> None:
         arranged = self._layout.channels_first or self._layout.mean is not None

@@ -7,11 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.core.errors import ArgumentError
 from feedline.steps.media.framing import Pixels
+from feedline.steps.media.normalize import mean_and_std
 from feedline.steps.media.options import ImageOptions
-
-_IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 
 
 @dataclass(frozen=True)
@@ -27,17 +25,7 @@ class Layout:
         normalize: Any = options["normalize"]
         if normalize is False or normalize is None:
             return cls(channels, channels_first, None, None)
-        named = isinstance(normalize, str) and normalize == "imagenet"
-        given = (0, 1) if normalize is True else _IMAGENET if named else normalize
-        try:
-            mean, std = (np.broadcast_to(np.array(each, float), channels) for each in given)
-            if not (np.isfinite([mean, std]).all() and (std > 0).all()):
-                raise ValueError(std)
-        except (TypeError, ValueError):
-            raise ArgumentError(
-                'normalize must be True, "imagenet" (for colour) or (mean, std), each one number '
-                f"or one a channel, with std above 0, but it is {normalize!r}."
-            ) from None
+        mean, std = mean_and_std("normalize", normalize, channels)
         return cls(channels, channels_first, tuple(mean.tolist()), tuple(std.tolist()))
 
     def empty(self, size: tuple[int, ...], *rows: int) -> NDArray[Any]:

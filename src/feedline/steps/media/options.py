@@ -7,8 +7,7 @@ from typing import Any, Literal, TypedDict, TypeVar, cast
 
 from feedline.core.errors import ArgumentError, listed
 from feedline.core.transform import OnError
-
-Numbers = float | tuple[float, ...] | list[float]
+from feedline.steps.media.normalize import Normalize
 
 
 class MediaOptions(TypedDict, total=False):
@@ -20,7 +19,7 @@ class MediaOptions(TypedDict, total=False):
     """By default those that the table was read with."""
     concurrency: int | None
     """Files in flight for each task. By default 32 for URLs, and 1 for a disk."""
-    byte_limit: int
+    max_file_bytes: int
     """A larger file is a bad one, and is not fetched."""
     on_error: OnError
     max_errors: int | None
@@ -36,21 +35,21 @@ class ImageOptions(MediaOptions, total=False):
     interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"]
     gray: bool
     channels_first: bool
-    normalize: bool | Literal["imagenet"] | tuple[Numbers, Numbers]
+    normalize: Normalize
     """Gives `float32`: from 0 to 1 if True, or that less a mean and divided by a std."""
     format: Literal["numpy", "pil"]
     decoder: Literal["cpu", "device"]
     """With "device", plain JPEGs are decoded by `Loader(device=...)`."""
     background: tuple[int, int, int]
     """The colour that shows through a transparent image."""
-    pixel_limit: int
+    max_pixels: int
     """An image with more pixels is a bad one, and is not decoded."""
 
 
 class AudioOptions(MediaOptions, total=False):
     max_duration: float | None
     """Seconds. A longer clip is cut to its start, and counted."""
-    duration_limit: float
+    max_file_duration: float
     """Seconds. A clip that is longer, even once it is cut, is a bad one."""
 
 
@@ -58,7 +57,7 @@ MEDIA: MediaOptions = {
     "folder": None,
     "storage_options": None,
     "concurrency": None,
-    "byte_limit": 1_000_000_000,
+    "max_file_bytes": 1_000_000_000,
     "on_error": "raise",
     "max_errors": None,
 }
@@ -74,9 +73,9 @@ IMAGE: ImageOptions = {
     "format": "numpy",
     "decoder": "cpu",
     "background": (255, 255, 255),
-    "pixel_limit": 80_000_000,
+    "max_pixels": 80_000_000,
 }
-AUDIO: AudioOptions = {**MEDIA, "max_duration": None, "duration_limit": 3600}
+AUDIO: AudioOptions = {**MEDIA, "max_duration": None, "max_file_duration": 3600}
 
 T = TypeVar("T", bound=MediaOptions)
 

@@ -51,7 +51,7 @@ class Decoder:
     gray: bool
     interpolation: str
     background: tuple[int, int, int]
-    pixel_limit: int
+    max_pixels: int
 
     def pixels(self, data: bytes, draws: Sequence[float]) -> Pixels:
         """The finished image, as a view that need be neither contiguous nor writable."""
@@ -91,9 +91,9 @@ class Decoder:
         return box, self.framing.size and turned(self.framing.size, orientation)
 
     def _check_size(self, width: int, height: int) -> None:
-        if width * height > self.pixel_limit:
+        if width * height > self.max_pixels:
             raise BadFile(
-                f"it has {width:,} x {height:,} pixels, more than pixel_limit={self.pixel_limit:,}"
+                f"it has {width:,} x {height:,} pixels, more than max_pixels={self.max_pixels:,}"
             )
 
     def _with_pillow(self, data: bytes) -> tuple[Pixels, int]:

@@ -26,7 +26,7 @@ class Decoder:
     sample_rate: int | None
     mono: bool
     max_duration: float | None
-    duration_limit: float
+    max_file_duration: float
 
     def clip(self, data: bytes) -> Clip:
         """Memory holds the result and one run, however much larger the file's own samples are."""
@@ -70,10 +70,10 @@ class Decoder:
         return Clip(samples[0] if self.mono else samples, rate, seen > wanted)
 
     def _check_duration(self, seconds: float) -> None:
-        if seconds > self.duration_limit:
+        if seconds > self.max_file_duration:
             raise BadFile(
-                f"it lasts at least {seconds:,.1f} s, more than duration_limit="
-                f"{self.duration_limit:g}. max_duration would keep only its start"
+                f"it lasts at least {seconds:,.1f} s, more than max_file_duration="
+                f"{self.max_file_duration:g}. max_duration would keep only its start"
             )
 
 

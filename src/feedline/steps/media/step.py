@@ -45,8 +45,8 @@ class MediaStep(Transform):
 
         if (concurrency := options["concurrency"]) is not None:
             check_int("concurrency", concurrency, least=1)
-        byte_limit = check_int("byte_limit", options["byte_limit"], least=1)
-        self._fetcher = Fetcher(concurrency, byte_limit)
+        max_file_bytes = check_int("max_file_bytes", options["max_file_bytes"], least=1)
+        self._fetcher = Fetcher(concurrency, max_file_bytes)
         self._cells = Cells(node, options["folder"], options["storage_options"])
 
     @abstractmethod

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from feedline.core.block import Block
 from feedline.core.column import Column
-from feedline.core.errors import StateError
+from feedline.core.errors import StateError, unknown_format
 from feedline.core.transform import Known, Transform
 from feedline.steps.tabular.categories import Numbering
 from feedline.steps.tabular.scale import Scaling
@@ -83,10 +83,7 @@ class Encoder:
             raise StateError(
                 f"load: {path} is damaged, or holds no encoder ({error!r})."
             ) from error
-        raise StateError(
-            f"load: {path} has format {found!r}, but this version reads format {FORMAT}. "
-            "Upgrade feedline."
-        )
+        raise StateError(unknown_format(f"load: {path}", found, FORMAT))
 
     def _as_transform(self) -> Transform:
         return _Encode(self._rules)

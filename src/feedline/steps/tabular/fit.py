@@ -9,7 +9,7 @@ from feedline.core.column import Column
 from feedline.core.errors import ArgumentError, DataError
 from feedline.core.node import Node
 from feedline.core.transform import Names
-from feedline.steps.apply import apply, refuse_masks
+from feedline.steps.apply import apply, check_whole_pass
 from feedline.steps.tabular.categories import Categories
 from feedline.steps.tabular.encoder import Encoder
 from feedline.steps.tabular.scale import Scale
@@ -23,7 +23,7 @@ def fit(
 ) -> Encoder:
     """Workers convert the columns, and the caller adds them up in the order of the stream."""
     asked = _by_column(encoders)
-    check_finite(node, "fit")
+    check_whole_pass("fit", node)
     tallies = {name: encoder.tally(name) for name, encoder in asked.items()}
     rows = 0
     with blaming("fit"), closing(scan(apply(node, _Prepare(asked)))) as blocks:
@@ -37,13 +37,6 @@ def fit(
         if not rows:
             raise DataError("fit: the pipeline has no rows to learn from.")
         return Encoder({name: tally.finish() for name, tally in tallies.items()})
-
-
-def check_finite(node: Node, operation: str) -> None:
-    """Refuse a pipeline that cannot be taken whole, with every row as it comes."""
-    if node.endless:
-        raise ArgumentError(f"{operation}: the pipeline never ends. Limit it with take.")
-    refuse_masks(node.pending, operation)
 
 
 def _by_column(encoders: Sequence[Scale | Categories]) -> dict[str, Scale | Categories]:

@@ -11,13 +11,13 @@ import pyarrow.compute as pc
 from numpy.typing import DTypeLike, NDArray
 
 from feedline.core import column
-from feedline.core.block import Block
+from feedline.core.block import Block, by_name
 from feedline.core.column import ABSENT, Column
 from feedline.core.errors import ArgumentError, DataError, no_such_column
 from feedline.core.order import Indices
 from feedline.core.origin import Origins
 from feedline.core.transform import Outcome, Transform
-from feedline.steps.map_batches import batch_columns as batch_columns
+from feedline.steps.map_batches import batch_columns
 
 Category: TypeAlias = str | int | float | bool
 
@@ -54,7 +54,7 @@ class Conversion(Transform):
     def call(self, batch: Any) -> dict[str, Any]:
         """Convert a user's own batch. Columns that are not written come back untouched."""
         if isinstance(batch, pa.Table | pa.RecordBatch):
-            batch = dict(zip(batch.schema.names, batch.columns, strict=True))
+            batch = by_name(batch)
         if not hasattr(batch, "keys"):
             raise ArgumentError(
                 f"A batch must be a dict of columns or a table, but it is {batch!r:.60}."
