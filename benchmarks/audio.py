@@ -1,12 +1,14 @@
 """Clips of 2 to 10 s named in a table, to padded batches of 32 at 16 kHz mono.
 
-python benchmarks/audio.py [wav | flac | mp3] [--seconds 5]
+python benchmarks/audio.py [wav | flac | mp3] [--rows 2048]
+
+Each run is timed from the end of its set-up to its last batch.
 """
 
 import argparse
 import os
 
-from harness import DATA, check_amounts, compare, peer
+from harness import DATA, compare, peer
 from photographs import read_table, write_table
 
 RATE, BATCH, CLIPS = 16_000, 32, 128
@@ -18,6 +20,7 @@ def feedline(table):
     import feedline as fl
 
     clips = fl.read(table).shuffle().decode_audio("path", sample_rate=RATE)
+    yield 0
     for batch in fl.Loader(clips, BATCH):
         yield batch["path_length"].sum() / RATE
 
@@ -47,6 +50,7 @@ def dataloader(table):
         return padded, torch.tensor([len(clip) for clip in clips]), torch.tensor(labels)
 
     options = {"shuffle": True, "collate_fn": collate, "num_workers": len(os.sched_getaffinity(0))}
+    yield 0
     for _, lengths, _ in torch.utils.data.DataLoader(Clips(), BATCH, **options):
         yield int(lengths.sum()) / RATE
 
@@ -74,15 +78,14 @@ def recordings(kind):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", nargs="?", choices=list(KINDS))
-    parser.add_argument("--seconds", type=float, default=5, help="the length of each run")
+    parser.add_argument("--rows", type=int, default=2048, help="the clips in each run")
     arguments = parser.parse_args()
     contenders = [feedline, dataloader]
     for kind in [arguments.kind] if arguments.kind else KINDS:
-        paths = recordings(kind)
-        check_amounts(contenders, write_table("clips.csv", paths, 2 * BATCH), tolerance=0.01)
-        table = write_table("clips.csv", paths, 100_000)
+        table = write_table("clips.csv", recordings(kind), arguments.rows)
         title = "{}, {:,} Hz, {} channel(s)".format(kind.upper(), *KINDS[kind])
-        compare(title, "seconds of sound", contenders, table, seconds=arguments.seconds)
+        ours, theirs = compare(title, "seconds of sound", contenders, table).values()
+        assert abs(ours.amount - theirs.amount) <= 1
 
 
 if __name__ == "__main__":

@@ -1,6 +1,9 @@
 """Photographs named in a table, to batches of 64 random resized crops of 224 x 224.
 
-python benchmarks/images.py [disk | http] [--folder JPEGS] [--seconds 10]
+python benchmarks/images.py [disk | http] [--folder JPEGS] [--rows 8192]
+
+Each run is timed from the end of its set-up to its last batch. Timing from the first batch would
+credit a DataLoader with all that its other workers had made by then.
 """
 
 import argparse
@@ -9,18 +12,17 @@ import random
 from pathlib import Path
 from urllib.parse import quote
 
-from harness import check_amounts, compare, peer
+from harness import compare, peer
 from photographs import Getter, photographs, read_table, write_table
 
 SIZE, BATCH, LATENCY = 224, 64, 0.03
-ENOUGH = 600 * os.cpu_count()
-"""Rows a second, so that no contender runs out."""
 
 
 def feedline(table):
     import feedline as fl
 
     images = fl.read(table).shuffle().decode_image("path", size=SIZE, crop="random", flip=True)
+    yield 0
     for batch in fl.Loader(images, BATCH):
         assert batch["path"].shape[1:] == (SIZE, SIZE, 3)
         yield len(batch["label"])
@@ -44,6 +46,7 @@ def _dataloader(table, workers):
             return augment(decode_jpeg(data, ImageReadMode.RGB)), label
 
     loader = torch.utils.data.DataLoader(Photographs(), BATCH, shuffle=True, num_workers=workers)
+    yield 0
     for images, labels in loader:
         assert images.shape[1:] == (3, SIZE, SIZE)
         yield len(labels)
@@ -79,11 +82,8 @@ def daft(table):
     frame = daft.from_pydict({"path": paths, "label": labels, "box": boxes}).into_batches(BATCH)
     image = decode_image(download(frame["path"], max_connections=64), mode="RGB")
     frame = frame.select(resize(crop(image, frame["box"]), SIZE, SIZE), "label")
-    partitions = frame.iter_partitions()
-    try:
-        yield from map(len, partitions)
-    except GeneratorExit:
-        os._exit(0)  # The result is out, and Daft hangs when it is left midway.
+    yield 0
+    yield from map(len, frame.iter_partitions())
 
 
 def main():
@@ -92,16 +92,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", nargs="?", choices=["disk", "http"])
     parser.add_argument("--folder", type=Path, help="JPEG files of about 500 x 375 and 110 KB")
-    parser.add_argument("--seconds", type=float, default=10, help="the length of each run")
+    parser.add_argument("--rows", type=int, default=8192, help="the images in each run")
     arguments = parser.parse_args()
     folder = (arguments.folder or photographs()).resolve()
     files = sorted(path for path in folder.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
     print(f"{len(files):,} files of {sum(f.stat().st_size for f in files) / len(files):,.0f} bytes")
 
     def run(title, contenders, locations):
-        check_amounts(contenders, write_table("images.csv", locations, 2 * BATCH))
-        table = write_table("images.csv", locations, int(ENOUGH * arguments.seconds))
-        compare(title, "images", contenders, table, seconds=arguments.seconds)
+        table = write_table("images.csv", locations, arguments.rows)
+        results = compare(title, "images", contenders, table)
+        assert all(result.amount == arguments.rows for result in results.values())
 
     if arguments.job != "http":
         run("Images from disk", [feedline, torchvision, daft], files)

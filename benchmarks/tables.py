@@ -1,4 +1,8 @@
-"""Parquet, 4 million rows of 40 floats, shuffled in a window of 200,000, in batches of 4,096."""
+"""Parquet, 4 million rows of 40 floats, shuffled in a window of 200,000, in batches of 4,096.
+
+A first epoch is mostly start-up for Ray, which also reads much of the data before its first batch.
+So rates are those of a second epoch, from its start to its end.
+"""
 
 from corpus import resized, table_folder
 from harness import compare, measure, peer
@@ -6,11 +10,18 @@ from harness import compare, measure, peer
 WINDOW, BATCH = 200_000, 4096
 
 
+def second_epoch(epoch):
+    for _ in epoch():
+        pass
+    yield 0
+    for batch in epoch():
+        yield len(batch["x39"])
+
+
 def feedline(folder):
     import feedline as fl
 
-    for batch in fl.Loader(fl.read(folder).shuffle(WINDOW), BATCH):
-        yield len(batch["x39"])
+    yield from second_epoch(fl.Loader(fl.read(folder).shuffle(WINDOW), BATCH).__iter__)
 
 
 @peer
@@ -20,16 +31,18 @@ def ray_data(folder):
     ray.init(include_dashboard=False, _node_ip_address="127.0.0.1")
     ray.data.DataContext.get_current().enable_progress_bars = False
     data = ray.data.read_parquet(folder, shuffle="files")
+    options = {"batch_size": BATCH, "local_shuffle_buffer_size": WINDOW}
     try:
-        for batch in data.iter_batches(batch_size=BATCH, local_shuffle_buffer_size=WINDOW):
-            yield len(batch["x39"])
+        yield from second_epoch(lambda: data.iter_batches(**options))
     finally:
         ray.shutdown()
 
 
 if __name__ == "__main__":
     folder = table_folder()
-    results = compare("Tables", "rows", [feedline, ray_data], folder)
+    results = compare(
+        "Tables; the first batch is that of the second epoch", "rows", [feedline, ray_data], folder
+    )
     assert results["feedline"].amount == results["ray_data"].amount
     large = measure(feedline, resized(folder, 160))
     print(f"\nTen times the data: {large.peak_mb:.0f} MB peak, {large.seconds:.1f} s.")

@@ -93,7 +93,7 @@ class Site:
             writer.write(head + answer.body[:count])
             return
         with open(answer.file, "rb") as file:
-            if count <= 64 << 10:
+            if count <= 256 << 10:
                 writer.write(head + os.pread(file.fileno(), count, answer.start))
                 return
             writer.write(head)

@@ -5,6 +5,7 @@ from itertools import chain
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from feedline.core import column
 from feedline.core.column import ABSENT, Column
@@ -67,6 +68,10 @@ class Block:
         if isinstance(self._data, dict):
             return size + sum(map(column.nbytes, self._data.values()))
         return size + int(self._data.nbytes)
+
+    def as_new_arrays(self) -> dict[str, NDArray[Any]] | None:
+        """A copy of all columns as numbers, if the block has a quick way to make one."""
+        return None
 
     def take(self, index: Indices) -> "Block":
         if isinstance(self._data, dict):
@@ -132,11 +137,10 @@ class Block:
     @staticmethod
     def concat(blocks: Sequence["Block"]) -> "Block":
         """Join blocks by column name. A block that lacks a column has absent cells there."""
-        if len(blocks) == 1:
-            return blocks[0]
-        return blocks[0]._joined(blocks, Origins.concat([block.origins for block in blocks]))
+        return blocks[0] if len(blocks) == 1 else blocks[0]._joined(blocks)
 
-    def _joined(self, blocks: Sequence["Block"], origins: Origins) -> "Block":
+    def _joined(self, blocks: Sequence["Block"]) -> "Block":
+        origins = Origins.concat([block.origins for block in blocks])
         if not isinstance(self._data, dict) and all(b.layout == self.layout for b in blocks):
             return Block(pa.concat_batches([block._data for block in blocks]), origins)
         data = {

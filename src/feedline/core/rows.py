@@ -104,7 +104,10 @@ class Rows:
         return len(self.index)
 
     def __getitem__(self, which: Indices | slice) -> "Rows":
-        return Rows(self.parts, self.serial[which], self.index[which], self.strand[which])
+        arrays = (self.serial, self.index, self.strand)
+        if isinstance(which, slice):
+            return Rows(self.parts, *(array[which] for array in arrays))
+        return Rows(self.parts, *(array.take(which) for array in arrays))  # Faster than `[]`.
 
     def then(self, chain: Chain) -> "Rows":
         """The same rows, with more transforms to pass."""

@@ -4,20 +4,35 @@ Taking a row from 40 columns touches 40 cache lines, and Arrow pays for each col
 Here it is one short copy. To all else it is the block that it was made from.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import repeat
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from feedline.core.block import Block, Kept
+from feedline.core.column import is_number
 from feedline.core.order import Indices
 from feedline.core.origin import Origins
 
 _LEAST_COLUMNS = 8
 _ROWS_IN_CACHE = 2048
-_BY_BITS = {8: pa.uint8(), 16: pa.uint16(), 32: pa.uint32(), 64: pa.uint64()}
+_TILE_ROWS = 128
+_UNSIGNED = {1: pa.uint8(), 2: pa.uint16(), 4: pa.uint32(), 8: pa.uint64()}
+_ORIGIN = slice(0, 32)
+
+
+class _Form(NamedTuple):
+    """Where values lie in a line of bytes. The row's origin comes first."""
+
+    schema: pa.Schema
+    runs: dict[int, slice]
+    """For each width of value, the bytes of the columns that have it."""
+    numbers: list[tuple[str, np.dtype[Any]]] | None
+    """Each column's name and its type for NumPy, unless there are times among them."""
 
 
 def stacked(batch: pa.RecordBatch, origins: Origins) -> Block:
@@ -28,74 +43,87 @@ def stacked(batch: pa.RecordBatch, origins: Origins) -> Block:
     # glibc gives back free memory beyond twice the largest block ever freed. Freeing a large one,
     # untouched, spares the many small arrays of the batches the page faults of getting it again.
     np.empty(16 << 20, np.uint8)
-    by_bits: dict[int, list[pa.Array]] = {}
-    for array in arrays:
-        by_bits.setdefault(bits := array.type.bit_width, []).append(array.view(_BY_BITS[bits]))
-    matrices = {
-        bits: pa.RecordBatch.from_arrays(group, [""] * len(group)).to_tensor().to_numpy()
-        for bits, group in by_bits.items()
-    }
-    return _Stacked(batch.schema, matrices, origins)
+    form = _form_of(batch.schema)
+    words = -(-max(run.stop for run in form.runs.values()) // 8)  # So that values are aligned.
+    lines = np.empty((len(batch), 8 * words), np.uint8)
+    lines[:, _ORIGIN].view(np.uint64)[...] = origins.words
+    for width, run in form.runs.items():
+        group = [array.view(_UNSIGNED[width]) for array in arrays if array.type.byte_width == width]
+        table, matrix = pa.record_batch(group, [""] * len(group)), lines[:, run].view(f"u{width}")
+        for start in range(0, len(batch), _ROWS_IN_CACHE):
+            some = table.slice(start, _ROWS_IN_CACHE)
+            matrix[start : start + _ROWS_IN_CACHE] = some.to_tensor().to_numpy()
+    return _Stacked(form, lines)
 
 
 def _is_plain(array: pa.Array) -> bool:
     kind = array.type
-    return pa.types.is_primitive(kind) and not array.null_count and kind.bit_width in _BY_BITS
+    return pa.types.is_primitive(kind) and not array.null_count and kind.bit_width / 8 in _UNSIGNED
+
+
+def _form_of(schema: pa.Schema) -> _Form:
+    runs, at = {}, _ORIGIN.stop
+    for width, count in sorted(Counter(kind.byte_width for kind in schema.types).items())[::-1]:
+        runs[width], at = slice(at, at + width * count), at + width * count
+    numbers = [(f.name, np.dtype(f.type.to_pandas_dtype())) for f in schema if is_number(f.type)]
+    return _Form(schema, runs, numbers if len(numbers) == len(schema) else None)
 
 
 class _Stacked(Block):
-    """It has one matrix for each width of value."""
-
-    def __init__(
-        self, schema: pa.Schema, matrices: dict[int, NDArray[Any]], origins: Origins
-    ) -> None:
-        self._schema, self._matrices, self.origins = schema, matrices, origins
+    def __init__(self, form: _Form, lines: NDArray[np.uint8]) -> None:
+        self._form, self._lines = form, lines
+        self.origins = Origins(lines[:, _ORIGIN].view(np.uint64))
 
     @Kept
     def _data(self) -> pa.RecordBatch:
-        columns = {bits: iter(_transposed(matrix)) for bits, matrix in self._matrices.items()}
-        arrays = [
-            pa.Array.from_buffers(
-                kind, len(self), [None, pa.py_buffer(next(columns[kind.bit_width]))]
-            )
-            for kind in self._schema.types
-        ]
-        return pa.RecordBatch.from_arrays(arrays, schema=self._schema)
+        columns, schema = self._new_columns(), self._form.schema
+        buffers = [[None, pa.py_buffer(next(columns[kind.byte_width]))] for kind in schema.types]
+        arrays = list(map(pa.Array.from_buffers, schema.types, repeat(len(self)), buffers))
+        return pa.RecordBatch.from_arrays(arrays, schema=schema)
+
+    def as_new_arrays(self) -> dict[str, NDArray[Any]] | None:
+        if self._form.numbers is None:
+            return None
+        columns = self._new_columns()
+        return {name: next(columns[to.itemsize]).view(to) for name, to in self._form.numbers}
+
+    def _new_columns(self) -> dict[int, Iterator[NDArray[Any]]]:
+        return {
+            width: iter(_transposed(self._lines[:, run].view(f"u{width}")))
+            for width, run in self._form.runs.items()
+        }
 
     @property
     def width(self) -> int:
-        return len(self._schema) // 4  # Laying out columns again costs less than taking from them.
+        return len(self._form.schema) // 4  # Laying out columns costs less than taking from them.
 
     @property
     def layout(self) -> object:
-        return (self._schema,)
+        return (self._form.schema,)
 
     @Kept
     def nbytes(self) -> int:
-        return self.origins.words.nbytes + sum(each.nbytes for each in self._matrices.values())
+        return self._lines.nbytes
 
     def take(self, index: Indices) -> Block:
-        taken = {bits: matrix.take(index, axis=0) for bits, matrix in self._matrices.items()}
-        return _Stacked(self._schema, taken, self.origins[index])
+        return _Stacked(self._form, self._lines.take(index, axis=0))
 
     def slice(self, start: int, stop: int) -> Block:
-        if stop - start == len(self):
-            return self
-        cut = {bits: matrix[start:stop] for bits, matrix in self._matrices.items()}
-        return _Stacked(self._schema, cut, self.origins[start:stop])
+        return self if stop - start == len(self) else _Stacked(self._form, self._lines[start:stop])
 
-    def _joined(self, blocks: Sequence[Block], origins: Origins) -> Block:
-        alike = [b for b in blocks if isinstance(b, _Stacked) and b._schema == self._schema]
+    def _joined(self, blocks: Sequence[Block]) -> Block:
+        alike = [b for b in blocks if isinstance(b, _Stacked) and b.layout == self.layout]
         if len(alike) < len(blocks):
-            return super()._joined(blocks, origins)
-        joined = {
-            bits: np.concatenate([b._matrices[bits] for b in alike]) for bits in self._matrices
-        }
-        return _Stacked(self._schema, joined, origins)
+            return super()._joined(blocks)
+        return _Stacked(self._form, np.concatenate([block._lines for block in alike]))
 
 
 def _transposed(matrix: NDArray[Any]) -> NDArray[Any]:
-    result = np.empty(matrix.shape[::-1], matrix.dtype)
-    for start in range(0, len(matrix), _ROWS_IN_CACHE):
-        result[:, start : start + _ROWS_IN_CACHE] = matrix[start : start + _ROWS_IN_CACHE].T
+    """In tiles that stay in the CPU's first cache. Unlike a copy, a ufunc keeps to their order."""
+    rows, width = matrix.shape
+    result, whole = np.empty((width, rows), matrix.dtype), rows // _TILE_ROWS * _TILE_ROWS
+    tiles = matrix[:whole].reshape(-1, _TILE_ROWS, width).transpose(0, 2, 1)
+    into = result[:, :whole].reshape(width, -1, _TILE_ROWS).transpose(1, 0, 2)
+    np.positive(tiles, out=into, order="C")
+    result[:, whole:] = matrix[whole:].T
     return result

@@ -220,10 +220,8 @@ class Dealer:
         return Deliveries(steps, result.nbytes, good_row)
 
     def _batches(self, rows: Rows, valid: NDArray[np.bool_], edges: list[int]) -> list[Any]:
-        # Rows whose columns differ in type meet only within a batch, where they must.
-        stretches = [edges] if len(rows.parts) == 1 else list(map(list, pairwise(edges)))
         batches = []
-        for cuts in stretches if len(rows) else ():
+        for cuts in _stretches(rows, edges) if len(rows) else ():
             block = join(rows[cuts[0] : cuts[-1]])
             if self.flagged:
                 block = Block({**block.columns, VALID: valid[cuts[0] : cuts[-1]]}, block.origins)
@@ -237,6 +235,17 @@ class Dealer:
                 rows = Rows.ready(good_row)[np.zeros(size, np.int64)]
                 (step.batch,) = self._batches(rows, np.zeros(size, bool), [0, size])
         return result
+
+
+def _stretches(rows: Rows, edges: list[int]) -> list[list[int]]:
+    """The edges, in runs of batches that lie in one part. A batch that does not is a run itself.
+
+    So rows whose columns differ in type meet only within a batch, where they must.
+    """
+    changes = np.flatnonzero(np.diff(rows.serial)) + 1
+    around = (np.searchsorted(edges, changes, "right") - 1, np.searchsorted(edges, changes))
+    cuts = np.unique(np.concatenate([[0], *around, [len(edges) - 1]]).clip(0, len(edges) - 1))
+    return [edges[first : last + 1] for first, last in pairwise(cuts.tolist())]
 
 
 def _slots(

@@ -22,6 +22,8 @@ from feedline.engine.long_rows import gather_long
 from feedline.engine.shipping import portable
 from feedline.engine.workers import Workers
 
+_FEW_PARTS = 3
+
 
 @dataclass
 class Cost:
@@ -60,6 +62,12 @@ class _Group(NamedTuple):
         order = inverse(places) if whole else np.argsort(places)
         return block.take(order), places[order]
 
+    def in_runs(self) -> list[tuple[Block, Indices]]:
+        """As `joined`, but a few parts that follow one another are left uncopied."""
+        if len(self.blocks) <= _FEW_PARTS and all(map(is_run, self.places)):
+            return list(zip(self.blocks, self.places, strict=True))
+        return [self.joined()]
+
 
 class _Fused(NamedTuple):
     block: Block
@@ -81,7 +89,11 @@ def evaluate(
     if long := gather_long(rows):
         groups = [(*long, np.arange(len(rows)))]
     else:
-        groups = [(group.pending, *group.joined()) for group in _groups(rows, cost)]
+        groups = [
+            (group.pending, *each)
+            for group in _groups(rows, cost)
+            for each in ([group.joined()] if group.pending or chain else group.in_runs())
+        ]
     del long
     ledger.meter("gather", 0, 0, time.thread_time() - start)
     while groups:

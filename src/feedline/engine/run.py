@@ -114,7 +114,9 @@ class Run:
         unit: int = 1,
         spare: int = 0,
     ) -> Iterator[S]:
-        room = prefetch.Room(max(1, 2 * self.workers), self.memory * share, self._always)
+        # Enough that workers do not run dry while an arranger lays out its next window.
+        tasks = max(1, 2 * self.workers, 4 * self._pool.count)
+        room = prefetch.Room(tasks, self.memory * share, self._always)
         return prefetch.ahead(self._start, reader, plan, self.grain, room, unit=unit, spare=spare)
 
     def read_ahead(

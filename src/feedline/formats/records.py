@@ -12,6 +12,7 @@ from feedline.formats.encoding import HEAD_BYTES, TextStream, open_text
 from feedline.storage.file import File
 
 _SCAN_BYTES = 4 << 20
+_LONG_LINE = 512
 _SLACK = 64 << 10
 """How far past a piece's end to read at first, for the record that straddles it."""
 
@@ -109,8 +110,12 @@ def cut(
 
 def line_bounds(data: bytes) -> Indices:
     """Where each line starts, and last where the data ends."""
-    ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1
-    return bounds_from(ends, len(data))
+    # `find` passes over a long line many times faster than NumPy, which is better at short ones.
+    found, at = [], 0
+    while len(found) * _LONG_LINE <= at + 16 * _LONG_LINE and (end := data.find(b"\n", at) + 1):
+        found.append(at := end)
+    rest = np.flatnonzero(np.frombuffer(data, np.uint8)[at:] == ord("\n")) + at + 1
+    return bounds_from(np.append(np.array(found, np.int64), rest), len(data))
 
 
 def bounds_from(ends: Indices, size: int) -> Indices:

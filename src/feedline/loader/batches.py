@@ -87,6 +87,20 @@ class Batcher:
         if self.form == "arrow":
             return [_arrow(block.slice(start, stop)) for start, stop in pairwise(edges)]
 
+        batches = self._in_one_copy(block, edges) or self._by_column(block, edges)
+        return list(map(_tensors, batches)) if self.form == "torch" else batches
+
+    def _in_one_copy(self, block: Block, edges: Sequence[int]) -> list[dict[str, Any]]:
+        """Empty unless the block is a wide table of plain numbers."""
+        batches = []
+        for start, stop in pairwise(edges):
+            batch = block.slice(start, stop).as_new_arrays()
+            if batch is None or not batch.keys().isdisjoint(["input_ids", *self.tokens]):
+                return []
+            batches.append(batch)
+        return batches
+
+    def _by_column(self, block: Block, edges: Sequence[int]) -> list[dict[str, Any]]:
         batches: list[dict[str, Any]] = [{} for _ in edges[1:]]
         has_tokens = "input_ids" in block.columns or bool(self.tokens.keys() & block.columns.keys())
         for name, values in block.columns.items():
@@ -99,7 +113,7 @@ class Batcher:
                     batch[name] = array[start:stop].astype(np.int64)
                 else:
                     batch[name] = _copied(array[start:stop])
-        return list(map(_tensors, batches)) if self.form == "torch" else batches
+        return batches
 
     def _add(
         self, batch: dict[str, Any], name: str, values: Column, is_ids: bool, block: Block

@@ -159,7 +159,8 @@ def _read(path: str, admit: Admit) -> bytes:
             raise BadFile("not a regular file")
         admit(status.st_size)
         with open(path, "rb", buffering=0) as file:
-            return file.readall()
+            data = file.read(status.st_size + 1)  # `readall` gives up the GIL four times.
+            return data if len(data) == status.st_size else data + file.readall()
     except ValueError as error:
         raise BadFile(f"not a valid path ({error})") from error
     except OSError as error:

@@ -67,7 +67,7 @@ def _segments(data: bytes) -> Iterator[tuple[int, slice]]:
 
 
 def decode(
-    data: bytes, header: Header, box: Box, size: tuple[int, int] | None, gray: bool
+    data: bytes, header: Header, box: Box, size: tuple[int, int] | None, colours: str
 ) -> tuple[Pixels, Box] | None:
     """Pixels that cover `box` finely enough for `size`, and the box among them.
 
@@ -83,9 +83,8 @@ def decode(
         source, height = bytearray(data), enough
         struct.pack_into(">H", source, header.height_at, height)
     rows, columns = -(-height // shrink), -(-header.width // shrink)
-    pixels = np.empty((rows, columns, 1 if gray else 3), np.uint8)
+    pixels = np.empty((rows, columns, 1 if colours == "GRAY" else 3), np.uint8)
     try:
-        colours = "GRAY" if gray else "RGB"
         simplejpeg.decode_jpeg(source, colours, min_height=rows, min_width=columns, buffer=pixels)
     except ValueError as error:
         if _DAMAGE.search(str(error)):

@@ -41,6 +41,10 @@ class Layout:
                 planes[channel] = table.take(pixels[..., channel])
         elif self.channels_first or pixels.strides[1] == self.channels:
             planes[...] = pixels.transpose(2, 0, 1)
+        elif pixels[:, ::-1, ::-1].flags.c_contiguous and not pixels[0].size % 8:
+            # Each line runs backwards in memory, so eight bytes can be turned round at a time.
+            words = pixels[:, ::-1, ::-1].reshape(len(out), -1).view(">u8")
+            out.reshape(len(out), -1).view("<u8")[...] = words[:, ::-1]
         else:
             for channel in range(self.channels):
                 planes[channel] = pixels[..., channel]

@@ -55,20 +55,22 @@ class Decoder:
 
     def pixels(self, data: bytes, draws: Sequence[float]) -> Pixels:
         """The finished image, as a view that need be neither contiguous nor writable."""
-        decoded = None
+        decoded, flips = None, self.framing.flips(draws)
+        # A line of BGR, read backwards byte by byte, is the mirrored line of RGB: a fast copy.
+        colours = "GRAY" if self.gray else "BGR" if flips else "RGB"
         if (header := jpeg.header_of(data)) is not None:
             orientation = header.orientation
             box, size = self._plan(header.width, header.height, orientation, draws)
             # Reducing averages pixels, which is what "nearest" is chosen to avoid.
             coarsest = None if self.interpolation == "nearest" else size
-            decoded = jpeg.decode(data, header, box, coarsest, self.gray)
+            decoded = jpeg.decode(data, header, box, coarsest, colours)
         if decoded is None:
             whole, orientation = self._with_pillow(data)
             box, size = self._plan(whole.shape[1], whole.shape[0], orientation, draws)
-            decoded = whole, box
+            decoded, colours = (whole, box), ""
         pixels = decoded[0] if size is None else self._resized(*decoded, size)
-        pixels = upright(pixels, orientation)
-        return pixels[:, ::-1] if self.framing.flips(draws) else pixels
+        pixels = upright(pixels[..., ::-1] if colours == "BGR" else pixels, orientation)
+        return pixels[:, ::-1] if flips else pixels
 
     def pending(self, data: bytes, draws: Sequence[float]) -> PendingJpeg | None:
         """The work to be done, if the file is one that any JPEG decoder gets right."""

@@ -79,15 +79,14 @@ class Decoder:
 
 def _floats(run: NDArray[Any], mono: bool) -> NDArray[np.float32]:
     """Between -1 and 1. Mono is the mean of the channels."""
-    full_scale = 1 << (8 * run.itemsize - 1) if run.dtype.kind == "i" else 1
-    if not mono or run.shape[1] == 1:
-        if run.dtype == np.float32:
-            return np.require(run, requirements=("C", "A"))
-        result: NDArray[np.float32] = np.multiply(run, 1 / full_scale, dtype=np.float32, order="C")
-        return result
-    # `mean` along so short an axis takes twenty times as long.
-    total: NDArray[np.float32] = np.add(run[:, 0], run[:, 1], dtype=np.float32)
-    for channel in range(2, run.shape[1]):
-        total += run[:, channel]
-    total *= np.float32(1 / (full_scale * run.shape[1]))
-    return total[:, None]
+    scale = 1 / (1 << 8 * run.itemsize - 1) if run.dtype.kind == "i" else 1
+    samples: NDArray[np.float32] = np.require(run, np.float32, ("C", "A"))
+    if mono and (channels := run.shape[1]) > 1:
+        # `mean` along so short an axis takes twenty times as long.
+        total = samples[:, :1] + samples[:, 1:2]
+        for channel in range(2, channels):
+            total += samples[:, channel : channel + 1]
+        samples, scale = total, scale / channels
+    if scale != 1:  # Then `samples` is a copy.
+        samples *= np.float32(scale)
+    return samples
