@@ -40,20 +40,22 @@ def stacked(batch: pa.RecordBatch, origins: Origins) -> Block:
     arrays = batch.columns
     if len(arrays) < _LEAST_COLUMNS or not all(map(_is_plain, arrays)):
         return Block(batch, origins)
-    # glibc gives back free memory beyond twice the largest block ever freed. Freeing a large one,
-    # untouched, spares the many small arrays of the batches the page faults of getting it again.
-    np.empty(16 << 20, np.uint8)
     form = _form_of(batch.schema)
     words = -(-max(run.stop for run in form.runs.values()) // 8)  # So that values are aligned.
     lines = np.empty((len(batch), 8 * words), np.uint8)
     lines[:, _ORIGIN].view(np.uint64)[...] = origins.words
     for width, run in form.runs.items():
         group = [array.view(_UNSIGNED[width]) for array in arrays if array.type.byte_width == width]
-        table, matrix = pa.record_batch(group, [""] * len(group)), lines[:, run].view(f"u{width}")
-        for start in range(0, len(batch), _ROWS_IN_CACHE):
-            some = table.slice(start, _ROWS_IN_CACHE)
-            matrix[start : start + _ROWS_IN_CACHE] = some.to_tensor().to_numpy()
+        side_by_side(group, lines[:, run].view(f"u{width}"))
     return _Stacked(form, lines)
+
+
+def side_by_side(columns: Sequence[Any], matrix: NDArray[Any]) -> None:
+    """Fill the matrix, a few rows at a time: a whole column would cross all of its memory."""
+    table = pa.record_batch(list(columns), [""] * len(columns))
+    for start in range(0, len(matrix), _ROWS_IN_CACHE):
+        some = table.slice(start, _ROWS_IN_CACHE)
+        matrix[start : start + _ROWS_IN_CACHE] = some.to_tensor().to_numpy()
 
 
 def _is_plain(array: pa.Array) -> bool:

@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 _MOST_WORKERS = 16
 _LOCAL_RANKS = (
     "LOCAL_WORLD_SIZE",
@@ -24,6 +26,14 @@ def default_workers(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
     pinned = allowed * ranks <= machine and "LOCAL_WORLD_SIZE" not in os.environ
     own = min(allowed if pinned else allowed / ranks, quota / ranks)
     return max(1, min(_MOST_WORKERS, math.ceil(own)))
+
+
+def warm_allocator() -> None:
+    """Spare blocks of a few MB the page faults of being given back and got again, task after task.
+
+    glibc keeps free memory up to twice the largest block ever freed. This one is never touched.
+    """
+    np.empty(16 << 20, np.uint8)
 
 
 def local_ranks() -> int:

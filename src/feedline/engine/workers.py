@@ -12,7 +12,7 @@ from importlib import import_module
 from typing import Any, TypeAlias, TypeVar
 
 from feedline.core.errors import ArgumentError, WorkerError, check_choice, check_int
-from feedline.engine.machine import default_workers
+from feedline.engine.machine import default_workers, warm_allocator
 from feedline.engine.shipping import Shipper, start_processes
 
 T = TypeVar("T")
@@ -51,6 +51,7 @@ class Workers:
         self, executor: ExecutorChoice = "threads", count: int | None = None, *, waits: bool = False
     ) -> None:
         check_workers(executor, count)
+        warm_allocator()
         self.in_process = executor == "threads"
         self._owned = import_module(_RAY).executor() if executor == "ray" else None
         self._given = executor if isinstance(executor, Executor) else self._owned

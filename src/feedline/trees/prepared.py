@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from feedline.core.stacked import side_by_side
+
 
 class Prepared(NamedTuple):
     """Columns that have been through `Prepare`, without their origins.
@@ -29,7 +31,8 @@ class Prepared(NamedTuple):
             return cls(rows, columns)
         rest = {name: values for name, values in columns.items() if name not in numbers}
         # Row by row, which XGBoost bins about 15% faster than column by column.
-        return cls(rows, rest, tuple(numbers), np.stack(list(numbers.values()), axis=1))
+        side_by_side(list(numbers.values()), table := np.empty((rows, len(numbers)), np.float32))
+        return cls(rows, rest, tuple(numbers), table)
 
     def slice(self, start: int, stop: int) -> "Prepared":
         rest = {name: values[start:stop] for name, values in self.rest.items()}
