@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # The release that the tests are run against. uv would not see a wheel that pip is set up to find.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test quick lint bench soak
+.PHONY: demo test quick lint bench soak installs
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
@@ -29,6 +29,9 @@ bench: $(VENV)/.dev $(PEERS)/.peers
 
 soak: $(VENV)/.dev
 	$(BIN)/python benchmarks/soak.py
+
+installs: | $(BIN)/uv
+	tests/installs.sh $(BIN)/uv $(PYTHON)
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)

@@ -320,3 +320,11 @@ def test_caching_the_files_that_a_column_names_draws_a_warning(tmp_path):
     pipeline = fl.source([{"path": str(tmp_path / "a.bin")}]).read_bytes("path")
     with pytest.warns(fl.FeedlineWarning, match="will not be noticed"):
         assert list(pipeline.cache(tmp_path / "cache").rows()) == [{"path": b"a"}]
+
+
+def test_a_changed_query_file_makes_a_new_cache(tmp_path):
+    (tmp_path / "a.svm").write_text("1 1:1\n" * 3)
+    for sizes, queries in (("2\n1\n", [0, 0, 1]), ("1\n1\n1\n", [0, 1, 2])):
+        (tmp_path / "a.svm.query").write_text(sizes)
+        cached = fl.read(tmp_path / "a.svm").cache(tmp_path / "cache")
+        assert [row["qid"] for row in cached.rows()] == queries

@@ -2,9 +2,12 @@
 
 # ruff: noqa: F811
 import os
+import re
+import runpy
 import signal
 import threading
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -262,3 +265,18 @@ def test_a_spark_frame_of_vectors_is_ranked_with_whole_queries(spark, searches):
     assert model.history["all"]["queries"][-1] == 60
     low, high = model({"v.1": [[-2, 0], [2, 0]]})["prediction"]
     assert low < high
+
+
+def test_a_spark_task_may_get_no_row_of_a_frame(spark, searches):
+    table = searches(1).drop_columns("noise")  # One query lies on one task.
+    options = {"label": "grade", "group": "query", "rounds": 3}
+    frame = spark.createDataFrame(table)
+    model = fl.trees.train(ONE_THREAD, frame, **options, evals={"valid": frame}, workers=2)
+    rows = fl.source(table)
+    alone = fl.trees.train({}, rows, **options, evals={"valid": rows})
+    assert last(model) == pytest.approx(last(alone), rel=0.01)
+
+
+def test_the_example_runs_on_ray(ray_cluster, tmp_path, capsys):
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/trees.py"))["main"](tmp_path, "ray")
+    assert float(re.search(r"RMSE (\S+)", capsys.readouterr().out)[1]) < 2

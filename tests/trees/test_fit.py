@@ -5,6 +5,7 @@ from decimal import Decimal
 import numpy as np
 import pyarrow as pa
 import pytest
+from clusters import dask_client, ray_cluster  # noqa: F401
 from contract import TINY, check_contract, grain
 from sklearn.preprocessing import MinMaxScaler, OrdinalEncoder, StandardScaler
 
@@ -42,7 +43,20 @@ def test_categories_equal_scikit_learn_with_a_reserved_id_for_unseen_values(hous
         assert encoder(later)[name].tolist() == expected.tolist()
 
 
-@pytest.mark.parametrize("executor", ["threads", pytest.param("processes", marks=pytest.mark.slow)])
+@pytest.fixture(
+    params=[
+        "threads",
+        *(pytest.param(n, marks=pytest.mark.slow) for n in ("processes", "ray", "dask")),
+    ]
+)
+def executor(request):
+    if request.param == "ray":
+        request.getfixturevalue("ray_cluster")
+    if request.param == "dask":
+        return request.getfixturevalue("dask_client").get_executor()
+    return request.param
+
+
 def test_the_result_is_the_same_to_the_last_bit_however_the_work_is_cut(houses, stored, executor):
     table, asked = houses(35_000), (fl.Scale(["area", "age"]), fl.Categories("city"))
     expected = fl.source(table).fit(*asked, workers=0)

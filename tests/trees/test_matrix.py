@@ -7,10 +7,12 @@ from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import xgboost
 from contract import TINY, grain
 from scipy import sparse
+from servers import Server
 
 import feedline as fl
 from feedline.trees import spool
@@ -57,6 +59,16 @@ def test_upstream_steps_run_once_for_all_of_xgboosts_passes(houses):
     calls = []
     data = fl.source(houses(100)).shuffle().map(lambda row: calls.append(1) or row)
     assert fl.trees.matrix(data, label="price", batch_rows=7).num_row() == len(calls) == 100
+
+
+def test_remote_rows_are_fetched_once_for_all_of_xgboosts_passes(houses, tmp_path):
+    pq.write_table(houses(3000), tmp_path / "houses.parquet", row_group_size=1000)
+    with Server(tmp_path) as server:
+        data = fl.read(f"{server.url}/houses.parquet")
+        server.requests()
+        assert fl.trees.matrix(data, label="price", batch_rows=100).num_row() == 3000
+        starts = [request.start for request in server.requests()]
+    assert len(starts) == len(set(starts)) == 3
 
 
 def test_columns_that_are_no_features_are_not_even_read(houses, stored):

@@ -104,10 +104,10 @@ class Rows:
         return len(self.index)
 
     def __getitem__(self, which: Indices | slice) -> "Rows":
-        arrays = (self.serial, self.index, self.strand)
         if isinstance(which, slice):
-            return Rows(self.parts, *(array[which] for array in arrays))
-        return Rows(self.parts, *(array.take(which) for array in arrays))  # Faster than `[]`.
+            return Rows(self.parts, self.serial[which], self.index[which], self.strand[which])
+        serial, index = self.serial.take(which), self.index.take(which)  # Faster than `[]`.
+        return Rows(self.parts, serial, index, self.strand.take(which))
 
     def then(self, chain: Chain) -> "Rows":
         """The same rows, with more transforms to pass."""

@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 from feedline.core.block import Block
 from feedline.core.errors import DataError
 from feedline.core.node import Node
-from feedline.core.order import Indices, inverse
 from feedline.core.rows import Rows, ungrouped
 from feedline.core.runtime import Evaluated, Runtime
 from feedline.core.stream import Before, Position, Reader, Span, Stream
 from feedline.core.transform import Fault
 from feedline.engine.fusion import join
+from feedline.engine.portion import Portion
 
 VALID = "valid"
 _HOPELESS = 10_000
@@ -62,26 +62,20 @@ def masks(node: Node) -> bool:
 
 @dataclass(frozen=True)
 class Dealer:
-    batch_size: int
-    rank: int
-    world_size: int
-    last: str
+    portion: Portion
     flagged: bool
     """Whether batches have the column `valid`."""
     make: Maker
     grouped: bool = False
     """Each row of the stream is a group of rows, and `batch_size` is 1."""
 
-    @property
-    def step_rows(self) -> int:
-        return self.batch_size * self.world_size
-
     def results(self, runtime: Runtime, stream: Stream) -> Iterator[Deliveries]:
         """The steps, in which a batch that has no good row is not yet filled."""
+        portion = self.portion
         # Whether a step is the last is known before it is delivered, so the reader looks past it.
-        spare = self.step_rows if self.last == "drop" else 1
+        spare = portion.step_rows if portion.last == "drop" else 1
         plan = partial(self._plan, runtime)
-        return runtime.ahead(Reader(stream), plan, share=1 / 2, unit=self.step_rows, spare=spare)
+        return runtime.ahead(Reader(stream), plan, share=1 / 2, unit=portion.step_rows, spare=spare)
 
     def deliveries(
         self, runtime: Runtime, stream: Stream, lend: Callable[[], Block | None] = lambda: None
@@ -105,24 +99,27 @@ class Dealer:
     def _plan(
         self, runtime: Runtime, span: Span, follows: Before | None
     ) -> Callable[[], Deliveries]:
-        full, short = divmod(len(span.rows), self.step_rows)
-        places = self._own(span.rows.strand[: full * self.step_rows].reshape(full, self.step_rows))
+        portion = self.portion
+        full, short = divmod(len(span.rows), portion.step_rows)
+        places = portion.of_whole(
+            span.rows.strand[: full * portion.step_rows].reshape(full, portion.step_rows)
+        )
         real = np.ones(len(places), bool)
-        edges = list(range(0, len(places) + 1, self.batch_size))
-        covered = [self.step_rows] * full
+        edges = list(range(0, len(places) + 1, portion.batch_size))
+        covered = [portion.step_rows] * full
         tally: dict[tuple[str, str], int] = {}
-        if short and self.last != "drop":
-            mine, filler, tally = self._own_of_short(span.rows.strand[-short:])
-            places = np.concatenate([places, full * self.step_rows + np.append(mine, filler)])
+        if short and portion.last != "drop":
+            mine, filler, tally = portion.of_short(span.rows.strand[-short:])
+            places = np.concatenate([places, full * portion.step_rows + np.append(mine, filler)])
             real = np.concatenate([real, np.ones(len(mine), bool), np.zeros(len(filler), bool)])
             edges.append(len(places))
             covered.append(short)
 
         afters: list[Callable[[], Position] | None] = [
-            partial(span.before, step * self.step_rows) for step in range(1, len(covered))
+            partial(span.before, step * portion.step_rows) for step in range(1, len(covered))
         ]
         afters.append(None if follows is None else partial(follows, 0))
-        if self.last == "drop" and follows is None:
+        if portion.last == "drop" and follows is None:
             tally = {("last", "dropped"): short}
         steps = [Delivery(None, *pair) for pair in zip(covered, afters, strict=False)]
         if steps:
@@ -130,59 +127,15 @@ class Dealer:
         else:
             runtime.count("last", "dropped", short)
         rows = (
-            span.rows[: len(places)] if self.world_size == 1 and real.all() else span.rows[places]
+            span.rows[: len(places)]
+            if portion.world_size == 1 and real.all()
+            else span.rows[places]
         )
         if self.grouped:
             rows, sizes = ungrouped(rows)
             real, edges = np.repeat(real, sizes), [0, *np.cumsum(sizes).tolist()]
         rows.request()
         return partial(self._work, runtime, rows, real, edges, steps)
-
-    def _own(self, strands: NDArray[np.uint16]) -> Indices:
-        """This rank's places in whole steps, given as one line of strands a step."""
-        steps, width = strands.shape
-        if self.world_size == 1:
-            return np.arange(steps * width)
-        mine = slice(self.rank * self.batch_size, (self.rank + 1) * self.batch_size)
-        own = np.sort(self._by_strand(strands)[:, mine], axis=1)
-        places: Indices = (own + width * np.arange(steps)[:, None]).reshape(-1)
-        return places
-
-    def _own_of_short(
-        self, strands: NDArray[np.uint16]
-    ) -> tuple[Indices, Indices, dict[tuple[str, str], int]]:
-        """This rank's places in a short last step, and the places that it repeats."""
-        mine = np.sort(
-            np.array_split(self._by_strand(strands[None])[0], self.world_size)[self.rank]
-        )
-        missing = (self.batch_size if self.last == "pad" else max(1, len(mine))) - len(mine)
-        filler = np.resize(mine if len(mine) else [self.rank % len(strands)], missing)
-        event = "padded" if self.last == "pad" else "repeated"
-        return mine, filler.astype(np.int64), {("last", event): missing}
-
-    def _by_strand(self, strands: NDArray[np.uint16]) -> Indices:
-        """Each step's places in the order in which ranks get them.
-
-        Rank `r` gets the strands `r`, `r + world_size` and so on, as far as equal shares allow.
-        """
-        if self.world_size == 1 or not strands.any():
-            return np.broadcast_to(np.arange(strands.shape[1]), strands.shape)
-        turns = inverse(self._in_turn(int(strands.max()) + 1)).astype(np.uint16)
-        return np.argsort(turns[strands], axis=1, kind="stable")
-
-    def _in_turn(self, strands: int) -> Indices:
-        return np.argsort(np.arange(strands) % self.world_size, kind="stable")
-
-    def lanes(self, count: int) -> list[int]:
-        """The lanes that this rank's share comes from, at whichever row a step starts."""
-        order = self._in_turn(count)
-        each, more = divmod(self.step_rows, count)
-        low, own = self.rank * self.batch_size, np.zeros(count, bool)
-        for first in range(count if more else 1):
-            sizes = each + ((order - first) % count < more)
-            ends = np.cumsum(sizes)
-            own |= (sizes > 0) & (ends > low) & (ends - sizes < low + self.batch_size)
-        return sorted(order[own].tolist())
 
     def _work(
         self,

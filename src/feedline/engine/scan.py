@@ -21,6 +21,7 @@ from feedline.engine.deal import Dealer, masks
 from feedline.engine.feed import Feed
 from feedline.engine.fusion import join
 from feedline.engine.ledger import Ledger
+from feedline.engine.portion import ROW_BY_ROW
 from feedline.engine.run import Run
 from feedline.engine.workers import ExecutorChoice, Workers
 
@@ -67,7 +68,7 @@ def rows(node: Node, seed: int, executor: ExecutorChoice, workers: int | None) -
     """The rows of the first pass. Closing the iterator ends the work."""
     with closing(Workers(executor, workers, waits=node.waits)) as pool:
         run = Run(pool, Ledger())
-        dealer = Dealer(1, 0, 1, "keep", masks(node), _as_rows, node.grouped)
+        dealer = Dealer(ROW_BY_ROW, masks(node), _as_rows, node.grouped)
         deliveries = dealer.deliveries(run, node.open(root_scope(run, seed), None))
         with closing(Feed(run, deliveries, _ROWS_MEMORY)) as feed:
             while step := feed.next():

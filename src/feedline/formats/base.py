@@ -76,6 +76,10 @@ class StreamedFormat(ABC):
     def learn(self, sample: Sequence[File], files: Sequence[File], selected: Known) -> None:  # noqa: B027
         """Settle, from a `sample`, whatever must hold for all `files`. Called once, first."""
 
+    def companions(self) -> Sequence[File]:
+        """Files beside the data that `learn` found, and that the rows depend on."""
+        return ()
+
     def can_split(self, file: File) -> bool:
         """Whether the content of this file allows what `splittable` says of the format."""
         return self.splittable

@@ -48,6 +48,9 @@ class LibSvm(TextFormat):
             self._queries = find_queries(sample, files)
             self.splittable = not self._queries  # A row's query follows from its number.
 
+    def companions(self) -> Sequence[File]:
+        return [queries.file for queries in self._queries.values()]
+
     def chunks(self, piece: Piece, sizes: Iterator[int], wanted: Names) -> Iterator[Chunk]:
         if (queries := self._queries.get(piece.file.path)) is None:
             for offset, data in self._cut(piece, sizes):

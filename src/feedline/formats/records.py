@@ -111,7 +111,8 @@ def cut(
 def line_bounds(data: bytes) -> Indices:
     """Where each line starts, and last where the data ends."""
     # `find` passes over a long line many times faster than NumPy, which is better at short ones.
-    found, at = [], 0
+    found: list[int] = []
+    at = 0
     while len(found) * _LONG_LINE <= at + 16 * _LONG_LINE and (end := data.find(b"\n", at) + 1):
         found.append(at := end)
     rest = np.flatnonzero(np.frombuffer(data, np.uint8)[at:] == ord("\n")) + at + 1

@@ -28,7 +28,7 @@ class Course:
 
     @cached_property
     def own_lanes(self) -> list[int]:
-        return self.dealer.lanes(self.lanes) if self.lanes > 1 else [0]
+        return self.dealer.portion.lanes(self.lanes) if self.lanes > 1 else [0]
 
     @cached_property
     def epochs(self) -> Epochs:
@@ -36,7 +36,7 @@ class Course:
         if steps == "count":
             steps = max(1, self._steps_in(self.count()))
         node = Lanes(self.node, self.lanes, self.own_lanes) if self.lanes > 1 else self.node
-        return Epochs(node, self.seed, self.dealer.step_rows, steps and int(steps))
+        return Epochs(node, self.seed, self.dealer.portion.step_rows, steps and int(steps))
 
     @property
     def length(self) -> int:
@@ -50,5 +50,5 @@ class Course:
         return self._steps_in(rows)
 
     def _steps_in(self, rows: int) -> int:
-        full, short = divmod(rows, self.dealer.step_rows)
-        return full + bool(short and self.dealer.last != "drop")
+        full, short = divmod(rows, self.dealer.portion.step_rows)
+        return full + bool(short and self.dealer.portion.last != "drop")

@@ -16,6 +16,7 @@ from feedline.core.node import Node
 from feedline.core.origin import Origin
 from feedline.engine import scan
 from feedline.engine.deal import VALID, Dealer, masks
+from feedline.engine.portion import Portion
 from feedline.engine.workers import ExecutorChoice
 from feedline.loader.batches import Batcher
 from feedline.loader.course import Course
@@ -126,11 +127,11 @@ class Loader:
 
     @property
     def rank(self) -> int:
-        return self._course.dealer.rank
+        return self._course.dealer.portion.rank
 
     @property
     def world_size(self) -> int:
-        return self._course.dealer.world_size
+        return self._course.dealer.portion.world_size
 
     @property
     def epoch(self) -> int:
@@ -231,10 +232,10 @@ class Loader:
         course = self._settled
         if course is not None and self._steps_taken:
             return course
-        ranks = self._ranks.find()
-        if course is None or ranks != (course.dealer.rank, course.dealer.world_size):
-            size, grouped, batcher = self.batch_size or 1, not self.batch_size, self._batcher.here()
-            dealer = Dealer(int(size), *ranks, self._last, self._flagged, batcher, grouped)
+        portion = Portion(int(self.batch_size or 1), *self._ranks.find(), self._last)
+        if course is None or portion != course.dealer.portion:
+            batcher = self._batcher.here()
+            dealer = Dealer(portion, self._flagged, batcher, grouped=self.batch_size is None)
             one_pass = node_of(self.pipeline, "Loader")
             count = partial(scan.count, one_pass, self.seed, *self._supply.executor)
             course = Course(self._node, self.seed, self.lanes, self._steps, count, dealer, batcher)

@@ -18,6 +18,7 @@ from feedline.core.origin import Origin, Origins
 from feedline.engine.deal import Dealer, Delivery
 from feedline.engine.feed import Feed
 from feedline.engine.ledger import Ledger
+from feedline.engine.portion import ROW_BY_ROW
 from feedline.engine.run import Run
 from feedline.engine.workers import ExecutorChoice, Workers, check_workers
 from feedline.loader.course import Course
@@ -148,7 +149,7 @@ if hasattr(os, "register_at_fork"):
 def _first_good_row(pool: Workers, course: Course, start: Place) -> Block | None:
     """Of the whole epoch, for a rank whose own rows from here to the end are all masked."""
     run = Run(pool, Ledger())
-    dealer = replace(course.dealer, batch_size=1, rank=0, world_size=1, last="keep", make=_origins)
+    dealer = replace(course.dealer, portion=ROW_BY_ROW, make=_origins)
     stream = course.epochs.open(course.epochs.scope(run, start), start)
     try:
         for result in dealer.results(run, stream):

@@ -232,7 +232,7 @@ def _of_files(source: Files) -> list[Any]:
     files = [
         # The listing may be older than the file.
         f"{f.path}\0{f.size}\0{f.version if f.store.remote else _file_version(f.path)!r}"
-        for f in source.files
+        for f in (*source.files, *source.companions())
     ]
     held = [getattr(each, "options", each) for each in vars(source).values()]
     arguments = [each for each in held if isinstance(each, Policy | Options | pa.RecordBatch)]

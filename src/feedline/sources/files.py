@@ -40,6 +40,10 @@ class Files(Node):
         paths = enumerate((file.path for file in self.files), self.first_file)
         return {number: posixpath.dirname(path) for number, path in paths}
 
+    def companions(self) -> Sequence[File]:
+        """Other files that the rows depend on."""
+        return ()
+
     @cached_property
     def stored_bytes(self) -> int:
         return total_size(self.files)

@@ -64,6 +64,9 @@ class StreamedFiles(Files):
         self._survey = survey(reader, self._filled, _SURVEY_FILES, _SURVEY_BYTES)
         self._check_names()
 
+    def companions(self) -> Sequence[File]:
+        return self._format.companions()
+
     def count(self) -> None:
         return None
 

@@ -3,15 +3,13 @@
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from feedline.core.block import Block, by_name
-from feedline.core.column import is_text, without_views
+from feedline.core.block import Block
 from feedline.core.errors import DataError, FeedlineError
 from feedline.core.node import Scope
 from feedline.core.order import Indices
@@ -20,7 +18,7 @@ from feedline.core.rows import Ready, Whole
 from feedline.core.stacked import stacked
 from feedline.formats.base import Layout, TableFormat
 from feedline.formats.compression import codec_of
-from feedline.formats.types import cast
+from feedline.sources.table_types import Shape
 from feedline.storage.file import File
 
 
@@ -50,72 +48,6 @@ def read_layout(reader: TableFormat, kind: str, file: File) -> Layout:
         if len(set(layout.schema.names)) < len(layout.schema):
             raise ValueError("two columns have the same name")
     return layout
-
-
-def unify(schemas: Sequence[pa.Schema]) -> dict[str, pa.DataType]:
-    """For each column, the type that holds all its values exactly, where there is one."""
-    seen: dict[str, dict[pa.DataType, None]] = {}
-    for schema in schemas:
-        for field in schema:
-            seen.setdefault(field.name, {})[without_views(field.type)] = None
-    unified = {}
-    for name, types in seen.items():
-        try:
-            single = [pa.schema([(name, each)]) for each in types]
-            widest = pa.unify_schemas(single, promote_options="permissive").types[0]
-        except pa.ArrowException:
-            continue
-        if all(_holds(widest, each) for each in types):
-            unified[name] = widest
-    return unified
-
-
-def _holds(wide: pa.DataType, narrow: pa.DataType) -> bool:
-    """Arrow also promotes integers to floats, text to bytes, and uint64 to int64."""
-    types = pa.types
-    if wide == narrow or types.is_null(narrow):
-        return True
-    if types.is_struct(narrow):
-        return all(_holds(wide.field(field.name).type, field.type) for field in narrow)
-    if types.is_dictionary(narrow):
-        return _holds(wide.value_type, narrow.value_type)
-    if narrow.num_fields:
-        return _holds(wide.field(0).type, narrow.field(0).type)
-    kinds = (types.is_integer, types.is_floating, is_text)
-    return narrow != pa.uint64() and all(is_kind(wide) == is_kind(narrow) for is_kind in kinds)
-
-
-class Shape(NamedTuple):
-    """The columns that a piece's blocks must have."""
-
-    names: list[str]
-    types: Mapping[str, pa.DataType]
-    declared: Collection[str]
-    """The columns whose type the user gave. The others only ever widen."""
-    constants: Mapping[str, pa.Scalar]
-
-    def conform(
-        self, batch: pa.RecordBatch, where: Callable[[int], str], rows: int
-    ) -> pa.RecordBatch:
-        found = by_name(batch)
-        arrays = []
-        for name in self.names:
-            if name in found:
-                array = found[name]
-            elif name in self.constants:
-                array = pa.repeat(self.constants[name], rows)
-            else:
-                array = pa.nulls(rows, self.types.get(name, pa.null()))
-            wanted = self.types.get(name)
-            if array.type != wanted and name not in self.declared:
-                schemas = [pa.schema([(name, each)]) for each in (array.type, wanted or pa.null())]
-                wanted = unify(schemas).get(name) or without_views(array.type)
-            if array.type != wanted:
-                array, misfits = cast(name, array, wanted)
-                if misfits:
-                    raise DataError(f"read: {where(min(misfits))}: {misfits[min(misfits)]}.")
-            arrays.append(array)
-        return pa.RecordBatch.from_arrays(arrays, self.names)
 
 
 class _Part(Whole):

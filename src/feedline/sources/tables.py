@@ -23,7 +23,8 @@ from feedline.core.transform import Known
 from feedline.formats.base import Layout, TableFormat
 from feedline.sources.files import Files, spread, unknown_column
 from feedline.sources.strands import MOST_STRANDS, interleave
-from feedline.sources.table_pieces import PieceReader, Shape, read_layout, unify
+from feedline.sources.table_pieces import PieceReader, read_layout
+from feedline.sources.table_types import Shape, unify
 from feedline.storage.file import File, for_each
 
 # These shape the order.

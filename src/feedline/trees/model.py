@@ -13,7 +13,8 @@ from feedline.core.block import Block
 from feedline.core.column import Column, compact
 from feedline.core.errors import ArgumentError, StateError, unknown_format
 from feedline.core.transform import Known, Names, Transform
-from feedline.steps.tabular.values import Category, Conversion
+from feedline.steps.tabular.conversion import Conversion
+from feedline.steps.tabular.values import Category
 from feedline.storage.small_files import LocalPath, local_path, read_whole, write_whole
 from feedline.trees.builders import CPU
 from feedline.trees.failures import gist

@@ -19,8 +19,8 @@ from feedline.core.block import Block
 from feedline.core.column import Column, on_device
 from feedline.core.errors import ArgumentError, check_columns, no_such_column
 from feedline.core.transform import Names, Outcome
+from feedline.steps.tabular.conversion import Conversion
 from feedline.steps.tabular.values import (
-    Conversion,
     Misfit,
     as_arrow,
     as_categories,

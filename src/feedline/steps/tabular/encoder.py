@@ -10,8 +10,9 @@ from feedline.core.column import Column
 from feedline.core.errors import StateError, unknown_format
 from feedline.core.transform import Known, Transform
 from feedline.steps.tabular.categories import Numbering
+from feedline.steps.tabular.conversion import Conversion
 from feedline.steps.tabular.scale import Scaling
-from feedline.steps.tabular.values import Category, Conversion
+from feedline.steps.tabular.values import Category
 from feedline.storage.small_files import LocalPath, local_path, read_whole, write_whole
 
 FORMAT = 1

@@ -11,9 +11,10 @@ from feedline.core.node import Node
 from feedline.core.transform import Names
 from feedline.steps.apply import apply, check_whole_pass
 from feedline.steps.tabular.categories import Categories
+from feedline.steps.tabular.conversion import Conversion
 from feedline.steps.tabular.encoder import Encoder
 from feedline.steps.tabular.scale import Scale
-from feedline.steps.tabular.values import Conversion, blaming
+from feedline.steps.tabular.values import blaming
 
 
 def fit(

@@ -1,6 +1,5 @@
 """Any column as numbers or as categories, whichever kind of column holds the values."""
 
-from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
@@ -11,13 +10,9 @@ import pyarrow.compute as pc
 from numpy.typing import DTypeLike, NDArray
 
 from feedline.core import column
-from feedline.core.block import Block, by_name
 from feedline.core.column import ABSENT, Column
-from feedline.core.errors import ArgumentError, DataError, no_such_column
+from feedline.core.errors import ArgumentError, DataError
 from feedline.core.order import Indices
-from feedline.core.origin import Origins
-from feedline.core.transform import Outcome, Transform
-from feedline.steps.map_batches import batch_columns
 
 Category: TypeAlias = str | int | float | bool
 
@@ -37,43 +32,6 @@ def blaming(operation: str) -> Iterator[None]:
         yield
     except Misfit as misfit:
         raise DataError(f"{operation}: {misfit}.") from None
-
-
-class Conversion(Transform):
-    """A one-to-one transform whose misfits become faults, which name the file and the row."""
-
-    @abstractmethod
-    def convert(self, block: Block) -> dict[str, Column]: ...
-
-    def apply(self, block: Block) -> Outcome:
-        try:
-            return Outcome(Block(self.convert(block), block.origins))
-        except Misfit as misfit:
-            return self.stop_at(block, misfit.row, str(misfit))
-
-    def call(self, batch: Any) -> dict[str, Any]:
-        """Convert a user's own batch. Columns that are not written come back untouched."""
-        if isinstance(batch, pa.Table | pa.RecordBatch):
-            batch = by_name(batch)
-        if not hasattr(batch, "keys"):
-            raise ArgumentError(
-                f"A batch must be a dict of columns or a table, but it is {batch!r:.60}."
-            )
-        given = dict(batch)
-        needed = self.needs(self.writes) or ()
-        read = {name: cells for name, cells in given.items() if name in needed}
-        try:
-            data, rows = batch_columns(read)
-        except (TypeError, ValueError) as error:
-            raise ArgumentError(f"{self.name}: {error}.") from None
-        for name in sorted(set(self.reads or ()) - given.keys()):
-            raise DataError(f"{self.name}: {no_such_column(name, list(map(str, given)))}")
-        outcome = self.apply(Block(data, Origins.of(0, "", np.arange(rows), 0)))
-        for fault in outcome.faults:
-            raise DataError(f"{self.name}: row {fault.row}: {fault.reason}.")
-        for name, values in outcome.block.only(self.writes).columns.items():
-            given[name] = values.to_pylist() if isinstance(values, pa.Array) else values
-        return given
 
 
 def names_of(argument: str, given: str | Iterable[str]) -> tuple[str, ...]:
