@@ -17,7 +17,7 @@ check() {
     echo "== $1, $("$python" --version)"
     "$uv" venv --quiet --clear --python "$python" env
     "$uv" pip install --quiet --python env "${@:2}"
-    env/bin/python demo.py | tail -n 3
+    env/bin/python demo.py | grep -E 'tokenize|tokens|Resumed'
     env/bin/feedline --version
     env/bin/feedline peek cities.csv | grep Oslo
     env/bin/feedline check cities.csv

@@ -155,9 +155,11 @@ class Pipeline:
 
         A row is in the same part under every seed and in every epoch.
         """
-        named = isinstance(fractions, Mapping)
-        parts = map(Pipeline, split(self._node, fractions.values() if named else fractions, by))
-        return dict(zip(fractions, parts, strict=True)) if named else list(parts)
+        if not isinstance(fractions, Mapping):
+            return list(map(Pipeline, split(self._node, fractions, by)))
+        names = sorted(fractions, key=str)  # So that the order of a config's keys moves no row.
+        parts = split(self._node, [fractions[name] for name in names], by)
+        return {name: Pipeline(parts[names.index(name)]) for name in fractions}
 
     def tokenize(
         self,

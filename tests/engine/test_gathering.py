@@ -39,3 +39,25 @@ def test_a_wide_table_keeps_each_columns_values_and_type(tmp_path, batch_size, t
             assert batch["when"] == extra["when"][batch["n"]].tolist()
         seen += batch["n"].tolist()
     assert sorted(seen) == list(range(900)) != seen
+
+
+class Blob(pa.ExtensionType):
+    def __init__(self):
+        super().__init__(pa.binary(), "tests.blob")
+
+    def __arrow_ext_serialize__(self):
+        return b""
+
+    @classmethod
+    def __arrow_ext_deserialize__(cls, storage_type, serialized):
+        return cls()
+
+
+def test_long_cells_of_an_extension_type_survive_a_shuffle(tmp_path):
+    cells = [b"%04d" % n * 500 for n in range(400)]
+    pa.register_extension_type(Blob())
+    try:
+        _, shuffled = stored(pa.table({"x": Blob().wrap_array(pa.array(cells))}), tmp_path, 20)
+        assert sorted(row["x"] for row in shuffled.rows()) == cells
+    finally:
+        pa.unregister_extension_type("tests.blob")

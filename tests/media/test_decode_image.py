@@ -136,8 +136,8 @@ def test_a_jpeg_that_is_decoded_at_reduced_size_stays_close_to_pillows(side):
 def test_stopping_a_jpeg_early_changes_no_pixel(bottom, size, options):
     file = encoded(picture(150, 200), **options)
     header, box = jpeg.header_of(file), Box(0, 0, 150, bottom)
-    part, within = jpeg.decode(file, header, box, size, gray=False)
-    whole, _ = jpeg.decode(file, header._replace(height_at=None), box, size, gray=False) or (0, 0)
+    part, within = jpeg.decode(file, header, box, size, "RGB")
+    whole, _ = jpeg.decode(file, header._replace(height_at=None), box, size, "RGB") or (0, 0)
     rows = int(np.ceil(within.bottom))
     assert np.array_equal(part[:rows], whole[:rows])
     assert len(part) <= rows + 2 or "subsampling" not in options

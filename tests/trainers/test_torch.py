@@ -96,7 +96,7 @@ def test_batches_stay_intact_while_the_gpu_lags_behind_the_copies():
         ({"device": "gpu"}, "must be a torch device"),
         ({"device": "cuda:99"}, "torch finds"),
         ({"normalize": (MEAN, STD)}, "must be a dict"),
-        ({"normalize": {"n": MEAN}}, r"must be \(mean, std\)"),
+        ({"normalize": {"n": MEAN}}, r"must be True, .* or \(mean, std\), each"),
         ({"normalize": {"n": (0, 0)}}, "std above 0"),
         ({"normalize": {"image": (0, 1)}}, "no column 'image'"),
         ({"normalize": {"n": (0, 1)}}, "must hold uint8 images"),

@@ -241,7 +241,7 @@ def test_xgboosts_own_errors_come_without_their_native_stack(houses):
         ({"workers": 2}, "there is no executor"),
         ({"executor": "spark"}, "executor must be"),
         ({"start_from": "model.json"}, "Model.load"),
-        ({"checkpoint": "s3://bucket/run.json"}, "must be a local path"),
+        ({"checkpoint": "s3://bucket/run.json"}, "must be on a local or a mounted file system"),
     ],
 )
 def test_arguments_are_checked_before_any_row_is_read(houses, options, message):

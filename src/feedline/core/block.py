@@ -129,7 +129,7 @@ class Block:
         """A new dict for each row."""
         rows: list[Row] = [{} for _ in range(len(self))]
         for name, values in self.columns.items():
-            for row, cell in zip(rows, column.cells(values), strict=True):
+            for row, cell in zip(rows, column.cells(values, name), strict=True):
                 if cell is not ABSENT:
                     row[name] = cell
         return rows

@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from feedline.core.errors import DataError
 from feedline.core.order import Indices
 
 Column: TypeAlias = "pa.Array | NDArray[Any] | list[Any]"
@@ -73,16 +74,28 @@ def concat(columns: Sequence[Column]) -> Column:
     return list(chain.from_iterable(map(cells, columns)))
 
 
-def cells(column: Column) -> list[Any]:
+def cells(column: Column, name: str | None = None) -> list[Any]:
     """One plain Python value a row. A row of an n-dimensional array stays an array."""
     if isinstance(column, list):
         return column
     values: list[Any]
     if isinstance(column, pa.Array):
         array = dense(column)
-        values = column.to_pylist() if array is None else array.tolist()
+        values = _as_python(column, name) if array is None else array.tolist()
     else:
         values = column.tolist() if column.ndim == 1 else list(column)
+    return values
+
+
+def _as_python(array: pa.Array, name: str | None) -> list[Any]:
+    try:
+        values: list[Any] = array.to_pylist()
+    except (OverflowError, ValueError) as error:
+        raise DataError(
+            f"{'A column' if name is None else f'Column {name!r}'} holds a {array.type} that "
+            f"Python cannot ({error}). Leave it out, read it as numbers with types=, or load with "
+            'format="arrow".'
+        ) from error
     return values
 
 
@@ -143,11 +156,33 @@ def to_arrow(column: Column) -> pa.Array:
     if isinstance(column, pa.Array):
         return column
     if isinstance(column, list):
-        return pa.array([_for_arrow(cell) for cell in column])
+        return of_objects([_for_arrow(cell) for cell in column])
     array = pa.array((dense(column) if on_device(column) else column).reshape(-1))  # type: ignore[union-attr]
     for width in reversed(column.shape[1:]):
         array = pa.FixedSizeListArray.from_arrays(array, width)
     return array
+
+
+def of_objects(values: list[Any], *, nan_is_null: bool = False) -> pa.Array:
+    """Left to itself, Arrow refuses integers that need all 64 bits, and drops nanoseconds."""
+    try:
+        array = pa.array(values, from_pandas=nan_is_null)
+    except OverflowError:
+        return pa.array(values, pa.uint64())
+    kind = array.type
+    # Only the times of pandas have them, and it marks those by their unit.
+    if pa.types.is_temporal(kind) and any(getattr(v, "unit", "") == "ns" for v in values):
+        finer = pa.timestamp("ns", kind.tz) if pa.types.is_timestamp(kind) else pa.duration("ns")
+        return pa.array(values, finer)
+    return array
+
+
+def of_array(array: NDArray[Any]) -> Column:
+    """A column of an array's values. It shares the memory of numbers and of times."""
+    if array.dtype.kind in "biufc":
+        return array
+    # `tolist` would turn nanosecond times into integers.
+    return pa.array(array) if array.dtype.kind in "mM" else compact(array.tolist())
 
 
 def _for_arrow(cell: Any) -> Any:

@@ -40,7 +40,7 @@ def stacked(batch: pa.RecordBatch, origins: Origins) -> Block:
     arrays = batch.columns
     if len(arrays) < _LEAST_COLUMNS or not all(map(_is_plain, arrays)):
         return Block(batch, origins)
-    form = _form_of(batch.schema)
+    form = _form_of(batch)
     words = -(-max(run.stop for run in form.runs.values()) // 8)  # So that values are aligned.
     lines = np.empty((len(batch), 8 * words), np.uint8)
     lines[:, _ORIGIN].view(np.uint64)[...] = origins.words
@@ -63,11 +63,11 @@ def _is_plain(array: pa.Array) -> bool:
     return pa.types.is_primitive(kind) and not array.null_count and kind.bit_width / 8 in _UNSIGNED
 
 
-def _form_of(schema: pa.Schema) -> _Form:
-    runs, at = {}, _ORIGIN.stop
+def _form_of(batch: pa.RecordBatch) -> _Form:
+    schema, runs, at = batch.schema, {}, _ORIGIN.stop
     for width, count in sorted(Counter(kind.byte_width for kind in schema.types).items())[::-1]:
         runs[width], at = slice(at, at + width * count), at + width * count
-    numbers = [(f.name, np.dtype(f.type.to_pandas_dtype())) for f in schema if is_number(f.type)]
+    numbers = [(f.name, batch[f.name].to_numpy().dtype) for f in schema if is_number(f.type)]
     return _Form(schema, runs, numbers if len(numbers) == len(schema) else None)
 
 

@@ -20,10 +20,10 @@ _LEAST_CELL_BYTES = 512
 _INLINE_BYTES = 12
 """A view holds a string of up to this length in itself."""
 _STRINGS = {
-    pa.string(): (np.int32, pa.large_string()),
-    pa.binary(): (np.int32, pa.large_binary()),
-    pa.large_string(): (np.int64, pa.large_string()),
-    pa.large_binary(): (np.int64, pa.large_binary()),
+    pa.string().id: (np.int32, pa.large_string()),
+    pa.binary().id: (np.int32, pa.large_binary()),
+    pa.large_string().id: (np.int64, pa.large_string()),
+    pa.large_binary().id: (np.int64, pa.large_binary()),
 }
 """Each type's offsets, and its counterpart with large ones."""
 
@@ -54,7 +54,7 @@ def gather_long(rows: Rows) -> tuple[Chain, Block] | None:
 
 def _gathered(arrays: list[pa.Array], which: Indices, index: Indices) -> pa.Array:
     """For each `i`, the cell `index[i]` of the array `which[i]`."""
-    if arrays[0].type in _STRINGS and (strings := _by_views(arrays, which, index)) is not None:
+    if arrays[0].type.id in _STRINGS and (strings := _by_views(arrays, which, index)) is not None:
         return strings
     owners = map(arrays.__getitem__, which.tolist())
     return pa.concat_arrays(list(map(pa.Array.slice, owners, index.tolist(), repeat(1))))
@@ -65,7 +65,7 @@ def _by_views(arrays: list[pa.Array], which: Indices, index: Indices) -> pa.Arra
     _, offsets, texts = zip(*(array.buffers() for array in arrays), strict=True)
     if any(a.null_count for a in arrays) or not all(t and t.size < 1 << 31 for t in texts):
         return None
-    width, large = _STRINGS[arrays[0].type]
+    width, large = _STRINGS[arrays[0].type.id]
     edges = [
         np.frombuffer(each, width, a.offset + len(a) + 1)[a.offset :]
         for each, a in zip(offsets, arrays, strict=True)

@@ -1,5 +1,7 @@
 """One run of a pipeline: the `Runtime` that its nodes work with."""
 
+import copy
+import math
 import threading
 import time
 import weakref
@@ -67,6 +69,12 @@ class Run:
             for reader in readers:
                 reader.close()
 
+    def unaccounted(self) -> "Run":
+        """The same run, which stops with this one, but leaves no trace in the stats."""
+        twin = copy.copy(self)
+        twin._ledger, twin._errors = Ledger(), Counter()
+        return twin
+
     def submit(self, work: Callable[..., T], *args: Any, remote: bool = False) -> Future[T]:
         return self._start(partial(self._reading, partial(work, *args), remote), remote=remote)
 
@@ -99,6 +107,8 @@ class Run:
         return fusion.evaluate(self._pool, self._ledger, rows, chain, defer=defer)
 
     def gather(self, rows: Rows) -> Block:
+        if cost := fusion.task_cost.get():
+            cost.most_bytes = math.inf  # What is counted here must not be run again.
         result = self.evaluate(rows)
         _, error = self.settle(result)
         if error is not None:

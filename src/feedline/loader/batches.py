@@ -4,7 +4,7 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from feedline.core import column
 from feedline.core.block import Block, Row
 from feedline.core.column import ABSENT, Column
-from feedline.core.errors import ArgumentError, DataError, check_choice, check_columns
+from feedline.core.errors import ArgumentError, DataError, check_choice, check_columns, warn
 from feedline.core.node import Node
 from feedline.loader.device import Device, torch_module
 from feedline.loader.padding import Ragged, mask, ragged
@@ -88,6 +88,8 @@ class Batcher:
             return [_arrow(block.slice(start, stop)) for start, stop in pairwise(edges)]
 
         batches = self._in_one_copy(block, edges) or self._by_column(block, edges)
+        for batch, (name, fill) in product(batches, self.pad.items()):
+            _fill_nan(batch.get(name), fill)
         return list(map(_tensors, batches)) if self.form == "torch" else batches
 
     def _in_one_copy(self, block: Block, edges: Sequence[int]) -> list[dict[str, Any]]:
@@ -108,7 +110,7 @@ class Batcher:
             array = column.dense(values)
             for batch, (start, stop) in zip(batches, pairwise(edges), strict=True):
                 if array is None:
-                    self._add(batch, name, values[start:stop], is_ids, block)
+                    self._add(batch, name, is_ids, block, slice(start, stop))
                 elif is_ids and array.dtype.kind in "iu":
                     batch[name] = array[start:stop].astype(np.int64)
                 else:
@@ -116,8 +118,9 @@ class Batcher:
         return batches
 
     def _add(
-        self, batch: dict[str, Any], name: str, values: Column, is_ids: bool, block: Block
+        self, batch: dict[str, Any], name: str, is_ids: bool, block: Block, rows: slice
     ) -> None:
+        values = block.columns[name][rows]
         if isinstance(values, list):
             if all(cell is ABSENT for cell in values):
                 return
@@ -128,6 +131,8 @@ class Batcher:
                 )
             values = [_untensored(cell) for cell in values]
         if (sequences := ragged(values)) is not None:
+            if not is_ids and (own := block.columns.get(f"{name}_length")) is not None:
+                _check_lengths(name, column.cells(own[rows]), sequences.lengths.tolist())
             self._add_padded(batch, name, sequences, is_ids, block)
             return
         if name in self.pad:
@@ -137,7 +142,12 @@ class Batcher:
         elif isinstance(values, list):
             batch[name] = [None if cell is ABSENT else _owned(cell) for cell in values]
         else:
-            batch[name] = _owned(column.cells(values))
+            batch[name] = _owned(column.cells(values, name))
+        if self.form == "torch" and array is None and _has_gaps(batch[name]):
+            warn(
+                f"Column {name!r} has a missing number, so in that batch it is a list and no "
+                f"tensor. Pass pad={{{name!r}: value}} to fill it in."
+            )
 
     def _add_padded(
         self, batch: dict[str, Any], name: str, sequences: Ragged, is_ids: bool, block: Block
@@ -163,6 +173,16 @@ class Batcher:
             batch[extra] = values
 
 
+def _check_lengths(name: str, own: list[Any], lengths: list[int]) -> None:
+    """The data may have the column that padding adds, if it says the same."""
+    for given, length in zip(own, lengths, strict=True):
+        if given != length:
+            raise DataError(
+                f"Padding {name!r} adds the column '{name}_length', but the data has one that "
+                f"holds {given!r:.40} where the length is {length}. Rename it."
+            )
+
+
 def _copied(array: NDArray[Any]) -> NDArray[Any]:
     """NumPy gives up the GIL for each copy, which costs more than a short copy does."""
     if array.nbytes > _SHORT_COPY or array.ndim > 1 or not array.flags.c_contiguous:
@@ -179,6 +199,17 @@ def _with_nulls_as(values: Column, fill: Any) -> Column:
             if pa.types.is_floating(values.type) or scalar.as_py() == fill:
                 return values.fill_null(scalar)
     return [fill if cell is None or cell is ABSENT else cell for cell in column.cells(values)]
+
+
+def _has_gaps(cells: list[Any]) -> bool:
+    return set(map(type, cells)) in ({int, type(None)}, {bool, type(None)})
+
+
+def _fill_nan(values: Any, fill: Any) -> None:
+    """To NumPy, and so after `map_batches`, a missing float is NaN."""
+    floats = isinstance(values, np.ndarray) and values.dtype.kind == "f"
+    if floats and isinstance(fill, numbers.Real):
+        values[np.isnan(values)] = fill
 
 
 def _untensored(cell: Any) -> Any:

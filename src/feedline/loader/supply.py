@@ -4,14 +4,13 @@ import os
 import re
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
 
-from feedline.core import process
 from feedline.core.block import Block
 from feedline.core.errors import DataError, check_int
 from feedline.core.origin import Origin, Origins
@@ -76,7 +75,10 @@ class Supply:
                 run = Run(self._pool(), self.ledger, self._memory)
                 scope = course.epochs.scope(run, place)
                 self.carried = scope.carried
-                stream, lend = course.epochs.open(scope, place), self._lender(course, place)
+                stream, lend = (
+                    course.epochs.open(scope, place),
+                    partial(_good_row, run, course, place.epoch),
+                )
                 deliveries = course.dealer.deliveries(run, stream, lend)
                 self._running.feed = Feed(run, deliveries, run.memory / 8)
             return self._running.feed.next()
@@ -105,24 +107,13 @@ class Supply:
 
     def one_step(self, course: Course, place: Place) -> Any:
         with self.side_run() as run:
-            return self._first_batch(run, course, course.dealer, place)
+            return _first_batch(run, course, course.dealer, place)
 
     def origins(self, course: Course, place: Place) -> list[list[Origin]]:
         ledger = Ledger()
         run = Run(self._pool(), ledger, self._memory, trace=True)
-        origins = self._first_batch(run, course, replace(course.dealer, make=_origins), place)
+        origins = _first_batch(run, course, replace(course.dealer, make=_origins), place)
         return [ledger.origins(origins, row) for row in range(len(origins))]
-
-    def _first_batch(self, run: Run, course: Course, dealer: Dealer, place: Place) -> Any:
-        stream = course.epochs.open(course.epochs.scope(run, place), place)
-        deliveries = dealer.deliveries(run, stream, self._lender(course, place))
-        with closing(Feed(run, deliveries, 0)) as feed:
-            if (step := feed.next()) is None:
-                raise DataError("The epoch has no batch at this step.")
-            return step.batch
-
-    def _lender(self, course: Course, place: Place) -> Callable[[], Block | None]:
-        return partial(_first_good_row, self._pool(), course, Place(place.epoch))
 
     def _pool(self) -> Workers:
         if self._running.pool is None:
@@ -146,19 +137,21 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_parent)
 
 
-def _first_good_row(pool: Workers, course: Course, start: Place) -> Block | None:
-    """Of the whole epoch, for a rank whose own rows from here to the end are all masked."""
-    run = Run(pool, Ledger())
+def _first_batch(run: Run, course: Course, dealer: Dealer, place: Place) -> Any:
+    stream = course.epochs.open(course.epochs.scope(run, place), place)
+    deliveries = dealer.deliveries(run, stream, partial(_good_row, run, course, place.epoch))
+    with closing(Feed(run, deliveries, 0)) as feed:
+        if (step := feed.next()) is None:
+            raise DataError("The epoch has no batch at this step.")
+        return step.batch
+
+
+def _good_row(run: Run, course: Course, epoch: int) -> Block | None:
+    """From anywhere in the epoch, for a rank whose rows from here to the end are all masked."""
+    run, start = run.unaccounted(), Place(epoch)
     dealer = replace(course.dealer, portion=ROW_BY_ROW, make=_origins)
-    stream = course.epochs.open(course.epochs.scope(run, start), start)
-    try:
-        for result in dealer.results(run, stream):
-            process.check_still_wanted()
-            if result.good_row is not None:
-                return result.good_row
-        return None
-    finally:
-        run.stop()
+    results = dealer.results(run, course.epochs.open(course.epochs.scope(run, start), start))
+    return next((result.good_row for result in results if result.good_row), None)
 
 
 def _origins(block: Block, edges: Sequence[int]) -> list[Origins]:

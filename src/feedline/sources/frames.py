@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from feedline.core.block import Columns, by_name
-from feedline.core.column import Column, compact, without_views
+from feedline.core.column import Column, compact, of_array, without_views
 from feedline.core.errors import ArgumentError, DataError
 from feedline.sources.values import is_a, owned, plain_table
 
@@ -69,10 +69,7 @@ def _column(name: str, values: Any) -> Column:
         )
     if isinstance(values, np.ma.MaskedArray):
         return pa.array(values) if values.ndim == 1 else list(values)
-    if isinstance(values, list) or values.dtype.kind in "biufc":
-        return values
-    # `tolist` would turn nanosecond times into integers.
-    return pa.array(values) if values.dtype.kind in "mM" else compact(values.tolist())
+    return values if isinstance(values, list) else of_array(values)
 
 
 def _tensor_column(tensor: Any) -> Any:

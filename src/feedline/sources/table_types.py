@@ -13,10 +13,11 @@ from feedline.formats.types import cast
 
 def unify(schemas: Sequence[pa.Schema]) -> dict[str, pa.DataType]:
     """For each column, the type that holds all its values exactly, where there is one."""
-    seen: dict[str, dict[pa.DataType, None]] = {}
+    seen: dict[str, list[pa.DataType]] = {}  # An extension type need not have a hash.
     for schema in schemas:
         for field in schema:
-            seen.setdefault(field.name, {})[without_views(field.type)] = None
+            if (kind := without_views(field.type)) not in seen.setdefault(field.name, []):
+                seen[field.name].append(kind)
     unified = {}
     for name, types in seen.items():
         try:

@@ -131,7 +131,7 @@ def _column(name: str, values: Any) -> Column:
     if not array.ndim:
         raise TypeError(f"column {name!r} must have a value for each row, but is {values!r:.60}")
     # A copy, because the function may write the next batch into the same buffer.
-    return array.copy() if array.dtype.kind in "biufc" else column.compact(array.tolist())
+    return column.of_array(array.copy())
 
 
 class Runs(Shared):

@@ -37,6 +37,11 @@ class DecodeAudio(MediaStep):
         _check_seconds("max_file_duration", max_file_duration)
         # Samples mean nothing without their rate, so one that was not chosen is reported.
         self._rate_column = f"{self.into}_sample_rate" if sample_rate is None else None
+        if self._rate_column in (node.columns or ()):
+            raise ArgumentError(
+                f"{self.step} adds the column {self._rate_column!r}, but there is such a column. "
+                "Rename it, or pass sample_rate."
+            )
         self.writes = frozenset(filter(None, [self.into, self._rate_column]))
 
         for module in ("soundfile", "soxr", "miniaudio"):

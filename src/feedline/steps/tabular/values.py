@@ -56,13 +56,13 @@ def as_arrow(name: str, values: Column) -> pa.Array:
         return column.to_arrow(values)
     cells = [None if cell is ABSENT else cell for cell in values]
     try:
-        return _inferred(cells)
+        return column.of_objects(cells, nan_is_null=True)
     except _UNFIT:
         fit, unfit = 0, len(cells)
     while unfit - fit > 1:  # The longest start that converts ends at the cell to blame.
         middle = (fit + unfit) // 2
         try:
-            _inferred(cells[:middle])
+            column.of_objects(cells[:middle], nan_is_null=True)
             fit = middle
         except _UNFIT:
             unfit = middle
@@ -71,13 +71,6 @@ def as_arrow(name: str, values: Column) -> pa.Array:
 
 
 _UNFIT = (pa.ArrowException, OverflowError, TypeError, ValueError)
-
-
-def _inferred(cells: list[Any]) -> pa.Array:
-    try:
-        return pa.array(cells, from_pandas=True)  # So that NaN among strings is a null.
-    except OverflowError:
-        return pa.array(cells, pa.uint64())
 
 
 def is_sequence(arrow_type: pa.DataType) -> bool:

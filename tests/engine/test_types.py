@@ -1,0 +1,71 @@
+"""Values keep their meaning on the way through functions and into batches."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import feedline as fl
+
+INSTANTS = [1_700_000_000_123_456_789, 1_700_000_000_123_456_790]
+
+
+@pytest.mark.parametrize("step", ["map", "map_batches"])
+@pytest.mark.parametrize(
+    "values",
+    [
+        pa.array(INSTANTS, pa.timestamp("ns")),
+        pa.array(INSTANTS, pa.timestamp("ns", "UTC")),
+        pa.array(INSTANTS, pa.duration("ns")),
+        pa.array([1, 2**63 + 1], pa.uint64()),
+    ],
+    ids=lambda values: str(values.type),
+)
+def test_a_function_that_changes_nothing_loses_no_digit(tmp_path, step, values):
+    same = getattr(fl.source(pa.table({"x": values})), step)(lambda given: given)
+    assert fl.Loader(same, 2, format="arrow").peek()["x"] == values
+    (part,) = same.write_parquet(tmp_path / "out", types={"x": values.type})
+    assert pq.read_table(part)["x"].combine_chunks() == values
+
+
+def test_numpy_times_from_a_function_stay_times():
+    times = fl.source({"n": [0, 1]}).map_batches(lambda _: {"t": np.array(INSTANTS, "M8[ns]")})
+    assert fl.Loader(times, 2, format="arrow").peek()["t"] == pa.array(INSTANTS, pa.timestamp("ns"))
+
+
+def test_a_time_beyond_pythons_names_its_column():
+    table = fl.source({"t": pa.array([0] * 64 + [1_700_000_000_000], pa.timestamp("s"))})
+    for batches in (table.rows(), fl.Loader(table, 65), table.map(lambda row: row).rows()):
+        with pytest.raises(fl.DataError, match=r"Column 't' holds a timestamp\[s\] that Python"):
+            list(batches)
+
+
+def test_pad_fills_a_missing_float_whether_it_is_null_or_nan():
+    table = fl.source(pa.table({"x": pa.array([1, None, np.nan], pa.float32())}))
+    for pipeline in (table, table.map_batches(lambda batch: batch)):
+        assert fl.Loader(pipeline, 3, pad={"x": -1}).peek()["x"].tolist() == [1, -1, -1]
+
+
+def test_a_missing_integer_that_keeps_a_column_from_being_a_tensor_is_pointed_out():
+    table = fl.source({"age": [30, None]})
+    with pytest.warns(fl.FeedlineWarning, match="pad={'age': value}"):
+        assert fl.Loader(table, 2, format="torch", workers=0).peek() == {"age": [30, None]}
+
+
+def test_a_column_of_lengths_in_the_data_must_agree_with_the_padding():
+    def batch(lengths):
+        return fl.Loader(fl.source({"x": [[1.0], [2.0, 3.0]], "x_length": lengths}), 2).peek()
+
+    assert batch([1, 2])["x_length"].tolist() == [1, 2]
+    with pytest.raises(fl.DataError, match=r"holds 0\.3 where the length is 1\. Rename"):
+        batch([0.3, 0.7])
+
+
+def test_the_order_of_a_splits_names_moves_no_row():
+    numbers = fl.source({"n": range(200)})
+    first, second = (
+        numbers.split({"val": 0.1, "train": 0.9}),
+        numbers.split({"train": 0.9, "val": 0.1}),
+    )
+    assert list(first) == ["val", "train"]
+    assert list(first["val"].rows()) == list(second["val"].rows()) != []
