@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
+import pyarrow as pa
 
 _MOST_WORKERS = 16
 _LOCAL_RANKS = (
@@ -33,7 +33,7 @@ def warm_allocator() -> None:
 
     glibc keeps free memory up to twice the largest block ever freed. This one is never touched.
     """
-    np.empty(16 << 20, np.uint8)
+    pa.allocate_buffer(16 << 20, pa.system_memory_pool())
 
 
 def local_ranks() -> int:

@@ -15,7 +15,7 @@ from feedline.formats import format_of
 from feedline.sources.hub_splits import Config, configs_in, split_folder, splits_by_name
 from feedline.sources.tree import is_media
 from feedline.storage.file import File
-from feedline.storage.patterns import Found, is_about_the_data, matches, split_glob
+from feedline.storage.patterns import Found, is_about_the_data, matches, shared_folder, split_glob
 from feedline.storage.remote import Remote
 from feedline.storage.remote_listing import files_under
 
@@ -85,7 +85,7 @@ class DataSet:
         """Rooted at the split's own folder, if it has one, so that `train/cat/1.jpg` is a cat."""
         if not files:
             raise NotFoundError(f"read: that split of {self._root} has no file.")
-        shared = posixpath.commonprefix([file.path for file in files])[len(self._root) :]
+        shared = shared_folder([file.path for file in files])[len(self._root) :]
         _refuse_pointer(files[0])
         return Found(files, self._root + split_folder(shared), "glob")
 

@@ -1,7 +1,6 @@
 """From the arguments of `read` to a source."""
 
 import codecs
-import posixpath
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -20,7 +19,7 @@ from feedline.sources.tables import TableFiles
 from feedline.sources.tree import Tree, is_media
 from feedline.storage.file import File, total_size
 from feedline.storage.listing import with_relative_names
-from feedline.storage.patterns import Found, is_about_the_data
+from feedline.storage.patterns import Found, is_about_the_data, shared_folder
 
 _TREE = "files"
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
@@ -136,11 +135,11 @@ def _check(options: Options, kind: str) -> None:
 
 def _partitions(listings: Sequence[Found]) -> dict[str, pa.Array]:
     """The columns that `key=value` folders give. For named files, those that tell them apart."""
-    shared = posixpath.commonprefix([f"{found.root}/" for found in listings]).rfind("/")
+    shared = len(shared_folder([f"{found.root}/" for found in listings]))
     values = [
         {
             unquote(folder.partition("=")[0]): unquote(folder.partition("=")[2])
-            for folder in file.path[shared + 1 :].split("/")[:-1]
+            for folder in file.path[shared:].split("/")[:-1]
             if "=" in folder[1:]
         }
         for found in listings

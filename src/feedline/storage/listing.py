@@ -1,7 +1,6 @@
 """From what the user wrote to an ordered list of files."""
 
 import os
-import posixpath
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
@@ -12,7 +11,7 @@ from feedline.core.errors import ArgumentError, NotFoundError, listed
 from feedline.storage import local, remote_listing
 from feedline.storage.access import Access, is_url
 from feedline.storage.file import File
-from feedline.storage.patterns import Found, expand_numbers
+from feedline.storage.patterns import Found, expand_numbers, shared_folder
 from feedline.storage.secrets import public
 
 Location: TypeAlias = "str | os.PathLike[str] | Sequence[str | os.PathLike[str]]"
@@ -65,5 +64,5 @@ def find(
 
 def with_relative_names(files: Sequence[File]) -> list[File]:
     """Name each file from the deepest folder that holds them all, however they were found."""
-    shared = posixpath.commonprefix([file.path for file in files]).rfind("/") + 1
+    shared = len(shared_folder([file.path for file in files]))
     return [replace(file, name=file.path[shared:]) for file in files]

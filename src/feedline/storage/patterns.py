@@ -42,6 +42,19 @@ def is_about_the_data(name: str) -> bool:
     return _ABOUT_THE_DATA.fullmatch(name) is not None
 
 
+def shared_folder(paths: Sequence[str]) -> str:
+    """The deepest folder that holds all the paths or URLs, with its last slash.
+
+    >>> shared_folder(["s3://b/train/a1.txt", "s3://b/train/a2.txt", "s3://b/trains/a.txt"])
+    's3://b/'
+    """
+    folder, last = min(paths), max(paths)
+    folder = folder[: folder.rfind("/") + 1]
+    while not last.startswith(folder):
+        folder = folder[: folder.rfind("/", 0, -1) + 1]
+    return folder
+
+
 def split_glob(path: str) -> tuple[str, str]:
     """The folder before the first wildcard, and the pattern within it, which may be empty."""
     wildcard = _WILDCARD.search(path)
