@@ -49,12 +49,14 @@ class Packer:
     def __init__(self):
         from tokenizers import Tokenizer
 
-        self.tokenizer = Tokenizer.from_file(tokenizer_file())
+        loaded = Tokenizer.from_file(tokenizer_file())
+        self.tokenizer = loaded.compile() if hasattr(loaded, "compile") else loaded  # From 1.0 on.
 
     def __call__(self, batch):
         import numpy as np
 
-        encoded = self.tokenizer.encode_batch_fast(list(batch["text"]))
+        encode = getattr(self.tokenizer, "encode_batch_fast", self.tokenizer.encode_batch)
+        encoded = encode(list(batch["text"]))
         return rows_of(np.fromiter(chain.from_iterable([*e.ids, EOS] for e in encoded), np.int64))
 
 
@@ -77,6 +79,11 @@ def datasets_streaming(folder):
     data = data.map(Packer(), batched=True, remove_columns=["text"]).with_format("torch")
     for batch in DataLoader(data, BATCH, num_workers=2):
         yield batch["input_ids"].numel()
+
+
+def datasets_streaming_older_tokenizers(folder):
+    """In the development environment, where Transformers holds `tokenizers` below 1.0."""
+    yield from datasets_streaming(folder)
 
 
 def tuned(folder, workers):
@@ -159,7 +166,7 @@ def first_batches(folder, steps):
 
 def main(kinds):
     tuned_peers = [datasets_gigatoken, datasets_gigatoken_workers]
-    stock = [datasets_streaming, ray_data]
+    stock = [datasets_streaming, datasets_streaming_older_tokenizers, ray_data]
     for kind in kinds:
         folder = text_folder(kind)
         loader(folder)  # Downloads the tokenizer, if need be.
@@ -171,7 +178,7 @@ def main(kinds):
         ]
         first_batches(folder, int(ours.amount) // (BATCH * LENGTH))
         title = f"{kind}, stock peers, cut off after {SECONDS} s"
-        compare(title, "tokens", [feedline, *stock], folder, seconds=SECONDS, rounds=1)
+        compare(title, "tokens", [feedline, *stock], folder, seconds=SECONDS)
     large = measure(feedline, resized(folder, 160))
     print(f"\nTen times the data, {kind}: {large.peak_mb:.0f} MB peak, {large.seconds:.1f} s.")
 
