@@ -3,6 +3,7 @@
 import ast
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -66,6 +67,12 @@ def test_a_page_has_valid_code_and_no_dead_link(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_the_chart_shows_the_figures_of_its_page():
+    draw = runpy.run_path(ROOT / "benchmarks/chart.py")["chart"]
+    page, chart = (ROOT / f"docs/performance.{kind}" for kind in ("md", "svg"))
+    assert chart.read_text("utf-8") == draw(page.read_text("utf-8"))
 
 
 @pytest.mark.slow
