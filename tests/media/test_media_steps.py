@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tarfile
 import threading
+import time
 import tracemalloc
 from contextlib import nullcontext
 from pathlib import Path
@@ -232,13 +233,32 @@ def test_no_policy_hides_a_file_that_the_server_withholds(server, on_error):
         list(fl.Loader(clips, 3))
 
 
-@pytest.mark.parametrize(("concurrency", "least", "most"), [(None, 16, 32), (3, 2, 3)])
+@pytest.mark.parametrize(("concurrency", "least", "most"), [(None, 33, 64), (3, 2, 3)])
 def test_fetching_has_a_concurrency_of_its_own(server, concurrency, least, most):
     (server.folder / "small").write_bytes(b"x")
-    server.set(latency=0.2 if concurrency is None else 0.02)
-    rows = fl.source([{"x": f"{server.url}/small"}] * 40).read_bytes("x", concurrency=concurrency)
-    list(fl.Loader(rows, 40, workers=0))
+    server.set(latency=0.5 if concurrency is None else 0.02)
+    rows = fl.source([{"x": f"{server.url}/small"}] * 80).read_bytes("x", concurrency=concurrency)
+    list(fl.Loader(rows, 80, workers=0))
     assert least <= max(request.waiting for request in server.requests()) <= most
+
+
+@pytest.mark.parametrize("concurrency", [1, 2])
+def test_tasks_overlap_their_waits_but_only_workers_of_them_compute(server, concurrency):
+    (server.folder / "small").write_bytes(b"x")
+    server.set(latency=0.05)
+    inside, most = set(), []
+
+    def count(row):
+        inside.add(threading.get_ident())
+        time.sleep(0.02)
+        most.append(len(inside))
+        inside.remove(threading.get_ident())
+        return row
+
+    rows = fl.source([{"x": f"{server.url}/small"}] * 24).read_bytes("x", concurrency=concurrency)
+    assert len(list(fl.Loader(rows.map(count), 2, workers=1))) == 12
+    assert max(request.waiting for request in server.requests()) > concurrency
+    assert max(most) == 1
 
 
 def test_no_fetching_thread_outlives_a_loader_that_is_left_early(server):

@@ -11,6 +11,7 @@ from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecu
 from importlib import import_module
 from typing import Any, TypeAlias, TypeVar
 
+from feedline.core.cores import computing
 from feedline.core.errors import ArgumentError, WorkerError, check_choice, check_int
 from feedline.engine.machine import default_workers, warm_allocator
 from feedline.engine.shipping import Shipper, start_processes
@@ -21,7 +22,7 @@ ExecutorChoice: TypeAlias = str | Executor
 THREAD_PREFIX = "feedline"
 _CONNECTIONS = 64
 _ATTEMPTS = 3
-_WHILE_WAITING = 3
+_WHILE_WAITING = 2
 _RAY = "feedline.integrations.ray"
 
 
@@ -61,9 +62,10 @@ class Workers:
             count = getattr(self._given, "slots", None) or default_workers()
         self.count, self.waits = count, waits
         self.slots = count * (_WHILE_WAITING if waits else 1)
-        """How many tasks run at once."""
+        """How many tasks are under way at once. No more than `count` of them compute."""
         self.patient = waits or not self.in_process
         """A task takes a while even if it is small, so tasks should be large."""
+        self._cores = threading.Semaphore(count)
         self._processes: Any = None
         self._closed = False
         self._lock = threading.Lock()
@@ -84,6 +86,9 @@ class Workers:
 
     def compute(self, function: Callable[..., T], fixed: tuple[Any, ...], *args: Any) -> T:
         """`function(fixed, *args)`. Each of `fixed` is sent to a process only once."""
+        if self.in_process and self.slots > self.count:
+            with computing(self._cores):
+                return function(fixed, *args)
         if self.in_process:
             return function(fixed, *args)
         for _ in range(_ATTEMPTS):

@@ -8,9 +8,11 @@ import threading
 from collections import deque
 from collections.abc import Generator, Sequence
 from concurrent.futures import CancelledError, Future, wait
+from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
+from feedline.core.cores import waiting
 from feedline.core.errors import ArgumentError, DataError, NotFoundError
 from feedline.core.process import check_still_wanted, stopping
 from feedline.storage import shortcut
@@ -18,7 +20,7 @@ from feedline.storage.access import Access, is_url
 from feedline.storage.crew import hired
 from feedline.storage.service import Admit
 
-AT_ONCE = 32
+AT_ONCE = 64
 AHEAD_BYTES = 16 << 20
 """The most that one call holds before it is asked for, besides the file that is next."""
 _PATIENCE = 0.1
@@ -59,8 +61,12 @@ class Fetcher:
         at_once = min(self._concurrency or (AT_ONCE if remote else 1), len(addresses))
         if at_once > 1:
             yield from self._together(addresses, at_once)
-        else:
-            yield from (self._one(address, self._check_size, set()) for address in addresses)
+            return
+        for address in addresses:
+            with waiting() if remote else nullcontext():
+                fetched = self._one(address, self._check_size, set())
+            yield fetched
+            del fetched  # It must be gone before the next is read.
 
     def _together(self, addresses: Sequence[Address], at_once: int) -> Generator[Fetched]:
         def admit(number: int, size: int | None) -> None:
@@ -113,9 +119,11 @@ class Fetcher:
 
 def _awaited(future: Future[Fetched]) -> Fetched:
     """A run that has stopped does not sit out the retries of a file that nobody wants."""
-    while not future.done():
-        check_still_wanted()
-        wait([future], _PATIENCE)
+    if not future.done():
+        with waiting():
+            while not future.done():
+                check_still_wanted()
+                wait([future], _PATIENCE)
     return future.result()
 
 

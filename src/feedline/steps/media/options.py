@@ -18,7 +18,7 @@ class MediaOptions(TypedDict, total=False):
     storage_options: Mapping[str, Any] | None
     """By default those that the table was read with."""
     concurrency: int | None
-    """Files in flight for each task. By default 32 for URLs, and 1 for a disk."""
+    """Files in flight for each task. By default 64 for URLs, and 1 for a disk."""
     max_file_bytes: int
     """A larger file is a bad one, and is not fetched."""
     on_error: OnError
