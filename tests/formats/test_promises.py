@@ -1,5 +1,6 @@
 """Every format keeps the promises, in order and shuffled, however its files are cut into pieces."""
 
+from importlib import import_module
 from itertools import islice
 
 import numpy as np
@@ -106,3 +107,16 @@ def test_lanes_share_out_the_pieces(tmp_path, small_pieces, monkeypatch, extensi
 def test_worker_processes_give_the_same_stream(tmp_path, extension):
     rows = shards(tmp_path, extension, [7, 5])
     check_contract(fl.read(tmp_path).shuffle(6), rows, processes=True, resumes=1)
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "text"), [("json", "a.jsonl", '{"n": 1}\n'), ("csv", "a.csv", "n\n1\n")]
+)
+def test_reading_works_while_another_thread_finishes_an_import(
+    tmp_path, monkeypatch, module, name, text
+):
+    """Python marks a submodule as imported a moment before it binds it to its package."""
+    import_module(f"pyarrow.{module}")
+    monkeypatch.delattr(f"pyarrow.{module}")
+    (tmp_path / name).write_text(text)
+    assert list(fl.read(tmp_path / name)) == [{"n": 1}]

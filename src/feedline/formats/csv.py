@@ -87,7 +87,7 @@ class Csv(TextFormat):
 
 def _split(offset: int, data: bytes, header: Header, options: Options) -> Parsed:
     """The records as columns of text. Arrow only ever sees records that are sound."""
-    import pyarrow.csv
+    from pyarrow import csv  # `pyarrow.csv` may be unbound while another thread imports it.
 
     names = [*header.names, *(f"\0{n}" for n in range(header.padding))]
     width = len(names)
@@ -108,18 +108,16 @@ def _split(offset: int, data: bytes, header: Header, options: Options) -> Parsed
     schema = pa.schema([(name, pa.string()) for name in names])
     table = schema.empty_table()
     if data:
-        table = pyarrow.csv.read_csv(
+        table = csv.read_csv(
             # Arrow would take a first cell's U+FEFF for a byte-order mark.
             arrow_source(data, b"\n"),
-            pyarrow.csv.ReadOptions(
-                use_threads=False, block_size=len(data) + 2, column_names=names
-            ),
-            pyarrow.csv.ParseOptions(
+            csv.ReadOptions(use_threads=False, block_size=len(data) + 2, column_names=names),
+            csv.ParseOptions(
                 delimiter=header.delimiter,
                 quote_char='"' if header.quotes else False,
                 newlines_in_values=True,
             ),
-            pyarrow.csv.ConvertOptions(check_utf8=False, column_types=schema),
+            csv.ConvertOptions(check_utf8=False, column_types=schema),
         )
     columns = {name: table[name].combine_chunks() for name in header.names}
     for name in header.names[1:] if header.spaced else ():

@@ -26,17 +26,17 @@ def parse_uniform(
     data: bytes, bounds: Indices, probes: Sequence[dict[str, Any]], wanted: Names
 ) -> dict[str, Column] | None:
     """The wanted columns of the lines, if they all are sound and shaped like the `probes`."""
-    import pyarrow.json
+    from pyarrow import json  # `pyarrow.json` may be unbound while another thread imports it.
 
     names = [name for name in probes[0] if wanted is None or name in wanted]
     try:
         schema = _schema(probes, names)
         if schema is None or not _has_braces_at_line_ends(data, bounds):
             return None
-        table = pyarrow.json.read_json(
+        table = json.read_json(
             arrow_source(data),
-            pyarrow.json.ReadOptions(use_threads=False, block_size=_MOST_BLOCK_BYTES),
-            pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error"),
+            json.ReadOptions(use_threads=False, block_size=_MOST_BLOCK_BYTES),
+            json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error"),
         )
         table.validate(full=True)  # Of UTF-8.
     except (pa.ArrowException, OverflowError):
