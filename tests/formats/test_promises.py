@@ -119,4 +119,4 @@ def test_reading_works_while_another_thread_finishes_an_import(
     import_module(f"pyarrow.{module}")
     monkeypatch.delattr(f"pyarrow.{module}")
     (tmp_path / name).write_text(text)
-    assert list(fl.read(tmp_path / name)) == [{"n": 1}]
+    assert list(fl.read(tmp_path / name).rows()) == [{"n": 1}]
