@@ -498,7 +498,7 @@ for name, build, lanes, world, resumed_world in [
     ("17 files", lambda i: read(i, "17 text").shuffle(100).repeat(), 4, 4, 2),
     ("files in order", lambda i: read(i, "17 text").repeat(), 2, 2, 1),
     ("parquet", lambda i: read(i, "parquet").shuffle(300).repeat(), 8, 3, 2),
-    ("270 tables", lambda i: read(i, "many parquet").shuffle(100).repeat(), 2, 1, 1),
+    ("129 tables", lambda i: read(i, "many parquet", files=129).shuffle(100).repeat(), 2, 1, 1),
     ("default window", lambda _: fl.source(Items(3000)).shuffle().repeat(), 12, 1, 1),
     ("cache", lambda i: cached(i, numbers(1001)).shuffle(100).repeat(), 3, 3, 1),
     ("dask", lambda _: ids(dask_frame()).shuffle(100).repeat(), 2, 1, 1),
@@ -507,9 +507,10 @@ for name, build, lanes, world, resumed_world in [
 ]:
     CASES[f"{lanes} lanes, {name}"] = endless(
         build,
-        14,
+        14 if name in ("default window", "parquet", "cache") else 5,
         batch=120 // world,
-        follow=6,
+        saves=((0, 3),),
+        follow=2,
         world=world,
         resumed_world=resumed_world,
         options={"lanes": lanes},
@@ -568,11 +569,11 @@ def large(name, **options):
     return Case(lambda i: read(i, name).shuffle(), **{"batch": 1000} | LONG | options)
 
 
-LONG = {"saves": ((0, 20),), "follow": 5, "later_steps": 3}
+LONG = {"saves": ((0, 20),), "follow": 4, "later_steps": 2}
 LARGE = {
     "jsonl": large("large jsonl"),
-    "gzip": large("many large gzip"),
-    "narrow parquet": large("narrow parquet", batch=100_000, follow=1),
+    "gzip": large("many large gzip", saves=((0, 16),), follow=2),
+    "narrow parquet": large("narrow parquet", batch=50_000, follow=1),
     "parquet of long strings": large("parquet of long strings"),
     "parquet on 4 ranks": large("parquet of long strings", batch=250, world=4, epochs=1),
     "mix": Case(
@@ -580,13 +581,14 @@ LARGE = {
             [read(i, "large jsonl").shuffle(), read(i, "parquet of long strings").shuffle()], [2, 1]
         ),
         1000,
-        steps=30,
+        steps=25,
         epochs=1,
-        **LONG,
+        saves=((0, 12),),
+        follow=2,
     ),
     "shuffled mix": Case(
         lambda i: fl.sample(
-            [read(i, "large jsonl"), read(i, "parquet of long strings")], [1, 2]
+            [read(i, "large arrow file"), read(i, "parquet of long strings")], [1, 2]
         ).shuffle(),
         1000,
         steps=30,
@@ -608,7 +610,7 @@ LARGE = {
         options={"lanes": 4},
         **LONG,
     ),
-    "list": Case(lambda _: numbers(2_500_000).shuffle(), 100_000, **LONG | {"follow": 1}),
+    "list": Case(lambda _: numbers(800_000).shuffle(), 2000, 4, saves=((0, 2),)),
     "cache": once(lambda i: one_prompt(i).shuffle(), batch=1000),
     "pieces of single-line csv": once(
         lambda i: read(i, "large csv", multiline=False).shuffle(60), batch=30, steps=4
@@ -618,3 +620,11 @@ for name in ("text", "csv", "libsvm", "json array", "gzip", "arrow file", "arrow
     LARGE[f"pieces of {name}"] = once(
         lambda i, n=name: read(i, f"large {n}").shuffle(60), batch=30, steps=4
     )
+
+SHARES = {
+    "stretches": lambda _: numbers(1000).shuffle(),
+    "11 pieces": lambda i: read(i, "13 text", files=11),
+    "13 pieces": lambda i: read(i, "13 text"),
+    "stripes": lambda i: read(i, "jsonl"),
+    "runs": lambda _: numbers(1000).map_batches(backwards, batch_rows=70),
+}

@@ -140,6 +140,7 @@ FILES = {
     "jsonl": files(".jsonl", jsonl, 4, 450),
     "2 jsonl": files(".jsonl", jsonl, 2, 350),
     "15 text": files(".txt", lines, 15, 20),
+    "13 text": files(".txt", lines, 13, 70),
     "17 text": files(".txt", lines, 17, 20),
     "70 text": files(".txt", lines, 70, 8, more=0),
     "long jsonl": files(".jsonl", jsonl, 6, 900),

@@ -149,3 +149,11 @@ def check(case, inputs, expected):
     for released, new, rows in zip(expected["states"], states, expected["resumed"], strict=True):
         assert resume(case, inputs, released, ordered=False) == rows
         assert resume(case, inputs, new) == rows
+
+
+def shares(build, inputs):
+    """The ids that each of three workers gets for its matrix. They take no equal steps."""
+    pipeline = build(inputs).map_batches(lambda batch: batch | {"x": batch["id"]}, rowwise=True)
+    options = {"label": "id", "seed": 7, "workers": 0, "world_size": 3}
+    matrices = [fl.trees.matrix(in_released_order(pipeline), rank=r, **options) for r in range(3)]
+    return [digest([[{"id": matrix.get_label().astype(int)}]]) for matrix in matrices]

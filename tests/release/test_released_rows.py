@@ -3,8 +3,8 @@
 import pytest
 
 import feedline as fl
-from release.cases import CASES
-from release.runs import check, recorded, started
+from release.cases import CASES, SHARES
+from release.runs import check, recorded, shares, started
 
 GOLDEN = recorded("rows")
 
@@ -12,6 +12,11 @@ GOLDEN = recorded("rows")
 @pytest.mark.parametrize("name", CASES)
 def test_rows_and_states(name, inputs):
     check(CASES[name], inputs, GOLDEN[name])
+
+
+@pytest.mark.parametrize("name", SHARES)
+def test_shares_of_tree_workers(name, inputs):
+    assert shares(SHARES[name], inputs) == recorded("shares")[name]
 
 
 def test_every_recorded_case_is_still_run():
