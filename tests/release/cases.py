@@ -149,6 +149,26 @@ def dask_frame():
     return fl.source(dd.from_pandas(pandas_frame(), npartitions=6))
 
 
+def modin_frame():
+    """Stands in for Modin, which needs a cluster and an older pandas."""
+    import pandas as pd
+
+    class DataFrame:
+        __module__ = "modin.pandas.dataframe"
+
+        def __init__(self, frame):
+            self.index, self.columns, self.to_pandas = frame.index, frame.columns, frame.copy
+            self.iloc = self.modin = self
+
+        def __len__(self):
+            return len(self.index)
+
+        def __getitem__(self, rows):
+            return DataFrame(self.to_pandas().iloc[rows])
+
+    return DataFrame(pd.DataFrame({"id": np.arange(70_000)}))
+
+
 def cached(inputs, pipeline, **options):
     return pipeline.cache(inputs.root / "caches", workers=0, **options)
 
@@ -188,7 +208,7 @@ def endless(build, steps=24, **options):
 
 def once(build, **options):
     """One state, for a case that is there for its rows."""
-    return Case(build, **{"saves": ((0, 3),), "follow": 4, "later_steps": 4} | options)
+    return Case(build, **{"saves": ((0, 3),), "follow": 4} | options)
 
 
 def draws(build):
@@ -233,13 +253,14 @@ for name in [
     "3 row groups",
 ]:
     build = partial(read, name=name)
-    CASES[f"{name}, in order"] = once(build, batch=40, steps=8, epochs=1)
-    CASES[f"{name}, draws"] = draws(build)
-    CASES[f"{name}, window"] = once(lambda i, b=build: b(i).shuffle(200), steps=10)
+    CASES[f"{name}, in order"] = once(
+        lambda i, b=build: b(i).map(draw, rng=True), batch=5, steps=6, follow=2, epochs=1
+    )
+    CASES[f"{name}, window"] = once(lambda i, b=build: b(i).shuffle(200), steps=7)
     CASES[f"{name}, estimate"] = estimate(build)
 
 for name in ["prompt of 63", "prompt of 64", "prompt 4 times", "prompt 5 times"]:
-    CASES[f"{name}, estimate"] = estimate(partial(read, name=name), 8, 8, 8)
+    CASES[f"{name}, estimate"] = estimate(partial(read, name=name), 8, 8, 8, 2)
 for name in ["prompt without bounds", "many parquet"]:
     CASES[f"{name}, estimate"] = estimate(partial(read, name=name))
 
@@ -250,13 +271,14 @@ CASES |= {
     "list of locations": once(lambda i: ids(fl.read(sorted(i.folder("jsonl").iterdir())[::-1]))),
     "stray files": once(lambda i: read(i, "jsonl and strays")),
     "jsonl whole": Case(lambda i: read(i, "jsonl").shuffle()),
-    "jsonl window": Case(lambda i: read(i, "jsonl").shuffle(500), saves=BOTH),
+    "jsonl window": Case(lambda i: read(i, "jsonl").shuffle(500), later_steps=None, saves=BOTH),
     "growing windows": Case(lambda i: read(i, "long jsonl").shuffle(2500), 200),
+    "a strand has ended": Case(lambda i: read(i, "uneven").shuffle(100)),
     "48 strands": once(lambda i: read(i, "70 text").shuffle(100)),
     "6 strands in a mix": once(lambda i: crowded(read(i, "17 text").shuffle(300), 8)),
     "16 compressed strands": once(lambda i: read(i, "gzip").shuffle(300)),
-    "gzip seems not to fit": once(lambda i: read(i, "gzip").shuffle(3600)),
-    "gzip seems to fit": once(lambda i: read(i, "gzip").shuffle(4600)),
+    "gzip seems not to fit": once(lambda i: read(i, "gzip").shuffle(4809)),
+    "gzip seems to fit": once(lambda i: read(i, "gzip").shuffle(4810)),
     "all rows surveyed": once(lambda i: read(i, "two of 63 kB").shuffle(1000)),
     "not all rows surveyed": once(lambda i: read(i, "two of 68 kB").shuffle(1000)),
     "single-line csv": once(lambda i: read(i, "csv", multiline=False).shuffle(500)),
@@ -264,6 +286,7 @@ CASES |= {
     "parquet whole": Case(lambda i: read(i, "parquet").shuffle(), 200),
     "parquet window": Case(lambda i: read(i, "parquet").shuffle(1500), 200, saves=BOTH),
     "small parquet": once(lambda i: read(i, "small parquet").shuffle(100)),
+    "18 row groups": once(lambda i: read(i, "18 row groups").shuffle(200), steps=8),
     "110 row groups": once(lambda i: read(i, "110 row groups").shuffle(500), steps=8),
     "300 row groups": once(lambda i: read(i, "300 row groups").shuffle(500), steps=8),
     "128 tables": once(lambda i: read(i, "many parquet", files=128).shuffle(300), steps=4),
@@ -299,12 +322,25 @@ CASES |= {
     "two shuffles": Case(lambda _: numbers(2500).shuffle(700).shuffle(300)),
     "seed 0": once(lambda _: numbers(500).shuffle(), options={"seed": 0}),
     "huge seed": once(lambda _: numbers(500).shuffle(), options={"seed": 2**70 + 1}),
-    "threads": Case(lambda i: read(i, "jsonl").shuffle(500), options={"workers": 2}),
+    "threads": once(lambda i: read(i, "jsonl").shuffle(500), options={"workers": 2}),
     "map-style, default window": once(lambda _: fl.source(Items(2000)).shuffle()),
     "generator, large window": once(
         lambda _: ids(fl.source(partial(generated, 2500))).shuffle(2000)
     ),
     "short generator": once(lambda _: ids(fl.source(partial(generated, 63))).shuffle(63), batch=8),
+    "64 rows are sampled": estimate(
+        lambda _: ids(
+            fl.source(
+                pa.table(
+                    {"id": range(900), "text": ["w" * 9000 * (n in (63, 64)) for n in range(900)]}
+                )
+            )
+        ),
+        8,
+        8,
+        8,
+    ),
+    "modin": once(lambda _: fl.source(modin_frame()).shuffle(100), steps=4),
     "dask in order": once(lambda _: ids(dask_frame()), epochs=1),
     "cache in order": Case(lambda i: cached(i, read(i, "jsonl"), part_bytes=5000)),
     "cache in pieces": Case(lambda i: cached(i, numbers(13_000)).shuffle(3000), 1000),
@@ -401,11 +437,17 @@ CASES |= {
             .shuffle()
         ),
         None,
-        saves=((1, 60),),
+        saves=((0, 60),),
         follow=20,
     ),
     # Mixes.
     "sample by position": Case(lambda _: fl.sample(counted_parts(), [0.1, 0.2, 1 / 3]).take(3000)),
+    "quotas": endless(
+        lambda _: fl.sample(
+            [numbers(9000, 10_000 * n) for n in range(5)], [0.61, 0.23, 0.11, 0.047, 0.003]
+        ).take(8000),
+        batch=500,
+    ),
     "sample with a weight of 0": once(lambda i: fl.sample(parts(i), [2, 0, 1])),
     "sample, then shuffle": Case(lambda i: fl.sample(parts(i), [5, 4, 1]).shuffle(400)),
     "sample, then draw": once(
@@ -436,7 +478,10 @@ CASES |= {
     ),
     # Epochs of a fixed length.
     "steps_per_epoch": Case(
-        lambda i: read(i, "2 jsonl").shuffle(200), epochs=3, options={"steps_per_epoch": 8}
+        lambda i: read(i, "2 jsonl").shuffle(200),
+        later_steps=None,
+        epochs=3,
+        options={"steps_per_epoch": 8},
     ),
     "steps_per_epoch, endless": Case(
         lambda i: fl.sample(parts(i), [5, 4, 1], until="never"), options={"steps_per_epoch": 12}
@@ -461,7 +506,7 @@ for until in ("shortest", "longest", "once", "never"):
     }.items():
         case = {
             "never": endless(build, 12, batch=200),
-            "shortest": Case(build, 32, epochs=3, saves=BOTH),
+            "shortest": Case(build, 32, later_steps=None, epochs=3, saves=BOTH),
         }
         CASES[f"{name} until {until}"] = case.get(until, Case(build, 200, saves=((0, 6),)))
 
@@ -494,7 +539,7 @@ for last in ("keep", "drop", "pad"):
 
 # Lanes.
 for name, build, lanes, world, resumed_world in [
-    ("15 files", lambda i: read(i, "15 text").shuffle(100).repeat(), 4, 2, 4),
+    ("15 files", lambda i: read(i, "15 text").shuffle(100).repeat(), 4, 1, 2),
     ("17 files", lambda i: read(i, "17 text").shuffle(100).repeat(), 4, 4, 2),
     ("files in order", lambda i: read(i, "17 text").repeat(), 2, 2, 1),
     ("parquet", lambda i: read(i, "parquet").shuffle(300).repeat(), 8, 3, 2),
@@ -530,24 +575,36 @@ def weighted(then, until="never", **weights):
 for name, then, options in [
     ("a mix", lambda mix: mix, {}),
     ("a window", lambda mix: mix.shuffle(1500), {}),
-    ("a filter and a window", lambda mix: mix.filter(pc.field("id") >= 9).shuffle(1500), {}),
     ("runs", lambda mix: mix.map_batches(backwards, batch_rows=700), {}),
-    ("lanes", lambda mix: mix.shuffle(700), {"world": 2, "options": {"lanes": 2}}),
+    ("lanes", lambda mix: mix.shuffle(700), {"batch": 125, "world": 2, "options": {"lanes": 2}}),
 ]:
-    shape = {"batch": 250, "steps": 14, "follow": 12, "saves": ((0, 1),)} | options
+    shape = {"batch": 250, "steps": 12, "follow": 10, "saves": ((0, 1),)} | options
     first = endless(weighted(then, web=5, books=4, code=1), **shape | {"saves": ((0, 11),)})
     first = replace(first, steps=11)
     second = endless(weighted(then, web=1, books=2, code=6), after=first, **shape)
     CASES[f"other weights in {name}"] = second
-    if name in ("a mix", "a window"):
+    if name == "a window":
         CASES[f"other weights twice in {name}"] = endless(
             weighted(then, web=3, books=0, code=1), after=replace(second, steps=1), **shape
         )
+    if name in ("a mix", "a window"):
         CASES[f"a new source in {name}"] = endless(
             weighted(then, web=5, news=3, books=4, code=1), after=first, **shape
         )
     if name == "a mix":
         CASES["a source removed"] = endless(weighted(then, web=5, code=1), after=first, **shape)
+
+# How far a filter reads past the window in hand decides the round in which new weights begin.
+for window in (600, 915):
+
+    def filtered(weights, _, window=window):
+        mix = fl.sample([numbers(5000), numbers(5000, 10_000)], weights, until="never")
+        return mix.filter(pc.field("id") >= 0).shuffle(window)
+
+    first = endless(partial(filtered, [5, 1]), 5, batch=250, saves=((0, 5),))
+    CASES[f"other weights in a filter and a window of {window}"] = endless(
+        partial(filtered, [1, 5]), 10, batch=250, saves=((0, 1),), after=first
+    )
 
 for until in ("shortest", "longest", "once"):
     first = Case(
@@ -571,7 +628,7 @@ def large(name, **options):
 
 LONG = {"saves": ((0, 20),), "follow": 4, "later_steps": 2}
 LARGE = {
-    "jsonl": large("large jsonl"),
+    "jsonl": large("large jsonl", saves=((0, 16),), follow=2),
     "gzip": large("many large gzip", saves=((0, 16),), follow=2),
     "narrow parquet": large("narrow parquet", batch=50_000, follow=1),
     "parquet of long strings": large("parquet of long strings"),

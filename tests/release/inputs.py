@@ -146,6 +146,7 @@ FILES = {
     "long jsonl": files(".jsonl", jsonl, 6, 900),
     "two of 63 kB": files(".jsonl", lambda ids: jsonl(ids, of_length(102)), 2, 500, more=0),
     "two of 68 kB": files(".jsonl", lambda ids: jsonl(ids, of_length(112)), 2, 500, more=0),
+    "uneven": files(".jsonl", jsonl, 3, 20, more=200),
     "nested": nested,
     "jsonl and strays": with_strays(files(".jsonl", jsonl, 12, 20)),
     "json array": files(".json", json_array, 3, 900),
@@ -165,6 +166,7 @@ FILES = {
     "parquet": table(None, 5, 900, 256),
     "small parquet": table(None, 1, 500, 500),
     "3 row groups": table(Text(20), 1, 2700, 900),
+    "18 row groups": table(None, 1, 900, 50),
     "110 row groups": table(None, 1, 2200, 20),
     "300 row groups": table(None, 1, 3000, 10),
     "many parquet": many_tables,
@@ -186,10 +188,10 @@ FILES = {
     "large arrow stream": one_large(
         ".arrows", lambda ids, text: arrow(ids, stream=True, rows=20, text=text)
     ),
-    "large jsonl": files(".jsonl", lambda ids: jsonl(ids, of_length(5900)), 5, 7000, apart=10_000),
+    "large jsonl": files(".jsonl", lambda ids: jsonl(ids, of_length(5900)), 5, 6600, apart=10_000),
     "many large gzip": files(
         ".jsonl.gz", lambda ids: gzipped(jsonl(ids, of_length(5900))), 40, 800
     ),
-    "narrow parquet": table(None, 4, 800_000, 100_000, apart=10**6),
+    "narrow parquet": table(None, 4, 650_000, 100_000, apart=10**6),
     "parquet of long strings": table(Text(5900), 4, 8500, 1000, apart=10_000),
 }

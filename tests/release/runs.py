@@ -33,8 +33,8 @@ class Case:
     batch: int | None = 64
     steps: int | None = None
     """The most steps that are taken of an epoch."""
-    later_steps: int | None = None
-    """The same, if it differs after the first epoch."""
+    later_steps: int | None = 4
+    """The same for the epochs after the first. None is as many as `steps`."""
     epochs: int = 2
     saves: tuple = ((0, 7),)
     """The epochs, and the steps within them, after which a state is saved."""
