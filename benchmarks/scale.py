@@ -51,16 +51,16 @@ def one_rank(folder, rank, lanes, state):
 
 def cost_of_stats():
     """The calls that the text job makes to keep its stats, times what one costs."""
-    from feedline.engine.ledger import Ledger
+    from feedline.runtime.metrics import Metrics
 
-    calls, meter = [], Ledger.meter
-    Ledger.meter = lambda *arguments: calls.append(meter(*arguments))
+    calls, meter = [], Metrics.meter
+    Metrics.meter = lambda *given, **named: calls.append(meter(*given, **named))
     batches, start = text_loader(text_folder("parquet")), time.process_time()
     steps = sum(1 for _ in batches)
-    total, Ledger.meter = time.process_time() - start, meter
-    ledger, start = Ledger(), time.process_time()
+    total, Metrics.meter = time.process_time() - start, meter
+    metrics, start = Metrics(), time.process_time()
     for _ in range(len(calls) + steps):
-        ledger.meter("step", 1, 1, time.thread_time() - time.thread_time())
+        metrics.meter("step", 1, 1, time.thread_time() - time.thread_time())
     print(f"\nStats take {(time.process_time() - start) / total:.2%} of the text job's CPU time.")
 
 

@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 from offline import stay_local
+from servers import Server
 
 CLUSTERS = {"ray": "ray", "ray_cluster": "ray", "spark": "spark"}
 
@@ -38,15 +39,13 @@ def samples():
     return folder
 
 
+@pytest.fixture(scope="module")
+def running_server(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("served")) as server:
+        yield server
+
+
 @pytest.fixture
-def small_constants(monkeypatch):
-    """Shrinks what shapes the order, so that a few dozen rows span many rounds and windows."""
-    for name, value in {
-        "steps.mix.ROUND_ROWS": 10,
-        "steps.shuffle._FIRST_WINDOW": 2,
-        "steps.text.pack._FIRST_WINDOW": 3,
-        "steps.text.pack.WINDOW_DOCUMENTS": 11,
-        "steps.batch_by_length._FIRST_WINDOW": 4,
-        "sources.streamed.PIECE_BYTES": 400,
-    }.items():
-        monkeypatch.setattr(f"feedline.{name}", value)
+def server(running_server):
+    running_server.reset()
+    return running_server

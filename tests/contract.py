@@ -8,20 +8,20 @@ from itertools import islice
 import numpy as np
 
 import feedline as fl
-from feedline.engine.prefetch import Grain
-from feedline.engine.run import Run
+from feedline.runtime.prefetch import TaskSizes
+from feedline.runtime.run import Run
 
-TINY = Grain(task_rows=3, chunk_bytes=97, first_chunk_bytes=13)
-LARGE = Grain(first_task_rows=150, first_chunk_bytes=1 << 20)
+TINY = TaskSizes(task_rows=3, chunk_bytes=97, first_chunk_bytes=13)
+LARGE = TaskSizes(first_task_rows=150, first_chunk_bytes=1 << 20)
 
 
 @contextmanager
-def grain(chosen):
-    usual, Run.grain = Run.grain, chosen
+def cut_by(chosen):
+    usual, Run.sizes = Run.sizes, chosen
     try:
         yield
     finally:
-        Run.grain = usual
+        Run.sizes = usual
 
 
 def plain(value):
@@ -71,9 +71,9 @@ def check_one_stream(pipeline, rows, limit, seed, processes):
         with loader(source, batch_size, seed=seed, **options) as each:
             return joined(islice(each, limit and -(-limit // batch_size)))[:limit]
 
-    with grain(TINY):
+    with cut_by(TINY):
         assert run(3, workers=3, memory=1000) == rows
-    with grain(LARGE):
+    with cut_by(LARGE):
         assert run(64, pickle.loads(pickle.dumps(pipeline)), workers=1) == rows
     if processes:
         assert run(5, workers=2, executor="processes") == rows
@@ -102,7 +102,7 @@ def check_ranks(pipeline, rows, world_size, batch_size, limit=None, seed=0, stat
         )
         if state is not None:
             each.load_state_dict(json.loads(json.dumps(state)))
-        with grain((Run.grain, TINY, LARGE)[rank % 3]):
+        with cut_by((Run.sizes, TINY, LARGE)[rank % 3]):
             batches = islice(each, None if limit is None else steps)
             runs.append([(batch, each.state_dict()) for batch in batches])
     assert [len(run) for run in runs] == [steps] * world_size

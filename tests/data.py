@@ -2,13 +2,26 @@
 
 import gzip
 import json
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 import feedline as fl
+from feedline.order.spec import ORDER_1
 
 KINDS = ("dicts", "table", "jsonl", "gzip", "parquet")
+
+
+def in_order(pipeline, **constants):
+    """The pipeline in an order that differs from the first by these constants."""
+    return pipeline.with_order(replace(ORDER_1, **constants))
+
+
+def small(pipeline):
+    """The pipeline in an order where a few dozen rows span many rounds, windows and fragments."""
+    windows = {"first_window": 2, "first_pack_window": 3, "first_length_window": 4}
+    return in_order(pipeline, round_rows=10, pack_window=11, text_fragment_bytes=400, **windows)
 
 
 def documents(count, first=0):

@@ -3,7 +3,9 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from feedline.core.errors import (
+from feedline.api import concat, read, round_robin, sample, source, zip
+from feedline.data.origin import Origin
+from feedline.errors import (
     ArgumentError,
     DataError,
     DeniedError,
@@ -16,14 +18,12 @@ from feedline.core.errors import (
     StorageError,
     WorkerError,
 )
-from feedline.core.origin import Origin
 from feedline.loader.loader import Loader
 from feedline.loader.stats import Stats
 from feedline.pipeline import Pipeline
-from feedline.starts import concat, read, round_robin, sample, source, zip
-from feedline.steps.tabular.categories import Categories
-from feedline.steps.tabular.encoder import Encoder
-from feedline.steps.tabular.scale import Scale
+from feedline.tabular.categories import Categories
+from feedline.tabular.encoder import Encoder
+from feedline.tabular.scale import Scale
 
 if TYPE_CHECKING:
     from feedline import trees as trees

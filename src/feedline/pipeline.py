@@ -3,44 +3,45 @@
 import os
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeAlias, Unpack, overload
 
 import pyarrow.compute as pc
 
-from feedline.core.block import Row
-from feedline.core.errors import ArgumentError, check_int
-from feedline.core.node import Node
-from feedline.core.transform import OnError, Transform
-from feedline.engine import scan
-from feedline.engine.explain import explain
-from feedline.engine.workers import ExecutorChoice, check_workers
-from feedline.saving.cache import cache
-from feedline.saving.parquet import write_parquet
-from feedline.saving.parts import PART_BYTES, Job
-from feedline.steps.apply import apply
-from feedline.steps.batch_by_length import batch_by_length
-from feedline.steps.columns import Rename, Select
-from feedline.steps.function import Filter, FlatMap, Map
-from feedline.steps.map_batches import map_batches
-from feedline.steps.media.audio import DecodeAudio
-from feedline.steps.media.image import DecodeImage
-from feedline.steps.media.options import AudioOptions, ImageOptions, MediaOptions
-from feedline.steps.media.step import ReadBytes
-from feedline.steps.repeat import Repeat
-from feedline.steps.shuffle import Shuffle
-from feedline.steps.skip import Skip
-from feedline.steps.split import split
-from feedline.steps.tabular.categories import Categories
-from feedline.steps.tabular.encoder import Encoder
-from feedline.steps.tabular.fit import fit
-from feedline.steps.tabular.scale import Scale
-from feedline.steps.take import Take
-from feedline.steps.text.pack import pack
-from feedline.steps.text.tokenize import Tokenize
-from feedline.steps.where import Where
+from feedline import scan
+from feedline.cache.cached import cache
+from feedline.cache.parquet import write_parquet
+from feedline.cache.writer import PART_BYTES, Job
+from feedline.data.block import Row
+from feedline.data.transform import OnError, Transform
+from feedline.errors import ArgumentError, check_int
+from feedline.explain import explain
+from feedline.media.audio import DecodeAudio
+from feedline.media.image import DecodeImage
+from feedline.media.options import AudioOptions, ImageOptions, MediaOptions
+from feedline.media.step import ReadBytes
+from feedline.ops.batch import batch_by_length
+from feedline.ops.columns import Rename, Select
+from feedline.ops.filter import Where
+from feedline.ops.map import Filter, FlatMap, Map
+from feedline.ops.map_batches import map_batches
+from feedline.ops.shuffle import shuffle
+from feedline.ops.slice import Skip, Take, repeat
+from feedline.ops.split import split
+from feedline.plan.apply import apply
+from feedline.plan.logical import Op
+from feedline.plan.passes import with_order
+from feedline.plan.read import Read
+from feedline.runtime.run import RunOptions
+from feedline.runtime.workers import EXECUTORS, ExecutorChoice
+from feedline.tabular.categories import Categories
+from feedline.tabular.encoder import Encoder
+from feedline.tabular.fit import fit
+from feedline.tabular.scale import Scale
+from feedline.text.pack import pack
+from feedline.text.tokenize import Tokenize
 
 Skippable: TypeAlias = Literal["raise", "skip"]
 
@@ -56,10 +57,10 @@ class Pipeline:
     [{'n': 1}, {'n': 3}]
     """
 
-    __slots__ = ("_node",)
+    __slots__ = ("_op",)
 
-    def __init__(self, node: Node) -> None:
-        self._node = node
+    def __init__(self, op: Op) -> None:
+        self._op = op
 
     def map(
         self,
@@ -115,34 +116,41 @@ class Pipeline:
         `rowwise=True` promises one row out for each row in, from that row alone. Then `fn` runs
         for a rank's own rows only, on batches of any size up to `batch_rows`.
         """
-        return Pipeline(map_batches(self._node, fn, format, batch_rows, rowwise))
+        return Pipeline(map_batches(self._op, fn, format, batch_rows, rowwise))
 
     def select(self, *names: str) -> "Pipeline":
         """Keep these columns, in this order. Where possible, the others are not even read."""
-        return self._apply(Select(names, self._node.columns))
+        return self._apply(Select(names, self._op.columns))
 
     def rename(self, mapping: Mapping[str, str]) -> "Pipeline":
         """Rename columns, from old name to new."""
-        return self._apply(Rename(mapping, self._node.columns))
+        return self._apply(Rename(mapping, self._op.columns))
 
     def take(self, n: int) -> "Pipeline":
         """The first `n` rows of each epoch. After `shuffle` they differ by epoch: see `split`."""
-        return Pipeline(Take(self._node, n))
+        return Pipeline(Take(self._op, check_int("take: n", n, least=0)))
 
     def skip(self, n: int) -> "Pipeline":
         """Each epoch without its first `n` rows."""
-        return Pipeline(Skip(self._node, n))
+        return Pipeline(Skip(self._op, check_int("skip: n", n, least=0)))
 
     def repeat(self, times: int | None = None) -> "Pipeline":
         """Several passes as one, or endlessly many. Each has its own order and random numbers."""
-        return Pipeline(Repeat(self._node, times))
+        return Pipeline(repeat(self._op, times))
 
     def shuffle(self, window: int | None = None) -> "Pipeline":
         """A new order each pass. Memory holds about `window` rows, by default 48 MiB of them.
 
         What fits the window is permuted whole. Larger files are read from many places at once.
         """
-        return Pipeline(Shuffle(self._node, window))
+        return Pipeline(shuffle(self._op, window))
+
+    def with_order(self, version: int) -> "Pipeline":
+        """The same pipeline, in the order of rows that has this version. Today that is 1.
+
+        A later release may shuffle better by default. With this call, the rows never change.
+        """
+        return Pipeline(with_order(self._op, version))
 
     @overload
     def split(self, fractions: Sequence[float], *, by: str | None = None) -> list["Pipeline"]: ...
@@ -156,9 +164,9 @@ class Pipeline:
         A row is in the same part under every seed and in every epoch.
         """
         if not isinstance(fractions, Mapping):
-            return list(map(Pipeline, split(self._node, fractions, by)))
+            return list(map(Pipeline, split(self._op, fractions, by)))
         names = sorted(fractions, key=str)  # So that the order of a config's keys moves no row.
-        parts = split(self._node, [fractions[name] for name in names], by)
+        parts = split(self._op, [fractions[name] for name in names], by)
         return {name: Pipeline(parts[names.index(name)]) for name in fractions}
 
     def tokenize(
@@ -211,7 +219,7 @@ class Pipeline:
         {'input_ids': [5, 6, 7], 'position_ids': [0, 1, 0], 'labels': [-100, 6, -100]}
         {'input_ids': [8, 9, 0], 'position_ids': [0, 1, 0], 'labels': [-100, 9, -100]}
         """
-        return Pipeline(pack(self._node, length, mode, too_long, pad_id))
+        return Pipeline(pack(self._op, length, mode, too_long, pad_id))
 
     def batch_by_length(
         self,
@@ -233,7 +241,7 @@ class Pipeline:
         >>> sorted(batch["seconds"].tolist() for batch in loader)
         [[2, 1, 1], [5, 4]]
         """
-        return Pipeline(batch_by_length(self._node, column, max_total, too_long, window))
+        return Pipeline(batch_by_length(self._op, column, max_total, too_long, window))
 
     def read_bytes(
         self, column: str, *, into: str | None = None, **options: Unpack[MediaOptions]
@@ -243,7 +251,7 @@ class Pipeline:
         A relative path starts at its table's folder. Many files are fetched at once, each on one
         rank only. `MediaOptions` lists the options, among them `on_error` and `storage_options`.
         """
-        return self._apply(ReadBytes(self._node, column, into, options))
+        return self._apply(ReadBytes(self._op, column, into, options))
 
     def decode_image(
         self,
@@ -260,7 +268,7 @@ class Pipeline:
         The whole image, its centre, or a random part is resized to `size`, with antialiasing.
         `flip` mirrors half of the images. `ImageOptions` lists the other options.
         """
-        return self._apply(DecodeImage(self._node, column, into, size, crop, flip, options))
+        return self._apply(DecodeImage(self._op, column, into, size, crop, flip, options))
 
     def decode_audio(
         self,
@@ -276,20 +284,19 @@ class Pipeline:
         Without `sample_rate`, each clip keeps its own, given in the column `<into>_sample_rate`.
         `AudioOptions` lists the other options, among them `max_duration`.
         """
-        return self._apply(DecodeAudio(self._node, column, into, sample_rate, mono, options))
+        return self._apply(DecodeAudio(self._op, column, into, sample_rate, mono, options))
 
     def rows(
         self, seed: int = 0, *, executor: ExecutorChoice = "threads", workers: int | None = None
     ) -> Iterator[Row]:
         """The stream of a Loader's first epoch, as dicts of plain Python values."""
-        check_workers(executor, workers)
-        return scan.rows(self._node, check_int("seed", seed, least=0), executor, workers)
+        return scan.rows(self._op, check_int("seed", seed, least=0), RunOptions(executor, workers))
 
     def count(
         self, seed: int = 0, *, executor: ExecutorChoice = "threads", workers: int | None = None
     ) -> int:
         """The rows of the first epoch: from stored counts if possible, else by running it."""
-        return scan.count(self._node, check_int("seed", seed, least=0), executor, workers)
+        return scan.count(self._op, check_int("seed", seed, least=0), RunOptions(executor, workers))
 
     def fit(
         self,
@@ -300,8 +307,8 @@ class Pipeline:
     ) -> Encoder:
         """Learn `Scale`s and `Categories` in one pass. Give the result to `map_batches`."""
         seed = check_int("seed", seed, least=0)
-        blocks = partial(scan.blocks, seed=seed, executor=executor, workers=workers)
-        return fit(self._node, encoders, blocks)
+        blocks = partial(scan.blocks, options=RunOptions(executor, workers), seed=seed)
+        return fit(self._op, encoders, blocks)
 
     def cache(
         self,
@@ -320,8 +327,8 @@ class Pipeline:
         that string stands for all code instead. Ranks may call it at once, and a rerun after a
         kill skips finished parts.
         """
-        job = Job("cache", self._node, seed, key, part_bytes, executor, workers)
-        return Pipeline(cache(job, folder))
+        job = Job("cache", self._op, seed, key, part_bytes, RunOptions(executor, workers))
+        return Pipeline(Read(cache(job, folder)))
 
     def write_parquet(
         self,
@@ -341,16 +348,18 @@ class Pipeline:
         Each file is whole or absent, and `_SUCCESS` comes last. A rerun skips finished files, as
         `cache` does. Another pipeline's output is replaced only with `overwrite`.
         """
-        job = Job("write_parquet", self._node, seed, key, part_bytes, executor, workers)
+        job = Job("write_parquet", self._op, seed, key, part_bytes, RunOptions(executor, workers))
         return write_parquet(job, folder, types, compression, overwrite)
 
     def to_ray(self, seed: int = 0) -> Any:
         """The first epoch as a lazy Ray Dataset, in order. Many tasks read a counted pipeline."""
-        return import_module("feedline.integrations.ray").to_ray(self, seed)
+        from feedline.integrations.ray import to_ray
+
+        return to_ray(self, seed)
 
     def explain(self) -> str:
         """The steps, which of them every rank must run, and the tokenizer's back end."""
-        return explain(self._node)
+        return explain(self._op)
 
     def __iter__(self) -> NoReturn:
         raise ArgumentError(
@@ -358,26 +367,35 @@ class Pipeline:
         )
 
     def __repr__(self) -> str:
-        steps = filter(None, (node.describe() for node in self._node.walk()))
+        steps = filter(None, (op.describe() for op in self._op.walk()))
         return f"<Pipeline: {', '.join(steps)}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         import cloudpickle  # It takes lambdas, which pickle does not.
 
-        return _unpickle, (cloudpickle.dumps(self._node),)
+        return _unpickle, (cloudpickle.dumps(self._op),)
 
     def _apply(self, transform: Transform) -> "Pipeline":
-        return Pipeline(apply(self._node, transform))
+        return Pipeline(apply(self._op, transform))
 
 
-def _unpickle(node: bytes) -> Pipeline:
-    return Pipeline(pickle.loads(node))
+def _ray_executor() -> Executor:
+    from feedline.integrations.ray import executor
+
+    return executor()
 
 
-def node_of(pipeline: object, user: str) -> Node:
+EXECUTORS["ray"] = _ray_executor
+
+
+def _unpickle(op: bytes) -> Pipeline:
+    return Pipeline(pickle.loads(op))
+
+
+def op_of(pipeline: object, user: str) -> Op:
     if not isinstance(pipeline, Pipeline):
         raise ArgumentError(
             f"{user} takes a pipeline, but got {type(pipeline).__name__}. "
             "Start one with fl.read or fl.source."
         )
-    return pipeline._node
+    return pipeline._op

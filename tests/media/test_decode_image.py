@@ -11,9 +11,9 @@ from media_files import encoded, flat, picture
 from PIL import Image, ImageOps
 
 import feedline as fl
-from feedline.steps.media import jpeg
-from feedline.steps.media.framing import Box
-from feedline.steps.media.pending import PendingJpeg
+from feedline.media import jpeg
+from feedline.media.framing import Box
+from feedline.media.pending import PendingJpeg
 
 
 def decoded(*files, seed=0, **options):

@@ -21,8 +21,8 @@ from media_files import encoded, flat, picture, recorded, tone
 from servers import Server
 
 import feedline as fl
-from feedline.engine.prefetch import Grain
-from feedline.engine.run import Run
+from feedline.runtime.prefetch import TaskSizes
+from feedline.runtime.run import Run
 
 
 def write_table(folder, count, first=0):
@@ -312,7 +312,7 @@ def test_a_batch_of_large_files_is_never_in_memory_at_once(server, remote, step)
 
 @pytest.mark.parametrize("on_error", ["mask", "skip"])
 def test_the_contract_holds_with_bad_files_among_the_good(tmp_path, monkeypatch, on_error):
-    monkeypatch.setattr("feedline.steps.media.step.STRETCH_BYTES", 100)
+    monkeypatch.setattr("feedline.media.step.STRETCH_BYTES", 100)
     table = fl.read(write_table(tmp_path, 14))
     (tmp_path / "media/3 #.png").write_bytes(b"junk")
     (tmp_path / "media/7.wav").unlink()
@@ -385,7 +385,7 @@ def test_tasks_that_are_cut_up_and_run_again_keep_rows_and_states(tmp_path, monk
         return steps, loader.stats().events
 
     usual = run()
-    monkeypatch.setattr(Run, "grain", Grain(first_task_rows=20, most_bytes=1))
+    monkeypatch.setattr(Run, "sizes", TaskSizes(first_task_rows=20, max_bytes=1))
     assert run() == usual
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from clusters import dask_client, ray_cluster  # noqa: F401
-from contract import TINY, check_contract, grain
+from contract import TINY, check_contract, cut_by
 from sklearn.preprocessing import MinMaxScaler, OrdinalEncoder, StandardScaler
 
 import feedline as fl
@@ -88,7 +88,7 @@ def test_batches_have_the_types_that_a_network_takes(houses):
 
 def test_missing_values_are_not_learned():
     data = fl.source([{"x": 1, "c": "a"}, {"x": None, "c": None}, {"x": 3, "c": np.nan}, {}])
-    with grain(TINY):
+    with cut_by(TINY):
         encoder = data.fit(fl.Scale("x"), fl.Categories("c"))
     assert encoder.scales == {"x": (2, 1)}
     np.testing.assert_equal(column(data.map_batches(encoder), "x"), [-1, np.nan, 1, np.nan])

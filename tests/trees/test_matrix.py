@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import xgboost
-from contract import TINY, grain
+from contract import TINY, cut_by
 from scipy import sparse
 from servers import Server
 
@@ -139,7 +139,7 @@ def test_an_evaluation_set_is_matched_by_name_and_its_unseen_values_are_missing(
 
 def test_a_column_that_starts_late_or_with_nulls_is_a_feature(tmp_path):
     rows = [{"y": 0, "c": None}] * 40 + [{"y": 1, "c": "a", "late": 2}] * 40
-    with grain(TINY):
+    with cut_by(TINY):
         built = fl.trees.matrix(json_lines(tmp_path / "a.jsonl", rows), label="y")
     assert (built.feature_names, built.feature_types) == (["c", "late"], ["c", "q"])
     assert np.isnan(cells(built)).tolist() == [[True, True]] * 40 + [[False, False]] * 40

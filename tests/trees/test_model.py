@@ -5,7 +5,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import xgboost
-from contract import TINY, check_contract, grain
+from contract import TINY, check_contract, cut_by
 
 import feedline as fl
 
@@ -91,7 +91,7 @@ def test_a_key_that_some_training_rows_lacked_may_be_absent(tmp_path, prediction
     (tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     data = fl.read(tmp_path / "a.jsonl")
     model = fl.trees.train({}, data, label="y", rounds=20, evals={"first": data.take(1)})
-    with grain(TINY):
+    with cut_by(TINY):
         assert predictions(data, model) == pytest.approx([0, 10] * 20, abs=0.1)
     assert model({"x": [1]})["prediction"] == pytest.approx([0], abs=0.1)
 

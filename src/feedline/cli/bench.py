@@ -13,7 +13,7 @@ from rich.live import Live
 
 from feedline.cli.output import Json, Output, counted, shown
 from feedline.cli.target import load
-from feedline.core.errors import ArgumentError, listed
+from feedline.errors import ArgumentError, listed
 from feedline.loader.loader import Loader
 
 _BATCH_SIZE = 32
@@ -47,19 +47,19 @@ def bench(
         "memory": memory,
     }
     with Output(as_json).guarding() as output, _loader(target, settings) as loader:
-        tally = _Tally()
-        live = Live(console=output.status, transient=True, get_renderable=lambda: shown(tally))
+        events = _Tally()
+        live = Live(console=output.status, transient=True, get_renderable=lambda: shown(events))
         with live if output.status.is_terminal else nullcontext(), suppress(KeyboardInterrupt):
             for batch in islice(loader, steps):
-                tally.count(batch)
-                if tally.seconds >= seconds:
+                events.count(batch)
+                if events.seconds >= seconds:
                     break
                 if step_seconds:
                     time.sleep(step_seconds)
         if as_json:
-            output.json({**tally.figures(), "stats": loader.stats().as_dict()})
+            output.json({**events.figures(), "stats": loader.stats().as_dict()})
             return
-        output.line(tally, "bold")
+        output.line(events, "bold")
         for line in str(loader.stats()).splitlines():
             output.line(line)
 

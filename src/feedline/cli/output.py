@@ -11,7 +11,7 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from feedline.core.errors import FeedlineError, FeedlineWarning
+from feedline.errors import FeedlineError, FeedlineWarning
 
 FOUND_PROBLEMS, COULD_NOT_RUN = 1, 2
 _SHOWN_BYTES = 32

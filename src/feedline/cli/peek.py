@@ -10,19 +10,21 @@ import typer
 from rich.filesize import decimal as in_units
 from rich.table import Table
 
+from feedline import scan
 from feedline.cli.output import Output, counted, shown, summary
 from feedline.cli.reading import Reading, reads
 from feedline.cli.sheet import save_sheet
 from feedline.cli.target import is_target, load
-from feedline.core.block import Block, Row
-from feedline.core.column import ABSENT, Column
-from feedline.core.transform import Policy
-from feedline.engine import scan
+from feedline.data.block import Block, Row
+from feedline.data.column import ABSENT, Column
+from feedline.data.transform import ErrorPolicy
 from feedline.loader.loader import Loader
-from feedline.pipeline import Pipeline, node_of
+from feedline.order.spec import DEFAULT_ORDER
+from feedline.pipeline import Pipeline, op_of
+from feedline.plan.read import Read
+from feedline.runtime.run import RunOptions
 from feedline.sources.files import Files
 from feedline.sources.read import open_files
-from feedline.sources.tables import GROUP_FILES
 
 _ROWS_FOR_TYPES = 16
 _CELL_LETTERS = 300
@@ -46,9 +48,9 @@ def peek(
     location = reading.location
     pipeline, report = _imported(location) if is_target(location) else _opened(reading)
     pipeline = pipeline.shuffle() if shuffle else pipeline
-    node = node_of(pipeline.take(max(rows, _ROWS_FOR_TYPES)), "peek")
-    blocks = list(scan.blocks(node))
-    report["columns"] = _schema(blocks) or dict.fromkeys(node.columns or (), "unknown")
+    op = op_of(pipeline.take(max(rows, _ROWS_FOR_TYPES)), "peek")
+    blocks = list(scan.blocks(op, RunOptions()))
+    report["columns"] = _schema(blocks) or dict.fromkeys(op.columns or (), "unknown")
     report["first_rows"] = [row for block in blocks for row in block.rows()][:rows]
     if sheet is not None:
         save_sheet(pipeline.take(batch_size), images, sheet)
@@ -72,17 +74,21 @@ def _opened(reading: Reading) -> tuple[Pipeline, dict[str, Any]]:
         names = splits.get(config) or ["train"]
         usual = "train" if "train" in names else names[0]
         reading = replace(reading, config=config, split=reading.split or usual)
-    policy = Policy(remedy="Run feedline check to list all such records.")
+    policy = ErrorPolicy(remedy="Run feedline check to list all such records.")
     listings = reading.listings()
     source = open_files(listings, reading.format, reading.columns, reading.options, policy, None)
     assert isinstance(source, Files)
     # Counting more tables than that would read a footer for each.
-    exact = source.count() if source.kind == "files" or len(source.files) <= GROUP_FILES else None
-    return Pipeline(source), {
+    exact = (
+        source.count()
+        if source.kind == "files" or len(source.files) <= DEFAULT_ORDER.table_group_files
+        else None
+    )
+    return Pipeline(Read(source)), {
         "format": source.kind,
         "files": len(source.files),
         "bytes": source.stored_bytes,
-        "rows": round(source.size.rows) if exact is None else exact,
+        "rows": round(source.size(DEFAULT_ORDER).rows) if exact is None else exact,
         "rows_are_exact": exact is not None,
         "splits": splits,
         "config": reading.config,

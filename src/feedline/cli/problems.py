@@ -1,26 +1,28 @@
 """Reading every file of a source to its end, and going on past whatever is wrong."""
 
-from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import groupby
 from threading import Event
 from typing import NamedTuple
 
+from feedline import scan
 from feedline.cli.reading import Reading
-from feedline.core.errors import ArgumentError, DataError
-from feedline.core.transform import Fault, Policy
-from feedline.engine import scan
-from feedline.engine.ledger import Ledger
-from feedline.pipeline import Pipeline, node_of
+from feedline.data.transform import ErrorPolicy, RowError
+from feedline.errors import ArgumentError, DataError
+from feedline.io.stores.file import File, for_each
+from feedline.io.stores.patterns import Found
+from feedline.order.spec import DEFAULT_ORDER
+from feedline.pipeline import Pipeline, op_of
+from feedline.plan.read import Read
+from feedline.runtime.metrics import Metrics
+from feedline.runtime.pools import io_map
+from feedline.runtime.run import RunOptions
 from feedline.sources.files import Files
 from feedline.sources.read import choose_files, open_files
 from feedline.sources.streamed import StreamedFiles
 from feedline.sources.tables import TableFiles
-from feedline.storage.file import File, for_each
-from feedline.storage.patterns import Found
 
 _REMOTE_FILES_AT_ONCE = 8
 
@@ -49,7 +51,9 @@ def open_sound_files(reading: Reading) -> tuple[Files | None, list[Findings]]:
 
     def opened(listings: Sequence[Found]) -> Files:
         named = [found._replace(how="file") for found in listings]
-        source = open_files(named, kind, reading.columns, reading.options, Policy("skip"), None)
+        source = open_files(
+            named, kind, reading.columns, reading.options, ErrorPolicy("skip"), None
+        )
         assert isinstance(source, Files)
         return source
 
@@ -93,21 +97,22 @@ class Inspection:
         def inspect(index: int) -> Findings:
             return self._inspect(source.only(index), [source.files[index]], stopping)
 
-        pool = ThreadPoolExecutor(_REMOTE_FILES_AT_ONCE if source.remote else 2)
-        try:
-            yield from pool.map(inspect, range(len(source.files)))
-        finally:
-            stopping.set()
-            pool.shutdown(cancel_futures=True)
+        at_once = _REMOTE_FILES_AT_ONCE if source.remote else 2
+        with closing(io_map(inspect, range(len(source.files)), at_once)) as findings:
+            try:
+                for found in findings:  # noqa: UP028
+                    yield found
+            finally:
+                stopping.set()
 
     def _inspect(self, part: Files, files: Sequence[File], stopping: Event) -> Findings:
-        found, ledger = Findings(len(files)), _Faults(self.most_listed)
+        found, metrics = Findings(len(files)), _ErrorList(self.most_listed)
         left = float(sum(file.size for file in files))
         # How far a compressed file has been read does not show, so rows stand in for bytes.
-        row_bytes = self.source.stored_bytes / max(1, self.source.size.rows)
-        node, fatal = node_of(self.decoded(Pipeline(part)), "check"), []
+        row_bytes = self.source.stored_bytes / max(1, self.source.size(DEFAULT_ORDER).rows)
+        op, fatal = op_of(self.decoded(Pipeline(Read(part))), "check"), []
         try:
-            with closing(scan.blocks(node, ledger=ledger)) as blocks:
+            with closing(scan.blocks(op, RunOptions(), metrics=metrics)) as blocks:
                 while not stopping.is_set() and (block := next(blocks, None)) is not None:
                     step = min(len(block) * row_bytes, left / 2)
                     found.rows, left = found.rows + len(block), left - step
@@ -115,11 +120,14 @@ class Inspection:
         except DataError as error:
             fatal.append(_whole_file(files[0].path, error))
         self.advance(left, 0)
-        found.problems, found.unlisted = [*self._worded(ledger.faults), *fatal], ledger.unlisted
+        found.problems, found.unlisted = (
+            [*self._worded(metrics.row_errors), *fatal],
+            metrics.unlisted,
+        )
         return found
 
-    def _worded(self, faults: list[tuple[int, int, str]]) -> Iterator[Problem]:
-        for number, group in groupby(sorted(faults), lambda fault: fault[0]):
+    def _worded(self, row_errors: list[tuple[int, int, str]]) -> Iterator[Problem]:
+        for number, group in groupby(sorted(row_errors), lambda row_error: row_error[0]):
             _, offsets, reasons = zip(*group, strict=True)
             found = self.source.whereabouts(number - self.source.first_file, offsets)
             for (path, within), reason in zip(found, reasons, strict=True):
@@ -131,17 +139,17 @@ def _whole_file(path: str, error: DataError) -> Problem:
     return Problem(path, None, reason.removeprefix(f"{path}: ").removeprefix(f"{path}, "))
 
 
-class _Faults(Ledger):
-    """Forgives every fault, and keeps the first `most`."""
+class _ErrorList(Metrics):
+    """Keeps the first `most` row errors, and counts the rest."""
 
     def __init__(self, most: int) -> None:
         super().__init__()
         self._most = most
-        self.faults: list[tuple[int, int, str]] = []
+        self.row_errors: list[tuple[int, int, str]] = []
         self.unlisted = 0
 
-    def report(self, fault: Fault, errors: Counter[str]) -> None:
-        if len(self.faults) < self._most:
-            self.faults.append((*fault.place, fault.reason))
+    def log_error(self, row_error: RowError) -> None:
+        if len(self.row_errors) < self._most:
+            self.row_errors.append((*row_error.place, row_error.reason))
         else:
             self.unlisted += 1

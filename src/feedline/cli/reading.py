@@ -9,13 +9,13 @@ from typing import Annotated, Any, TypeAlias
 import typer
 
 from feedline.cli.output import Json, Output
-from feedline.core.errors import ArgumentError
-from feedline.formats.base import Options
-from feedline.formats.types import arrow_types
+from feedline.errors import ArgumentError
+from feedline.io.formats.base import Options
+from feedline.io.formats.types import arrow_types
+from feedline.io.stores.access import Access
+from feedline.io.stores.listing import spelled_out
+from feedline.io.stores.patterns import Found
 from feedline.sources.hub import find_data, splits_of
-from feedline.storage.access import Access
-from feedline.storage.listing import spelled_out
-from feedline.storage.patterns import Found
 
 _Text: TypeAlias = str | None
 _Texts: TypeAlias = list[str] | None

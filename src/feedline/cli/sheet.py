@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from feedline.core.block import Row
-from feedline.core.errors import ArgumentError, check_columns, listed
+from feedline.data.block import Row
+from feedline.errors import ArgumentError, check_columns, listed
+from feedline.media.sheet import contact_sheet, is_images
 from feedline.pipeline import Pipeline
 from feedline.sources.tree import is_media
-from feedline.steps.media.sheet import contact_sheet, is_images
 
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"RIFF", b"BM", b"II*\0", b"MM\0*")
 _CAPTIONS = ("folder", "label", "cls", "caption", "txt", "text")

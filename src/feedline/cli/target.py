@@ -6,7 +6,7 @@ import re
 import sys
 from pathlib import Path
 
-from feedline.core.errors import ArgumentError, listed
+from feedline.errors import ArgumentError, listed
 from feedline.loader.loader import Loader
 from feedline.pipeline import Pipeline
 

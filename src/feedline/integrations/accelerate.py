@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from feedline.core.errors import ArgumentError, require
+from feedline.errors import ArgumentError, require
 from feedline.integrations.torch import JobState, check_shares, gather_state
 from feedline.loader.loader import Loader
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, TypeAlias
 
-from feedline.core.errors import ArgumentError, StateError, require, unknown_format
+from feedline.errors import ArgumentError, StateError, require, unknown_format
 from feedline.integrations.torch import check_shares, gathered
 from feedline.loader.loader import Loader
 

@@ -13,14 +13,16 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from feedline.core import column
-from feedline.core.block import Block
-from feedline.core.column import ABSENT, Column
-from feedline.core.errors import check_int, require
-from feedline.engine.scan import blocks
-from feedline.engine.shares import share_of
-from feedline.pipeline import Pipeline, node_of
-from feedline.steps.apply import check_whole_pass
+from feedline.data import column
+from feedline.data.block import Block
+from feedline.data.column import ABSENT, Column
+from feedline.distributed.shards import shard_of
+from feedline.errors import check_int, require
+from feedline.pipeline import Pipeline, op_of
+from feedline.plan.apply import check_whole_pass
+from feedline.plan.passes import order_of
+from feedline.runtime.run import RunOptions
+from feedline.scan import blocks
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -125,19 +127,21 @@ def _call(work: Callable[[], T]) -> T:
 
 def to_ray(pipeline: Pipeline, seed: int = 0) -> Any:
     """See `Pipeline.to_ray`."""
-    node = node_of(pipeline, "to_ray")
-    check_whole_pass("to_ray", node)
+    op = op_of(pipeline, "to_ray")
+    check_whole_pass("to_ray", op)
     check_int("seed", seed, least=0)
     cpus = int(connect().cluster_resources().get("CPU", 1))
     tasks = 1
-    if node.counted and (rows := node.count()):
-        tasks = min(rows, max(cpus, math.ceil(rows * node.size.row_bytes / _BYTES_A_TASK)))
+    if op.properties.counted and (rows := op.count()):
+        tasks = min(
+            rows, max(cpus, math.ceil(rows * op.size(order_of(op)).row_bytes / _BYTES_A_TASK))
+        )
 
     def read(numbers: dict[str, Any]) -> Iterator[Any]:
         for number in numbers["id"].tolist():
-            # The pipeline, and not its node, knows how to be pickled.
-            share = share_of(node_of(pipeline, "to_ray"), number, tasks)
-            yield from map(_batch, blocks(share, seed=seed, workers=1))
+            # The pipeline, and not its plan, knows how to be pickled.
+            share = shard_of(op_of(pipeline, "to_ray"), number, tasks)
+            yield from map(_batch, blocks(share, RunOptions(workers=1), seed))
 
     data = require("ray.data", extra="ray", purpose="to_ray")
     dataset = data.range(tasks, override_num_blocks=tasks).map_batches(read, batch_size=None)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from feedline.core.errors import ArgumentError, require
+from feedline.errors import ArgumentError, require
 from feedline.loader.loader import Loader
 
 require("torch", extra="torch", purpose=__name__)

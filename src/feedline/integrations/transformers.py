@@ -3,11 +3,11 @@
 from functools import partial
 from typing import Any
 
-from feedline.core.errors import ArgumentError, StateError, require
+from feedline.errors import ArgumentError, StateError, require
 from feedline.integrations.torch import check_shares, gather_state
 from feedline.loader.loader import Loader
-from feedline.pipeline import Pipeline, node_of
-from feedline.steps.text.packed import IGNORED
+from feedline.pipeline import Pipeline, op_of
+from feedline.text.documents import IGNORED
 
 require("transformers", extra="transformers", purpose=__name__)
 require("accelerate", extra="transformers", purpose=__name__)
@@ -59,8 +59,8 @@ class Trainer(transformers.Trainer):
             return super().get_train_dataloader()
         options: dict[str, Any] = {"last": "drop" if args.dataloader_drop_last else "pad"}
         if isinstance(data, Pipeline) and args.max_steps <= 0:
-            node = node_of(data, "Trainer")
-            if not node.endless and node.count() is None:
+            op = op_of(data, "Trainer")
+            if not op.properties.endless and op.count() is None:
                 options["steps_per_epoch"] = "count"
         self.train_loader = loader = self._loader(data, args.train_batch_size, **options)
         if args.max_steps <= 0 and not has_length(loader):
@@ -124,7 +124,7 @@ class Trainer(transformers.Trainer):
 
     def _evaluation_batches(self, data: Pipeline | Loader) -> EvaluationBatches:
         loader = self._loader(data, self.args.eval_batch_size, last="pad")
-        if node_of(loader.pipeline, "Trainer").endless and not has_length(loader):
+        if op_of(loader.pipeline, "Trainer").properties.endless and not has_length(loader):
             raise ArgumentError("The data to evaluate on never ends. Limit it with take.")
         return EvaluationBatches(loader, self._adapter(), self.accelerator)
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from accelerate.utils import recursively_apply
 
-from feedline.core.block import Row
-from feedline.core.errors import DataError, LengthError
-from feedline.engine.deal import VALID
+from feedline.data.block import Row
+from feedline.distributed.steps import VALID
+from feedline.errors import DataError, LengthError
 from feedline.integrations.accelerate import PreparedLoader
 from feedline.loader.loader import Loader
 

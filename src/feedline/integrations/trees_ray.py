@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from feedline.core.errors import WorkerError
+from feedline.errors import WorkerError
 from feedline.integrations.ray import connect
 from feedline.trees.job import Job, Seat
 from feedline.trees.worker import Work

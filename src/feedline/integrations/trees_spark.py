@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 from pyspark import BarrierTaskContext, InheritableThread
 from pyspark.sql import functions, types
 
-from feedline.core.errors import ArgumentError, DataError
+from feedline.errors import ArgumentError, DataError
 from feedline.trees.job import Job, Seat, operation
 from feedline.trees.roles import Roles
 from feedline.trees.worker import Work

@@ -1,16 +1,16 @@
 """Batches on a device. Workers send them ahead, so that copying overlaps the model's work."""
 
 import copy
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.core.errors import ArgumentError, DataError, no_such_column, require
-from feedline.loader.jpegs import decoded, has_jpegs
-from feedline.steps.media.normalize import Normalize, mean_and_std
+from feedline.errors import ArgumentError, DataError, no_such_column, require
+from feedline.media.normalize import Normalize, mean_and_std
+from feedline.media.pending import PendingJpeg
 
 
 def torch_module() -> Any:
@@ -133,3 +133,41 @@ def _normalised(name: str, images: Any, scale: Any, shift: Any) -> Any:
             f"many channels as there are means ({len(scale)}), but it holds {dtype} {shape}."
         )
     return torch.addcmul(shift, images.movedim(-1, -3), scale)
+
+
+def has_jpegs(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(cell, PendingJpeg) for cell in value)
+
+
+def decoded(cells: Sequence[Any], device: Any, copied: Callable[[Any], Any]) -> Any:
+    """What the CPU decoder's batch would be: uint8 with channels last, stacked if shapes allow.
+
+    Images of other formats are among the cells, already decoded. They are only `copied`.
+    """
+    vision = require("torchvision.io", extra="gpu-jpeg", purpose='decoder="device"')
+    import torch
+
+    jpegs = [cell for cell in cells if isinstance(cell, PendingJpeg)]
+    files = [torch.frombuffer(bytearray(jpeg.data), dtype=torch.uint8) for jpeg in jpegs]
+    try:
+        wholes = vision.decode_jpeg(files, mode=vision.ImageReadMode.RGB, device=device)
+    except RuntimeError as error:
+        raise DataError(
+            f"decode_image: a JPEG in this batch cannot be decoded on {device} ({error}). Pass "
+            'decoder="cpu", which names the file and can skip it.'
+        ) from error
+    ready = map(finished, wholes, jpegs)
+    images = [next(ready) if isinstance(cell, PendingJpeg) else copied(cell) for cell in cells]
+    return torch.stack(images) if len({image.shape for image in images}) == 1 else images
+
+
+def finished(whole: Any, jpeg: PendingJpeg) -> Any:
+    """From a whole image with its channels first, what `jpeg` asks for."""
+    from torch.nn.functional import interpolate
+
+    left, top, right, bottom = jpeg.box
+    image = whole[:, top:bottom, left:right]
+    if jpeg.size is not None and image.shape[1:] != jpeg.size:
+        resized = interpolate(image[None].float(), jpeg.size, mode="bilinear", antialias=True)
+        image = resized[0].round_().clamp_(0, 255).to(whole.dtype)
+    return (image.flip(-1) if jpeg.flip else image).movedim(0, -1)

@@ -1,78 +1,148 @@
-"""The rules of epochs, in one place: where they start, when they end, and what comes next."""
+"""One rank's plan, and the rules of epochs: where they start, when they end, and what follows."""
 
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal
 
-from feedline.core.eras import Eras
-from feedline.core.errors import ArgumentError
-from feedline.core.node import Node, Scope
-from feedline.core.progress import counting
-from feedline.core.runtime import Runtime
-from feedline.core.stream import Position, Stream, without_first
-from feedline.engine.scan import root_scope
-from feedline.loader.place import Place
-from feedline.steps.skip import from_row
+from feedline.data.stream import Position, Stream, without_first
+from feedline.distributed.lanes import in_lanes
+from feedline.distributed.steps import Step, StepBuilder
+from feedline.errors import ArgumentError, LengthError
+from feedline.loader.collate import Collator
+from feedline.plan.logical import Op
+from feedline.plan.passes import Plan, compile_plan
+from feedline.plan.physical import Scope
+from feedline.runtime.progress import counting
+from feedline.runtime.run import Run
 
 _PATIENCE = 2.0
 
 
 @dataclass(frozen=True)
-class Epochs:
-    """An epoch is a pass, or else `steps` steps of an endless stream, or else there are none."""
+class Place:
+    """Where the next step starts."""
 
-    node: Node
+    epoch: int = 0
+    rows: int = 0
+    """Delivered in this epoch, on all ranks together."""
+    earlier: int = 0
+    """Rows of the stream that came before this epoch, if epochs carry on through it."""
+    position: Position = None
+    """None if it has to be worked out from the rows."""
+    carried: Mapping[str, Any] = field(default_factory=dict)
+    """What the epoch before left for this one to start from."""
+    reweighted: bool = False
+    """A mix has changed since this pass began, so the pass cannot be run again from its start."""
+    weight_history: Mapping[str, Any] = field(default_factory=dict)
+    evidence: int = field(default=0, compare=False)
+    """For the digest: the key of the next row, or the rows of a pass that has just ended.
+
+    Within a window, positions are equal even on ranks that have kept different rows. This is not.
+    """
+
+
+@dataclass(frozen=True)
+class RankPlan:
+    """All that follows from a loader's rank and world size.
+
+    An epoch is a pass, or else `steps` steps of an endless stream, or else there are none.
+    """
+
+    op: Op
     seed: int
-    step_rows: int
-    steps: int | None
+    lanes: int
+    steps_per_epoch: int | Literal["count"] | None
+    count: Callable[[], int]
+    """Runs one pass of the pipeline, and gives its rows."""
+    builder: StepBuilder
+    collator: Collator
 
     @property
-    def exist(self) -> bool:
-        return self.steps is not None or not self.node.endless
+    def step_rows(self) -> int:
+        return self.builder.rank_slice.step_rows
 
-    def scope(self, runtime: Runtime, place: Place) -> Scope:
-        scope = root_scope(runtime, self.seed, 0 if self.node.endless else place.epoch)
-        return replace(scope, carried=dict(place.carried), eras=Eras(dict(place.eras)))
+    @cached_property
+    def own_lanes(self) -> list[int]:
+        return self.builder.rank_slice.lanes(self.lanes) if self.lanes > 1 else [0]
 
-    def open(self, scope: Scope, place: Place) -> Stream:
+    @cached_property
+    def plan(self) -> Plan:
+        return compile_plan(in_lanes(self.op, self.lanes, self.own_lanes))
+
+    @cached_property
+    def steps(self) -> int | None:
+        """Nothing is counted until it is needed."""
+        if self.steps_per_epoch == "count":
+            return max(1, self._steps_in(self.count()))
+        return self.steps_per_epoch and int(self.steps_per_epoch)
+
+    @property
+    def has_epochs(self) -> bool:
+        return self.steps_per_epoch is not None or not self.op.properties.endless
+
+    @property
+    def length(self) -> int:
+        """The steps in a whole epoch."""
+        if self.steps is not None:
+            return self.steps
+        if (rows := self.op.count()) is None:
+            endless = self.op.properties.endless
+            why = "never ends" if endless else "must be run to be counted"
+            how = "a number" if endless else 'a number, or "count"'
+            raise LengthError(f"The pipeline {why}. For a length, set steps_per_epoch to {how}.")
+        return self._steps_in(rows)
+
+    def scope(self, run: Run, place: Place) -> Scope:
+        scope = self.plan.scope(run, self.seed, 0 if self.op.properties.endless else place.epoch)
+        history = dict(place.weight_history)
+        return replace(scope, carried=dict(place.carried), weight_history=history)
+
+    def open(self, scope: Scope, place: Place, plan: Plan | None = None) -> Stream:
+        root = (plan or self.plan).root
         if place.position is not None:
-            yield from self.node.open(scope, place.position)
+            yield from root.open(scope, place.position)
         else:
-            yield from from_row(self.node, scope, place.earlier + place.rows)
+            yield from root.from_row(scope, place.earlier + place.rows)
 
     def start_of(self, epoch: int) -> Place:
-        earlier = epoch * self.steps * self.step_rows if self.steps else 0
-        return Place(epoch, earlier=earlier)
+        return Place(epoch, earlier=epoch * self.steps * self.step_rows if self.steps else 0)
 
-    def after(
-        self, place: Place, rows: int, position: Position, carried: Mapping[str, Any]
-    ) -> Place:
-        """The place after `rows` more rows. A position of None means that the pass has ended."""
-        rows += place.rows
-        if position is None:
-            return Place(place.epoch + 1, carried=carried, eras=place.eras if carried else {})
+    def after(self, place: Place, step: Step | None, carried: Mapping[str, Any]) -> Place:
+        """The place after a step. Without one, the pass has ended."""
+        rows = place.rows + (step.rows if step else 0)
+        if step is None or step.after is None:
+            history = place.weight_history if carried else {}
+            return Place(place.epoch + 1, carried=carried, weight_history=history, evidence=rows)
+        place = replace(place, rows=rows, position=step.after(), evidence=step.next_key)
         if self.steps and rows // self.step_rows >= self.steps:
-            earlier = place.earlier + rows
-            return replace(place, epoch=place.epoch + 1, rows=0, earlier=earlier, position=position)
-        return replace(place, rows=rows, position=position)
+            return replace(place, epoch=place.epoch + 1, rows=0, earlier=place.earlier + rows)
+        return place
 
-    def find(self, runtime: Runtime, known: Sequence[Place], rows: int) -> Place | None:
+    def find(self, run: Run, known: Sequence[Place], rows: int) -> Place | None:
         """The place `rows` rows into the epoch of the `known` places, or None if it is shorter."""
         passed = [place for place in known if place.position is not None and place.rows <= rows]
         start = max(passed, key=lambda place: place.rows, default=known[0])
         if start.reweighted and not passed:
             raise ArgumentError("That step came before the resume that changed the mix.")
-        # No column is wanted: only the shared work that decides on rows needs to run.
-        scope = replace(self.scope(runtime, start), wanted=frozenset())
-        if self.node.counted and not start.reweighted:
-            stream = from_row(self.node, scope, start.earlier + rows)
+        # No column is needed: only the shared work that decides on rows has to run.
+        root = compile_plan(in_lanes(self.op, self.lanes, self.own_lanes), frozenset()).root
+        scope = self.scope(run, start)
+        if root.op.properties.counted and not start.reweighted:
+            stream = root.from_row(scope, start.earlier + rows)
         else:
             skip = rows - start.rows if passed else start.earlier + rows
-            stream = self.node.open(scope, start.position if passed else None)
+            stream = root.open(scope, start.position if passed else None)
             stream = without_first(_with_progress(stream, skip), skip)
-        span = next(stream, None)
-        return span and replace(start, rows=rows, position=span.before(0))
+        if (span := next((span for span in stream if len(span.rows)), None)) is None:
+            return None
+        key = int(span.rows[:1].keys()[0])
+        return replace(start, rows=rows, position=span.before(0), evidence=key)
+
+    def _steps_in(self, rows: int) -> int:
+        full, short = divmod(rows, self.step_rows)
+        return full + bool(short and self.builder.rank_slice.last != "drop")
 
 
 def _with_progress(stream: Stream, total: int) -> Stream:

@@ -1,40 +1,55 @@
 """The Loader: a pipeline's stream as batches for one rank."""
 
+import logging
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
-from feedline.core.block import Row
-from feedline.core.errors import (
+from feedline import scan
+from feedline.data.block import Row
+from feedline.data.origin import Origin
+from feedline.distributed.lanes import check_lanes
+from feedline.distributed.rank_slice import RankSlice
+from feedline.distributed.ranks import Ranks
+from feedline.distributed.steps import VALID, StepBuilder
+from feedline.errors import (
     ArgumentError,
+    FeedlineError,
     check_choice,
     check_int,
     warn,
 )
-from feedline.core.node import Node
-from feedline.core.origin import Origin
-from feedline.engine import scan
-from feedline.engine.deal import VALID, Dealer, masks
-from feedline.engine.portion import Portion
-from feedline.engine.workers import ExecutorChoice
-from feedline.loader.batches import Batcher
-from feedline.loader.course import Course
-from feedline.loader.diagnosis import Diagnosis, Setting, diagnose
-from feedline.loader.iterator import Batches
-from feedline.loader.place import Place
-from feedline.loader.ranks import Ranks
+from feedline.loader.collate import Collator
+from feedline.loader.epochs import Place, RankPlan
+from feedline.loader.run_context import RunContext
 from feedline.loader.state import State, StateFormat
-from feedline.loader.stats import Stats
-from feedline.loader.supply import Supply
+from feedline.loader.stats import Diagnosis, Setting, Stats, diagnose
 from feedline.loader.wrapping import Wrapping
-from feedline.pipeline import Pipeline, node_of
-from feedline.steps.lanes import check_lanes
-from feedline.steps.media.normalize import Normalize
-from feedline.steps.repeat import Passes
+from feedline.media.normalize import Normalize
+from feedline.ops.slice import Repeat
+from feedline.pipeline import Pipeline, op_of
+from feedline.plan.apply import masking
+from feedline.plan.logical import Op, is_io_bound
+from feedline.runtime.budget import checked_memory
+from feedline.runtime.run import RunOptions
+from feedline.runtime.workers import ExecutorChoice
 
 _RESTARTS_ALLOWED = 2
 _ADVISE_AFTER_SECONDS = 30
+
+log = logging.getLogger(__name__)
+
+
+class _Progress(NamedTuple):
+    """All that a step changes, so that it changes at once or not at all."""
+
+    place: Place = Place()
+    start: Place = Place()
+    """Where a new iterator begins: the epoch's start, or the position last set."""
+    steps: int = 0
+    rows: int = 0
 
 
 class Loader:
@@ -69,7 +84,10 @@ class Loader:
             takes the number from one counting pass.
         workers: By default, this rank's share of the CPUs. 0 does all work in the caller.
         executor: "threads", "processes", or a `concurrent.futures.Executor`.
-        memory: The limit for prefetched data, in bytes or as in "512MB". It never affects order.
+        memory: The budget for all buffers, in bytes or as in "512MB". It never affects order.
+        spill: The folder for rows that the order needs at hand and that exceed `memory`. By
+            default the system's temporary one.
+        warn_after: The seconds that a function may take over one row before a warning names them.
         lanes: Divides the shared work of an endless pipeline among the ranks. It shapes the order,
             and each rank then has a state of its own.
     """
@@ -94,44 +112,47 @@ class Loader:
         executor: ExecutorChoice = "threads",
         memory: int | str | None = None,
         lanes: int = 1,
+        spill: str | os.PathLike[str] | None = None,
+        warn_after: float | None = RunOptions.warn_after,
     ) -> None:
         self.pipeline = pipeline
         self.batch_size = batch_size
         self.lanes = check_int("lanes", lanes, least=1)
         self.seed = check_int("seed", seed, least=0)
-        node = node_of(pipeline, "Loader")
-        _check_batch_size(node, batch_size)
+        op = op_of(pipeline, "Loader")
+        _check_batch_size(op, batch_size)
         if self.lanes > 1:
-            check_lanes(node, self.lanes)
+            check_lanes(op, self.lanes)
         self._ranks = Ranks(rank, world_size, group)
         self._wrapping = Wrapping(Loader, ranks_given=self._ranks.given)
         check_choice("last", last, ("keep", "drop", "pad"))
-        self._flagged = last == "pad" or masks(node)
-        if self._flagged and VALID in (node.columns or ()):
+        self._flagged = last == "pad" or masking(op.properties.pending) is not None
+        if self._flagged and VALID in (op.columns or ()):
             raise ArgumentError(
                 f"The loader adds the column {VALID!r}. Rename the one in the data."
             )
         if steps_per_epoch not in (None, "count"):
             check_int('steps_per_epoch, unless it is "count",', steps_per_epoch, least=1)
-        if steps_per_epoch == "count" and node.endless:
+        if steps_per_epoch == "count" and op.properties.endless:
             raise ArgumentError('steps_per_epoch is "count", but the pipeline never ends.')
 
         self._last, self._steps = last, steps_per_epoch
-        self._batcher = Batcher.checked(node, format, pad, collate, device, normalize)
-        self._supply = Supply(executor, workers, memory, node.waits)
-        self._settled: Course | None = None
-        self._start = self._place = Place()
+        self._collator = Collator.checked(op, format, pad, collate, device, normalize)
+        options = RunOptions(executor, workers, checked_memory(memory), _folder(spill), warn_after)
+        self._context = RunContext(options, is_io_bound(op))
+        self._settled: RankPlan | None = None
+        self._progress = _Progress()
         self._active: object = None
-        self._may_advise, self._just_loaded = node.endless, False
-        self._restarts = self._steps_taken = self._rows_taken = 0
+        self._may_advise, self._just_loaded = op.properties.endless, False
+        self._restarts = 0
 
     @property
     def rank(self) -> int:
-        return self._course.dealer.portion.rank
+        return self._rank_plan.builder.rank_slice.rank
 
     @property
     def world_size(self) -> int:
-        return self._course.dealer.portion.world_size
+        return self._rank_plan.builder.rank_slice.world_size
 
     @property
     def epoch(self) -> int:
@@ -140,32 +161,40 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         """The rest of an epoch, from the position last set. An endless stream carries on."""
-        return Batches(self) if self._wrapping.delivers(self) else iter(())
+        return _Batches(self) if self._wrapping.delivers(self) else iter(())
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch, also after a resume."""
-        return self._course.length
+        return self._rank_plan.length
 
     def __bool__(self) -> bool:
         return True
 
     def state_dict(self) -> State:
         """The position after the last batch delivered. Without lanes, all ranks have the same."""
-        return self._format.write(self._place, self._course.own_lanes)
+        return self._format.write(self._place, self._rank_plan.own_lanes)
+
+    def digest(self) -> str:
+        """A short string that is equal on all ranks while they agree on the stream.
+
+        It covers the seed, the steps, the files' names and sizes, the position, and which row comes
+        next. Ranks that differ in it have read other data, or a step has kept other rows on each.
+        """
+        return self._format.digest(self._place)
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Go on from a saved position, under any world size and batch size.
 
         The weights and sources of a mix may have changed. With lanes, pass all ranks' states.
         """
-        course = self._course
-        self._move(self._format.read(state, course.epochs, course.own_lanes))
+        self._move(self._format.read(state, self._rank_plan, self._context.options))
+        log.info("Resuming in epoch %d, after %d rows.", self.epoch, self._place.rows)
         self._just_loaded = True
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch, unless it is the current one or there are no epochs."""
         ahead = check_int("epoch", epoch, least=0) - self.epoch
-        if not ahead or not (epochs := self._course.epochs).exist:
+        if not ahead or not (epochs := self._rank_plan).has_epochs:
             return
         if ahead == -1 and self._just_loaded and not self._place.rows:
             warn(
@@ -186,23 +215,22 @@ class Loader:
 
     def peek(self) -> Any:
         """The batch after the last one delivered. Neither the position nor the stats move."""
-        course = self._course
-        return course.batcher.deliver(self._supply.one_step(course, self._place))
+        plan = self._rank_plan
+        return plan.collator.deliver(self._context.one_step(plan, self._place))
 
     def origin(self, step: int) -> list[list[Origin]]:
         """The file and row of each row in this rank's batch at `step`. A packed row has several."""
-        return self._supply.origins(self._course, self._find(step))
+        return self._context.origins(self._rank_plan, self._find(step))
 
     def stats(self) -> Stats:
         """Rows, bytes, time and errors by step. Printed, it names the bottleneck and a remedy."""
-        supply, ledger = self._supply, self._supply.ledger
-        counts = (self._steps_taken, self._rows_taken, ledger.tally(), ledger.forgiven())
-        times = (supply.waited, supply.elapsed)
-        return Stats(*counts, ledger.work(), ledger.drawn(), *times, self._diagnosis())
+        context, metrics, (_, _, steps, rows) = self._context, self._context.metrics, self._progress
+        counts = (metrics.events(), metrics.errors(), metrics.work(), metrics.drawn())
+        return Stats(steps, rows, *counts, context.waited, context.elapsed, self._diagnosis())
 
     def close(self) -> None:
         """End all threads and processes. The position stays, and using the loader starts anew."""
-        self._supply.close()
+        self._context.close()
 
     def __repr__(self) -> str:
         return f"<Loader: batches of {self.batch_size}, epoch {self.epoch}, of {self.pipeline!r}>"
@@ -214,41 +242,46 @@ class Loader:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {k: v for k, v in self.__dict__.items() if k not in ("_format", "_node")}
+        state = {k: v for k, v in self.__dict__.items() if k not in ("_format", "_op")}
         return state | {"_settled": None}  # Ranks are found again wherever the copy runs.
 
     @cached_property
-    def _node(self) -> Node:
-        node = node_of(self.pipeline, "Loader")
-        return Passes(node) if self._steps and not node.endless else node
+    def _op(self) -> Op:
+        op = op_of(self.pipeline, "Loader")
+        return Repeat(op, None, as_epochs=True) if self._steps and not op.properties.endless else op
 
     @cached_property
     def _format(self) -> StateFormat:
-        return StateFormat(self._node, self.seed, self.lanes)
+        return StateFormat(self._op, self.seed, self.lanes)
 
     @property
-    def _course(self) -> Course:
+    def _place(self) -> Place:
+        return self._progress.place
+
+    @property
+    def _rank_plan(self) -> RankPlan:
         """Until the first step, the ranks may change: `len` can come before the process group."""
-        course = self._settled
-        if course is not None and self._steps_taken:
-            return course
-        portion = Portion(int(self.batch_size or 1), *self._ranks.find(), self._last)
-        if course is None or portion != course.dealer.portion:
-            batcher = self._batcher.here()
-            dealer = Dealer(portion, self._flagged, batcher, grouped=self.batch_size is None)
-            one_pass = node_of(self.pipeline, "Loader")
-            count = partial(scan.count, one_pass, self.seed, *self._supply.executor)
-            course = Course(self._node, self.seed, self.lanes, self._steps, count, dealer, batcher)
-        self._settled = course
-        return course
+        plan = self._settled
+        if plan is not None and self._progress.steps:
+            return plan
+        rank_slice = RankSlice(int(self.batch_size or 1), *self._ranks.find(), self._last)
+        if plan is None or rank_slice != plan.builder.rank_slice:
+            collator, grouped = self._collator.here(), self.batch_size is None
+            builder = StepBuilder(rank_slice, self._flagged, collator, grouped, self.lanes == 1)
+            one_pass = op_of(self.pipeline, "Loader")
+            count = partial(scan.count, one_pass, self.seed, self._context.options)
+            plan = RankPlan(self._op, self.seed, self.lanes, self._steps, count, builder, collator)
+        self._settled = plan
+        return plan
 
     def _diagnosis(self) -> Diagnosis:
-        supply = self._supply
-        setting = Setting(self._node, self.world_size, self.lanes, supply.executor[0] == "threads")
-        return diagnose(setting, supply.ledger.work(), supply.waited, supply.elapsed)
+        context = self._context
+        threads = context.options.executor == "threads"
+        setting = Setting(self._op, self.world_size, self.lanes, threads)
+        return diagnose(setting, context.metrics.work(), context.waited, context.elapsed)
 
     def _find(self, step: int) -> Place:
-        epochs = self._course.epochs
+        epochs = self._rank_plan
         rows = check_int("step", step, least=0) * epochs.step_rows
         place = self._place_at(rows) if epochs.steps is None or step < epochs.steps else None
         if place is None:
@@ -256,23 +289,23 @@ class Loader:
         return place
 
     def _place_at(self, rows: int) -> Place | None:
-        with self._supply.side_run() as run:
-            return self._course.epochs.find(run, [self._place, self._start], rows)
+        with self._context.side_run() as run:
+            return self._rank_plan.find(run, [self._place, self._progress.start], rows)
 
     def _move(self, place: Place) -> None:
-        self._supply.stop()
-        self._start = self._place = place
+        self._context.stop()
+        self._progress = self._progress._replace(place=place, start=place)
         self._just_loaded = False
         self._restarts = 0
 
     def _begin(self, token: object) -> None:
         self._active, self._just_loaded = token, False
-        if not self._course.epochs.exist or self._place == self._start:
+        if not self._rank_plan.has_epochs or self._place == self._progress.start:
             return
-        self._supply.stop()
-        self._place = self._start
+        self._context.stop()
+        self._progress = self._progress._replace(place=self._progress.start)
         self._restarts += 1
-        if self._restarts == _RESTARTS_ALLOWED + 1 and not self._node.fixed_order:
+        if self._restarts == _RESTARTS_ALLOWED + 1 and not self._op.properties.fixed_order:
             warn(
                 f"Epoch {self.epoch} keeps being started again, and gives the same batches each "
                 "time. Keep one iterator, call set_epoch, or set steps_per_epoch."
@@ -280,44 +313,88 @@ class Loader:
 
     def _abandon(self) -> None:
         # An endless stream keeps its prefetched batches, since the next iterator carries on.
-        if self._settled is not None and self._settled.epochs.exist:
-            self._supply.stop()
+        if self._settled is not None and self._settled.has_epochs:
+            self._context.stop()
 
     def _step(self) -> tuple[list[Any], bool]:
         """The next batch, if there is one, and whether the epoch has ended."""
-        supply, course, before = self._supply, self._course, self._place
-        step = supply.next(course, before)
-        position = step.after() if step and step.after else None
-        self._place = course.epochs.after(
-            before, step.rows if step else 0, position, supply.carried
-        )
-        if position is None:
-            supply.stop()
-        if ended := self._place.epoch != before.epoch:
-            self._start, self._restarts = self._place, 0
+        context, plan, (before, start, steps, rows) = self._context, self._rank_plan, self._progress
+        step = context.next(plan, before)
+        place = plan.after(before, step, context.carried)
+        if step is None or step.after is None:
+            context.stop()
+        if ended := place.epoch != before.epoch:
+            start, self._restarts = place, 0
+            log.info("Epoch %d has ended.", before.epoch)
         if step is None:
+            self._progress = _Progress(place, start, steps, rows)
             return [], True
-        self._steps_taken += 1
-        self._rows_taken += step.rows
-        if step.tally.get(("last", "repeated")):
+        if step.events.get(("last", "repeated")):
             warn(
                 f"The last step has {step.rows} rows for {self.world_size} ranks, so rank "
                 f'{self.rank} repeats one. Pass last="pad" to have it flagged, or last="drop".'
             )
-        if self._may_advise and supply.elapsed > _ADVISE_AFTER_SECONDS:
+        if self._may_advise and context.elapsed > _ADVISE_AFTER_SECONDS:
             self._may_advise = False
             if (found := self._diagnosis()).wants_lanes:
                 warn(f"{found.advice} Lanes cannot be changed once a run has checkpoints.")
-        return [course.batcher.deliver(step.batch)], ended
+        self._progress = _Progress(place, start, steps + 1, rows + step.rows)
+        return [plan.collator.deliver(step.batch)], ended
 
 
-def _check_batch_size(node: Node, batch_size: int | None) -> None:
-    if not node.grouped:
+class _Batches(Iterator[Any]):
+    """Once it has failed it keeps failing, so that it never looks like one that finished."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+        self._token: object = None
+        self._ended = False
+        self._error: FeedlineError | None = None
+
+    def __next__(self) -> Any:
+        loader = self._loader
+        if self._error is not None:
+            raise self._error
+        if self._ended:
+            raise StopIteration
+        if self._token is None:
+            loader._begin(token := object())
+            self._token = token
+        elif loader._active is not self._token:
+            raise ArgumentError("A newer iterator has taken over this loader. Use one at a time.")
+        progress = loader._progress
+        try:
+            batches, self._ended = loader._step()
+            if batches:
+                return batches[0]
+        except BaseException as error:
+            # Ctrl-C can come at any point. The caller has no batch, so the step is taken back.
+            loader._progress, self._ended = progress, False
+            self._error = error if isinstance(error, FeedlineError) else None
+            loader._context.stop()
+            raise
+        raise StopIteration
+
+    def __del__(self) -> None:
+        if self._token is not None and self._loader._active is self._token and not self._ended:
+            self._loader._abandon()
+
+
+def _folder(spill: str | os.PathLike[str] | None) -> str | None:
+    if spill is not None and not (isinstance(spill, str | os.PathLike) and os.path.isdir(spill)):
+        raise ArgumentError(f"spill must be a local folder that exists, but it is {spill!r}.")
+    return None if spill is None else os.path.abspath(spill)
+
+
+def _check_batch_size(op: Op, batch_size: int | None) -> None:
+    if not op.properties.grouped:
         check_int("batch_size, without batch_by_length,", batch_size, least=1)
     elif batch_size is not None:
         raise ArgumentError(
             f"batch_size is {batch_size!r}, but batch_by_length has made the batches. "
             "Pass batch_size=None."
         )
-    if any(len({below.grouped for below in each.inputs.values()}) > 1 for each in node.walk()):
+    if any(
+        len({below.properties.grouped for below in each.inputs.values()}) > 1 for each in op.walk()
+    ):
         raise ArgumentError("Only some of the pipelines that are joined have batch_by_length.")

@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from feedline.core import column
-from feedline.core.column import ABSENT, Column
-from feedline.core.order import Indices
+from feedline.data import column
+from feedline.data.column import ABSENT, Column
+from feedline.order.indices import Indices
 
 _LONG = 256
 """From this length on, a copy for each row is faster than one masked assignment."""
@@ -37,8 +37,8 @@ class Flat(NamedTuple):
         return result
 
 
-class Arrays(NamedTuple):
-    """Arrays that differ in their last axis alone, as recordings do. None is a missing one."""
+class Recordings(NamedTuple):
+    """Recordings that differ in their last axis alone, as recordings do. None is a missing one."""
 
     cells: list[NDArray[Any] | None]
     lengths: Indices
@@ -53,7 +53,7 @@ class Arrays(NamedTuple):
         return result
 
 
-Ragged = Flat | Arrays
+Ragged = Flat | Recordings
 
 
 def mask(lengths: Indices) -> NDArray[np.bool_]:
@@ -80,7 +80,7 @@ def ragged(values: Column) -> Ragged | None:
     return _of_lists(cells, given) if given and all(map(_is_sequence, given)) else None
 
 
-def _of_arrays(cells: list[Any], given: list[NDArray[Any]]) -> Arrays | None:
+def _of_arrays(cells: list[Any], given: list[NDArray[Any]]) -> Recordings | None:
     # Three axes make an image, which has no one axis to pad.
     if not all(cell.ndim in (1, 2) and cell.dtype.kind in "biuf" for cell in given):
         return None
@@ -88,7 +88,7 @@ def _of_arrays(cells: list[Any], given: list[NDArray[Any]]) -> Arrays | None:
         return None
     lengths = np.array([0 if cell is None else cell.shape[-1] for cell in cells], np.int64)
     dtypes = {cell.dtype for cell in given if cell.size} or {given[0].dtype}
-    return Arrays(cells, lengths, np.result_type(*dtypes), given[0].shape[:-1])
+    return Recordings(cells, lengths, np.result_type(*dtypes), given[0].shape[:-1])
 
 
 def _of_lists(cells: list[Any], given: list[Any]) -> Flat | None:

@@ -1,19 +1,30 @@
-"""The saved form of a loader's place. Its keys and their meaning are frozen by `FORMAT`."""
+"""The saved form of a loader's place.
+
+All formats have the same keys, because `torch.distributed.checkpoint` loads only the keys that a
+new loader has, and refuses a checkpoint that lacks one. Format 2 adds the order's version and the
+splits to `pipeline`, escapes the names in its paths, and adds the place's evidence to `check`.
+"""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
-from feedline.core.errors import StateError, listed, unknown_format
-from feedline.core.node import Node
-from feedline.core.order import derive
-from feedline.loader.epochs import Epochs
-from feedline.loader.place import Place
-from feedline.loader.reweighting import branch_path, mixes, reweighted
+from feedline.data.stream import Stream
+from feedline.data.transform import Transform
+from feedline.errors import StateError, listed, unknown_format
+from feedline.loader.epochs import Place, RankPlan
+from feedline.ops.mix.reweighting import BranchPath, mixes, reweight
+from feedline.order.hashing import derive
+from feedline.plan.logical import Op
+from feedline.plan.passes import Plan, fuse_transforms, order_of
+from feedline.runtime.run import Run, RunOptions
 
-FORMAT = 1
+FORMAT = 2
+_FORMATS = (1, 2)
+_CHECK_DIGITS = 16
+_JOINS = ("sample(", "round_robin(", "concat", "zip")
 State: TypeAlias = dict[str, str | int]
 
 
@@ -21,7 +32,7 @@ State: TypeAlias = dict[str, str | int]
 class StateFormat:
     """Writes and reads the states of one loader."""
 
-    node: Node
+    op: Op
     seed: int
     lanes: int
 
@@ -29,21 +40,24 @@ class StateFormat:
         """With lanes, each of the `own` ones has a key, and the other keys agree on all ranks."""
         if self.lanes == 1:
             return self._common(place)
-        state = self._common(replace(place, position=None, eras={}))
+        state = self._common(replace(place, position=None, weight_history={}, evidence=0))
         positions = place.position[1] if place.position else {}
         for lane in own:
-            eras = {key: era for key, era in place.eras.items() if key.startswith(f"{lane}:")}
-            content = _compact([positions.get(str(lane)), eras])
+            history = {k: v for k, v in place.weight_history.items() if k.startswith(f"{lane}:")}
+            content = _compact([positions.get(str(lane)), history])
             state[f"lane_{lane}"] = _lane_check(state, lane, content) + content
         return state
 
-    def read(self, saved: object, epochs: Epochs, own: Sequence[int]) -> Place:
+    def digest(self, place: Place) -> str:
+        return _check({"state": self.write(place, ())["check"]})
+
+    def read(self, saved: object, rank: RankPlan, options: RunOptions) -> Place:
         states: Sequence[Any] = saved if isinstance(saved, list | tuple) and saved else [saved]
         state = self._checked(states[0])
         if any(self._checked(other)["check"] != state["check"] for other in states[1:]):
             raise StateError("The states in the list were saved at different steps.")
-        weights = json.loads(state["weights"])
-        self._check_pipeline(json.loads(state["pipeline"]), weights)
+        weights, number = json.loads(state["weights"]), int(state["format"])
+        self._check_pipeline(json.loads(state["pipeline"]), weights, number)
         place = Place(
             int(state["epoch"]),
             int(state["rows"]),
@@ -52,10 +66,26 @@ class StateFormat:
             json.loads(state["carried"]),
             bool(state["reweighted"]),
             json.loads(state["eras"]),
+            int(state["check"][_CHECK_DIGITS:] or "0", 16),
         )
         if self.lanes > 1:
-            place = _with_lanes(place, {k: v for each in states for k, v in each.items()}, own)
-        return reweighted(epochs, place, weights)
+            merged = {key: value for each in states for key, value in each.items()}
+            place = _with_lanes(place, merged, rank.own_lanes)
+        if place.position is None and not place.carried:
+            return place
+
+        def resume(plan: Plan, run: Run, history: dict[str, Any]) -> Stream:
+            return rank.open(replace(rank.scope(run, place), weight_history=history), place, plan)
+
+        def saved_weights(path: BranchPath) -> Any:
+            return weights.get(_key(path, number))
+
+        begun = place.position is not None
+        changed, history = reweight(
+            rank.plan, saved_weights, place.weight_history, options, resume, begun=begun
+        )
+        reweighted = place.reweighted or (changed and begun)
+        return replace(place, reweighted=reweighted, weight_history=history)
 
     def _common(self, place: Place) -> State:
         state: State = {
@@ -68,25 +98,37 @@ class StateFormat:
             "position": _compact(place.position),
             "carried": _compact(place.carried),
             "reweighted": int(place.reweighted),
-            "eras": _compact(place.eras),
+            "eras": _compact(place.weight_history),
             **self._plan,
         }
-        return state | {"check": _check(state)}
+        return state | {"check": _sealed(state, f"{place.evidence:x}")}
 
     @cached_property
     def _plan(self) -> dict[str, str]:
-        weights = {found.path: found.mix.weights for found in mixes(self.node)}
-        return {"weights": _compact(weights), "pipeline": _compact(_signatures(self.node))}
+        weights = {_key(found.path, FORMAT): found.mix.weights for found in mixes(self.op)}
+        pipeline = {"order": order_of(self.op).version, "branches": self._signatures(FORMAT)}
+        return {"weights": _compact(weights), "pipeline": _compact(pipeline)}
+
+    def _signatures(self, number: int) -> dict[str, str]:
+        """For each branch of the plan, all that its positions rely on, as a format spells it."""
+        found: dict[str, str] = {}
+        for path, op in _branches(fuse_transforms(self.op), ()):
+            steps: list[Op | Transform] = [op, *(op.transforms if number > 1 else ())]
+            for signature in filter(None, (step.identity().signature for step in steps)):
+                key = _key(path, number)
+                found[key] = f"{found[key]}.{signature}" if key in found else signature
+        return found
 
     def _checked(self, state: Any) -> Mapping[str, Any]:
         if not isinstance(state, Mapping) or "format" not in state:
             raise StateError(f"Expected what Loader.state_dict() gave, but got {state!r:.80}.")
-        if state["format"] != FORMAT:
+        if state["format"] not in _FORMATS:
             raise StateError(unknown_format("The state", state["format"], FORMAT))
         keys = list(self._common(Place()))
         if missing := [key for key in keys if key not in state]:
             raise StateError(f"The state is incomplete: it lacks {listed(missing)}.")
-        if _check({key: state[key] for key in keys if key != "check"}) != state["check"]:
+        content = {key: state[key] for key in keys if key != "check"}
+        if _sealed(content, str(state["check"])[_CHECK_DIGITS:]) != state["check"]:
             raise StateError("The state is damaged or was edited: its checksum does not match.")
         for name, value in (("seed", self.seed), ("lanes", self.lanes)):
             if int(state[name]) != value:
@@ -96,8 +138,14 @@ class StateFormat:
                 )
         return state
 
-    def _check_pipeline(self, saved: Mapping[str, str], mixed: Mapping[str, Any]) -> None:
-        current = json.loads(self._plan["pipeline"])
+    def _check_pipeline(self, pipeline: Any, mixed: Mapping[str, Any], number: int) -> None:
+        order, saved = (1, pipeline) if number == 1 else (pipeline["order"], pipeline["branches"])
+        if order != (own := order_of(self.op).version):
+            raise StateError(
+                f"The state was saved in order {order}, but this pipeline has order {own}. "
+                "Use the version of feedline that saved it, or a later one."
+            )
+        current = self._signatures(number)
         for branch in sorted(saved.keys() | current.keys(), key=len, reverse=True):
             other = current if branch in saved else saved
             if saved.get(branch) == current.get(branch) or _comes_or_goes(branch, other, mixed):
@@ -113,21 +161,26 @@ class StateFormat:
 
 def _comes_or_goes(branch: str, other: Mapping[str, str], mixed: Mapping[str, Any]) -> bool:
     """Whether the branch lies within a source of a mix that the `other` pipeline lacks."""
-    while branch and branch not in other:
+    if branch in other:
+        return False
+    while branch:
         branch = branch.rpartition("/")[0]
-        if branch in other:
+        # In format 1, `web/extra` may be a name beside `web`. Only a join has branches below it.
+        if other.get(branch, "").startswith(_JOINS):
             return branch in mixed
     return False
 
 
-def _signatures(node: Node, branch: str = "") -> dict[str, str]:
-    """For each branch of the pipeline, by its path, all that its positions rely on."""
-    found: dict[str, str] = {}
-    for name, below in node.branches.items():
-        found |= _signatures(below, branch_path(branch, name))
-    if signature := node.signature():
-        found[branch] = f"{found[branch]}.{signature}" if branch in found else signature
-    return found
+def _branches(op: Op, path: BranchPath) -> Iterator[tuple[BranchPath, Op]]:
+    for name, below in op.branches.items():
+        yield from _branches(below, (*path, name) if name else path)
+    yield path, op
+
+
+def _key(path: BranchPath, number: int) -> str:
+    if number == 1:
+        return "/".join(path).lstrip("/")
+    return "/".join(name.replace("%", "%25").replace("/", "%2F") for name in path)
 
 
 def _with_lanes(place: Place, state: Mapping[str, Any], own: Sequence[int]) -> Place:
@@ -137,16 +190,16 @@ def _with_lanes(place: Place, state: Mapping[str, Any], own: Sequence[int]) -> P
             "save the state of every rank, and load the list of them."
         )
     positions = {}
-    eras: dict[str, Any] = {}
+    history: dict[str, Any] = {}
     for lane in own:
         text = str(state[f"lane_{lane}"])
-        if text[:16] != _lane_check(state, lane, text[16:]):
+        if text[:_CHECK_DIGITS] != _lane_check(state, lane, text[_CHECK_DIGITS:]):
             raise StateError(f"Lane {lane} of the state is damaged, or is from another step.")
-        positions[str(lane)], its_eras = json.loads(text[16:])
-        eras |= its_eras
+        positions[str(lane)], its_history = json.loads(text[_CHECK_DIGITS:])
+        history |= its_history
     begun = any(position is not None for position in positions.values())
     position = [place.earlier + place.rows, positions] if begun else None
-    return replace(place, position=position, eras=eras)
+    return replace(place, position=position, weight_history=history)
 
 
 def _compact(value: Any) -> str:
@@ -155,6 +208,10 @@ def _compact(value: Any) -> str:
 
 def _check(state: Mapping[str, Any]) -> str:
     return f"{derive(*(f'{key}={value}' for key, value in state.items())):016x}"
+
+
+def _sealed(state: Mapping[str, Any], evidence: str) -> str:
+    return _check({**state, "evidence": evidence} if evidence else state) + evidence
 
 
 def _lane_check(state: Mapping[str, Any], lane: int, content: str) -> str:

@@ -1,12 +1,74 @@
-"""What a loader has delivered, what that cost, and every row that it left out or changed."""
+"""What a loader has delivered, what it left out or changed, and what holds it up."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from feedline.engine.ledger import Work
-from feedline.loader.diagnosis import Diagnosis
+from feedline.ops.map import RowFunction
+from feedline.ops.map_batches import BatchFunction
+from feedline.plan.logical import Op
+from feedline.runtime.metrics import Work
 
-_FAULTS = ("skipped", "masked")
+_TOLERATED_WAIT = 0.05
+_IDLE_BELOW = 0.5
+_MORE_CPUS = 'Give it more workers, or the CPUs of other machines with executor="ray".'
+_REMEDIES = {
+    "read": "Read fewer columns, or a format that decodes faster, as cache() writes one.",
+    "gather": "Drop the columns that are not needed with select.",
+    "arrange": "Use a smaller shuffle window, or fewer sources.",
+    "spill": "Raise memory=, or use a smaller shuffle window.",
+    "batch": "Use larger batches, fewer columns, or a cheaper collate.",
+}
+
+
+class Diagnosis(NamedTuple):
+    step: str | None
+    advice: str
+    wants_lanes: bool = False
+
+
+class Setting(NamedTuple):
+    op: Op
+    world_size: int
+    lanes: int
+    threads: bool
+
+
+def diagnose(
+    setting: Setting, work: Mapping[str, Work], waited: float, elapsed: float
+) -> Diagnosis:
+    if not work or waited <= _TOLERATED_WAIT * elapsed:
+        return Diagnosis(None, "The loader keeps up.")
+    if sum(each.seconds for each in work.values()) < _IDLE_BELOW * waited:
+        advice = "Raise memory= to read further ahead, or keep downloads with read(cache=...)."
+        return Diagnosis("storage", f"The bottleneck is storage: the workers are idle. {advice}")
+
+    op = setting.op
+    step = max(work, key=lambda name: work[name].seconds)
+    chains = [each.transforms for each in op.walk()]
+    chains += op.properties.pending  # A source can bring a transform of its own.
+    transform = next((each for chain in chains for each in chain if each.label == step), None)
+    if transform is None:
+        shared = step == "arrange" or (step not in ("batch", "spill") and not op.properties.counted)
+    else:
+        shared = not any(transform in chain for chain in op.properties.pending)
+
+    wants_lanes = shared and setting.lanes < setting.world_size
+    if wants_lanes:
+        remedy = (
+            f"Each of the {setting.world_size} ranks runs it for the rows of the others too. Run "
+            "it once with cache(), or divide it with lanes= if the pipeline is endless."
+        )
+    elif transform is None:
+        remedy = _REMEDIES.get(step, _MORE_CPUS)
+    elif setting.threads and isinstance(transform, RowFunction | BatchFunction):
+        remedy = 'Python code runs on one thread at a time: pass executor="processes".'
+    else:
+        remedy = _MORE_CPUS
+    return Diagnosis(step, f"The bottleneck is {step}. {remedy}", wants_lanes)
+
+
+_ERROR_EVENTS = ("skipped", "masked")
 
 
 @dataclass(frozen=True)
@@ -19,7 +81,7 @@ class Stats:
     events: Mapping[tuple[str, str], int]
     """Rows, by step of the pipeline and by what happened to them."""
     errors: Sequence[str]
-    """The first hundred faults that `on_error` forgave, each with its file and line."""
+    """The first hundred row errors that `on_error` let pass, each with its file and line."""
     work: Mapping[str, Work]
     """For each step, the rows and bytes that it gave on this rank, and its busy seconds."""
     mix: Mapping[str, int]
@@ -66,9 +128,9 @@ class Stats:
     def __str__(self) -> str:
         table = [("step", "rows", "MB", "busy, s", "errors")]
         for step, (rows, nbytes, seconds) in self.work.items():
-            faults = sum(self.events.get((step, event), 0) for event in _FAULTS)
+            row_errors = sum(self.events.get((step, event), 0) for event in _ERROR_EVENTS)
             figures = (f"{rows:,}", f"{nbytes / 1e6:,.1f}") if rows else ("", "")
-            table.append((step, *figures, f"{seconds:,.2f}", f"{faults or ''}"))
+            table.append((step, *figures, f"{seconds:,.2f}", f"{row_errors or ''}"))
         widths = [max(map(len, cells)) for cells in zip(*table, strict=True)]
         lines = [
             "  ".join([step.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]).rstrip()

@@ -4,13 +4,8 @@ import inspect
 import sys
 from typing import Any
 
-from feedline.core.errors import ArgumentError, warn
-
-
-def dataloader_worker() -> Any:
-    """PyTorch's description of this process, if it is a worker of a DataLoader."""
-    data = sys.modules.get("torch.utils.data")
-    return None if data is None else data.get_worker_info()
+from feedline.distributed.ranks import dataloader_worker
+from feedline.errors import ArgumentError, warn
 
 
 class Wrapping:

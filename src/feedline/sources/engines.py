@@ -9,20 +9,18 @@ from typing import Any
 
 import pyarrow as pa
 
-from feedline.core.errors import ArgumentError, check_columns
-from feedline.core.node import Node
-from feedline.core.transform import Known
+from feedline.data.schema import ColumnNames
+from feedline.errors import ArgumentError, check_columns
+from feedline.order.spec import MODIN_ROWS
+from feedline.plan.read import Source
+from feedline.sources.iterables import Replayed
 from feedline.sources.partitioned import Partitioned
-from feedline.sources.replayed import Replayed
-from feedline.sources.values import is_a
-
-MODIN_ROWS = 1 << 16
-"""It shapes the order. Modin's own partitions would make that depend on the number of CPUs."""
+from feedline.sources.python import is_a
 
 _modin_calls = threading.Lock()
 
 
-def open_engine_frame(frame: Any, selected: Known) -> Node | None:
+def open_engine_frame(frame: Any, selected: ColumnNames) -> Source | None:
     """The source for such a frame, or None if the object is something else."""
     if is_a(frame, "dask", "DataFrame"):
         return _dask(frame, selected)
@@ -55,7 +53,7 @@ def _names(frame: Any, index: Any) -> list[str]:
     return [str(name) for name in (*levels, *frame.columns)]
 
 
-def _dask(frame: Any, selected: Known) -> Node:
+def _dask(frame: Any, selected: ColumnNames) -> Source:
     names = _names(frame, frame._meta.index)  # Dask documents `_meta`, underscore and all.
     if selected:
         frame = frame[[name for name in frame.columns if str(name) in selected]]
@@ -78,7 +76,7 @@ def _polars_batches(query: Any) -> Iterator[Any]:
     yield from query.collect_batches(maintain_order=True)
 
 
-def _ray(dataset: Any, selected: Known) -> Node:
+def _ray(dataset: Any, selected: ColumnNames) -> Source:
     if selected:
         check_columns("source", selected, dataset.columns())
         dataset = dataset.select_columns(list(selected))
@@ -93,7 +91,7 @@ def _ray_blocks(dataset: Any) -> Iterator[pa.Table]:
     yield from ordered.iter_batches(batch_size=None, batch_format="pyarrow")
 
 
-def _spark(frame: Any, selected: Known) -> Node:
+def _spark(frame: Any, selected: ColumnNames) -> Source:
     if type(frame).__module__.startswith("pyspark.sql.connect"):
         raise ArgumentError(
             "source: Spark Connect cannot hand out one partition of a frame. Use a classic "

@@ -1,21 +1,23 @@
 """What all sources of files have in common."""
 
 import posixpath
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
 
-from feedline.core.errors import ArgumentError, no_such_column
-from feedline.core.node import Node
-from feedline.core.order import derive
-from feedline.core.origin import FILE_BITS
-from feedline.core.transform import Chain, Names
-from feedline.storage.file import File, total_size
+from feedline.data.origin import FILE_BITS
+from feedline.data.schema import Projection
+from feedline.data.transform import Identity
+from feedline.errors import ArgumentError, no_such_column
+from feedline.io.stores.file import File, total_size
+from feedline.order.hashing import derive
+from feedline.plan.read import Source
 
 
-class Files(Node):
+class Files(Source):
     def __init__(
         self,
         files: Sequence[File],
@@ -40,17 +42,13 @@ class Files(Node):
         paths = enumerate((file.path for file in self.files), self.first_file)
         return {number: posixpath.dirname(path) for number, path in paths}
 
-    def companions(self) -> Sequence[File]:
-        """Other files that the rows depend on."""
-        return ()
+    @abstractmethod
+    def arguments(self) -> dict[str, Any]:
+        """Those of `read` that this kind of source adds to its `identity`."""
 
     @cached_property
     def stored_bytes(self) -> int:
         return total_size(self.files)
-
-    @property
-    def pending(self) -> list[Chain]:
-        return [()]
 
     def describe(self) -> str:
         plural = "s" * (len(self.files) != 1)
@@ -58,8 +56,10 @@ class Files(Node):
             f"read({len(self.files):,} {self.kind} file{plural}, {self.stored_bytes / 1e6:,.1f} MB)"
         )
 
-    def signature(self) -> str:
-        return self._signature
+    def identity(self) -> Identity:
+        given = {"files": self.files, "format": self.kind, "columns": self.selected}
+        arguments = {**given, "partitions": self.partitions, **self.arguments()}
+        return Identity("read", arguments, self._signature)
 
     @cached_property
     def _signature(self) -> str:
@@ -73,13 +73,17 @@ class Files(Node):
         """Each row's file, and its place there unless the row is the whole file."""
         return [(self.files[file].path, f"row {offset}") for offset in offsets]
 
-    def needed(self, wanted: Names) -> Names:
+    def needed(self, projection: Projection) -> Projection:
         """The columns to read, given those that later steps want."""
         if self.selected is None:
-            return wanted
-        return frozenset(self.selected) if wanted is None else wanted & frozenset(self.selected)
+            return projection
+        return (
+            frozenset(self.selected)
+            if projection is None
+            else projection & frozenset(self.selected)
+        )
 
-    def constants(self, file: int, needed: Names) -> dict[str, pa.Scalar]:
+    def constants(self, file: int, needed: Projection) -> dict[str, pa.Scalar]:
         """The needed columns that the file's folders give."""
         return {
             name: values[file]

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from feedline.core.block import Columns, by_name
-from feedline.core.column import Column, compact, of_array, without_views
-from feedline.core.errors import ArgumentError, DataError
-from feedline.sources.values import is_a, owned, plain_table
+from feedline.data.block import Columns, by_name
+from feedline.data.column import Column, compact, of_array, without_views
+from feedline.errors import ArgumentError, DataError
+from feedline.sources.python import is_a, owned, plain_table
 
 _STREAM_MEMORY = 64 << 20
 _RAY_TENSORS = "ray.data.arrow_"

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from feedline.core.errors import ArgumentError, NotFoundError
-from feedline.formats.listing import matching, within_zip
+from feedline.errors import ArgumentError, NotFoundError
+from feedline.io.formats.listing import matching, within_zip
+from feedline.io.stores.access import Access, on_hub
+from feedline.io.stores.listing import Location, find, spelled_out
+from feedline.io.stores.patterns import Found
+from feedline.io.stores.remote import Remote
+from feedline.io.stores.secrets import is_web, public
 from feedline.sources.hub_layout import DataSet
-from feedline.storage.access import Access, on_hub
-from feedline.storage.listing import Location, find, spelled_out
-from feedline.storage.patterns import Found
-from feedline.storage.remote import Remote
-from feedline.storage.secrets import is_web, public
 
 
 def find_data(

@@ -10,14 +10,14 @@ from functools import cached_property
 
 import orjson
 
-from feedline.core.errors import ArgumentError, DataError, NotFoundError, listed, warn
-from feedline.formats import format_of
+from feedline.errors import ArgumentError, DataError, NotFoundError, listed, warn
+from feedline.io.formats import format_of
+from feedline.io.stores.file import File
+from feedline.io.stores.patterns import Found, is_about_the_data, matches, shared_folder, split_glob
+from feedline.io.stores.remote import Remote
+from feedline.io.stores.remote_listing import files_under
 from feedline.sources.hub_splits import Config, configs_in, split_folder, splits_by_name
 from feedline.sources.tree import is_media
-from feedline.storage.file import File
-from feedline.storage.patterns import Found, is_about_the_data, matches, shared_folder, split_glob
-from feedline.storage.remote import Remote
-from feedline.storage.remote_listing import files_under
 
 _DEFAULT = "default"
 _NOT_DATA = ("config.json", "dataset_dict.json", "dummy_data.zip")

@@ -5,22 +5,21 @@ from typing import Any
 
 import pyarrow as pa
 
-from feedline.core.block import Columns
-from feedline.core.errors import ArgumentError, check_columns, listed
-from feedline.core.node import Node
-from feedline.core.order import Indices
-from feedline.core.rows import is_run
-from feedline.core.transform import Known, Names
+from feedline.data.block import Columns
+from feedline.data.schema import ColumnNames, Projection
+from feedline.errors import ArgumentError, check_columns, listed
+from feedline.order.indices import Indices, is_run
+from feedline.order.spec import OrderSpec
+from feedline.plan.read import Source
 from feedline.sources.frames import frame_columns
-from feedline.sources.indexed import Indexed
-from feedline.sources.map_style import MapStyle
-from feedline.sources.replayed import Replayed
-from feedline.sources.values import SAMPLED_ROWS, is_a, stored_bytes
+from feedline.sources.indexed import Indexed, MapStyle
+from feedline.sources.iterables import Replayed
+from feedline.sources.python import is_a, mean_bytes
 
 _TABLE_FORMATS = ("arrow", "pandas", "polars")
 
 
-def open_hugging_face(dataset: Any, selected: Known) -> Node | None:
+def open_hugging_face(dataset: Any, selected: ColumnNames) -> Source | None:
     """The source for such a dataset, or None if the object is something else."""
     if is_a(dataset, "datasets", "DatasetDict", "IterableDatasetDict"):
         raise ArgumentError(
@@ -68,11 +67,16 @@ class _Stored(Indexed):
 
     def __init__(self, dataset: Any, names: tuple[str, ...]) -> None:
         self._dataset = dataset.with_format("arrow").select_columns(list(names))
-        sample = self._dataset[:SAMPLED_ROWS].to_pylist()
-        super().__init__(len(dataset), names, stored_bytes(sample) // max(1, len(sample)))
+        super().__init__(len(dataset), names)
 
-    def fetch(self, index: Indices, wanted: Names) -> Columns:
-        names = [name for name in self.columns or () if wanted is None or name in wanted]
+    def content(self) -> object:
+        return self._dataset
+
+    def row_bytes(self, order: OrderSpec) -> int:
+        return mean_bytes(self._dataset[: order.sample_rows].to_pylist())
+
+    def fetch(self, index: Indices, projection: Projection) -> Columns:
+        names = [name for name in self._names or () if projection is None or name in projection]
         if not names:
             return {}
         rows = slice(int(index[0]), int(index[-1]) + 1) if is_run(index) else index.tolist()

@@ -2,89 +2,100 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from feedline.core import column
-from feedline.core.block import Block, Columns, columns_of
-from feedline.core.column import Column
-from feedline.core.errors import ArgumentError, check_columns
-from feedline.core.node import Scope, Size
-from feedline.core.order import Indices, by_key, derive, inverse, permute
-from feedline.core.origin import Origins
-from feedline.core.rows import Cargo, Rows, is_run
-from feedline.core.stream import Position, Stream, numbered
-from feedline.core.transform import Chain, Known, Names
-from feedline.sources.in_python import NAME, InPython
-from feedline.sources.values import SAMPLED_ROWS, owned, plain_table, stored_bytes
+from feedline.data import column
+from feedline.data.block import Block, Columns, Row, columns_of
+from feedline.data.column import Column
+from feedline.data.origin import Origins
+from feedline.data.refs import LazyBlock, RowRefs
+from feedline.data.schema import ColumnNames, Projection, Schema
+from feedline.data.stream import Position, Stream, numbered
+from feedline.data.transform import Chain, ErrorPolicy
+from feedline.errors import ArgumentError, check_columns, no_such_column
+from feedline.ops.map import Map, WrongResult
+from feedline.order.hashing import Hashes, derive, permute
+from feedline.order.indices import Indices, by_key, inverse, is_run
+from feedline.order.spec import DATASET_SERIES, PYTHON_FILE, OrderSpec
+from feedline.plan.logical import Size
+from feedline.plan.physical import Scope
+from feedline.sources.python import (
+    PythonSource,
+    as_row,
+    mean_bytes,
+    owned,
+    plain_table,
+)
 
 _SPAN_ROWS = 1 << 14
 
 
 def by_index(
-    cargo: Cargo, length: int, scope: Scope, position: Position, pending: Chain = ()
+    lazy: LazyBlock, length: int, scope: Scope, position: Position, pending: Chain = ()
 ) -> Stream:
     """One pass over rows that can be taken in any order. A position is `[row]`."""
+    order = scope.order
     for start in range(position[0] if position else 0, length, _SPAN_ROWS):
         index = np.arange(start, min(start + _SPAN_ROWS, length))
         if scope.scatter:
-            index = permute(derive(scope.salt, "rows"), length, index)
-        yield numbered(Rows.of(cargo, index, pending), first=start)
+            index = permute(derive(scope.pass_seed, order.rows_key), length, index, order)
+        yield numbered(RowRefs.of(lazy, index, pending), first=start)
 
 
-class Indexed(InPython):
-    counted = True
+class Indexed(PythonSource):
+    counted = scatters = True
 
-    def __init__(self, length: int, names: Known, row_bytes: int) -> None:
-        self._length, self._names, self._row_bytes = length, names, max(1, row_bytes)
+    def __init__(self, length: int, names: ColumnNames) -> None:
+        self._length, self._names = length, names
+        self._sizes: dict[OrderSpec, Size] = {}
 
     @abstractmethod
-    def fetch(self, index: Indices, wanted: Names) -> Columns:
+    def fetch(self, index: Indices, projection: Projection) -> Columns:
         """The rows `index`, sharing nothing that can be changed with the user's object."""
 
-    def open(self, scope: Scope, position: Position) -> Stream:
-        cargo = _Cargo(self, scope.runtime.register(self), scope.salt, scope.wanted)
-        return by_index(cargo, self._length, scope, position, self.pending[0])
+    @abstractmethod
+    def row_bytes(self, order: OrderSpec) -> int: ...
 
-    def locate(self, scope: Scope, row: int) -> Position:
-        return [row]
+    @property
+    def schema(self) -> Schema:
+        return Schema(self._names)
+
+    def signature(self) -> str:
+        return f"source({self._length} rows)"
 
     def count(self) -> int:
         return self._length
 
-    @property
-    def size(self) -> Size:
-        return Size(self._length, self._row_bytes)
+    def size(self, order: OrderSpec) -> Size:
+        if order not in self._sizes:
+            self._sizes[order] = Size(self._length, self.row_bytes(order))
+        return self._sizes[order]
 
-    @property
-    def columns(self) -> Known:
-        return self._names
+    def open(self, scope: Scope, projection: Projection, position: Position) -> Stream:
+        rows = _Fetched(self, scope, projection)
+        return by_index(rows, self._length, scope, position, self.pending)
 
-    def describe(self) -> str:
-        return f"source({self._length} rows)"
+    def locate(self, scope: Scope, row: int) -> Position:
+        return [row]
 
 
-@dataclass(frozen=True)
-class _Cargo:
-    source: Indexed
-    file: int
-    salt: int
-    wanted: Names
-
-    def request(self, index: Indices) -> None:
-        pass
+class _Fetched(LazyBlock):
+    def __init__(self, source: Indexed, scope: Scope, projection: Projection) -> None:
+        self._source, self._pass_seed, self._projection = source, scope.pass_seed, projection
+        # Where a transform makes the rows, the source gives only their indices.
+        self.row_bytes = 0 if source.pending else source.size(scope.order).row_bytes
 
     def take(self, index: Indices) -> Block:
-        origins = Origins.of(self.file, NAME, index, self.salt)
-        return Block(self.source.fetch(index, self.wanted), origins)
+        origins = Origins.of(self._source.first_file, PYTHON_FILE, index, self._pass_seed)
+        return Block(self._source.fetch(index, self._projection), origins)
 
 
 class Dicts(Indexed):
-    def __init__(self, rows: Sequence[Mapping[str, Any]], selected: Known) -> None:
+    def __init__(self, rows: Sequence[Mapping[str, Any]], selected: ColumnNames) -> None:
         self._rows, self._selected = list(rows), selected
         names: dict[str, Any] = {}
         for index, row in enumerate(self._rows):
@@ -94,37 +105,47 @@ class Dicts(Indexed):
                 )
             names.update(row)
         check_columns("source", [*names, *(selected or ())], names or None)
-        sample = self._rows[:: max(1, len(rows) // SAMPLED_ROWS)]
-        row_bytes = sum(map(stored_bytes, sample)) // max(1, len(sample))
-        super().__init__(len(rows), selected or tuple(names) or None, row_bytes)
+        super().__init__(len(rows), selected or tuple(names) or None)
 
-    def fetch(self, index: Indices, wanted: Names) -> Columns:
+    def content(self) -> object:
+        return self._rows
+
+    def row_bytes(self, order: OrderSpec) -> int:
+        return mean_bytes(self._rows[:: max(1, self._length // order.sample_rows)])
+
+    def fetch(self, index: Indices, projection: Projection) -> Columns:
         rows = list(map(self._rows.__getitem__, index.tolist()))
         if self._selected is not None:
             rows = [{name: row.get(name) for name in self._selected} for row in rows]
         return {
             name: list(map(owned, values)) if isinstance(values, list) else values
-            for name, values in columns_of(rows, wanted).items()
+            for name, values in columns_of(rows, projection).items()
         }
 
 
 class Table(Indexed):
-    def __init__(self, table: pa.Table, selected: Known) -> None:
+    def __init__(self, table: pa.Table, selected: ColumnNames) -> None:
         check_columns("source", selected or (), table.column_names)
         if len(set(table.column_names)) < table.num_columns:
             raise ArgumentError(f"source: two columns have the same name: {table.column_names}.")
         self._table = plain_table(table.select(selected or table.column_names))
-        names = tuple(self._table.column_names)
-        sample = self._table.slice(0, SAMPLED_ROWS).to_pylist()
-        super().__init__(len(table), names, sum(map(stored_bytes, sample)) // max(1, len(sample)))
+        super().__init__(len(table), tuple(self._table.column_names))
+
+    def content(self) -> object:
+        return self._table
+
+    def row_bytes(self, order: OrderSpec) -> int:
+        return mean_bytes(self._table.slice(0, order.sample_rows).to_pylist())
 
     @cached_property
     def _batches(self) -> tuple[list[pa.RecordBatch], Indices]:
         batches = self._table.to_batches()
         return batches, np.cumsum([0, *map(len, batches)])
 
-    def fetch(self, index: Indices, wanted: Names) -> Columns:
-        names = [name for name in self._table.column_names if wanted is None or name in wanted]
+    def fetch(self, index: Indices, projection: Projection) -> Columns:
+        names = [
+            name for name in self._table.column_names if projection is None or name in projection
+        ]
         if not names:
             return {}
         if is_run(index):
@@ -144,21 +165,26 @@ class Table(Indexed):
 class Arrays(Indexed):
     """Columns of any kind, such as a memory-mapped array beside a list of objects."""
 
-    def __init__(self, columns: Mapping[str, Column], selected: Known) -> None:
+    def __init__(self, columns: Mapping[str, Column], selected: ColumnNames) -> None:
         check_columns("source", [*columns, *(selected or ())], columns)
         lengths = {name: len(values) for name, values in columns.items()}
         if len(set(lengths.values())) > 1:
             raise ArgumentError(f"source: the columns must be equally long, but have {lengths}.")
         self._columns = {name: columns[name] for name in selected or columns}
-        sample = [column.cells(values[:SAMPLED_ROWS]) for values in self._columns.values()]
-        row_bytes = stored_bytes(sample) // max(1, len(sample[0]))
-        super().__init__(max(lengths.values()), tuple(self._columns), row_bytes)
+        super().__init__(max(lengths.values()), tuple(self._columns))
 
-    def fetch(self, index: Indices, wanted: Names) -> Columns:
+    def content(self) -> object:
+        return self._columns
+
+    def row_bytes(self, order: OrderSpec) -> int:
+        samples = [column.cells(values[: order.sample_rows]) for values in self._columns.values()]
+        return mean_bytes(list(zip(*samples, strict=True)))
+
+    def fetch(self, index: Indices, projection: Projection) -> Columns:
         return {
             name: _taken(values, index)
             for name, values in self._columns.items()
-            if wanted is None or name in wanted
+            if projection is None or name in projection
         }
 
 
@@ -169,3 +195,54 @@ def _taken(values: Column, index: Indices) -> Column:
     if isinstance(taken, np.ndarray):  # Neither a memory map's class nor its byte order travels.
         return np.asarray(taken, taken.dtype.newbyteorder("="))
     return taken
+
+
+_INDEX = "\0index"
+
+
+class MapStyle(Indexed):
+    """Anything with `__len__` and `__getitem__`.
+
+    Its rows are indices. Fetching is their first transform, so it is deferred as any other.
+    """
+
+    data_lies = "behind code"
+
+    def __init__(self, dataset: Any, selected: ColumnNames, known: ColumnNames = None) -> None:
+        super().__init__(len(dataset), selected or known)
+        self._dataset, self.pending = dataset, (_GetItem(dataset, selected),)
+
+    def content(self) -> object:
+        return self._dataset
+
+    def row_bytes(self, order: OrderSpec) -> int:
+        return order.dataset_row_bytes
+
+    def fetch(self, index: Indices, projection: Projection) -> Columns:
+        return {_INDEX: index}
+
+
+class _GetItem(Map):
+    hidden = True
+
+    def __init__(self, dataset: Any, selected: ColumnNames) -> None:
+        get = partial(_item, dataset, selected)
+        super().__init__(get, rng=False, on_error="raise", max_errors=None)
+        self.name, self.policy = f"source({type(dataset).__name__})", ErrorPolicy()
+
+    def seeds(self, origins: Origins) -> Hashes:
+        return origins.seeds(derive(DATASET_SERIES))
+
+    def check(self, result: Any) -> Any:
+        return result
+
+
+def _item(dataset: Any, selected: ColumnNames, row: Row) -> Row:
+    item = dataset[row[_INDEX]]
+    for name in (selected or ()) if isinstance(item, Mapping) else ():
+        if name not in item:
+            raise WrongResult(no_such_column(name, list(item)))
+    try:
+        return as_row(item, selected)
+    except ArgumentError as error:
+        raise WrongResult(str(error)) from None

@@ -8,22 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from feedline.core.errors import ArgumentError
-from feedline.core.node import Node
-from feedline.core.transform import Known
+from feedline.data.schema import ColumnNames
+from feedline.errors import ArgumentError
+from feedline.plan.read import Source
 from feedline.sources.engines import open_engine_frame
 from feedline.sources.frames import columns_of_arrays, frame_data, is_frame, stream_table
 from feedline.sources.hugging_face import open_hugging_face
-from feedline.sources.indexed import Arrays, Dicts, Table
-from feedline.sources.map_style import MapStyle
-from feedline.sources.replayed import Replayed
-from feedline.sources.values import is_a
+from feedline.sources.indexed import Arrays, Dicts, MapStyle, Table
+from feedline.sources.iterables import Replayed
+from feedline.sources.python import is_a
 
 
-def open_object(data: Any, selected: Known) -> Node:
+def open_object(data: Any, selected: ColumnNames) -> Source:
     _refuse_mistakes(data)
-    if node := open_hugging_face(data, selected) or open_engine_frame(data, selected):
-        return node
+    if source := open_hugging_face(data, selected) or open_engine_frame(data, selected):
+        return source
     if isinstance(data, list | tuple):
         is_named = selected is None or not data or isinstance(data[0], Mapping)
         return Dicts(data, selected) if is_named else MapStyle(list(data), selected)
@@ -55,13 +54,13 @@ def _refuse_mistakes(data: Any) -> None:
     raise ArgumentError(f"source takes rows, but got {type(data).__name__}. {problem}.")
 
 
-def _from_arrays(arrays: Mapping[str, Any], selected: Known) -> Node:
+def _from_arrays(arrays: Mapping[str, Any], selected: ColumnNames) -> Source:
     if not arrays:
         raise ArgumentError("source: the dict has no columns.")
     return Arrays(columns_of_arrays(arrays), selected)
 
 
-def _named(array: Any, selected: Known) -> dict[str, Any]:
+def _named(array: Any, selected: ColumnNames) -> dict[str, Any]:
     if fields := getattr(array.dtype, "names", None):
         return {name: array[name] for name in fields}
     if selected and len(selected) == 1:
@@ -74,7 +73,7 @@ def _named(array: Any, selected: Known) -> dict[str, Any]:
     )
 
 
-def _from_code(data: Any, selected: Known) -> Node:
+def _from_code(data: Any, selected: ColumnNames) -> Source:
     kind = type(data)
     iterable_dataset = is_a(data, "torch", "IterableDataset")
     if hasattr(kind, "__getitem__") and hasattr(kind, "__len__") and not iterable_dataset:

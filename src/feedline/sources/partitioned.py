@@ -3,40 +3,42 @@
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from functools import cached_property
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from feedline.core.block import Block
-from feedline.core.errors import DataError, StateError, check_columns
-from feedline.core.node import Scope, Size
-from feedline.core.order import derive, permutation
-from feedline.core.origin import Origin, Origins
-from feedline.core.rows import Ready, Rows
-from feedline.core.stream import Position, Stream, numbered
-from feedline.core.transform import Known
+from feedline.data.block import Block
+from feedline.data.origin import Origin, Origins
+from feedline.data.refs import LazyBlock, RowRefs
+from feedline.data.schema import ColumnNames, Projection, Schema
+from feedline.data.stream import Position, Stream, numbered
+from feedline.errors import DataError, StateError, check_columns
+from feedline.order.hashing import derive, permutation
+from feedline.order.spec import PARTITION_FILE, OrderSpec
+from feedline.plan.logical import Size
+from feedline.plan.physical import Scope
 from feedline.sources.frames import frame_columns
-from feedline.sources.in_python import InPython
-from feedline.sources.strands import ENDED, interleave
-from feedline.sources.values import SAMPLED_ROWS, stored_bytes
+from feedline.sources.interleave import ENDED, interleave
+from feedline.sources.python import PythonSource, mean_bytes
 
-_STRANDS = 4
-"""It shapes the order. A shuffle holds this many partitions, so that its windows span several."""
 _SPAN_ROWS = 1 << 14
+_SPAN_BYTES = 4 << 20
 _CHECKED_ROWS = 16
 
-_Coming: TypeAlias = Future[Block] | None
+_Coming: TypeAlias = Future[tuple[LazyBlock, int, int]] | None
+"""A partition, its rows and its check."""
 
 
-class Partitioned(InPython):
-    """A position is `[turn, check, row]`, for each strand if a shuffle follows.
+class Partitioned(PythonSource):
+    """A position is `[turn, check, row]`, for each slot if a shuffle follows.
 
     Engines do not promise to compute the same partition twice. `check` is a digest of the one in
     hand, so that a resume notices.
     """
 
     counted = False
+    scatters = True
     data_lies = "in an engine"
 
     def __init__(
@@ -45,61 +47,81 @@ class Partitioned(InPython):
         partitions: int,
         compute: Callable[[int], Any],
         names: Sequence[str],
-        selected: Known,
+        selected: ColumnNames,
     ) -> None:
         check_columns("source", selected or (), names)
         self._name, self._compute, self._names = name, compute, selected or tuple(names)
         self._partitions = partitions
+        self._sizes: dict[OrderSpec, Size] = {}
 
-    def open(self, scope: Scope, position: Position) -> Stream:
-        hand = slice(scope.hand[0], None, scope.hand[1])
+    def open(self, scope: Scope, projection: Projection, position: Position) -> Stream:
+        slot, shard = (
+            partial(self._slot, scope, projection),
+            slice(scope.shard[0], None, scope.shard[1]),
+        )
         if not scope.scatter:
-            return self._strand(scope, range(self._partitions)[hand], position)
-        order = permutation(derive(scope.salt, "pieces"), self._partitions)[hand].tolist()
-        turn, positions = position or (0, [None] * max(1, min(_STRANDS, len(order))))
-        strands = [
-            iter(()) if start == ENDED else self._strand(scope, order[i :: len(positions)], start)
-            for i, start in enumerate(positions)
+            return slot(range(self._partitions)[shard], position)
+        key = derive(scope.pass_seed, scope.order.fragments_key)
+        order = permutation(key, self._partitions)[shard].tolist()
+        turn, starts = position or (
+            0,
+            [None] * max(1, min(scope.order.partition_slots, len(order))),
+        )
+        slots = [
+            iter(()) if start == ENDED else slot(order[i :: len(starts)], start)
+            for i, start in enumerate(starts)
         ]
-        return interleave(strands, turn, _SPAN_ROWS)
+        return interleave(slots, turn, _SPAN_BYTES)
 
-    def _strand(self, scope: Scope, partitions: Sequence[int], position: Position) -> Stream:
-        # Not a generator itself, so that every strand is computing before any is waited for.
-        first = self._start(scope, partitions, position[0] if position else 0)
-        return self._spans(scope, partitions, position, first)
+    def _slot(
+        self, scope: Scope, projection: Projection, partitions: Sequence[int], position: Position
+    ) -> Stream:
+        # Not a generator itself, so that every slot is computing before any is waited for.
+        start = partial(self._start, scope, projection, partitions)
+        return self._spans(
+            scope, partitions, position, start, start(position[0] if position else 0)
+        )
 
     def _spans(
-        self, scope: Scope, partitions: Sequence[int], position: Position, coming: _Coming
+        self,
+        scope: Scope,
+        partitions: Sequence[int],
+        position: Position,
+        start: Callable[[int], _Coming],
+        coming: _Coming,
     ) -> Stream:
         turn, expected, row = position or (0, None, 0)
         while coming is not None:
-            block, number = coming.result(), partitions[turn]
-            coming, check = self._start(scope, partitions, turn + 1), _check(block)
+            (lazy, rows, check), number = coming.result(), partitions[turn]
+            coming = start(turn + 1)
             if expected not in (None, check):
                 raise StateError(
                     f"source: partition {number} of the {self._name} has other rows, or another "
                     "order, than when the state was saved. Sort within its partitions, or save "
                     "the frame as Parquet and use fl.read."
                 )
-            cargo, key = Ready(block.only(scope.wanted)), derive(scope.salt, "rows", number)
-            order = permutation(key, len(block)) if scope.scatter else np.arange(len(block))
-            for at in range(row, len(block), _SPAN_ROWS):
-                yield numbered(Rows.of(cargo, order[at : at + _SPAN_ROWS]), turn, check, first=at)
+            key = derive(scope.pass_seed, scope.order.rows_key, number)
+            order = permutation(key, rows) if scope.scatter else np.arange(rows)
+            for at in range(row, rows, _SPAN_ROWS):
+                yield numbered(RowRefs.of(lazy, order[at : at + _SPAN_ROWS]), turn, check, first=at)
             turn, expected, row = turn + 1, None, 0
 
-    def _start(self, scope: Scope, partitions: Sequence[int], turn: int) -> _Coming:
-        runtime = scope.runtime
+    def _start(
+        self, scope: Scope, projection: Projection, partitions: Sequence[int], turn: int
+    ) -> _Coming:
+        run = scope.run
 
-        def load() -> Block:
+        def load() -> tuple[LazyBlock, int, int]:
             start = time.perf_counter()
-            block = self._block(partitions[turn], runtime.register(self), scope.salt)
-            seconds = time.perf_counter() - start
-            runtime.meter(self.describe(), rows=len(block), nbytes=block.nbytes, seconds=seconds)
-            return block
+            block = self._block(partitions[turn], scope.pass_seed)
+            run.metrics.meter(
+                self.describe(), len(block), block.nbytes, time.perf_counter() - start
+            )
+            return run.budget.hold(block.only(projection)), len(block), _check(block)
 
-        return runtime.submit(load, remote=True) if turn < len(partitions) else None
+        return run.submit(load, io_bound=True) if turn < len(partitions) else None
 
-    def _block(self, number: int, file: int = 0, salt: int = 0) -> Block:
+    def _block(self, number: int, pass_seed: int = 0) -> Block:
         try:
             data, rows = frame_columns(self._compute(number))
         except Exception as error:
@@ -107,41 +129,40 @@ class Partitioned(InPython):
                 f"source: partition {number} of the {self._name} cannot be computed "
                 f"({type(error).__name__}: {str(error).strip():.2000})."
             ) from error
-        origins = Origins.of(file + number, _partition(number), np.arange(rows), salt)
+        origins = Origins.of(
+            self.first_file + number, PARTITION_FILE.format(number), np.arange(rows), pass_seed
+        )
         return Block(data, origins).select(self._names)
 
     def count(self) -> None:
         return None
 
-    @property
-    def pieces(self) -> int:
+    def fragments(self, order: OrderSpec) -> int:
         return self._partitions
 
-    @cached_property
-    def size(self) -> Size:
+    def size(self, order: OrderSpec) -> Size:
         """From the first partition that has rows."""
-        block = next(filter(len, map(self._block, range(self._partitions))), None)
-        if block is None:
-            return Size(0, 1)
-        sample = block.slice(0, min(len(block), SAMPLED_ROWS)).rows()
-        return Size(len(block) * self._partitions, max(1, stored_bytes(sample) // len(sample)))
+        if order not in self._sizes:
+            block = next(filter(len, map(self._block, range(self._partitions))), None)
+            sample = block.slice(0, min(len(block), order.sample_rows)).rows() if block else []
+            self._sizes[order] = Size(len(block or ()) * self._partitions, mean_bytes(sample))
+        return self._sizes[order]
 
     @property
-    def columns(self) -> Known:
-        return self._names
+    def schema(self) -> Schema:
+        return Schema(self._names)
 
-    def describe(self) -> str:
+    def content(self) -> object:
+        return self._compute
+
+    def signature(self) -> str:
         return f"source({self._name}, {self._partitions} partitions)"
 
-    def origin(self, file: int, offset: int) -> Origin:
-        return Origin(_partition(file), offset)
+    def origins(self, file: int, offsets: Sequence[int]) -> list[Origin]:
+        return [Origin(PARTITION_FILE.format(file), offset) for offset in offsets]
 
     def places(self, file: int, offsets: Sequence[int]) -> list[str]:
         return [f"partition {file} of the {self._name}, row {offset}" for offset in offsets]
-
-
-def _partition(number: int) -> str:
-    return f"<partition {number}>"
 
 
 def _check(block: Block) -> int:

@@ -8,18 +8,18 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from feedline.core.errors import ArgumentError, check_choice, check_int, listed, warn
-from feedline.core.node import Node
-from feedline.core.transform import Policy
-from feedline.formats import ALIASES, FORMATS, format_of
-from feedline.formats.base import Options, StreamedFormat
-from feedline.formats.listing import unpacked
+from feedline.data.transform import ErrorPolicy
+from feedline.errors import ArgumentError, check_choice, check_int, listed, warn
+from feedline.io.formats import ALIASES, FORMATS, format_of
+from feedline.io.formats.base import Options, StreamedFormat
+from feedline.io.formats.listing import unpacked
+from feedline.io.stores.file import File, total_size
+from feedline.io.stores.listing import with_relative_names
+from feedline.io.stores.patterns import Found, is_about_the_data, shared_folder
+from feedline.plan.read import Source
 from feedline.sources.streamed import StreamedFiles
 from feedline.sources.tables import TableFiles
 from feedline.sources.tree import Tree, is_media
-from feedline.storage.file import File, total_size
-from feedline.storage.listing import with_relative_names
-from feedline.storage.patterns import Found, is_about_the_data, shared_folder
 
 _TREE = "files"
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
@@ -30,9 +30,9 @@ def open_files(
     kind: str | None,
     selected: tuple[str, ...] | None,
     options: Options,
-    policy: Policy,
+    policy: ErrorPolicy,
     classes: Sequence[str] | None,
-) -> Node:
+) -> Source:
     listings, kind = choose_files(listings, kind)
     _check(options, kind)
     partitions = _partitions(listings)

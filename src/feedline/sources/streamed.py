@@ -1,193 +1,138 @@
-"""Files whose rows are found by reading them: text, JSON and CSV."""
+"""Files whose rows are found by reading them: text, JSON, CSV and tar."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
-from itertools import repeat
-from typing import Any
+from itertools import islice, repeat
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
+import pyarrow as pa
 
-from feedline.core.node import WINDOW_BYTES, Scope, Size
-from feedline.core.order import Indices, derive, permute
-from feedline.core.origin import Origin
-from feedline.core.rows import Rows
-from feedline.core.stream import Position, Span, Stream
-from feedline.core.transform import Fault, Known, Policy
-from feedline.formats.base import Piece, StreamedFormat
-from feedline.formats.compression import is_sequential, looks_compressed
-from feedline.sources.files import Files, unknown_column
-from feedline.sources.lookahead import opened_ahead
-from feedline.sources.strands import ENDED, MOST_STRANDS, interleave
-from feedline.sources.streamed_blocks import Finish, Read
-from feedline.sources.survey import some_of, survey
-from feedline.storage.file import File, for_each
+from feedline.data.block import Block, by_name
+from feedline.data.origin import Origin, Origins
+from feedline.data.refs import LazyBlock, RowRefs
+from feedline.data.schema import ColumnNames, Projection, Schema
+from feedline.data.stream import Position, Span, Stream
+from feedline.data.transform import ErrorPolicy, RowError
+from feedline.io.formats.base import Chunk, Fragment, Parsed, StreamedFormat
+from feedline.io.formats.compression import is_sequential, looks_compressed
+from feedline.io.formats.types import cast
+from feedline.io.stores.file import File, for_each
+from feedline.order.hashing import derive, permute
+from feedline.order.indices import Indices
+from feedline.order.spec import ORDER_1, OrderSpec
+from feedline.plan.logical import Size
+from feedline.plan.physical import Scope
+from feedline.runtime.pools import OrderedMap, Task
+from feedline.runtime.run import Run
+from feedline.sources.files import Files, spread, unknown_column
+from feedline.sources.interleave import ENDED, interleave
 
-# These shape the order.
-PIECE_BYTES = 8 << 20
-_MOST_COMPRESSED_STRANDS = 16
-_BYTES_A_STRAND = 1 << 20
-_USUAL_INFLATION = 4
-_SURVEY_FILES, _SURVEY_BYTES = 4, 128 << 10
+T = TypeVar("T")
 
 _SEARCH_FILES, _SEARCH_BYTES = 32, 2 << 20
-_PIECES_AT_A_TIME = 256
+"""How far to look for a column that was asked for, if the sample lacks it."""
+_FRAGMENTS_AT_A_TIME = 256
+_AHEAD_FRAGMENTS, _AHEAD_BYTES, _AHEAD_CHUNK_BYTES = 48, 32 << 20, 64 << 10
+
+
+class Sample(NamedTuple):
+    """What the start of a few files shows. Its counts shape the order."""
+
+    names: tuple[str, ...]
+    rows: int
+    nbytes: int
+    all_files: bool
+    all_rows: bool
+
+
+class _Extent(NamedTuple):
+    """Where the records of a block lie."""
+
+    turn: int
+    file: int
+    offsets: Indices
+    bad: Sequence[tuple[int, str]]
 
 
 class StreamedFiles(Files):
-    """A position is `[piece, offset]`, for each strand if a shuffle follows."""
+    """A position is `[turn of the fragment, offset]`, for each slot if a shuffle follows."""
 
     counted = False
+    scatters = True
 
     def __init__(
         self,
         files: Sequence[File],
         kind: str,
-        selected: tuple[str, ...] | None,
+        selected: ColumnNames,
         partitions: Mapping[str, Sequence[Any]],
         reader: StreamedFormat,
-        policy: Policy,
+        policy: ErrorPolicy,
     ) -> None:
         super().__init__(files, kind, selected, partitions)
         self._format, self._policy = reader, policy
         self._filled = [file for file in files if file.size] or files[:1]
-        sample = some_of(self._filled, _SURVEY_FILES)
-        reader.learn(sample, self._filled, selected)
-        large = [file for file in sample if file.size > PIECE_BYTES and not is_sequential(file)]
-        splittable = reader.splittable and (not large or any(for_each(reader.can_split, large)))
+        self._chosen = slice(0, len(files))
         self._compressed = np.array([looks_compressed(file) for file in files])
         self._sizes = np.array([file.size for file in files])
-        whole = np.array([is_sequential(file) for file in files]) | (not splittable)
-        pieces = np.where(whole, self._sizes > 0, -(-self._sizes // PIECE_BYTES))
-        self._first_piece = np.append(0, np.cumsum(pieces))
-        self._pieces = range(self._first_piece[-1])
-        self._survey = survey(reader, self._filled, _SURVEY_FILES, _SURVEY_BYTES)
+        # Columns and types are the same in every order, so they come from the first one's sample.
+        reader.learn(_some_of(self._filled, ORDER_1.sample_files), self._filled, selected)
+        self._samples: dict[tuple[int, int], Sample] = {}
+        self._firsts: dict[OrderSpec, Indices] = {}
+        self._first_fragments(ORDER_1)
+        self._sample = self._sampled(ORDER_1.sample_files, ORDER_1.sample_bytes)
         self._check_names()
 
-    def companions(self) -> Sequence[File]:
-        return self._format.companions()
+    def arguments(self) -> dict[str, Any]:
+        given = {"companions": self._format.companions(), **vars(self._format.options)}
+        return given | self._policy.arguments
+
+    @property
+    def schema(self) -> Schema:
+        if self.selected is not None or not (self._closed and self._sample.names):
+            return Schema(self.selected)
+        return Schema(tuple(dict.fromkeys([*self._sample.names, *self.partitions])))
 
     def count(self) -> None:
         return None
 
-    @property
-    def pieces(self) -> int:
-        return len(self._pieces)
-
-    @property
-    def columns(self) -> Known:
-        seen = self._survey
-        if self.selected is not None or not (self._closed and seen.names):
-            return self.selected
-        return tuple(dict.fromkeys([*seen.names, *self.partitions]))
-
-    @property
-    def _closed(self) -> bool:
-        """Whether the survey saw every column that there is."""
-        seen = self._survey
-        per_file = seen.all_files and self._format.same_columns
-        return seen.all_rows or per_file or self.kind == "text"
-
-    @property
-    def size(self) -> Size:
-        seen = self._survey
+    def size(self, order: OrderSpec) -> Size:
+        seen = self._sampled(order.sample_files, order.sample_bytes)
         row_bytes = max(1, seen.nbytes // max(1, seen.rows))
-        nbytes = int(np.where(self._compressed, _USUAL_INFLATION * self._sizes, self._sizes).sum())
+        nbytes = int((self._sizes * np.where(self._compressed, order.compression_ratio, 1)).sum())
         rows = seen.rows if seen.all_rows else max(seen.rows + 1, nbytes // row_bytes)
         return Size(rows, row_bytes)
 
-    def open(self, scope: Scope, position: Position) -> Stream:
+    def fragments(self, order: OrderSpec) -> int:
+        return len(self._numbers(order))
+
+    def open(self, scope: Scope, projection: Projection, position: Position) -> Stream:
         if not scope.scatter:
-            return self._strand(scope, 0, 1, position)
-        most = _MOST_COMPRESSED_STRANDS if self._compressed.any() else MOST_STRANDS
-        affordable = max(2, int(WINDOW_BYTES * scope.share) // _BYTES_A_STRAND)
-        count = max(1, min(most, affordable, self.pieces // scope.hand[1]))
-        turn, positions = position or (0, [None] * count)
-        strands = [
-            iter(()) if start == ENDED else self._strand(scope, index, len(positions), start)
-            for index, start in enumerate(positions)
+            return self._slot(scope, projection, (0, 1), position)
+        order = scope.order
+        most = order.max_compressed_slots if self._compressed.any() else order.max_slots
+        affordable = max(2, int(order.window_bytes * scope.share) // order.window_bytes_a_slot)
+        count = max(1, min(most, affordable, self.fragments(order) // scope.shard[1]))
+        turn, starts = position or (0, [None] * count)
+        slots = [
+            iter(()) if at == ENDED else self._slot(scope, projection, (slot, len(starts)), at)
+            for slot, at in enumerate(starts)
         ]
-        return interleave(strands, turn, 4 * scope.runtime.chunk_bytes / self.size.row_bytes)
+        return interleave(slots, turn, 4 * scope.run.sizes.chunk_bytes)
 
-    def _strand(self, scope: Scope, strand: int, strands: int, position: Position) -> Stream:
-        runtime = scope.runtime
-        base = runtime.register(self)
-        chunks = partial(self._chunks, scope, base, strand, strands, position)
-        share = scope.share / (2 * strands)
-        # Not a generator itself, so that every strand is reading before any is waited for.
-        return self._spans(scope, base, runtime.read_ahead(chunks, share=share, remote=self.remote))
-
-    def _spans(self, scope: Scope, base: int, reads: Iterator[Read]) -> Stream:
-        for read in reads:
-            scope.runtime.meter("read", rows=len(read.block), nbytes=read.block.nbytes)
-            span = Span(Rows.ready(read.block), partial(_before, read.turn, read.offsets))
-            for offset, reason in sorted(read.bad):
-                fault = Fault(0, (base + read.file, offset), "read", reason, self._policy)
-                if error := scope.runtime.report(fault):
-                    yield span.cut(0, int(np.searchsorted(read.offsets, offset)))
-                    raise error
-            yield span
-
-    def _chunks(
-        self,
-        scope: Scope,
-        base: int,
-        strand: int,
-        strands: int,
-        position: Position,
-        sizes: Iterator[int],
-    ) -> Iterator[Callable[[], Read]]:
-        first, resume = position or (0, None)
-        needed = self.needed(scope.wanted)
-        types = self._format.options.types
-        # Rows that `types` refuses must be the same whichever columns are wanted.
-        parsed = None if needed is None else needed | frozenset(types)
-        always = tuple(n for n in self.selected or () if needed is None or n in needed)
-
-        def read(
-            turn: int, index: int, piece: Piece, sizes: Iterator[int]
-        ) -> Iterator[Callable[[], Read]]:
-            constants = self.constants(index, parsed)
-            finish = Finish(turn, index, base, piece.file.name, scope.salt, types, constants)
-            piece = piece._replace(resume=resume if turn == first else None)
-            for chunk in self._format.chunks(piece, sizes, parsed):
-                yield partial(finish, chunk, needed, always)
-
-        dealt = map(self._piece, self._deal(scope, strand, strands, first))
-        pieces = (
-            ((piece.stop or piece.file.size) - piece.start, partial(read, turn, index, piece))
-            for turn, (index, piece) in enumerate(dealt, first)
-        )
-        if self.remote:
-            return opened_ahead(scope.runtime, pieces, sizes, scope.share / strands)
-        return (chunk for _, chunks in pieces for chunk in chunks(sizes))
-
-    def _deal(self, scope: Scope, strand: int, strands: int, first: int) -> Iterator[int]:
-        """The numbers of a strand's pieces, from its `first`."""
-        total, (hand, hands) = self.pieces, scope.hand
-        strand, strands = hand + hands * strand, hands * strands
-        stride = strands * _PIECES_AT_A_TIME
-        for start in range(strand + first * strands, total, stride):
-            numbers = np.arange(start, min(start + stride, total), strands)
-            if scope.scatter:
-                numbers = permute(derive(scope.salt, "pieces"), total, numbers)
-            yield from (self._pieces.start + numbers).tolist()
-
-    def _piece(self, number: int) -> tuple[int, Piece]:
-        index = int(np.searchsorted(self._first_piece, number, "right")) - 1
-        start = (number - int(self._first_piece[index])) * PIECE_BYTES
-        last = number + 1 == self._first_piece[index + 1]
-        return index, Piece(self.files[index], start, None if last else start + PIECE_BYTES)
-
-    def origin(self, file: int, offset: int) -> Origin:
-        row = 0
-        for chunk in self._format.chunks(Piece(self.files[file]), repeat(1 << 20), frozenset()):
+    def origins(self, file: int, offsets: Sequence[int]) -> list[Origin]:
+        rows, ends = np.zeros(len(offsets), np.int64), np.array(offsets)
+        for chunk in self._format.chunks(Fragment(self.files[file]), repeat(1 << 20), frozenset()):
             parsed = chunk()
-            row += int(np.searchsorted(parsed.offsets, offset))
-            row += sum(start < offset for start, _ in parsed.bad)
-            if len(parsed.offsets) and parsed.offsets[-1] >= offset:
+            rows += np.searchsorted(parsed.offsets, ends)
+            rows += np.searchsorted(sorted(start for start, _ in parsed.bad), ends)
+            if len(parsed.offsets) and parsed.offsets[-1] >= ends[-1]:
                 break
-        return Origin(self.files[file].path, row)
+        return [Origin(self.files[file].path, row) for row in rows.tolist()]
 
     def whereabouts(self, file: int, offsets: Sequence[int]) -> list[tuple[str, str | None]]:
         path = self.files[file].path
@@ -196,23 +141,232 @@ class StreamedFiles(Files):
     def only(self, file: int) -> "StreamedFiles":
         """One of the files, with the types of them all."""
         one = copy.copy(self)
-        one._pieces = range(*self._first_piece[file : file + 2])
+        one._chosen = slice(file, file + 1)
         return one
 
+    def _slot(
+        self, scope: Scope, projection: Projection, slot: tuple[int, int], position: Position
+    ) -> Stream:
+        """Not a generator itself, so that every slot is reading before any is waited for."""
+        run = scope.run
+
+        def hold(parsed: tuple[Block, _Extent]) -> tuple[LazyBlock, _Extent]:
+            block, extent = parsed
+            run.metrics.meter("read", len(block), block.nbytes)
+            return run.budget.hold(block), extent
+
+        chunks = partial(self._chunks, scope, self.needed(projection), slot, position)
+        share = scope.share / (2 * slot[1])
+        return self._spans(run, run.read_ahead(chunks, hold, share=share, io_bound=self.remote))
+
+    def _spans(self, run: Run, reads: Iterator[tuple[LazyBlock, _Extent]]) -> Stream:
+        for lazy, (turn, file, offsets, bad) in reads:
+            span = Span(RowRefs.of(lazy, np.arange(len(offsets))), partial(_before, turn, offsets))
+            for offset, reason in sorted(bad):
+                if error := run.report(RowError(0, (file, offset), "read", reason, self._policy)):
+                    yield span.cut(0, int(np.searchsorted(offsets, offset)))
+                    raise error
+            yield span
+
+    def _chunks(
+        self,
+        scope: Scope,
+        needed: Projection,
+        slot: tuple[int, int],
+        position: Position,
+        sizes: Iterator[int],
+    ) -> Iterator[Callable[[], tuple[Block, _Extent]]]:
+        first, resume = position or (0, None)
+        types = self._format.options.types
+        # Rows that `types` refuses must be the same whichever columns are wanted.
+        parsed = None if needed is None else needed | frozenset(types)
+        always = tuple(n for n in self.selected or () if needed is None or n in needed)
+
+        def read(
+            turn: int, index: int, fragment: Fragment, sizes: Iterator[int]
+        ) -> Iterator[Callable[[], tuple[Block, _Extent]]]:
+            file, constants = self.first_file + index, self.constants(index, parsed)
+            parse = _Parse(turn, file, fragment.file.name, scope.pass_seed, types, constants)
+            fragment = fragment._replace(resume=resume if turn == first else None)
+            for chunk in self._format.chunks(fragment, sizes, parsed):
+                yield partial(parse, chunk, needed, always)
+
+        readers = (
+            ((each.stop or each.file.size) - each.start, partial(read, turn, index, each))
+            for turn, (index, each) in enumerate(self._assigned(scope, slot, first), first)
+        )
+        if self.remote and scope.run.workers.count:
+            return _opened_ahead(scope.run, readers, sizes, scope.share / slot[1])
+        return (chunk for _, chunks in readers for chunk in chunks(sizes))
+
+    def _assigned(
+        self, scope: Scope, slot: tuple[int, int], first: int
+    ) -> Iterator[tuple[int, Fragment]]:
+        """A slot's fragments from its `first` on, each with the index of its file."""
+        order, (shard, shards) = scope.order, scope.shard
+        firsts, numbers = self._first_fragments(order), self._numbers(order)
+        own, stride = shard + shards * slot[0], shards * slot[1]
+        key, size = derive(scope.pass_seed, order.fragments_key), order.text_fragment_bytes
+        for at in range(own + first * stride, len(numbers), stride * _FRAGMENTS_AT_A_TIME):
+            some = np.arange(at, min(at + stride * _FRAGMENTS_AT_A_TIME, len(numbers)), stride)
+            some = permute(key, len(numbers), some, order) if scope.scatter else some
+            for number in (numbers.start + some).tolist():
+                index = int(np.searchsorted(firsts, number, "right")) - 1
+                start = (number - int(firsts[index])) * size
+                stop = None if number + 1 == firsts[index + 1] else start + size
+                yield index, Fragment(self.files[index], start, stop)
+
+    def _numbers(self, order: OrderSpec) -> range:
+        firsts = self._first_fragments(order)
+        return range(firsts[self._chosen.start], firsts[self._chosen.stop])
+
+    def _first_fragments(self, order: OrderSpec) -> Indices:
+        """The number of each file's first fragment, and last the number of fragments."""
+        if order not in self._firsts:
+            reader, size = self._format, order.text_fragment_bytes
+            some = _some_of(self._filled, order.sample_files)
+            large = [file for file in some if file.size > size and not is_sequential(file)]
+            splits = reader.splittable and (not large or any(for_each(reader.can_split, large)))
+            whole = np.array([is_sequential(file) for file in self.files]) | (not splits)
+            fragments = np.where(whole, self._sizes > 0, -(-self._sizes // size))
+            self._firsts[order] = np.append(0, np.cumsum(fragments))
+        return self._firsts[order]
+
+    def _sampled(self, files: int, nbytes: int) -> Sample:
+        if (files, nbytes) not in self._samples:
+            self._samples[files, nbytes] = _sample(self._format, self._filled, files, nbytes)
+        return self._samples[files, nbytes]
+
+    @property
+    def _closed(self) -> bool:
+        """Whether the sample has every column that there is."""
+        per_file = self._sample.all_files and self._format.same_columns
+        return self._sample.all_rows or per_file or self.kind == "text"
+
     def _check_names(self) -> None:
-        declared = self._format.options.types
-        seen = self._survey
+        declared, seen = self._format.options.types, self._sample
+        names = set(seen.names)
         for name in (*(self.selected or ()), *declared):
-            if name in seen.names or name in self.partitions or not seen.names:
+            if name in names or name in self.partitions or not names:
                 continue
             if name in declared and not self._closed:
                 continue
             if not self._closed:
-                seen = survey(self._format, self._filled, _SEARCH_FILES, _SEARCH_BYTES)
-            if name not in seen.names:
+                seen = self._sampled(_SEARCH_FILES, _SEARCH_BYTES)
+            if name not in (names := set(seen.names)):
                 known = [*seen.names, *self.partitions]
                 raise unknown_column(name, known, certain=self._closed or seen.all_rows)
 
 
 def _before(turn: int, offsets: Indices, row: int) -> Position:
     return [turn, int(offsets[row])]
+
+
+def _some_of(files: Sequence[File], most: int) -> list[File]:
+    return [files[index] for index in spread(len(files), most)]
+
+
+def _sample(reader: StreamedFormat, files: Sequence[File], most: int, nbytes: int) -> Sample:
+    each = for_each(partial(_sample_file, reader, nbytes), _some_of(files, most))
+    return Sample(
+        tuple(dict.fromkeys(name for sample in each for name in sample.names)),
+        sum(sample.rows for sample in each),
+        sum(sample.nbytes for sample in each),
+        all_files=len(each) == len(files),
+        all_rows=len(each) == len(files) and all(sample.all_rows for sample in each),
+    )
+
+
+def _sample_file(reader: StreamedFormat, most_bytes: int, file: File) -> Sample:
+    names: dict[str, None] = {}
+    rows = last = 0
+    for chunk in reader.chunks(Fragment(file), repeat(most_bytes), None):
+        data, good, bad = chunk()
+        names.update(dict.fromkeys(by_name(data)))
+        offsets = [*good.tolist(), *(offset for offset, _ in bad)]
+        rows, last = rows + len(offsets), max(offsets, default=last)
+        if last >= most_bytes // 2:
+            break
+    nbytes = last * rows // (rows - 1) if rows > 1 else file.size
+    return Sample(tuple(names), rows, nbytes, True, last < most_bytes // 2)
+
+
+@dataclass(frozen=True)
+class _Parse:
+    """Turns the chunks of one fragment into blocks, on whichever worker is free."""
+
+    turn: int
+    file: int
+    name: str
+    pass_seed: int
+    types: Mapping[str, pa.DataType]
+    constants: Mapping[str, pa.Scalar]
+
+    def __call__(
+        self, chunk: Chunk, needed: Projection, always: tuple[str, ...]
+    ) -> tuple[Block, _Extent]:
+        parsed = self._typed(self._with_constants(chunk()))
+        origins = Origins.of(self.file, self.name, parsed.offsets, self.pass_seed)
+        block = Block(parsed.data, origins).only(needed)
+        if always:
+            block = block.select(always)
+        return block, _Extent(self.turn, self.file, parsed.offsets, parsed.bad)
+
+    def _with_constants(self, parsed: Parsed) -> Parsed:
+        if not self.constants:
+            return parsed
+        columns = dict(by_name(parsed.data))
+        for name, value in self.constants.items():
+            columns.setdefault(name, pa.repeat(value, len(parsed.offsets)))
+        return parsed._replace(data=columns)
+
+    def _typed(self, parsed: Parsed) -> Parsed:
+        if not isinstance(parsed.data, dict):  # The format has applied the types itself.
+            return parsed
+        columns = dict(parsed.data)
+        misfits: dict[int, str] = {}
+        for name, arrow_type in self.types.items():
+            values = columns.get(name, [None] * len(parsed.offsets))
+            columns[name], reasons = cast(name, values, arrow_type)
+            misfits = reasons | misfits
+        return parsed._replace(data=columns).without(misfits)
+
+
+_ChunkReader: TypeAlias = Callable[[Iterator[int]], Iterator[T]]
+"""Given the sizes of chunks, those of one fragment. It does nothing until one is asked for."""
+
+
+def _opened_ahead(
+    run: Run, readers: Iterator[tuple[int, _ChunkReader[T]]], sizes: Iterator[int], share: float
+) -> Iterator[T]:
+    """The chunks of one fragment after another, with the next few opened to hide their latency.
+
+    A waiting fragment holds one small chunk, and the rest of its answer waits in the socket.
+    """
+
+    def open_fragment(read: _ChunkReader[T]) -> Iterator[T]:
+        # `sizes` is one generator, which only the fragment whose turn it is may advance.
+        current: list[Iterator[int]] = [repeat(_AHEAD_CHUNK_BYTES)]
+        chunks = read(iter(lambda: next(current[0]), None))
+        first = list(islice(chunks, 1))
+
+        def in_its_turn() -> Iterator[T]:
+            current[0] = sizes
+            yield from first
+            yield from chunks
+
+        return in_its_turn()
+
+    def has_room(fragments: int, nbytes: float) -> bool:
+        return begun and fragments < _AHEAD_FRAGMENTS * share and nbytes < _AHEAD_BYTES * share
+
+    begun = False
+    tasks = (Task(partial(open_fragment, read), nbytes) for nbytes, read in readers)
+    with closing(OrderedMap(partial(run.submit_read, io_bound=True), tasks, has_room)) as opened:
+        for chunks in opened:
+            with closing(chunks):  # type: ignore[type-var]
+                # Only then look ahead, so that the first batch does not queue behind later ones.
+                yield from islice(chunks, 1)
+                begun = True
+                opened.fill()
+                yield from chunks

@@ -2,27 +2,30 @@
 
 import posixpath
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from feedline.core.block import Block
-from feedline.core.errors import ArgumentError, DataError, check_columns, listed
-from feedline.core.node import Scope, Size
-from feedline.core.order import Hashes, Indices, derive
-from feedline.core.origin import Origin, Origins
-from feedline.core.stream import Position, Stream
-from feedline.core.transform import Known
+from feedline.data.block import Block
+from feedline.data.origin import Origin, Origins
+from feedline.data.refs import LazyBlock
+from feedline.data.schema import ColumnNames, Projection, Schema
+from feedline.data.stream import Position, Stream
+from feedline.errors import ArgumentError, DataError, check_columns, listed
+from feedline.io.stores.listing import with_relative_names
+from feedline.io.stores.patterns import Found
+from feedline.order.hashing import Hashes, derive
+from feedline.order.indices import Indices
+from feedline.order.spec import OrderSpec
+from feedline.plan.logical import Size
+from feedline.plan.physical import Scope
 from feedline.sources.files import Files
 from feedline.sources.indexed import by_index
-from feedline.storage.listing import with_relative_names
-from feedline.storage.patterns import Found
 
 _IMAGES = ("avif", "bmp", "gif", "jfif", "jp2", "jpeg", "jpg", "mpo", "pgm", "png", "ppm", "webp")
 _SOUNDS = ("aac", "aif", "aiff", "flac", "m4a", "mp3", "oga", "ogg", "opus", "wav", "webm")
 _MEDIA = frozenset([*_IMAGES, "tif", "tiff", *_SOUNDS])
-_ROW_BYTES = 64
-"""It shapes the order, so it cannot be the length of the paths, which changes when data moves."""
 
 
 def is_media(path: str) -> bool:
@@ -33,12 +36,12 @@ def is_media(path: str) -> bool:
 class Tree(Files):
     """No file is opened. A position is `[row]`."""
 
-    counted = True
+    counted = scatters = True
 
     def __init__(
         self,
         listings: Sequence[Found],
-        selected: Known,
+        selected: ColumnNames,
         partitions: Mapping[str, pa.Array],
         classes: Sequence[str] | None = None,
     ) -> None:
@@ -58,11 +61,13 @@ class Tree(Files):
         # Keyed by name, so that adding a file leaves the others in their parts of a `split`.
         self._keys = np.array([derive(file.name) for file in files], np.uint64)
 
-    def open(self, scope: Scope, position: Position) -> Stream:
-        wanted = scope.wanted
-        table = self._table.select([n for n in self.columns if wanted is None or n in wanted])
-        cargo = _Cargo(table, self._keys, scope.runtime.register(self), scope.salt)
-        return by_index(cargo, self.count(), scope, position)
+    def arguments(self) -> dict[str, Any]:
+        return {"rows": self._table}
+
+    def open(self, scope: Scope, projection: Projection, position: Position) -> Stream:
+        names = [n for n in self._table.schema.names if projection is None or n in projection]
+        rows = _Listed(self._table.select(names), self._keys, self.first_file, scope.pass_seed)
+        return by_index(rows, self.count(), scope, position)
 
     def locate(self, scope: Scope, row: int) -> Position:
         return [row]
@@ -70,13 +75,12 @@ class Tree(Files):
     def count(self) -> int:
         return len(self.files)
 
-    @property
-    def size(self) -> Size:
-        return Size(len(self.files), _ROW_BYTES)
+    def size(self, order: OrderSpec) -> Size:
+        return Size(len(self.files), order.tree_row_bytes)
 
     @property
-    def columns(self) -> tuple[str, ...]:
-        return tuple(self._table.schema.names)
+    def schema(self) -> Schema:
+        return Schema(tuple(self._table.schema.names))
 
     def folders(self) -> dict[int, str]:
         return {}  # Its paths are absolute.
@@ -85,8 +89,8 @@ class Tree(Files):
         plural = "s" * (len(self.files) != 1)
         return f"read({len(self.files):,} file{plural}, {self.stored_bytes / 1e6:,.1f} MB)"
 
-    def origin(self, file: int, offset: int) -> Origin:
-        return Origin(self.files[offset].path, 0)
+    def origins(self, file: int, offsets: Sequence[int]) -> list[Origin]:
+        return [Origin(self.files[offset].path, 0) for offset in offsets]
 
     def whereabouts(self, file: int, offsets: Sequence[int]) -> list[tuple[str, str | None]]:
         return [(self.files[offset].path, None) for offset in offsets]
@@ -95,16 +99,21 @@ class Tree(Files):
         return [f"row {offset} of the listing" for offset in offsets]
 
 
-class _Cargo:
-    def __init__(self, table: pa.RecordBatch, keys: Hashes, first_file: int, salt: int) -> None:
-        self._table, self._keys, self._first_file, self._salt = table, keys, first_file, salt
-
-    def request(self, index: Indices) -> None:
-        pass
+class _Listed(LazyBlock):
+    def __init__(
+        self, table: pa.RecordBatch, keys: Hashes, first_file: int, pass_seed: int
+    ) -> None:
+        self._table, self._keys, self._first_file, self._pass_seed = (
+            table,
+            keys,
+            first_file,
+            pass_seed,
+        )
+        self.row_bytes = table.nbytes / max(1, len(table))
 
     def take(self, index: Indices) -> Block:
         # A file's key stands in for the offset that tells a table's rows apart.
-        keyed = Origins.of(0, "", self._keys[index].view(np.int64), self._salt)
+        keyed = Origins.of(0, "", self._keys[index].view(np.int64), self._pass_seed)
         origins = keyed.relocated(self._first_file, index)
         return Block(self._table.take(index) if self._table.num_columns else {}, origins)
 

@@ -1,6 +1,6 @@
 """Gradient-boosted trees: columns straight into XGBoost, locally, on Ray and on Spark."""
 
-from feedline.core.errors import require
+from feedline.errors import require
 
 require("xgboost", extra="trees", purpose="fl.trees")
 

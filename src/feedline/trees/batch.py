@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from feedline.core.order import Indices
+from feedline.order.indices import Indices
 
 
 class Batch(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import xgboost
 
-from feedline.core.errors import ArgumentError, DataError, listed
+from feedline.errors import ArgumentError, DataError, listed
 from feedline.trees import collective
 from feedline.trees.failures import explaining
 from feedline.trees.layout import Layout

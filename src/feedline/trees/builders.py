@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import xgboost
 
-from feedline.core.errors import ArgumentError, listed
+from feedline.errors import ArgumentError, listed
 from feedline.trees.batch import Batch
 
 ENTRY_POINTS = "feedline.builders"

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import cloudpickle
 from xgboost.core import XGBoostError
 
-from feedline.core.errors import FeedlineError, WorkerError, warn
+from feedline.errors import FeedlineError, WorkerError, warn
 from feedline.trees.channel import BEAT_SECONDS, Channel, Invitation
 from feedline.trees.job import Job
 from feedline.trees.model import Model

@@ -6,8 +6,8 @@ from typing import Any
 import xgboost
 from scipy import sparse
 
-from feedline.core.column import on_device
-from feedline.core.errors import ArgumentError
+from feedline.data.column import on_device
+from feedline.errors import ArgumentError
 from feedline.trees.batch import Batch
 from feedline.trees.builders import Builder, Settings
 

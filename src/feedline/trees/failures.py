@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from xgboost.core import XGBoostError
 
-from feedline.core.errors import FeedlineError
+from feedline.errors import FeedlineError
 
 
 @contextmanager

@@ -17,16 +17,17 @@ import numpy as np
 import pyarrow as pa
 import xgboost
 
-from feedline.core.block import Block
-from feedline.core.column import on_device
-from feedline.core.errors import DataError
-from feedline.core.node import Node
-from feedline.core.origin import Origins
-from feedline.engine import scan
-from feedline.engine.shares import share_of
-from feedline.engine.workers import ExecutorChoice
-from feedline.steps.apply import apply
-from feedline.steps.tabular.values import blaming
+from feedline import scan
+from feedline.data.block import Block
+from feedline.data.column import on_device
+from feedline.data.origin import Origins
+from feedline.distributed.shards import shard_of
+from feedline.errors import DataError
+from feedline.plan.apply import apply
+from feedline.plan.logical import Op
+from feedline.runtime.run import RunOptions
+from feedline.runtime.workers import ExecutorChoice
+from feedline.tabular.values import blaming
 from feedline.trees import collective
 from feedline.trees.batch import Batch, join
 from feedline.trees.builders import Settings, builder_for, name_of
@@ -71,7 +72,7 @@ class Intake:
 
     def read(
         self,
-        node: Node,
+        op: Op,
         seed: int,
         executor: ExecutorChoice,
         workers: int | None,
@@ -79,9 +80,9 @@ class Intake:
         world_size: int,
     ) -> None:
         """Run the pipeline, once."""
-        self._ordered = node.fixed_order
-        share = apply(share_of(node, rank, world_size), self._prepare)
-        blocks = scan.blocks(share, seed=seed, executor=executor, workers=workers)
+        self._ordered = op.properties.fixed_order
+        share = apply(shard_of(op, rank, world_size), self._prepare)
+        blocks = scan.blocks(share, RunOptions(executor, workers), seed)
         with closing(blocks):
             for block in blocks:
                 self._add(block)

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeAlias
 import pyarrow as pa
 import xgboost
 
-from feedline.core.errors import ArgumentError, DataError, FeedlineError
-from feedline.core.node import Node
-from feedline.engine.workers import ExecutorChoice
+from feedline.errors import ArgumentError, DataError, FeedlineError
+from feedline.plan.logical import Op
+from feedline.runtime.workers import ExecutorChoice
 from feedline.trees.boosting import Plan, Reports, Share, boost
 from feedline.trees.builders import Settings
 from feedline.trees.intake import Intake, Storage
@@ -25,7 +25,7 @@ class Given(enum.Enum):
     TRAINING = "the training data, as an evaluation set"
 
 
-Data: TypeAlias = Node | xgboost.DMatrix | Callable[[Share], xgboost.DMatrix] | Given
+Data: TypeAlias = Op | xgboost.DMatrix | Callable[[Share], xgboost.DMatrix] | Given
 
 
 class Seat(NamedTuple):
@@ -82,11 +82,11 @@ class Job:
     def _read(self, seat: Seat, device: str, stack: ExitStack) -> dict[str | None, Intake]:
         intakes = {}
         for name, data in self.data.items():
-            if isinstance(data, Node) or data is Given.FED:
+            if isinstance(data, Op) or data is Given.FED:
                 roles = self.start.layout.follow(self.roles) if self.start else self.roles
                 intake = Intake(operation(name), roles, self.storage, device)
                 intakes[name] = stack.enter_context(closing(intake))
-            if isinstance(data, Node):
+            if isinstance(data, Op):
                 workers = seat.threads or self.workers
                 intake.read(data, self.seed, self.executor, workers, seat.rank, self.world_size)
         for name, table in seat.fed:

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
-from feedline.core.column import on_device
-from feedline.steps.tabular.values import Misfit, Vocabulary
+from feedline.data.column import on_device
+from feedline.tabular.values import Misfit, Vocabulary
 from feedline.trees.builders import CPU, Builder
 from feedline.trees.prepared import Prepared
 from feedline.trees.roles import Roles

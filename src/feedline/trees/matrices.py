@@ -5,11 +5,11 @@ from contextlib import closing
 
 import xgboost
 
-from feedline.core.errors import ArgumentError, check_int, check_rank
-from feedline.engine.workers import ExecutorChoice, check_workers
-from feedline.pipeline import Pipeline, node_of
-from feedline.steps.apply import check_whole_pass
-from feedline.storage.small_files import LocalPath, local_path
+from feedline.errors import ArgumentError, check_int, check_rank
+from feedline.io.stores.small_files import LocalPath, local_path
+from feedline.pipeline import Pipeline, op_of
+from feedline.plan.apply import check_whole_pass
+from feedline.runtime.workers import ExecutorChoice, check_workers
 from feedline.trees.builders import Settings
 from feedline.trees.intake import Intake, Storage
 from feedline.trees.layout import Layout
@@ -51,9 +51,9 @@ def matrix(
     >>> built.num_row(), built.feature_names, built.feature_types
     (2, ['make', 'age'], ['c', 'q'])
     """
-    node = node_of(pipeline, "matrix")
+    op = op_of(pipeline, "matrix")
     roles = Roles.checked(label, features, weight, group, base_margin, categorical, sparse, missing)
-    check_whole_pass("matrix", node)
+    check_whole_pass("matrix", op)
     check_workers(executor, workers)
     check_int("seed", seed, least=0)
     check_rank(rank, world_size)
@@ -61,11 +61,11 @@ def matrix(
         max_bin = getattr(ref, "max_bin", None) or Settings.max_bin
     settings = Settings(max_bin=check_int("max_bin", max_bin, least=2), ref=ref)
     storage = checked_storage(external_memory, scratch, batch_rows)
-    roles.check("matrix", node.columns)
+    roles.check("matrix", op.columns)
     layout = None if ref is None else layout_of(ref, "ref")
     followed = roles if layout is None else layout.follow(roles)
     with closing(Intake("matrix", followed, storage, device)) as intake:
-        intake.read(node, seed, executor, workers, rank, world_size)
+        intake.read(op, seed, executor, workers, rank, world_size)
         return intake.build(settings, layout)
 
 

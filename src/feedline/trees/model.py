@@ -9,13 +9,14 @@ from typing import Any, TypeAlias
 import numpy as np
 import xgboost
 
-from feedline.core.block import Block
-from feedline.core.column import Column, compact
-from feedline.core.errors import ArgumentError, StateError, unknown_format
-from feedline.core.transform import Known, Names, Transform
-from feedline.steps.tabular.conversion import Conversion
-from feedline.steps.tabular.values import Category
-from feedline.storage.small_files import LocalPath, local_path, read_whole, write_whole
+from feedline.data.block import Block
+from feedline.data.column import Column, compact
+from feedline.data.schema import ColumnNames, Projection
+from feedline.data.transform import Identity, Transform
+from feedline.errors import ArgumentError, StateError, unknown_format
+from feedline.io.stores.small_files import LocalPath, local_path, read_whole, write_whole
+from feedline.tabular.conversion import Conversion
+from feedline.tabular.values import Category
 from feedline.trees.builders import CPU
 from feedline.trees.failures import gist
 from feedline.trees.layout import Layout
@@ -124,7 +125,7 @@ def read_model(operation: str, path: Path) -> tuple[Model, dict[str, str]]:
 
 class _Predict(Conversion):
     name = "map_batches(Model)"
-    writes: Names = frozenset([PREDICTION])
+    writes: Projection = frozenset([PREDICTION])
 
     def __init__(self, model: Model, *, alone: bool) -> None:
         layout = self._layout = model.layout
@@ -143,11 +144,15 @@ class _Predict(Conversion):
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_copies": {}}
 
-    def needs(self, wanted: Names) -> Names:
+    def identity(self) -> Identity:
+        model = {"booster": bytes(self._booster.save_raw("ubj")), "layout": self._layout.to_json()}
+        return Identity("map_batches", {"model": model}, None)
+
+    def needs(self, wanted: Projection) -> Projection:
         read = frozenset([*(self._roles.features or ()), *self._roles.others])
         return None if wanted is None else (wanted - {PREDICTION}) | read
 
-    def columns(self, known: Known) -> Known:
+    def columns(self, known: ColumnNames) -> ColumnNames:
         return known and tuple(dict.fromkeys([*known, PREDICTION]))
 
     def convert(self, block: Block) -> dict[str, Column]:

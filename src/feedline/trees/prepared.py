@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.core.stacked import side_by_side
+from feedline.data.stacked import side_by_side
 
 
 class Prepared(NamedTuple):

@@ -13,11 +13,10 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from feedline.core.column import on_device
-from feedline.core.order import Indices, by_key
-from feedline.core.origin import FILE_BITS, Origins
-from feedline.core.rows import is_run
-from feedline.steps.tabular.values import Category, Misfit, Vocabulary, per_row
+from feedline.data.column import on_device
+from feedline.data.origin import FILE_BITS, Origins
+from feedline.order.indices import Indices, by_key, is_run
+from feedline.tabular.values import Category, Misfit, Vocabulary, per_row
 from feedline.trees import collective
 from feedline.trees.batch import Batch
 from feedline.trees.spool import Spool

@@ -8,7 +8,7 @@ from pathlib import Path
 from rich import progress as bars
 from rich.console import Console
 
-from feedline.core.errors import StateError
+from feedline.errors import StateError
 from feedline.trees.model import Model, read_model, write_model
 
 

@@ -14,13 +14,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from feedline.core import column
-from feedline.core.block import Block
-from feedline.core.column import Column, on_device
-from feedline.core.errors import ArgumentError, check_columns, no_such_column
-from feedline.core.transform import Names, Outcome
-from feedline.steps.tabular.conversion import Conversion
-from feedline.steps.tabular.values import (
+from feedline.data import column
+from feedline.data.block import Block
+from feedline.data.column import Column, on_device
+from feedline.data.schema import Projection
+from feedline.data.transform import Outcome
+from feedline.errors import ArgumentError, check_columns, no_such_column
+from feedline.tabular.conversion import Conversion
+from feedline.tabular.values import (
     Misfit,
     as_arrow,
     as_categories,
@@ -113,7 +114,7 @@ class Prepare(Conversion):
         self.name, self.roles = operation, roles
         self.reads = frozenset(roles.others)
 
-    def needs(self, wanted: Names) -> Names:
+    def needs(self, wanted: Projection) -> Projection:
         features = self.roles.features
         return None if features is None else frozenset([*features, *self.roles.others])
 

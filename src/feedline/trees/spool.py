@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from feedline.core.errors import ArgumentError, DataError
+from feedline.errors import ArgumentError, DataError
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from feedline.core.errors import DataError, listed, warn
-from feedline.steps.tabular.values import Category, Misfit, Vocabulary
+from feedline.errors import DataError, listed, warn
+from feedline.tabular.values import Category, Misfit, Vocabulary
 from feedline.trees.layout import Feature, Layout, shape_of
 from feedline.trees.roles import Roles
 

@@ -8,14 +8,15 @@ from typing import Any
 
 import xgboost
 
-from feedline.core.errors import ArgumentError, check_int, listed
-from feedline.core.node import Node
-from feedline.core.order import derive
-from feedline.engine.workers import check_workers
-from feedline.pipeline import Pipeline, node_of
-from feedline.sources.values import is_a
-from feedline.steps.apply import check_whole_pass
-from feedline.storage.small_files import LocalPath, local_path
+from feedline.errors import ArgumentError, check_int, listed
+from feedline.io.stores.small_files import LocalPath, local_path
+from feedline.order.hashing import derive
+from feedline.pipeline import Pipeline, op_of
+from feedline.plan.apply import check_whole_pass
+from feedline.plan.logical import Op
+from feedline.plan.passes import fuse_transforms
+from feedline.runtime.workers import check_workers
+from feedline.sources.python import is_a
 from feedline.trees.boosting import Plan, plain_name
 from feedline.trees.builders import builder_for
 from feedline.trees.cluster import Launcher, train_on
@@ -82,12 +83,12 @@ def train(
     frames = {name: data for name, data in given.items() if is_a(data, "pyspark", "DataFrame")}
     data = {name: Given.FED if name in frames else _data(name, d) for name, d in given.items()}
     roles = Roles()
-    if frames or any(isinstance(each, Node) for each in data.values()):
+    if frames or any(isinstance(each, Op) for each in data.values()):
         roles = Roles.checked(
             label, features, weight, group, base_margin, categorical, sparse, missing
         )
     for name, each in data.items():
-        if isinstance(each, Node):
+        if isinstance(each, Op):
             roles.check(operation(name), each.columns)
     params = _checked_params(params, roles, converted=not _ready_made(data[None]))
     if early_stopping is not None and not evals:
@@ -176,9 +177,9 @@ def _ready_made(data: Data) -> bool:
 
 def _data(name: str | None, given: Any) -> Data:
     if isinstance(given, Pipeline):
-        node = node_of(given, "train")
-        check_whole_pass(operation(name), node)
-        return node
+        op = op_of(given, "train")
+        check_whole_pass(operation(name), op)
+        return op
     if given is not Given.TRAINING and not _ready_made(given):
         raise ArgumentError(
             f"{operation(name)}: the data must be a pipeline, a Spark DataFrame, a DMatrix or a "
@@ -242,7 +243,7 @@ def _origin(job: Job) -> dict[str, str]:
     origin |= {role: repr(value) for role, value in asdict(job.roles).items()}
     origin["the first round"] = str(job.plan.first)
     for name, data in job.data.items():
-        nodes = data.walk() if isinstance(data, Node) else ()
-        steps = [node.describe() if node.inputs else str(node.signature()) for node in nodes]
+        ops = fuse_transforms(data).walk() if isinstance(data, Op) else ()
+        steps = [op.describe() if op.inputs else str(op.identity().signature) for op in ops]
         origin[f"the digest of {name or 'the training data'}"] = f"{derive(*steps):016x}"
     return origin

@@ -17,7 +17,7 @@ from typing import Any
 import xgboost
 from xgboost.tracker import RabitTracker
 
-from feedline.engine.shipping import portable
+from feedline.runtime.processes import portable
 from feedline.trees.channel import BEAT_SECONDS, Channel, Invitation
 from feedline.trees.job import Job, Seat
 from feedline.trees.model import Model

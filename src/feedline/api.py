@@ -1,0 +1,187 @@
+"""The functions that start a pipeline: from files, from Python objects, or from other pipelines."""
+
+import builtins
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypeAlias
+
+from feedline.data.schema import ColumnNames
+from feedline.data.transform import ErrorPolicy
+from feedline.errors import ArgumentError, listed
+from feedline.io.formats.base import Options
+from feedline.io.formats.types import arrow_types
+from feedline.io.stores.access import CACHE_BYTES, Access
+from feedline.io.stores.listing import Location, spelled_out
+from feedline.ops import combine
+from feedline.ops.columns import Constant
+from feedline.ops.mix.rounds import mix
+from feedline.pipeline import Pipeline, Skippable, op_of
+from feedline.plan.apply import apply
+from feedline.plan.logical import Op
+from feedline.plan.read import Read
+from feedline.sources.hub import find_data
+from feedline.sources.objects import open_object
+from feedline.sources.read import open_files
+
+Pipelines: TypeAlias = Sequence[Pipeline] | Mapping[str, Pipeline]
+Until: TypeAlias = Literal["shortest", "longest", "once", "never"]
+
+
+def read(
+    location: Location,
+    *,
+    format: str | None = None,
+    columns: Sequence[str] | None = None,
+    types: Mapping[str, Any] | None = None,
+    split: str | None = None,
+    config: str | None = None,
+    revision: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    cache: str | os.PathLike[str] | None = None,
+    max_cache_bytes: int = CACHE_BYTES,
+    on_error: Skippable = "raise",
+    max_errors: int | None = None,
+    classes: Sequence[str] | None = None,
+    encoding: str | None = None,
+    delimiter: str | None = None,
+    decimal: str | None = None,
+    header: int | Sequence[str] | None = None,
+    multiline: bool = True,
+    max_record_bytes: int = Options.max_record_bytes,
+    max_depth: int = Options.max_depth,
+) -> Pipeline:
+    """The rows of a file, a folder, a glob, a URL or a list of those, streamed and not loaded.
+
+    The files are listed now, and a few are looked into, so that mistakes show at once. The same
+    files give the same stream wherever they lie, and a state saved on one copy resumes on another.
+
+    Args:
+        location: A path, `hf://datasets/owner/name`, or a URL of S3, Google Cloud Storage, Azure,
+            a web server or any scheme of fsspec. `{000..127}` stands for a range of numbers.
+        format: "text", "json", "csv", "tsv", "parquet", "arrow", "libsvm", "webdataset" or "zip".
+            By default, the extension's. "files", the default for a tree of images or sounds,
+            gives each file's `path`, `folder` and `label`.
+        columns: The columns to keep. A row that lacks one has None there.
+        types: For some columns, the type to convert them to.
+        split, config: The part of a data set on the Hub, or of a folder laid out like one.
+        revision: A branch, tag or commit on the Hub. It is resolved to a commit now.
+        storage_options: Credentials and an endpoint, if the usual ones will not do; the
+            `timeout` in seconds of silence; and the number of `retries` in a row.
+        cache: A folder that keeps what is downloaded, up to `max_cache_bytes`. Ranks may share it.
+        on_error: "skip" leaves out malformed records and counts them, up to `max_errors`.
+        classes: For "files": the folders' names, in the order of their labels.
+        encoding: Of text formats. By default UTF-8, or what a byte-order mark says.
+        delimiter, decimal: Of CSV. By default they are told from the first lines.
+        header: Of CSV: the header's line, from 1, or the names for a file that has no header.
+        multiline: False promises that no CSV cell holds a line break, so that a large file can
+            be read and shuffled from many places at once.
+        max_record_bytes, max_depth: The limits on one record's size and on JSON's nesting.
+    """
+    remedy = 'Pass on_error="skip" to leave such records out.'
+    policy = ErrorPolicy.checked(on_error, max_errors, ("raise", "skip"), remedy)
+    options = Options(
+        arrow_types(types),
+        encoding,
+        delimiter,
+        decimal,
+        tuple(header) if isinstance(header, list | tuple) else header,  # type: ignore[arg-type]
+        multiline,
+        max_record_bytes,
+        max_depth,
+    )
+    selected, locations = _selected(columns), spelled_out(location)
+    access = Access(storage_options, cache, max_cache_bytes, sites=locations)
+    listings = find_data(locations, access, config, split, revision)
+    return Pipeline(Read(open_files(listings, format, selected, options, policy, classes)))
+
+
+def source(obj: Any, *, columns: Sequence[str] | None = None) -> Pipeline:
+    """The rows of something that is already in Python.
+
+    Lists of dicts, dicts of arrays, tables (pandas, Polars, any Arrow stream) and map-style
+    datasets (PyTorch, Hugging Face) are counted, and a shuffle permutes them whole. Generator
+    functions, iterable datasets and Ray Datasets resume by replay. Dask, Modin and Spark frames
+    are computed a partition at a time. `columns` chooses among columns, or names a tuple's values.
+
+    >>> import feedline as fl
+    >>> next(fl.source({"x": [1, 2], "y": ["a", "b"]}).rows())
+    {'x': 1, 'y': 'a'}
+    """
+    return Pipeline(Read(open_object(obj, _selected(columns))))
+
+
+def sample(
+    pipelines: Pipelines,
+    weights: Sequence[float] | Mapping[str, float],
+    *,
+    until: Until = "longest",
+    into: str | None = None,
+) -> Pipeline:
+    """A random mix with exact shares. Weights count rows; `into` names a column for the source.
+
+    The mix ends when the first source has been seen whole ("shortest"), when all have been
+    ("longest"), when each row was seen once ("once"), or "never".
+
+    >>> import feedline as fl
+    >>> a, b = fl.source([{"x": "a"}] * 30), fl.source([{"x": "b"}] * 5)
+    >>> rows = fl.sample([a, b], [0.75, 0.25]).rows()
+    >>> sum(row["x"] == "b" for row in rows)
+    10
+    """
+    ops = _ops("sample", pipelines, into)
+    if not isinstance(weights, Mapping):
+        if isinstance(weights, str) or not hasattr(weights, "__len__"):
+            raise ArgumentError(f"weights must be a list or a dict, but it is {weights!r}.")
+        if len(weights) != len(ops):
+            raise ArgumentError(
+                f"weights has {len(weights)} entries, but there are {len(ops)} pipelines. "
+                "Give one weight per pipeline."
+            )
+        weights = dict(builtins.zip(ops, weights, strict=True))
+    if weights.keys() != ops.keys():
+        raise ArgumentError(
+            f"weights has the names {listed(weights)}, but the pipelines are {listed(ops)}. "
+            "Give one weight per pipeline."
+        )
+    return Pipeline(mix(ops, {name: weights[name] for name in ops}, until))
+
+
+def round_robin(
+    pipelines: Pipelines, *, until: Until = "longest", into: str | None = None
+) -> Pipeline:
+    """A row from each pipeline in turn. It ends as `sample` does."""
+    return Pipeline(mix(_ops("round_robin", pipelines, into), None, until))
+
+
+def concat(pipelines: Pipelines, *, into: str | None = None) -> Pipeline:
+    """One pipeline after another."""
+    return Pipeline(combine.concat(_ops("concat", pipelines, into)))
+
+
+def zip(pipelines: Pipelines) -> Pipeline:
+    """Rows that join the columns of one row from each pipeline. Lengths must be equal."""
+    return Pipeline(combine.zipped(_ops("zip", pipelines, None)))
+
+
+def _ops(step: str, pipelines: Pipelines, into: str | None) -> dict[str, Op]:
+    if not isinstance(pipelines, Mapping | list | tuple) or not pipelines:
+        raise ArgumentError(
+            f"{step} takes a list or a dict of at least one pipeline, but got {pipelines!r:.80}."
+        )
+    if isinstance(pipelines, Mapping) and not all(n and isinstance(n, str) for n in pipelines):
+        raise ArgumentError(f"{step}: names must be strings, but they are {listed(pipelines)}.")
+    ops = {}
+    for name, each in pipelines.items() if isinstance(pipelines, Mapping) else enumerate(pipelines):
+        op = op_of(each, step)
+        if into is not None and into in (op.columns or ()):
+            raise ArgumentError(f"{step}: into is {into!r}, but {name!r} has such a column.")
+        ops[str(name)] = op if into is None else apply(op, Constant(into, name))
+    return ops
+
+
+def _selected(columns: Sequence[str] | None) -> ColumnNames:
+    if columns is None:
+        return None
+    if isinstance(columns, str) or not len(columns):
+        raise ArgumentError(f"columns must be a list of at least one name, but it is {columns!r}.")
+    return tuple(dict.fromkeys(columns))

@@ -1,0 +1,160 @@
+"""`cache`: run a pipeline once, and from then on read its rows from a folder."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from feedline.cache.fingerprint import OpaqueError, fingerprint
+from feedline.cache.journal import FORMAT, Journal, blaming_the_disk, local_folder, locked
+from feedline.cache.part_file import PartFile, write_part
+from feedline.cache.writer import Job
+from feedline.data.block import Block
+from feedline.data.origin import Origin
+from feedline.data.refs import LazyBlock, RowRefs
+from feedline.data.schema import Projection, Schema
+from feedline.data.stream import Position, Stream, numbered
+from feedline.data.transform import Identity
+from feedline.errors import ArgumentError, warn
+from feedline.order.hashing import derive, permute
+from feedline.order.indices import Indices, by_key, inverse
+from feedline.order.spec import OrderSpec
+from feedline.plan.logical import Size, is_io_bound
+from feedline.plan.passes import fuse_transforms, order_of
+from feedline.plan.physical import Scope
+from feedline.plan.read import Source, folders_of
+
+_SPAN_BYTES, _SPAN_ROWS = 8 << 20, 1 << 16
+
+
+def cache(job: Job, folder: object) -> Source:
+    root = local_folder("cache", folder)
+    try:
+        digest = fingerprint(job.op, job.key, FORMAT, job.seed)
+    except OpaqueError as error:
+        raise ArgumentError(
+            f"cache: {error}, so a change in it would go unnoticed. Pass key=, such as "
+            'key="v1", and change that whenever the code or its data changes.'
+        ) from error
+    # `read` ignores names that start with an underscore, so the cache may lie among its source.
+    home = root / f"_cache-{digest}"
+    # A relative path starts at its table's folder, so rows remember which that was. 0 is none.
+    folders = {name: n for n, name in enumerate(dict.fromkeys(folders_of(job.op).values()), 1)}
+    with blaming_the_disk("cache", home):
+        journal = Journal.read(home)
+        if journal is None or not journal.complete:  # A complete cache may be read-only.
+            if is_io_bound(job.op) and job.key is None:
+                warn(
+                    "cache: a change in the files that a media step reads will not be noticed. "
+                    'Pass key=, such as key="v1", and change that whenever they change.'
+                )
+            with locked(home):
+                journal = Journal.read(home) or Journal(home, digest, job.describe())
+                if not journal.complete:
+                    numbers = {file: folders[f] for file, f in folders_of(job.op).items()}
+                    write = partial(
+                        write_part, derive(order_of(job.op).seed_key, job.seed), numbers
+                    )
+                    job.finish(journal, ".arrows", write)
+    return Cached(job, journal, list(folders))
+
+
+class Cached(Source):
+    """A position is `[row]`. Neither it nor the order depends on where the parts were cut."""
+
+    counted = scatters = True
+
+    def __init__(self, job: Job, journal: Journal, folders: list[str]) -> None:
+        self._home, self._fingerprint = journal.folder, journal.fingerprint
+        self._parts = [part._replace(after=None) for part in journal.parts]
+        self._starts = np.cumsum([0, *(part.rows for part in journal.parts)])
+        nbytes = sum(part.nbytes for part in journal.parts)
+        self._row_bytes = max(1, nbytes // max(1, self.count()))
+        self._schema, self._folders = job.op.properties.schema, folders
+        # Later steps keep the random numbers that they would have had without the cache.
+        self.series = list(job.op.ordinals.elements())
+        # Not the fingerprint: a state must still load once the data has moved to another machine.
+        sources = [each.identity().signature or "" for each in fuse_transforms(job.op).walk()]
+        self._signature = f"cache({self.count()} rows, {derive(nbytes, job.seed, *sources):016x})"
+
+    def identity(self) -> Identity:
+        return Identity("cache", {"fingerprint": self._fingerprint}, self._signature)
+
+    def open(self, scope: Scope, projection: Projection, position: Position) -> Stream:
+        total, step = self.count(), max(1, min(_SPAN_ROWS, _SPAN_BYTES // self._row_bytes))
+        for start in range(position[0] if position else 0, total, step):
+            index = np.arange(start, min(start + step, total))
+            slots = np.zeros(len(index), np.int64)
+            if scope.scatter:
+                index, slots = self._scattered(scope, index)
+            rows = self._rows(scope, projection, index)
+            yield numbered(replace(rows, slot=slots.astype(np.uint16)), first=start)
+
+    def _scattered(self, scope: Scope, places: Indices) -> tuple[Indices, Indices]:
+        """The rows at these places of a pass, and their interleave slots.
+
+        Fragments are permuted and laid end to end, and each slot is an equal part of that.
+        """
+        order, total = scope.order, self.count()
+        length = max(1, order.cache_fragment_bytes // self._row_bytes)
+        length = min(length, max(1, total // order.max_slots**2))
+        turn, slots = np.divmod(places, order.max_slots)
+        each, longer = divmod(total, order.max_slots)
+        fragment, offset = np.divmod(slots * each + np.minimum(slots, longer) + turn, length)
+        whole, key = fragment < total // length, derive(scope.pass_seed, order.fragments_key)
+        fragment[whole] = permute(key, total // length, fragment[whole], order)
+        # Rotating all rows moves the cuts between fragments, and the short last fragment.
+        rotation = derive(scope.pass_seed, order.rotation_key) % total
+        return (fragment * length + offset + rotation) % total, slots
+
+    def _rows(self, scope: Scope, projection: Projection, index: Indices) -> RowRefs:
+        numbers = np.searchsorted(self._starts, index, "right") - 1
+        rows, order = [], []
+        for number, places in by_key(numbers):
+            part, first = PartFile(self._home, self._parts[number]), int(self._starts[number])
+            for segment, which in by_key(part.segments(index[places] - first)):
+                origin = (self.first_file, first, scope.pass_seed)
+                lazy = _Segment(part, segment, origin, projection, self._row_bytes)
+                rows.append(RowRefs.of(lazy, index[places[which]] - first))
+                order.append(places[which])
+        return RowRefs.concat(rows)[inverse(np.concatenate(order))]
+
+    def locate(self, scope: Scope, row: int) -> Position:
+        return [row]
+
+    def count(self) -> int:
+        return int(self._starts[-1])
+
+    def size(self, order: OrderSpec) -> Size:
+        return Size(self.count(), self._row_bytes)
+
+    @property
+    def schema(self) -> Schema:
+        return self._schema
+
+    def folders(self) -> dict[int, str]:
+        return dict(enumerate(self._folders, self.first_file + 1))
+
+    def describe(self) -> str:
+        return f"cache({self.count():,} rows, {self._home})"
+
+    def origins(self, file: int, offsets: Sequence[int]) -> list[Origin]:
+        return [Origin(str(self._home), offset) for offset in offsets]
+
+    def places(self, file: int, offsets: Sequence[int]) -> list[str]:
+        return [f"{self._home}, row {offset}" for offset in offsets]
+
+
+@dataclass
+class _Segment(LazyBlock):
+    part: PartFile
+    segment: int
+    origin: tuple[int, int, int]
+    """The arguments of `PartFile.origins`."""
+    projection: Projection
+    row_bytes: float
+
+    def take(self, index: Indices) -> Block:
+        origins = self.part.origins(index, *self.origin)
+        return Block(self.part.take(self.segment, index, self.projection), origins)

@@ -1,0 +1,141 @@
+"""`write_parquet`: a pipeline's rows as files that any tool reads."""
+
+import os
+import uuid
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+
+from feedline.cache.fingerprint import OpaqueError, fingerprint
+from feedline.cache.journal import FORMAT, Journal, blaming_the_disk, local_folder, locked
+from feedline.cache.sizes import row_sizes
+from feedline.cache.writer import Job
+from feedline.data import column
+from feedline.data.column import ABSENT, Column
+from feedline.data.refs import RowRefs
+from feedline.errors import ArgumentError, DataError, check_choice, check_columns, listed
+from feedline.io.formats.types import arrow_types
+from feedline.plan.logical import Op
+from feedline.plan.read import sources_of
+from feedline.runtime.gather import join
+from feedline.sources.files import Files
+from feedline.sources.python import owned
+
+SUCCESS = "_SUCCESS"
+_COMPRESSIONS = ("zstd", "snappy", "gzip", "lz4", "brotli", "none")
+_ROW_GROUP_BYTES = 8 << 20
+"""Small enough that a shuffle finds several fragments in each file."""
+_REMEDY = "Convert it with map, or leave it out with select."
+
+
+def write_parquet(
+    job: Job, folder: object, types: Mapping[str, Any] | None, compression: str, overwrite: bool
+) -> list[Path]:
+    home, declared = local_folder("write_parquet", folder), arrow_types(types)
+    check_choice("compression", compression, _COMPRESSIONS)
+    check_columns("write_parquet", declared, job.op.columns)
+    _refuse_own_source(job.op, home)
+    doubt = "The pipeline, its data or the arguments differ"
+    try:
+        settings = (FORMAT, job.seed, job.part_bytes, declared, compression)
+        digest = fingerprint(job.op, job.key, *settings)
+    except OpaqueError as error:
+        digest = uuid.uuid4().hex
+        doubt = f"Without key=, there is no telling whether the rows are the same: {error}"
+
+    with blaming_the_disk("write_parquet", home):
+        _refuse_foreign_files(home)
+        with locked(home):
+            journal = Journal.read(home)
+            if journal and journal.parts and journal.fingerprint != digest and not overwrite:
+                raise ArgumentError(
+                    f"write_parquet: {home} holds the output of another run. {doubt}. "
+                    "Pass overwrite=True to replace it, or choose another folder."
+                )
+            if journal is None or journal.fingerprint != digest or (overwrite and journal.complete):
+                journal = Journal(home, digest, job.describe())
+            if not journal.complete:
+                (home / SUCCESS).unlink(missing_ok=True)
+                job.finish(journal, ".parquet", partial(_write, declared, compression))
+            (home / SUCCESS).touch()
+    return [home / part.name for part in journal.parts if part.rows]
+
+
+def _refuse_own_source(op: Op, folder: Path) -> None:
+    sources = [each for each in sources_of(op) if isinstance(each, Files)]
+    read = {os.path.dirname(file.path) for source in sources for file in source.files}
+    if os.path.realpath(folder) in map(os.path.realpath, read):
+        raise ArgumentError(
+            f"write_parquet: the pipeline reads from {folder}, so writing there would destroy or "
+            "double its rows. Choose another folder."
+        )
+
+
+def _refuse_foreign_files(folder: Path) -> None:
+    """They would be read as part of the output, and are not ours to delete."""
+    names = [path.name for path in folder.glob("*") if not path.name.startswith(("_", "."))]
+    if names and Journal.read(folder) is None:
+        raise ArgumentError(
+            f"write_parquet: {folder} already holds {listed(sorted(names), 3)}, which it did not "
+            "write. Choose an empty folder."
+        )
+
+
+def _write(
+    types: Mapping[str, pa.DataType], compression: str, rows: RowRefs, file: IO[bytes]
+) -> None:
+    import pyarrow.parquet as pq
+
+    block = join(rows)
+    columns = block.present()
+    for name in types:
+        columns.setdefault(name, pa.nulls(len(rows)))
+    if not columns:
+        raise DataError("write_parquet: the rows have no columns, and Parquet cannot hold that.")
+    table = pa.table({name: _array(name, v, types.get(name)) for name, v in columns.items()})
+    # Not by `table.nbytes`, which depends on how the blocks were cut.
+    group_rows = max(1, len(table) * _ROW_GROUP_BYTES // int(row_sizes(block).sum()))
+    try:
+        pq.write_table(table, file, group_rows, compression=compression, write_page_checksum=True)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+        raise DataError(
+            f"write_parquet: Parquet cannot hold a column ({error}). {_REMEDY}"
+        ) from error
+
+
+def _array(name: str, values: Column, declared: "pa.DataType | None") -> pa.Array:
+    try:
+        array = _from_objects(values) if isinstance(values, list) else column.to_arrow(values)
+        return array if declared is None else array.cast(declared)
+    except (pa.ArrowException, OverflowError, UnicodeError) as error:
+        wanted = "one Parquet type" if declared is None else str(declared)
+        raise DataError(
+            f"write_parquet: the values of column {name!r} do not fit {wanted} "
+            f"({str(error).strip():.200}). {_REMEDY}"
+        ) from error
+
+
+def _from_objects(cells: list[Any]) -> pa.Array:
+    cells = [None if c is ABSENT else owned(c) if hasattr(c, "detach") else c for c in cells]
+    present = [cell for cell in cells if cell is not None]
+    kinds = {(c.dtype, c.ndim) if isinstance(c, np.ndarray) else None for c in present}
+    if len(kinds) == 1 and (kind := kinds.pop()) and kind[0].kind in "biuf" and kind[1] > 1:
+        missing = np.array([cell is None for cell in cells])
+        return _nested(present).take(pa.array(np.cumsum(~missing) - 1, mask=missing))
+    array = column.to_arrow(cells)
+    # As `column.compact` has it, so that a part with a None has the type of one without.
+    return array.cast(pa.large_string()) if pa.types.is_string(array.type) else array
+
+
+def _nested(arrays: list[Any]) -> pa.Array:
+    """Arrays of any shapes as lists of lists, in their own type of number."""
+    shapes = np.array([array.shape for array in arrays])
+    nested = pa.array(np.concatenate([array.reshape(-1) for array in arrays]))
+    for axis in reversed(range(shapes.shape[1])):
+        lengths = np.repeat(shapes[:, axis], shapes[:, :axis].prod(axis=1))
+        nested = pa.LargeListArray.from_arrays(np.append(0, np.cumsum(lengths)), nested)
+    return nested

@@ -1,0 +1,196 @@
+"""One part of a cache: Arrow IPC streams end to end, uncompressed so that they can be mapped.
+
+Rows whose columns have the same types form a segment, so that no value is retyped to suit its
+neighbours. The first stream says for each row which segment holds it, and keeps the words of its
+origin that key its random numbers. Each further stream is a segment.
+"""
+
+import json
+import pickle
+import threading
+from collections.abc import Mapping, Sequence
+from itertools import chain, pairwise
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+
+from feedline.cache.journal import Saved
+from feedline.cache.pickled import UnsupportedError, from_bytes, to_bytes
+from feedline.data import column
+from feedline.data.block import Block, Columns
+from feedline.data.column import ABSENT, Column
+from feedline.data.origin import Origins
+from feedline.data.refs import RowRefs
+from feedline.data.schema import Projection
+from feedline.errors import DataError
+from feedline.order.hashing import Hashes
+from feedline.order.indices import Indices, is_run
+
+_STORED_AS = b"feedline"
+_ALIGNMENT = 64
+
+
+def write_part(
+    pass_seed: int, folders: Mapping[int, int], rows: RowRefs, file: IO[bytes]
+) -> list[int]:
+    """Returns where each stream ends.
+
+    `pass_seed` is that of the pass which made the rows. `folders` numbers the folder of each file.
+    """
+    layouts: list[object] = []
+    segments: list[list[Block]] = []
+    lengths: list[int] = []
+    words = np.empty((len(rows), 4), np.uint64)
+    segment, within = np.empty((2, len(rows)), np.int64)
+    for block, places in rows.taken():
+        if block.layout not in layouts:
+            layouts.append(block.layout)
+            segments.append([])
+            lengths.append(0)
+        number = layouts.index(block.layout)
+        segments[number].append(block)
+        words[places] = block.origins.words
+        segment[places], within[places] = number, lengths[number] + np.arange(len(block))
+        lengths[number] += len(block)
+
+    numbers, _, keys, draws = words.T
+    files, which = np.unique(numbers, return_inverse=True)
+    folder = np.array([folders.get(number, 0) for number in files.tolist()], np.uint32)[which]
+    index = {"key": keys, "draw": draws ^ np.uint64(pass_seed), "folder": folder}
+    if len(segments) > 1 or not is_run(within):
+        index |= {"segment": segment.astype(np.uint32), "within": within.astype(np.uint32)}
+    ends = []
+    for batch in chain([pa.record_batch(index)], (_encoded(Block.concat(s)) for s in segments)):
+        with pa.ipc.new_stream(file, batch.schema) as writer:
+            writer.write_batch(batch)
+        file.write(bytes(-file.tell() % _ALIGNMENT))
+        ends.append(file.tell())
+    return ends
+
+
+def _encoded(block: Block) -> pa.RecordBatch:
+    fields, arrays = [], []
+    for name, values in block.columns.items():
+        try:
+            array, how = _encoded_column(values)
+        except UnsupportedError as error:
+            raise DataError(
+                f"cache: column {name!r} holds a {error}, which a cache cannot store. Turn it "
+                "into arrays or plain Python values first, or make it after the cache."
+            ) from error
+        fields.append(pa.field(name, array.type, metadata=how and {_STORED_AS: json.dumps(how)}))
+        arrays.append(array)
+    return pa.RecordBatch.from_arrays(arrays, schema=pa.schema(fields))
+
+
+def _encoded_column(values: Column) -> tuple[pa.Array, Any]:
+    """An Arrow array, and how to get the column back from it if that is not the column itself."""
+    if isinstance(values, pa.Array):
+        return values, None
+    if isinstance(values, np.ndarray) and values.size and column.dense(values) is not None:
+        flat = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+        kind = pa.binary(len(flat) // len(values))
+        array = pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(flat)])
+        return array, [values.dtype.str, values.shape[1:]]
+    cells = column.cells(values)
+    if (array := _exactly_in_arrow(cells)) is not None:
+        return array, None
+    pickled = [None if cell is ABSENT else to_bytes(cell) for cell in cells]
+    return pa.array(pickled, pa.large_binary()), "objects"
+
+
+def _exactly_in_arrow(cells: list[Any]) -> "pa.Array | None":
+    """Bytes and lists of integers, such as a function's token ids, are far faster read so."""
+    kinds = set(map(type, cells))
+    if kinds == {bytes}:
+        return pa.array(cells, pa.large_binary())
+    if kinds == {list} and set(map(type, chain.from_iterable(cells))) == {int}:
+        try:
+            return pa.array(cells, pa.large_list(pa.int64()))
+        except OverflowError:
+            pass
+    return None
+
+
+def _decoded(field: pa.Field, array: pa.Array) -> Column:
+    how = json.loads((field.metadata or {}).get(_STORED_AS, b"null"))
+    if how is None:
+        return array
+    if how == "objects":
+        return [ABSENT if cell is None else from_bytes(cell) for cell in array.to_pylist()]
+    width = field.type.byte_width
+    raw = np.frombuffer(array.buffers()[1], np.uint8, len(array) * width, array.offset * width)
+    return raw.view(how[0]).reshape(len(array), *how[1]).copy()
+
+
+class PartFile:
+    """Mapped when first needed, and for as long as rows point to it. It holds no descriptor."""
+
+    def __init__(self, folder: Path, saved: Saved) -> None:
+        self._path, self._saved = folder / saved.name, saved
+        self._lock = threading.Lock()
+        self._mapped: Sequence[pa.RecordBatch] = ()
+
+    def segments(self, index: Indices) -> Indices:
+        if len(self._saved.details) == 2:
+            return np.zeros(len(index), np.int64)
+        return self._word("segment", index).astype(np.int64)
+
+    def origins(self, index: Indices, first_file: int, first_row: int, pass_seed: int) -> Origins:
+        """A row is filed under its place in the cache, and keeps its key."""
+        files = self._word("folder", index) + np.uint64(first_file)
+        offsets = (index + first_row).astype(np.uint64)
+        draws = self._word("draw", index) ^ np.uint64(pass_seed)
+        return Origins(np.stack([files, offsets, self._word("key", index), draws], axis=1))
+
+    def take(self, segment: int, index: Indices, projection: Projection) -> Columns:
+        batches = self._batches()
+        if "within" in batches[0].schema.names:
+            index = self._word("within", index).astype(np.int64)
+        batch = batches[1 + segment]
+        batch = batch.select(
+            [n for n in batch.schema.names if projection is None or n in projection]
+        )
+        if not batch.num_columns:
+            return {}
+        batch = batch.slice(index[0], len(index)) if is_run(index) else batch.take(index)
+        if not any(field.metadata for field in batch.schema):
+            return batch
+        try:
+            return {
+                f.name: _decoded(f, a) for f, a in zip(batch.schema, batch.columns, strict=True)
+            }
+        except (pickle.UnpicklingError, EOFError, ValueError) as error:
+            raise self._damaged(error) from error
+
+    def _word(self, name: str, index: Indices) -> Hashes:
+        words: Hashes = self._batches()[0][name].to_numpy()[index]
+        return words
+
+    def _batches(self) -> Sequence[pa.RecordBatch]:
+        with self._lock:
+            if not self._mapped:
+                try:
+                    self._mapped = self._map()
+                except (OSError, ValueError, StopIteration, pa.ArrowException) as error:
+                    raise self._damaged(error) from error
+            return self._mapped
+
+    def _map(self) -> list[pa.RecordBatch]:
+        with pa.memory_map(str(self._path)) as file:
+            whole = file.read_buffer()
+        if whole.size != self._saved.size:
+            raise ValueError(f"it has {whole.size:,} bytes, and had {self._saved.size:,}")
+        edges = pairwise([0, *self._saved.details])
+        batches = [pa.ipc.open_stream(whole[start:stop]).read_next_batch() for start, stop in edges]
+        for batch in batches:
+            batch.validate()
+        return batches
+
+    def _damaged(self, error: Exception) -> DataError:
+        return DataError(
+            f"cache: {self._path} cannot be read ({str(error).strip()}). Delete that file and call "
+            "cache again, which writes what is missing."
+        )

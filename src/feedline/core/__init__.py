@@ -1,1 +1,0 @@
-"""The vocabulary that every layer shares: blocks, streams, order and errors."""

@@ -1,0 +1,1 @@
+"""Rows in memory: blocks, columns, origins, and the references that operations reorder."""

@@ -1,0 +1,267 @@
+"""The three kinds of column, and what can be done to any of them.
+
+A column is an Arrow array, an n-dimensional array (NumPy's, or CuPy's on a GPU) or a list of Python
+objects. It keeps its kind until a step asks for another.
+"""
+
+import enum
+import sys
+from collections.abc import Collection, Sequence
+from itertools import chain
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from feedline.errors import DataError
+from feedline.order.indices import Indices
+
+Column: TypeAlias = "pa.Array | NDArray[Any] | list[Any]"
+
+_TAKE, _UNCHECKED, _INT64 = pc.get_function("take"), pc.TakeOptions(boundscheck=False), pa.int64()
+_SCALARS = frozenset([int, float, bool, type(None)])
+_FLAT = _SCALARS | {str, bytes}
+_SCALAR_BYTES = 32
+
+
+class _Absent(enum.Enum):
+    CELL = "absent"
+
+
+ABSENT = _Absent.CELL
+"""The cell of a row that lacks the column. With None instead, a row's keys would depend on the
+rows that happen to share its block."""
+
+
+def on_device(values: object) -> bool:
+    return hasattr(values, "__cuda_array_interface__")
+
+
+def take(column: Column, index: Indices) -> Column:
+    if isinstance(column, list):
+        return list(map(column.__getitem__, index.tolist()))
+    return arrow_take(column, index) if isinstance(column, pa.Array) else column[index]
+
+
+def arrow_take(data: Any, index: Indices) -> Any:
+    """`take` for an array or a record batch, without the Python around it: this runs for each
+    block of each task. The indices are feedline's own, so they need no check."""
+    buffers = [None, pa.py_buffer(np.ascontiguousarray(index, np.int64))]
+    return _TAKE.call([data, pa.Array.from_buffers(_INT64, len(index), buffers)], _UNCHECKED)
+
+
+def kind(column: Column) -> object:
+    """Columns of one kind can be joined without changing a value or its type."""
+    if isinstance(column, list):
+        return list
+    if isinstance(column, pa.Array):
+        return column.type
+    return type(column), column.dtype, column.shape[1:]
+
+
+def concat(columns: Sequence[Column]) -> Column:
+    """Join columns. Numbers of several widths take the widest; other misfits become objects."""
+    first = columns[0]
+    if all(kind(column) == kind(first) for column in columns):
+        if isinstance(first, list):
+            return list(chain.from_iterable(columns))
+        return pa.concat_arrays(columns) if isinstance(first, pa.Array) else np.concatenate(columns)
+    numbers = [dense(column) for column in columns]
+    arrays = [array for array in numbers if array is not None]
+    if len(arrays) == len(columns) and len({(a.dtype.kind, a.shape[1:]) for a in arrays}) == 1:
+        return np.concatenate(arrays)
+    return list(chain.from_iterable(map(cells, columns)))
+
+
+def cells(column: Column, name: str | None = None) -> list[Any]:
+    """One plain Python value a row. A row of an n-dimensional array stays an array."""
+    if isinstance(column, list):
+        return column
+    values: list[Any]
+    if isinstance(column, pa.Array):
+        array = dense(column)
+        values = _as_python(column, name) if array is None else array.tolist()
+    else:
+        values = column.tolist() if column.ndim == 1 else list(column)
+    return values
+
+
+def _as_python(array: pa.Array, name: str | None) -> list[Any]:
+    try:
+        values: list[Any] = array.to_pylist()
+    except (OverflowError, ValueError) as error:
+        raise DataError(
+            f"{'A column' if name is None else f'Column {name!r}'} holds a {array.type} that "
+            f"Python cannot ({error}). Leave it out, read it as numbers with types=, or load with "
+            'format="arrow".'
+        ) from error
+    return values
+
+
+def dense(column: Column) -> NDArray[Any] | None:
+    """The column as an array, if it holds numbers of one shape and no null. It may be a view."""
+    if isinstance(column, np.ndarray):
+        return column if column.dtype.kind in "biufc" else None
+    if isinstance(column, list):
+        return None
+    if not isinstance(column, pa.Array):
+        on_host: NDArray[Any] = column.get()
+        return on_host
+    if column.null_count:
+        return None
+    arrow_type = column.type
+    if is_number(arrow_type):
+        array: NDArray[Any] = column.to_numpy(zero_copy_only=False)
+        return array
+    if pa.types.is_fixed_size_list(arrow_type) and (flat := dense(column.flatten())) is not None:
+        return flat.reshape(len(column), arrow_type.list_size, *flat.shape[1:])
+    return None
+
+
+def is_number(arrow_type: pa.DataType) -> bool:
+    types = pa.types
+    return bool(
+        types.is_floating(arrow_type)
+        or types.is_integer(arrow_type)
+        or types.is_boolean(arrow_type)
+    )
+
+
+def is_text(arrow_type: pa.DataType) -> bool:
+    return bool(pa.types.is_string(arrow_type) or pa.types.is_large_string(arrow_type))
+
+
+def is_list(arrow_type: pa.DataType) -> bool:
+    """Whether the type is a list whose length may vary from row to row."""
+    return bool(pa.types.is_list(arrow_type) or pa.types.is_large_list(arrow_type))
+
+
+def compact(values: list[Any]) -> Column:
+    """The values as an Arrow array, if that gives every one of them back exactly."""
+    kinds = set(map(type, values))
+    if len(kinds) == 1 and (arrow_type := _EXACT.get(kinds.pop())) is not None:
+        try:
+            return pa.array(values, arrow_type)
+        except (OverflowError, UnicodeError):  # Beyond 64 bits, or half of a surrogate pair.
+            pass
+    return values
+
+
+_EXACT = {str: pa.large_string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
+
+
+def to_arrow(column: Column) -> pa.Array:
+    """The column as an Arrow array. Absent cells become nulls."""
+    if isinstance(column, pa.Array):
+        return column
+    if isinstance(column, list):
+        return of_objects([_for_arrow(cell) for cell in column])
+    array = pa.array((dense(column) if on_device(column) else column).reshape(-1))  # type: ignore[union-attr]
+    for width in reversed(column.shape[1:]):
+        array = pa.FixedSizeListArray.from_arrays(array, width)
+    return array
+
+
+def of_objects(values: list[Any], *, nan_is_null: bool = False) -> pa.Array:
+    """Left to itself, Arrow refuses integers that need all 64 bits, and drops nanoseconds."""
+    try:
+        array = pa.array(values, from_pandas=nan_is_null)
+    except OverflowError:
+        return pa.array(values, pa.uint64())
+    kind = array.type
+    # Only the times of pandas have them, and it marks those by their unit.
+    if pa.types.is_temporal(kind) and any(getattr(v, "unit", "") == "ns" for v in values):
+        finer = pa.timestamp("ns", kind.tz) if pa.types.is_timestamp(kind) else pa.duration("ns")
+        return pa.array(values, finer)
+    return array
+
+
+def of_array(array: NDArray[Any]) -> Column:
+    """A column of an array's values. It shares the memory of numbers and of times."""
+    if array.dtype.kind in "biufc":
+        return array
+    # `tolist` would turn nanosecond times into integers.
+    return pa.array(array) if array.dtype.kind in "mM" else compact(array.tolist())
+
+
+def _for_arrow(cell: Any) -> Any:
+    if isinstance(cell, np.ndarray) and cell.ndim != 1:
+        return cell.tolist()
+    return None if cell is ABSENT else cell
+
+
+def to_numpy(column: Column) -> NDArray[Any] | None:
+    """A new array of the column's numbers, or None if it holds anything else.
+
+    A missing float is NaN. An integer has no such value, so a missing one gives None.
+    """
+    if (array := dense(column)) is not None:
+        return array.copy()
+    if isinstance(column, pa.Array):
+        floats = pa.types.is_floating(column.type)
+        return np.asarray(column.to_numpy(zero_copy_only=False)) if floats else None
+    values: list[Any] = [None if cell is ABSENT else cell for cell in cells(column)]
+    kinds = set(map(type, values))
+    if kinds and all(issubclass(each, np.ndarray) for each in kinds):
+        return np.stack(values) if len({cell.shape for cell in values}) == 1 else None
+    if any(issubclass(each, float | np.floating) for each in kinds):
+        values = [np.float32("nan") if cell is None else cell for cell in values]
+        kinds.discard(type(None))
+    if not all(issubclass(each, int | float | np.number | np.bool_) for each in kinds):
+        return None
+    array = np.array(values)
+    # NumPy makes floats of integers that no one width holds.
+    exact = array.dtype.kind != "f" or not all(issubclass(each, int) for each in kinds)
+    return array if exact and array.dtype != object else None
+
+
+def nbytes(column: Column) -> int:
+    """The column's size in memory. Every cell counts, since one may be larger than all the rest."""
+    return _objects_bytes(column, 6) if isinstance(column, list) else int(column.nbytes)
+
+
+def _objects_bytes(values: Collection[Any], depth: int) -> int:
+    if _FLAT.issuperset(map(type, values)):
+        return sum(map(sys.getsizeof, values)) + 8 * len(values)
+    return sum(_object_bytes(value, depth) + 8 for value in values)
+
+
+def _object_bytes(value: Any, depth: int) -> int:
+    kind = type(value)
+    if kind in _FLAT or not depth:
+        return sys.getsizeof(value)
+    if isinstance(value, list | tuple):
+        if value and type(value[0]) in _SCALARS and type(value[-1]) in _SCALARS:
+            return sys.getsizeof(value) + _SCALAR_BYTES * len(value)
+        return sys.getsizeof(()) + _objects_bytes(value, depth - 1)
+    if isinstance(value, dict):
+        return sys.getsizeof(value) + _objects_bytes(value.values(), depth - 1)
+    if isinstance(size := getattr(value, "nbytes", None), int):
+        return size
+    if hasattr(value, "getbands"):  # An image of Pillow's.
+        return int(value.width * value.height * 4)
+    attributes = getattr(value, "__dict__", None) if depth > 1 and not callable(value) else None
+    return sys.getsizeof(value) + (_object_bytes(attributes, 2) if depth > 2 else 0)
+
+
+def without_views(arrow_type: pa.DataType) -> pa.DataType:
+    """The type with plain strings for views, as Polars writes them: few kernels take a view."""
+    types = pa.types
+    if types.is_string_view(arrow_type):
+        return pa.large_string()
+    if types.is_binary_view(arrow_type):
+        return pa.large_binary()
+    if "_view" not in str(arrow_type):
+        return arrow_type
+    if types.is_struct(arrow_type):
+        return pa.struct([field.with_type(without_views(field.type)) for field in arrow_type])
+    if types.is_dictionary(arrow_type):
+        values = without_views(arrow_type.value_type)
+        return pa.dictionary(arrow_type.index_type, values, arrow_type.ordered)
+    if types.is_fixed_size_list(arrow_type):
+        return pa.list_(without_views(arrow_type.value_type), arrow_type.list_size)
+    return (
+        pa.large_list(without_views(arrow_type.value_type)) if is_list(arrow_type) else arrow_type
+    )

@@ -1,0 +1,76 @@
+"""Where each row came from, which also decides its random numbers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from feedline.order.hashing import Hashes, derive, scramble
+from feedline.order.indices import Indices
+
+FILE_BITS = 27
+"""A file's number is its index in its source, and above that 36 bits that stand for the source."""
+
+_FILE, _OFFSET, _KEY, _DRAW = range(4)
+
+
+class Origin(NamedTuple):
+    """A row's place in the data: its file, and its row there, counted from 0."""
+
+    file: str
+    row: int
+
+
+@dataclass(frozen=True, slots=True)
+class Origins:
+    """The origins of a block's rows, as one array of four words a row."""
+
+    words: Hashes
+
+    @classmethod
+    def of(cls, file: int, name: str, offsets: Indices, pass_seed: int) -> "Origins":
+        """Origins in the file that has the number `file` and the stable `name`."""
+        words = np.empty((len(offsets), 4), np.uint64)
+        words[:, _FILE] = file
+        words[:, _OFFSET] = offsets
+        words[:, _KEY] = scramble(derive(name), offsets)
+        words[:, _DRAW] = pass_seed
+        return cls(words)
+
+    @classmethod
+    def concat(cls, origins: Sequence["Origins"]) -> "Origins":
+        return cls(np.concatenate([each.words for each in origins]))
+
+    def __len__(self) -> int:
+        return len(self.words)
+
+    def __getitem__(self, index: Indices | slice) -> "Origins":
+        if isinstance(index, slice):
+            return Origins(self.words[index])
+        return Origins(self.words.take(index, axis=0))
+
+    def place(self, row: int) -> tuple[int, int]:
+        """The file's number, and the offset in it: bytes for text formats, rows for tables."""
+        return int(self.words[row, _FILE]), int(self.words[row, _OFFSET])
+
+    @property
+    def keys(self) -> Hashes:
+        """A hash of each row's file name, offset and child index: the same in every epoch."""
+        return self.words[:, _KEY]
+
+    def seeds(self, step: int) -> Hashes:
+        """A seed for each row that also differs by loader seed, pass, mix branch and `step`."""
+        return scramble(scramble(step, self.words[:, _DRAW]), self.keys)
+
+    def children(self, parents: Indices, child_index: Indices) -> "Origins":
+        """Origins for rows that were made from the rows `parents`."""
+        children = self[parents]
+        children.words[:, _KEY] = scramble(children.keys, child_index)
+        return children
+
+    def relocated(self, file: int, offsets: Indices) -> "Origins":
+        """The same rows, with the same random numbers, filed under another place."""
+        words = self.words.copy()
+        words[:, _FILE], words[:, _OFFSET] = file, offsets
+        return Origins(words)

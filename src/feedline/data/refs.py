@@ -1,0 +1,195 @@
+"""Rows by reference.
+
+Order operations never touch data. They reorder `RowRefs`, each of which points into a lazy block
+and remembers the transforms that its row has yet to pass. Data is read, copied and transformed when
+somebody finally asks for it, and only for the rows asked for. That one device defers row-wise work
+past shuffles and mixes, and lets a rank leave other ranks' rows unread.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import NamedTuple, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.data.block import Block
+from feedline.data.transform import Chain
+from feedline.errors import ArgumentError
+from feedline.order.hashing import Hashes
+from feedline.order.indices import Indices, by_key, is_run, ramps
+
+_serials = count()
+
+
+class LazyBlock(ABC):
+    """A block that need not have been read or built yet, or that lies in a spill file."""
+
+    row_bytes: float
+    """The mean size of a row: measured if the rows have been read, else as the source states it."""
+
+    @abstractmethod
+    def take(self, index: Indices) -> Block:
+        """These rows, in this order. Called by workers, several at a time."""
+
+    def prefetch(self, index: Indices) -> None:  # noqa: B027
+        """Start to get these rows ready. Returns at once."""
+
+    def whole(self) -> Block | None:
+        """All rows, if that takes no copy."""
+        return None
+
+    def keys(self, index: Indices) -> Hashes | None:
+        """The `Origins.keys` of these rows, if every rank knows them without reading."""
+        return None
+
+
+class InMemory(LazyBlock):
+    def __init__(self, block: Block) -> None:
+        self.block, self.row_bytes = block, block.nbytes / max(1, len(block))
+
+    def take(self, index: Indices) -> Block:
+        if is_run(index):
+            return self.block.slice(int(index[0]), int(index[-1]) + 1)
+        return self.block.take(index)
+
+    def whole(self) -> Block:
+        return self.block
+
+    def keys(self, index: Indices) -> Hashes:
+        return self.block.origins.keys[index]
+
+
+class BlockRef(NamedTuple):
+    lazy: LazyBlock
+    pending: Chain
+    """The transforms that its rows have yet to pass."""
+
+
+@dataclass(frozen=True, slots=True)
+class RowRefs:
+    """A sequence of rows, each given as a block's serial number and an index into that block."""
+
+    blocks: Mapping[int, BlockRef]
+    serial: Indices
+    index: Indices
+    slot: NDArray[np.uint16]
+    """Rows of one interleave slot are cheap to read together. It is 0 once they have been read."""
+
+    @classmethod
+    def of(cls, lazy: LazyBlock, index: Indices, pending: Chain = (), slot: int = 0) -> "RowRefs":
+        serial, size = next(_serials), len(index)
+        blocks = {serial: BlockRef(lazy, pending)}
+        return cls(blocks, np.full(size, serial), index, np.full(size, slot, np.uint16))
+
+    @classmethod
+    def in_memory(cls, block: Block, pending: Chain = ()) -> "RowRefs":
+        """For use within a task. Rows that are kept for longer go through `Budget.hold`."""
+        return cls.of(InMemory(block), np.arange(len(block)), pending)
+
+    @classmethod
+    def concat(cls, parts: Sequence["RowRefs"]) -> "RowRefs":
+        if len(parts) == 1:
+            return parts[0]
+        if not parts:
+            return cls({}, np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.uint16))
+        blocks: dict[int, BlockRef] = {}
+        for rows in parts:
+            blocks.update(rows.blocks)
+        return cls(
+            blocks,
+            np.concatenate([rows.serial for rows in parts]),
+            np.concatenate([rows.index for rows in parts]),
+            np.concatenate([rows.slot for rows in parts]),
+        )
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, which: Indices | slice) -> "RowRefs":
+        if isinstance(which, slice):
+            return RowRefs(self.blocks, self.serial[which], self.index[which], self.slot[which])
+        serial, index = self.serial.take(which), self.index.take(which)  # Faster than `[]`.
+        return RowRefs(self.blocks, serial, index, self.slot.take(which))
+
+    def then(self, chain: Chain) -> "RowRefs":
+        """The same rows, with more transforms to pass."""
+        return self.with_blocks(lambda ref: BlockRef(ref.lazy, ref.pending + chain))
+
+    def with_blocks(self, change: Callable[[BlockRef], BlockRef]) -> "RowRefs":
+        blocks = {serial: change(ref) for serial, ref in self.blocks.items()}
+        return RowRefs(blocks, self.serial, self.index, self.slot)
+
+    def by_block(self) -> list[tuple[BlockRef, Indices]]:
+        """Each block that is pointed into, with the places in this sequence that do so."""
+        if len(self.blocks) == 1 and len(self):
+            return [(next(iter(self.blocks.values())), np.arange(len(self)))]
+        return [(self.blocks[serial], places) for serial, places in by_key(self.serial)]
+
+    def taken(self) -> Iterator[tuple[Block, Indices]]:
+        """The data, before its pending transforms: a block at a time, with its rows' places."""
+        for ref, places in self.by_block():
+            yield ref.lazy.take(self.index[places]), places
+
+    def prefetch(self) -> None:
+        for ref, places in self.by_block():
+            ref.lazy.prefetch(self.index[places])
+
+    def keys(self) -> Hashes:
+        """As `LazyBlock.keys`, with 0 for a row that has not been read."""
+        keys = np.zeros(len(self), np.uint64)
+        for ref, places in self.by_block():
+            if (known := ref.lazy.keys(self.index[places])) is not None:
+                keys[places] = known
+        return keys
+
+    def fitting(self, nbytes: float) -> tuple[int, float]:
+        """How many of the first rows fit into `nbytes`, and about how much those take."""
+        sizes = [ref.lazy.row_bytes for ref in self.blocks.values()]
+        largest = max(sizes, default=0)
+        if largest * len(self) <= nbytes and largest <= 2 * min(sizes, default=0):
+            return len(self), largest * len(self)
+        serials = np.fromiter(self.blocks, np.int64, len(sizes))
+        order = np.argsort(serials)
+        ends = np.cumsum(np.array(sizes)[order][np.searchsorted(serials[order], self.serial)])
+        rows = int(np.searchsorted(ends, nbytes, "right"))
+        return rows, float(ends[rows - 1]) if rows else 0.0
+
+    @property
+    def nbytes(self) -> float:
+        return self.fitting(np.inf)[1]
+
+
+class Groups(LazyBlock):
+    """A block each of whose rows stands for several: those of `rows` between two `edges`."""
+
+    def __init__(self, rows: RowRefs, edges: Indices) -> None:
+        self.rows, self.edges, self.row_bytes = rows, edges, rows.nbytes / (len(edges) - 1)
+
+    def take(self, index: Indices) -> Block:
+        raise ArgumentError(
+            "batch_by_length: only a Loader and rows() can take its groups. "
+            "Put it at the end of the pipeline."
+        )
+
+    def keys(self, index: Indices) -> Hashes:
+        return self.rows[self.edges[index]].keys()
+
+    def members(self, index: Indices) -> tuple[RowRefs, Indices]:
+        """The rows of these groups, end to end, and the size of each group."""
+        starts = self.edges[index]
+        sizes = self.edges[index + 1] - starts
+        return self.rows[np.repeat(starts, sizes) + ramps(sizes)], sizes
+
+
+def ungrouped(groups: RowRefs) -> tuple[RowRefs, Indices]:
+    """`Groups.members`, for references to groups."""
+    sizes = np.empty(len(groups), np.int64)
+    members, owners = [], [sizes[:0]]
+    for ref, places in groups.by_block():
+        rows, sizes[places] = cast(Groups, ref.lazy).members(groups.index[places])
+        members.append(rows.then(ref.pending))
+        owners.append(np.repeat(places, sizes[places]))
+    return RowRefs.concat(members)[np.argsort(np.concatenate(owners), kind="stable")], sizes

@@ -1,0 +1,200 @@
+"""A transform is a pure function of a block. Any executor may run it, in any order, or twice."""
+
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from feedline.data.block import Block
+from feedline.data.schema import ColumnNames, Projection, Schema
+from feedline.errors import ArgumentError, check_choice, check_columns, check_int, no_such_column
+from feedline.order.indices import Indices
+
+OnError: TypeAlias = Literal["raise", "skip", "mask"]
+SLICE_BYTES = 4 << 20
+"""A transform whose result may be far larger than its input hands it on in slices of this size."""
+
+
+class Identity(NamedTuple):
+    """A step in the user's own terms, for all that is stored. No internal name enters it."""
+
+    name: str
+    """Of the public function or method."""
+    arguments: Mapping[str, Any]
+    """Those that decide the rows, by their public names. A cache's fingerprint hashes them."""
+    signature: str | None
+    """What saved positions rely on, as a state spells it. None if the step adds nothing to them."""
+
+
+@dataclass(frozen=True)
+class ErrorPolicy:
+    """What becomes of a row that a step cannot handle."""
+
+    on_error: OnError = "raise"
+    max_errors: int | None = None
+    remedy: str = ""
+    account: str = ""
+    """Errors under one account count together towards `max_errors`."""
+
+    @classmethod
+    def checked(
+        cls, on_error: OnError, max_errors: int | None, allowed: Sequence[str], remedy: str
+    ) -> "ErrorPolicy":
+        check_choice("on_error", on_error, allowed)
+        if max_errors is not None:
+            check_int("max_errors", max_errors, least=0)
+            if on_error == "raise":
+                raise ArgumentError(
+                    f'max_errors is {max_errors}, but on_error is "raise", which stops at the '
+                    'first error. Pass on_error="skip" as well.'
+                )
+        return cls(on_error, max_errors, remedy, uuid.uuid4().hex)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return {"on_error": self.on_error, "max_errors": self.max_errors}
+
+
+@dataclass(frozen=True)
+class RowError:
+    """A row that a step could not handle, and so left out of its result."""
+
+    row: int
+    place: tuple[int, int]
+    step: str
+    reason: str
+    policy: ErrorPolicy
+    cause: BaseException | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a transform made of a block."""
+
+    block: Block
+    parents: Indices | None = None
+    """The input row of each output row, ascending. None if they are the same rows."""
+    row_errors: Sequence[RowError] = ()
+    events: Mapping[str, int] = field(default_factory=dict)
+    """Rows that an argument had dropped or changed, by what happened to them."""
+
+
+class Transform(ABC):
+    """Subclasses implement `apply`, and declare what lets the plan run them late."""
+
+    name: str
+    """The step as the user wrote it, for errors and `explain`."""
+    one_to_one: bool = True
+    """Each row gives one row, from that row alone. Such a transform is deferred."""
+    drops_only: bool = False
+    """It leaves rows out, and changes none."""
+    hidden: bool = False
+    """It is part of another step, which `explain` shows in its place."""
+    io_bound: bool = False
+    """It may wait for a network, so more tasks than there are CPUs should run at once."""
+    reads: Projection = None
+    writes: Projection = None
+    """The columns that it adds, changes or removes."""
+    checked: bool = False
+    """`reads` was found among the known columns. A row that still lacks one has None there."""
+    policy: ErrorPolicy = ErrorPolicy()
+    series: str | None = None
+    """Steps of one series are numbered along the pipeline, to key their random numbers."""
+    ordinal: int = 0
+
+    @abstractmethod
+    def apply(self, block: Block) -> Outcome: ...
+
+    @abstractmethod
+    def identity(self) -> Identity: ...
+
+    def bind(self, schema: Schema, ordinal: int) -> None:
+        """Called once, as the transform joins a plan, with the schema of its input."""
+        check_columns(self.name, sorted(self.reads or ()), schema.names)
+        self.checked, self.ordinal = schema.names is not None, ordinal
+
+    def schema(self, before: Schema) -> Schema:
+        return Schema(self.columns(before.names), self.token_columns(before.tokens))
+
+    def columns(self, known: ColumnNames) -> ColumnNames:
+        """The columns that come out, given those that go in."""
+        return known if self.drops_only else None
+
+    def needs(self, projection: Projection) -> Projection:
+        """The columns that must go in for the projected ones to come out."""
+        if projection is None or self.reads is None or self.writes is None:
+            return None
+        return (projection - self.writes) | self.reads
+
+    def token_columns(self, before: Mapping[str, int]) -> Mapping[str, int]:
+        """The columns that hold token ids after this step, each with its padding id."""
+        return before
+
+    @property
+    def label(self) -> str:
+        """The name, numbered where that alone would not tell two steps apart."""
+        return (
+            f"{self.name} #{self.ordinal + 1}" if "<" in self.name and self.ordinal else self.name
+        )
+
+    def describe(self) -> str:
+        return self.name
+
+    def row_error(
+        self, block: Block, row: int, reason: str, cause: BaseException | None = None
+    ) -> RowError:
+        return RowError(row, block.origins.place(row), self.label, reason, self.policy, cause)
+
+    def run(self, block: Block) -> Outcome:
+        """`apply`, after checking for the columns that could not be checked beforehand."""
+        for name in () if self.checked else sorted(self.reads or ()):
+            if (row := block.first_without(name)) is not None:
+                problem = no_such_column(name, block.slice(row, row + 1).present())
+                remedy = "If only some rows have it, name it in read(columns=[...])"
+                return self.stop_at(block, row, f"{problem} {remedy}")
+        return self.apply(block)
+
+    def run_in_slices(self, block: Block) -> Iterator[Outcome]:
+        """`run`, in slices that each pass the rest of the chain before the next is made.
+
+        A step whose result is far larger than its input overrides it. `parents` and errors count
+        from the start of `block`.
+        """
+        yield self.run(block)
+
+    def stop_at(
+        self, block: Block, row: int, reason: str, cause: BaseException | None = None
+    ) -> Outcome:
+        """The outcome when `row` is beyond repair: the rows before it, and then the error."""
+        if row == 0:
+            return Outcome(
+                Block({}, block.origins[:0]), None, [self.row_error(block, 0, reason, cause)]
+            )
+        good = self.run(block.slice(0, row))
+        row_errors = [*good.row_errors, self.row_error(block, row, reason, cause)]
+        return Outcome(good.block, good.parents, row_errors, good.events)
+
+
+Chain: TypeAlias = tuple[Transform, ...]
+
+
+def split_chain(chain: Chain) -> tuple[Chain, Chain]:
+    """The transforms that must run to learn which rows remain, and those that can wait.
+
+    A one-to-one transform waits if everything after it either waits too, or is a filter on
+    columns that it does not write.
+    """
+    later: list[Transform] = []
+    tested: frozenset[str] = frozenset()
+    now: list[Transform] = []
+    for index in reversed(range(len(chain))):
+        step = chain[index]
+        if step.drops_only and step.reads is not None:
+            tested |= step.reads
+            now.append(step)
+        elif step.one_to_one and not (tested and (step.writes is None or step.writes & tested)):
+            later.append(step)
+        else:
+            return (*chain[: index + 1], *reversed(now)), tuple(reversed(later))
+    return tuple(reversed(now)), tuple(reversed(later))

@@ -1,0 +1,1 @@
+"""Ranks, and the ways to divide a stream among them."""

@@ -1,0 +1,124 @@
+"""Lanes: the sources are sharded among several copies of a pipeline, which take turns."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from feedline.data.block import Block
+from feedline.data.refs import LazyBlock, RowRefs
+from feedline.data.stream import Before, Position, Span, Stream, StreamReader
+from feedline.data.transform import Identity
+from feedline.distributed.shards import shard_by_lane
+from feedline.errors import ArgumentError
+from feedline.ops.combine import Zip
+from feedline.ops.slice import Skip, Take
+from feedline.order.indices import Indices, inverse
+from feedline.order.spec import OrderSpec
+from feedline.plan.logical import Op, Properties, Size, UnaryOp
+from feedline.plan.passes import order_of
+from feedline.plan.physical import Operator, Scope
+
+MOST_LANES = 4096
+
+_MOST_LAPS = 64
+
+
+def check_lanes(op: Op, lanes: int) -> None:
+    if lanes > MOST_LANES:
+        raise ArgumentError(f"lanes must be at most {MOST_LANES}, but it is {lanes}.")
+    for each in op.walk():
+        if isinstance(each, Take | Skip | Zip):
+            raise ArgumentError(
+                f"lanes is {lanes}, but {each.describe()} needs all rows in one place. "
+                "Leave it out, or cache the pipeline up to there."
+            )
+    if not op.properties.endless:
+        raise ArgumentError(
+            f"lanes is {lanes}, but the pipeline ends, and its lanes would end at different "
+            'steps. Make it endless with repeat() or until="never".'
+        )
+
+
+def in_lanes(op: Op, lanes: int, own: Sequence[int]) -> Op:
+    return op if lanes == 1 else Lanes(shard_by_lane(op, lanes, order_of(op)), lanes, own)
+
+
+@dataclass(frozen=True, eq=False)
+class Lanes(UnaryOp):
+    """Row `i` comes from lane `i % lanes`. Only the `own` lanes run; other rows are blanks."""
+
+    lanes: int
+    own: Sequence[int]
+
+    def identity(self) -> Identity:
+        return Identity("lanes", {"lanes": self.lanes}, None)
+
+    def describe(self) -> str:
+        return f"lanes({self.lanes})"
+
+    def analyze(self) -> Properties:
+        below = self.input.properties
+        return Properties(
+            schema=below.schema,
+            pending=below.pending,
+            endless=True,
+            counted=False,
+            grouped=below.grouped,
+            fixed_order=below.fixed_order,
+            fixed_rows=below.fixed_rows,
+            scatters=below.scatters,
+            windowed=False,
+            input_order="any",
+        )
+
+    def count(self) -> None:
+        return None
+
+    def size(self, order: OrderSpec) -> Size:
+        return self.input.size(order)
+
+    def lower(self) -> "LanesOperator":
+        return LanesOperator(self)
+
+
+class LanesOperator(Operator[Lanes]):
+    """A position is `[row, {lane: its position}]`, for the own lanes."""
+
+    def open(self, scope: Scope, position: Position) -> Stream:
+        row, starts = position or (0, dict.fromkeys(map(str, self.op.own)))
+        scope = replace(scope, share=scope.share / min(self.op.lanes, scope.order.lanes_a_window))
+        readers = {
+            lane: StreamReader(self.input.open(replace(scope, lane=lane), starts[str(lane)]))
+            for lane in self.op.own
+        }
+        laps = 1
+        while True:
+            lanes = np.arange(row, row + laps * self.op.lanes) % self.op.lanes
+            befores, taken = {}, []
+            for lane, reader in readers.items():
+                befores[lane] = reader.look(laps + 1).before
+                taken.append(reader.take(laps).rows)
+            own = np.isin(lanes, self.op.own)
+            blanks = RowRefs.of(_Blank(), np.arange(len(lanes) - laps * len(taken)))
+            order = inverse(np.argsort(np.where(own, lanes, self.op.lanes), kind="stable"))
+            rows = replace(RowRefs.concat([*taken, blanks])[order], slot=lanes.astype(np.uint16))
+            yield Span(rows, partial(_before, befores, row, self.op.lanes))
+            row, laps = row + len(lanes), min(2 * laps, _MOST_LAPS)
+
+
+def _before(befores: Mapping[int, Before], first: int, lanes: int, row: int) -> Position:
+    laps, place = divmod(row, lanes)
+    positions = {
+        str(lane): before(laps + ((lane - first) % lanes < place))
+        for lane, before in befores.items()
+    }
+    return [first + row, positions]
+
+
+class _Blank(LazyBlock):
+    row_bytes = 0
+
+    def take(self, index: Indices) -> Block:
+        raise AssertionError("these rows belong to another rank's lanes")

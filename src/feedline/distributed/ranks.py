@@ -1,0 +1,105 @@
+"""Finding this process's data-parallel rank."""
+
+import os
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from feedline.errors import ArgumentError, check_rank
+
+_LOST = ...
+"""Stands for a group that could not be pickled."""
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """What the user said about ranks. A framework counts only if the program has imported it."""
+
+    rank: int | None = None
+    world_size: int | None = None
+    group: Any = None
+    """A process group, or a `DeviceMesh` of the data-parallel dimensions."""
+    inherited: tuple[int, int] | None = None
+    """As found in the process that pickled this. Only a DataLoader's worker goes by that."""
+
+    def __post_init__(self) -> None:
+        check_ranks(self.rank, self.world_size, self.group)
+
+    @property
+    def given(self) -> bool:
+        return self.world_size is not None
+
+    def find(self) -> tuple[int, int]:
+        """The rank and the world size."""
+        if self.world_size is not None:
+            return int(self.rank or 0), int(self.world_size)
+        if self.inherited is not None and dataloader_worker() is not None:
+            return self.inherited
+        if self.group is _LOST:
+            raise ArgumentError("group does not survive pickling. Make the Loader on each rank.")
+        return _from_torch(self.group) or _from_ray_train() or _from_environment()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A spawned worker has no process group, and would take itself for the only rank.
+        found = self.inherited if self.group is _LOST else _from_torch(self.group)
+        return Ranks, (self.rank, self.world_size, None if self.group is None else _LOST, found)
+
+
+def dataloader_worker() -> Any:
+    """PyTorch's description of this process, if it is a worker of a DataLoader."""
+    data = sys.modules.get("torch.utils.data")
+    return None if data is None else data.get_worker_info()
+
+
+def check_ranks(rank: int | None, world_size: int | None, group: Any) -> None:
+    if (rank is None) != (world_size is None) and (rank, world_size) != (None, 1):
+        raise ArgumentError(
+            f"rank is {rank!r} and world_size is {world_size!r}. Give both, or neither."
+        )
+    if world_size is not None:
+        if group is not None:
+            raise ArgumentError("Give either group, or rank and world_size.")
+        check_rank(rank or 0, world_size)
+
+
+def _from_torch(group: Any) -> tuple[int, int] | None:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is None or not distributed.is_available() or not distributed.is_initialized():
+        if group is not None:
+            raise ArgumentError("group is given, but torch.distributed is not initialised.")
+        return None
+    if hasattr(group, "get_coordinate"):
+        if (place := group.get_coordinate()) is not None:
+            return int(np.ravel_multi_index(place, group.shape)), int(group.size())
+    elif isinstance(group, distributed.ProcessGroup | None):
+        return distributed.get_rank(group), distributed.get_world_size(group)
+    elif group != distributed.GroupMember.NON_GROUP_MEMBER:
+        raise ArgumentError(f"group must be a ProcessGroup or a DeviceMesh, but it is {group!r}.")
+    raise ArgumentError("This process is not a member of group.")
+
+
+def _from_ray_train() -> tuple[int, int] | None:
+    """Only its TorchTrainer sets up a process group and the environment."""
+    if (train := sys.modules.get("ray.train")) is None:
+        return None
+    try:
+        context = train.get_context()
+        return int(context.get_world_rank()), int(context.get_world_size())
+    except (RuntimeError, TypeError):  # This is no training function.
+        return None
+
+
+def _from_environment() -> tuple[int, int]:
+    found = [os.environ.get(name) for name in ("RANK", "WORLD_SIZE")]
+    if found[1] is None or found == [None, "1"]:
+        return 0, 1
+    if not all(value and value.isdigit() for value in found):
+        raise ArgumentError(
+            f"The environment has RANK={found[0]} and WORLD_SIZE={found[1]}. Set both to "
+            "integers, or pass rank and world_size."
+        )
+    rank, world_size = (int(value or 0) for value in found)
+    check_rank(rank, world_size)
+    return rank, world_size

@@ -1,0 +1,141 @@
+"""Dividing a stream into shards, for lanes and for ranks that need not take equal steps.
+
+Without equal steps nothing has to be shared work. So the cut goes as near to the sources as it can
+without changing a row, and each shard reads, filters and maps its own rows only.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from feedline.data.stream import Before, Position, Span, Stream
+from feedline.data.transform import Identity
+from feedline.errors import DataError
+from feedline.ops.combine import Concat
+from feedline.ops.map_batches import MapBatches
+from feedline.ops.shuffle import Shuffle
+from feedline.order.indices import Indices
+from feedline.order.spec import OrderSpec
+from feedline.plan.apply import Apply
+from feedline.plan.logical import Op, Properties, Size, UnaryOp
+from feedline.plan.passes import WithOrder, order_of
+from feedline.plan.physical import Operator, Scope
+from feedline.plan.read import Read
+
+_STRIPE_ROWS = 256
+_FRAGMENTS_A_RANK = 4
+
+
+def shard_of(op: Op, index: int, shards: int, order: OrderSpec | None = None) -> Op:
+    """The plan of one shard of a pass. All of them together hold each row once."""
+    if shards == 1:
+        return op
+    order = order or order_of(op)
+    if _has_length(op):
+        return Shard(op, shards, index, groups=None)
+    if isinstance(op, MapBatches):  # Its runs of rows stay whole.
+        unit = op.function.batch_rows
+        if _has_length(op.input):
+            return replace(op, input=Shard(op.input, shards, index, groups=None, stripe=unit))
+        stripe = -(-_STRIPE_ROWS // unit) * unit
+        return replace(op, input=Shard(op.input, shards, index, groups=1, stripe=stripe))
+    if isinstance(op, Apply | Shuffle | Concat | WithOrder):
+        return op.rewritten(lambda each: shard_of(each, index, shards, order))
+    fragments = op.source.fragments(order) if isinstance(op, Read) else 0
+    even = fragments and (fragments % shards == 0 or fragments >= _FRAGMENTS_A_RANK * shards)
+    return Shard(op, shards, index, groups=shards if even else 1, stripe=_STRIPE_ROWS)
+
+
+def shard_by_lane(op: Op, lanes: int, order: OrderSpec) -> Op:
+    """Each source gives each lane a shard, from as many groups as come out even, or nearly."""
+    if not isinstance(op, Read):
+        return op.rewritten(lambda each: shard_by_lane(each, lanes, order))
+    fragments = max(1, op.source.fragments(order))
+    most = min(lanes, fragments // order.fragments_a_group)
+    fair = [groups for groups in range(1, most + 1) if lanes % groups == 0]
+    return Shard(op, lanes, None, groups=max([math.gcd(lanes, fragments), *fair]))
+
+
+def _has_length(op: Op) -> bool:
+    return op.properties.counted and op.count() is not None
+
+
+@dataclass(frozen=True, eq=False)
+class Shard(UnaryOp):
+    shards: int
+    index: int | None
+    """None for the lane's."""
+    groups: int | None
+    """The source's fragments go to this many groups of shards. All shards of a group read them,
+    and take stripes of their rows in turn. With None, a shard is one range of stripes instead."""
+    stripe: int = 1
+    """The rows that stay together."""
+
+    def identity(self) -> Identity:
+        return Identity("shard", {"shards": self.shards, "index": self.index}, None)
+
+    def describe(self) -> str:
+        return f"shard {'by lane' if self.index is None else self.index} of {self.shards}"
+
+    def analyze(self) -> Properties:
+        below = self.input.properties
+        return Properties(
+            schema=below.schema,
+            pending=below.pending,
+            endless=below.endless,
+            counted=False,
+            grouped=below.grouped,
+            fixed_order=below.fixed_order,
+            fixed_rows=below.fixed_rows,
+            scatters=below.scatters,
+            windowed=False,
+            input_order="any",
+        )
+
+    def count(self) -> None:
+        return None
+
+    def size(self, order: OrderSpec) -> Size:
+        return self.input.size(order)  # So that a later shuffle decides as it does for the whole.
+
+    def lower(self) -> "ShardOperator":
+        return ShardOperator(self)
+
+
+class ShardOperator(Operator[Shard]):
+    """A position is `[row of its group, input position]`. A range is run once, from its start."""
+
+    def open(self, scope: Scope, position: Position) -> Stream:
+        op = self.op
+        index = scope.lane if op.index is None else op.index
+        if op.groups is None:
+            yield from self._range(scope, index)
+            return
+        row, start = position or (0, None)
+        (turn, group), sharing = divmod(index, op.groups), op.shards // op.groups
+        # Groups go round from pass to pass, so that an unshuffled source's largest does too.
+        shard = ((group + scope.number) % op.groups, op.groups)
+        for span in self.input.open(replace(scope, shard=shard), start):
+            stripes = np.arange(row, row + len(span.rows)) // op.stripe
+            mine = np.flatnonzero(stripes % sharing == turn)
+            yield Span(span.rows[mine], partial(_among, span.counting(row).before, mine))
+            row += len(span.rows)
+        if op.index is None and row <= turn:
+            raise DataError(
+                f"{op.input.describe()} has too few rows for lanes={op.shards}. Use fewer lanes."
+            )
+
+    def _range(self, scope: Scope, index: int) -> Stream:
+        op = self.op
+        stripes = -(-(op.input.count() or 0) // op.stripe)
+        start, stop = (stripes * each // op.shards * op.stripe for each in (index, index + 1))
+        spans = self.input.from_row(scope, start)
+        while start < stop and (span := next(spans, None)) is not None:
+            yield span.cut(0, stop - start)
+            start += len(span.rows)
+
+
+def _among(before: Before, places: Indices, row: int) -> Position:
+    return before(int(places[row]))

@@ -1,0 +1,258 @@
+"""Own work: a rank's slice of each training step, through the deferred transforms, into batches."""
+
+import time
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.data.block import Block
+from feedline.data.refs import RowRefs, ungrouped
+from feedline.data.stream import Position, Span, Stream
+from feedline.data.transform import RowError
+from feedline.distributed.rank_slice import RankSlice
+from feedline.errors import DataError
+from feedline.runtime.evaluate import Evaluated
+from feedline.runtime.gather import join
+from feedline.runtime.queue import PrefetchQueue
+from feedline.runtime.run import Run
+
+VALID = "valid"
+_HOPELESS = 10_000
+"""This many masked rows before the first good one mean that none is coming."""
+
+
+class Collate(Protocol):
+    def __call__(self, block: Block, edges: Sequence[int]) -> list[Any]:
+        """A batch for each run of the block's rows between two `edges`."""
+
+
+@dataclass(slots=True)
+class Step:
+    """One step, as one rank sees it."""
+
+    batch: Any
+    rows: int
+    """The rows of the stream that the step covers, on all ranks together."""
+    after: Callable[[], Position] | None
+    """The position of the next step. None if this is the last."""
+    next_key: int = 0
+    """Of the row at that position. See `LazyBlock.keys`."""
+    row_errors: Sequence[RowError] = ()
+    events: Mapping[tuple[str, str], int] = field(default_factory=dict)
+
+
+class Steps(NamedTuple):
+    """Those of one task."""
+
+    steps: list[Step]
+    nbytes: int
+    good_row: Block | None = None
+
+
+class _Unfilled(NamedTuple):
+    """A batch with no good row, among steps that had none to lend it."""
+
+    size: int
+
+
+@dataclass(frozen=True)
+class StepBuilder:
+    rank_slice: RankSlice
+    flagged: bool
+    """Whether batches have the column `valid`."""
+    collate: Collate
+    grouped: bool = False
+    """Each row of the stream is a group of rows, and `batch_size` is 1."""
+    keyed: bool = True
+    """Whether steps have a `next_key`."""
+
+    def results(self, run: Run, stream: Stream) -> Iterator[Steps]:
+        """The steps, in which a batch that has no good row is not yet filled."""
+        mine = self.rank_slice
+        # Whether a step is the last is known before it is delivered, so the reader looks past it.
+        spare = mine.step_rows if mine.last == "drop" else 1
+        make_task = partial(self._task, run)
+        return run.map_spans(stream, make_task, share=1 / 2, unit=mine.step_rows, spare=spare)
+
+    def steps(
+        self, run: Run, stream: Stream, lend: Callable[[], Block | None] = lambda: None
+    ) -> Iterator[Steps]:
+        """`lend` finds a good row elsewhere, if the stream ends without one."""
+        good_row, held = None, []
+        for result in self.results(run, stream):
+            good_row = result.good_row or good_row
+            held.append(result)
+            row_errors = [
+                row_error for each in held for step in each.steps for row_error in step.row_errors
+            ]
+            if (
+                good_row is None
+                and row_errors
+                and all(f.policy.on_error == "mask" for f in row_errors)
+            ):
+                if len(row_errors) < _HOPELESS:
+                    continue
+                raise _nothing_good(run, row_errors[0])
+            yield from (self._filled(each, good_row) for each in held)
+            held.clear()
+        if held and (good_row := lend()) is None:
+            raise _nothing_good(run, row_errors[0])
+        yield from (self._filled(each, good_row) for each in held)
+
+    def _task(self, run: Run, span: Span, follows: Span | None) -> Callable[[], Steps]:
+        mine = self.rank_slice
+        full, short = divmod(len(span.rows), mine.step_rows)
+        places = mine.of_whole(
+            span.rows.slot[: full * mine.step_rows].reshape(full, mine.step_rows)
+        )
+        real = np.ones(len(places), bool)
+        edges = list(range(0, len(places) + 1, mine.batch_size))
+        covered = [mine.step_rows] * full
+        events: dict[tuple[str, str], int] = {}
+        if short and mine.last != "drop":
+            kept, filler, events = mine.of_short(span.rows.slot[-short:])
+            places = np.concatenate([places, full * mine.step_rows + np.append(kept, filler)])
+            real = np.concatenate([real, np.ones(len(kept), bool), np.zeros(len(filler), bool)])
+            edges.append(len(places))
+            covered.append(short)
+
+        afters: list[Callable[[], Position] | None] = [
+            partial(span.before, step * mine.step_rows) for step in range(1, len(covered))
+        ]
+        afters.append(None if follows is None else partial(follows.before, 0))
+        if mine.last == "drop" and follows is None:
+            events = {("last", "dropped"): short}
+        keys = [0] * len(covered)
+        if self.keyed and covered:
+            firsts = span.rows[np.arange(1, len(covered)) * mine.step_rows]
+            keys = [*firsts.keys().tolist(), 0 if follows is None else int(follows.rows.keys()[0])]
+        steps = [Step(None, *each) for each in zip(covered, afters, keys, strict=False)]
+        if steps:
+            steps[-1].events = events
+        else:
+            run.metrics.count("last", "dropped", short)
+        rows = (
+            span.rows[: len(places)] if mine.world_size == 1 and real.all() else span.rows[places]
+        )
+        if self.grouped:
+            rows, sizes = ungrouped(rows)
+            real, edges = np.repeat(real, sizes), [0, *np.cumsum(sizes).tolist()]
+        rows.prefetch()
+        return partial(self._work, run, rows, real, edges, steps)
+
+    def _work(
+        self,
+        run: Run,
+        rows: RowRefs,
+        real: NDArray[np.bool_],
+        edges: list[int],
+        steps: list[Step],
+    ) -> Steps:
+        if not steps:
+            return Steps([], 0)
+        result = run.evaluate(rows)
+        steps[0].events = {**steps[0].events, **result.events}
+        sound = len(steps)
+        for row_error in result.row_errors:
+            index = bisect_left(edges, row_error.row + 1) - 1
+            steps[index].row_errors = [*steps[index].row_errors, row_error]
+            if row_error.policy.on_error == "raise":
+                sound, steps = index, steps[: index + 1]
+                break
+        edges = edges[: sound + 1]
+        if not len(result.rows):
+            for step, size in zip(steps, np.diff(edges).tolist(), strict=False):
+                step.batch = _Unfilled(size)
+            return Steps(steps, result.nbytes)
+
+        start = time.perf_counter()
+        batches = self._batches(*_stand_ins(result, real, edges), edges)
+        run.metrics.meter(
+            "batch", rows=edges[-1], nbytes=result.nbytes, seconds=time.perf_counter() - start
+        )
+        for step, batch in zip(steps, batches, strict=False):
+            step.batch = batch
+        good_row = join(result.rows[-1:]) if self.flagged else None
+        return Steps(steps, result.nbytes, good_row)
+
+    def _batches(self, rows: RowRefs, valid: NDArray[np.bool_], edges: list[int]) -> list[Any]:
+        batches = []
+        for cuts in _runs(rows, edges) if len(rows) else ():
+            block = join(rows[cuts[0] : cuts[-1]])
+            if self.flagged:
+                block = Block({**block.columns, VALID: valid[cuts[0] : cuts[-1]]}, block.origins)
+            batches += self.collate(block, [cut - cuts[0] for cut in cuts])
+        return batches
+
+    def _filled(self, result: Steps, good_row: Block | None) -> Steps:
+        for step in result.steps:
+            if isinstance(step.batch, _Unfilled) and good_row is not None:
+                size = step.batch.size
+                rows = RowRefs.in_memory(good_row)[np.zeros(size, np.int64)]
+                (step.batch,) = self._batches(rows, np.zeros(size, bool), [0, size])
+        return result
+
+
+class StepQueue:
+    """Steps that are built ahead, and counted in the stats only as they are taken."""
+
+    def __init__(self, run: Run, steps: Iterator[Steps], max_bytes: float) -> None:
+        self._run, self._queue = run, PrefetchQueue(run, steps, max_bytes)
+        self._current: deque[Step] = deque()
+
+    def next(self) -> Step | None:
+        """None at the end."""
+        while not self._current:
+            if (ready := self._queue.get()) is None:
+                return None
+            self._current.extend(ready.steps)
+        step = self._current.popleft()
+        for row_error in step.row_errors:
+            if error := self._run.report(row_error):
+                raise error
+        for (name, event), rows in step.events.items():
+            self._run.metrics.count(name, event, rows)
+        return step
+
+    def close(self) -> None:
+        self._queue.close()
+
+
+def _runs(rows: RowRefs, edges: list[int]) -> list[list[int]]:
+    """The edges, in runs of batches that lie in one block. A batch that does not is a run itself.
+
+    So rows whose columns differ in type meet only within a batch, where they must.
+    """
+    changes = np.flatnonzero(np.diff(rows.serial)) + 1
+    around = (np.searchsorted(edges, changes, "right") - 1, np.searchsorted(edges, changes))
+    cuts = np.unique(np.concatenate([[0], *around, [len(edges) - 1]]).clip(0, len(edges) - 1))
+    return [edges[first : last + 1] for first, last in pairwise(cuts.tolist())]
+
+
+def _stand_ins(
+    result: Evaluated, real: NDArray[np.bool_], edges: list[int]
+) -> tuple[RowRefs, NDArray[np.bool_]]:
+    """A row for each slot, and whether it is the slot's own.
+
+    A masked row's slot takes the next good row of its batch, or else the last before it.
+    """
+    if not result.row_errors:
+        return result.rows, real
+    slots = np.arange(edges[-1])
+    source = np.searchsorted(result.parents, slots)
+    ends = np.repeat(np.searchsorted(result.parents, edges[1:]), np.diff(edges))
+    source = np.where(source < ends, source, np.maximum(ends - 1, 0))
+    return result.rows[source], real[: edges[-1]] & (result.parents[source] == slots)
+
+
+def _nothing_good(run: Run, row_error: RowError) -> Exception:
+    remedy = "No row is good, so none can fill the slots of the masked ones."
+    strict = replace(row_error, policy=replace(row_error.policy, on_error="raise", remedy=remedy))
+    return run.report(strict) or DataError(remedy)

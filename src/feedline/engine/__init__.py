@@ -1,1 +1,0 @@
-"""Planning, fusing, executors and the memory budget."""

@@ -1,0 +1,1 @@
+"""Bytes from stores, and records from formats."""

@@ -1,0 +1,130 @@
+"""The two kinds of format: streamed ones, whose rows are found by reading, and tables, which
+state how many rows they hold."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from feedline.data.block import Columns
+from feedline.data.column import take
+from feedline.data.schema import ColumnNames, Projection
+from feedline.io.stores.file import File
+from feedline.order.indices import Indices
+from feedline.order.spec import OrderSpec
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `read` that concern the content of files."""
+
+    types: Mapping[str, pa.DataType] = field(default_factory=dict)
+    encoding: str | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    header: int | tuple[str, ...] | None = None
+    multiline: bool = True
+    max_record_bytes: int = 256 << 20
+    max_depth: int = 128
+
+
+class Fragment(NamedTuple):
+    """The records of a file that start within `start:stop`. Cuts depend on the file alone."""
+
+    file: File
+    start: int = 0
+    stop: int | None = None
+    resume: int | None = None
+    """The offset of the record to begin with, if not the first."""
+
+
+class Parsed(NamedTuple):
+    data: Columns
+    offsets: Indices
+    """Where each row starts in the file, once that is decompressed and recoded."""
+    bad: Sequence[tuple[int, str]] = ()
+    """The offset of each record that gave no row, and the reason."""
+
+    def without(self, misfits: Mapping[int, str]) -> "Parsed":
+        """With the rows `misfits` moved among the bad records."""
+        if not misfits:
+            return self
+        good = np.delete(np.arange(len(self.offsets)), list(misfits))
+        bad = [*self.bad, *((int(self.offsets[row]), why) for row, why in misfits.items())]
+        if isinstance(self.data, dict):
+            data = {name: take(values, good) for name, values in self.data.items()}
+        else:
+            data = self.data.take(good)
+        return Parsed(data, self.offsets[good], bad)
+
+
+Chunk: TypeAlias = Callable[[], Parsed]
+"""Whole records, read but not yet parsed. It is picklable, so any worker can call it."""
+
+
+class StreamedFormat(ABC):
+    splittable = True
+    """Whether an uncompressed file can be entered at any byte."""
+    same_columns = False
+    """Whether all rows of a file have the columns that its first rows have."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+
+    def learn(self, sample: Sequence[File], files: Sequence[File], selected: ColumnNames) -> None:  # noqa: B027
+        """Settle, from a `sample`, whatever must hold for all `files`. Called once, first."""
+
+    def companions(self) -> Sequence[File]:
+        """Files beside the data that `learn` found, and that the rows depend on."""
+        return ()
+
+    def can_split(self, file: File) -> bool:
+        """Whether the content of this file allows what `splittable` says of the format."""
+        return self.splittable
+
+    @abstractmethod
+    def chunks(
+        self, fragment: Fragment, sizes: Iterator[int], projection: Projection
+    ) -> Iterator[Chunk]:
+        """The fragment in chunks of about `sizes` bytes. Only the projected columns are needed."""
+
+    @abstractmethod
+    def describe(self, file: File, offsets: Sequence[int]) -> list[str]:
+        """How a person finds the records at ascending `offsets`, such as "line 7"."""
+
+
+class Layout(NamedTuple):
+    """What a table file says about itself."""
+
+    schema: pa.Schema
+    rows: list[int]
+    """For each fragment."""
+    nbytes: list[int]
+    """For each fragment, decoded."""
+    resident: int
+    """The most bytes that reading one fragment holds at a time."""
+    details: Any
+
+
+class TableFormat(ABC):
+    def __init__(self, options: Options) -> None:
+        self.options = options
+
+    @abstractmethod
+    def layout(self, file: File, order: OrderSpec) -> Layout: ...
+
+    def projected_bytes(self, layout: Layout, fragment: int, columns: Collection[str]) -> int:
+        """About what these columns of the fragment decode to. It errs on the high side."""
+        return layout.nbytes[fragment]
+
+    @abstractmethod
+    def batches(
+        self, file: File, layout: Layout, fragment: int, columns: Collection[str], rows: int
+    ) -> Iterator[pa.RecordBatch]:
+        """The fragment's `columns`, about `rows` rows at a time if the format has a choice."""
+
+
+Format: TypeAlias = StreamedFormat | TableFormat

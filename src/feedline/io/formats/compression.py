@@ -1,0 +1,83 @@
+"""gzip, zstd, bz2 and xz. The first bytes decide; a file's name is only a hint for planning."""
+
+import bz2
+import io
+import lzma
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from feedline.errors import DataError, FeedlineError
+from feedline.io.formats.zip_archive import Zipped
+from feedline.io.stores.file import File
+
+_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$", re.IGNORECASE)
+
+
+def without_compression_suffix(path: str) -> str:
+    return _SUFFIX.sub("", path)
+
+
+def looks_compressed(file: File) -> bool:
+    return _SUFFIX.search(file.path) is not None or file.path[-4:].lower() == ".tgz"
+
+
+def is_sequential(file: File) -> bool:
+    """Whether the file can be entered at its start only, as far as a listing shows."""
+    return looks_compressed(file) or (isinstance(file.store, Zipped) and file.store.compressed)
+
+
+def _gzip(stream: io.BufferedIOBase) -> Any:
+    from isal import igzip
+
+    return igzip.IGzipFile(fileobj=stream, mode="rb")  # type: ignore[no-untyped-call]
+
+
+def _zstd(stream: Any) -> Any:
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+    # Corpora written with `--long=31` are common, and the default refuses their window.
+    return zstd.ZstdFile(stream, options={zstd.DecompressionParameter.window_log_max: 31})
+
+
+_CODECS: dict[str, tuple[re.Pattern[bytes], Callable[[Any], Any]]] = {
+    "gzip": (re.compile(rb"\x1f\x8b"), _gzip),
+    "zstd": (re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"), _zstd),
+    "bz2": (re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"), bz2.BZ2File),
+    "xz": (re.compile(rb"\xfd7zXZ\x00"), lzma.LZMAFile),
+}
+
+
+def codec_of(head: bytes) -> str | None:
+    return next((codec for codec, (magic, _) in _CODECS.items() if magic.match(head)), None)
+
+
+class _Inflated(io.RawIOBase):
+    def __init__(self, file: File, codec: str, stream: Any) -> None:
+        self._file, self._codec, self._stream = file, codec, stream
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            return int(self._stream.readinto1(buffer))
+        except FeedlineError:
+            raise
+        except Exception as error:  # Each codec has error classes of its own.
+            problem = "is cut short" if isinstance(error, EOFError) else f"is damaged ({error})"
+            raise DataError(
+                f"read: {self._file.path}: the {self._codec} stream {problem}. "
+                "Fetch or write the file again."
+            ) from error
+
+
+def open_inflated(file: File, stop: int | None = None) -> tuple[io.BufferedReader, bool]:
+    """The file's content from its start, and whether it is stored compressed."""
+    stream = file.stream(0, stop)
+    if (codec := codec_of(stream.peek(10))) is None:
+        return stream, False
+    return io.BufferedReader(_Inflated(file, codec, _CODECS[codec][1](stream))), True

@@ -1,0 +1,71 @@
+"""What formats make of a listing: some files only accompany others, and some hold others."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from feedline.errors import DataError, NotFoundError, listed
+from feedline.io.formats import FORMATS, format_of
+from feedline.io.formats.libsvm_queries import SUFFIXES
+from feedline.io.formats.zip_archive import Zipped, list_members
+from feedline.io.stores.file import File, for_each, total_size
+from feedline.io.stores.patterns import Found
+
+
+def unpacked(found: Found, kind: str | None) -> Found:
+    """Without query files, and with each zip archive of data files as the folder that it holds."""
+    files = _without_companions(found.files)
+    archives = [file for file in files if file.path[-4:].lower() == ".zip"]
+    if not archives or not _are_folders(archives, files, kind):
+        return found._replace(files=files)
+    members = [member for each in for_each(_members, archives) for member in each]
+    if not members:
+        raise NotFoundError(f"read: {archives[0].path} holds no file.")
+    return Found(_without_companions(members), found.root, "folder")
+
+
+def within_zip(location: str) -> tuple[str, str] | None:
+    """The archive and the pattern, for a location such as `data.zip/train.csv`."""
+    match = re.fullmatch(r"([^*?\[]+?\.zip)/(.+)", location, re.IGNORECASE)
+    return match and (match[1], match[2])
+
+
+def matching(found: Found, pattern: str) -> Found:
+    """The members of the one archive in `found` that a name, a folder or a glob stands for."""
+    (archive,) = found.files
+    names = {file.path[len(archive.path) + 1 :]: file for file in _members(archive)}
+    if pattern in names:
+        return Found([names[pattern]], names[pattern].path.rpartition("/")[0], "file")
+    folder = pattern.rstrip("/")
+    files = [f for n, f in names.items() if fnmatchcase(n, pattern) or n.startswith(f"{folder}/")]
+    if not files:
+        raise NotFoundError(f"read: {archive.path} has no {pattern}, but {listed(names, 10)}.")
+    return Found(_without_companions(files), archive.path, "folder")
+
+
+def _without_companions(files: list[File]) -> list[File]:
+    paths = {file.path for file in files}
+    return [
+        f for f in files if not (f.path.endswith(SUFFIXES) and f.path.rpartition(".")[0] in paths)
+    ]
+
+
+def _are_folders(archives: Sequence[File], files: Sequence[File], kind: str | None) -> bool:
+    if kind == "zip" or (kind is not None and kind not in FORMATS):
+        return False
+    # An archive that lies beside other data is most often where that data came from.
+    others = {file.path for file in files} - {archive.path for archive in archives}
+    if any(map(format_of, others)) or 2 * total_size(archives) < total_size(files):
+        return False
+    if kind is not None:
+        return True
+    members = _members(archives[0])
+    return 2 * total_size([file for file in members if format_of(file.path)]) > total_size(members)
+
+
+def _members(archive: File) -> list[File]:
+    members = sorted(list_members(archive))
+    if twice := [name for name, count in Counter(m.name for m in members).items() if count > 1]:
+        raise DataError(f"read: {archive.path} holds {listed(twice)} twice. Write it again.")
+    return [Zipped(archive, member).as_file() for member in members]

@@ -1,0 +1,134 @@
+"""From a URL to the service that answers for it."""
+
+import numbers
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from feedline.errors import ArgumentError, check_int
+from feedline.io.stores.downloads import Downloads
+from feedline.io.stores.secrets import is_web, public
+from feedline.io.stores.service import RETRIES, TIMEOUT, Admit, Service, download
+from feedline.io.stores.shelf import Shelf
+
+CACHE_BYTES = 64 << 30
+
+_URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://([^/]*)")
+
+
+def is_url(text: str) -> bool:
+    return _URL.match(text) is not None
+
+
+def on_hub(url: str) -> bool:
+    return url.startswith("hf://datasets/")
+
+
+class Access:
+    """The options and the cache of one `read`. It pickles with its secrets, and prints without.
+
+    If `sites` names any web servers, the option `headers` is sent to those alone, and not to
+    whichever hosts the data may go on to name.
+    """
+
+    def __init__(
+        self,
+        storage_options: Mapping[str, Any] | None = None,
+        cache: str | os.PathLike[str] | None = None,
+        max_cache_bytes: int = CACHE_BYTES,
+        *,
+        sites: Iterable[str] = (),
+    ) -> None:
+        self._options = _checked({} if storage_options is None else storage_options)
+        check_int("max_cache_bytes", max_cache_bytes, least=1)
+        if cache is not None and (not isinstance(cache, str | os.PathLike) or is_url(str(cache))):
+            raise ArgumentError(f"cache must be a local folder, but it is {public(repr(cache))}.")
+        self.cache = None if cache is None else Downloads(Shelf(cache, int(max_cache_bytes)))
+        self._sites = sorted({_site(url) for url in sites if is_web(url)})
+        self._services: dict[str, Service] = {}
+
+    def __repr__(self) -> str:
+        return f"Access(options={sorted(self._options)})"
+
+    @property
+    def plain(self) -> bool:
+        """Whether a request needs nothing but its URL."""
+        return not self._options and self.cache is None
+
+    def get(self, url: str, admit: Admit | None = None) -> bytes:
+        """A whole object, with one request unless that fails. Safe to call from many threads.
+
+        The cache knows such an object by its URL alone, and so takes it to never change.
+        """
+        service, path = self.locate(url)
+
+        def fetch() -> bytes:
+            return b"".join(download(service, path, admit=admit))
+
+        if self.cache is None:
+            return fetch()
+        key = f"{service.identity(path)} {path} {self._options.get('endpoint')}"
+        return self.cache.whole(key, fetch, admit or (lambda _: None))
+
+    def locate(self, url: str, revision: str | None = None) -> tuple[Service, str]:
+        """The service for a URL, and its path there. On the Hub, that path names the commit."""
+        # Imported here, so that reading from disk loads no network library.
+        from feedline.io.stores import bucket, filesystem, hub, web
+
+        if not (parts := _URL.match(url)):
+            raise ArgumentError(f"read: {url!r:.80} is no URL.")
+        if is_web(url):
+            trusted = _site(url) in self._sites or not self._sites
+            options = self._options if trusted else self._options | {"headers": {}}
+            return web.Web(url, options), unquote(public(url))
+        if on_hub(url):
+            repo, revision, inside = hub.parse(public(url), revision)
+            if not isinstance(found := self._services.get(f"{repo}@{revision}"), hub.Hub):
+                found = hub.Hub(repo, revision, self._options)
+                self._services[f"{repo}@{revision}"] = found
+                self._services.setdefault(found.root.removeprefix(hub.PREFIX), found)
+            return found, f"{found.root}/{inside}".rstrip("/")
+        if "::" in url and url.count("://") > 1:
+            raise ArgumentError(f"read: chained URLs are not supported ({parts[1]}://...::...).")
+        scheme = parts[1].lower()
+        root = f"{scheme}://{parts[2]}"
+        if scheme in bucket.CLOUDS and public(url) != url:
+            raise ArgumentError(f"read: give the credentials for {public(url)} in storage_options.")
+        if root not in self._services:
+            kind = bucket.Bucket if scheme in bucket.CLOUDS else filesystem.FileSystem
+            self._services.setdefault(root, kind(root, self._options))
+        return self._services[root], public(root + url[parts.end() :]).rstrip("/")
+
+
+def _site(url: str) -> str:
+    try:
+        parts = urlsplit(public(url))
+        if parts.hostname and parts.port != 0:
+            return f"{parts.scheme}://{parts.netloc}".lower()
+    except ValueError:
+        pass
+    # An unescaped password is the usual cause, so none of it is shown.
+    raise ArgumentError(
+        "read: a URL has no valid host and port. Percent-encode any password in it."
+    )
+
+
+def _checked(options: object) -> dict[str, Any]:
+    # The values are not shown: they may be secrets.
+    if not isinstance(options, Mapping) or not all(isinstance(name, str) for name in options):
+        kind = type(options).__name__
+        raise ArgumentError(f"storage_options must be a dict by name, but it is a {kind}.")
+    check_int('storage_options["retries"]', options.get("retries", RETRIES), least=0)
+    timeout = options.get("timeout", TIMEOUT)
+    if not isinstance(timeout, numbers.Real) or not 0 < float(timeout) < 1e6:
+        raise ArgumentError(
+            f'storage_options["timeout"] must be a positive number of seconds, '
+            f"but it is {timeout!r}."
+        )
+    for name in ("headers", "client_options", "client_kwargs"):
+        if not isinstance(options.get(name, {}), Mapping):
+            kind = type(options[name]).__name__
+            raise ArgumentError(f'storage_options["{name}"] must be a dict, but it is a {kind}.')
+    return dict(options)

@@ -1,0 +1,167 @@
+"""Many whole files, in order, with far more in flight than there are cores."""
+
+import errno
+import math
+import os
+import stat
+import threading
+from collections.abc import Generator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import closing, nullcontext
+from contextvars import Context
+from functools import partial
+from typing import NamedTuple, TypeAlias
+
+from feedline.errors import ArgumentError, DataError, NotFoundError
+from feedline.io.stores import shortcut
+from feedline.io.stores.access import Access, is_url
+from feedline.io.stores.service import Admit
+from feedline.runtime.pools import OrderedMap, Task, io_pool
+from feedline.runtime.task import stopping, waiting
+
+AT_ONCE = 64
+AHEAD_BYTES = 16 << 20
+"""The most that one call holds before it is asked for, besides the file that is next."""
+_ABOUT_THE_PATH = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG)
+
+
+class BadFile(Exception):
+    """The file is at fault, and would be again, so `on_error` may forgive it."""
+
+
+class Address(NamedTuple):
+    location: str
+    """An absolute path or a URL."""
+    access: Access
+
+
+Fetched: TypeAlias = bytes | Exception
+
+
+class Fetcher:
+    def __init__(self, concurrency: int | None, max_file_bytes: int) -> None:
+        self._concurrency, self._max_file_bytes = concurrency, max_file_bytes
+        self._usual_bytes = 0.0
+        """A running estimate, shared by all calls. It decides how far to look ahead, no more."""
+
+    def identity(self) -> object:
+        """What decides the rows, as opposed to how fast they come."""
+        return self._max_file_bytes
+
+    def fetch(self, addresses: Sequence[Address]) -> Generator[Fetched]:
+        """The bytes of each file, or what went wrong with it.
+
+        Later files are fetched while the caller works on earlier ones. Closing the generator
+        ends that.
+        """
+        remote = any(is_url(address.location) for address in addresses)
+        # A disk answers sooner than a thread wakes up.
+        at_once = min(self._concurrency or (AT_ONCE if remote else 1), len(addresses))
+        if at_once > 1:
+            yield from self._together(addresses, at_once)
+            return
+        for address in addresses:
+            with waiting() if remote else nullcontext():
+                fetched = self._one(address, self._check_size, set())
+            yield fetched
+            del fetched  # It must be gone before the next is read.
+
+    def _together(self, addresses: Sequence[Address], at_once: int) -> Generator[Fetched]:
+        def admit(number: int, size: int | None) -> None:
+            self._check_size(size)
+            budget.reserve(number, size or int(self._usual_bytes))
+
+        def work(number: int) -> Fetched:
+            stopping.set(budget.closed)
+            return self._one(addresses[number], partial(admit, number), sites)
+
+        def has_room(files: int, _: float) -> bool:
+            # Requests that only wait for room would time out, so large files get fewer.
+            return files < min(at_once, 1 + math.ceil(AHEAD_BYTES / max(1.0, self._usual_bytes)))
+
+        budget = _Budget()
+        sites = shortcut.busy_sites(address.location for address in addresses)
+        tasks = (Task(partial(Context().run, work, number)) for number in range(len(addresses)))
+        with (
+            io_pool() as pool,
+            closing(OrderedMap(pool.submit, tasks, has_room)) as files,
+            closing(budget),
+        ):
+            files.fill()
+            for fetched in files:
+                yield fetched
+                del fetched  # It must be gone before the next is read.
+                budget.advance()
+                files.fill()
+
+    def _one(self, address: Address, admit: Admit, sites: set[str]) -> Fetched:
+        location, access = address
+        try:
+            if not is_url(location):
+                return _read(location, admit)
+            data = shortcut.attempt(location, sites, admit) if sites and access.plain else None
+            return access.get(location, admit) if data is None else data
+        except NotFoundError:
+            return BadFile("no such file")
+        except ArgumentError as error:
+            return BadFile(str(error))
+        except Exception as error:
+            return error
+
+    def _check_size(self, size: int | None) -> None:
+        if size is not None:
+            if size > self._max_file_bytes:
+                raise BadFile(
+                    f"it has {size:,} bytes, more than max_file_bytes={self._max_file_bytes:,}"
+                )
+            self._usual_bytes += (size - self._usual_bytes) / 8
+
+
+class _Budget:
+    """Holds back a file's body until there is room for it, or until its turn has come."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._held: dict[int, int] = {}
+        self._turn = 0
+        self.closed = threading.Event()
+
+    def reserve(self, number: int, size: int) -> None:
+        def may_go() -> bool:
+            fits = sum(self._held.values()) + size <= AHEAD_BYTES
+            return fits or number == self._turn or number in self._held or self.closed.is_set()
+
+        with self._changed:
+            self._changed.wait_for(may_go)
+            if self.closed.is_set():
+                raise CancelledError
+            self._held[number] = size
+
+    def advance(self) -> None:
+        """The caller is done with the file whose turn it was."""
+        with self._changed:
+            self._held.pop(self._turn, None)
+            self._turn += 1
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        with self._changed:
+            self.closed.set()
+            self._changed.notify_all()
+
+
+def _read(path: str, admit: Admit) -> bytes:
+    try:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):  # A pipe or a device might never end.
+            raise BadFile("not a regular file")
+        admit(status.st_size)
+        with open(path, "rb", buffering=0) as file:
+            data = file.read(status.st_size + 1)  # `readall` gives up the GIL four times.
+            return data if len(data) == status.st_size else data + file.readall()
+    except ValueError as error:
+        raise BadFile(f"not a valid path ({error})") from error
+    except OSError as error:
+        if error.errno in _ABOUT_THE_PATH:
+            raise BadFile("no such file") from error
+        raise DataError(str(error.strerror)) from error

@@ -1,0 +1,119 @@
+"""Files on disk."""
+
+import glob
+import io
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from feedline.errors import DataError, NotFoundError
+from feedline.io.stores.access import Access
+from feedline.io.stores.file import File
+from feedline.io.stores.patterns import OUTPUT_PLAN, Found, is_clutter, split_glob
+
+
+@dataclass(frozen=True)
+class Disk:
+    """Holds no descriptor between reads, so any number of files can be in progress."""
+
+    access: Access = field(compare=False)
+
+    remote = False
+
+    def beside(self, file: File, suffix: str) -> File | None:
+        return _file(self, file.path + suffix) if os.path.isfile(file.path + suffix) else None
+
+    def read(self, file: File, start: int, stop: int) -> bytes:
+        try:
+            with open(file.path, "rb") as handle:
+                _check_unchanged(file, os.fstat(handle.fileno()))
+                handle.seek(start)
+                return handle.read(stop - start)
+        except OSError as error:
+            raise DataError(f"read: {file.path}: {error.strerror}.") from error
+
+    def stream(self, file: File, start: int, stop: int) -> io.RawIOBase:
+        return _Stream(file, start)
+
+    def table_source(self, file: File, ranges: list[tuple[int, int]]) -> pa.NativeFile:
+        _check_unchanged(file, os.stat(file.path))
+        return pa.OSFile(file.path)
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, file: File, start: int) -> None:
+        self._file, self._at = file, start
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._file.read(self._at, self._at + len(buffer))
+        buffer[: len(data)] = data
+        self._at += len(data)
+        return len(data)
+
+
+def _check_unchanged(file: File, status: os.stat_result) -> None:
+    if status.st_size != file.size:
+        raise DataError(
+            f"read: {file.path} had {file.size:,} bytes when it was listed, and now has "
+            f"{status.st_size:,}. Build the pipeline again once the file is complete."
+        )
+
+
+def find(location: str, access: Access | None = None) -> Found:
+    """The files that a path, a folder or a glob names."""
+    disk = Disk(access or Access())
+    path = os.path.abspath(os.path.expanduser(location))
+    if os.path.isfile(path):
+        return Found([_file(disk, path)], os.path.dirname(path), "file")
+    if os.path.isdir(path):
+        if os.path.exists(f"{path}/{OUTPUT_PLAN}") and not os.path.exists(f"{path}/_SUCCESS"):
+            raise DataError(
+                f"read: {path} is the output of a write_parquet that has not finished. "
+                "Run it again, or read the finished parts with a glob."
+            )
+        return Found([_file(disk, each) for each in _walk(path, ())], path, "folder")
+    root, pattern = split_glob(path)
+    if not pattern:
+        problem = f"read: {location} does not exist (as an absolute path: {path})."
+        if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", location) and not os.path.isdir(
+            os.path.dirname(path)
+        ):
+            problem += f' For a data set on the Hub, write "hf://datasets/{location}".'
+        raise NotFoundError(problem)
+    # A pattern that spells out an underscore or a dot asks for such names.
+    explicit = any(part.startswith(("_", ".")) for part in pattern.split("/"))
+    paths: dict[str, None] = {}
+    for match in glob.glob(pattern, root_dir=root, recursive=True):
+        if explicit or not any(map(is_clutter, match.split("/"))):
+            full = os.path.join(root, match).rstrip("/")
+            paths.update(dict.fromkeys(_walk(full, ()) if os.path.isdir(full) else [full]))
+    unmatched = () if paths else sorted(glob.glob("*", root_dir=root))
+    return Found([_file(disk, each) for each in paths], root, "glob", unmatched)
+
+
+def _walk(folder: str, above: tuple[str, ...]) -> Iterator[str]:
+    real = os.path.realpath(folder)
+    if real in above:  # A link back to a parent.
+        return
+    try:
+        entries = list(os.scandir(folder))
+    except OSError as error:
+        raise DataError(f"read: cannot list {folder}: {error.strerror}.") from error
+    for entry in entries:
+        if not is_clutter(entry.name):
+            yield from _walk(entry.path, (*above, real)) if entry.is_dir() else [entry.path]
+
+
+def _file(disk: Disk, path: str) -> File:
+    try:
+        status = os.stat(path)
+    except OSError as error:
+        raise NotFoundError(f"read: {path}: {error.strerror}.") from error
+    return File(disk, path, os.path.basename(path), status.st_size, str(status.st_mtime_ns))

@@ -1,0 +1,97 @@
+"""A remote file for Arrow to seek in, when it is known which ranges are going to be read.
+
+A Parquet reader goes through its column chunks side by side, each from start to end. So small
+chunks are fetched whole, neighbours in one request, and a large one is a stream of its own.
+"""
+
+import io
+from bisect import bisect_right
+
+from feedline.io.stores.file import File, together
+from feedline.io.stores.views import Seekable
+
+_GAP = 32 << 10
+"""Bytes that are cheaper to fetch and drop than to leave out with one more request."""
+_SMALL = 2 << 20
+_MOST_JOINED = 8 << 20
+_MOST_STREAMS = 4
+"""Each holds a connection, and every strand has a file open. Further chunks come in blocks."""
+
+
+class _Range:
+    """Holds the bytes from `at`. It has a stream if more of them are on their way."""
+
+    def __init__(self, file: File, start: int, stop: int, *, small: bool) -> None:
+        self.start, self.stop, self.small = start, stop, small
+        self._file, self._at, self._held = file, start, b""
+        self.stream: io.BufferedReader | None = None
+
+    def begin(self) -> None:
+        if self.stream is not None:
+            self.stream.peek(1)
+        else:
+            self._held = self._file.read(
+                self.start, self.stop if self.small else self.start + _SMALL
+            )
+
+    def read(self, start: int, size: int) -> bytes:
+        """Up to `size` bytes, and at least one."""
+        size = min(size, self.stop - start)
+        if self.stream is not None and start == self._at:
+            self._at += size
+            return self.stream.read(size)
+        if self.stream is not None:
+            self.close()
+        if not self._at <= start < self._at + len(self._held):
+            stop = min(self.stop, start + max(size, _SMALL))
+            self._at, self._held = start, self._file.read(start, stop)
+        return self._held[start - self._at : start - self._at + size]
+
+    def close(self) -> None:
+        if self.stream is not None:
+            self.stream.close()
+        self.stream, self._held = None, b""
+
+
+class Ranges(Seekable):
+    def __init__(self, file: File, ranges: list[tuple[int, int]]) -> None:
+        super().__init__(file)
+        self._ranges = _planned(file, ranges)
+        self._starts = [each.start for each in self._ranges]
+        large = [each for each in self._ranges if not each.small]
+        for each in sorted(large, key=lambda each: each.start - each.stop)[:_MOST_STREAMS]:
+            each.stream = file.stream(each.start, each.stop)
+        together(_Range.begin, self._ranges)
+
+    def _between(self, start: int, stop: int) -> bytes:
+        parts = []
+        while start < stop:
+            index = bisect_right(self._starts, start) - 1
+            if index >= 0 and start < self._ranges[index].stop:
+                parts.append(self._ranges[index].read(start, stop - start))
+            else:
+                parts.append(self._file.read(start, stop))
+            start += len(parts[-1])
+        return b"".join(parts)
+
+    def close(self) -> None:
+        for each in self._ranges:
+            each.close()
+        super().close()
+
+
+def _planned(file: File, ranges: list[tuple[int, int]]) -> list[_Range]:
+    planned: list[_Range] = []
+    for start, stop in sorted(ranges):
+        last = planned[-1] if planned else None
+        # A damaged footer may name any bytes.
+        start, stop = max(start, last.stop if last else 0), min(stop, file.size)
+        small = stop - start <= _SMALL
+        if start >= stop:
+            continue
+        near = last is not None and start - last.stop <= _GAP and stop - last.start <= _MOST_JOINED
+        if last is not None and near and small and last.small:
+            last.stop = stop
+        else:
+            planned.append(_Range(file, start, stop, small=small))
+    return planned

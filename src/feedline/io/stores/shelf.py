@@ -1,0 +1,156 @@
+"""A folder of named blobs under a size cap, which processes share and any of them may die in.
+
+downloads-1/3f/3f9c…   a blob, followed by its CRC-32
+downloads-1/used       no less than the bytes that the blobs take
+downloads-1/incoming   the blob being written, until it is renamed
+downloads-1/locks/     locks of the operating system, which end with their process
+"""
+
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from feedline.errors import ArgumentError, warn
+from feedline.runtime.task import sleep
+
+_FORMAT = 1
+_DISK_BLOCK = 4096
+_AFTER_EVICTION = 0.9
+_PATIENCE = 60.0
+"""For another's lock. Past it, the holder is taken to be stuck, and its work is done without it."""
+_POLL = 0.005
+
+_writing: dict[tuple[int, Path], threading.Lock] = {}
+"""So that the threads of a process queue, and only one of them polls the lock file."""
+
+
+class Shelf:
+    def __init__(self, folder: str | os.PathLike[str], max_bytes: int) -> None:
+        self._root = Path(folder).expanduser().absolute() / f"downloads-{_FORMAT}"
+        self._max_bytes = max_bytes
+        self.writable = True
+        try:
+            (self._root / "locks").mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            if not self._root.parent.is_dir():
+                raise ArgumentError(
+                    f"read: cache is {str(folder)!r}, but that folder cannot be made "
+                    f"({error.strerror})."
+                ) from error
+            self._give_up(error)
+
+    def has(self, name: str) -> bool:
+        return os.path.exists(self._path(name))
+
+    def get(self, name: str) -> memoryview | None:
+        """None also for a blob that a crash or anything else has damaged."""
+        try:
+            data = memoryview(self._path(name).read_bytes())
+        except OSError:
+            return None
+        if _checksum(data[:-4]) != data[-4:]:
+            return None
+        with suppress(OSError):
+            os.utime(self._path(name))
+        return data[:-4]
+
+    def put(self, name: str, data: bytes) -> None:
+        """Keep a blob, dropping those unused for longest to make room. It never raises."""
+        size = _on_disk(len(data) + 4)
+        if not self.writable or size > self._max_bytes:
+            return
+        checksum, incoming = _checksum(data), self._root / "incoming"
+        queue = _writing.setdefault((os.getpid(), self._root), threading.Lock())
+        try:
+            with queue, self._lock("write") as held:
+                if not held:
+                    raise TimeoutError(0, "another process does not let go of its lock")
+                try:
+                    self._reserve(size)
+                    with incoming.open("wb") as file:
+                        file.writelines((data, checksum))
+                    self._path(name).parent.mkdir(exist_ok=True)
+                    incoming.replace(self._path(name))
+                finally:
+                    incoming.unlink(missing_ok=True)
+        except OSError as error:
+            self._give_up(error)
+
+    @contextmanager
+    def claim(self, name: str) -> Iterator[None]:
+        """Keep others from fetching the same bytes. It only saves work, so it never fails."""
+        with ExitStack() as stack:
+            with suppress(OSError):
+                stack.enter_context(self._lock(name[:3]))
+            yield
+
+    def _path(self, name: str) -> Path:
+        return self._root / name[:2] / name
+
+    @contextmanager
+    def _lock(self, name: str) -> Iterator[bool]:
+        from filelock import FileLock, Timeout
+
+        lock = FileLock(self._root / "locks" / name)
+        deadline = time.monotonic() + _PATIENCE
+        while not lock.is_locked and time.monotonic() < deadline:
+            try:
+                lock.acquire(blocking=False)
+            except Timeout:
+                sleep(_POLL)
+            except NotImplementedError as error:
+                raise OSError(0, "its file system has no locks") from error
+        try:
+            yield lock.is_locked
+        finally:
+            lock.release()
+
+    def _reserve(self, size: int) -> None:
+        """Count bytes before they are written, so that a kill can only leave the count too high."""
+        metrics = self._root / "used"
+        metrics.touch()
+        with metrics.open("r+b") as file:
+            text = file.read()
+            used = int(text) if text.isdigit() else None
+            if used is None or used + size > self._max_bytes:
+                used = self._evict(size)
+            file.seek(0)
+            file.write(b"%020d" % (used + size))
+            file.truncate()
+
+    def _evict(self, room: int) -> int:
+        """Make `room`, and some more so that this is rare. Returns the bytes that remain."""
+        blobs = []
+        for path in self._root.glob("[0-9a-f][0-9a-f]/*"):
+            with suppress(FileNotFoundError):
+                status = path.stat()
+                blobs.append((status.st_mtime_ns, _on_disk(status.st_size), str(path)))
+        used = sum(size for _, size, _ in blobs)
+        for _, size, name in sorted(blobs):
+            if used + room <= self._max_bytes * _AFTER_EVICTION:
+                break
+            Path(name).unlink(missing_ok=True)
+            used -= size
+        return used
+
+    def _give_up(self, error: OSError) -> None:
+        was_writable, self.writable = self.writable, False
+        if was_writable:
+            warn(
+                f"read: the cache {self._root.parent} cannot be written ({error.strerror}). What "
+                "it holds is still used, and the rest is streamed. Free some space, lower "
+                "max_cache_bytes, or choose another folder."
+            )
+
+
+def _checksum(data: bytes | memoryview) -> bytes:
+    from isal import isal_zlib
+
+    return isal_zlib.crc32(data).to_bytes(4, "little")
+
+
+def _on_disk(size: int) -> int:
+    return -(-size // _DISK_BLOCK) * _DISK_BLOCK

@@ -1,0 +1,263 @@
+"""From a block to batches that the user owns."""
+
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import pairwise, product
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from feedline.data import column
+from feedline.data.block import Block, Row
+from feedline.data.column import ABSENT, Column
+from feedline.errors import ArgumentError, DataError, check_choice, check_columns, warn
+from feedline.loader.device import Device, torch_module
+from feedline.loader.padding import Ragged, mask, ragged
+from feedline.media.normalize import Normalize
+from feedline.media.pending import PendingJpeg
+from feedline.plan.logical import Op
+from feedline.runtime.task import UserCall, watched
+from feedline.text.documents import IGNORED
+
+_BESIDE_TOKENS = ("labels", "position_ids", "token_type_ids", "attention_mask")
+_SHORT_COPY = 64 << 10
+_MUTABLE = frozenset([list, dict, np.ndarray])
+
+
+@dataclass(frozen=True)
+class Collator:
+    """What a batch looks like depends on its own rows alone, never on the rest of the block."""
+
+    form: str
+    pad: Mapping[str, Any]
+    tokens: Mapping[str, int]
+    """The columns that hold token ids, each with its padding id."""
+    collate: Callable[[list[Row]], Any] | None
+    device: Device | None
+
+    @classmethod
+    def checked(
+        cls,
+        op: Op,
+        form: str,
+        pad: Mapping[str, Any] | None,
+        collate: Callable[[list[Row]], Any] | None,
+        device: Any = None,
+        normalize: Mapping[str, Normalize] | None = None,
+    ) -> "Collator":
+        check_choice("format", form, ("numpy", "torch", "arrow"))
+        if pad is not None and not isinstance(pad, Mapping):
+            raise ArgumentError(f"pad must be a dict from column to value, but it is {pad!r}.")
+        check_columns("pad", pad or (), op.columns)
+        if collate is not None and not callable(collate):
+            raise ArgumentError(f"collate must be a function, but it is {collate!r}.")
+        if pad and (collate is not None or form == "arrow"):
+            raise ArgumentError('pad has no effect with collate or with format="arrow".')
+        target = None
+        if device is not None or normalize is not None:
+            if form == "arrow":
+                raise ArgumentError('device and normalize give tensors, but format is "arrow".')
+            form, target = "torch", Device.checked(device, normalize)
+            check_columns("normalize", normalize or (), None if collate else op.columns)
+        if form == "torch":
+            torch_module()
+        return cls(form, dict(pad or {}), op.properties.schema.tokens, collate, target)
+
+    def here(self) -> "Collator":
+        """For use in this process, and with the GPU that the calling thread has chosen."""
+        return self if self.device is None else replace(self, device=self.device.here())
+
+    def __call__(self, block: Block, edges: Sequence[int]) -> list[Any]:
+        """Runs on a worker thread. Each result must go through `deliver`."""
+        batches = self._on_host(block, edges)
+        return batches if self.device is None else list(map(self.device.send, batches))
+
+    def deliver(self, batch: Any) -> Any:
+        """Runs on the user's thread."""
+        return batch if self.device is None else self.device.receive(batch)
+
+    def _on_host(self, block: Block, edges: Sequence[int]) -> list[Any]:
+        if self.collate is not None:
+            owned = {n: _owned(v) if isinstance(v, list) else v for n, v in block.columns.items()}
+            rows = Block(owned, block.origins).rows()
+            return [self._collated(rows, block, *each) for each in pairwise(edges)]
+        if self.form == "arrow":
+            return [_arrow(block.slice(start, stop)) for start, stop in pairwise(edges)]
+
+        batches = self._in_one_copy(block, edges) or self._by_column(block, edges)
+        for batch, (name, fill) in product(batches, self.pad.items()):
+            _fill_nan(batch.get(name), fill)
+        return list(map(_tensors, batches)) if self.form == "torch" else batches
+
+    def _collated(self, rows: list[Row], block: Block, start: int, stop: int) -> Any:
+        assert self.collate is not None
+        try:
+            with watched(UserCall("collate", block.origins[start:stop].place, stop - start)):
+                return self.collate(rows[start:stop])
+        except Exception as error:
+            raise DataError(f"collate failed with {type(error).__name__}: {error}") from error
+
+    def _in_one_copy(self, block: Block, edges: Sequence[int]) -> list[dict[str, Any]]:
+        """Empty unless the block is a wide table of plain numbers."""
+        batches = []
+        for start, stop in pairwise(edges):
+            batch = block.slice(start, stop).as_new_arrays()
+            if batch is None or not batch.keys().isdisjoint(["input_ids", *self.tokens]):
+                return []
+            batches.append(batch)
+        return batches
+
+    def _by_column(self, block: Block, edges: Sequence[int]) -> list[dict[str, Any]]:
+        batches: list[dict[str, Any]] = [{} for _ in edges[1:]]
+        has_tokens = "input_ids" in block.columns or bool(self.tokens.keys() & block.columns.keys())
+        for name, values in block.columns.items():
+            is_ids = has_tokens and (name in self.tokens or name in ("input_ids", *_BESIDE_TOKENS))
+            array = column.dense(values)
+            for batch, (start, stop) in zip(batches, pairwise(edges), strict=True):
+                if array is None:
+                    self._add(batch, name, is_ids, block, slice(start, stop))
+                elif is_ids and array.dtype.kind in "iu":
+                    batch[name] = array[start:stop].astype(np.int64)
+                else:
+                    batch[name] = _copied(array[start:stop])
+        return batches
+
+    def _add(
+        self, batch: dict[str, Any], name: str, is_ids: bool, block: Block, rows: slice
+    ) -> None:
+        values = block.columns[name][rows]
+        if isinstance(values, list):
+            if all(cell is ABSENT for cell in values):
+                return
+            if self.device is None and any(isinstance(cell, PendingJpeg) for cell in values):
+                raise ArgumentError(
+                    f'Column {name!r} comes from decoder="device", but the Loader has no device. '
+                    'Pass device="cuda".'
+                )
+            values = [_untensored(cell) for cell in values]
+        if (sequences := ragged(values)) is not None:
+            if not is_ids and (own := block.columns.get(f"{name}_length")) is not None:
+                _check_lengths(name, column.cells(own[rows]), sequences.lengths.tolist())
+            self._add_padded(batch, name, sequences, is_ids, block)
+            return
+        if name in self.pad:
+            values = _with_nulls_as(values, self.pad[name])
+        if (array := column.to_numpy(values)) is not None:
+            batch[name] = array.astype(np.int64) if is_ids and array.dtype.kind in "iu" else array
+        elif isinstance(values, list):
+            batch[name] = [None if cell is ABSENT else _owned(cell) for cell in values]
+        else:
+            batch[name] = _owned(column.cells(values, name))
+        if self.form == "torch" and array is None and _has_gaps(batch[name]):
+            warn(
+                f"Column {name!r} has a missing number, so in that batch it is a list and no "
+                f"tensor. Pass pad={{{name!r}: value}} to fill it in."
+            )
+
+    def _add_padded(
+        self, batch: dict[str, Any], name: str, sequences: Ragged, is_ids: bool, block: Block
+    ) -> None:
+        fill = self.pad.get(name, IGNORED if name == "labels" else self.tokens.get(name, 0))
+        if not isinstance(fill, numbers.Real | np.bool_):
+            raise ArgumentError(f"pad[{name!r}] must be a number, but it is {fill!r}.")
+        wide = is_ids and sequences.dtype.kind in "iu"
+        batch[name] = sequences.padded(fill, np.dtype(np.int64) if wide else sequences.dtype)
+        if not is_ids:
+            extra, values = f"{name}_length", sequences.lengths
+        elif name in _BESIDE_TOKENS and name not in self.tokens:
+            return
+        else:
+            real = mask(sequences.lengths)
+            # A mask would turn off Transformers' isolation of packed documents.
+            if "position_ids" in block.columns and real.all():
+                return
+            alone = name == "input_ids" or len({"input_ids", *self.tokens} & {*block.columns}) == 1
+            extra = "attention_mask" if alone else f"{name}_attention_mask"
+            values = real.astype(np.int64)
+        if extra not in block.columns:
+            batch[extra] = values
+
+
+def _check_lengths(name: str, own: list[Any], lengths: list[int]) -> None:
+    """The data may have the column that padding adds, if it says the same."""
+    for given, length in zip(own, lengths, strict=True):
+        if given != length:
+            raise DataError(
+                f"Padding {name!r} adds the column '{name}_length', but the data has one that "
+                f"holds {given!r:.40} where the length is {length}. Rename it."
+            )
+
+
+def _copied(array: NDArray[Any]) -> NDArray[Any]:
+    """NumPy gives up the GIL for each copy, which costs more than a short copy does."""
+    if array.nbytes > _SHORT_COPY or array.ndim > 1 or not array.flags.c_contiguous:
+        return np.array(array)
+    copy = np.empty(len(array), array.dtype)
+    copy.view(np.uint8).data[:] = array.view(np.uint8).data
+    return copy
+
+
+def _with_nulls_as(values: Column, fill: Any) -> Column:
+    if isinstance(values, pa.Array) and column.is_number(values.type):
+        with suppress(pa.ArrowException, OverflowError):
+            scalar = pa.scalar(fill, values.type)
+            if pa.types.is_floating(values.type) or scalar.as_py() == fill:
+                return values.fill_null(scalar)
+    return [fill if cell is None or cell is ABSENT else cell for cell in column.cells(values)]
+
+
+def _has_gaps(cells: list[Any]) -> bool:
+    return set(map(type, cells)) in ({int, type(None)}, {bool, type(None)})
+
+
+def _fill_nan(values: Any, fill: Any) -> None:
+    """To NumPy, and so after `map_batches`, a missing float is NaN."""
+    floats = isinstance(values, np.ndarray) and values.dtype.kind == "f"
+    if floats and isinstance(fill, numbers.Real):
+        values[np.isnan(values)] = fill
+
+
+def _untensored(cell: Any) -> Any:
+    """A tensor that a user's function gave, as an array."""
+    if type(cell).__module__ == "torch":
+        with suppress(
+            AttributeError, TypeError
+        ):  # NumPy has no bfloat16, and cannot read a GPU's memory.
+            return cell.detach().numpy() if cell.ndim else cell.detach().numpy()[()]
+    return cell
+
+
+def _owned(cell: Any) -> Any:
+    """A copy that can be changed without changing the source, or a later epoch."""
+    kind = type(cell)
+    if kind is list:
+        return [_owned(item) if type(item) in _MUTABLE else item for item in cell]
+    if kind is dict:
+        return {key: _owned(item) for key, item in cell.items()}
+    return cell.copy() if kind is np.ndarray else cell
+
+
+def _arrow(block: Block) -> dict[str, pa.Array]:
+    batch = {}
+    for name, values in block.present().items():
+        try:
+            # A copy, so that a batch that is kept does not keep its whole block.
+            batch[name] = pa.concat_arrays([column.to_arrow(values)])
+        except (pa.ArrowException, OverflowError, TypeError) as error:
+            raise DataError(
+                f'Column {name!r} fits no Arrow type ({error}). Pass format="numpy", which keeps '
+                "such values in a list."
+            ) from error
+    return batch
+
+
+def _tensors(batch: dict[str, Any]) -> dict[str, Any]:
+    from_numpy = torch_module().from_numpy
+    return {
+        name: from_numpy(values) if isinstance(values, np.ndarray) else values
+        for name, values in batch.items()
+    }

@@ -1,0 +1,102 @@
+"""`decode_image`: decoding, cropping, resizing and flipping as one step."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.data.origin import Origins
+from feedline.errors import ArgumentError, check_choice, check_int, require
+from feedline.media.framing import DRAWS, Framing
+from feedline.media.layout import Layout
+from feedline.media.options import IMAGE, ImageOptions, completed
+from feedline.media.step import MediaStep
+from feedline.order.hashing import derive, scramble
+from feedline.order.spec import RANDOM_SERIES
+from feedline.plan.logical import Op
+
+
+class DecodeImage(MediaStep):
+    step = "decode_image"
+
+    def __init__(
+        self,
+        op: Op,
+        column: str,
+        into: str | None,
+        size: int | tuple[int, int] | None,
+        crop: str | None,
+        flip: bool,
+        options: ImageOptions,
+    ) -> None:
+        options = completed(self.step, options, IMAGE)
+        super().__init__(op, column, into, options)
+        self.arguments |= {"size": size, "crop": crop, "flip": flip}
+        gray, interpolation = options["gray"], options["interpolation"]
+        check_choice("interpolation", interpolation, ("nearest", "bilinear", "bicubic", "lanczos"))
+        check_choice("format", options["format"], ("numpy", "pil"))
+        check_choice("decoder", options["decoder"], ("cpu", "device"))
+        self._as_pil, self._on_device = options["format"] == "pil", options["decoder"] == "device"
+        self._framing = Framing.checked(size, crop, flip, options)
+        self._layout = Layout.checked(options)
+        self._check_options(gray, interpolation)
+        self.series = RANDOM_SERIES if self._framing.random else None
+
+        for module in ("PIL.Image", "simplejpeg", "cykooz_resizer"):
+            require(module, extra="images", purpose=self.step)
+        from feedline.media.pictures import Decoder
+
+        background = _colour(options["background"])
+        max_pixels = check_int("max_pixels", options["max_pixels"], least=1)
+        self._decoder = Decoder(self._framing, gray, interpolation, background, max_pixels)
+
+    def _check_options(self, gray: bool, interpolation: str) -> None:
+        arranged = self._layout.channels_first or self._layout.mean is not None
+        if self._as_pil and arranged:
+            raise ArgumentError('channels_first and normalize are for arrays, but format is "pil".')
+        if self._on_device and (arranged or self._as_pil or gray or interpolation != "bilinear"):
+            raise ArgumentError(
+                'decoder="device" gives bilinear colour images as uint8, so it cannot be combined '
+                "with channels_first, normalize, format, gray or interpolation. To normalise on "
+                "the device, pass normalize= to the Loader."
+            )
+
+    def describe(self) -> str:
+        size, crop = self._framing.size, self._framing.crop
+        details = [self.column, size and "{} x {}".format(*size), crop and f"{crop} crop"]
+        details += ["flip"] * self._framing.flip + ["on the device"] * self._on_device
+        return f"{self.step}({', '.join(filter(None, details))})"
+
+    def draws(self, origins: Origins) -> Sequence[Sequence[float]]:
+        if not self._framing.random:
+            return super().draws(origins)
+        seeds = origins.seeds(derive(RANDOM_SERIES, self.ordinal))
+        words = scramble(seeds[:, None], np.tile(np.arange(DRAWS), (len(seeds), 1)))
+        uniform: list[list[float]] = ((words >> np.uint64(11)) / (1 << 53)).tolist()
+        return uniform
+
+    def slots(self, rows: int) -> NDArray[Any] | None:
+        if self._framing.size is None or self._as_pil or self._on_device:
+            return None
+        return self._layout.empty(self._framing.size, rows)
+
+    def convert(
+        self, data: bytes, draws: Sequence[float], slot: NDArray[Any] | None
+    ) -> tuple[Any, int]:
+        if self._on_device and (pending := self._decoder.pending(data, draws)) is not None:
+            return pending, pending.nbytes
+        pixels = self._decoder.pixels(data, draws)
+        if slot is None:
+            slot = self._layout.empty(pixels.shape[:2])
+        self._layout.write(pixels, slot)
+        return self._decoder.as_pil(slot) if self._as_pil else slot, slot.nbytes
+
+
+def _colour(background: Any) -> tuple[int, int, int]:
+    levels = background if isinstance(background, list | tuple) else ()
+    if len(levels) != 3 or not all(isinstance(v, int) and 0 <= v <= 255 for v in levels):
+        raise ArgumentError(
+            f"background must be (red, green, blue), each from 0 to 255, but it is {background!r}."
+        )
+    return levels[0], levels[1], levels[2]

@@ -1,0 +1,1 @@
+"""The general steps of a pipeline, one concept a file."""

@@ -1,0 +1,95 @@
+"""Transforms that choose, rename and add columns."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import pyarrow as pa
+
+from feedline.data.block import Block
+from feedline.data.schema import ColumnNames, Projection
+from feedline.data.transform import Identity, Outcome, Transform
+from feedline.errors import ArgumentError, check_columns, listed
+
+
+class Select(Transform):
+    def __init__(self, names: Sequence[str], known: ColumnNames) -> None:
+        if not names:
+            raise ArgumentError("select needs at least one column.")
+        check_columns("select", names, known)
+        self._names = tuple(dict.fromkeys(names))
+        self.name = f"select({', '.join(map(str, self._names))})"
+        self.reads = frozenset(self._names)
+        self.writes = None if known is None else frozenset(known) - self.reads
+
+    def identity(self) -> Identity:
+        return Identity("select", {"names": self._names}, None)
+
+    def apply(self, block: Block) -> Outcome:
+        return Outcome(block.select(self._names))
+
+    def columns(self, known: ColumnNames) -> ColumnNames:
+        return self._names
+
+    def needs(self, projection: Projection) -> Projection:
+        return self.reads
+
+    def token_columns(self, before: Mapping[str, int]) -> Mapping[str, int]:
+        return {name: pad for name, pad in before.items() if name in self._names}
+
+
+class Rename(Transform):
+    name = "rename"
+
+    def __init__(self, mapping: Mapping[str, str], known: ColumnNames) -> None:
+        if not isinstance(mapping, Mapping) or not all(
+            isinstance(v, str) for v in mapping.values()
+        ):
+            raise ArgumentError(f"rename takes a dict from old to new name, but got {mapping!r}.")
+        self._mapping = dict(mapping)
+        self.reads = frozenset(mapping)
+        self.writes = self.reads | frozenset(mapping.values())
+        if clash := self._clash(known or tuple(mapping)):
+            raise ArgumentError(f"rename: {clash}.")
+
+    def identity(self) -> Identity:
+        return Identity("rename", {"mapping": self._mapping}, None)
+
+    def describe(self) -> str:
+        return f"rename({', '.join(f'{old} to {new}' for old, new in self._mapping.items())})"
+
+    def apply(self, block: Block) -> Outcome:
+        if clash := self._clash(tuple(block.columns)):
+            return self.stop_at(block, 0, clash)
+        columns = {self._mapping.get(name, name): values for name, values in block.columns.items()}
+        return Outcome(Block(columns, block.origins))
+
+    def columns(self, known: ColumnNames) -> ColumnNames:
+        return known and tuple(self._mapping.get(name, name) for name in known)
+
+    def token_columns(self, before: Mapping[str, int]) -> Mapping[str, int]:
+        return {self._mapping.get(name, name): pad for name, pad in before.items()}
+
+    def _clash(self, names: tuple[str, ...]) -> str:
+        twice = [name for name, count in Counter(self.columns(names)).items() if count > 1]
+        return f"two columns would be named {listed(twice)}. Drop one with select" if twice else ""
+
+
+class Constant(Transform):
+    """Adds a column that holds one value."""
+
+    reads: Projection = frozenset()
+
+    def __init__(self, into: str, value: str | int) -> None:
+        self.name = f"into({into})"
+        self._into, self._value = into, value
+        self.writes = frozenset([into])
+
+    def identity(self) -> Identity:
+        return Identity("into", {"into": self._into, "value": self._value}, None)
+
+    def apply(self, block: Block) -> Outcome:
+        values = pa.repeat(self._value, len(block))
+        return Outcome(Block({**block.columns, self._into: values}, block.origins))
+
+    def columns(self, known: ColumnNames) -> ColumnNames:
+        return known and tuple(dict.fromkeys([*known, self._into]))

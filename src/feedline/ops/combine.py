@@ -1,0 +1,203 @@
+"""`concat` and `zip`: pipelines one after another, or side by side."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from feedline.data.block import Block
+from feedline.data.origin import Origins
+from feedline.data.refs import LazyBlock, RowRefs
+from feedline.data.schema import Schema
+from feedline.data.stream import Before, Position, Span, Stream, StreamReader
+from feedline.data.transform import Identity
+from feedline.errors import ArgumentError, DataError, listed
+from feedline.order.hashing import Hashes
+from feedline.order.indices import Indices
+from feedline.order.spec import OrderSpec
+from feedline.plan.apply import refuse_masks
+from feedline.plan.logical import NaryOp, Op, Properties, Size
+from feedline.plan.physical import Operator, Scope
+from feedline.runtime.run import Run
+
+_UNEQUAL = "Cut them to one length with take."
+
+
+def concat(sources: Mapping[str, Op]) -> Op:
+    for name, op in list(sources.items())[:-1]:
+        if op.properties.endless:
+            raise ArgumentError(f"concat: {name!r} never ends, so nothing can follow it.")
+    return Concat(sources)
+
+
+@dataclass(frozen=True, eq=False)
+class Concat(NaryOp):
+    """Each input can be read at random, and so it `scatters`, but they still come in turn."""
+
+    def identity(self) -> Identity:
+        return Identity("concat", {}, "concat")
+
+    def describe(self) -> str:
+        return "concat"
+
+    def analyze(self) -> Properties:
+        below = self.input_properties()
+        return Properties(
+            schema=Schema.union(each.schema for each in below),
+            pending=tuple(chain for each in below for chain in each.pending),
+            endless=any(each.endless for each in below),
+            counted=all(each.counted for each in below),
+            grouped=any(each.grouped for each in below),
+            fixed_order=all(each.fixed_order for each in below),
+            fixed_rows=all(each.fixed_rows for each in below),
+            scatters=all(each.scatters for each in below),
+            windowed=False,
+            input_order="any",
+        )
+
+    def count(self) -> int | None:
+        counts = [op.count() for op in self.sources.values()]
+        return None if None in counts else sum(filter(None, counts))
+
+    def size(self, order: OrderSpec) -> Size:
+        sizes = [op.size(order) for op in self.sources.values()]
+        rows = math.inf if self.properties.endless else sum(size.rows for size in sizes)
+        return Size(rows, max(size.row_bytes for size in sizes))
+
+    def lower(self) -> "ConcatOperator":
+        return ConcatOperator(self)
+
+
+class ConcatOperator(Operator[Concat]):
+    """A position is `[which input, what earlier ones left for their next pass, its position]`."""
+
+    def open(self, scope: Scope, position: Position) -> Stream:
+        first, left, start = position or (0, {}, None)
+        scope.carried.update(left)
+        for index, (name, source) in list(enumerate(self.branches.items()))[first:]:
+            carried = dict(before := dict(scope.carried))
+            for span in source.open(replace(scope.branch(name), carried=carried), start):
+                yield span.within(index, left)
+            left = left | {key: value for key, value in carried.items() if before.get(key) != value}
+            scope.carried.update(left)
+            start = None
+
+    def locate(self, scope: Scope, row: int) -> Position:
+        for index, (name, source) in enumerate(self.branches.items()):
+            rows = source.op.count()
+            if rows is None or row < rows:
+                return [index, {}, source.locate(scope.branch(name), row)]
+            row -= rows
+        raise AssertionError("the row does not exist")
+
+
+def zipped(sources: Mapping[str, Op]) -> Op:
+    refuse_masks((op := Zip(sources)).properties.pending, "zip")
+    if clash := _clash(each.columns or () for each in sources.values()):
+        raise ArgumentError(clash)
+    counts = {name: rows for name, each in sources.items() if (rows := each.count()) is not None}
+    if len(set(counts.values())) > 1:
+        raise ArgumentError(f"zip: the pipelines differ in length: {counts}. {_UNEQUAL}")
+    return op
+
+
+@dataclass(frozen=True, eq=False)
+class Zip(NaryOp):
+    """Inputs that end must end together."""
+
+    def identity(self) -> Identity:
+        return Identity("zip", {}, "zip")
+
+    def describe(self) -> str:
+        return "zip"
+
+    def analyze(self) -> Properties:
+        below = self.input_properties()
+        return Properties(
+            schema=Schema.union(each.schema for each in below),
+            pending=tuple(chain for each in below for chain in each.pending),
+            endless=all(each.endless for each in below),
+            counted=all(each.counted for each in below),
+            grouped=any(each.grouped for each in below),
+            fixed_order=all(each.fixed_order for each in below),
+            fixed_rows=all(each.fixed_order for each in below),
+            scatters=all(each.scatters for each in below),
+            windowed=False,
+            input_order="fixed",
+        )
+
+    def count(self) -> int | None:
+        return next(
+            (rows for op in self.sources.values() if (rows := op.count()) is not None), None
+        )
+
+    def size(self, order: OrderSpec) -> Size:
+        sizes = [op.size(order) for op in self.sources.values()]
+        return Size(min(size.rows for size in sizes), sum(size.row_bytes for size in sizes))
+
+    def lower(self) -> "ZipOperator":
+        return ZipOperator(self)
+
+
+class ZipOperator(Operator[Zip]):
+    """A position lists the position of each input."""
+
+    def open(self, scope: Scope, position: Position) -> Stream:
+        starts = position or [None] * len(self.branches)
+        readers = {
+            name: StreamReader(source.open(self._scope(scope, name), start))
+            for (name, source), start in zip(self.branches.items(), starts, strict=True)
+        }
+        while not (ended := [name for name, reader in readers.items() if not reader.available(1)]):
+            size = min(reader.fill(1) for reader in readers.values())
+            spans = [reader.take(size) for reader in readers.values()]
+            sides = _Sides(scope.run, [span.rows for span in spans])
+            rows = replace(RowRefs.of(sides, np.arange(size)), slot=spans[0].rows.slot)
+            yield Span(rows, partial(_before, [span.before for span in spans]))
+        going = [name for name in readers if name not in ended]
+        if longer := [name for name in going if not self.op.sources[name].properties.endless]:
+            raise DataError(f"zip: {listed(ended)} ended before {listed(longer)}. {_UNEQUAL}")
+
+    def locate(self, scope: Scope, row: int) -> Position:
+        return [each.locate(self._scope(scope, name), row) for name, each in self.branches.items()]
+
+    def _scope(self, scope: Scope, name: str) -> Scope:
+        scope = scope.anew() if self.op.sources[name].properties.endless else scope
+        return scope.branch(name, len(self.branches))
+
+
+def _before(befores: Sequence[Before], row: int) -> Position:
+    return [before(row) for before in befores]
+
+
+def _clash(columns: Iterable[Iterable[str]]) -> str:
+    counts = Counter(name for names in columns for name in names)
+    twice = listed(name for name, count in counts.items() if count > 1)
+    return twice and f"zip: more than one pipeline has the column {twice}. Use rename or select."
+
+
+class _Sides(LazyBlock):
+    def __init__(self, run: Run, sides: Sequence[RowRefs]) -> None:
+        self._run, self._sides = run, sides
+        self.row_bytes = sum(rows.nbytes / len(rows) for rows in sides)
+
+    def prefetch(self, index: Indices) -> None:
+        for rows in self._sides:
+            rows[index].prefetch()
+
+    def keys(self, index: Indices) -> Hashes:
+        keys: Hashes = np.sum([rows[index].keys() for rows in self._sides], axis=0)
+        return keys
+
+    def take(self, index: Indices) -> Block:
+        blocks = [self._run.gather(rows[index]) for rows in self._sides]
+        if clash := _clash(block.columns for block in blocks):
+            raise DataError(clash)
+        origins = self._run.combine(
+            blocks[0].origins,
+            lambda row: Origins.concat([b.origins[row : row + 1] for b in blocks]),
+        )
+        return Block({k: v for block in blocks for k, v in block.columns.items()}, origins)

@@ -1,0 +1,163 @@
+"""`map`, `filter` and `flat_map`: a user's function, called for each row."""
+
+import functools
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from feedline.data import column
+from feedline.data.block import Block, Row, columns_of
+from feedline.data.origin import Origins
+from feedline.data.transform import SLICE_BYTES, ErrorPolicy, Identity, Outcome, RowError, Transform
+from feedline.errors import ArgumentError
+from feedline.order.hashing import Hashes, derive
+from feedline.order.indices import Indices, ramps
+from feedline.order.spec import FUNCTION_SERIES, RANDOM_SERIES
+from feedline.runtime.task import UserCall, check_still_wanted, seed_global_generators, watched
+
+_KEEP_GOING = 'Pass on_error="skip" to leave such rows out.'
+_ROWS_BETWEEN_CHECKS = 8
+
+
+def step_name(step: str, function: Any) -> str:
+    if not callable(function):
+        raise ArgumentError(f"{step} takes a function, but got {function!r:.60}.")
+    while isinstance(function, functools.partial):
+        function = function.func
+    return f"{step}({getattr(function, '__name__', type(function).__name__)})"
+
+
+class WrongResult(Exception):
+    """The function is at fault and not the row, so no `on_error` forgives it."""
+
+
+class RowFunction(Transform):
+    step: str
+
+    def __init__(
+        self, function: Callable[..., Any], *, rng: bool, on_error: Any, max_errors: int | None
+    ) -> None:
+        self.name = step_name(self.step, function)
+        self._function, self._rng = function, rng
+        self.series = RANDOM_SERIES if rng else FUNCTION_SERIES
+        allowed = ("raise", "skip", "mask") if self.step == "map" else ("raise", "skip")
+        self.policy = ErrorPolicy.checked(on_error, max_errors, allowed, _KEEP_GOING)
+        self.one_to_one = self.step == "map" and on_error != "skip"
+
+    def identity(self) -> Identity:
+        arguments = {"fn": self._function, "rng": self._rng, **self.policy.arguments}
+        return Identity(self.step, arguments, None)
+
+    def seeds(self, origins: Origins) -> Hashes:
+        return origins.seeds(derive(str(self.series), self.ordinal))
+
+    @abstractmethod
+    def check(self, result: Any) -> Any:
+        """What to keep of the function's result."""
+
+    @abstractmethod
+    def collect(self, block: Block, good: Indices, results: list[Any]) -> Outcome: ...
+
+    def apply(self, block: Block) -> Outcome:
+        (outcome,) = self._slices(block, math.inf)
+        return outcome
+
+    def run_in_slices(self, block: Block) -> Iterator[Outcome]:
+        return self._slices(block, math.inf if self.drops_only else SLICE_BYTES)
+
+    def _slices(self, block: Block, max_bytes: float) -> Iterator[Outcome]:
+        rows = enumerate(zip(block.rows(), self.seeds(block.origins).tolist(), strict=True))
+        more = True
+        while more:
+            with watched(UserCall(self.label, block.origins.place)) as call:
+                outcome, more = self._slice(block, rows, call, max_bytes)
+            yield outcome
+            del outcome  # It must be gone before the next is made.
+
+    def _slice(
+        self, block: Block, rows: Iterator[tuple[int, tuple[Row, int]]], call: UserCall, room: float
+    ) -> tuple[Outcome, bool]:
+        """The outcome of the next rows, until it fills `room`; and whether more rows follow."""
+        good, results, more = [], [], False
+        errors: list[RowError] = []
+        for index, (row, seed) in rows:
+            call.row = index
+            seed_global_generators(seed)
+            arguments = (row, np.random.Generator(np.random.PCG64(seed))) if self._rng else (row,)
+            try:
+                results.append(self.check(self._function(*arguments)))
+                good.append(index)
+            except WrongResult as wrong:
+                errors.append(
+                    replace(self.row_error(block, index, str(wrong)), policy=ErrorPolicy())
+                )
+                break
+            except Exception as error:
+                errors.append(
+                    self.row_error(block, index, f"{type(error).__name__}: {error}", error)
+                )
+                if self.policy.on_error == "raise":
+                    break
+                continue
+            if not len(results) % _ROWS_BETWEEN_CHECKS:
+                check_still_wanted()
+                if room < math.inf:
+                    room -= self.nbytes(results[-_ROWS_BETWEEN_CHECKS:])
+                if more := room <= 0 and index + 1 < len(block):
+                    break
+        outcome = self.collect(block, np.array(good, np.int64), results)
+        return replace(outcome, row_errors=errors), more
+
+    def nbytes(self, results: list[Any]) -> int:
+        return column.nbytes(results)
+
+
+def _row(result: Any) -> Mapping[str, Any]:
+    if not isinstance(result, Mapping):
+        hint = " Return the row, or drop rows with filter." if result is None else ""
+        raise WrongResult(f"a row must be a dict, but the function gave {result!r:.60}.{hint}")
+    return dict(result)  # The function may fill the same dict again for the next row.
+
+
+class Map(RowFunction):
+    step = "map"
+
+    def check(self, result: Any) -> Any:
+        return _row(result)
+
+    def nbytes(self, results: list[Any]) -> int:
+        return column.nbytes([cell for row in results for cell in row.values()])  # It is faster.
+
+    def collect(self, block: Block, good: Indices, results: list[Any]) -> Outcome:
+        return Outcome(Block(columns_of(results), block.origins[good]), good)
+
+
+class Filter(RowFunction):
+    step = "filter"
+    drops_only = True
+
+    def check(self, result: Any) -> Any:
+        return bool(result)
+
+    def collect(self, block: Block, good: Indices, results: list[Any]) -> Outcome:
+        kept = good[np.array(results, bool)]
+        return Outcome(block.take(kept), kept, events={"filtered": len(good) - len(kept)})
+
+
+class FlatMap(RowFunction):
+    step = "flat_map"
+
+    def check(self, result: Any) -> Any:
+        if isinstance(result, Mapping | str) or not isinstance(result, Iterable):
+            raise WrongResult(f"the function must give a list of rows, but it gave {result!r:.60}")
+        return [_row(row) for row in result]
+
+    def collect(self, block: Block, good: Indices, results: list[Any]) -> Outcome:
+        lengths = np.array([len(rows) for rows in results], np.int64)
+        parents = np.repeat(good, lengths)
+        columns = columns_of([row for rows in results for row in rows])
+        return Outcome(Block(columns, block.origins.children(parents, ramps(lengths))), parents)

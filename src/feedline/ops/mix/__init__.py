@@ -1,0 +1,1 @@
+"""`sample` and `round_robin`."""

@@ -1,0 +1,97 @@
+"""How many rows each source of a mix has given by any point.
+
+Row `k` of a source with weight `w` is due at the time `(k + 1/2) / w`, and rows are counted off in
+order of time. So quotas are exact, remainders carry over, a tiny weight gets its turn, and any
+point can be found without visiting those before it.
+"""
+
+import heapq
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from typing import TypeAlias
+
+import numpy as np
+
+from feedline.errors import ArgumentError
+from feedline.order.indices import Indices, ramps
+
+Weights: TypeAlias = Mapping[str, float]
+Caps: TypeAlias = Sequence[int | None]
+"""For each source, the most rows that it gives. None if there is no end, or none in sight."""
+
+
+def alike(first: Weights, second: Weights) -> bool:
+    """The order in which sources are listed shapes a round, so it counts."""
+    return list(first.items()) == list(second.items())
+
+
+def checked_weights(weights: Weights) -> dict[str, float]:
+    """The weights that are not zero, by name."""
+    for name, weight in weights.items():
+        if not isinstance(weight, numbers.Real) or not 0 <= float(weight) < math.inf:
+            raise ArgumentError(
+                f"A weight must be finite and at least 0, but that of {name!r} is {weight!r}."
+            )
+    if not any(weights.values()):
+        raise ArgumentError("All weights are 0. Give at least one pipeline a positive weight.")
+    return {name: float(weight) for name, weight in weights.items() if weight}
+
+
+class Quotas:
+    def __init__(self, weights: Weights) -> None:
+        exact = [Fraction(repr(weight)) for weight in weights.values()]
+        total = sum(exact)
+        self.names = list(weights)
+        self._shares = [weight / total for weight in exact]
+        self.weights = [float(share) for share in self._shares]
+        """As shares of 1."""
+
+    def caps(self, until: str, lengths: Caps) -> Caps:
+        """Where each source stops, given the lengths that are known."""
+        if until == "once":
+            return lengths
+        times = [n / share for n, share in zip(lengths, self._shares, strict=True) if n is not None]
+        if until == "shortest" and times:
+            end = min(times)
+            return [math.ceil(end * share) for share in self._shares]
+        if until == "longest" and len(times) == len(lengths):
+            end = max(times)
+            return [math.ceil(end * share) for share in self._shares]
+        return [None] * len(lengths)
+
+    def counts(self, rows: int, limits: Caps) -> list[int]:
+        """Each source's part of the first `rows` rows."""
+        weights = self.weights
+        caps = [math.inf if limit is None else limit for limit in limits]
+        # Start from a time that is safely too early, and count off the few rows that remain.
+        spare, going = float(rows - len(caps)), list(range(len(caps)))
+        going.sort(key=lambda source: caps[source] / weights[source], reverse=True)
+        time = math.inf
+        while going:
+            time = spare / math.fsum(weights[source] for source in going)
+            if caps[going[-1]] > time * weights[going[-1]]:
+                break
+            spare -= caps[going.pop()]
+        unended = set(going)
+        counts = [
+            int(max(0, time * weights[source] - 1) if source in unended else caps[source])
+            for source in range(len(caps))
+        ]
+        counts = [int(min(count, cap)) for count, cap in zip(counts, caps, strict=True)]
+        due = [((n + 0.5) / weights[i], i) for i, n in enumerate(counts) if n < caps[i]]
+        heapq.heapify(due)
+        for _ in range(rows - sum(counts)):
+            if not due:
+                break
+            source = heapq.heappop(due)[1]
+            counts[source] += 1
+            if counts[source] < caps[source]:
+                heapq.heappush(due, ((counts[source] + 0.5) / weights[source], source))
+        return counts
+
+    def in_turn(self, taken: Indices, quotas: Indices) -> Indices:
+        """The order by time of the next rows, when they are listed source by source."""
+        numbers = ramps(quotas) + np.repeat(taken, quotas)
+        return np.argsort((numbers + 0.5) / np.repeat(self.weights, quotas), kind="stable")

@@ -1,0 +1,90 @@
+"""Resuming after the weights or the sources of a mix have changed."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeAlias
+
+from feedline.data.stream import Stream
+from feedline.errors import StateError, listed
+from feedline.ops.mix.quotas import Weights, alike
+from feedline.ops.mix.rounds import Mix
+from feedline.plan.logical import Op
+from feedline.plan.passes import Plan
+from feedline.runtime.prefetch import TaskSizes
+from feedline.runtime.run import Run, RunOptions
+from feedline.runtime.workers import Workers
+
+BranchPath: TypeAlias = tuple[str, ...]
+"""The names of the branches that lead from the root of a plan to an operation."""
+
+
+class PlacedMix(NamedTuple):
+    path: BranchPath
+    mix: Mix
+    held: bool
+    """A later step has a window of its rows in hand."""
+
+
+def mixes(
+    op: Op, path: BranchPath = (), *, held: bool = False, begun: bool = True
+) -> Iterator[PlacedMix]:
+    """Until a pass has `begun`, only the sources that carry on from the last have windows."""
+    if isinstance(op, Mix):
+        yield PlacedMix(path, op, held)
+    held = held or (begun and op.properties.windowed)
+    begun = begun or (isinstance(op, Mix) and op.until == "shortest")
+    for name, below in op.branches.items():
+        yield from mixes(below, (*path, name) if name else path, held=held, begun=begun)
+
+
+def reweight(
+    plan: Plan,
+    saved: Callable[[BranchPath], Weights | None],
+    history: Mapping[str, Any],
+    options: RunOptions,
+    resume: Callable[[Plan, Run, dict[str, Any]], Stream],
+    *,
+    begun: bool,
+) -> tuple[bool, Mapping[str, Any]]:
+    """Whether any mix has changed, and `history` with the rounds that must still follow `saved`.
+
+    `resume` opens a plan at the saved position, with a weight history.
+    """
+    found = list(mixes(plan.root.op, begun=begun))
+    changed = [(each, old) for each in found if (old := saved(each.path))]
+    changed = [(each, old) for each, old in changed if not alike(old, each.mix.weights)]
+    former: dict[Op, Weights] = {each.mix: old for each, old in changed if each.held}
+    gone = {name for phases in history.values() for _, old in phases for name in old}
+    gone.difference_update(*(each.mix.sources for each in found))
+    gone.update(*(old.keys() - mix.branches.keys() for mix, old in former.items()))
+    if gone:
+        raise StateError(
+            f"{listed(sorted(gone))} is no longer in the mix, but a window after the mix may still "
+            "hold rows of it. Keep it in the mix with the weight 0, which ends its use."
+        )
+    if not former:
+        return bool(changed), history
+
+    # Rebuilding the windows in hand, with nothing read ahead, shows the rounds that they touch.
+    # That decides where the new weights take effect, so nothing in it may depend on timing.
+    order, history = plan.order, dict(history)
+    with closing(Workers("threads", 0)) as workers:
+        run = Run(workers, options)
+        run.budget.limits = run.budget.limits._replace(tasks=math.inf)
+        run.sizes = TaskSizes(
+            task_bytes=1 << 62,
+            max_bytes=math.inf,
+            max_media_bytes=order.replay_media_bytes,
+            task_rows=order.replay_task_rows,
+            task_seconds=math.inf,
+            growth=order.replay_task_growth,
+        )
+        next(resume(Plan(_with_former(plan.root.op, former).lower(), order), run, history), None)
+    return True, history
+
+
+def _with_former(op: Op, former: Mapping[Op, Weights]) -> Op:
+    rewritten = op.rewritten(lambda each: _with_former(each, former))
+    return replace(rewritten, former=former.get(op)) if isinstance(rewritten, Mix) else rewritten

@@ -1,0 +1,196 @@
+"""`take`, `skip` and `repeat`: a part of a pass, or several passes as one."""
+
+import math
+from dataclasses import dataclass, replace
+from itertools import count
+
+from feedline.data.stream import Position, Stream
+from feedline.data.transform import Identity
+from feedline.errors import ArgumentError, DataError, check_int
+from feedline.order.spec import OrderSpec
+from feedline.plan.logical import Op, Properties, Size, UnaryOp
+from feedline.plan.physical import Operator, Scope
+
+
+@dataclass(frozen=True, eq=False)
+class Take(UnaryOp):
+    n: int
+
+    def identity(self) -> Identity:
+        return Identity("take", {"n": self.n}, f"take({self.n})")
+
+    def describe(self) -> str:
+        return f"take({self.n})"
+
+    def analyze(self) -> Properties:
+        below = self.input.properties
+        return Properties(
+            schema=below.schema,
+            pending=below.pending,
+            endless=False,
+            counted=below.counted,
+            grouped=below.grouped,
+            fixed_order=below.fixed_order,
+            fixed_rows=below.fixed_rows,
+            scatters=below.scatters,
+            windowed=False,
+            input_order="fixed",
+        )
+
+    def count(self) -> int | None:
+        if self.input.properties.endless:
+            return self.n
+        rows = self.input.count()
+        return None if rows is None else min(rows, self.n)
+
+    def size(self, order: OrderSpec) -> Size:
+        rows, row_bytes = self.input.size(order)
+        return Size(min(rows, self.n), row_bytes)
+
+    def lower(self) -> "TakeOperator":
+        return TakeOperator(self)
+
+
+class TakeOperator(Operator[Take]):
+    """A position is `[rows taken, input position]`.
+
+    The input's pass is left unfinished, so its next pass has nothing to carry on from.
+    """
+
+    def open(self, scope: Scope, position: Position) -> Stream:
+        taken, start = position or (0, None)
+        spans = self.input.open(scope.anew(), start)
+        while taken < self.op.n and (span := next(spans, None)) is not None:
+            yield span.cut(0, self.op.n - taken).counting(taken)
+            taken += len(span.rows)
+
+    def locate(self, scope: Scope, row: int) -> Position:
+        return [row, self.input.locate(scope.anew(), row)]
+
+
+@dataclass(frozen=True, eq=False)
+class Skip(UnaryOp):
+    n: int
+
+    def identity(self) -> Identity:
+        return Identity("skip", {"n": self.n}, f"skip({self.n})")
+
+    def describe(self) -> str:
+        return f"skip({self.n})"
+
+    def analyze(self) -> Properties:
+        below = self.input.properties
+        return Properties(
+            schema=below.schema,
+            pending=below.pending,
+            endless=below.endless,
+            counted=below.counted,
+            grouped=below.grouped,
+            fixed_order=below.fixed_order,
+            fixed_rows=below.fixed_rows,
+            scatters=below.scatters,
+            windowed=False,
+            input_order="fixed",
+        )
+
+    def count(self) -> int | None:
+        rows = self.input.count()
+        return None if rows is None else max(0, rows - self.n)
+
+    def size(self, order: OrderSpec) -> Size:
+        rows, row_bytes = self.input.size(order)
+        return Size(max(rows - self.n, min(rows, 1)), row_bytes)
+
+    def lower(self) -> "SkipOperator":
+        return SkipOperator(self)
+
+
+class SkipOperator(Operator[Skip]):
+    """Its positions are those of its input."""
+
+    def open(self, scope: Scope, position: Position) -> Stream:
+        if position is not None:
+            return self.input.open(scope, position)
+        return self.input.from_row(scope, self.op.n)
+
+    def locate(self, scope: Scope, row: int) -> Position:
+        return self.input.locate(scope, row + self.op.n)
+
+
+def repeat(op: Op, times: int | None) -> Op:
+    times = None if times is None else check_int("times", times, least=0)
+    if op.properties.endless:
+        raise ArgumentError("repeat: the pipeline never ends, so it cannot be repeated.")
+    return Repeat(op, times)
+
+
+@dataclass(frozen=True, eq=False)
+class Repeat(UnaryOp):
+    """Each pass has its own order and its own random numbers."""
+
+    times: int | None
+    as_epochs: bool = False
+    """The passes are those that would have been the epochs, end to end, for `steps_per_epoch`."""
+
+    def identity(self) -> Identity:
+        times = "" if self.times is None else self.times
+        signature = "steps_per_epoch" if self.as_epochs else f"repeat({times})"
+        return Identity("repeat", {"times": self.times}, signature)
+
+    def describe(self) -> str:
+        return str(self.identity().signature)
+
+    def analyze(self) -> Properties:
+        below = self.input.properties
+        return Properties(
+            schema=below.schema,
+            pending=below.pending,
+            endless=self.times is None,
+            counted=below.counted,
+            grouped=below.grouped,
+            fixed_order=below.fixed_order,
+            fixed_rows=below.fixed_rows,
+            scatters=below.scatters,
+            windowed=False,
+            input_order="any",
+        )
+
+    def count(self) -> int | None:
+        rows = None if self.times is None else self.input.count()
+        return None if rows is None else rows * (self.times or 0)
+
+    def size(self, order: OrderSpec) -> Size:
+        rows, row_bytes = self.input.size(order)
+        return Size(math.inf if self.times is None else rows * self.times, row_bytes)
+
+    def lower(self) -> "RepeatOperator":
+        return RepeatOperator(self)
+
+
+class RepeatOperator(Operator[Repeat]):
+    """A position is `[pass, input position]`."""
+
+    def open(self, scope: Scope, position: Position) -> Stream:
+        first, start = position or (0, None)
+        times, scope = self.op.times, self._first_pass(scope)
+        for number in count(first) if times is None else range(first, times):
+            rows = 0
+            for span in self.input.open(scope.later(number), start):
+                rows += len(span.rows)
+                yield span.within(number)
+            if not rows and start is None and times is None:
+                raise DataError(f"{self.op.describe()}: the pipeline has no rows to go on with.")
+            start = None
+
+    def locate(self, scope: Scope, row: int) -> Position:
+        if not (rows := self.op.input.count()):
+            return None
+        number, within = divmod(row, rows)
+        return [number, self.input.locate(self._first_pass(scope).later(number), within)]
+
+    def _first_pass(self, scope: Scope) -> Scope:
+        if self.op.as_epochs:
+            return scope
+        if self.op.times is None:
+            return scope.anew().branch(scope.order.repeat_key)
+        return replace(scope.branch(scope.order.repeat_key), number=scope.number * self.op.times)

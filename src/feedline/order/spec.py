@@ -1,0 +1,119 @@
+"""Every constant that shapes the order of rows, by version.
+
+Saved states, caches and journals rely on these, so a released version never changes. The defaults
+of `OrderSpec` are order 1, and a later order replaces some of them.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class OrderSpec:
+    version: int
+
+    # Words that enter the hash, to keep each use of it apart from the others.
+    seed_key: str = "seed"
+    shuffle_key: str = "shuffle"
+    mix_key: str = "mix"
+    repeat_key: str = "repeat"
+    groups_key: str = "groups"
+    files_key: str = "files"
+    fragments_key: str = "pieces"
+    rows_key: str = "rows"
+    rotation_key: str = "turn"
+
+    # Permutations. A Feistel network on a few bits mixes poorly, so short ones come from a sort.
+    sorted_up_to: int = 4096
+    feistel_rounds: int = 6
+
+    # Windows. They start small and double, so that the first batch comes early.
+    window_bytes: int = 48 << 20
+    """The default shuffle window, divided among the sources."""
+    row_overhead: int = 64
+    first_window: int = 1024
+    pack_window: int = 4096
+    """The documents that `pack(mode="whole")` fits at a time."""
+    first_pack_window: int = 512
+    length_window: int = 8192
+    """The rows that `batch_by_length` sorts at a time."""
+    first_length_window: int = 1024
+
+    # Mixes. The tasks are those that rebuild the windows in hand after a change of weights.
+    round_rows: int = 1024
+    replay_task_rows: int = 256
+    replay_task_growth: int = 4
+    replay_media_bytes: int = 32 << 20
+
+    # Lanes.
+    lanes_a_window: int = 8
+    """The default window is divided among at most this many lanes."""
+    fragments_a_group: int = 8
+    """With this many fragments each, groups of lanes may differ by one fragment."""
+
+    # Fragments: what a source can read by itself.
+    text_fragment_bytes: int = 8 << 20
+    arrow_fragment_bytes: int = 4 << 20
+    zip_fragment_bytes: int = 1 << 20
+    cache_fragment_bytes: int = 128 << 10
+    """About what a disk reads ahead."""
+    table_group_files: int = 128
+    """Table files are taken this many at a time, so that starting needs only their footers."""
+
+    # Interleave slots: the places that a source reads at once when a shuffle follows.
+    max_slots: int = 64
+    max_compressed_slots: int = 16
+    window_bytes_a_slot: int = 1 << 20
+    partition_slots: int = 4
+    few_table_slots: int = 16
+    few_table_slots_bytes: int = 512 << 20
+    """What the open fragments of a table may hold, for it to have up to `few_table_slots`."""
+    many_table_slots_bytes: int = 80 << 20
+    """The same, for it to have more."""
+    table_fragments_a_slot: int = 4
+    """A fragment that two slots share is read twice, so more slots want several each."""
+    table_slots_multiple: int = 8
+    """It lets the usual world sizes give each rank whole slots."""
+
+    # Estimates of size. They depend on the data alone, and never decide how much memory is held.
+    sample_files: int = 4
+    sample_bytes: int = 128 << 10
+    """From each sampled file of text, in chunks of this size."""
+    table_sample_files: int = 16
+    sample_rows: int = 64
+    """Of a source in Python."""
+    compression_ratio: int = 4
+    token_bytes: int = 4
+    group_rows: int = 16
+    """A guess at the rows in a group of `batch_by_length`."""
+    tree_row_bytes: int = 64
+    """Not the length of the paths, which changes when the data moves."""
+    dataset_row_bytes: int = 64 << 10
+    """An item of a map-style dataset cannot be measured: it may be cropped at random."""
+    zip_row_overhead: int = 256
+    parquet_column_bytes: int = 2 << 20
+    """What an open column holds: a data page and a dictionary, as most writers size them."""
+    parquet_offset_bytes: int = 4
+    parquet_long_string: int = 64
+    parquet_longest_statistic: int = 4096
+    """Writers leave out a minimum or a maximum that is longer."""
+    parquet_repetition: int = 4
+    """A column of strings repeats itself if it decodes to this many times its pages."""
+
+
+ORDER_1 = OrderSpec(version=1)
+ORDERS = {1: ORDER_1}
+DEFAULT_ORDER = ORDER_1
+
+# The rest decides each row's origin, its random numbers and its part of a split. Those are the
+# same in every order.
+
+RANDOM_SERIES = "random"
+"""Steps of one series are numbered along the pipeline. The name and the number enter the hash."""
+FUNCTION_SERIES = "function"
+SPLIT_SERIES = "split"
+DATASET_SERIES = "source"
+PYTHON_FILE = "<source>"
+"""The file's name in the origins of a source in Python."""
+PARTITION_FILE = "<partition {}>"
+MODIN_ROWS = 1 << 16
+"""The rows in a partition. Modin's own partitions depend on the number of CPUs."""

@@ -1,0 +1,1 @@
+"""Logical operations, their properties, the passes over them, and physical operators."""

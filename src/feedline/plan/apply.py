@@ -1,0 +1,173 @@
+"""The two ways in which a transform runs: deferred, for a rank's own rows, or as shared work."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline.data.refs import RowRefs
+from feedline.data.stream import Before, Position, Span, Stream, is_at
+from feedline.data.transform import Chain, Identity, Transform, split_chain
+from feedline.errors import ArgumentError
+from feedline.order.indices import Indices
+from feedline.order.spec import OrderSpec
+from feedline.plan.logical import Op, Properties, Size, UnaryOp
+from feedline.plan.physical import Operator, Scope
+from feedline.runtime.evaluate import Evaluated
+from feedline.runtime.run import Run
+
+
+def apply(op: Op, transform: Transform) -> Op:
+    """Add a transform to a plan."""
+    bind(op, transform)
+    return Apply(op, (transform,))
+
+
+def bind(op: Op, transform: Transform) -> None:
+    """Check a transform against its input, and number it within its series."""
+    below = op.properties
+    transform.bind(below.schema, op.ordinals[transform.series or ""])
+    if transform.one_to_one:
+        return
+    if below.grouped:
+        raise ArgumentError(
+            f"{transform.name} can change the number of rows, so it must come before "
+            'batch_by_length. To survive bad rows after it, pass on_error="mask".'
+        )
+    refuse_masks([split_chain((*each, transform))[0] for each in below.pending], transform.name)
+
+
+def masking(chains: Iterable[Chain]) -> Transform | None:
+    """The first transform that leaves the slots of bad rows to be filled, if any does."""
+    return next((t for chain in chains for t in chain if t.policy.on_error == "mask"), None)
+
+
+def refuse_masks(chains: Iterable[Chain], step: str) -> None:
+    if transform := masking(chains):
+        raise ArgumentError(
+            f'{transform.name} has on_error="mask", but {step} comes after it and cannot keep '
+            'a masked row\'s slot. Pass on_error="skip": steps stay equal there too.'
+        )
+
+
+def check_whole_pass(operation: str, op: Op) -> None:
+    """Refuse a pipeline that cannot be taken to its end, row by row."""
+    if op.properties.endless:
+        raise ArgumentError(f"{operation}: the pipeline never ends. Limit it with take.")
+    if op.properties.grouped:
+        raise ArgumentError(
+            f"{operation} takes single rows, but batch_by_length has grouped them. "
+            f"Put {operation} first."
+        )
+    refuse_masks(op.properties.pending, operation)
+
+
+@dataclass(frozen=True, eq=False)
+class Apply(UnaryOp):
+    """Passes its input through `chain`, which is one transform until `fuse_transforms` has run."""
+
+    chain: Chain
+
+    @property
+    def transforms(self) -> Chain:
+        return self.chain
+
+    @property
+    def shared(self) -> bool:
+        """Whether it decides which rows there are, so that every rank must run it."""
+        return not all(transform.one_to_one for transform in self.chain)
+
+    def identity(self) -> Identity:
+        steps = [transform.identity() for transform in self.chain]
+        return Identity("apply", {"steps": steps}, "shared" if self.shared else None)
+
+    def describe(self) -> str:
+        return ", ".join(each.describe() for each in self.chain if not each.hidden)
+
+    def analyze(self) -> Properties:
+        below = self.input.properties
+        schema, pending = below.schema, [chain + self.chain for chain in below.pending]
+        for transform in self.chain:
+            schema = transform.schema(schema)
+        return Properties(
+            schema=schema,
+            pending=tuple(split_chain(chain)[1] if self.shared else chain for chain in pending),
+            endless=below.endless,
+            counted=below.counted and not self.shared,
+            grouped=below.grouped,
+            fixed_order=below.fixed_order,
+            fixed_rows=below.fixed_rows,
+            scatters=below.scatters,
+            windowed=False,
+            input_order="any",
+        )
+
+    def count(self) -> int | None:
+        return None if self.shared else self.input.count()
+
+    def size(self, order: OrderSpec) -> Size:
+        return self.input.size(order)  # What a transform makes of a row is unknown until it runs.
+
+    def lower(self) -> Operator[Any]:
+        return SharedOperator(self) if self.shared else DeferredOperator(self)
+
+
+class DeferredOperator(Operator[Apply]):
+    """One-to-one transforms travel with the rows until somebody needs the data."""
+
+    def open(self, scope: Scope, position: Position) -> Stream:
+        for rows, before in self.input.open(scope, position):
+            yield Span(rows.then(self.op.chain), before)
+
+    def locate(self, scope: Scope, row: int) -> Position:
+        return self.input.locate(scope, row)
+
+
+class _Done(NamedTuple):
+    result: Evaluated
+    before: Before
+
+    @property
+    def nbytes(self) -> int:
+        return self.result.nbytes
+
+
+class SharedOperator(Operator[Op]):
+    """A position is `[input position, rows to skip]`: a row's parent, and its elder siblings."""
+
+    unit = 1
+    """Rows of the input that must stay together."""
+
+    def evaluate(self, run: Run, rows: RowRefs) -> Evaluated:
+        return run.evaluate(rows, self.op.transforms, defer=True)
+
+    def open(self, scope: Scope, position: Position) -> Stream:
+        run = scope.run
+        start, skip = position or (None, 0)
+
+        def work(span: Span) -> _Done:
+            result = self.evaluate(run, span.rows)
+            return _Done(replace(result, rows=run.budget.held(result.rows)), span.before)
+
+        def make_task(span: Span, _: Span | None) -> Callable[[], _Done]:
+            span.rows.prefetch()
+            return partial(work, span)
+
+        spans = self.input.open(scope, start)
+        for result, before in run.map_spans(
+            spans, make_task, share=scope.share / 4, unit=self.unit
+        ):
+            good, error = run.settle(result)
+            span = Span(result.rows[:good], partial(_before, before, result.parents))
+            if skip and good:  # Siblings are never cut apart.
+                span, skip = span.cut(skip * is_at(span.before, [start, 0])), 0
+            yield span
+            if error is not None:
+                raise error
+
+
+def _before(before: Before, parents: Indices, row: int) -> Position:
+    parent = int(parents[row])
+    return [before(parent), row - int(np.searchsorted(parents, parent))]

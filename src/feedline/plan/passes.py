@@ -1,0 +1,122 @@
+"""From the plan that the user wrote to the one that runs: named passes, and then operators."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from feedline.data.schema import Projection
+from feedline.data.stream import Position, Stream
+from feedline.data.transform import Identity
+from feedline.errors import ArgumentError, listed
+from feedline.order.hashing import derive
+from feedline.order.spec import DEFAULT_ORDER, ORDERS, OrderSpec
+from feedline.plan.apply import Apply
+from feedline.plan.logical import Op, Properties, Size, UnaryOp
+from feedline.plan.physical import Operator, Scope
+from feedline.plan.read import Read
+from feedline.runtime.run import Run
+
+
+class Plan(NamedTuple):
+    """A pipeline that is ready to run."""
+
+    root: Operator[Any]
+    order: OrderSpec
+
+    def scope(self, run: Run, seed: int, epoch: int = 0) -> Scope:
+        return Scope(run, self.order, derive(self.order.seed_key, seed), epoch)
+
+    def open(self, run: Run, seed: int, position: Position = None) -> Stream:
+        """The first epoch."""
+        return self.root.open(self.scope(run, seed), position)
+
+
+def compile_plan(op: Op, projection: Projection = None) -> Plan:
+    """`projection` holds the columns that the caller needs. It may get more."""
+    order = order_of(op)
+    op = fuse_transforms(op)
+    op = push_down_projection(op, projection)
+    op = choose_read_order(op)
+    return Plan(op.lower(), order)
+
+
+def fuse_transforms(op: Op) -> Op:
+    """Shared transforms with only transforms between them become one task.
+
+    Positions nest as the result does, so saved states rely on this pass. It also drops `WithOrder`.
+    """
+    if isinstance(op, WithOrder):
+        return fuse_transforms(op.input)
+    op = op.rewritten(fuse_transforms)
+    if not (isinstance(op, Apply) and op.shared):
+        return op
+    below, chain = op.input, op.chain
+    while isinstance(below, Apply):
+        chain = below.chain + chain
+        if below.shared:
+            return Apply(below.input, chain)
+        below = below.input
+    return op
+
+
+def push_down_projection(op: Op, projection: Projection) -> Op:
+    """Tell each source which columns later steps use."""
+    needed = op.needs(projection)
+    return op.rewritten(lambda each: push_down_projection(each, needed)).with_projection(projection)
+
+
+def choose_read_order(op: Op, random: bool = False) -> Op:
+    """A source may be read in random order if a shuffle follows, and no step between minds."""
+    if isinstance(op, Read):
+        return replace(op, may_scatter=random)
+    random = {"any": random, "fixed": False, "random": True}[op.properties.input_order]
+    return op.rewritten(lambda each: choose_read_order(each, random))
+
+
+def with_order(op: Op, version: object) -> Op:
+    """Tests may give a small `OrderSpec` in place of a version."""
+    if not isinstance(version, OrderSpec) and (type(version) is not int or version not in ORDERS):
+        raise ArgumentError(f"with_order takes one of {listed(ORDERS)}, but got {version!r}.")
+    return WithOrder(op, version if isinstance(version, OrderSpec) else ORDERS[version])
+
+
+def order_of(op: Op) -> OrderSpec:
+    """The order of a whole plan. It may be asked for anywhere in it, and the last word holds."""
+    asked = _asked_orders(op)
+    if len(asked) > 1:
+        versions = listed(sorted(order.version for order in asked))
+        raise ArgumentError(
+            f"The pipelines that are joined have the orders {versions}, but a run has one. "
+            "Call with_order on the result."
+        )
+    return asked.pop() if asked else DEFAULT_ORDER
+
+
+def _asked_orders(op: Op) -> set[OrderSpec]:
+    if isinstance(op, WithOrder):
+        return {op.order}
+    return set().union(*map(_asked_orders, op.branches.values()))
+
+
+@dataclass(frozen=True, eq=False)
+class WithOrder(UnaryOp):
+    """Marks the order of the whole plan. It changes no row by itself."""
+
+    order: OrderSpec
+
+    def identity(self) -> Identity:
+        return Identity("with_order", {"version": self.order.version}, None)
+
+    def describe(self) -> str:
+        return f"with_order({self.order.version})"
+
+    def analyze(self) -> Properties:
+        return replace(self.input.properties, windowed=False, input_order="any")
+
+    def count(self) -> int | None:
+        return self.input.count()
+
+    def size(self, order: OrderSpec) -> Size:
+        return self.input.size(order)
+
+    def lower(self) -> Operator[Any]:
+        return self.input.lower()

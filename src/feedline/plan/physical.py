@@ -1,0 +1,87 @@
+"""Physical operators: each opens a stream at a position, and may find a row's by arithmetic."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, TypeVar
+
+from feedline.data.stream import Position, Stream, without_first
+from feedline.order.hashing import derive
+from feedline.order.spec import OrderSpec
+from feedline.plan.logical import Op
+from feedline.runtime.run import Run
+
+Logical = TypeVar("Logical", bound=Op)
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What an operator must know of its surroundings to run one pass."""
+
+    run: Run
+    order: OrderSpec
+    base_seed: int
+    """With `number`, it keys all randomness. It holds the seed and the branches taken."""
+    number: int = 0
+    """The pass's number in a series of passes, such as the epochs."""
+    carried: dict[str, Any] = field(default_factory=dict)
+    """What operators leave for the next pass of the series. It only saves working that out."""
+    share: float = 1.0
+    """The operator's part of the default window and of the budget for tasks."""
+    scatter: bool = False
+    """A shuffle asks its sources to read their fragments in random order.
+
+    The plan says which sources may. Whether a shuffle asks is in its position, as is `share` in a
+    mix's, since a resume may have added sources to the mix.
+    """
+    lane: int = 0
+    shard: tuple[int, int] = (0, 1)
+    """A source divides its fragments into `shard[1]` shards, and reads number `shard[0]`."""
+    weight_history: dict[str, Any] = field(default_factory=dict)
+    """See `ops.mix.rounds`."""
+
+    @property
+    def pass_seed(self) -> int:
+        """Lanes share it, so that they agree on how sources are sharded."""
+        return derive(self.base_seed, self.number) if self.number else self.base_seed
+
+    def key(self, *words: int | str) -> int:
+        """A key for an order operation, which differs by lane."""
+        return derive(self.pass_seed, self.lane, *words)
+
+    def anew(self) -> "Scope":
+        """The same pass, as the first of a series of its own."""
+        return replace(self, base_seed=self.pass_seed, number=0, carried={})
+
+    def later(self, passes: int) -> "Scope":
+        return replace(self, number=self.number + passes)
+
+    def branch(self, name: str, among: int = 1) -> "Scope":
+        return replace(self, base_seed=derive(self.base_seed, name), share=self.share / among)
+
+
+class Operator(ABC, Generic[Logical]):
+    """It holds no position: the streams that it opens do."""
+
+    def __init__(self, op: Logical) -> None:
+        self.op = op
+        self.branches = {name: each.lower() for name, each in op.branches.items()}
+
+    @property
+    def input(self) -> "Operator[Any]":
+        return self.branches[""]
+
+    @abstractmethod
+    def open(self, scope: Scope, position: Position) -> Stream:
+        """One pass, from `position` on. Starting and resuming are this one method."""
+
+    def locate(self, scope: Scope, row: int) -> Position:
+        """The position of a row that exists. Only an operation that is `counted` has this."""
+        raise AssertionError(f"{self.op.describe()} is not counted")
+
+    def from_row(self, scope: Scope, row: int) -> Stream:
+        """A pass from its row `row` on: by arithmetic if it is counted, else by running it."""
+        if not row or not self.op.properties.counted:
+            return without_first(self.open(scope, None), row)
+        if (rows := self.op.count()) is not None and row >= rows:
+            return iter(())
+        return self.open(scope, self.locate(scope, row))

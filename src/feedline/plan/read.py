@@ -1,0 +1,142 @@
+"""The leaves of a plan: what a source must be able to do, and the operation that reads one."""
+
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+from feedline.data.origin import FILE_BITS, Origin
+from feedline.data.schema import Projection, Schema
+from feedline.data.stream import Position, Stream
+from feedline.data.transform import Chain, Identity
+from feedline.order.spec import OrderSpec
+from feedline.plan.logical import Op, Properties, Size
+from feedline.plan.physical import Operator, Scope
+
+
+class Source(ABC):
+    """Rows that lie somewhere. It is picklable, and gives the same rows every time."""
+
+    counted: bool
+    """Whether it has `locate`."""
+    scatters: bool
+    """Whether it obeys `Scope.scatter`."""
+    pending: Chain = ()
+    """The transforms that its rows leave it with."""
+    series: Sequence[str] = ()
+    """As `Op.series`, for rows that steps of another pipeline made."""
+
+    @property
+    @abstractmethod
+    def schema(self) -> Schema: ...
+
+    @abstractmethod
+    def identity(self) -> Identity: ...
+
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    @abstractmethod
+    def count(self) -> int | None: ...
+
+    @abstractmethod
+    def size(self, order: OrderSpec) -> Size: ...
+
+    @abstractmethod
+    def open(self, scope: Scope, projection: Projection, position: Position) -> Stream:
+        """One pass, from `position` on. Only the projected columns are needed."""
+
+    def locate(self, scope: Scope, row: int) -> Position:
+        raise AssertionError(f"{self.describe()} is not counted")
+
+    def fragments(self, order: OrderSpec) -> int:
+        """For a source that obeys `Scope.shard`, how many things it has to divide."""
+        return 1
+
+    @cached_property
+    def first_file(self) -> int:
+        """The number that its first file has in origins."""
+        return (uuid.uuid4().int >> 92) << FILE_BITS
+
+    @abstractmethod
+    def origins(self, file: int, offsets: Sequence[int]) -> list[Origin]: ...
+
+    @abstractmethod
+    def places(self, file: int, offsets: Sequence[int]) -> list[str]:
+        """How a person finds the rows at ascending `offsets`."""
+
+    def folders(self) -> dict[int, str]:
+        """Where a relative path in a row starts, by the number of the row's file in origins."""
+        return {}
+
+
+@dataclass(frozen=True, eq=False)
+class Read(Op):
+    source: Source
+    projection: Projection = None
+    may_scatter: bool = False
+
+    @property
+    def branches(self) -> Mapping[str, Op]:
+        return {}
+
+    def with_branches(self, branches: Mapping[str, Op]) -> Self:
+        return self
+
+    def with_projection(self, projection: Projection) -> Self:
+        return replace(self, projection=projection)
+
+    def identity(self) -> Identity:
+        return self.source.identity()
+
+    def describe(self) -> str:
+        return self.source.describe()
+
+    def analyze(self) -> Properties:
+        return Properties(
+            schema=self.source.schema,
+            pending=(self.source.pending,),
+            endless=False,
+            counted=self.source.counted,
+            grouped=False,
+            fixed_order=True,
+            fixed_rows=True,
+            scatters=self.source.scatters,
+            windowed=False,
+            input_order="any",
+        )
+
+    def count(self) -> int | None:
+        return self.source.count()
+
+    def size(self, order: OrderSpec) -> Size:
+        return self.source.size(order)
+
+    def series(self) -> Iterable[str]:
+        return self.source.series
+
+    def lower(self) -> "ReadOperator":
+        return ReadOperator(self)
+
+
+class ReadOperator(Operator[Read]):
+    def open(self, scope: Scope, position: Position) -> Stream:
+        scope.run.metrics.origins.register(self.op.source)
+        return self.op.source.open(self._scope(scope), self.op.projection, position)
+
+    def locate(self, scope: Scope, row: int) -> Position:
+        return self.op.source.locate(self._scope(scope), row)
+
+    def _scope(self, scope: Scope) -> Scope:
+        return replace(scope, scatter=scope.scatter and self.op.may_scatter)
+
+
+def sources_of(op: Op) -> list[Source]:
+    return [each.source for each in op.walk() if isinstance(each, Read)]
+
+
+def folders_of(op: Op) -> dict[int, str]:
+    """`Source.folders`, for all sources of a plan."""
+    return {file: folder for each in sources_of(op) for file, folder in each.folders().items()}

@@ -1,0 +1,1 @@
+"""What runs a plan: pools, the ordered map, the memory budget, spill files and metrics."""

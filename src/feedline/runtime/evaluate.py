@@ -1,0 +1,162 @@
+"""From references to data: gather rows, and run their transforms as one fused task."""
+
+import math
+import os
+import time
+import traceback
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from feedline.data.block import Block
+from feedline.data.refs import RowRefs
+from feedline.data.transform import Chain, RowError, split_chain
+from feedline.order.indices import Indices
+from feedline.runtime.gather import gather
+from feedline.runtime.metrics import Metrics
+from feedline.runtime.processes import portable
+from feedline.runtime.task import UserCall, watched
+from feedline.runtime.workers import Workers
+
+
+@dataclass
+class Cost:
+    """What a task may hold, and what it has spent, which decides the size of the next."""
+
+    max_bytes: float = math.inf
+    max_media_bytes: float = math.inf
+    seconds: float = 0
+    """In transforms. Were gathering to count, tasks would shrink without end on a busy machine."""
+    gathered: int = 0
+    """The arrays that its rows were taken from: blocks times columns."""
+
+
+class Overflow(Exception):
+    """The rows of a task are far larger than those before them. It is cut up and run again."""
+
+
+task_cost: ContextVar[Cost | None] = ContextVar("task_cost", default=None)
+
+
+def check_task_size(nbytes: float) -> None:
+    if (cost := task_cost.get()) is not None and nbytes > cost.max_bytes:
+        raise Overflow
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    """Rows that have been through their transforms."""
+
+    rows: RowRefs
+    parents: Indices
+    """For each row, its place among the rows that went in. Ascending."""
+    row_errors: list[RowError]
+    """In order of place."""
+    events: Mapping[tuple[str, str], int]
+    nbytes: int
+
+
+class _Fused(NamedTuple):
+    block: Block
+    parents: Indices
+    row_errors: list[RowError]
+    events: Counter[tuple[str, str]]
+    work: list[tuple[str, int, int, float]]
+
+
+def evaluate(
+    workers: Workers, metrics: Metrics, rows: RowRefs, chain: Chain, *, defer: bool
+) -> Evaluated:
+    results: list[RowRefs] = []
+    parents = [np.empty(0, np.int64)]
+    row_errors: list[RowError] = []
+    events: Counter[tuple[str, str]] = Counter()
+    nbytes = 0
+    cost, start = task_cost.get() or Cost(), time.thread_time()
+    groups, arrays = gather(rows, check_task_size, joined=bool(chain))
+    cost.gathered += arrays
+    metrics.meter("gather", seconds=time.thread_time() - start)
+    while groups:
+        pending, block, places = groups.pop(0)
+        size = block.nbytes
+        check_task_size(nbytes + size)
+        now, later = split_chain(pending + chain) if defer else (pending + chain, ())
+        if now:
+            fused = _compute(workers, now, block, cost, nbytes)
+            row_errors += [replace(each, row=int(places[each.row])) for each in fused.row_errors]
+            events += fused.events
+            for work in fused.work:
+                metrics.meter(*work)
+                cost.seconds += work[-1]
+            block, places = fused.block, places[fused.parents]
+            size = max(size, block.nbytes)
+        results.append(RowRefs.in_memory(block, later))
+        parents.append(places)
+        nbytes += size
+
+    result, parent = RowRefs.concat(results), np.concatenate(parents)
+    if len(results) > 1:
+        order = np.argsort(parent, kind="stable")
+        result, parent = result[order], parent[order]
+    row_errors.sort(key=lambda error: error.row)
+    return Evaluated(result, parent, row_errors, events, nbytes)
+
+
+def _compute(workers: Workers, chain: Chain, block: Block, cost: Cost, used: int) -> _Fused:
+    fetches = any(transform.io_bound for transform in chain)
+    room = min(cost.max_bytes, cost.max_media_bytes if fetches else math.inf) - used
+    if workers.in_process:
+        return workers.compute(_run_chain, chain, block, os.getpid(), room)
+    # Which transform and row another process has come to cannot be seen from here.
+    steps = " or ".join(transform.label for transform in chain)
+    with watched(UserCall(steps, block.origins.place, len(block))):
+        return workers.compute(_run_chain, chain, block, os.getpid(), room)
+
+
+def _run_chain(chain: Chain, block: Block, home: int, room: float) -> _Fused:
+    """The fused task. `home` is the id of the process that waits for it."""
+    fused = _Fused(block, np.arange(len(block)), [], Counter(), [])
+    results = []
+    for result in _pass_through(chain, block, fused.parents, fused, cut_last=room < math.inf):
+        results.append(result)
+        if (room := room - result[0].nbytes) < 0:
+            raise Overflow
+    if os.getpid() != home:
+        fused.row_errors[:] = [replace(each, cause=_noted(each.cause)) for each in fused.row_errors]
+    if not results:
+        return fused._replace(block=Block({}, block.origins[:0]), parents=fused.parents[:0])
+    blocks, parents = zip(*results, strict=True)
+    return fused._replace(block=Block.concat(blocks), parents=np.concatenate(parents))
+
+
+def _pass_through(
+    chain: Chain, block: Block, parents: Indices, totals: _Fused, *, cut_last: bool
+) -> Iterator[tuple[Block, Indices]]:
+    """The rows that come out of the chain, in slices, each with its rows' places in the task."""
+    if not len(block):
+        return
+    if not chain:
+        yield block, parents
+        return
+    step, rest = chain[0], chain[1:]
+    start = time.perf_counter()
+    for outcome in step.run_in_slices(block) if rest or cut_last else [step.run(block)]:
+        seconds = time.perf_counter() - start
+        totals.work.append((step.label, len(outcome.block), outcome.block.nbytes, seconds))
+        totals.row_errors.extend(replace(e, row=int(parents[e.row])) for e in outcome.row_errors)
+        totals.events.update({(step.label, event): rows for event, rows in outcome.events.items()})
+        kept = slice(len(outcome.block)) if outcome.parents is None else outcome.parents
+        yield from _pass_through(rest, outcome.block, parents[kept], totals, cut_last=cut_last)
+        del outcome  # Before the next slice is made.
+        start = time.perf_counter()
+
+
+def _noted(cause: BaseException | None) -> BaseException | None:
+    """Pickling loses a traceback, so it travels as a note."""
+    if (sent := portable(cause)) is not None:
+        sent.add_note("In the worker process:\n" + "".join(traceback.format_exception(cause)))
+    return sent

@@ -1,0 +1,160 @@
+"""Copying the rows of a task out of the blocks that they point into."""
+
+from collections.abc import Callable
+from itertools import repeat
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from feedline.data.block import Block
+from feedline.data.origin import Origins
+from feedline.data.refs import RowRefs
+from feedline.data.transform import Chain
+from feedline.order.indices import Indices, inverse, is_run
+
+_FEW_BLOCKS = 3
+_LEAST_CELL_BYTES = 512
+_INLINE_BYTES = 12
+"""A view holds a string of up to this length in itself."""
+_STRINGS = {
+    pa.string().id: (np.int32, pa.large_string()),
+    pa.binary().id: (np.int32, pa.large_binary()),
+    pa.large_string().id: (np.int64, pa.large_string()),
+    pa.large_binary().id: (np.int64, pa.large_binary()),
+}
+"""Each type's offsets, and its counterpart with large ones."""
+
+
+class Gathered(NamedTuple):
+    pending: Chain
+    block: Block
+    places: Indices
+    """Of its rows, among those that were asked for. Ascending."""
+
+
+class _Group(NamedTuple):
+    """Rows that share their pending transforms and their column types."""
+
+    pending: Chain
+    layout: object
+    blocks: list[Block]
+    places: list[Indices]
+
+    def joined(self) -> Gathered:
+        """The rows as one block, in the order of the stream."""
+        block, places = Block.concat(self.blocks), np.concatenate(self.places)
+        self.blocks.clear()  # So that there are two copies at a time, and not three.
+        if len(self.places) == 1 or is_run(places):
+            return Gathered(self.pending, block, places)
+        whole = places.max() == len(places) - 1
+        order = inverse(places) if whole else np.argsort(places)
+        return Gathered(self.pending, block.take(order), places[order])
+
+    def in_runs(self) -> list[Gathered]:
+        """As `joined`, but a few blocks that follow one another are left uncopied."""
+        if len(self.blocks) <= _FEW_BLOCKS and all(map(is_run, self.places)):
+            return list(map(Gathered, repeat(self.pending), self.blocks, self.places))
+        return [self.joined()]
+
+
+def gather(
+    rows: RowRefs, check_size: Callable[[int], None], *, joined: bool
+) -> tuple[list[Gathered], int]:
+    """The rows, apart where their types or pending transforms differ; and the arrays touched.
+
+    Unless they must be `joined`, rows with nothing pending may stay in several blocks.
+    """
+    if long := _gather_long(rows):
+        return [long], 0
+    groups: list[_Group] = []
+    arrays = nbytes = 0
+    for ref, places in rows.by_block():
+        block = ref.lazy.take(rows.index[places])
+        arrays += block.width
+        if ref.lazy.row_bytes >= _LEAST_CELL_BYTES:  # Short rows were counted well enough.
+            check_size(nbytes := nbytes + block.nbytes)
+        key = (ref.pending, block.layout)
+        group = next((group for group in groups if group[:2] == key), None)
+        if group is None:
+            groups.append(group := _Group(*key, [], []))
+        group.blocks.append(block)
+        group.places.append(places)
+    each = ([g.joined()] if g.pending or joined else g.in_runs() for g in groups)
+    return [gathered for some in each for gathered in some], arrays
+
+
+def join(rows: RowRefs) -> Block:
+    """Rows that have nothing pending, as one block whatever their column types."""
+    group = _Group((), None, [], [])
+    for block, places in rows.taken():
+        group.blocks.append(block)
+        group.places.append(places)
+    del block
+    return group.joined().block
+
+
+def _gather_long(rows: RowRefs) -> Gathered | None:
+    """Long rows, such as documents, that a shuffle has spread over many blocks. Else None.
+
+    Taking from each block, joining, and putting the rows in order copies them three times, and
+    gives up the GIL for each block. Joining a view of each row copies them once.
+    """
+    if len(rows.blocks) <= _FEW_BLOCKS or not len(rows):
+        return None
+    first = rows.blocks[int(rows.serial[0])]
+    if (model := first.lazy.whole()) is None or not _is_long(model):
+        return None
+    serials, which = np.unique(rows.serial, return_inverse=True)
+    refs = [rows.blocks[serial] for serial in serials.tolist()]
+    if len(refs) <= _FEW_BLOCKS or any(ref.pending != first.pending for ref in refs):
+        return None
+    blocks = [block for ref in refs if (block := ref.lazy.whole()) is not None]
+    if len(blocks) < len(refs) or any(block.layout != model.layout for block in blocks):
+        return None
+
+    columns = {
+        name: _gathered([block.columns[name] for block in blocks], which, rows.index)
+        for name in model.columns
+    }
+    starts = np.cumsum([0, *map(len, blocks)])
+    origins = Origins.concat([block.origins for block in blocks])[starts[which] + rows.index]
+    return Gathered(first.pending, Block(columns, origins), np.arange(len(rows)))
+
+
+def _gathered(arrays: list[pa.Array], which: Indices, index: Indices) -> pa.Array:
+    """For each `i`, the cell `index[i]` of the array `which[i]`."""
+    if arrays[0].type.id in _STRINGS and (strings := _by_views(arrays, which, index)) is not None:
+        return strings
+    owners = map(arrays.__getitem__, which.tolist())
+    return pa.concat_arrays(list(map(pa.Array.slice, owners, index.tolist(), repeat(1))))
+
+
+def _by_views(arrays: list[pa.Array], which: Indices, index: Indices) -> pa.Array | None:
+    """Arrow's string views can point into many buffers, and NumPy writes them with no loop."""
+    _, offsets, texts = zip(*(array.buffers() for array in arrays), strict=True)
+    if any(a.null_count for a in arrays) or not all(t and t.size < 1 << 31 for t in texts):
+        return None
+    width, large = _STRINGS[arrays[0].type.id]
+    edges = [
+        np.frombuffer(each, width, a.offset + len(a) + 1)[a.offset :]
+        for each, a in zip(offsets, arrays, strict=True)
+    ]
+    at = np.cumsum([0, *map(len, edges)])[which] + index
+    starts, stops = np.concatenate(edges)[[at, at + 1]]
+    # The second word would be the first four bytes, which only comparisons look at.
+    views = np.stack([stops - starts, 0 * at, which, starts], axis=1).astype(np.int32)
+    for row in np.flatnonzero(views[:, 0] <= _INLINE_BYTES).tolist():
+        text = texts[which[row]][int(starts[row]) : int(stops[row])].to_pybytes()
+        views[row, 1:] = np.frombuffer(text.ljust(_INLINE_BYTES, b"\0"), np.int32)
+    spread = pa.Array.from_buffers(pa.binary_view(), len(at), [None, pa.py_buffer(views), *texts])
+    return spread.cast(pa.large_binary()).view(large).cast(arrays[0].type)
+
+
+def _is_long(block: Block) -> bool:
+    if not block.width or block.nbytes < _LEAST_CELL_BYTES * block.width * len(block):
+        return False
+    return all(
+        isinstance(values, pa.Array) and not pa.types.is_dictionary(values.type)
+        for values in block.columns.values()
+    )

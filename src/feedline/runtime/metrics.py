@@ -1,0 +1,137 @@
+"""What a run has done and what became of its rows, and how their origins are put into words."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from itertools import groupby
+from operator import itemgetter
+from typing import NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from feedline.data.origin import FILE_BITS, Origin, Origins
+from feedline.data.transform import RowError
+
+T = TypeVar("T")
+
+_JOINED = (1 << 64) - 1
+"""The file number of a traced row that joins several. Its offset is an index into the members."""
+_KEPT_ERRORS = 100
+
+
+class Work(NamedTuple):
+    rows: int = 0
+    nbytes: int = 0
+    seconds: float = 0
+
+
+class HasOrigins(Protocol):
+    """A source, as far as it can say where its rows lie. `offsets` ascend."""
+
+    @property
+    def first_file(self) -> int: ...
+
+    def origins(self, file: int, offsets: Sequence[int]) -> list[Origin]:
+        """It scans the file at most once."""
+
+    def places(self, file: int, offsets: Sequence[int]) -> list[str]:
+        """How a person finds the rows. It scans the file at most once."""
+
+
+class OriginIndex:
+    """From the numbers in `Origins` back to files and rows."""
+
+    def __init__(self) -> None:
+        self._sources: dict[int, HasOrigins] = {}
+        self._members: list[Origins] = []
+        self._lock = threading.Lock()
+
+    def register(self, source: HasOrigins) -> None:
+        self._sources[source.first_file] = source
+
+    def joined(self, first: Origins, members: Callable[[int], Origins]) -> Origins:
+        """Origins for rows that each join several: `members(i)` are the ones in row `i`."""
+        found = list(map(members, range(len(first))))
+        with self._lock:
+            self._members += found
+            stop = len(self._members)
+        return first.relocated(_JOINED, np.arange(stop - len(first), stop))
+
+    def origins(self, origins: Origins) -> list[list[Origin]]:
+        rows = [self._leaves(origins.place(row)) for row in range(len(origins))]
+        found = self._by_file((place for row in rows for place in row), lambda each: each.origins)
+        return [[found[place] for place in row] for row in rows]
+
+    def places(self, places: Iterable[tuple[int, int]]) -> list[str]:
+        firsts = [self._leaves(place)[0] for place in places]
+        return list(map(self._by_file(firsts, lambda each: each.places).__getitem__, firsts))
+
+    def _leaves(self, place: tuple[int, int]) -> list[tuple[int, int]]:
+        if place[0] != _JOINED:
+            return [place]
+        members = self._members[place[1]]
+        return [leaf for row in range(len(members)) for leaf in self._leaves(members.place(row))]
+
+    def _by_file(
+        self,
+        places: Iterable[tuple[int, int]],
+        method: Callable[[HasOrigins], Callable[[int, Sequence[int]], list[T]]],
+    ) -> dict[tuple[int, int], T]:
+        found: dict[tuple[int, int], T] = {}
+        for file, group in groupby(sorted(set(places)), itemgetter(0)):
+            index, within = file % (1 << FILE_BITS), list(group)
+            answers = method(self._sources[file - index])(index, [offset for _, offset in within])
+            found.update(zip(within, answers, strict=True))
+        return found
+
+
+class Metrics:
+    """Counts by step, and the log of the row errors that `on_error` let pass."""
+
+    def __init__(self) -> None:
+        self.origins = OriginIndex()
+        self._lock = threading.Lock()
+        self._events: Counter[tuple[str, str]] = Counter()
+        self._work: dict[str, Work] = {}
+        self._errors: list[RowError] = []
+        self._messages: list[str] = []
+
+    def count(self, step: str, event: str, rows: int) -> None:
+        if rows:
+            with self._lock:
+                self._events[step, event] += rows
+
+    def meter(self, step: str, rows: int = 0, nbytes: int = 0, seconds: float = 0) -> None:
+        with self._lock:
+            so_far = self._work.get(step, Work())
+            self._work[step] = Work(so_far[0] + rows, so_far[1] + nbytes, so_far[2] + seconds)
+
+    def log_error(self, error: RowError) -> None:
+        self.count(error.step, "masked" if error.policy.on_error == "mask" else "skipped", 1)
+        if len(self._errors) < _KEPT_ERRORS:
+            self._errors.append(replace(error, cause=None))  # Its traceback holds blocks.
+
+    def events(self) -> dict[tuple[str, str], int]:
+        with self._lock:
+            return {key: rows for key, rows in self._events.items() if key[1] != "drawn"}
+
+    def drawn(self) -> dict[str, int]:
+        with self._lock:
+            return {name: rows for (name, event), rows in self._events.items() if event == "drawn"}
+
+    def work(self) -> dict[str, Work]:
+        with self._lock:
+            return dict(self._work)
+
+    def errors(self) -> list[str]:
+        """The first that were logged. Finding a line's number takes a scan, once."""
+        self._messages += self.messages(self._errors[len(self._messages) :])
+        return list(self._messages)
+
+    def messages(self, errors: Sequence[RowError]) -> list[str]:
+        places = self.origins.places(error.place for error in errors)
+        return [
+            f"{error.step}: {place}: {error.reason.rstrip('.')}."
+            for error, place in zip(errors, places, strict=True)
+        ]

@@ -1,0 +1,198 @@
+"""Thread pools, and the one ordered, bounded map over them."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import CancelledError, Future, wait
+from contextlib import closing, contextmanager
+from contextvars import copy_context
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
+
+from feedline.runtime.task import check_still_wanted, waiting
+
+S = TypeVar("S")
+T = TypeVar("T")
+Submit: TypeAlias = Callable[[Callable[[], T]], Future[T]]
+
+THREAD_PREFIX = "feedline"
+_IO_THREADS = 512
+_IO_PREFIX = f"{THREAD_PREFIX}-io"
+_POLL_SECONDS = 0.1
+
+
+def on_own_thread() -> bool:
+    """Whether feedline started the calling thread, which therefore must not wait for the rest."""
+    return threading.current_thread().name.startswith(THREAD_PREFIX)
+
+
+class ThreadPool:
+    """A thread starts only when none is idle.
+
+    `ThreadPoolExecutor` joins its threads when Python exits, so with it one function that hangs
+    would keep the process alive for ever. These threads are daemons.
+    """
+
+    def __init__(self, size: int, name: str) -> None:
+        self._size, self._name = size, name
+        self._queue: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
+        self._idle = threading.Semaphore(0)
+        self._threads: list[threading.Thread] = []
+        self._lock = threading.RLock()  # The collector may close a loader at any point.
+        self._closed = False
+
+    def submit(self, work: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        with self._lock:
+            if self._closed:
+                raise CancelledError
+            self._queue.put((future, work))
+            if not self._idle.acquire(blocking=False) and len(self._threads) < self._size:
+                thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+                thread.start()
+                self._threads.append(thread)
+        return future
+
+    def close(self, *, wait: bool = True) -> None:
+        """Work that has not begun is cancelled."""
+        with self._lock:
+            self._closed = True
+        self._queue.put(None)
+        for thread in self._threads if wait and not on_own_thread() else ():
+            thread.join()
+
+    def _serve(self) -> None:
+        while (item := self._queue.get()) is not None:
+            if self._closed:
+                item[0].cancel()
+            if item[0].set_running_or_notify_cancel():
+                fulfil(*item, BaseException)
+            del item  # An idle thread must not keep a result alive.
+            self._idle.release()
+        self._queue.put(None)
+
+
+def fulfil(future: Future[T], work: Callable[[], T], caught: type[BaseException]) -> Future[T]:
+    try:
+        future.set_result(work())
+    except caught as error:
+        future.set_exception(error)
+    return future
+
+
+class _SharedPool:
+    """The process has one pool for work that waits. Its threads end when its last user leaves."""
+
+    def __init__(self) -> None:
+        self._forget()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._forget)
+
+    def _forget(self) -> None:
+        self._lock = threading.RLock()
+        self._pool: ThreadPool | None = None
+        self._users = 0
+
+    @contextmanager
+    def use(self) -> Iterator[ThreadPool]:
+        with self._lock:
+            self._users += 1
+            pool = self._pool = self._pool or ThreadPool(_IO_THREADS, _IO_PREFIX)
+        try:
+            yield pool
+        finally:
+            with self._lock:
+                self._users -= pool is self._pool  # After a fork, it is the parent's.
+                if last := pool is self._pool and not self._users:
+                    self._pool = None
+            if last:
+                pool.close()
+
+
+io_pool = _SharedPool().use
+
+
+class Task(NamedTuple, Generic[T]):
+    work: Callable[[], T]
+    nbytes: float = 0
+    """What it is expected to hold until its result is taken."""
+
+
+class OrderedMap(Iterator[T]):
+    """Runs several tasks at a time, and gives their results in order.
+
+    `has_room(tasks, nbytes)` says whether another may start beside those under way. One always
+    may. In place of a task, `tasks` may give None while it is still working one out. If it fails,
+    the error comes after the results of the tasks before it.
+    """
+
+    def __init__(
+        self,
+        submit: Submit[T],
+        tasks: Iterable[Task[T] | None],
+        has_room: Callable[[int, float], bool],
+    ) -> None:
+        self._submit, self._has_room = submit, has_room
+        self._tasks: Iterator[Task[T] | None] | None = iter(tasks)
+        self._started: deque[tuple[Task[T], Future[T]]] = deque()
+        self._nbytes = 0.0
+        self._error: Exception | None = None
+
+    def fill(self) -> None:
+        """Start all that there is room for, without waiting for the next result to be asked for."""
+        while self._start():
+            pass
+
+    def __next__(self) -> T:
+        # Working out a task may take long, and must not hold back a result that is ready.
+        while self._start() and not (self._started and self._started[0][1].done()):
+            pass
+        if not self._started:
+            error, self._error = self._error, None
+            raise error or StopIteration
+        task, future = self._started.popleft()
+        self._nbytes -= task.nbytes
+        # Every thread of the pool may be waiting as this one is, so it takes unstarted work back.
+        if threading.current_thread().name == _IO_PREFIX and future.cancel():
+            return task.work()
+        if not future.done():
+            with waiting():
+                while not (wait([future], _POLL_SECONDS).done or future.done()):
+                    check_still_wanted()
+        return future.result()
+
+    def close(self) -> None:
+        """Cancel what has not begun."""
+        self._tasks = None
+        while self._started:
+            self._started.pop()[1].cancel()
+
+    def _start(self) -> bool:
+        if self._tasks is None:
+            return False
+        if self._started and not self._has_room(len(self._started), self._nbytes):
+            return False
+        try:
+            task = next(self._tasks)
+        except Exception as error:
+            self._tasks, self._error = None, None if type(error) is StopIteration else error
+            return False
+        if task is not None:
+            self._started.append((task, self._submit(task.work)))
+            self._nbytes += task.nbytes
+        return True
+
+
+def io_map(
+    work: Callable[[S], T], items: Iterable[S], at_once: int = 64
+) -> Generator[T, None, None]:
+    """`map` for work that mostly waits. Closing the iterator cancels what has not begun."""
+    tasks = (Task(partial(copy_context().run, work, item)) for item in items)
+    with (
+        io_pool() as pool,
+        closing(OrderedMap(pool.submit, tasks, lambda count, _: count < at_once)) as results,
+    ):
+        results.fill()
+        yield from results

@@ -1,0 +1,193 @@
+"""Keeping the workers busy: cutting a stream into tasks, and reading chunks ahead of their use.
+
+How much goes into a task follows from sizes and timings, and so differs from run to run. That is
+safe because neither rows nor positions depend on where blocks are cut.
+"""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import count
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
+
+from feedline.data.stream import Span, StreamReader
+from feedline.runtime.evaluate import Cost, Overflow, task_cost
+from feedline.runtime.pools import OrderedMap, Submit, Task
+
+T = TypeVar("T")
+
+_LARGEST_EXEMPT_TASK = 256 << 20
+_FILLING_TOLERATED = 3
+
+
+class Sized(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+S = TypeVar("S", bound=Sized)
+MakeTask: TypeAlias = Callable[[Span, Span | None], Callable[[], S]]
+"""Makes a task of a span. It is also given the row that follows, unless the span is the last."""
+
+
+@dataclass(frozen=True)
+class TaskSizes:
+    """How finely work is cut. Tests vary it to show that it never matters."""
+
+    task_bytes: int = 4 << 20
+    max_bytes: float = 32 << 20
+    """A task that grows past this is cut up and run again."""
+    max_media_bytes: float = math.inf
+    """A further limit, for a task that fetches files."""
+    bytes_an_array: int = 24 << 10
+    task_rows: int = 1 << 17
+    task_seconds: float = 0.1
+    first_task_rows: int = 1
+    growth: int = 4
+    chunk_bytes: int = 1 << 20
+    first_chunk_bytes: int = 64 << 10
+    by_span: bool = False
+    """A task takes the rows at hand and waits for no more, since those may be far larger."""
+
+
+class InFlight(NamedTuple):
+    """How much work may be under way."""
+
+    tasks: int
+    nbytes: float
+    exempt: int
+    """This many tasks may exceed the bytes, as long as each is of a reasonable size."""
+
+    def admits(self, tasks: int, nbytes: float) -> bool:
+        exempt = tasks <= self.exempt and nbytes <= tasks * _LARGEST_EXEMPT_TASK
+        return tasks <= self.tasks and (nbytes <= self.nbytes or exempt)
+
+
+class _Attempt(NamedTuple, Generic[S]):
+    rows: int
+    cost: Cost
+    result: S | None
+    rerun: tuple[Span, Span | None] | None
+    """In place of a result, after an `Overflow`."""
+
+
+def map_spans(
+    submit: Submit[Any],
+    reader: StreamReader,
+    make_task: MakeTask[S],
+    sizes: TaskSizes,
+    limit: InFlight,
+    *,
+    unit: int,
+    spare: int,
+    beyond: Span | None = None,
+) -> Iterator[S]:
+    """See `Run.map_spans`. Tasks start small, so that the first batch comes early.
+
+    `beyond` is the row after the reader's end, if it holds only a part of a stream.
+    """
+    rows, row_bytes = sizes.first_task_rows, 0.0
+    max_bytes = min(sizes.max_bytes, limit.nbytes / 2)
+
+    def tasks() -> Iterator[Task[_Attempt[S]]]:
+        while True:
+            wanted, asked = max(unit, rows // unit * unit), time.perf_counter()
+            if sizes.by_span:
+                wanted = max(unit, min(wanted, reader.fill(unit + spare) - spare) // unit * unit)
+            fit, nbytes = reader.fitting(wanted, max_bytes)
+            if fit < wanted:
+                wanted, nbytes = max(unit, fit // unit * unit), max_bytes
+            if (held := reader.fill(wanted + spare)) < wanted + spare:
+                wanted = held if reader.error is None else max(0, held - spare) // unit * unit
+            if not wanted:
+                break
+            span, filling = reader.take(wanted), time.perf_counter() - asked
+            follows = reader.look(1) if held > wanted else beyond
+            cost = Cost(max_bytes, sizes.max_media_bytes) if wanted >= 2 * unit else Cost()
+            work = partial(_attempt, make_task(span, follows), span, follows, cost, filling)
+            yield Task(work, max(nbytes, wanted * row_bytes))
+            del span, follows, work  # They must not keep their blocks while more are read.
+        if reader.error is not None:
+            raise reader.error
+
+    def has_room(tasks: int, nbytes: float) -> bool:
+        # Until a result has been measured, nothing is known of its size.
+        measured = row_bytes > 0 or limit.exempt > 1
+        return measured and limit.admits(tasks + 1, nbytes + unit * row_bytes)
+
+    for size, cost, result, rerun in OrderedMap(submit, tasks(), has_room):
+        if rerun is not None:
+            again, rows = StreamReader(iter(rerun[:1])), unit
+            fine = replace(sizes, first_task_rows=1)
+            yield from map_spans(
+                submit, again, make_task, fine, limit, unit=unit, spare=spare, beyond=rerun[1]
+            )
+            continue
+        assert result is not None
+        row_bytes = max(result.nbytes / size, row_bytes / 2, 1.0)
+        # One slow task may only have waited for its input, so tasks shrink by half at most.
+        in_time = max(size / 2, size * sizes.task_seconds / max(cost.seconds, 1e-6))
+        # Each block and each column costs a task the same however few rows it gives.
+        worthwhile = max(sizes.task_bytes, cost.gathered * sizes.bytes_an_array)
+        task_bytes = min(worthwhile, limit.nbytes / limit.tasks, max_bytes / 2)
+        rows = int(min(sizes.growth * size, in_time, task_bytes / row_bytes, sizes.task_rows))
+        yield result
+
+
+def _attempt(
+    work: Callable[[], S], span: Span, follows: Span | None, cost: Cost, filling: float
+) -> _Attempt[S]:
+    """Rows that are slow to come make tasks small too, since finished ones wait behind them."""
+    token = task_cost.set(cost)
+    try:
+        return _Attempt(len(span.rows), cost, work(), None)
+    except Overflow:
+        return _Attempt(len(span.rows), cost, None, (span, follows))
+    finally:
+        task_cost.reset(token)
+        cost.seconds = max(cost.seconds, filling / _FILLING_TOLERATED)
+
+
+def chunk_sizes(sizes: TaskSizes, most: float) -> Iterator[int]:
+    """Sizes that double from a small first one."""
+    size = sizes.first_chunk_bytes
+    while True:
+        yield size
+        size = int(min(2 * size, sizes.chunk_bytes, max(size, most)))
+
+
+def read_ahead(
+    submit: Submit[Any], chunks: Iterator[Any], parse: Callable[[Any], T], depth: int
+) -> Iterator[T]:
+    """Reads chunks one after another, and parses several at once, ahead of their use.
+
+    Reading starts at once, so that many interleave slots wait for their first chunks together.
+    """
+    lock, numbers = threading.Lock(), count()
+    read: dict[int, Any] = {}
+
+    def task(number: int) -> T | None:
+        with lock:  # Tasks may get it in any order, so each reads as far as its own chunk.
+            while number not in read:
+                turn = next(numbers)
+                try:
+                    read[turn] = next(chunks, None)
+                except Exception as error:
+                    read[turn] = error
+            chunk = read.pop(number)
+        if isinstance(chunk, Exception):
+            raise chunk
+        return None if chunk is None else parse(chunk)
+
+    def results() -> Iterator[T]:
+        while (result := next(parsed)) is not None:
+            parsed.fill()
+            yield result
+
+    tasks = (Task(partial(task, number)) for number in count())
+    parsed = OrderedMap(submit, tasks, lambda tasks, _: tasks < depth)
+    parsed.fill()
+    return results()

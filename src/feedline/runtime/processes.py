@@ -1,0 +1,125 @@
+"""Running a function in another process, without sending its large arguments again and again."""
+
+import os
+import signal
+import threading
+import time
+import uuid
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import Executor
+from typing import Any, NamedTuple, TypeVar
+
+from feedline.errors import WorkerError
+from feedline.runtime import task
+
+T = TypeVar("T")
+
+_KEPT = 256
+_unpacked: OrderedDict[str, Any] = OrderedDict()
+_unpacking = threading.Lock()
+
+
+def start_processes(count: int) -> Executor:
+    """Fresh interpreters, never forks. Unlike `multiprocessing`, loky does not rerun `__main__`."""
+    import loky
+
+    # loky takes growth of 300 MB for a leak, and restarts the worker. Importing torch is as much.
+    no_restarts = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
+    executor: Executor = loky.ProcessPoolExecutor(
+        count, initializer=_start, initargs=(os.getpid(),), env=no_restarts
+    )
+    return executor
+
+
+def _start(parent: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
+    threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
+
+
+def _die_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+def portable(error: BaseException | None) -> BaseException | None:
+    """The exception, or a stand-in with its text if it would not survive pickling."""
+    import cloudpickle
+
+    try:
+        cloudpickle.loads(cloudpickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"{type(error).__name__}: {error}")
+    return error
+
+
+class _Pickled(NamedTuple):
+    content: object  # Held so that its id is not given to another object.
+    token: str
+    pickled: bytes
+
+
+class RemoteCaller:
+    """Names an object by a token, and sends the object itself only to a worker that lacks it."""
+
+    def __init__(self, *, seed_globals: bool) -> None:
+        self._seed_globals = seed_globals
+        self._pickles: dict[int, _Pickled] = {}
+
+    def call(
+        self,
+        executor: Executor,
+        function: Callable[..., T],
+        fixed: tuple[Any, ...],
+        args: tuple[Any, ...],
+    ) -> T:
+        import cloudpickle
+
+        pickles = [self._pickled(item) for item in fixed]
+        tokens = [each.token for each in pickles]
+        call = _dumps((function, args), "the rows")
+        answer = executor.submit(_run, call, tokens, None, self._seed_globals).result()
+        if answer is None:
+            contents = [each.pickled for each in pickles]
+            answer = executor.submit(_run, call, tokens, contents, self._seed_globals).result()
+        result: T = cloudpickle.loads(answer)
+        return result
+
+    def _pickled(self, item: object) -> _Pickled:
+        if id(item) not in self._pickles:
+            pickled = _dumps(item, str(getattr(item, "name", "a step")))
+            self._pickles.setdefault(id(item), _Pickled(item, uuid.uuid4().hex, pickled))
+        return self._pickles[id(item)]
+
+
+def _run(
+    call: bytes, tokens: list[str], contents: list[bytes] | None, seed_globals: bool
+) -> bytes | None:
+    import cloudpickle
+
+    task.owns_generators = seed_globals
+    with _unpacking:
+        for index, token in enumerate(tokens):
+            if token not in _unpacked:
+                if contents is None:
+                    return None
+                _unpacked[token] = cloudpickle.loads(contents[index])
+            _unpacked.move_to_end(token)
+        fixed = tuple(_unpacked[token] for token in tokens)
+        while len(_unpacked) > _KEPT:
+            _unpacked.popitem(last=False)
+    function, args = cloudpickle.loads(call)
+    return _dumps(function(fixed, *args), "the result")
+
+
+def _dumps(item: object, what: str) -> bytes:
+    import cloudpickle
+
+    try:
+        return bytes(cloudpickle.dumps(item))
+    except Exception as error:
+        raise WorkerError(
+            f"Cannot send {what} to another process: {error}. Create what cannot be pickled "
+            'inside the function, or pass executor="threads".'
+        ) from error

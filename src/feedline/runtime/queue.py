@@ -1,0 +1,134 @@
+"""A background thread that keeps results ready, up to a number of bytes."""
+
+import atexit
+import os
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, Generic
+
+from feedline.errors import FeedlineError, WorkerError, warn
+from feedline.runtime.pools import THREAD_PREFIX, on_own_thread
+from feedline.runtime.prefetch import S
+from feedline.runtime.run import Run
+from feedline.runtime.task import UserCall
+
+_LOOK_SECONDS = 1.0
+
+
+class PrefetchQueue(Generic[S]):
+    """Order operations run on this thread. With no workers there is none: they run in `get`."""
+
+    def __init__(self, run: Run, results: Iterator[S], max_bytes: float) -> None:
+        self._run, self._results, self._max_bytes = run, results, max_bytes
+        self._changed = threading.Condition()
+        self._ready: deque[S] = deque()
+        self._held = 0
+        self._finished = self._closed = False
+        self._error: BaseException | None = None
+        self._thread = None
+        if run.workers.count:
+            _live.add(self)
+            self._thread = threading.Thread(
+                target=run.as_own, args=(self._fill,), name=THREAD_PREFIX, daemon=True
+            )
+            self._thread.start()
+
+    def get(self) -> S | None:
+        """The next result. None at the end."""
+        if self._thread is None and not self._finished:
+            self._advance()
+        patience = self._run.options.warn_after
+        while True:
+            with self._changed:
+                timeout = patience and min(_LOOK_SECONDS, patience / 4)
+                if self._changed.wait_for(lambda: self._ready or self._finished, timeout):
+                    return self._pop()
+            if patience and (call := self._run.watchdog.stalled(patience)):
+                self._warn_of(call, patience)
+                patience = None
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        self._run.stop()
+        if not on_own_thread():
+            self._run.watchdog.wait(self._joined)
+        _live.discard(self)
+        self._results, self._error = iter(()), None
+        self._ready.clear()
+
+    def _joined(self, timeout: float) -> bool:
+        if self._thread is not None:
+            self._thread.join(timeout)
+        return self._thread is None or not self._thread.is_alive()
+
+    def _pop(self) -> S | None:
+        if not self._ready:
+            if self._error is not None:
+                raise self._error
+            return None
+        result = self._ready.popleft()
+        self._held -= result.nbytes
+        self._changed.notify_all()
+        return result
+
+    def _warn_of(self, call: UserCall, seconds: float) -> None:
+        (place,) = self._run.metrics.origins.places([call.place(call.row)])
+        rows = place if call.rows == 1 else f"the {call.rows:,} rows that start with {place}"
+        warn(
+            f"{call.step} has been at work on {rows} for over {seconds:g} s, and may hang. The "
+            "loader goes on waiting. If the step is meant to be so slow, raise warn_after=."
+        )
+
+    def _fill(self) -> None:
+        while not self._finished:
+            with self._changed:
+                self._changed.wait_for(lambda: self._held <= self._max_bytes or self._closed)
+            if self._closed:
+                self._finish(WorkerError("The loader was closed."))
+            else:
+                start = time.thread_time()
+                self._advance()
+                self._run.metrics.meter("arrange", seconds=time.thread_time() - start)
+
+    def _advance(self) -> None:
+        try:
+            result = next(self._results, None)
+        except FeedlineError as error:
+            self._finish(error)
+        except BaseException as error:
+            if self._thread is None and not isinstance(error, Exception):
+                self._finish(WorkerError("The loader was interrupted."))
+                raise
+            wrapped = WorkerError(f"Loading failed with {type(error).__name__}: {error}")
+            wrapped.__cause__ = error
+            self._finish(wrapped)
+        else:
+            if result is None:
+                self._finish(None)
+                return
+            with self._changed:
+                self._ready.append(result)
+                self._held += result.nbytes
+                self._changed.notify_all()
+
+    def _finish(self, error: BaseException | None) -> None:
+        with self._changed:
+            self._finished, self._error = True, error
+            self._changed.notify_all()
+
+
+_live: "weakref.WeakSet[PrefetchQueue[Any]]" = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_live.clear)
+
+
+@atexit.register
+def _close_all() -> None:
+    """As for runs, which stop after this."""
+    for queue in list(_live):
+        queue.close()

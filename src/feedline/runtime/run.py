@@ -1,0 +1,242 @@
+"""One run of a plan: all that operators may ask for. They never start a thread themselves."""
+
+import atexit
+import copy
+import os
+import threading
+import time
+import weakref
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import CancelledError, Future, wait
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from feedline.data.block import Block
+from feedline.data.origin import Origins
+from feedline.data.refs import RowRefs
+from feedline.data.stream import Stream, StreamReader
+from feedline.data.transform import Chain, RowError
+from feedline.errors import ArgumentError, DataError, FeedlineError
+from feedline.runtime import prefetch, task
+from feedline.runtime.budget import Budget, Limits
+from feedline.runtime.evaluate import Evaluated, evaluate, task_cost
+from feedline.runtime.gather import join
+from feedline.runtime.metrics import Metrics
+from feedline.runtime.pools import on_own_thread
+from feedline.runtime.prefetch import InFlight, MakeTask, S, TaskSizes, chunk_sizes
+from feedline.runtime.task import Watchdog
+from feedline.runtime.workers import ExecutorChoice, Workers, check_workers
+
+T = TypeVar("T")
+C = TypeVar("C")
+
+_FILES_A_TASK = 64
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """What changes how a plan runs, and never its rows."""
+
+    executor: ExecutorChoice = "threads"
+    workers: int | None = None
+    memory: int | None = None
+    spill: str | None = None
+    warn_after: float | None = 30.0
+
+    def __post_init__(self) -> None:
+        check_workers(self.executor, self.workers)
+        seconds = self.warn_after
+        if seconds is not None and not (isinstance(seconds, int | float) and seconds > 0):
+            raise ArgumentError(f"warn_after must be seconds above 0, or None, not {seconds!r}.")
+
+
+class Run:
+    """Stopping a run ends its work, and leaves the workers for the next one."""
+
+    sizes = TaskSizes()
+
+    def __init__(
+        self,
+        workers: Workers,
+        options: RunOptions,
+        metrics: Metrics | None = None,
+        *,
+        trace: bool = False,
+    ) -> None:
+        self.workers, self.options, self.metrics = workers, options, metrics or Metrics()
+        self.budget = Budget(Limits.of(options.memory, workers.tasks), options.spill, self.metrics)
+        self.stopping, self.watchdog = threading.Event(), Watchdog()
+        if workers.io_bound or not workers.in_process:  # Even a small task takes a while.
+            self.sizes = replace(self.sizes, task_seconds=10 * self.sizes.task_seconds)
+        if workers.io_bound:  # Each row is a file, whose size those before it do not foretell.
+            rows = min(self.sizes.task_rows, _FILES_A_TASK)
+            self.sizes = replace(self.sizes, task_rows=rows, by_span=True)
+        self._trace = trace
+        self._errors: Counter[str] = Counter()
+        self._open: set[Future[Any]] = set()
+        self._readers: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+        self._lock = threading.RLock()
+        _live.add(self)
+
+    def stop(self) -> None:
+        self.stopping.set()
+        with self._lock:
+            running = [future for future in list(self._open) if not future.cancel()]
+        if on_own_thread():
+            return
+        if not self.watchdog.wait(lambda timeout: not wait(running, timeout).not_done):
+            self._open.clear()
+            self.workers.abandon()
+            return
+        # Stored errors hold them in cycles, and connections must not wait for the collector.
+        with self._lock:
+            readers = list(self._readers)
+        for reader in readers:
+            reader.close()
+
+    def unmetered(self) -> "Run":
+        """The same run, which stops with this one, but leaves no trace in the stats."""
+        twin = copy.copy(self)
+        twin.metrics, twin._errors = Metrics(), Counter()
+        return twin
+
+    def as_own(self, work: Callable[[], T]) -> T:
+        """Do `work` for this run: it learns when the run stops, and the watchdog sees it."""
+        stopping, watchdog = task.stopping.set(self.stopping), task.watchdog.set(self.watchdog)
+        try:
+            return work()
+        finally:
+            task.stopping.reset(stopping)
+            task.watchdog.reset(watchdog)
+
+    def submit(self, work: Callable[[], T], *, io_bound: bool = False) -> Future[T]:
+        """Run `work` on a thread of this process. `io_bound` work mostly waits for a network."""
+        with self._lock:
+            if self.stopping.is_set():
+                raise CancelledError
+            future = self.workers.submit(partial(self.as_own, work), io_bound=io_bound)
+            self._open.add(future)
+        future.add_done_callback(self._open.discard)
+        return future
+
+    def submit_read(self, work: Callable[[], T], *, io_bound: bool = False) -> Future[T]:
+        """`submit`, for work that the stats count as reading."""
+        return self.submit(partial(self._read, work, io_bound), io_bound=io_bound)
+
+    def _read(self, work: Callable[[], T], io_bound: bool) -> T:
+        # Waiting for a network or for a file's lock is not work. Waiting for a process is.
+        clock = time.thread_time if io_bound or self.workers.in_process else time.perf_counter
+        start = clock()
+        try:
+            return work()
+        finally:
+            self.metrics.meter("read", seconds=clock() - start)
+
+    def map_spans(
+        self, stream: Stream, make_task: MakeTask[S], *, share: float, unit: int = 1, spare: int = 0
+    ) -> Iterator[S]:
+        """Cut the stream into spans, and run the task of each, several at a time.
+
+        Results come in order. Spans are multiples of `unit` rows, but for the last, and at least
+        `spare` rows follow all others. `share` is the caller's part of the budget for tasks.
+        """
+        # Enough that workers do not run dry while an operator lays out its next window.
+        tasks = max(1, 2 * self.workers.tasks, 4 * self.workers.count)
+        # Under the default budget, large steps must not leave CPUs idle.
+        exempt = 1 if self.options.memory else self.workers.count
+        limit = InFlight(tasks, self.budget.limits.tasks * share, exempt)
+        return prefetch.map_spans(
+            self.submit, StreamReader(stream), make_task, self.sizes, limit, unit=unit, spare=spare
+        )
+
+    def read_ahead(
+        self,
+        chunks: Callable[[Iterator[int]], Iterator[Callable[[], C]]],
+        finish: Callable[[C], T],
+        *,
+        share: float,
+        io_bound: bool,
+    ) -> Iterator[T]:
+        """Run `chunks(sizes)` in the background, and the parsing that it yields on the workers.
+
+        Parsing may happen in another process. `finish` gets each result, in this one.
+        """
+        allowance = self.budget.limits.tasks * share
+        depth = int(max(1, min(2 * self.workers.tasks, allowance / (2 * self.sizes.chunk_bytes))))
+        reader = chunks(chunk_sizes(self.sizes, allowance / (depth + 1)))
+        if isinstance(reader, Generator):
+            with self._lock:
+                self._readers.add(reader)
+
+        def parse(chunk: Callable[[], C]) -> T:
+            return finish(self.workers.compute(_call, (), chunk))
+
+        def parse_on_a_cpu(chunk: Callable[[], C]) -> T:
+            return self.submit_read(partial(parse, chunk)).result()
+
+        submit = partial(self.submit_read, io_bound=io_bound)
+        return prefetch.read_ahead(submit, reader, parse_on_a_cpu if io_bound else parse, depth)
+
+    def evaluate(self, rows: RowRefs, chain: Chain = (), *, defer: bool = False) -> Evaluated:
+        """Pass rows through their pending transforms and then `chain`. For use within a task.
+
+        With `defer`, the transforms that can wait stay pending.
+        """
+        return evaluate(self.workers, self.metrics, rows, chain, defer=defer)
+
+    def gather(self, rows: RowRefs) -> Block:
+        """Evaluate rows into a single block. Raises if one fails. For use within a task."""
+        result = self.evaluate(rows)
+        if result.events and (cost := task_cost.get()):
+            cost.max_bytes = cost.max_media_bytes = np.inf  # What is counted must not run again.
+        if error := self.settle(result)[1]:
+            raise error
+        return join(result.rows)
+
+    def settle(self, result: Evaluated) -> tuple[int, FeedlineError | None]:
+        """Count what happened. Returns how many of the rows are good, and the error after them."""
+        for (step, event), rows in result.events.items():
+            self.metrics.count(step, event, rows)
+        for row_error in result.row_errors:
+            if error := self.report(row_error):
+                return int(np.searchsorted(result.parents, row_error.row)), error
+        return len(result.rows), None
+
+    def report(self, row_error: RowError) -> FeedlineError | None:
+        """Returns the error to raise, unless the step's policy lets it pass."""
+        policy = row_error.policy
+        self._errors[policy.account] += 1
+        if policy.on_error == "raise":
+            advice = policy.remedy
+        elif policy.max_errors is not None and self._errors[policy.account] > policy.max_errors:
+            advice = f"That is more bad rows than max_errors={policy.max_errors} allows."
+        else:
+            self.metrics.log_error(row_error)
+            return None
+        error = DataError(f"{self.metrics.messages([row_error])[0]} {advice}".rstrip())
+        error.__cause__ = row_error.cause
+        return error
+
+    def combine(self, first: Origins, members: Callable[[int], Origins]) -> Origins:
+        """Origins for rows that each join several: `members(i)` are the ones in row `i`."""
+        return self.metrics.origins.joined(first, members) if self._trace else first
+
+
+def _call(_: tuple[()], chunk: Callable[[], T]) -> T:
+    return chunk()
+
+
+_live: "weakref.WeakSet[Run]" = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_live.clear)
+
+
+@atexit.register
+def _stop_all() -> None:
+    """A daemon thread that is still inside native code can crash the interpreter as it exits."""
+    for run in list(_live):
+        run.stop()

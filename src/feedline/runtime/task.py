@@ -1,0 +1,125 @@
+"""What a task may know of the thread and the process that run it."""
+
+import logging
+import random
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+import numpy as np
+
+_GRACE_SECONDS = 2.0
+"""How long a run that is stopping waits for the user's code."""
+
+log = logging.getLogger(__name__)
+
+owns_generators = False
+"""The process runs one task at a time and nothing else, so its global generators may be seeded."""
+
+stopping: ContextVar[threading.Event | None] = ContextVar("stopping", default=None)
+"""Set once the run that the calling thread works for has stopped, so that work can end early."""
+watchdog: "ContextVar[Watchdog | None]" = ContextVar("watchdog", default=None)
+_cores: ContextVar[threading.Semaphore | None] = ContextVar("cores", default=None)
+
+
+def check_still_wanted() -> None:
+    if (stopped := stopping.get()) is not None and stopped.is_set():
+        raise CancelledError
+
+
+def sleep(seconds: float) -> None:
+    """Pause, unless the run that the calling thread works for stops meanwhile."""
+    if (stopping.get() or threading.Event()).wait(seconds):
+        raise CancelledError
+
+
+def seed_global_generators(seed: int) -> None:
+    """Only in a process of our own: threads share these generators with the trainer."""
+    if owns_generators:
+        random.seed(seed)
+        np.random.seed(seed >> 32)  # noqa: NPY002
+        if torch := sys.modules.get("torch"):
+            torch.default_generator.manual_seed(seed)
+
+
+@contextmanager
+def computing(cores: threading.Semaphore) -> Iterator[None]:
+    """Hold one of `cores`, except while `waiting`.
+
+    Tasks that fetch files outnumber the CPUs, to overlap their waits. If they all computed at
+    once, they would spend their time on the GIL and on cold caches.
+    """
+    with cores:
+        token = _cores.set(cores)
+        try:
+            yield
+        finally:
+            _cores.reset(token)
+
+
+@contextmanager
+def waiting() -> Iterator[None]:
+    """Lend the calling thread's core, if it holds one, to another task."""
+    if (cores := _cores.get()) is not None:
+        cores.release()
+    try:
+        yield
+    finally:
+        if cores is not None:
+            cores.acquire()
+
+
+@dataclass(eq=False)
+class UserCall:
+    """The user's code at work on some rows. It moves `row` and `rows` as it goes."""
+
+    step: str
+    place: Callable[[int], tuple[int, int]]
+    """As `Origins.place`."""
+    rows: int = 1
+    row: int = 0
+    seen: tuple[int, float] = field(default_factory=lambda: (0, time.monotonic()))
+    """The row at which the watchdog last found it, and since when."""
+
+
+@contextmanager
+def watched(call: UserCall) -> Iterator[UserCall]:
+    """Show the call to the watchdog of the calling thread's run."""
+    calls = found.calls if (found := watchdog.get()) else set()
+    calls.add(call)
+    try:
+        yield call
+    finally:
+        calls.discard(call)
+
+
+class Watchdog:
+    """Knows where the user's code is at work. A thread cannot be ended, so it may be left there."""
+
+    def __init__(self) -> None:
+        self.calls: set[UserCall] = set()
+        self._deadline: float | None = None
+
+    def stalled(self, seconds: float) -> UserCall | None:
+        """A call that has been at one row for this long, as far as earlier looks can tell."""
+        now = time.monotonic()
+        for call in self.calls.copy():
+            if call.seen[0] != call.row:
+                call.seen = (call.row, now)
+            elif now - call.seen[1] >= seconds:
+                return call
+        return None
+
+    def wait(self, finished: Callable[[float], bool]) -> bool:
+        """Wait until `finished(timeout)`. Gives up if the user's code does not return in time."""
+        self._deadline = self._deadline or time.monotonic() + _GRACE_SECONDS
+        while not finished(0.05):
+            if time.monotonic() > self._deadline and (calls := self.calls.copy()):
+                log.warning("%s has not returned, and is left behind.", calls.pop().step)
+                return False
+        return True

@@ -1,0 +1,114 @@
+"""One pass over a whole pipeline, for all that is not a Loader."""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
+from itertools import pairwise
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from feedline.data.block import Block, Row
+from feedline.data.refs import RowRefs
+from feedline.data.stream import Before, Span, Stream
+from feedline.distributed.rank_slice import ROW_BY_ROW
+from feedline.distributed.steps import StepBuilder, StepQueue
+from feedline.errors import ArgumentError
+from feedline.plan.apply import masking
+from feedline.plan.logical import Op, is_io_bound
+from feedline.plan.passes import compile_plan
+from feedline.runtime.evaluate import Evaluated
+from feedline.runtime.gather import join
+from feedline.runtime.metrics import Metrics
+from feedline.runtime.run import Run, RunOptions
+from feedline.runtime.workers import Workers
+
+T = TypeVar("T")
+
+_FEW_CUTS = 16
+_ROWS_BYTES = 4 << 20
+"""Of columns. As Python objects, the same rows take several times as much."""
+
+
+@contextmanager
+def running(op: Op, options: RunOptions, metrics: Metrics | None = None) -> Iterator[Run]:
+    """A run with workers that last as long as the context."""
+    with closing(Workers(options.executor, options.workers, is_io_bound(op))) as workers:
+        run = Run(workers, options, metrics)
+        try:
+            yield run
+        finally:
+            workers.interrupt()
+            run.stop()
+
+
+def count(op: Op, seed: int, options: RunOptions) -> int:
+    """The rows of the first pass. Only shared work runs."""
+    if op.properties.endless:
+        raise ArgumentError("count: the pipeline never ends. Limit it with take.")
+    if (rows := op.count()) is not None:
+        return rows
+    with running(op, options) as run:
+        return sum(len(span.rows) for span in compile_plan(op, frozenset()).open(run, seed))
+
+
+def rows(op: Op, seed: int, options: RunOptions) -> Iterator[Row]:
+    """The rows of the first pass. Closing the iterator ends the work."""
+    flagged = masking(op.properties.pending) is not None
+    builder = StepBuilder(ROW_BY_ROW, flagged, _as_rows, op.properties.grouped, keyed=False)
+    with running(op, options) as run:
+        steps = builder.steps(run, compile_plan(op).open(run, seed))
+        with closing(StepQueue(run, steps, _ROWS_BYTES)) as queue:
+            while step := queue.next():
+                yield from step.batch
+
+
+def _as_rows(block: Block, edges: Sequence[int]) -> list[list[Row]]:
+    rows = block.rows()
+    return [rows[start:stop] for start, stop in pairwise(edges)]
+
+
+def blocks(
+    op: Op, options: RunOptions, seed: int = 0, metrics: Metrics | None = None
+) -> Generator[Block, None, None]:
+    """The first pass, in order, in blocks of any size. Masked rows are left out.
+
+    Closing the iterator ends the work.
+    """
+    with running(op, options, metrics) as run:
+        for _, joined in evaluated(run, compile_plan(op).open(run, seed), _as_blocks):
+            yield from joined
+
+
+def _as_blocks(rows: RowRefs) -> list[Block]:
+    # Blocks differ in column types, and joining them would make Python objects of the values.
+    cuts = (np.flatnonzero(np.diff(rows.serial)) + 1).tolist()
+    edges = [0, *(cuts if len(cuts) < _FEW_CUTS else ()), len(rows)]
+    return [join(rows[start:stop]) for start, stop in pairwise(edges) if start < stop]
+
+
+def evaluated(run: Run, spans: Stream, make: Callable[[RowRefs], T]) -> Iterator[tuple[Span, T]]:
+    """Spans with nothing pending, each with what a worker made of its rows."""
+
+    def work(span: Span) -> _Made[T]:
+        result = run.evaluate(span.rows)
+        return _Made(result, span.before, make(result.rows))
+
+    def make_task(span: Span, _: Span | None) -> Callable[[], _Made[T]]:
+        span.rows.prefetch()
+        return partial(work, span)
+
+    for result, before, made in run.map_spans(spans, make_task, share=1 / 2):
+        if error := run.settle(result)[1]:
+            raise error
+        yield Span(result.rows, before), made
+
+
+class _Made(NamedTuple, Generic[T]):
+    result: Evaluated
+    before: Before
+    made: T
+
+    @property
+    def nbytes(self) -> int:
+        return self.result.nbytes

@@ -1,0 +1,130 @@
+"""What all sources of Python objects share: their base, and values as a block can hold them."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from feedline.data.block import Row
+from feedline.data.column import without_views
+from feedline.data.origin import Origin
+from feedline.data.schema import ColumnNames
+from feedline.data.transform import Identity
+from feedline.errors import ArgumentError
+from feedline.order.spec import PYTHON_FILE
+from feedline.plan.read import Source
+
+DataLocation: TypeAlias = Literal["here", "behind code", "in an engine"]
+
+_IMMUTABLE = frozenset([str, int, float, bool, bytes, type(None)])
+_AS_IN_PYTHON = (np.dtype(np.int64), np.dtype(np.float64), np.dtype(np.bool_))
+
+
+class PythonSource(Source):
+    data_lies: DataLocation = "here"
+    """Whether the source holds its data, which decides how a cache can notice a change in it."""
+
+    @abstractmethod
+    def content(self) -> object:
+        """What the user gave: the data, or the code that makes it."""
+
+    @abstractmethod
+    def signature(self) -> str: ...
+
+    def identity(self) -> Identity:
+        arguments = {"obj": Content(self), "columns": self.schema.names}
+        return Identity("source", arguments, self.signature())
+
+    def describe(self) -> str:
+        return self.signature()
+
+    def origins(self, file: int, offsets: Sequence[int]) -> list[Origin]:
+        return [Origin(PYTHON_FILE, offset) for offset in offsets]
+
+    def places(self, file: int, offsets: Sequence[int]) -> list[str]:
+        return [f"row {offset} of the source" for offset in offsets]
+
+
+class Content(NamedTuple):
+    """Stands for `source.content()` in an identity, since getting that may run the user's code."""
+
+    source: PythonSource
+
+
+def mean_bytes(sample: Sequence[Any]) -> int:
+    return max(1, stored_bytes(list(sample)) // max(1, len(sample)))
+
+
+def is_a(obj: object, library: str, *names: str) -> bool:
+    """`isinstance` for a library that need not be installed, let alone imported."""
+    return any(
+        each.__name__ in names and str(each.__module__).partition(".")[0] == library
+        for each in type(obj).__mro__
+    )
+
+
+def owned(value: Any) -> Any:
+    """A copy that the user's object can no longer change. Tensors become NumPy arrays."""
+    kind = type(value)
+    if kind in _IMMUTABLE:
+        return value
+    if kind is list or kind is tuple:
+        return kind(value) if _IMMUTABLE.issuperset(map(type, value)) else kind(map(owned, value))
+    if kind is dict:
+        return {key: owned(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray):
+        return np.array(value) if kind is np.memmap else value.copy()
+    return _from_tensor(value) if hasattr(value, "detach") else value
+
+
+def _from_tensor(tensor: Any) -> Any:
+    try:
+        array = tensor.numpy(force=True)
+    except TypeError:  # NumPy has no bfloat16, and no sparse arrays.
+        return tensor.detach().clone()
+    if array.ndim:
+        return array.copy()
+    return array.item() if array.dtype in _AS_IN_PYTHON else array[()]
+
+
+def as_row(item: Any, names: ColumnNames) -> Row:
+    """A dataset's item as a row. `names` chooses among a dict's columns, and names a tuple's."""
+    if isinstance(item, Mapping):
+        return {name: owned(item.get(name)) for name in names or item}
+    fields: ColumnNames = getattr(item, "_fields", None)
+    if isinstance(item, tuple) and fields and set(names or ()) <= set(fields):
+        return {name: owned(getattr(item, name)) for name in names or fields}
+    several = isinstance(item, tuple) or (isinstance(item, list) and len(names or ()) > 1)
+    values = item if several else (item,)
+    if names is None:
+        raise ArgumentError(
+            f"the item is a {type(item).__name__} and not a dict, so its {len(values)} "
+            f"value{'s' * (len(values) != 1)} must be named. Pass columns=[...] to fl.source"
+        )
+    if len(values) != len(names):
+        raise ArgumentError(
+            f"columns has {len(names)} names, but the item has {len(values)} "
+            f"value{'s' * (len(values) != 1)}. Give one name per value"
+        )
+    return dict(zip(names, map(owned, values), strict=True))
+
+
+def plain_table(table: pa.Table) -> pa.Table:
+    """The table in types that Arrow's kernels take, and without another library's metadata."""
+    schema = pa.schema([(field.name, without_views(field.type)) for field in table.schema])
+    return table.cast(schema).replace_schema_metadata()
+
+
+def stored_bytes(value: Any) -> int:
+    """A size that is the same under every Python version, because it shapes the order."""
+    if isinstance(value, str | bytes):
+        return len(value)
+    if isinstance(value, Mapping):
+        return sum(map(stored_bytes, value.values()))
+    if isinstance(value, list | tuple):
+        return sum(map(stored_bytes, value))
+    if is_a(value, "PIL", "Image"):
+        return int(value.width * value.height * len(value.getbands()))
+    return int(getattr(value, "nbytes", 8))

@@ -1,0 +1,249 @@
+"""Reading one fragment of a table file, a block at a time, in the types of the whole source."""
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from feedline.data.block import Block, by_name
+from feedline.data.column import is_text, without_views
+from feedline.data.origin import Origins
+from feedline.data.refs import LazyBlock
+from feedline.data.stacked import stacked
+from feedline.errors import DataError, FeedlineError
+from feedline.io.formats.base import Layout, TableFormat
+from feedline.io.formats.compression import codec_of
+from feedline.io.formats.types import cast
+from feedline.io.stores.file import File
+from feedline.order.indices import Indices
+from feedline.order.spec import OrderSpec
+from feedline.plan.physical import Scope
+from feedline.runtime.task import check_still_wanted
+
+
+def unify(schemas: Sequence[pa.Schema]) -> dict[str, pa.DataType]:
+    """For each column, the type that holds all its values exactly, where there is one."""
+    seen: dict[str, list[pa.DataType]] = {}  # An extension type need not have a hash.
+    for schema in schemas:
+        for field in schema:
+            if (kind := without_views(field.type)) not in seen.setdefault(field.name, []):
+                seen[field.name].append(kind)
+    unified = {}
+    for name, types in seen.items():
+        try:
+            single = [pa.schema([(name, each)]) for each in types]
+            widest = pa.unify_schemas(single, promote_options="permissive").types[0]
+        except pa.ArrowException:
+            continue
+        if all(_holds(widest, each) for each in types):
+            unified[name] = widest
+    return unified
+
+
+def _holds(wide: pa.DataType, narrow: pa.DataType) -> bool:
+    """Arrow also promotes integers to floats, text to bytes, and uint64 to int64."""
+    types = pa.types
+    if wide == narrow or types.is_null(narrow):
+        return True
+    if types.is_struct(narrow):
+        return all(_holds(wide.field(field.name).type, field.type) for field in narrow)
+    if types.is_dictionary(narrow):
+        return _holds(wide.value_type, narrow.value_type)
+    if narrow.num_fields:
+        return _holds(wide.field(0).type, narrow.field(0).type)
+    kinds = (types.is_integer, types.is_floating, is_text)
+    return narrow != pa.uint64() and all(is_kind(wide) == is_kind(narrow) for is_kind in kinds)
+
+
+class Shape(NamedTuple):
+    """The columns that a fragment's blocks must have."""
+
+    names: list[str]
+    types: Mapping[str, pa.DataType]
+    declared: Collection[str]
+    """The columns whose type the user gave. The others only ever widen."""
+    constants: Mapping[str, pa.Scalar]
+
+    def conform(
+        self, batch: pa.RecordBatch, where: Callable[[int], str], rows: int
+    ) -> pa.RecordBatch:
+        found = by_name(batch)
+        arrays = []
+        for name in self.names:
+            if name in found:
+                array = found[name]
+            elif name in self.constants:
+                array = pa.repeat(self.constants[name], rows)
+            else:
+                array = pa.nulls(rows, self.types.get(name, pa.null()))
+            wanted = self.types.get(name)
+            if array.type != wanted and name not in self.declared:
+                schemas = [pa.schema([(name, each)]) for each in (array.type, wanted or pa.null())]
+                wanted = unify(schemas).get(name) or without_views(array.type)
+            if array.type != wanted:
+                array, misfits = cast(name, array, wanted)
+                if misfits:
+                    raise DataError(f"read: {where(min(misfits))}: {misfits[min(misfits)]}.")
+            arrays.append(array)
+        return pa.RecordBatch.from_arrays(arrays, self.names)
+
+
+@contextmanager
+def _blaming(file: File, problem: str) -> Iterator[None]:
+    try:
+        yield
+    except FeedlineError:
+        raise
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise DataError(f"read: {file.path}: {problem} ({str(error).strip()}).") from error
+
+
+def read_layout(reader: TableFormat, kind: str, order: OrderSpec, file: File) -> Layout:
+    if not file.size:
+        return Layout(pa.schema([]), [], [], 0, None)
+    with _blaming(file, f"not a readable {kind} file"):
+        try:
+            layout = reader.layout(file, order)
+        except ValueError as error:
+            if codec := codec_of(file.read(0, 10)):
+                raise DataError(
+                    f"read: {file.path}: a {kind} file cannot be entered midway while it is "
+                    f"inside {codec}. Decompress it first."
+                ) from error
+            raise
+        if len(set(layout.schema.names)) < len(layout.schema):
+            raise ValueError("two columns have the same name")
+    return layout
+
+
+class _Unread(LazyBlock):
+    """Some consecutive rows of a fragment."""
+
+    def __init__(self, reader: "FragmentReader", row_bytes: float) -> None:
+        self._reader, self.row_bytes = reader, row_bytes
+        self._requested = False
+        self.loaded: LazyBlock | None = None
+
+    def prefetch(self, index: Indices) -> None:
+        if not self._requested:
+            self._requested = True
+            self._reader.start_loading(self)
+
+    def whole(self) -> Block | None:
+        return (self.loaded or self._reader.load(self)).whole()
+
+    def take(self, index: Indices) -> Block:
+        return (self.loaded or self._reader.load(self)).take(index)
+
+
+class FragmentReader:
+    """A fragment decodes from its start only, so loading a block loads those before it.
+
+    It holds its blocks weakly. One that nothing points to any more belonged to other ranks or was
+    skipped, and is passed over. If the budget has no room for one more open file, the reader goes
+    on to the fragment's end at once, and the blocks spill.
+    """
+
+    def __init__(
+        self,
+        scope: Scope,
+        file: File,
+        file_number: int,
+        first_row: int,
+        batches: Iterator[pa.RecordBatch],
+        shape: Shape,
+    ) -> None:
+        self._run, self._pass_seed = scope.run, scope.pass_seed
+        self._as_block = stacked if scope.scatter else Block
+        self._file, self._file_number, self._first_row = file, file_number, first_row
+        self._batches, self._shape = batches, shape
+        self._lock = threading.Lock()
+        self._waiting: deque[tuple[weakref.ref[_Unread], int, int]] = deque()
+        self._held: pa.RecordBatch | None = None
+        self._row = self._stop = self._resident = 0
+        self._error: Exception | None = None
+
+    def blocks(
+        self, start: int, stop: int, size: int, row_bytes: float, resident: int
+    ) -> Iterator[tuple[LazyBlock, int]]:
+        """The rows `start:stop`, as blocks of up to `size` rows, with their lengths.
+
+        `resident` is what the file holds while it is open.
+        """
+        self._stop, self._resident = stop, resident
+        edges = [start, *range((start // size + 1) * size, stop, size), stop]
+        coming = deque(_Unread(self, row_bytes) for _ in edges[1:])
+        self._waiting.extend(zip(map(weakref.ref, coming), edges, edges[1:], strict=False))
+        for first, beyond in pairwise(edges):
+            yield coming.popleft(), beyond - first
+
+    def start_loading(self, block: _Unread) -> None:
+        def preload() -> None:
+            self.load(block)
+
+        self._run.submit_read(preload, io_bound=self._file.store.remote)
+
+    def load(self, block: _Unread) -> LazyBlock:
+        with self._lock:
+            while block.loaded is None:
+                if self._error is not None:
+                    raise self._error
+                self._load_next()
+            resident, self._resident = self._resident, 0
+            open_file = self._batches
+            if resident and self._waiting and not self._run.budget.admits(open_file, resident):
+                while self._waiting and self._error is None:
+                    check_still_wanted()
+                    self._load_next()
+            return block.loaded
+
+    def _load_next(self) -> None:
+        reference, start, stop = self._waiting.popleft()
+        try:
+            if (waiting := reference()) is not None:
+                waiting.loaded = self._run.budget.hold(self._block(start, stop))
+                waiting.row_bytes = waiting.loaded.row_bytes
+        except Exception as error:
+            self._error = error
+
+    def _block(self, start: int, stop: int) -> Block:
+        first = self._first_row + start
+        origins = Origins.of(
+            self._file_number,
+            self._file.name,
+            np.arange(first, first + stop - start),
+            self._pass_seed,
+        )
+        if not self._shape.names:
+            return Block({}, origins)
+        with _blaming(self._file, f"the rows from {first} on cannot be read"):
+            batch = self._decode(start, stop)
+
+        def where(row: int) -> str:
+            return f"{self._file.path}, row {first + row}"
+
+        block = self._as_block(self._shape.conform(batch, where, stop - start), origins)
+        self._run.metrics.meter("read", len(block), block.nbytes)
+        return block
+
+    def _decode(self, start: int, stop: int) -> pa.RecordBatch:
+        """`_held` is a batch whose first row is `_row`."""
+        slices = []
+        while self._row < stop:
+            batch = self._held if self._held is not None else next(self._batches, None)
+            if batch is None:
+                raise ValueError("it has fewer rows than its footer says")
+            used = min(len(batch), stop - self._row)
+            if (skipped := max(0, start - self._row)) < used:
+                slices.append(batch.slice(skipped, used - skipped))
+            self._held = batch.slice(used) if used < len(batch) else None
+            self._row += used
+        if stop == self._stop:
+            self._batches, self._held = iter(()), None  # Closes the file.
+        return slices[0] if len(slices) == 1 else pa.concat_batches(slices)

@@ -1,0 +1,100 @@
+"""`Categories`: strings or numbers, as the ids that an embedding takes."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from feedline.data.column import Column
+from feedline.errors import check_int
+from feedline.tabular.values import (
+    Category,
+    Vocabulary,
+    as_arrow,
+    as_categories,
+    is_sequence,
+    names_of,
+)
+
+
+class Categories:
+    """Asks `Pipeline.fit` to number the values of columns, in sorted order from 0.
+
+    The ids equal those of scikit-learn's `OrdinalEncoder`. The id after the last is reserved: a
+    null gets it, as does a value that was not seen, was seen fewer than `min_count` times, or is
+    not among the `max_values` most frequent. A column of lists gives lists of ids.
+    """
+
+    def __init__(
+        self, columns: str | Iterable[str], *, min_count: int = 1, max_values: int | None = None
+    ) -> None:
+        self.columns = names_of("columns", columns)
+        self.min_count = check_int("min_count", min_count, least=1)
+        self.max_values = max_values
+        if max_values is not None:
+            check_int("max_values", max_values, least=1)
+
+    def prepare(self, name: str, values: Column) -> pa.Array:
+        array = as_arrow(name, values)
+        if not is_sequence(array.type):
+            return as_categories(name, array)
+        return _relisted(array, as_categories(name, array.flatten()))
+
+    def counter(self, name: str) -> "Counts":
+        return Counts(name, self)
+
+
+class Counts:
+    def __init__(self, name: str, categories: Categories) -> None:
+        self._name, self._options = name, categories
+        self._counts: Counter[Category] = Counter()
+        self._lists = False
+
+    def add(self, values: pa.Array) -> None:
+        flat = values.flatten() if is_sequence(values.type) else values
+        self._lists |= flat is not values
+        counts = np.bincount(flat.indices.drop_null().to_numpy(), minlength=len(flat.dictionary))
+        for value, count in zip(flat.dictionary.to_pylist(), counts.tolist(), strict=True):
+            self._counts[value] += count
+
+    def finish(self) -> "Numbering":
+        counts, options = self._counts, self._options
+        values = Vocabulary().unknown(self._name, counts)
+        values = [value for value in values if counts[value] >= options.min_count]
+        if options.max_values is not None:  # The sort is stable, so the smaller value wins a tie.
+            values = sorted(sorted(values, key=lambda value: -counts[value])[: options.max_values])
+        return Numbering(values, self._lists)
+
+
+@dataclass(frozen=True)
+class Numbering:
+    """Gives each value's place in `values`, and `len(values)` for any other."""
+
+    values: list[Category]
+    lists: bool
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.values, list) or len(set(self.values)) < len(self.values):
+            raise ValueError("the values are not a list of distinct categories")
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.values)
+
+    def encode(self, name: str, values: Column) -> Column:
+        array = as_arrow(name, values)
+        if self.lists and pa.types.is_null(array.type):
+            array = array.cast(pa.list_(pa.null()))
+        flat = array.flatten() if is_sequence(array.type) else array
+        ids = self._vocabulary.encode(name, as_categories(name, flat), len(self.values))
+        return ids if flat is array else _relisted(array, pa.array(ids))
+
+
+def _relisted(lists: pa.Array, flat: pa.Array) -> pa.Array:
+    """`flat`, cut as `lists` is. A null list becomes an empty one."""
+    lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+    return pa.LargeListArray.from_arrays(np.append(0, np.cumsum(lengths)), flat)

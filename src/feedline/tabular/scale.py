@@ -1,0 +1,135 @@
+"""`Scale`: numbers, shifted and divided so that all columns have a like range."""
+
+import math
+import numbers
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.data.column import Column
+from feedline.errors import ArgumentError, check_choice
+from feedline.tabular.values import Misfit, as_numbers, names_of
+
+_RUN_VALUES = 1 << 14
+_EPSILON = np.finfo(np.float64).eps
+
+
+class Scale:
+    """Asks `Pipeline.fit` to scale columns of numbers, or of lists of one length.
+
+    "standard" gives mean 0 and variance 1, and "minmax" the range 0 to 1, as scikit-learn's
+    `StandardScaler` and `MinMaxScaler` do. A missing value does not enter the statistics, and
+    comes out as `fill`, by default NaN.
+    """
+
+    def __init__(
+        self,
+        columns: str | Iterable[str],
+        *,
+        method: Literal["standard", "minmax"] = "standard",
+        fill: float | None = None,
+        dtype: Literal["float32", "float64"] = "float32",
+    ) -> None:
+        check_choice("method", method, ("standard", "minmax"))
+        check_choice("dtype", dtype, ("float32", "float64"))
+        if fill is not None and not (isinstance(fill, numbers.Real) and math.isfinite(fill)):
+            raise ArgumentError(f"fill must be a finite number or None, but it is {fill!r}.")
+        self.columns = names_of("columns", columns)
+        self.method, self.dtype = method, dtype
+        self.fill = None if fill is None else float(fill)
+
+    def prepare(self, name: str, values: Column) -> Any:
+        return as_numbers(name, values, np.float64)
+
+    def counter(self, name: str) -> "Moments":
+        return Moments(name, self)
+
+
+class Moments:
+    """Sums go over fixed runs of rows, so that not even the last bit depends on block sizes."""
+
+    def __init__(self, name: str, scale: Scale) -> None:
+        self._name, self._scale = name, scale
+        self._shape: tuple[int, ...] | None = None
+        self._held: list[NDArray[np.float64]] = []
+        self._held_values = 0
+        self._count: Any = 0
+        self._mean: Any = 0.0
+        self._squares: Any = 0.0
+        self._low: Any = np.nan
+        self._high: Any = np.nan
+
+    def add(self, values: NDArray[np.float64]) -> None:
+        values = values[~np.isnan(values).all(axis=tuple(range(1, values.ndim)))]
+        if not len(values):
+            return
+        self._shape = values.shape[1:] if self._shape is None else self._shape
+        _check_shape(self._name, values, self._shape)
+        self._held.append(values)
+        self._held_values += values.size
+        if self._held_values >= _RUN_VALUES:
+            held, run = np.concatenate(self._held), -(-_RUN_VALUES // values[0].size)
+            whole = len(held) // run * run
+            for start in range(0, whole, run):
+                self._merge(held[start : start + run])
+            self._held, self._held_values = [held[whole:].copy()], held[whole:].size
+
+    def _merge(self, run: NDArray[np.float64]) -> None:
+        """Chan's update, which keeps its precision when the mean dwarfs the spread."""
+        count = (~np.isnan(run)).sum(axis=0)
+        mean = np.nansum(run, axis=0) / np.maximum(count, 1)
+        gap, part = mean - self._mean, count / np.maximum(self._count + count, 1)
+        self._squares += np.nansum((run - mean) ** 2, axis=0) + gap**2 * self._count * part
+        self._mean += gap * part
+        self._count += count
+        self._low = np.fmin(self._low, np.fmin.reduce(run, axis=0))
+        self._high = np.fmax(self._high, np.fmax.reduce(run, axis=0))
+
+    def finish(self) -> "Scaling":
+        if self._held_values:
+            self._merge(np.concatenate(self._held))
+        if not np.all(self._count):
+            raise Misfit(self._name, "has no number to learn from. Leave it out of Scale")
+        # What is constant but for rounding is not divided, by scikit-learn's rules.
+        if self._scale.method == "standard":
+            variance, noise = self._squares / self._count, self._count * _EPSILON
+            center, spread = self._mean, np.sqrt(variance)
+            constant = variance <= noise * variance + (noise * center) ** 2
+        else:
+            center, spread = self._low, self._high - self._low
+            constant = spread < 10 * _EPSILON
+        spread = np.where(constant, 1.0, spread)
+        return Scaling(center.tolist(), spread.tolist(), self._scale.fill, self._scale.dtype)
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """Gives `(value - center) / spread`. For a column of lists, both are lists."""
+
+    center: Any
+    spread: Any
+    fill: float | None
+    dtype: str
+
+    def __post_init__(self) -> None:
+        check_choice("dtype", self.dtype, ("float32", "float64"))
+        if np.array(self.center, float).shape != np.array(self.spread, float).shape:
+            raise ValueError("center and spread differ in shape")
+
+    def encode(self, name: str, values: Column) -> Column:
+        array, shape = as_numbers(name, values, np.float64), np.shape(self.center)
+        if array.shape[1:] != shape and np.isnan(array).all():
+            array = np.full((len(array), *shape), np.nan)  # Nulls alone do not show their shape.
+        _check_shape(name, array, shape)
+        scaled: NDArray[Any] = ((array - self.center) / self.spread).astype(self.dtype)
+        if self.fill is not None:
+            scaled[np.isnan(scaled)] = self.fill
+        return scaled
+
+
+def _check_shape(name: str, values: NDArray[Any], shape: tuple[int, ...]) -> None:
+    if values.shape[1:] != shape:
+        raise Misfit(name, f"holds values of the shape {shape}, and also of {values.shape[1:]}")

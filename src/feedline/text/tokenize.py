@@ -1,0 +1,246 @@
+"""`tokenize`: a column of text, or of chat messages, becomes a column of token ids."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from feedline.data import column
+from feedline.data.block import Block
+from feedline.data.schema import ColumnNames
+from feedline.data.transform import Identity, Outcome, Transform
+from feedline.errors import (
+    ArgumentError,
+    MissingExtraError,
+    check_choice,
+    check_columns,
+    check_int,
+)
+from feedline.order.indices import inverse, ramps
+from feedline.text.chat import Chat, Rendered
+from feedline.text.documents import IGNORED
+from feedline.text.encoders import Bytes, Encoder, Pretrained, Tokens
+from feedline.text.replies import in_replies
+from feedline.text.template import plain
+from feedline.text.vocabulary import Definition, find_definition
+
+_BYTES = Definition("bytes", "", None, None, {}, {})
+
+
+class Tokenize(Transform):
+    name = "tokenize"
+    _encoder: Encoder
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        text: str,
+        into: str,
+        eos: bool | int | str | None,
+        max_length: int | None,
+        loss_on: str | None = None,
+        chat_template: str | None = None,
+        template_variables: Mapping[str, Any] | None = None,
+        tools: str | None = None,
+    ) -> None:
+        self._text, self._into, self._tools = text, into, tools
+        self._labels = [] if loss_on is None else ["labels"]
+        read = [text] if tools is None else [text, tools]
+        check_columns(self.name, [*read, into], None)
+        _check_chat_options(into, loss_on, chat_template, template_variables)
+        self.reads, self.writes = frozenset(read), frozenset([*read, into, *self._labels])
+
+        for_chat = any(x is not None for x in (loss_on, chat_template, template_variables, tools))
+        if isinstance(tokenizer, str) and tokenizer == "bytes":
+            definition, self._encoder = _BYTES, Bytes()
+        else:
+            likely = chat_template is None and (for_chat or text != "text")
+            definition = find_definition(tokenizer, chat=likely)
+            self._encoder = Pretrained(definition)
+        self._arguments = {
+            "tokenizer": definition._asdict(),
+            "column": text,
+            "into": into,
+            "eos": eos,
+            "max_length": max_length,
+            "loss_on": loss_on,
+            "chat_template": chat_template,
+            "template_variables": template_variables and plain(template_variables),
+            "tools": tools,
+        }
+        templates = definition.templates if chat_template is None else {"default": chat_template}
+        variables = {**definition.special, **(template_variables or {})}
+        self._chat = None
+        if "default" in templates:
+            self._chat = Chat(templates, variables, self._encoder.added)
+        if for_chat:
+            if self._chat is None:
+                raise ArgumentError(f"tokenize: {self._no_template()}.")
+            self._chat.check()
+
+        self._suffix = list(self._encoder.suffix)
+        if (end := _eos_id(self._encoder, eos)) is not None and self._suffix[-1:] != [end]:
+            self._suffix.append(end)
+        # A template ends a chat in its own way, so only an explicit `eos` adds to that.
+        self._chat_suffix = [] if eos is None or end is None else [end]
+        if max_length is not None:
+            special = len(self._encoder.prefix) + len(self._suffix)
+            max_length = check_int("max_length", max_length, least=special + 1)
+        self._max_length = max_length
+
+    def identity(self) -> Identity:
+        return Identity("tokenize", self._arguments, None)
+
+    def describe(self) -> str:
+        return f"tokenize({self._encoder.name}; back end: {self._encoder.backend()})"
+
+    def columns(self, known: ColumnNames) -> ColumnNames:
+        return known and tuple(self._names(known))
+
+    def token_columns(self, before: Mapping[str, int]) -> Mapping[str, int]:
+        return {**before, self._into: self._encoder.pad}
+
+    def apply(self, block: Block) -> Outcome:
+        values = block.select([self._text]).columns[self._text]
+        events: Counter[str] = Counter()
+        if not self._labels and _all_text(values):
+            made = [self._of_texts(values, events)]
+        else:
+            tools = [None] * len(block)
+            if self._tools is not None:
+                tools = column.cells(block.select([self._tools]).columns[self._tools])
+            read: list[str | Rendered] = []
+            for row, cell in enumerate(column.cells(values)):
+                try:
+                    read.append(self._read(cell, tools[row]))
+                except _BadCell as problem:
+                    reason = f"column {self._text!r} {problem}"
+                    return self.stop_at(block, row, reason, problem.__cause__)
+            made = self._of_either(read, events)
+        columns = {**block.columns, **dict(zip([self._into, *self._labels], made, strict=True))}
+        names = self._names(list(block.columns))
+        return Outcome(Block({name: columns[name] for name in names}, block.origins), events=events)
+
+    def _names(self, before: Sequence[str]) -> list[str]:
+        """The ids take the place of the text."""
+        kept = [name for name in before if name == self._text or name not in (self.writes or ())]
+        renamed = [self._into if name == self._text else name for name in kept]
+        return list(dict.fromkeys([*renamed, self._into, *self._labels]))
+
+    def _no_template(self) -> str:
+        return f"{self._encoder.name} has no chat template. Pass one as chat_template"
+
+    def _read(self, cell: Any, tools: Any) -> str | Rendered:
+        if isinstance(cell, str) and not self._labels:
+            return _checked(cell)
+        if not isinstance(cell, list | tuple) or not cell or not isinstance(cell[0], Mapping):
+            wanted = "chat messages, as loss_on is set" if self._labels else "text or chat messages"
+            raise _BadCell(
+                f"must hold {wanted}, but here it holds {cell!r:.60}. Drop such rows with filter"
+            )
+        if self._chat is None:
+            raise _BadCell(f"holds chat messages, but {self._no_template()}")
+        try:
+            chat = self._chat.render(cell, tools, replies=bool(self._labels))
+        except MissingExtraError:
+            raise
+        except Exception as error:
+            raise _BadCell(f"holds a chat that the template fails on: {error}") from error
+        _checked(chat.text)
+        return chat
+
+    def _of_either(self, cells: list[str | Rendered], events: Counter[str]) -> list[pa.Array]:
+        texts = [cell for cell in cells if isinstance(cell, str)]
+        chats = [cell for cell in cells if not isinstance(cell, str)]
+        if not texts:
+            return self._of_chats(chats, events)
+        ids = self._of_texts(pa.array(texts, pa.large_string()), events)
+        if not chats:
+            return [ids]
+        order = np.argsort([not isinstance(cell, str) for cell in cells], kind="stable")
+        return [pa.concat_arrays([ids, *self._of_chats(chats, events)]).take(inverse(order))]
+
+    def _of_texts(self, texts: pa.Array, events: Counter[str]) -> pa.Array:
+        tokens = self._encoder.encode(texts.cast(pa.large_string()))
+        return self._finished(tokens, self._encoder.prefix, self._suffix, events)
+
+    def _of_chats(self, chats: list[Rendered], events: Counter[str]) -> list[pa.Array]:
+        tokens = self._encoder.encode(pa.array([chat.text for chat in chats], pa.large_string()))
+        ids = self._finished(tokens, (), self._chat_suffix, events)
+        if not self._labels:
+            return [ids]
+        learnt = np.where(in_replies(self._encoder, chats, tokens), tokens.ids, np.int32(IGNORED))
+        labels = self._finished(Tokens(learnt, tokens.lengths), (), self._chat_suffix, Counter())
+        so_far = np.append(0, np.cumsum(labels.values.to_numpy() != IGNORED))
+        events["without a reply"] += int((np.diff(so_far[labels.offsets.to_numpy()]) == 0).sum())
+        return [ids, labels]
+
+    def _finished(
+        self, tokens: Tokens, prefix: Sequence[int], suffix: Sequence[int], events: Counter[str]
+    ) -> pa.Array:
+        if self._max_length is not None:
+            room = self._max_length - len(prefix) - len(suffix)
+            if long := int((tokens.lengths > room).sum()):
+                events["truncated"] += long
+                kept = ramps(tokens.lengths) < room
+                tokens = Tokens(tokens.ids[kept], np.minimum(tokens.lengths, room))
+        return _wrapped(tokens, prefix, suffix)
+
+
+class _BadCell(Exception):
+    """Its text goes on from the name of the column."""
+
+
+def _check_chat_options(into: str, loss_on: Any, template: Any, variables: Any) -> None:
+    if loss_on is not None:
+        check_choice("loss_on", loss_on, ("assistant",))
+        if into == "labels":
+            raise ArgumentError('into is "labels", but loss_on writes that column. Choose another.')
+    if template is not None and (not isinstance(template, str) or "{" not in template):
+        raise ArgumentError(
+            f"chat_template must be the text of a Jinja template, but it is {template!r:.60}."
+        )
+    if variables is not None and not isinstance(variables, Mapping):
+        raise ArgumentError(f"template_variables must be a dict, but it is {variables!r:.60}.")
+
+
+def _eos_id(encoder: Encoder, eos: bool | int | str | None) -> int | None:
+    if eos is None or eos is False:
+        return None if eos is False else encoder.eos
+    if eos is True or isinstance(eos, str):
+        found = encoder.eos if eos is True else encoder.token_id(eos)
+        if found is None:
+            raise ArgumentError(
+                f"eos is {eos!r}, but {encoder.name} has no such token. Give a token's text or id."
+            )
+        return found
+    return check_int("eos", eos, least=0)
+
+
+def _all_text(values: column.Column) -> bool:
+    return isinstance(values, pa.Array) and not values.null_count and column.is_text(values.type)
+
+
+def _checked(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise _BadCell(
+            "holds half of a surrogate pair, which is not text. Drop such rows with filter"
+        ) from None
+    return text
+
+
+def _wrapped(tokens: Tokens, prefix: Sequence[int], suffix: Sequence[int]) -> pa.Array:
+    """A list of ids for each document, between the special tokens."""
+    edges = np.append(0, np.cumsum(tokens.lengths + len(prefix) + len(suffix)))
+    ids = tokens.ids
+    if prefix or suffix:
+        ids, body = np.empty(edges[-1], np.int32), np.ones(edges[-1], bool)
+        for anchors, special, first in ((edges[:-1], prefix, 0), (edges[1:], suffix, -len(suffix))):
+            for shift, token in enumerate(special, first):
+                ids[anchors + shift], body[anchors + shift] = token, False
+        ids[body] = tokens.ids
+    return pa.LargeListArray.from_arrays(edges, ids)

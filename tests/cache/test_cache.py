@@ -1,0 +1,330 @@
+"""What a cache holds, and how it comes through kills, full disks and several ranks."""
+
+import collections
+import datetime
+import decimal
+import json
+import os
+import pickle
+import subprocess
+import sys
+import textwrap
+import uuid
+import zoneinfo
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from contract import LARGE, TINY, check_contract, cut_by, plain
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+import feedline as fl
+from feedline.cache.pickled import from_bytes
+from feedline.cache.sizes import row_sizes
+from feedline.data.block import Block
+from feedline.data.column import compact
+from feedline.data.origin import Origins
+
+ROWS = [{"n": n, "text": "word " * (n % 5 + 1)} for n in range(40)]
+
+
+def parts(folder):
+    return sorted(folder.glob("*/part-*"))
+
+
+def stamps(folder):
+    return {path: path.stat().st_mtime_ns for path in parts(folder)}
+
+
+def test_a_cache_keeps_the_order_and_is_counted(tmp_path):
+    pipeline = fl.source(ROWS).shuffle().filter(lambda row: row["n"] % 3)
+    cached = pipeline.cache(tmp_path, seed=4, part_bytes=100)
+    assert len(parts(tmp_path)) > 3
+    assert list(cached.rows()) == list(cached.rows(1)) == list(pipeline.rows(4))
+    assert len(fl.Loader(cached, 5)) == 6
+
+
+@pytest.mark.parametrize("after", [lambda rows: rows, lambda rows: rows.shuffle(9)])
+def test_a_cache_keeps_the_contract(tmp_path, after):
+    check_contract(after(fl.source(ROWS).cache(tmp_path, part_bytes=200)), ROWS, resumes=3)
+
+
+def test_a_large_cache_is_shuffled_from_many_places_and_each_row_comes_once(tmp_path):
+    total = 100_003
+    cached = fl.source({"n": np.arange(total)}).cache(tmp_path, part_bytes=1 << 16)
+    loader = fl.Loader(cached.shuffle(2000), 256)
+    first, second = (np.concatenate([batch["n"] for batch in loader]) for _ in range(2))
+    assert np.array_equal(np.sort(first), np.arange(total))
+    assert np.array_equal(np.sort(second), np.arange(total))
+    assert len(set(first[:256] * 10 // total)) == 10
+    assert (first == second).mean() < 0.01
+
+
+def test_neither_order_nor_state_depends_on_the_parts_or_on_how_they_were_made(tmp_path):
+    pipeline = fl.source(ROWS).map(
+        lambda row: {**row, "half": row["n"] / 2 if row["n"] % 7 else None}
+    )
+    loaders = []
+    for name, chosen, part_bytes in (("a", TINY, 150), ("b", LARGE, 150), ("c", LARGE, 1 << 20)):
+        with cut_by(chosen):
+            cached = pipeline.cache(tmp_path / name, part_bytes=part_bytes)
+        loader = fl.Loader(cached.shuffle(6), 4, collate=list)
+        loaders.append([(batch, loader.state_dict()) for batch in loader])
+    assert loaders[0] == loaders[1] == loaders[2]
+
+
+def test_adding_a_cache_changes_neither_a_split_nor_random_numbers(tmp_path):
+    def draw(name):
+        return lambda row, rng: {**row, name: rng.random()}
+
+    mix = fl.sample([fl.source(ROWS), fl.source(ROWS[:3])], [1, 1]).map(draw("before"), rng=True)
+    later = [each.map(draw("after"), rng=True) for each in (mix, mix.cache(tmp_path))]
+    assert list(later[0].rows()) == list(later[1].rows())
+    assert list(later[1].rows(1)) != list(later[1].rows())
+    kept = fl.source(ROWS).skip(3)
+    splits = [each.split([0.5, 0.5])[1] for each in (kept, kept.cache(tmp_path))]
+    assert list(splits[0].rows()) == list(splits[1].rows())
+
+
+@pytest.mark.parametrize("after", [lambda rows: rows, lambda rows: rows.pack(16)])
+def test_token_columns_are_still_padded_masked_and_packed_as_tokens(tmp_path, after):
+    tokens = fl.source(ROWS).tokenize("bytes")
+    expected = list(map(plain, fl.Loader(after(tokens), 3)))
+    assert list(map(plain, fl.Loader(after(tokens).cache(tmp_path), 3))) == expected
+    assert list(map(plain, fl.Loader(after(tokens.cache(tmp_path)), 3))) == expected
+
+
+def test_every_value_comes_back_with_its_type(tmp_path):
+    values = [
+        *(None, True, 1, 1.0, float("nan"), 2**80, 1j, "text", "\ud800", b"\0"),
+        *([], [1], [1.0], [True], [2**70], (1, 2), {"a": {1: None}}, {3}),
+        *(np.float16(2), np.zeros((2, 0)), np.ones((2, 3), np.uint8), np.array(["a"])),
+        datetime.datetime(2024, 1, 2, tzinfo=zoneinfo.ZoneInfo("Europe/Paris")),
+        *(datetime.date(2024, 1, 2), decimal.Decimal("1.10"), uuid.UUID(int=5), Path("a/b")),
+        collections.OrderedDict(a=1),
+    ]
+    rows = [*({"x": value} for value in values), {"other": 1}, {}]
+    for name, chosen in (("tiny", TINY), ("large", LARGE)):
+        with cut_by(chosen):
+            cached = fl.source(rows).cache(tmp_path / name)
+        assert list(map(plain, cached.rows())) == list(map(plain, rows))
+
+
+def test_pictures_and_tensors_that_a_function_makes_come_back(tmp_path):
+    import pandas as pd
+    import torch
+
+    picture = Image.new("RGB", (3, 2), "teal").convert("P")
+    tensor, time = torch.ones(2, 3, dtype=torch.bfloat16), pd.Timestamp(1, unit="ns")
+    made = fl.source([{}]).map(lambda row: {"picture": picture, "tensor": tensor, "time": time})
+    (row,) = made.cache(tmp_path).rows()
+    assert row["picture"].convert("RGB").tobytes() == picture.convert("RGB").tobytes()
+    assert row["time"] == time
+    torch.testing.assert_close(row["tensor"], tensor)
+
+
+def test_rows_of_a_mix_are_not_retyped_to_suit_their_neighbours(tmp_path):
+    vectors = pa.array([[1.0], [2.0, 3.0]] * 3, pa.list_(pa.float32()))
+    narrow = fl.source({"x": np.ones((6, 2), np.float32), "vector": vectors})
+    mix = fl.round_robin([narrow, fl.source({"x": np.ones((6, 2))})])
+    cached = mix.cache(tmp_path)
+    assert list(map(plain, fl.Loader(cached, 1))) == list(map(plain, fl.Loader(mix, 1)))
+    assert sorted(map(plain, cached.shuffle().rows())) == sorted(map(plain, mix.rows()))
+
+
+def test_relative_paths_still_start_at_their_tables_folders(tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "table.jsonl").write_text('{"path": "file.bin"}\n')
+        (tmp_path / name / "file.bin").write_text(name)
+
+    def table():
+        return fl.read(tmp_path / "*/table.jsonl")
+
+    for _ in range(2):
+        before = table().read_bytes("path", into="data").cache(tmp_path / "cache", key="v1")
+        after = table().cache(tmp_path / "cache").read_bytes("path", into="data")
+        for pipeline in (before, after):
+            assert [row["data"] for row in pipeline.rows()] == [b"a", b"b"]
+    assert len(list((tmp_path / "cache").iterdir())) == 2
+
+
+def test_an_object_of_the_users_own_class_is_refused_by_column(tmp_path):
+    class Box:
+        pass
+
+    with pytest.raises(fl.DataError, match=r"column 'box' holds a .*Box"):
+        fl.source(ROWS).map(lambda row: {"box": Box()}).cache(tmp_path)
+    assert not parts(tmp_path)
+
+
+def test_reading_a_cache_calls_nothing_but_the_builders_of_plain_data():
+    with pytest.raises(pickle.UnpicklingError, match=r"builtins\.print"):
+        from_bytes(pickle.dumps(print))
+
+
+@settings(max_examples=40)
+@given(st.one_of(*(st.lists(s, min_size=1) for s in (st.text(), st.integers(), st.booleans()))))
+def test_a_rows_size_is_the_same_whichever_kind_of_column_holds_it(values):
+    origins = Origins.of(0, "", np.arange(len(values)), 0)
+    sizes = [row_sizes(Block({"x": held}, origins)).tolist() for held in (values, compact(values))]
+    assert sizes[0] == sizes[1]
+
+
+def test_nested_arrow_types_can_be_cached(tmp_path):
+    table = pa.table(
+        {
+            "chat": [[{"role": "user", "content": "hi"}], None, []],
+            "map": pa.array([[("a", 1)], None, []], pa.map_(pa.string(), pa.int8())),
+            "kind": pa.array(["a", None, "a"]).dictionary_encode(),
+            "time": pa.array([1, None, 3], pa.timestamp("ms", "UTC")),
+            "nothing": pa.nulls(3),
+        }
+    )
+    assert list(fl.source(table).cache(tmp_path, part_bytes=1).rows()) == table.to_pylist()
+
+
+def test_a_second_call_writes_nothing_and_a_cache_among_its_source_is_not_read(tmp_path):
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
+    fl.read(tmp_path).cache(tmp_path)
+    before = stamps(tmp_path)
+    assert list(fl.read(tmp_path).cache(tmp_path).rows()) == ROWS
+    assert stamps(tmp_path) == before
+
+
+def test_a_pipeline_with_no_rows_is_cached_as_such(tmp_path):
+    for _ in range(2):
+        cached = fl.source(ROWS).take(0).cache(tmp_path)
+        assert (cached.count(), list(cached.shuffle().rows())) == (0, [])
+
+
+def test_skipped_rows_are_reported_when_the_cache_is_made(tmp_path):
+    pipeline = fl.source(ROWS).map(lambda row: {"x": 1 / row["n"]}, on_error="skip")
+    with pytest.warns(fl.FeedlineWarning, match="1 rows were skipped.*ZeroDivisionError"):
+        assert pipeline.cache(tmp_path).count() == 39
+
+
+@pytest.mark.parametrize("damage", ["missing", "short", "torn journal"])
+def test_what_is_damaged_is_written_again_and_what_is_before_it_is_kept(tmp_path, damage):
+    pipeline = fl.source(ROWS).shuffle(7).tokenize("bytes").pack(8)
+    pipeline.cache(tmp_path, part_bytes=500)
+    before, victim = stamps(tmp_path), parts(tmp_path)[4]
+    if damage == "missing":
+        victim.unlink()
+    elif damage == "short":
+        os.truncate(victim, 100)
+    else:
+        journal = victim.with_name("_feedline.jsonl")
+        os.truncate(journal, journal.read_bytes().index(victim.name.encode()))
+    assert list(pipeline.cache(tmp_path, part_bytes=500).rows()) == list(pipeline.rows())
+    assert stamps(tmp_path).keys() == before.keys()
+    assert [stamps(tmp_path)[path] for path in list(before)[:4]] == list(before.values())[:4]
+
+
+def test_a_cache_that_is_deleted_while_in_use_is_an_error_that_names_the_file(tmp_path):
+    cached = fl.source(ROWS).cache(tmp_path)
+    parts(tmp_path)[0].unlink()
+    with pytest.raises(fl.DataError, match=r"part-000000.arrows cannot be read"):
+        list(cached.rows())
+
+
+def test_another_format_is_refused(tmp_path):
+    fl.source(ROWS).cache(tmp_path)
+    (journal,) = tmp_path.glob("*/_feedline.jsonl")
+    journal.write_text(journal.read_text().replace('"format":1', '"format":2'))
+    with pytest.raises(fl.DataError, match=r"format 2, but .* reads format 1"):
+        fl.source(ROWS).cache(tmp_path)
+
+
+def test_a_state_is_refused_by_the_cache_of_other_rows(tmp_path):
+    state = fl.Loader(fl.source(ROWS).cache(tmp_path), 2).state_dict()
+    with pytest.raises(fl.StateError, match="has changed"):
+        fl.Loader(fl.source(ROWS).shuffle().cache(tmp_path), 2).load_state_dict(state)
+
+
+def test_what_cannot_be_cached_is_refused_before_any_work(tmp_path):
+    source = fl.source(ROWS)
+    (tmp_path / "file").touch()
+    for call, message in [
+        (lambda: source.repeat().cache(tmp_path), "never ends"),
+        (lambda: source.map(dict, on_error="mask").cache(tmp_path), 'on_error="skip"'),
+        (lambda: source.batch_by_length("n", max_total=99).cache(tmp_path), "Put cache first"),
+        (lambda: source.cache("s3://bucket/cache"), "local or a mounted"),
+        (lambda: source.cache(tmp_path / "file"), "is a file"),
+        (lambda: source.cache(tmp_path, key=3), "key must be a string"),
+        (lambda: source.cache(tmp_path, part_bytes=0), "part_bytes"),
+    ]:
+        with pytest.raises(fl.ArgumentError, match=message):
+            call()
+    assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+SCRIPT = """
+import os, resource, signal, sys, time
+from pathlib import Path
+import feedline as fl
+
+STOP = {"the", "a", "of", "and"}
+
+def work(row):
+    with open("calls", "a") as calls:
+        calls.write(f"{row['n']}\\n")
+    if row["n"] == 300 and "kill" in sys.argv:
+        while len(list(Path("cache").glob("*/part-*"))) < 3:
+            time.sleep(0.01)
+        os.kill(os.getpid(), signal.SIGKILL)
+    return {"n": row["n"], "text": "x" * (10_000 if row["n"] == 300 else len(STOP))}
+
+if "full" in sys.argv:
+    resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
+cached = fl.source({"n": range(400)}).map(work).cache("cache", part_bytes=400, workers=2)
+assert [row["n"] for row in cached.rows()] == list(range(400))
+"""
+
+
+def start(folder, *arguments):
+    command = [sys.executable, "-c", textwrap.dedent(SCRIPT), *arguments]
+    return subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True)
+
+
+def outcome(process):
+    errors = process.communicate()[1]
+    return process.returncode, errors
+
+
+@pytest.mark.slow
+def test_ranks_that_ask_at_once_share_one_cache_that_is_made_once(tmp_path):
+    ranks = [start(tmp_path) for _ in range(3)]
+    assert list(map(outcome, ranks)) == [(0, "")] * 3
+    assert sorted(map(int, (tmp_path / "calls").read_text().split())) == list(range(400))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mishap", ["kill", "full"])
+def test_a_rerun_after_a_kill_or_a_full_disk_skips_finished_parts(tmp_path, mishap):
+    status, errors = outcome(start(tmp_path, mishap))
+    assert status == -9 if mishap == "kill" else "DataError: cache: cannot write to" in errors
+    (tmp_path / "calls").unlink()
+    assert outcome(start(tmp_path)) == (0, "")
+    calls = sorted(map(int, (tmp_path / "calls").read_text().split()))
+    assert 0 < calls[0] <= 300
+    assert calls == list(range(calls[0], 400))
+    assert not list(tmp_path.glob("cache/*/.*"))
+
+
+def test_caching_the_files_that_a_column_names_draws_a_warning(tmp_path):
+    (tmp_path / "a.bin").write_bytes(b"a")
+    pipeline = fl.source([{"path": str(tmp_path / "a.bin")}]).read_bytes("path")
+    with pytest.warns(fl.FeedlineWarning, match="will not be noticed"):
+        assert list(pipeline.cache(tmp_path / "cache").rows()) == [{"path": b"a"}]
+
+
+def test_a_changed_query_file_makes_a_new_cache(tmp_path):
+    (tmp_path / "a.svm").write_text("1 1:1\n" * 3)
+    for sizes, queries in (("2\n1\n", [0, 0, 1]), ("1\n1\n1\n", [0, 1, 2])):
+        (tmp_path / "a.svm.query").write_text(sizes)
+        cached = fl.read(tmp_path / "a.svm").cache(tmp_path / "cache")
+        assert [row["qid"] for row in cached.rows()] == queries

@@ -1,0 +1,194 @@
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from integrations.jobs import with_transformers_trainer as job
+from integrations.jobs.with_transformers_trainer import Recording, documents
+
+import feedline as fl
+
+pytestmark = pytest.mark.usefixtures("light_training")
+
+SHUFFLED = documents(19).shuffle()
+UNCOUNTED = SHUFFLED.filter(lambda row: True)
+
+
+def firsts(loader):
+    return [batch["input_ids"][:, 0].tolist() for batch in loader]
+
+
+def trained(folder, data, resume=None, **settings):
+    trainer = Recording(folder, data, **settings)
+    trainer.train(resume_from_checkpoint=resume and str(resume))
+    return trainer
+
+
+def test_a_pipeline_is_read_with_the_batch_size_and_the_seed_of_the_arguments(tmp_path):
+    trainer = trained(tmp_path, SHUFFLED, num_train_epochs=2, data_seed=7)
+    loader = fl.Loader(SHUFFLED, 4, seed=7)
+    assert trainer.seen == firsts(loader) + firsts(loader)
+    assert trainer.train_loader.stats().rows == 2 * 19
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("data", "settings"),
+    [
+        (lambda: SHUFFLED, {"num_train_epochs": 2}),
+        (lambda: UNCOUNTED, {"num_train_epochs": 2}),
+        (lambda: UNCOUNTED, {"max_steps": 7}),
+        (
+            lambda: SHUFFLED.repeat(),
+            {"max_steps": 6, "restore_callback_states_from_checkpoint": True},
+        ),
+        (lambda: fl.Loader(SHUFFLED, 4, last="pad"), {"max_steps": 7}),
+    ],
+    ids=["counted", "counted by a pass", "no length", "endless", "a loader"],
+)
+def test_every_checkpoint_goes_on_as_the_unbroken_run_under_accumulation(tmp_path, data, settings):
+    settings = settings | {"gradient_accumulation_steps": 2}
+    whole = trained(tmp_path, data(), save_strategy="steps", save_steps=1, **settings)
+    for step in range(1, whole.state.global_step):
+        resumed = trained(tmp_path, data(), tmp_path / f"checkpoint-{step}", **settings)
+        assert 0 < len(resumed.seen) < len(whole.seen)
+        assert resumed.seen == whole.seen[-len(resumed.seen) :]
+        assert resumed.weights() == whole.weights()
+
+
+def test_a_resume_near_the_end_does_not_replay_the_rows_before(tmp_path):
+    touched = []
+    data = documents(40).map(lambda row: touched.append(row["input_ids"][0]) or row)
+    trained(tmp_path, data, num_train_epochs=1, save_strategy="steps", save_steps=9)
+    touched.clear()
+    trained(tmp_path, data, tmp_path / "checkpoint-9", num_train_epochs=1)
+    assert sorted(touched) == [36, 37, 38, 39]
+
+
+def test_a_checkpoint_without_a_position_is_refused_unless_data_skip_is_off(tmp_path):
+    whole = trained(tmp_path, SHUFFLED, max_steps=2, save_strategy="steps", save_steps=1)
+    folder = shutil.copytree(tmp_path / "checkpoint-1", tmp_path / "foreign")
+    state = json.loads((folder / "trainer_state.json").read_text())
+    del state["stateful_callbacks"]["FeedlinePosition"]
+    (folder / "trainer_state.json").write_text(json.dumps(state))
+    with pytest.raises(fl.StateError, match="holds no position"):
+        trained(tmp_path, SHUFFLED, folder, max_steps=2)
+    assert (
+        trained(tmp_path, SHUFFLED, folder, max_steps=2, ignore_data_skip=True).seen
+        == whole.seen[:1]
+    )
+
+
+def test_masked_rows_never_reach_the_model(tmp_path):
+    def check(row):
+        assert row["input_ids"][0] % 3
+        return row
+
+    trainer = trained(tmp_path, documents(8).map(check, on_error="mask"), num_train_epochs=1)
+    assert trainer.seen == [[1, 2], [4, 5, 7]]
+
+
+def classifier():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    dropout = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+    config = transformers.BertConfig(vocab_size=48, num_hidden_layers=1, **sizes, **dropout)
+    return transformers.BertForSequenceClassification(config)
+
+
+@pytest.mark.parametrize("collator", [None, transformers.default_data_collator])
+def test_training_and_evaluating_give_what_the_plain_trainer_gives(tmp_path, collator):
+    rows = [{"input_ids": [n, 40], "label": n % 2, "title": "x"} for n in range(10)]
+    settings = {"num_train_epochs": 1, "train_sampling_strategy": "sequential"}
+    ours, plain = (
+        trained(tmp_path, data, model=classifier(), more={"data_collator": collator}, **settings)
+        for data in (fl.source(rows), rows)
+    )
+    assert ours.weights() == pytest.approx(plain.weights())
+    found, wanted = ours.predict(fl.source(rows)), plain.predict(rows)
+    assert found.predictions == pytest.approx(wanted.predictions, abs=1e-6)
+    assert found.label_ids.tolist() == wanted.label_ids.tolist()
+    assert found.metrics["test_loss"] == pytest.approx(wanted.metrics["test_loss"])
+
+
+def test_each_evaluation_during_training_sees_the_same_rows(tmp_path):
+    def metrics(output):
+        return {"firsts": output.label_ids[:, 0].tolist()}
+
+    sets = {"a": SHUFFLED.take(5), "b": fl.Loader(SHUFFLED.take(3), 2)}
+    more = {"eval_dataset": sets, "compute_metrics": metrics}
+    trainer = trained(
+        tmp_path, SHUFFLED, more=more, max_steps=2, eval_strategy="steps", eval_steps=1
+    )
+    for key, count in (("eval_a_firsts", 5), ("eval_b_firsts", 3)):
+        first, second = (entry[key] for entry in trainer.state.log_history if key in entry)
+        assert first == second
+        assert len(first) == count
+
+
+def test_metrics_that_are_computed_batch_by_batch_learn_which_batch_is_the_last(tmp_path):
+    calls = []
+
+    def metrics(output, compute_result):
+        calls.append((len(output.label_ids), compute_result))
+        return {}
+
+    trainer = Recording(tmp_path, more={"compute_metrics": metrics}, batch_eval_metrics=True)
+    trainer.evaluate(UNCOUNTED.take(9))
+    assert calls == [(4, False), (4, False), (1, True)]
+
+
+@pytest.mark.parametrize(
+    ("data", "more", "message"),
+    [
+        (SHUFFLED.repeat(), {}, "needs a number of steps"),
+        (fl.Loader(SHUFFLED, 2, rank=0, world_size=2), {}, "1 data-parallel ranks"),
+        (fl.Loader(SHUFFLED, 2), {"data_collator": list}, "data_collator has no effect"),
+    ],
+)
+def test_what_cannot_be_trained_on_is_refused(tmp_path, data, more, message):
+    with pytest.raises(fl.ArgumentError, match=message):
+        trained(tmp_path, data, more=more)
+
+
+def test_endless_data_cannot_be_evaluated_on(tmp_path):
+    with pytest.raises(fl.ArgumentError, match="never ends"):
+        Recording(tmp_path).evaluate(SHUFFLED.repeat())
+
+
+@pytest.mark.slow
+class TestOnTwoRanks:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def results(on_ranks):
+        return on_ranks("with_transformers_trainer", 2)
+
+    def test_rows_are_sharded_once_and_train_the_model_as_on_one_rank(self, results, tmp_path):
+        one, (first, second) = job.training(tmp_path), results["training"]
+        assert [
+            sorted({*a, *b}) for a, b in zip(first["seen"], second["seen"], strict=True)
+        ] == one["seen"]
+        assert first["weights"] == pytest.approx(one["weights"], abs=1e-5)
+
+    @pytest.mark.parametrize("count", [9, 11])
+    def test_each_row_counts_once_in_an_evaluation(self, results, tmp_path, count):
+        one = job.evaluation(tmp_path)[str(count)]
+        for found in (rank[str(count)] for rank in results["evaluation"]):
+            assert found["eval_firsts"] == list(range(count))
+            assert found["eval_predictions"] == count
+            assert found["eval_loss"] == pytest.approx(one["eval_loss"])
+
+    def test_a_checkpoint_holds_the_lanes_of_all_ranks(self, results, tmp_path):
+        first, second = results["lanes"]
+        resumed = trained(tmp_path, job.in_lanes(4), first["checkpoint"], max_steps=4)
+        wanted = [sorted(a + b) for a, b in zip(first["seen"], second["seen"], strict=True)]
+        assert list(map(sorted, resumed.seen)) == wanted[2:]
+
+    def test_accelerate_resumes_and_steps_the_optimiser_at_the_end_of_an_epoch(self, results):
+        steps = list(zip(*results["accelerating"], strict=True))
+        assert [n for step in steps for rows, _ in step for n in rows] == list(range(20))
+        assert [synced for (_, synced), _ in steps] == [False, True, False, True, True]
+
+    def test_accelerate_is_not_let_to_shard_a_loader_again(self, results):
+        assert all("about to shard a Loader" in message for message in results["sharding_twice"])

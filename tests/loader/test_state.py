@@ -1,0 +1,101 @@
+"""What a state accepts and refuses, and what resuming costs."""
+
+import json
+import shutil
+from itertools import islice
+
+import pytest
+from data import documents, ids_of, numbers, stored
+
+import feedline as fl
+
+
+def state_after(pipeline, steps, batch_size=2, **options):
+    loader = fl.Loader(pipeline, batch_size, **options)
+    list(islice(loader, steps))
+    return loader.state_dict()
+
+
+def test_moved_data_resumes_and_changed_data_is_refused_by_name(tmp_path):
+    def loader(folder):
+        return fl.Loader(fl.round_robin({"web": fl.read(folder).shuffle(8), "n": numbers(30)}), 2)
+
+    stored("jsonl", documents(30), tmp_path / "old")
+    first = loader(tmp_path / "old")
+    batches = iter(first)
+    next(batches)
+    state, rest = first.state_dict(), ids_of(batches)
+    moved = loader(shutil.move(tmp_path / "old", tmp_path / "new"))
+    moved.load_state_dict(state)
+    assert ids_of(moved) == rest
+
+    with open(tmp_path / "new/1.jsonl", "a") as file:
+        file.write('{"id": 99}\n')
+    with pytest.raises(fl.StateError, match="The source 'web' has changed"):
+        loader(tmp_path / "new").load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda state: json.dumps(state), "Expected what Loader.state_dict"),
+        (lambda state: [], "Expected what Loader.state_dict"),
+        (lambda state: state | {"format": 3}, "has format 3"),
+        (lambda state: state | {"position": state["position"][:-3]}, "damaged"),
+        (lambda state: dict(list(state.items())[:5]), "incomplete: it lacks 'earlier_rows'"),
+    ],
+)
+def test_a_damaged_state_is_refused(change, message):
+    pipeline = numbers(20).shuffle()
+    with pytest.raises(fl.StateError, match=message):
+        fl.Loader(pipeline, 2).load_state_dict(change(state_after(pipeline, 3)))
+
+
+def test_another_seed_or_pipeline_is_refused_but_another_map_is_not():
+    state = state_after(numbers(20).shuffle(), 3, seed=5)
+    with pytest.raises(fl.StateError, match="Pass seed=5"):
+        fl.Loader(numbers(20).shuffle(), 2).load_state_dict(state)
+    with pytest.raises(fl.StateError, match="pipeline or its data has changed"):
+        fl.Loader(numbers(20), 2, seed=5).load_state_dict(state)
+    mapped = fl.Loader(numbers(20).map(dict).shuffle(), 2, seed=5)
+    mapped.load_state_dict(state)
+    assert len(ids_of(mapped)) == 14
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+def test_resuming_late_costs_no_more_than_resuming_early(kind, tmp_path):
+    calls = []
+    source = stored(kind, documents(4000), tmp_path, shards=[1] * 2).shuffle(50)
+    pipeline = source.filter(lambda _: not calls.append(1))
+
+    def cost(steps):
+        loader = fl.Loader(pipeline, 40, workers=0, memory=20_000)
+        loader.load_state_dict(state_after(pipeline, steps, 40))
+        calls.clear()
+        next(iter(loader))
+        return len(calls), loader.stats().work["read"].rows
+
+    early, late = cost(10), cost(90)
+    assert late[0] <= max(100, early[0])
+    assert late[1] <= early[1] + 50
+
+
+def test_a_state_stays_small_whatever_the_number_of_files(tmp_path):
+    source = stored("jsonl", documents(3000), tmp_path, shards=[1] * 300).shuffle(100)
+    mix = fl.sample(dict.fromkeys("abc", source), [1, 2, 3], until="never")
+    assert len(json.dumps(state_after(mix.tokenize("bytes").pack(64), 5))) < 4000
+
+
+def test_eight_ranks_of_a_counted_shuffled_pipeline_read_the_data_about_once(tmp_path):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    for file in range(16):
+        table = pa.table({"id": range(4000 * file, 4000 * file + 3777), "x": ["x" * 20] * 3777})
+        pq.write_table(table, tmp_path / f"{file:02}.parquet", row_group_size=500)
+    pipeline, read = fl.read(tmp_path).shuffle(5000), 0
+    for rank in range(8):
+        loader = fl.Loader(pipeline, 100, rank=rank, world_size=8)
+        list(loader)
+        read += loader.stats().work["read"].rows
+    assert 1 <= read / pipeline.count() <= 1.25

@@ -1,0 +1,51 @@
+"""`stats` says where the time went. Sleeps stand for work, so nothing here depends on speed."""
+
+import time
+import warnings
+from itertools import islice
+
+import pytest
+from data import numbers
+
+import feedline as fl
+from feedline.loader.stats import Setting, diagnose
+from feedline.runtime.metrics import Work
+
+
+def slow(row):
+    time.sleep(0.02)
+    return row
+
+
+def test_the_table_names_the_slow_step_and_a_remedy():
+    mix = fl.sample({"a": numbers(30), "b": numbers(10)}, [3, 1])
+    loader = fl.Loader(mix.filter(lambda row: row["id"] % 2).map(slow), 5, workers=1)
+    list(loader)
+    stats = loader.stats()
+    assert stats.work["map(slow)"].rows == 20
+    assert stats.work["map(slow)"].seconds >= 0.4
+    assert stats.bottleneck == "map(slow)"
+    for expected in ('executor="processes"', "Mix: a 75.0%, b 25.0%", "20 filtered"):
+        assert expected in str(stats)
+    flat = stats.as_dict()
+    assert (flat["map(slow)/rows"], flat["mix/b"], flat["steps"]) == (20, 10, 4)
+    assert {type(value) for value in flat.values()} <= {int, float}
+
+
+@pytest.mark.parametrize(
+    ("busy", "waited", "step"), [(50, 1, None), (1, 50, "storage"), (90, 50, "read")]
+)
+def test_the_verdict_follows_from_waiting_and_work(busy, waited, step):
+    setting = Setting(numbers(1)._op, world_size=1, lanes=1, threads=True)
+    assert diagnose(setting, {"read": Work(1, 1, busy)}, waited, 100).step == step
+
+
+def test_the_loader_says_once_when_shared_work_is_the_limit(monkeypatch):
+    monkeypatch.setattr("feedline.loader.loader._ADVISE_AFTER_SECONDS", 0.3)
+    loader = fl.Loader(numbers(99).filter(slow).repeat(), 1, rank=0, world_size=8, workers=0)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        list(islice(loader, 6))
+    (warning,) = caught
+    assert "filter(slow)" in str(warning.message)
+    assert "lanes=" in str(warning.message)

@@ -1,0 +1,123 @@
+"""`docs/api.md` has every public name and argument, with the defaults that the code has."""
+
+import dataclasses
+import inspect
+import re
+from importlib import import_module
+from pathlib import Path
+from typing import get_args
+
+import pytest
+
+import feedline as fl
+from feedline.media import options
+
+PAGE = (Path(__file__).parents[1] / "docs/api.md").read_text()
+SPANS = re.findall(r"`([^`]+)`", PAGE)
+OPTIONS = {
+    options.MediaOptions: options.MEDIA,
+    options.ImageOptions: options.IMAGE,
+    options.AudioOptions: options.AUDIO,
+}
+REQUIRED = inspect.Parameter.empty
+MADE_BY_USERS = {fl.Loader, fl.Scale, fl.Categories}
+"""Other classes come from a function, so that their constructors are internal."""
+INTERNAL = {
+    "Categories.prepare",
+    "Categories.counter",
+    "Model.layout",
+    "Scale.prepare",
+    "Scale.counter",
+    "accelerate.PreparedLoader",
+    "ray.RayExecutor",
+    "ray.connect",
+    "ray.to_ray",
+    "torch.check_shares",
+    "torch.gathered",
+    "transformers.FeedlinePosition",
+}
+
+
+def members(kind):
+    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+    names = {*vars(kind), *(field.name for field in fields)}
+    return {
+        f"{kind.__name__}.{name}": getattr(kind, name, None) for name in names if name[0] != "_"
+    }
+
+
+def exported(module, prefix):
+    found = {}
+    for name in module.__all__:
+        thing = getattr(module, name)
+        is_called = inspect.isfunction(thing) or thing in MADE_BY_USERS
+        found[f"{prefix}.{name}"] = thing if is_called else None
+        found |= members(thing) if inspect.isclass(thing) else {}
+    return found
+
+
+def integrated(name):
+    """A framework's hooks are the framework's to document, so methods are left out."""
+    module = import_module(f"feedline.integrations.{name}")
+    return {
+        f"{name}.{key}": thing
+        for key, thing in vars(module).items()
+        if key[0] != "_" and callable(thing) and thing.__module__ == module.__name__
+    }
+
+
+def arguments(function):
+    """Each argument's default, by name."""
+    found = {}
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            for unpacked in get_args(parameter.annotation):
+                found |= OPTIONS[unpacked]
+        elif name not in ("self", "more"):
+            found[name] = parameter.default
+    return found
+
+
+def documented_arguments(name):
+    """Those in the signature, and in the first column of each table that is headed by the name."""
+    written = [span[len(name) + 1 : -1] for span in SPANS if span.startswith(f"{name}(")]
+    for heading, body in re.findall(r"^\| (.*) takes? \|.*\n((?:\|.*\n)+)", PAGE, re.MULTILINE):
+        if f"`{name}`" in heading:
+            written += re.findall("`([^`]+)`", " ".join(re.findall(r"(?m)^\|(.*?)\|", body)))
+    pairs = re.findall(r"(\w+)(?:=(\(.*?\)|[^,]+))?", ", ".join(written))
+    return {argument: value_of(default) if default else REQUIRED for argument, default in pairs}
+
+
+def value_of(default):
+    return eval(default.replace(" MiB", " << 20").replace(" GiB", " << 30"))
+
+
+def check(public):
+    assert public
+    named = {span.partition("(")[0] for span in SPANS}
+    assert sorted(public.keys() - INTERNAL - named) == []
+    for name, thing in public.items():
+        if name not in INTERNAL and callable(thing):
+            assert documented_arguments(name) == arguments(thing), name
+
+
+def test_the_page_has_all_of_feedline():
+    check(exported(fl, "fl"))
+
+
+def test_the_page_has_all_of_trees():
+    check(exported(fl.trees, "fl.trees"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["accelerate", "lightning", "ray", "torch", "transformers"])
+def test_the_page_has_all_of_an_integration(name):
+    check(integrated(name))
+
+
+def test_the_page_names_nothing_that_is_gone():
+    public = exported(fl, "fl") | exported(fl.trees, "fl.trees")
+    owners = {name.partition(".")[0] for name in public}
+    named = {span.partition("(")[0] for span in SPANS if "." in span}
+    ours = {name for name in named if name.partition(".")[0] in owners}
+    assert ours - public.keys() == {"fl.__version__", "fl.trees"}
