@@ -19,7 +19,7 @@ SEGMENTS = 4
 
 def in_released_order(pipeline):
     """Every pipeline that must give the released rows without a released state passes here."""
-    return pipeline
+    return pipeline.with_order(1) if hasattr(pipeline, "with_order") else pipeline
 
 
 def recorded(name):
