@@ -37,8 +37,7 @@ from feedline.plan.read import Read
 from feedline.runtime.run import RunOptions
 from feedline.runtime.workers import EXECUTORS, ExecutorChoice
 from feedline.tabular.categories import Categories
-from feedline.tabular.encoder import Encoder
-from feedline.tabular.fit import fit
+from feedline.tabular.encoder import Encoder, fit
 from feedline.tabular.scale import Scale
 from feedline.text.pack import pack
 from feedline.text.tokenize import Tokenize

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 import feedline as fl
-from feedline.text import encoders
-from feedline.text.vocabulary import find_definition
+from feedline.text import backends
+from feedline.text.definition import find_definition
 
 GPT2, BERT = "openai-community/gpt2", "google-bert/bert-base-uncased"
 T5, SMOL = "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -32,7 +32,7 @@ def reference(name):
 
 @cache
 def encoder(name):
-    return encoders.Pretrained(find_definition(name))
+    return backends.PretrainedTokenizer(find_definition(name))
 
 
 def expected(name, texts, special=True):
@@ -55,7 +55,7 @@ def encoded(name, texts):
 
 @pytest.fixture(params=["row by row", "as a batch"])
 def fast_path(request, monkeypatch):
-    monkeypatch.setattr(encoders, "_WORTH_A_BATCH", 0 if "batch" in request.param else 1 << 60)
+    monkeypatch.setattr(backends, "_WORTH_A_BATCH", 0 if "batch" in request.param else 1 << 60)
 
 
 @pytest.mark.slow

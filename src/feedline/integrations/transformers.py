@@ -7,7 +7,7 @@ from feedline.errors import ArgumentError, StateError, require
 from feedline.integrations.torch import check_shares, gather_state
 from feedline.loader.loader import Loader
 from feedline.pipeline import Pipeline, op_of
-from feedline.text.documents import IGNORED
+from feedline.text.pack import IGNORED
 
 require("transformers", extra="transformers", purpose=__name__)
 require("accelerate", extra="transformers", purpose=__name__)

@@ -21,7 +21,7 @@ from feedline.media.normalize import Normalize
 from feedline.media.pending import PendingJpeg
 from feedline.plan.logical import Op
 from feedline.runtime.task import UserCall, watched
-from feedline.text.documents import IGNORED
+from feedline.text.pack import IGNORED
 
 _BESIDE_TOKENS = ("labels", "position_ids", "token_type_ids", "attention_mask")
 _SHORT_COPY = 64 << 10

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from feedline.data.column import Column
 from feedline.errors import check_int
-from feedline.tabular.values import (
+from feedline.tabular.conversion import (
     Category,
     Vocabulary,
     as_arrow,
@@ -44,7 +44,7 @@ class Categories:
             return as_categories(name, array)
         return _relisted(array, as_categories(name, array.flatten()))
 
-    def counter(self, name: str) -> "Counts":
+    def accumulator(self, name: str) -> "Counts":
         return Counts(name, self)
 
 

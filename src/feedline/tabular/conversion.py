@@ -1,22 +1,180 @@
-"""The base of the transforms that encoders and models are, and of those that feed them."""
+"""Any column as numbers or as categories, and the base of the transforms that convert so."""
 
 from abc import abstractmethod
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import DTypeLike, NDArray
 
+from feedline.data import column
 from feedline.data.block import Block, by_name
-from feedline.data.column import Column
+from feedline.data.column import ABSENT, Column
 from feedline.data.origin import Origins
 from feedline.data.transform import Identity, Outcome, Transform
 from feedline.errors import ArgumentError, DataError, no_such_column
 from feedline.ops.map_batches import batch_columns
-from feedline.tabular.values import Misfit
+from feedline.order.indices import Indices
+
+Category: TypeAlias = str | int | float | bool
+_UNFIT = (pa.ArrowException, OverflowError, TypeError, ValueError)
+
+
+class CellError(Exception):
+    """A cell that cannot be what its column is used as."""
+
+    def __init__(self, name: str, problem: str, row: int = 0) -> None:
+        super().__init__(f"column {name!r} {problem}")
+        self.row = row
+
+
+@contextmanager
+def as_data_error(operation: str) -> Iterator[None]:
+    """For errors that show only when blocks are compared, and so have no one row."""
+    try:
+        yield
+    except CellError as error:
+        raise DataError(f"{operation}: {error}.") from None
+
+
+def names_of(argument: str, given: str | Iterable[str]) -> tuple[str, ...]:
+    """One column name or several, as a tuple."""
+    several = isinstance(given, Iterable) and not isinstance(given, str)
+    names: tuple[Any, ...] = tuple(given) if several else (given,)
+    if not all(isinstance(name, str) for name in names):
+        raise ArgumentError(f"{argument} must be column names, but it is {given!r:.80}.")
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ArgumentError(f"{argument} names the column {twice[0]!r} twice.")
+    return names
+
+
+def check_cells(name: str, wrong: NDArray[np.bool_], problem: str) -> None:
+    """Raise a `CellError` for the first row that has a `wrong` cell."""
+    if wrong.any():
+        raise CellError(name, problem, int(wrong.reshape(len(wrong), -1).any(axis=1).argmax()))
+
+
+def as_arrow(name: str, values: Column) -> pa.Array:
+    if not isinstance(values, list):
+        return column.to_arrow(values)
+    cells = [None if cell is ABSENT else cell for cell in values]
+    try:
+        return column.of_objects(cells, nan_is_null=True)
+    except _UNFIT:
+        fit, unfit = 0, len(cells)
+    while unfit - fit > 1:  # The longest start that converts ends at the cell to blame.
+        middle = (fit + unfit) // 2
+        try:
+            column.of_objects(cells[:middle], nan_is_null=True)
+            fit = middle
+        except _UNFIT:
+            unfit = middle
+    problem = f"holds {cells[fit]!r:.40}, which is not of one plain type with the values before it"
+    raise CellError(name, f"{problem}. Convert the column with map", fit)
+
+
+def is_sequence(arrow_type: pa.DataType) -> bool:
+    return column.is_list(arrow_type) or bool(pa.types.is_fixed_size_list(arrow_type))
+
+
+def as_numbers(name: str, values: Column, dtype: DTypeLike) -> NDArray[Any]:
+    """Floats, with NaN for what is missing. Lists of one length give a second dimension."""
+    array = column.dense(values)
+    if array is None:
+        array = _with_gaps(name, as_arrow(name, values))
+    if array.dtype.kind == "c":
+        raise CellError(name, "holds complex numbers. Convert it with map_batches")
+    with np.errstate(over="ignore"):
+        array = array.astype(dtype, copy=False)
+    problem = f"holds a number that is infinite as {array.dtype}. Replace it with map_batches"
+    check_cells(name, np.isinf(array), problem)
+    return array
+
+
+def _with_gaps(name: str, array: pa.Array) -> NDArray[Any]:
+    if pa.types.is_dictionary(array.type):
+        array = array.dictionary_decode()
+    kind = array.type
+    if column.is_number(kind) or pa.types.is_decimal(kind) or pa.types.is_null(kind):
+        numbers: NDArray[Any] = array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        return numbers
+    present = array.is_valid().to_numpy(zero_copy_only=False)
+    first = int(present.argmax())
+    if not is_sequence(kind):
+        raise CellError(name, f"holds {kind}, not numbers. Convert it with map_batches", first)
+    lengths = pc.list_value_length(array).fill_null(0).to_numpy()
+    width = int(lengths[first])
+    check_cells(name, present & (lengths != width), f"holds lists of {width} and of other lengths")
+    try:
+        flat = _with_gaps(name, array.flatten())
+    except CellError:
+        raise CellError(name, f"holds {kind}, not numbers. Convert it with map", first) from None
+    numbers = np.full((len(array), width, *flat.shape[1:]), np.nan)
+    numbers[present] = flat.reshape(int(present.sum()), *numbers.shape[1:])
+    return numbers
+
+
+def as_categories(name: str, values: Column) -> pa.DictionaryArray:
+    """A dictionary array that lists only values that occur, in the order in which they do."""
+    array = as_arrow(name, values)
+    kind = array.type.value_type if pa.types.is_dictionary(array.type) else array.type
+    if pa.types.is_null(kind):
+        return pa.nulls(len(array), pa.dictionary(pa.int32(), pa.large_string()))
+    if not (column.is_text(kind) or column.is_number(kind)):
+        raise CellError(name, f"holds {kind}, not strings or numbers. Convert it with map_batches")
+    if pa.types.is_dictionary(array.type):
+        used = array.indices.dictionary_encode()
+        distinct = array.dictionary.take(used.dictionary)
+        if not distinct.null_count and not pa.types.is_floating(kind):
+            return pa.DictionaryArray.from_arrays(used.indices, distinct)
+        array = array.dictionary_decode()
+    if pa.types.is_floating(kind):
+        array = array.cast(pa.float64())
+        array = pc.if_else(pc.is_nan(array), None, array)
+    return array.dictionary_encode()
+
+
+def per_row(categories: pa.DictionaryArray, codes: Sequence[int], missing: int) -> Indices:
+    """Each row's code, given the code of each dictionary entry."""
+    table = np.array([*codes, missing], np.int64)
+    rows: Indices = table[categories.indices.fill_null(len(codes)).to_numpy()]
+    return rows
+
+
+class Vocabulary:
+    """Categories, each with its place in the list as its code."""
+
+    def __init__(self, values: Iterable[Category] = ()) -> None:
+        self.values = list(values)
+        self._codes = {value: code for code, value in enumerate(self.values)}
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def unknown(self, name: str, values: Iterable[Category]) -> list[Category]:
+        """Those of the column's `values` that have no code, sorted."""
+        new = [value for value in values if value not in self._codes]
+        examples = {isinstance(value, str): value for value in [*self.values[:1], *new]}
+        if len(examples) > 1:
+            raise CellError(
+                name,
+                f"holds strings in one place ({examples[True]!r:.40}) and numbers in another "
+                f"({examples[False]!r}). Give it one type, as with read(types=...)",
+            )
+        return sorted(new)
+
+    def encode(self, name: str, categories: pa.DictionaryArray, other: int) -> Indices:
+        """Each row's code, with `other` for a null and for a value that is not listed."""
+        distinct = categories.dictionary.to_pylist()
+        self.unknown(name, distinct[:1])  # A changed type would make every value look unseen.
+        return per_row(categories, [self._codes.get(value, other) for value in distinct], other)
 
 
 class Conversion(Transform):
-    """A one-to-one transform whose misfits become row errors, which name the file and the row."""
+    """A one-to-one transform that reports a `CellError` with the file and the row."""
 
     def identity(self) -> Identity:
         raise AssertionError(f"{self.name} ends a run, so its rows are never stored")
@@ -27,8 +185,8 @@ class Conversion(Transform):
     def apply(self, block: Block) -> Outcome:
         try:
             return Outcome(Block(self.convert(block), block.origins))
-        except Misfit as misfit:
-            return self.stop_at(block, misfit.row, str(misfit))
+        except CellError as error:
+            return self.stop_at(block, error.row, str(error))
 
     def call(self, batch: Any) -> dict[str, Any]:
         """Convert a user's own batch. Columns that are not written come back untouched."""

@@ -1,20 +1,22 @@
-"""What `fit` returns: a function of columns that saves as JSON."""
+"""`fit`, and the encoder that it returns: a function of columns that saves as JSON."""
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
 from typing import Any, TypeAlias
 
 from feedline.data.block import Block
 from feedline.data.column import Column
-from feedline.data.schema import ColumnNames
+from feedline.data.schema import ColumnNames, Projection
 from feedline.data.transform import Identity, Transform
-from feedline.errors import StateError, unknown_format
+from feedline.errors import ArgumentError, DataError, StateError, unknown_format
 from feedline.io.stores.small_files import LocalPath, local_path, read_whole, write_whole
-from feedline.tabular.categories import Numbering
-from feedline.tabular.conversion import Conversion
-from feedline.tabular.scale import Scaling
-from feedline.tabular.values import Category
+from feedline.plan.apply import apply, check_whole_pass
+from feedline.plan.logical import Op
+from feedline.tabular.categories import Categories, Numbering
+from feedline.tabular.conversion import Category, Conversion, as_data_error
+from feedline.tabular.scale import Scale, Scaling
 
 FORMAT = 1
 
@@ -108,3 +110,56 @@ class _Encode(Conversion):
 
     def columns(self, known: ColumnNames) -> ColumnNames:
         return known
+
+
+def fit(
+    op: Op,
+    encoders: Sequence[Scale | Categories],
+    scan: Callable[[Op], Generator[Block, None, None]],
+) -> Encoder:
+    """Workers convert the columns, and the caller adds them up in the order of the stream."""
+    by_column = _by_column(encoders)
+    check_whole_pass("fit", op)
+    accumulators = {name: encoder.accumulator(name) for name, encoder in by_column.items()}
+    rows = 0
+    with as_data_error("fit"), closing(scan(apply(op, _ConvertForFit(by_column)))) as blocks:
+        for block in blocks:
+            rows += len(block)
+            for name, accumulator in accumulators.items():
+                values: Any = block.columns[name]
+                if type(values) is list:  # The engine has joined blocks of different types.
+                    values = by_column[name].prepare(name, values)
+                accumulator.add(values)
+        if not rows:
+            raise DataError("fit: the pipeline has no rows to learn from.")
+        return Encoder({name: accumulator.finish() for name, accumulator in accumulators.items()})
+
+
+def _by_column(encoders: Sequence[Scale | Categories]) -> dict[str, Scale | Categories]:
+    by_column: dict[str, Scale | Categories] = {}
+    for encoder in encoders:
+        if not isinstance(encoder, Scale | Categories):
+            raise ArgumentError(
+                f"fit takes fl.Scale(...) and fl.Categories(...), but got {encoder!r:.60}."
+            )
+        for name in encoder.columns:
+            if by_column.setdefault(name, encoder) is not encoder:
+                raise ArgumentError(f"fit: two encoders have the column {name!r}. Give it to one.")
+    if not by_column:
+        raise ArgumentError('fit needs a column to learn, as in fit(fl.Scale(["age"])).')
+    return by_column
+
+
+class _ConvertForFit(Conversion):
+    name = "fit"
+
+    def __init__(self, by_column: Mapping[str, Scale | Categories]) -> None:
+        self._asked = by_column
+        self.reads = frozenset(by_column)
+
+    def convert(self, block: Block) -> dict[str, Column]:
+        given = block.select(list(self._asked)).columns
+        return {name: encoder.prepare(name, given[name]) for name, encoder in self._asked.items()}
+
+    def needs(self, projection: Projection) -> Projection:
+        return self.reads

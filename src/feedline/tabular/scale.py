@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from feedline.data.column import Column
 from feedline.errors import ArgumentError, check_choice
-from feedline.tabular.values import Misfit, as_numbers, names_of
+from feedline.tabular.conversion import CellError, as_numbers, names_of
 
 _RUN_VALUES = 1 << 14
 _EPSILON = np.finfo(np.float64).eps
@@ -44,7 +44,7 @@ class Scale:
     def prepare(self, name: str, values: Column) -> Any:
         return as_numbers(name, values, np.float64)
 
-    def counter(self, name: str) -> "Moments":
+    def accumulator(self, name: str) -> "Moments":
         return Moments(name, self)
 
 
@@ -92,7 +92,7 @@ class Moments:
         if self._held_values:
             self._merge(np.concatenate(self._held))
         if not np.all(self._count):
-            raise Misfit(self._name, "has no number to learn from. Leave it out of Scale")
+            raise CellError(self._name, "has no number to learn from. Leave it out of Scale")
         # What is constant but for rounding is not divided, by scikit-learn's rules.
         if self._scale.method == "standard":
             variance, noise = self._squares / self._count, self._count * _EPSILON
@@ -132,4 +132,4 @@ class Scaling:
 
 def _check_shape(name: str, values: NDArray[Any], shape: tuple[int, ...]) -> None:
     if values.shape[1:] != shape:
-        raise Misfit(name, f"holds values of the shape {shape}, and also of {values.shape[1:]}")
+        raise CellError(name, f"holds values of the shape {shape}, and also of {values.shape[1:]}")

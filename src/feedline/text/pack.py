@@ -4,18 +4,21 @@ from bisect import bisect_left, insort
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from feedline.data import column
 from feedline.data.block import Block
 from feedline.data.column import Column
+from feedline.data.origin import Origins
 from feedline.data.refs import Groups, LazyBlock, RowRefs
-from feedline.data.schema import Projection, Schema
+from feedline.data.schema import ColumnNames, Projection, Schema
 from feedline.data.stream import Before, Position, Span, Stream, StreamReader, is_at, numbered
-from feedline.data.transform import Identity
+from feedline.data.transform import Identity, Outcome, Transform
 from feedline.errors import check_choice, check_int
 from feedline.ops.batch import lengths_of
 from feedline.order.hashing import Hashes
@@ -26,9 +29,11 @@ from feedline.plan.logical import Op, Properties, Size, UnaryOp
 from feedline.plan.physical import Operator, Scope
 from feedline.runtime.gather import join
 from feedline.runtime.run import Run
-from feedline.text.documents import IGNORED, Documents, PrepareDocuments
 
 COLUMNS = ("input_ids", "position_ids", "labels")
+IGNORED = -100
+"""The label that PyTorch's cross-entropy leaves out."""
+_IDS = pa.large_list(pa.int32())
 _BRIDGE_DOCUMENTS = 32
 
 
@@ -40,6 +45,115 @@ def pack(op: Op, length: int, mode: str, too_long: str, pad_id: int | None) -> O
     check_int("pad_id", pad, least=0)
     documents = apply(op, PrepareDocuments(length if mode == "whole" else None, too_long))
     return Pack(documents, length, mode, too_long, pad)
+
+
+class Documents(NamedTuple):
+    ids: NDArray[np.int32]
+    labels: NDArray[np.int32] | None
+    edges: Indices
+    """Where each document starts, and last where they end."""
+    origins: Origins
+
+    @classmethod
+    def of(cls, block: Block) -> "Documents":
+        """From the output of `PrepareDocuments`, of which only some blocks may have had labels."""
+        ids: Any = block.columns["input_ids"]
+        labels: Any = block.columns["labels"]
+        edges = ids.offsets.to_numpy()
+        flat = ids.flatten().to_numpy()
+        given = None
+        if labels.null_count < len(labels):
+            given = pc.coalesce(labels, ids).flatten().to_numpy()
+        return cls(flat, given, edges - edges[0], block.origins)
+
+
+class PrepareDocuments(Transform):
+    """The part of packing that workers can do: dropping empty documents and cutting long ones."""
+
+    name = "pack"
+    one_to_one = False
+    hidden = True
+    reads: Projection = frozenset(["input_ids"])
+
+    def __init__(self, longest: int | None, too_long: str) -> None:
+        self._longest, self._too_long = longest, too_long
+
+    def identity(self) -> Identity:
+        return Identity("pack", {"longest": self._longest, "too_long": self._too_long}, None)
+
+    def needs(self, projection: Projection) -> Projection:
+        return frozenset(["input_ids", "labels"])
+
+    def columns(self, known: ColumnNames) -> ColumnNames:
+        return ("input_ids", "labels")
+
+    def apply(self, block: Block) -> Outcome:
+        lists = {"labels": pa.nulls(len(block), _IDS)}
+        names = ["input_ids", "labels"] if "labels" in block.columns else ["input_ids"]
+        for name, values in block.select(names).columns.items():
+            required = name == "input_ids"
+            if (converted := _as_ids(values, required)) is None:
+                row = next(r for r in range(len(block)) if not _as_ids(values[r : r + 1], required))
+                cell = column.cells(values[row : row + 1])[0]
+                return self.stop_at(block, row, f"{name} must be a list of ids, not {cell!r:.60}")
+            lists[name] = converted
+        lengths = np.diff(lists["input_ids"].offsets.to_numpy())
+        uneven = pc.not_equal(pc.list_value_length(lists["labels"]), lengths)
+        if uneven.true_count:
+            return self.stop_at(
+                block, uneven.index(True).as_py(), "labels and ids differ in length"
+            )
+
+        longest = self._longest or int(lengths.max()) + 1
+        long = lengths > longest
+        if long.any() and self._too_long == "raise":
+            row = int(long.argmax())
+            return self.stop_at(
+                block,
+                row,
+                f"the document has {lengths[row]:,} tokens, but a row holds {longest:,}. "
+                'Pass too_long="truncate", "split" or "skip"',
+            )
+        result = Block({name: lists[name] for name in ("input_ids", "labels")}, block.origins)
+        if lengths.all() and not long.any():
+            return Outcome(result)
+        return self._cut(result, lengths, longest)
+
+    def _cut(self, block: Block, lengths: Indices, longest: int) -> Outcome:
+        long = lengths > longest
+        many = -(-lengths // longest) if self._too_long == "split" else self._too_long != "skip"
+        parts = np.where(long, many, lengths > 0).astype(np.int64)
+        parents, child = np.repeat(np.arange(len(block)), parts), ramps(parts)
+        sizes = np.minimum(lengths[parents] - child * longest, longest)
+        columns = {}
+        for name, lists in block.columns.items():
+            values: Any = lists
+            absent = values.is_null().to_numpy(zero_copy_only=False)[parents]
+            kept = np.where(absent, 0, sizes)
+            starts = values.offsets.to_numpy()[parents] + child * longest
+            flat = values.values.take(np.repeat(starts, kept) + ramps(kept))
+            edges = np.append(0, np.cumsum(kept))
+            columns[name] = pa.LargeListArray.from_arrays(edges, flat, mask=pa.array(absent))
+        # A first part keeps the document's origin, as it does in blocks that need no cutting.
+        origins = block.origins[parents]
+        later = np.flatnonzero(child)
+        origins.words[later] = block.origins.children(parents[later], child[later]).words
+        event = {"truncate": "truncated", "skip": "skipped"}.get(self._too_long, "split")
+        events = {event: int(long.sum()), "empty": int((lengths == 0).sum())}
+        return Outcome(Block(columns, origins), parents, events=events)
+
+
+def _as_ids(values: column.Column, required: bool) -> pa.Array | None:
+    try:
+        array = column.to_arrow(values)
+        if array.type != pa.null() and not pa.types.is_nested(array.type):
+            return None
+        if array.type != pa.null() and column.is_text(array.type.value_type):
+            return None
+        array = array.cast(_IDS)
+    except (pa.ArrowException, AttributeError, OverflowError, TypeError):
+        return None
+    return None if (required and array.null_count) or array.flatten().null_count else array
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,7 +257,7 @@ class CutOperator(Operator[Pack]):
             columns["labels"] = laid_out(documents.labels)
         tokens = scope.run.budget.hold(Block(dict(columns), origins))
         filled = np.minimum(edges[-1] - begins, self.op.length)
-        packed = _Cut(tokens, edges[:-1], filled, self.op.projection)
+        packed = _CutRows(tokens, edges[:-1], filled, self.op.projection)
         return Span(RowRefs.of(packed, np.arange(rows)), partial(_within, before, first, offsets))
 
 
@@ -151,7 +265,7 @@ def _within(before: Before, documents: Indices, offsets: Indices, row: int) -> P
     return [before(int(documents[row])), int(offsets[row])]
 
 
-class _Cut(LazyBlock):
+class _CutRows(LazyBlock):
     """Rows whose tokens are laid out. Their other columns are built for those that a rank takes."""
 
     def __init__(
@@ -184,12 +298,12 @@ class FitOperator(Operator[Pack]):
             row_of = _best_fit(lengths_of(span.rows, "input_ids").astype(np.int64), self.op.length)
             edges = np.append(0, np.cumsum(np.bincount(row_of)))
             groups = Groups(span.rows[np.argsort(row_of, kind="stable")], edges)
-            rows = RowRefs.of(_Fitted(scope.run, self.op, groups), np.arange(len(edges) - 1))
+            rows = RowRefs.of(_FittedRows(scope.run, self.op, groups), np.arange(len(edges) - 1))
             yield numbered(rows, number, span.before(0)).cut(offset)
             number, offset = number + 1, 0
 
 
-class _Fitted(LazyBlock):
+class _FittedRows(LazyBlock):
     """Rows whose documents are chosen. Only those that a rank takes are laid out."""
 
     def __init__(self, run: Run, op: Pack, groups: Groups) -> None:

@@ -19,19 +19,17 @@ from feedline.errors import (
     check_int,
 )
 from feedline.order.indices import inverse, ramps
-from feedline.text.chat import Chat, Rendered
-from feedline.text.documents import IGNORED
-from feedline.text.encoders import Bytes, Encoder, Pretrained, Tokens
-from feedline.text.replies import in_replies
-from feedline.text.template import plain
-from feedline.text.vocabulary import Definition, find_definition
+from feedline.text.backends import ByteTokenizer, PretrainedTokenizer, Tokenizer, Tokens
+from feedline.text.chat import Chat, RenderedChat, in_replies, to_json_types
+from feedline.text.definition import TokenizerDefinition, find_definition
+from feedline.text.pack import IGNORED
 
-_BYTES = Definition("bytes", "", None, None, {}, {})
+_BYTES = TokenizerDefinition("bytes", "", None, None, {}, {})
 
 
 class Tokenize(Transform):
     name = "tokenize"
-    _encoder: Encoder
+    _tokenizer: Tokenizer
 
     def __init__(
         self,
@@ -54,11 +52,11 @@ class Tokenize(Transform):
 
         for_chat = any(x is not None for x in (loss_on, chat_template, template_variables, tools))
         if isinstance(tokenizer, str) and tokenizer == "bytes":
-            definition, self._encoder = _BYTES, Bytes()
+            definition, self._tokenizer = _BYTES, ByteTokenizer()
         else:
             likely = chat_template is None and (for_chat or text != "text")
             definition = find_definition(tokenizer, chat=likely)
-            self._encoder = Pretrained(definition)
+            self._tokenizer = PretrainedTokenizer(definition)
         self._arguments = {
             "tokenizer": definition._asdict(),
             "column": text,
@@ -67,26 +65,26 @@ class Tokenize(Transform):
             "max_length": max_length,
             "loss_on": loss_on,
             "chat_template": chat_template,
-            "template_variables": template_variables and plain(template_variables),
+            "template_variables": template_variables and to_json_types(template_variables),
             "tools": tools,
         }
         templates = definition.templates if chat_template is None else {"default": chat_template}
         variables = {**definition.special, **(template_variables or {})}
         self._chat = None
         if "default" in templates:
-            self._chat = Chat(templates, variables, self._encoder.added)
+            self._chat = Chat(templates, variables, self._tokenizer.added)
         if for_chat:
             if self._chat is None:
                 raise ArgumentError(f"tokenize: {self._no_template()}.")
             self._chat.check()
 
-        self._suffix = list(self._encoder.suffix)
-        if (end := _eos_id(self._encoder, eos)) is not None and self._suffix[-1:] != [end]:
+        self._suffix = list(self._tokenizer.suffix)
+        if (end := _eos_id(self._tokenizer, eos)) is not None and self._suffix[-1:] != [end]:
             self._suffix.append(end)
         # A template ends a chat in its own way, so only an explicit `eos` adds to that.
         self._chat_suffix = [] if eos is None or end is None else [end]
         if max_length is not None:
-            special = len(self._encoder.prefix) + len(self._suffix)
+            special = len(self._tokenizer.prefix) + len(self._suffix)
             max_length = check_int("max_length", max_length, least=special + 1)
         self._max_length = max_length
 
@@ -94,13 +92,13 @@ class Tokenize(Transform):
         return Identity("tokenize", self._arguments, None)
 
     def describe(self) -> str:
-        return f"tokenize({self._encoder.name}; back end: {self._encoder.backend()})"
+        return f"tokenize({self._tokenizer.name}; back end: {self._tokenizer.backend()})"
 
     def columns(self, known: ColumnNames) -> ColumnNames:
         return known and tuple(self._names(known))
 
     def token_columns(self, before: Mapping[str, int]) -> Mapping[str, int]:
-        return {**before, self._into: self._encoder.pad}
+        return {**before, self._into: self._tokenizer.pad}
 
     def apply(self, block: Block) -> Outcome:
         values = block.select([self._text]).columns[self._text]
@@ -111,7 +109,7 @@ class Tokenize(Transform):
             tools = [None] * len(block)
             if self._tools is not None:
                 tools = column.cells(block.select([self._tools]).columns[self._tools])
-            read: list[str | Rendered] = []
+            read: list[str | RenderedChat] = []
             for row, cell in enumerate(column.cells(values)):
                 try:
                     read.append(self._read(cell, tools[row]))
@@ -130,9 +128,9 @@ class Tokenize(Transform):
         return list(dict.fromkeys([*renamed, self._into, *self._labels]))
 
     def _no_template(self) -> str:
-        return f"{self._encoder.name} has no chat template. Pass one as chat_template"
+        return f"{self._tokenizer.name} has no chat template. Pass one as chat_template"
 
-    def _read(self, cell: Any, tools: Any) -> str | Rendered:
+    def _read(self, cell: Any, tools: Any) -> str | RenderedChat:
         if isinstance(cell, str) and not self._labels:
             return _checked(cell)
         if not isinstance(cell, list | tuple) or not cell or not isinstance(cell[0], Mapping):
@@ -151,7 +149,7 @@ class Tokenize(Transform):
         _checked(chat.text)
         return chat
 
-    def _of_either(self, cells: list[str | Rendered], events: Counter[str]) -> list[pa.Array]:
+    def _of_either(self, cells: list[str | RenderedChat], events: Counter[str]) -> list[pa.Array]:
         texts = [cell for cell in cells if isinstance(cell, str)]
         chats = [cell for cell in cells if not isinstance(cell, str)]
         if not texts:
@@ -163,15 +161,15 @@ class Tokenize(Transform):
         return [pa.concat_arrays([ids, *self._of_chats(chats, events)]).take(inverse(order))]
 
     def _of_texts(self, texts: pa.Array, events: Counter[str]) -> pa.Array:
-        tokens = self._encoder.encode(texts.cast(pa.large_string()))
-        return self._finished(tokens, self._encoder.prefix, self._suffix, events)
+        tokens = self._tokenizer.encode(texts.cast(pa.large_string()))
+        return self._finished(tokens, self._tokenizer.prefix, self._suffix, events)
 
-    def _of_chats(self, chats: list[Rendered], events: Counter[str]) -> list[pa.Array]:
-        tokens = self._encoder.encode(pa.array([chat.text for chat in chats], pa.large_string()))
+    def _of_chats(self, chats: list[RenderedChat], events: Counter[str]) -> list[pa.Array]:
+        tokens = self._tokenizer.encode(pa.array([chat.text for chat in chats], pa.large_string()))
         ids = self._finished(tokens, (), self._chat_suffix, events)
         if not self._labels:
             return [ids]
-        learnt = np.where(in_replies(self._encoder, chats, tokens), tokens.ids, np.int32(IGNORED))
+        learnt = np.where(in_replies(self._tokenizer, chats, tokens), tokens.ids, np.int32(IGNORED))
         labels = self._finished(Tokens(learnt, tokens.lengths), (), self._chat_suffix, Counter())
         so_far = np.append(0, np.cumsum(labels.values.to_numpy() != IGNORED))
         events["without a reply"] += int((np.diff(so_far[labels.offsets.to_numpy()]) == 0).sum())
@@ -206,14 +204,14 @@ def _check_chat_options(into: str, loss_on: Any, template: Any, variables: Any) 
         raise ArgumentError(f"template_variables must be a dict, but it is {variables!r:.60}.")
 
 
-def _eos_id(encoder: Encoder, eos: bool | int | str | None) -> int | None:
+def _eos_id(tokenizer: Tokenizer, eos: bool | int | str | None) -> int | None:
     if eos is None or eos is False:
-        return None if eos is False else encoder.eos
+        return None if eos is False else tokenizer.eos
     if eos is True or isinstance(eos, str):
-        found = encoder.eos if eos is True else encoder.token_id(eos)
+        found = tokenizer.eos if eos is True else tokenizer.token_id(eos)
         if found is None:
             raise ArgumentError(
-                f"eos is {eos!r}, but {encoder.name} has no such token. Give a token's text or id."
+                f"eos is {eos!r}, but {tokenizer.name} has no such token. Give its text or id."
             )
         return found
     return check_int("eos", eos, least=0)

@@ -27,7 +27,7 @@ from feedline.plan.apply import apply
 from feedline.plan.logical import Op
 from feedline.runtime.run import RunOptions
 from feedline.runtime.workers import ExecutorChoice
-from feedline.tabular.values import blaming
+from feedline.tabular.conversion import as_data_error
 from feedline.trees import collective
 from feedline.trees.batch import Batch, join
 from feedline.trees.builders import Settings, builder_for, name_of
@@ -93,7 +93,7 @@ class Intake:
         self._convert(Block(table, Origins.of(0, "", np.arange(len(table)), 0)))
 
     def _convert(self, block: Block) -> None:
-        with blaming(self._operation):
+        with as_data_error(self._operation):
             columns = self._prepare.convert(block) if len(block) else {}
         self._add(Block(columns, block.origins))
 
@@ -108,7 +108,7 @@ class Intake:
 
     def _keep(self, columns: dict[str, Any], origins: Origins) -> None:
         rows, group = len(origins), self._roles.group
-        with blaming(self._operation):
+        with as_data_error(self._operation):
             builder = adopt(columns, self._roles, self._builder)
             if builder is not self._builder:
                 self._device, self._builder = name_of(builder), builder
@@ -125,7 +125,7 @@ class Intake:
     def build(self, settings: Settings, earlier: Layout | None) -> xgboost.DMatrix:
         """The matrix, with its `layout`. An `earlier` one is the reference's, or a model's."""
         operation, roles, storage = self._operation, self._roles, self._storage
-        with blaming(operation), closing(self), closing(Spool(storage.scratch)) as regrouped:
+        with as_data_error(operation), closing(self), closing(Spool(storage.scratch)) as regrouped:
             shares = collective.gather((self._survey, self._device))
             layout = self._layout(Survey.merged(survey for survey, _ in shares), settings, earlier)
             if self._device == "cpu":  # A worker without rows cannot tell from its data.

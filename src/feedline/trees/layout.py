@@ -11,7 +11,7 @@ import pyarrow as pa
 from scipy import sparse
 
 from feedline.data.column import on_device
-from feedline.tabular.values import Misfit, Vocabulary
+from feedline.tabular.conversion import CellError, Vocabulary
 from feedline.trees.builders import CPU, Builder
 from feedline.trees.prepared import Prepared
 from feedline.trees.roles import Roles
@@ -45,7 +45,7 @@ class Feature:
         if kind is not None and (kind != self.kind or (kind == "vector" and width != self.width)):
             here = _WORDS.get(self.kind, f"lists of {self.width} numbers")
             there = _WORDS.get(kind, f"lists of {width} numbers")
-            raise Misfit(
+            raise CellError(
                 self.name,
                 f"holds {here} in one place and {there} in another. "
                 "Give it one type, as with read(types=...)",

@@ -16,7 +16,7 @@ import pyarrow as pa
 from feedline.data.column import on_device
 from feedline.data.origin import FILE_BITS, Origins
 from feedline.order.indices import Indices, by_key, is_run
-from feedline.tabular.values import Category, Misfit, Vocabulary, per_row
+from feedline.tabular.conversion import Category, CellError, Vocabulary, per_row
 from feedline.trees import collective
 from feedline.trees.batch import Batch
 from feedline.trees.spool import Spool
@@ -103,7 +103,7 @@ class WholeQueries:
             within = np.flatnonzero(np.diff(batch.query) == 0)
             if (differs := batch.weight[within] != batch.weight[within + 1]).any():
                 query = self._ids[batch.query[within[int(differs.argmax())]]]
-                raise Misfit(
+                raise CellError(
                     name,
                     f"differs within the query {query!r}, but ranking weighs whole queries. "
                     "Give all rows of a query one weight",

@@ -20,15 +20,15 @@ from feedline.data.column import Column, on_device
 from feedline.data.schema import Projection
 from feedline.data.transform import Outcome
 from feedline.errors import ArgumentError, check_columns, no_such_column
-from feedline.tabular.conversion import Conversion
-from feedline.tabular.values import (
-    Misfit,
+from feedline.tabular.conversion import (
+    CellError,
+    Conversion,
     as_arrow,
     as_categories,
     as_numbers,
+    check_cells,
     is_sequence,
     names_of,
-    refuse,
 )
 from feedline.trees.builders import CPU, Builder, claimant
 
@@ -132,7 +132,7 @@ class Prepare(Conversion):
                 prepared[GAP + name] = pa.nulls(len(block))
         for name, role in roles.others.items():
             if name not in given:
-                raise Misfit(name, f"is the {role}, but {no_such_column(name, given)}")
+                raise CellError(name, f"is the {role}, but {no_such_column(name, given)}")
             prepared[name] = self._other(name, role, given[name])
         return prepared
 
@@ -156,14 +156,14 @@ class Prepare(Conversion):
         absent = f"is the {role}, but is null or NaN here. Drop such rows with filter"
         if role == "group" or (role == "label" and self._has_classes(name, array.type)):
             categories = as_categories(name, array)
-            refuse(name, categories.is_null().to_numpy(zero_copy_only=False), absent)
+            check_cells(name, categories.is_null().to_numpy(zero_copy_only=False), absent)
             return categories
         numbers = _flat(as_numbers(name, array, np.float32))
-        refuse(name, np.isnan(numbers), absent)
+        check_cells(name, np.isnan(numbers), absent)
         if role == "weight":
             if numbers.ndim > 1:
-                raise Misfit(name, "is the weight, but holds lists. Give one number a row")
-            refuse(name, numbers < 0, "is the weight, but is negative here")
+                raise CellError(name, "is the weight, but holds lists. Give one number a row")
+            check_cells(name, numbers < 0, "is the weight, but is negative here")
         return numbers
 
     def _has_classes(self, name: str, kind: pa.DataType) -> bool:
@@ -176,13 +176,17 @@ def adopt(columns: dict[str, Any], roles: Roles, builder: Builder) -> Builder:
     for name in [name for name, values in columns.items() if on_device(values)]:
         if not builder.claims(columns[name]):
             if builder is not CPU or (chosen := claimant(columns[name])) is None:
-                raise Misfit(name, f"is a {type(columns[name]).__name__}, which no builder takes")
+                raise CellError(
+                    name, f"is a {type(columns[name]).__name__}, which no builder takes"
+                )
             builder = chosen
         array = _flat(builder.array(columns[name]))
         if name == roles.group or name in roles.categorical:
             array = as_categories(name, builder.host(array))  # Vocabularies are on the host.
         elif name in roles.others:
-            refuse(name, ~np.isfinite(array), f"is the {roles.others[name]}, but is not finite")
+            check_cells(
+                name, ~np.isfinite(array), f"is the {roles.others[name]}, but is not finite"
+            )
         elif roles.missing is not None:
             array = np.where(array == roles.missing, np.float32("nan"), array)
         columns[name] = array
@@ -206,21 +210,21 @@ def _sparse(given: Mapping[str, Column], index_name: str, value_name: str) -> di
     if not is_sequence(indices.type) or not is_sequence(values.type):
         return {}
     lengths, others = (pc.list_value_length(a).fill_null(0).to_numpy() for a in (indices, values))
-    refuse(index_name, lengths != others, f"differs in length from {value_name!r}")
+    check_cells(index_name, lengths != others, f"differs in length from {value_name!r}")
     offsets = np.append(0, np.cumsum(lengths))
     rows = np.repeat(np.arange(len(lengths)), lengths)
     try:
         places = as_numbers(index_name, indices.flatten(), np.float64)
         numbers = as_numbers(value_name, values.flatten(), np.float32)
         unfit = ~((places >= 0) & (places < 2**31) & (places == np.floor(places)))
-        refuse(index_name, unfit, "holds an index that is no integer from 0 to 2**31 - 1")
+        check_cells(index_name, unfit, "holds an index that is no integer from 0 to 2**31 - 1")
         keys = (rows << 31) + places.astype(np.int64)
         if (np.diff(keys) <= 0).any():  # XGBoost bisects a row's indices without checking.
             order = np.argsort(keys)
             places, numbers = places[order], numbers[order]
-            refuse(index_name, np.diff(keys[order]) == 0, "holds an index twice")
-    except Misfit as misfit:
-        misfit.row = int(rows[misfit.row]) if len(rows) else 0
+            check_cells(index_name, np.diff(keys[order]) == 0, "holds an index twice")
+    except CellError as error:
+        error.row = int(rows[error.row]) if len(rows) else 0
         raise
     return {
         index_name: pa.LargeListArray.from_arrays(offsets, places.astype(np.int32)),

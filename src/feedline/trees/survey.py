@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from feedline.errors import DataError, listed, warn
-from feedline.tabular.values import Category, Misfit, Vocabulary
+from feedline.tabular.conversion import Category, CellError, Vocabulary
 from feedline.trees.layout import Feature, Layout, shape_of
 from feedline.trees.roles import Roles
 
@@ -65,7 +65,7 @@ class Survey:
         """The layout of a new model. Vocabularies are sorted, so no order of rows shows in them."""
         for name in [*(roles.features or ()), *roles.categorical]:
             if name not in self.columns:
-                raise Misfit(name, "is named as a feature, but no row has it")
+                raise CellError(name, "is named as a feature, but no row has it")
         names = roles.features_among(self.columns)
         features = []
         for name in sorted(names, key=lambda name: self.columns[name].kind == "sparse"):
@@ -92,17 +92,19 @@ class Survey:
         expected = {feature.name: feature for feature in layout.features}
         for feature in layout.features:
             if feature.name not in self.columns and not feature.optional:
-                raise Misfit(feature.name, "is a feature of the training data, but no row has it")
+                raise CellError(
+                    feature.name, "is a feature of the training data, but no row has it"
+                )
         for name in roles.features_among(self.columns):
             if name not in expected:
-                raise Misfit(name, "is no feature of the training data. Drop it with select")
+                raise CellError(name, "is no feature of the training data. Drop it with select")
             expected[name].check(self.columns[name].kind, self.columns[name].width)
             expected[name].vocabulary.unknown(name, self.columns[name].values)
         if (label := layout.label) is not None and roles.label is not None:
             seen = self.columns[roles.label]
             replace(label, name=roles.label).check(seen.kind, seen.width)
             if unseen := label.vocabulary.unknown(roles.label, seen.values):
-                raise Misfit(roles.label, f"has classes that training did not: {listed(unseen)}")
+                raise CellError(roles.label, f"has classes that training did not: {listed(unseen)}")
 
     def extended(self, layout: Layout) -> Layout:
         """The layout of an earlier model, with codes added for new categories."""
@@ -113,6 +115,6 @@ class Survey:
         known = feature.vocabulary
         values = [*known.values, *known.unknown(feature.name, seen.values)]
         if len(values) > _MOST_CATEGORIES:
-            raise Misfit(feature.name, f"has {len(values)} categories, and XGBoost takes 2**24")
+            raise CellError(feature.name, f"has {len(values)} categories, and XGBoost takes 2**24")
         optional = feature.optional or seen.rows < self.rows or feature.name in self.gaps
         return replace(feature, vocabulary=Vocabulary(values), optional=optional)

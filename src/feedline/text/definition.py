@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from feedline.errors import ArgumentError, NotFoundError
 
 
-class Definition(NamedTuple):
+class TokenizerDefinition(NamedTuple):
     name: str
     json: str
     """The content of `tokenizer.json`."""
@@ -23,7 +23,7 @@ class Definition(NamedTuple):
     """Chat templates by name. The usual one is "default"."""
 
 
-def find_definition(tokenizer: Any, *, chat: bool = False) -> Definition:
+def find_definition(tokenizer: Any, *, chat: bool = False) -> TokenizerDefinition:
     """`chat` says that a template may be needed, and so is worth a request to the Hub."""
     if isinstance(tokenizer, str | os.PathLike):
         return _by_name(os.fspath(tokenizer), chat)
@@ -39,10 +39,10 @@ def find_definition(tokenizer: Any, *, chat: bool = False) -> Definition:
     eos, pad = (getattr(tokenizer, f"{role}_token_id", None) for role in ("eos", "pad"))
     special = dict(getattr(tokenizer, "special_tokens_map", {}))
     templates = _templates(getattr(tokenizer, "chat_template", None))
-    return Definition(name, json, eos, pad, special, templates)
+    return TokenizerDefinition(name, json, eos, pad, special, templates)
 
 
-def _by_name(name: str, chat: bool) -> Definition:
+def _by_name(name: str, chat: bool) -> TokenizerDefinition:
     path = Path(name).expanduser()
     fetch: Callable[[str], Path | None]
     if not name:
@@ -72,7 +72,7 @@ def _by_name(name: str, chat: bool) -> Definition:
             if file := fetch("chat_template.jinja"):
                 templates["default"] = file.read_text("utf-8")
     json = main.read_text("utf-8", errors="replace")
-    return Definition(name, json, eos, pad, special, templates)
+    return TokenizerDefinition(name, json, eos, pad, special, templates)
 
 
 def _settings(file: Path | None) -> dict[str, Any]:

@@ -8,7 +8,7 @@ to the reference if it holds a character that the two treat differently.
 import re
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
@@ -19,13 +19,31 @@ from numpy.typing import NDArray
 
 from feedline.errors import ArgumentError
 from feedline.order.indices import Indices
-from feedline.text.agreement import PROBE, Characters, probe_of_added
-from feedline.text.vocabulary import Definition
+from feedline.text.definition import TokenizerDefinition
 
 _USUAL_EOS = ("<|end_of_text|>", "<|endoftext|>", "</s>", "<eos>")
 _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 _WORTH_A_BATCH = 256 << 10
 """gigatoken's batch call imports awkward, which is slow, so the small first blocks do without."""
+_PROBE = (
+    "",
+    " ",
+    "Hello, world! It's 3.14159 o'clock; they'LL say I'M right, 1234567 times.",
+    "  two leading,   three inner and two trailing  ",
+    "tabs\tand\r\nline\n\n\nbreaks \n \x0b\x0c\x1c\x85\u2028\u2029 end\n",
+    "def f(x):\n        return {'k': x ** -1}  # ====>>> /* */ \\n",
+    "caf\xe9 cafe\u0301 \u212b \ufb01 \u2460 \uff21\uff42 \u0130\u0131 \xdf \u1e9e \u01c5 x\xb2",
+    "\u4f60\u597d\uff0c\u4e16\u754c\u3002\u3053\u3093\u306b \ud55c\uae00 \u1112\u1161\u11ab",
+    "\u0645\u0631\u062d\u0628\u0627 \u0661\u0662\u0663 \u05e9\u05c1\u05dc \u041f\u0440\u0438 \xbd",
+    "\u0928\u092e\u0938\u094d\u0924\u0947 \u0e2a\u0e27\u0e31\u0e2a\u0e14\u0e35 \u03a3\u03bf\u03c2",
+    "\U0001f468\u200d\U0001f469\u200d\U0001f467 \U0001f1e9\U0001f1ea \u2764\ufe0f \U0001d518",
+    "\x00\x01\x04\x7f \xa0\xad\u180e\u2003\u200b\u202e\u3000\ufeff\ufffd\ue000 \u2581\u0120",
+    "\U00020000\U0010ffff",
+    "a" * 300 + " " + "9" * 40 + " " * 70 + "!" * 70,
+)
+"""A tokenizer for which the back ends differ on any of these runs on the reference alone."""
+
+_UNTRIED, _AGREED, _DISPUTED = range(3)
 
 
 class Tokens(NamedTuple):
@@ -47,7 +65,7 @@ class Tokens(NamedTuple):
         return [self.ids[start:stop] for start, stop in pairwise(self.edges().tolist())]
 
 
-class Encoder(ABC):
+class Tokenizer(ABC):
     """Encodes without special tokens. `prefix` and `suffix` are those the tokenizer would add."""
 
     name: str
@@ -66,7 +84,7 @@ class Encoder(ABC):
 
     @abstractmethod
     def widths(self, ids: NDArray[np.int32]) -> Indices:
-        """How much text each token stands for, in a unit of the encoder's own."""
+        """How much text each token stands for, in a unit of the tokenizer's own."""
 
     def token_id(self, token: str) -> int | None:
         return None
@@ -79,7 +97,7 @@ def _bytes_of(texts: pa.LargeStringArray) -> tuple[NDArray[np.uint8], Indices]:
     return np.frombuffer(data or b"", np.uint8)[edges[0] : edges[-1]], edges - edges[0]
 
 
-class Bytes(Encoder):
+class ByteTokenizer(Tokenizer):
     """The ids 0 to 255 are UTF-8 bytes, and 256 ends a document and pads."""
 
     name = "bytes"
@@ -96,8 +114,8 @@ class Bytes(Encoder):
         return np.ones(len(ids), np.int64)
 
 
-class Pretrained(Encoder):
-    def __init__(self, definition: Definition) -> None:
+class PretrainedTokenizer(Tokenizer):
+    def __init__(self, definition: TokenizerDefinition) -> None:
         self.name, self._json = definition.name, definition.json
         self._start()
         try:
@@ -116,13 +134,13 @@ class Pretrained(Encoder):
             for token in (usual if definition.eos is None else definition.eos, definition.pad)
         )
         self.eos, self.pad = eos, (eos or 0) if pad is None else pad
-        self._refusal = self._probe([*PROBE, *probe_of_added(self.added)])
+        self._fallback_reason = self._probe([*_PROBE, *_probe_of_added(self.added)])
 
     def _start(self) -> None:
         self._loaded: Any = None
         self._loading = threading.Lock()
         self._idle: list[Any] = []
-        self._characters = Characters(self._agree)
+        self._characters = _CharacterProbe(self._agree)
 
     def __getstate__(self) -> dict[str, Any]:
         local = ("_loaded", "_loading", "_idle", "_characters", "_widths")
@@ -133,7 +151,11 @@ class Pretrained(Encoder):
         self._start()
 
     def backend(self) -> str:
-        return f"tokenizers, because gigatoken {self._refusal}" if self._refusal else "gigatoken"
+        return (
+            f"tokenizers, because gigatoken {self._fallback_reason}"
+            if self._fallback_reason
+            else "gigatoken"
+        )
 
     def token_id(self, token: str) -> int | None:
         found: int | None = self._reference().token_to_id(token)
@@ -143,7 +165,7 @@ class Pretrained(Encoder):
         return self._widths[ids]
 
     def encode(self, texts: pa.LargeStringArray) -> Tokens:
-        if self._refusal:
+        if self._fallback_reason:
             return Tokens.of(self._reference_ids(texts.to_pylist()))
         disputed = self._characters.disputed(*_bytes_of(texts))
         tokens = self._encode_fast(texts)
@@ -223,3 +245,38 @@ def _awkward_strings(data: NDArray[np.uint8], edges: Indices) -> Any:
         ak.index.Index64(edges), letters, parameters={"__array__": "string"}
     )
     return ak.Array(layout)
+
+
+def _probe_of_added(tokens: Sequence[str]) -> list[str]:
+    return [f"a {token} b{token}{token}\n{token[:-1]}" for token in tokens[:256]]
+
+
+class _CharacterProbe:
+    """The characters on which the back ends agree. Each is tried when it is first met.
+
+    They are built with different releases of Unicode, so a recent letter can be a letter to one
+    and unassigned to the other, and then they split the words around it differently.
+    """
+
+    def __init__(self, agree: Callable[[list[str]], list[bool]]) -> None:
+        self._agree = agree
+        self._verdicts = np.zeros(0x110000, np.uint8)
+
+    def disputed(self, utf8: NDArray[np.uint8], edges: Indices) -> list[int]:
+        """The texts, laid end to end in `utf8`, that hold a character on which they differ."""
+        beyond_ascii = utf8[utf8 >= 0x80].tobytes()
+        points = np.frombuffer(beyond_ascii.decode().encode("utf-32-le"), np.uint32)
+        verdicts = self._verdicts[points]
+        if (verdicts == _AGREED).all():
+            return []
+        if len(new := np.unique(points[verdicts == _UNTRIED])):
+            agreed = self._agree([_in_context(chr(point)) for point in new.tolist()])
+            self._verdicts[new] = np.where(agreed, _AGREED, _DISPUTED)
+        places = np.flatnonzero(utf8 >= 0xC0)[self._verdicts[points] == _DISPUTED]
+        texts: list[int] = np.unique(np.searchsorted(edges, places, "right") - 1).tolist()
+        return texts
+
+
+def _in_context(character: str) -> str:
+    """A text whose ids show whether it counts as a letter, a digit, a space or a mark."""
+    return f"a{character}'s {character}123{character} e\u0301{character}\u0323{character}!\n"
