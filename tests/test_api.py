@@ -10,15 +10,13 @@ from typing import get_args
 import pytest
 
 import feedline as fl
-from feedline.media import options
+from feedline.media.audio.step import AUDIO, AudioOptions
+from feedline.media.image.options import IMAGE, ImageOptions
+from feedline.media.options import MEDIA, MediaOptions
 
 PAGE = (Path(__file__).parents[1] / "docs/api.md").read_text()
 SPANS = re.findall(r"`([^`]+)`", PAGE)
-OPTIONS = {
-    options.MediaOptions: options.MEDIA,
-    options.ImageOptions: options.IMAGE,
-    options.AudioOptions: options.AUDIO,
-}
+OPTIONS = {MediaOptions: MEDIA, ImageOptions: IMAGE, AudioOptions: AUDIO}
 REQUIRED = inspect.Parameter.empty
 MADE_BY_USERS = {fl.Loader, fl.Scale, fl.Categories}
 """Other classes come from a function, so that their constructors are internal."""

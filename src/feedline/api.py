@@ -10,7 +10,7 @@ from feedline.data.transform import ErrorPolicy
 from feedline.errors import ArgumentError, listed
 from feedline.io.formats.base import Options
 from feedline.io.formats.types import arrow_types
-from feedline.io.stores.access import CACHE_BYTES, Access
+from feedline.io.stores.context import CACHE_BYTES, StorageContext
 from feedline.io.stores.listing import Location, spelled_out
 from feedline.ops import combine
 from feedline.ops.columns import Constant
@@ -90,8 +90,8 @@ def read(
         max_depth,
     )
     selected, locations = _selected(columns), spelled_out(location)
-    access = Access(storage_options, cache, max_cache_bytes, sites=locations)
-    listings = find_data(locations, access, config, split, revision)
+    context = StorageContext(storage_options, cache, max_cache_bytes, sites=locations)
+    listings = find_data(locations, context, config, split, revision)
     return Pipeline(Read(open_files(listings, format, selected, options, policy, classes)))
 
 

@@ -18,9 +18,10 @@ from feedline.data.block import Row
 from feedline.data.transform import OnError, Transform
 from feedline.errors import ArgumentError, check_int
 from feedline.explain import explain
-from feedline.media.audio import DecodeAudio
-from feedline.media.image import DecodeImage
-from feedline.media.options import AudioOptions, ImageOptions, MediaOptions
+from feedline.media.audio.step import AudioOptions, DecodeAudio
+from feedline.media.image.options import ImageOptions
+from feedline.media.image.step import DecodeImage
+from feedline.media.options import MediaOptions
 from feedline.media.step import ReadBytes
 from feedline.ops.batch import batch_by_length
 from feedline.ops.columns import Rename, Select

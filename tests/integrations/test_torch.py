@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import feedline as fl
 from feedline.loader.device import finished
-from feedline.media.pending import PendingJpeg
+from feedline.media.image.geometry import PendingJpeg
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 

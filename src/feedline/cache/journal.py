@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from feedline.data.stream import Position
 from feedline.errors import ArgumentError, DataError, FeedlineError, unknown_format
+from feedline.io.stores.local import UNFINISHED, local_path, write_atomically
 from feedline.io.stores.patterns import OUTPUT_PLAN
-from feedline.io.stores.small_files import UNFINISHED, local_path, write_atomically
 
 FORMAT = 1
 JOURNAL, LOCK = OUTPUT_PLAN, "_feedline-lock"

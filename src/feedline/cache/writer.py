@@ -13,7 +13,7 @@ from feedline.cache.sizes import row_sizes
 from feedline.data.refs import RowRefs
 from feedline.data.stream import Position, Stream
 from feedline.errors import ArgumentError, check_int, warn
-from feedline.io.stores.small_files import write_atomically
+from feedline.io.stores.local import write_atomically
 from feedline.order.indices import Indices
 from feedline.plan.apply import check_whole_pass
 from feedline.plan.logical import Op

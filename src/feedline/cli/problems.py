@@ -12,7 +12,7 @@ from feedline.cli.reading import Reading
 from feedline.data.transform import ErrorPolicy, RowError
 from feedline.errors import ArgumentError, DataError
 from feedline.io.stores.file import File, for_each
-from feedline.io.stores.patterns import Found
+from feedline.io.stores.patterns import Listing
 from feedline.order.spec import DEFAULT_ORDER
 from feedline.pipeline import Pipeline, op_of
 from feedline.plan.read import Read
@@ -49,7 +49,7 @@ def open_sound_files(reading: Reading) -> tuple[Files | None, list[Findings]]:
     """The source that `read` would open, less the files that make it fail, and their problems."""
     listings, kind = choose_files(reading.listings(), reading.format)
 
-    def opened(listings: Sequence[Found]) -> Files:
+    def opened(listings: Sequence[Listing]) -> Files:
         named = [found._replace(how="file") for found in listings]
         source = open_files(
             named, kind, reading.columns, reading.options, ErrorPolicy("skip"), None
@@ -59,7 +59,7 @@ def open_sound_files(reading: Reading) -> tuple[Files | None, list[Findings]]:
 
     def refusal(file: File) -> Problem | None:
         try:
-            opened([Found([file], file.path.rpartition("/")[0], "file")])
+            opened([Listing([file], file.path.rpartition("/")[0], "file")])
         except DataError as error:
             return _whole_file(file.path, error)
         except ArgumentError:  # Such as a column that other files have.

@@ -12,9 +12,9 @@ from feedline.cli.output import Json, Output
 from feedline.errors import ArgumentError
 from feedline.io.formats.base import Options
 from feedline.io.formats.types import arrow_types
-from feedline.io.stores.access import Access
+from feedline.io.stores.context import StorageContext
 from feedline.io.stores.listing import spelled_out
-from feedline.io.stores.patterns import Found
+from feedline.io.stores.patterns import Listing
 from feedline.sources.hub import find_data, splits_of
 
 _Text: TypeAlias = str | None
@@ -37,10 +37,10 @@ class Reading:
     def splits(self) -> dict[str, list[str]]:
         return splits_of(self.location, self.revision, self.storage_options)
 
-    def listings(self) -> list[Found]:
+    def listings(self) -> list[Listing]:
         locations = spelled_out(self.location)
-        access = Access(self.storage_options, sites=locations)
-        return find_data(locations, access, self.config, self.split, self.revision)
+        context = StorageContext(self.storage_options, sites=locations)
+        return find_data(locations, context, self.config, self.split, self.revision)
 
 
 def _reading(

@@ -5,7 +5,7 @@ from typing import Any
 
 from feedline.data.block import Row
 from feedline.errors import ArgumentError, check_columns, listed
-from feedline.media.sheet import contact_sheet, is_images
+from feedline.media.image.contact_sheet import contact_sheet, is_images
 from feedline.pipeline import Pipeline
 from feedline.sources.tree import is_media
 

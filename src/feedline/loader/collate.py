@@ -15,10 +15,9 @@ from feedline.data import column
 from feedline.data.block import Block, Row
 from feedline.data.column import ABSENT, Column
 from feedline.errors import ArgumentError, DataError, check_choice, check_columns, warn
-from feedline.loader.device import Device, torch_module
+from feedline.loader.device import Device, check_needs_no_device, torch_module
 from feedline.loader.padding import Ragged, mask, ragged
-from feedline.media.normalize import Normalize
-from feedline.media.pending import PendingJpeg
+from feedline.media.image.options import Normalize
 from feedline.plan.logical import Op
 from feedline.runtime.task import UserCall, watched
 from feedline.text.pack import IGNORED
@@ -133,11 +132,8 @@ class Collator:
         if isinstance(values, list):
             if all(cell is ABSENT for cell in values):
                 return
-            if self.device is None and any(isinstance(cell, PendingJpeg) for cell in values):
-                raise ArgumentError(
-                    f'Column {name!r} comes from decoder="device", but the Loader has no device. '
-                    'Pass device="cuda".'
-                )
+            if self.device is None:
+                check_needs_no_device(name, values)
             values = [_untensored(cell) for cell in values]
         if (sequences := ragged(values)) is not None:
             if not is_ids and (own := block.columns.get(f"{name}_length")) is not None:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.errors import ArgumentError, DataError, no_such_column, require
-from feedline.media.normalize import Normalize, mean_and_std
-from feedline.media.pending import PendingJpeg
+from feedline.media.image.geometry import PendingJpeg
+from feedline.media.image.options import Normalize, mean_and_std
 
 
 def torch_module() -> Any:
@@ -133,6 +133,14 @@ def _normalised(name: str, images: Any, scale: Any, shift: Any) -> Any:
             f"many channels as there are means ({len(scale)}), but it holds {dtype} {shape}."
         )
     return torch.addcmul(shift, images.movedim(-1, -3), scale)
+
+
+def check_needs_no_device(name: str, cells: list[Any]) -> None:
+    if has_jpegs(cells):
+        raise ArgumentError(
+            f'Column {name!r} comes from decoder="device", but the Loader has no device. '
+            'Pass device="cuda".'
+        )
 
 
 def has_jpegs(value: Any) -> bool:

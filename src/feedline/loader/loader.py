@@ -27,7 +27,7 @@ from feedline.loader.run_context import RunContext
 from feedline.loader.state import State, StateFormat
 from feedline.loader.stats import Diagnosis, Setting, Stats, diagnose
 from feedline.loader.wrapping import Wrapping
-from feedline.media.normalize import Normalize
+from feedline.media.image.options import Normalize
 from feedline.ops.slice import Repeat
 from feedline.pipeline import Pipeline, op_of
 from feedline.plan.apply import masking

@@ -8,9 +8,9 @@ from urllib.parse import quote, unquote, urlsplit
 
 from feedline.data.origin import FILE_BITS
 from feedline.errors import ArgumentError
-from feedline.io.stores.access import Access, is_url
+from feedline.io.stores.context import StorageContext
 from feedline.io.stores.fetch import Address, BadFile
-from feedline.io.stores.secrets import is_web, public
+from feedline.io.stores.urls import is_url, is_web, public
 from feedline.plan.logical import Op
 from feedline.plan.read import folders_of, sources_of
 from feedline.sources.files import Files
@@ -33,9 +33,9 @@ class Cells:
             raise ArgumentError(f"folder must be a path or a URL, but it is {folder!r:.60}.")
         self._folder = _absolute(os.fspath(folder or ""), os.getcwd())
         self._folders = folders_of(op) if folder is None else {}
-        self._access = Access(storage_options)
-        self._accesses = {
-            source.first_file >> FILE_BITS: source.files[0].store.access
+        self._context = StorageContext(storage_options)
+        self._contexts = {
+            source.first_file >> FILE_BITS: source.files[0].store.context
             for source in sources_of(op)
             if isinstance(source, Files) and storage_options is None
         }
@@ -56,8 +56,8 @@ class Cells:
             value = os.fsdecode(value)
         if isinstance(value, str) and value:
             location = _absolute(value, self._folders.get(file, self._folder))
-            access = self._accesses.get(file >> FILE_BITS, self._access)
-            return Cell(Address(location, access), location)
+            context = self._contexts.get(file >> FILE_BITS, self._context)
+            return Cell(Address(location, context), location)
         if isinstance(value, bytes | bytearray | memoryview):
             return Cell(bytes(value), name)
         # An empty cell is "" in a CSV file, and NaN in pandas.

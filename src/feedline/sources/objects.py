@@ -13,7 +13,7 @@ from feedline.errors import ArgumentError
 from feedline.plan.read import Source
 from feedline.sources.engines import open_engine_frame
 from feedline.sources.frames import columns_of_arrays, frame_data, is_frame, stream_table
-from feedline.sources.hugging_face import open_hugging_face
+from feedline.sources.hf_datasets import open_hugging_face
 from feedline.sources.indexed import Arrays, Dicts, MapStyle, Table
 from feedline.sources.iterables import Replayed
 from feedline.sources.python import is_a

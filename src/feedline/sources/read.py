@@ -15,7 +15,7 @@ from feedline.io.formats.base import Options, StreamedFormat
 from feedline.io.formats.listing import unpacked
 from feedline.io.stores.file import File, total_size
 from feedline.io.stores.listing import with_relative_names
-from feedline.io.stores.patterns import Found, is_about_the_data, shared_folder
+from feedline.io.stores.patterns import Listing, is_about_the_data, shared_folder
 from feedline.plan.read import Source
 from feedline.sources.streamed import StreamedFiles
 from feedline.sources.tables import TableFiles
@@ -26,7 +26,7 @@ _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
 def open_files(
-    listings: Sequence[Found],
+    listings: Sequence[Listing],
     kind: str | None,
     selected: tuple[str, ...] | None,
     options: Options,
@@ -47,7 +47,7 @@ def open_files(
     return TableFiles(files, kind, selected, partitions, reader)
 
 
-def choose_files(listings: Sequence[Found], kind: str | None) -> tuple[list[Found], str]:
+def choose_files(listings: Sequence[Listing], kind: str | None) -> tuple[list[Listing], str]:
     """The files that are meant, and their format."""
     if kind is not None:
         check_choice("format", kind := ALIASES.get(kind, kind), [*FORMATS, _TREE])
@@ -58,7 +58,7 @@ def choose_files(listings: Sequence[Found], kind: str | None) -> tuple[list[Foun
     return listings, kind or _common_format([file for found in listings for file in found.files])
 
 
-def _mostly_media(listings: Sequence[Found]) -> bool:
+def _mostly_media(listings: Sequence[Listing]) -> bool:
     """By count, for trees that have a caption beside each file, and by bytes, for a stray plot."""
     files = [file for found in listings for file in found.files if not is_about_the_data(file.name)]
     media = [file for file in files if is_media(file.path)]
@@ -68,7 +68,7 @@ def _mostly_media(listings: Sequence[Found]) -> bool:
     return len(media) > 10 * len(tables) or total_size(media) > total_size(tables)
 
 
-def _tree_files(found: Found, kind: str | None) -> list[File]:
+def _tree_files(found: Listing, kind: str | None) -> list[File]:
     """With format="files" any file is a row. Without, only images and sounds are."""
     if found.how == "file" or (found.how == "glob" and kind is not None):
         return found.files
@@ -81,7 +81,7 @@ def _tree_files(found: Found, kind: str | None) -> list[File]:
     return files if kind else [file for file in files if is_media(file.path)]
 
 
-def _data_files(found: Found, kind: str | None) -> list[File]:
+def _data_files(found: Listing, kind: str | None) -> list[File]:
     """A folder may hold more than data. Files that were named or matched are all meant."""
     if found.how == "file" or (found.how == "glob" and kind is not None):
         return found.files
@@ -133,7 +133,7 @@ def _check(options: Options, kind: str) -> None:
         raise ArgumentError(f"encoding is {options.encoding!r}, which Python lacks.") from error
 
 
-def _partitions(listings: Sequence[Found]) -> dict[str, pa.Array]:
+def _partitions(listings: Sequence[Listing]) -> dict[str, pa.Array]:
     """The columns that `key=value` folders give. For named files, those that tell them apart."""
     shared = len(shared_folder([f"{found.root}/" for found in listings]))
     values = [

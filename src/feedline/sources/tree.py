@@ -14,7 +14,7 @@ from feedline.data.schema import ColumnNames, Projection, Schema
 from feedline.data.stream import Position, Stream
 from feedline.errors import ArgumentError, DataError, check_columns, listed
 from feedline.io.stores.listing import with_relative_names
-from feedline.io.stores.patterns import Found
+from feedline.io.stores.patterns import Listing
 from feedline.order.hashing import Hashes, derive
 from feedline.order.indices import Indices
 from feedline.order.spec import OrderSpec
@@ -40,7 +40,7 @@ class Tree(Files):
 
     def __init__(
         self,
-        listings: Sequence[Found],
+        listings: Sequence[Listing],
         selected: ColumnNames,
         partitions: Mapping[str, pa.Array],
         classes: Sequence[str] | None = None,

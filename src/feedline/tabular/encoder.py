@@ -11,7 +11,7 @@ from feedline.data.column import Column
 from feedline.data.schema import ColumnNames, Projection
 from feedline.data.transform import Identity, Transform
 from feedline.errors import ArgumentError, DataError, StateError, unknown_format
-from feedline.io.stores.small_files import LocalPath, local_path, read_whole, write_whole
+from feedline.io.stores.local import LocalPath, local_path, read_whole, write_whole
 from feedline.plan.apply import apply, check_whole_pass
 from feedline.plan.logical import Op
 from feedline.tabular.categories import Categories, Numbering

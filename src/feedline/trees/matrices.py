@@ -6,7 +6,7 @@ from contextlib import closing
 import xgboost
 
 from feedline.errors import ArgumentError, check_int, check_rank
-from feedline.io.stores.small_files import LocalPath, local_path
+from feedline.io.stores.local import LocalPath, local_path
 from feedline.pipeline import Pipeline, op_of
 from feedline.plan.apply import check_whole_pass
 from feedline.runtime.workers import ExecutorChoice, check_workers

@@ -14,7 +14,7 @@ from feedline.data.column import Column, compact
 from feedline.data.schema import ColumnNames, Projection
 from feedline.data.transform import Identity, Transform
 from feedline.errors import ArgumentError, StateError, unknown_format
-from feedline.io.stores.small_files import LocalPath, local_path, read_whole, write_whole
+from feedline.io.stores.local import LocalPath, local_path, read_whole, write_whole
 from feedline.tabular.conversion import Category, Conversion
 from feedline.trees.builders import CPU
 from feedline.trees.failures import gist

@@ -9,7 +9,7 @@ from typing import Any
 import xgboost
 
 from feedline.errors import ArgumentError, check_int, listed
-from feedline.io.stores.small_files import LocalPath, local_path
+from feedline.io.stores.local import LocalPath, local_path
 from feedline.order.hashing import derive
 from feedline.pipeline import Pipeline, op_of
 from feedline.plan.apply import check_whole_pass

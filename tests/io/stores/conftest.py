@@ -3,7 +3,7 @@ import os
 import pytest
 from servers import Server
 
-from feedline.io.stores import retry
+from feedline.io.stores import client
 
 
 @pytest.fixture(scope="package")
@@ -35,7 +35,7 @@ def at(server, tmp_path):
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(retry, "FIRST_PAUSE", 0.002)
+    monkeypatch.setattr(client, "FIRST_PAUSE", 0.002)
 
 
 @pytest.fixture(autouse=True)

@@ -16,8 +16,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import feedline as fl
-from feedline.io.stores import remote_listing, retry
-from feedline.io.stores.access import Access
+from feedline.io.stores import client, listing
+from feedline.io.stores.context import StorageContext
 from feedline.io.stores.listing import find
 
 DATA = random.Random(0).randbytes(300_000)
@@ -34,7 +34,7 @@ def listed(tmp_path, server, at):
     def file(scheme, **options):
         (tmp_path / "a.bin").write_bytes(DATA)
         location, options = at(scheme, "a.bin", **options).values()
-        (found,) = find(location, Access(options))
+        (found,) = find(location, StorageContext(options))
         server.requests()
         return found.files[0]
 
@@ -44,8 +44,8 @@ def listed(tmp_path, server, at):
 @pytest.fixture
 def pauses(monkeypatch):
     asked = []
-    monkeypatch.setattr(retry, "FIRST_PAUSE", 0.2)
-    monkeypatch.setattr(retry, "sleep", asked.append)
+    monkeypatch.setattr(client, "FIRST_PAUSE", 0.2)
+    monkeypatch.setattr(client, "sleep", asked.append)
     return asked
 
 
@@ -200,7 +200,7 @@ def test_a_listing_goes_on_after_its_last_page(tmp_path, server, at):
         (tmp_path / f"{number:04}.txt").touch()
     server.inject("list-type", status=503, skip=2)
     location, options = at("s3").values()
-    (found,) = find(location, Access(options))
+    (found,) = find(location, StorageContext(options))
     assert [file.name for file in found.files] == [f"{number:04}.txt" for number in range(2100)]
     assert len(server.requests()) <= 5
 
@@ -228,7 +228,7 @@ def test_a_plain_server_gives_the_same_stream(tmp_path, server, at, lacks):
 
 
 def test_a_large_file_without_ranges_draws_a_warning(tmp_path, server, at, monkeypatch):
-    monkeypatch.setattr(remote_listing, "_SLOW_WITHOUT_RANGES", 1000)
+    monkeypatch.setattr(listing, "_SLOW_WITHOUT_RANGES", 1000)
     (tmp_path / "a.txt").write_bytes(TEXT)
     server.set(ranges=False)
     with pytest.warns(fl.FeedlineWarning, match="ignores ranges.*Pass cache="):
@@ -244,7 +244,7 @@ def test_redirects_are_followed_but_not_for_ever(server, listed):
         file.read(5, 10)
 
 
-def test_a_later_piece_fails_at_its_turn_and_not_when_it_is_opened_ahead(tmp_path, server, at):
+def test_a_later_fragment_fails_at_its_turn_and_not_when_it_is_opened_ahead(tmp_path, server, at):
     for number in range(10):
         (tmp_path / f"{number}.txt").write_text(f"{number}\n")
     pipeline, seen = fl.read(**at("s3")), []
@@ -256,8 +256,8 @@ def test_a_later_piece_fails_at_its_turn_and_not_when_it_is_opened_ahead(tmp_pat
 
 @both
 def test_closing_a_loader_ends_a_long_pause(tmp_path, server, at, scheme, monkeypatch):
-    monkeypatch.setattr(retry, "FIRST_PAUSE", 500)
-    monkeypatch.setattr(retry, "LONGEST_PAUSE", 2000)
+    monkeypatch.setattr(client, "FIRST_PAUSE", 500)
+    monkeypatch.setattr(client, "LONGEST_PAUSE", 2000)
     for number in range(3):
         (tmp_path / f"{number}.txt").write_bytes(TEXT)
     pipeline = fl.read(**at(scheme, "{0..2}.txt"))

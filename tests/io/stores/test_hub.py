@@ -8,8 +8,7 @@ from data import in_order
 from huggingface_hub import HfApi, constants
 
 import feedline as fl
-from feedline.sources.hub import splits_of
-from feedline.sources.hub_splits import splits_by_name
+from feedline.sources.hub import splits_by_name, splits_of
 
 README = """---
 license: mit

@@ -8,8 +8,8 @@ from contract import joined, loader, stream
 from data import in_order
 
 import feedline as fl
-from feedline.io.stores import ranges
-from feedline.io.stores.access import Access
+from feedline.io.stores import remote
+from feedline.io.stores.context import StorageContext
 
 FOOTER = 64 << 10
 
@@ -47,7 +47,7 @@ def test_parquet_fetches_only_the_row_groups_that_are_left(server, at, wide):
 
 
 def test_large_column_chunks_come_once_as_streams_or_blocks(tmp_path, server, at, monkeypatch):
-    monkeypatch.setattr(ranges, "_SMALL", 300_000)
+    monkeypatch.setattr(remote, "_SMALL", 300_000)
     rng = np.random.default_rng(0)
     table = pa.table({f"x{n}": rng.random(150_000) for n in range(6)} | {"n": [1] * 150_000})
     pq.write_table(table, tmp_path / "a.parquet", data_page_size=50_000, use_dictionary=["n"])
@@ -81,7 +81,9 @@ def test_the_next_row_groups_are_asked_for_together(server, at, wide):
     assert max(request.waiting for request in server.requests()) > 1
 
 
-def test_more_strands_than_fetching_threads_never_wait_for_each_other(tmp_path, server, at):
+def test_more_interleave_slots_than_fetching_threads_never_wait_for_each_other(
+    tmp_path, server, at
+):
     for number in range(200):
         (tmp_path / f"{number:03}.txt").write_text(f"{number}\n" * 40)
     server.set(latency=0.01)
@@ -108,7 +110,7 @@ def test_a_whole_object_costs_one_request(tmp_path, server, at, scheme, data):
     (tmp_path / "a.jpg").write_bytes(data)
     url, options = at(scheme, "a.jpg").values()
     sizes = []
-    assert Access(options).get(url, sizes.append) == data
+    assert StorageContext(options).get(url, sizes.append) == data
     assert (sizes, len(server.requests())) == ([len(data)], 1)
 
 
@@ -116,5 +118,5 @@ def test_an_object_of_unknown_size_reports_its_bytes_as_they_arrive(tmp_path, se
     (tmp_path / "a.jpg").write_bytes(bytes(3_000_000))
     server.set(lengths=False)
     sizes = []
-    assert len(Access().get(at("http", "a.jpg")["location"], sizes.append)) == 3_000_000
+    assert len(StorageContext().get(at("http", "a.jpg")["location"], sizes.append)) == 3_000_000
     assert (sizes[0], sizes[-1], len(sizes) > 3) == (None, 3_000_000, True)

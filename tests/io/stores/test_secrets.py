@@ -6,7 +6,7 @@ import pytest
 from servers import Server
 
 import feedline as fl
-from feedline.io.stores.secrets import public
+from feedline.io.stores.urls import public
 
 SECRET = "hunter2hunter2"
 

@@ -10,8 +10,7 @@ from itertools import chain
 from feedline.errors import DataError, warn
 from feedline.io.formats.compression import open_inflated
 from feedline.io.formats.cursor import Cursor
-from feedline.io.stores.file import File
-from feedline.io.stores.views import Runs
+from feedline.io.stores.file import ChunkStream, File
 
 HEAD_BYTES = 64 << 10
 NOT_UTF8 = 'not valid UTF-8. If the file has another encoding, name it, as in encoding="cp1252"'
@@ -46,7 +45,7 @@ def open_text(file: File, encoding: str | None, stop: int | None = None) -> Text
     old_mac = "\n" not in sample and "\r" in sample[:-1]
     if encoding == "utf-8" and not old_mac:
         return TextStream(file, head, not compressed, stream)
-    stream = io.BufferedReader(Runs(_recoded(file, head, stream, encoding, old_mac)))
+    stream = io.BufferedReader(ChunkStream(_recoded(file, head, stream, encoding, old_mac)))
     return TextStream(file, stream.read(HEAD_BYTES), False, stream)
 
 

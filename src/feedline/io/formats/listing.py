@@ -10,10 +10,10 @@ from feedline.io.formats import FORMATS, format_of
 from feedline.io.formats.libsvm_queries import SUFFIXES
 from feedline.io.formats.zip_archive import Zipped, list_members
 from feedline.io.stores.file import File, for_each, total_size
-from feedline.io.stores.patterns import Found
+from feedline.io.stores.patterns import Listing
 
 
-def unpacked(found: Found, kind: str | None) -> Found:
+def unpacked(found: Listing, kind: str | None) -> Listing:
     """Without query files, and with each zip archive of data files as the folder that it holds."""
     files = _without_companions(found.files)
     archives = [file for file in files if file.path[-4:].lower() == ".zip"]
@@ -22,7 +22,7 @@ def unpacked(found: Found, kind: str | None) -> Found:
     members = [member for each in for_each(_members, archives) for member in each]
     if not members:
         raise NotFoundError(f"read: {archives[0].path} holds no file.")
-    return Found(_without_companions(members), found.root, "folder")
+    return Listing(_without_companions(members), found.root, "folder")
 
 
 def within_zip(location: str) -> tuple[str, str] | None:
@@ -31,17 +31,17 @@ def within_zip(location: str) -> tuple[str, str] | None:
     return match and (match[1], match[2])
 
 
-def matching(found: Found, pattern: str) -> Found:
+def matching(found: Listing, pattern: str) -> Listing:
     """The members of the one archive in `found` that a name, a folder or a glob stands for."""
     (archive,) = found.files
     names = {file.path[len(archive.path) + 1 :]: file for file in _members(archive)}
     if pattern in names:
-        return Found([names[pattern]], names[pattern].path.rpartition("/")[0], "file")
+        return Listing([names[pattern]], names[pattern].path.rpartition("/")[0], "file")
     folder = pattern.rstrip("/")
     files = [f for n, f in names.items() if fnmatchcase(n, pattern) or n.startswith(f"{folder}/")]
     if not files:
         raise NotFoundError(f"read: {archive.path} has no {pattern}, but {listed(names, 10)}.")
-    return Found(_without_companions(files), archive.path, "folder")
+    return Listing(_without_companions(files), archive.path, "folder")
 
 
 def _without_companions(files: list[File]) -> list[File]:

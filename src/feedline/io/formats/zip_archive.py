@@ -15,9 +15,8 @@ import pyarrow as pa
 from feedline.errors import DataError
 from feedline.io.formats.clutter import is_clutter_member
 from feedline.io.formats.cursor import Cursor
-from feedline.io.stores.access import Access
-from feedline.io.stores.file import File
-from feedline.io.stores.views import Runs, Seekable
+from feedline.io.stores.context import StorageContext
+from feedline.io.stores.file import ChunkStream, File, SeekableFile
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _HEADER_SLACK = 1 << 10
@@ -44,7 +43,7 @@ class Member(NamedTuple):
 def list_members(archive: File) -> list[Member]:
     """The files in the archive, in the order in which they are stored."""
     try:
-        with zipfile.ZipFile(Seekable(archive)) as opened:
+        with zipfile.ZipFile(SeekableFile(archive)) as opened:
             entries = sorted(opened.infolist(), key=lambda entry: entry.header_offset)
     except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
         raise DataError(
@@ -126,8 +125,8 @@ class Zipped:
         return self.archive.store.remote
 
     @property
-    def access(self) -> Access:
-        return self.archive.store.access
+    def context(self) -> StorageContext:
+        return self.archive.store.context
 
     @property
     def compressed(self) -> bool:
@@ -156,14 +155,14 @@ class Zipped:
             first = self._first_byte(file)
             source = self.archive.stream(first + start, first + stop)
             steps = range(start, member.size, _STEP_BYTES)
-            return Runs(source.read(min(_STEP_BYTES, member.size - at)) for at in steps)
+            return ChunkStream(source.read(min(_STEP_BYTES, member.size - at)) for at in steps)
         cursor = Cursor.at(self.archive, member.offset, member.stop - max(0, member.stored - stop))
-        return Runs(content(self.archive, member, cursor), start)
+        return ChunkStream(content(self.archive, member, cursor), start)
 
     def table_source(self, file: File, ranges: list[tuple[int, int]]) -> pa.NativeFile:
         if self.compressed:
             return pa.BufferReader(_inflated(file))
-        return pa.PythonFile(Seekable(file), "r")
+        return pa.PythonFile(SeekableFile(file), "r")
 
     def _first_byte(self, file: File) -> int:
         end = self.member.offset + _LOCAL_HEADER.size

@@ -15,10 +15,17 @@ from feedline.errors import (
     NotFoundError,
     StorageError,
 )
+from feedline.io.stores.client import (
+    Body,
+    Client,
+    ObjectInfo,
+    TransientError,
+    changed,
+    refusal,
+    version_of,
+)
 from feedline.io.stores.credentials import Login, find_login
-from feedline.io.stores.retry import Transient, refusal
-from feedline.io.stores.secrets import scrubbed
-from feedline.io.stores.service import Body, Entry, Service, changed, version_of
+from feedline.io.stores.urls import scrubbed
 
 T = TypeVar("T")
 
@@ -47,7 +54,7 @@ def claim_obstore() -> bool:
     return os.getpid() in _used_by
 
 
-class Bucket(Service):
+class BucketClient(Client):
     def __init__(self, root: str, options: Mapping[str, Any]) -> None:
         super().__init__(options)
         self._root, self._cloud = root, CLOUDS[root.partition(":")[0]]
@@ -71,12 +78,12 @@ class Bucket(Service):
         chunks = self._guarded(path, result.stream(gathered))
         return Body(chunks, first, meta["size"], version_of(meta["e_tag"]))
 
-    def stat(self, path: str) -> Entry:
+    def stat(self, path: str) -> ObjectInfo:
         if not self._key(path):
             raise NotFoundError(f"read: {path} is a folder.")
         return self._entry(self._call(path, lambda store: store.head(self._key(path))))
 
-    def list(self, folder: str) -> Iterator[Entry]:
+    def list(self, folder: str) -> Iterator[ObjectInfo]:
         def begin(after: str | None, store: Any) -> tuple[Any, Iterator[Any]]:
             pages = iter(store.list(self._key(folder) or None, offset=after, chunk_size=_PAGE))
             return next(pages, []), pages
@@ -91,14 +98,14 @@ class Bucket(Service):
                     last = page[-1]["path"]
                     page = next(self._guarded(folder, pages), [])
                 return
-            except Transient as failure:
+            except TransientError as failure:
                 backoff.pause(failure)
 
     def _key(self, path: str) -> str:
         return path[len(self._root) + 1 :]
 
-    def _entry(self, meta: Mapping[str, Any]) -> Entry:
-        return Entry(f"{self._root}/{meta['path']}", meta["size"], version_of(meta["e_tag"]))
+    def _entry(self, meta: Mapping[str, Any]) -> ObjectInfo:
+        return ObjectInfo(f"{self._root}/{meta['path']}", meta["size"], version_of(meta["e_tag"]))
 
     def _call(self, path: str, action: Callable[[Any], T]) -> T:
         """One attempt, and one more if the first shows the right region, or that nobody signs."""
@@ -124,7 +131,9 @@ class Bucket(Service):
         if "region" in lesson:
             self._learned, self._store = self._learned | lesson, store
         elif isinstance(failure, StorageError):  # The machine may have a role, and be slow to say.
-            failure = Transient("no credentials were found, and it is not public", unreachable=True)
+            failure = TransientError(
+                "no credentials were found, and it is not public", unreachable=True
+            )
         raise failure
 
     def _lesson(self, text: str) -> dict[str, Any]:
@@ -159,20 +168,20 @@ class Bucket(Service):
         text = str(error)
         status, code = _STATUS.search(text), _CODE.search(text)
         if _is_about_a_token(text):
-            return Transient("no credentials can be obtained", unreachable=True)
+            return TransientError("no credentials can be obtained", unreachable=True)
         if status and status[1] == "416":
             return changed(path)
         if code and code[1] in _PASSING_CODES:
-            return Transient(f"the server answered {code[1]}")
+            return TransientError(f"the server answered {code[1]}")
         if status:
             return refusal(path, int(status[1]), code=code[1] if code else "", remedy=_REMEDY)
         if isinstance(error, FileNotFoundError):
             return NotFoundError(f"read: {path} does not exist.")
         if "kind: Connect" in text:
-            return Transient("no connection can be made", unreachable=True)
+            return TransientError("no connection can be made", unreachable=True)
         if "HTTP error" in text:
             silent = "kind: Timeout" in text
-            return Transient("the server fell silent" if silent else "the connection was cut")
+            return TransientError("the server fell silent" if silent else "the connection was cut")
         return StorageError(f"read: {path}: {scrubbed(error, self.options)}.")
 
     def _connected(self) -> Any:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from feedline.errors import DeniedError, require
-from feedline.io.stores.secrets import scrubbed
+from feedline.io.stores.urls import scrubbed
 
 _SHARED_NAMES = {"anon": "skip_signature", "anonymous": "skip_signature"}
 _NAMES = {

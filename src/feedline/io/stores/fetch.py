@@ -14,8 +14,9 @@ from typing import NamedTuple, TypeAlias
 
 from feedline.errors import ArgumentError, DataError, NotFoundError
 from feedline.io.stores import shortcut
-from feedline.io.stores.access import Access, is_url
-from feedline.io.stores.service import Admit
+from feedline.io.stores.client import Admit
+from feedline.io.stores.context import StorageContext
+from feedline.io.stores.urls import is_url
 from feedline.runtime.pools import OrderedMap, Task, io_pool
 from feedline.runtime.task import stopping, waiting
 
@@ -32,7 +33,7 @@ class BadFile(Exception):
 class Address(NamedTuple):
     location: str
     """An absolute path or a URL."""
-    access: Access
+    context: StorageContext
 
 
 Fetched: TypeAlias = bytes | Exception
@@ -95,12 +96,12 @@ class Fetcher:
                 files.fill()
 
     def _one(self, address: Address, admit: Admit, sites: set[str]) -> Fetched:
-        location, access = address
+        location, context = address
         try:
             if not is_url(location):
                 return _read(location, admit)
-            data = shortcut.attempt(location, sites, admit) if sites and access.plain else None
-            return access.get(location, admit) if data is None else data
+            data = shortcut.attempt(location, sites, admit) if sites and context.plain else None
+            return context.get(location, admit) if data is None else data
         except NotFoundError:
             return BadFile("no such file")
         except ArgumentError as error:

@@ -1,16 +1,16 @@
-"""A file as a listing describes it, and the store that holds its bytes."""
+"""A file as a listing describes it, the store that holds its bytes, and file objects over them."""
 
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import pyarrow as pa
 
 from feedline.runtime.pools import io_map
 
 if TYPE_CHECKING:
-    from feedline.io.stores.access import Access
+    from feedline.io.stores.context import StorageContext
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -24,7 +24,7 @@ class Store(Protocol):
         """Whether a read mostly waits, so that many more than there are CPUs should run at once."""
 
     @property
-    def access(self) -> "Access":
+    def context(self) -> "StorageContext":
         """For the URLs that the file's rows may hold."""
 
     def beside(self, file: "File", suffix: str) -> "File | None":
@@ -78,3 +78,54 @@ def for_each(look: Callable[[File], T], files: Sequence[File]) -> list[T]:
 def together(work: Callable[[S], T], items: Sequence[S]) -> list[T]:
     """`work` for each item, many at once. It is for work that waits, and leaves no thread."""
     return list(map(work, items) if len(items) < 2 else io_map(work, items))
+
+
+class ChunkStream(io.RawIOBase):
+    """Runs of bytes, one after another. Closing it closes their generator."""
+
+    def __init__(self, runs: Generator[bytes | memoryview], skip: int = 0) -> None:
+        self._runs, self._skip = runs, skip
+        self._held = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._held and (run := next(self._runs, None)) is not None:
+            self._held = memoryview(run)[self._skip :]
+            self._skip = max(0, self._skip - len(run))
+        size = min(len(buffer), len(self._held))
+        buffer[:size], self._held = self._held[:size], self._held[size:]
+        return size
+
+    def close(self) -> None:
+        self._runs.close()
+        super().close()
+
+
+class SeekableFile(io.RawIOBase):
+    """A file of any store. Each read is one of the store's."""
+
+    def __init__(self, file: File) -> None:
+        self._file, self._at = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if (target := (0, self._at, self._file.size)[whence] + offset) < 0:
+            raise OSError("before the start of the file")
+        self._at = target
+        return target
+
+    def read(self, size: int = -1) -> bytes:
+        stop = self._file.size if size < 0 else min(self._file.size, self._at + size)
+        data = self._between(self._at, stop)
+        self._at += len(data)
+        return data
+
+    def _between(self, start: int, stop: int) -> bytes:
+        return self._file.read(start, stop)

@@ -14,15 +14,14 @@ from feedline.errors import (
     StorageError,
     require,
 )
-from feedline.io.stores.retry import Transient
-from feedline.io.stores.secrets import public, scrubbed
-from feedline.io.stores.service import Body, Entry, Service
+from feedline.io.stores.client import Body, Client, ObjectInfo, TransientError
+from feedline.io.stores.urls import public, scrubbed
 
 _BLOCK_BYTES = 4 << 20
 _VERSIONS = ("etag", "ETag", "mtime", "LastModified", "last_modified", "modify", "created")
 
 
-class FileSystem(Service):
+class FsspecClient(Client):
     """Only a file's size is checked while it is read: fsspec has no common word for a version."""
 
     def __init__(self, root: str, options: Mapping[str, Any]) -> None:
@@ -34,7 +33,7 @@ class FileSystem(Service):
         blocks = self._blocks(path, start, size if stop is None else stop)
         return Body(chain([next(blocks, b"")], blocks), start, size)
 
-    def stat(self, path: str) -> Entry:
+    def stat(self, path: str) -> ObjectInfo:
         with self._at(path) as (system, inside):
             system.invalidate_cache(inside)
             info = system.info(inside)
@@ -42,8 +41,8 @@ class FileSystem(Service):
             raise NotFoundError(f"read: {path} is a folder.")
         return _entry(path, info)
 
-    def list(self, folder: str) -> Iterator[Entry]:
-        def attempt() -> list[Entry]:
+    def list(self, folder: str) -> Iterator[ObjectInfo]:
+        def attempt() -> list[ObjectInfo]:
             with self._at(folder) as (system, inside):
                 system.invalidate_cache()
                 found = system.find(inside, detail=True)
@@ -86,9 +85,11 @@ class FileSystem(Service):
         if isinstance(error, PermissionError):
             return DeniedError(f"read: {path}: access is denied ({reason}).")
         if isinstance(error, OSError | EOFError):
-            return Transient(reason, unreachable=True)
+            return TransientError(reason, unreachable=True)
         return StorageError(f"read: {path}: {type(error).__name__}: {reason}.")
 
 
-def _entry(path: str, info: Mapping[str, Any]) -> Entry:
-    return Entry(path, info["size"], next((str(info[key]) for key in _VERSIONS if key in info), ""))
+def _entry(path: str, info: Mapping[str, Any]) -> ObjectInfo:
+    return ObjectInfo(
+        path, info["size"], next((str(info[key]) for key in _VERSIONS if key in info), "")
+    )

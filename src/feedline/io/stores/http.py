@@ -13,7 +13,7 @@ import threading
 import time
 import urllib.request
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from contextvars import ContextVar
 from email.utils import mktime_tz, parsedate_tz
 from functools import lru_cache
@@ -24,9 +24,16 @@ import urllib3
 from urllib3 import exceptions
 
 from feedline.errors import ArgumentError, StorageError
-from feedline.io.stores.retry import Transient, refusal
-from feedline.io.stores.secrets import scrubbed
-from feedline.io.stores.service import Body, changed, version_of
+from feedline.io.stores.client import (
+    Body,
+    Client,
+    ObjectInfo,
+    TransientError,
+    changed,
+    refusal,
+    version_of,
+)
+from feedline.io.stores.urls import public, scrubbed
 
 Response: TypeAlias = urllib3.BaseHTTPResponse
 
@@ -45,6 +52,11 @@ _sending = ContextVar("sending", default=False)
 # These loggers print whole URLs, signatures included. Requests of other code are left alone.
 for _name in ("urllib3.connectionpool", "urllib3.connection"):
     logging.getLogger(_name).addFilter(lambda _: not _sending.get())
+
+_REMEDY = 'Give credentials as storage_options={"headers": {...}}, or sign the URL anew.'
+_SIGNING = re.compile(
+    r"(x-amz-.*|x-goog-.*|awsaccesskeyid|signature|expires|policy|key-pair-id|sig|se|st)=.*", re.I
+)
 
 
 def request(
@@ -148,14 +160,14 @@ def _chunks(response: Response) -> Iterator[bytes]:
         raise _transient(error) from None
 
 
-def _transient(error: Exception) -> Transient:
+def _transient(error: Exception) -> TransientError:
     if isinstance(error, exceptions.NameResolutionError):
-        return Transient("the host's name is unknown", unreachable=True)
+        return TransientError("the host's name is unknown", unreachable=True)
     if isinstance(error, exceptions.ConnectTimeoutError | exceptions.ProxyError):
-        return Transient("no connection can be made", unreachable=True)
+        return TransientError("no connection can be made", unreachable=True)
     if isinstance(error, exceptions.TimeoutError | TimeoutError):
-        return Transient("the server fell silent")
-    return Transient("the connection was cut")
+        return TransientError("the server fell silent")
+    return TransientError("the connection was cut")
 
 
 def _asked_pause(headers: Mapping[str, str]) -> float:
@@ -217,3 +229,50 @@ def _forget_connections() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_connections)
+
+
+class WebClient(Client):
+    """It keeps the URL as it was given, since a query may both choose the file and unlock it."""
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        super().__init__(options)
+        self._url = url
+
+    def open(self, path: str, start: int, stop: int | None) -> Body:
+        response = self._get(path, start, stop)
+        return body_of(check(response, path, _REMEDY), path)
+
+    def stat(self, path: str) -> ObjectInfo:
+        # Not HEAD: a signed URL is good for one method, and only a try shows if ranges work.
+        response = self._get(path, 0, 1)
+        if response.status == 416:
+            discard(response)
+            return ObjectInfo(path, 0, "")
+        with closing(body_of(check(response, path, _REMEDY), path)) as body:
+            self.ranges = response.status == 206 or body.size == 0
+            if body.size is not None:
+                discard(response)
+                return ObjectInfo(path, body.size, body.version)
+        with closing(self.open(path, 0, None)) as body:
+            return ObjectInfo(path, sum(map(len, body.chunks)), body.version)
+
+    def list(self, folder: str) -> Iterator[ObjectInfo]:
+        raise ArgumentError(
+            f"read: {folder}: a web server's folders cannot be listed. Give a list of URLs, or a "
+            "range such as part-{000..127}.jsonl."
+        )
+
+    def beside(self, suffix: str) -> Client:
+        parts = urlsplit(self._url)
+        options = self.options | {"timeout": self.timeout, "retries": self.retries}
+        return WebClient(parts._replace(path=parts.path + suffix).geturl(), options)
+
+    def identity(self, path: str) -> str:
+        query = urlsplit(self._url).query.split("&")
+        return "&".join([public(self._url), *(p for p in query if not _SIGNING.fullmatch(p))])
+
+    def _get(self, path: str, start: int, stop: int | None) -> Response:
+        headers = self.options.get("headers", {})
+        return request(
+            "GET", self._url, path, timeout=self.timeout, private=headers, byte_range=(start, stop)
+        )

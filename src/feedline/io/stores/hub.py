@@ -15,8 +15,7 @@ import orjson
 
 from feedline.errors import ArgumentError, DeniedError, NotFoundError, StorageError
 from feedline.io.stores import http
-from feedline.io.stores.retry import Transient
-from feedline.io.stores.service import Body, Entry, Service, version_of
+from feedline.io.stores.client import Body, Client, ObjectInfo, TransientError, version_of
 
 PREFIX = "hf://datasets/"
 
@@ -27,22 +26,22 @@ _LOG_IN = 'Log in with `hf auth login`, set HF_TOKEN, or pass storage_options={"
 _KEPT_LINKS = 4096
 
 
-class Address(NamedTuple):
+class RepoPath(NamedTuple):
     repo: str
     revision: str | None
     inside: str
 
 
-def parse(url: str, revision: str | None = None) -> Address:
+def parse(url: str, revision: str | None = None) -> RepoPath:
     if not (parts := _ADDRESS.fullmatch(url.removeprefix(PREFIX))):
         raise ArgumentError(f"read: a data set on the Hub is {PREFIX}owner/name, but got {url}.")
     written = parts[2] and unquote(parts[2])
     if written and revision not in (None, written):
         raise ArgumentError(f"read: revision is {revision!r}, but {url} names another. Give one.")
-    return Address(parts[1], written or revision, parts[3] or "")
+    return RepoPath(parts[1], written or revision, parts[3] or "")
 
 
-class Hub(Service):
+class HubClient(Client):
     """The revision is resolved to a commit at once, so that later pushes change nothing."""
 
     def __init__(self, repo: str, revision: str | None, options: Mapping[str, Any]) -> None:
@@ -72,16 +71,16 @@ class Hub(Service):
         # A commit never changes, and the CDN's ETag is not the listing's.
         return http.body_of(response, path)._replace(version="")
 
-    def stat(self, path: str) -> Entry:
+    def stat(self, path: str) -> ObjectInfo:
         if path == self.root:
             raise NotFoundError(f"read: {path} is a folder.")
         headers = self._look_up(path)[1]
         if not (size := headers.get("x-linked-size") or headers.get("content-length")):
             raise StorageError(f"read: {path}: the Hub does not say how large it is.")
         version = version_of(headers.get("x-linked-etag") or headers.get("etag"))
-        return Entry(path, int(size), version or self._commit)
+        return ObjectInfo(path, int(size), version or self._commit)
 
-    def list(self, folder: str) -> Iterator[Entry]:
+    def list(self, folder: str) -> Iterator[ObjectInfo]:
         inside = quote(folder[len(self.root) + 1 :], safe="")
         url = f"{self._api}/tree/{self._commit}/{inside}".rstrip("/")
         page: str | None = f"{url}?recursive=true&expand=false"
@@ -90,7 +89,7 @@ class Hub(Service):
             for entry in entries:
                 if entry["type"] == "file":
                     content = entry.get("lfs") or entry
-                    yield Entry(f"{self.root}/{entry['path']}", entry["size"], content["oid"])
+                    yield ObjectInfo(f"{self.root}/{entry['path']}", entry["size"], content["oid"])
 
     def identity(self, path: str) -> str:
         # The version is a hash of the content, so what is cached outlasts a commit.
@@ -149,7 +148,7 @@ class Hub(Service):
         following = _NEXT_PAGE.search(response.headers.get("link", ""))
         with closing(http.body_of(response, path)) as body, suppress(orjson.JSONDecodeError):
             return orjson.loads(b"".join(body.chunks)), following[1] if following else None
-        raise Transient("the Hub's answer is not JSON")
+        raise TransientError("the Hub's answer is not JSON")
 
     def _request(self, method: str, url: str, path: str, **how: Any) -> http.Response:
         private = self._headers if http.origin(url) == http.origin(self._endpoint) else {}

@@ -1,22 +1,32 @@
-"""From what the user wrote to an ordered list of files."""
+"""From what the user wrote to an ordered list of files, with as few requests as possible."""
 
 import os
+import posixpath
+from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from typing import TypeAlias
 from urllib.parse import unquote
 
-from feedline.errors import ArgumentError, NotFoundError, listed
-from feedline.io.stores import local, remote_listing
-from feedline.io.stores.access import Access, is_url
-from feedline.io.stores.file import File
-from feedline.io.stores.patterns import Found, expand_numbers, shared_folder
-from feedline.io.stores.secrets import public
+from feedline.errors import ArgumentError, DeniedError, NotFoundError, listed, warn
+from feedline.io.stores import local
+from feedline.io.stores.client import Client, ObjectInfo
+from feedline.io.stores.context import StorageContext
+from feedline.io.stores.file import File, together
+from feedline.io.stores.patterns import Listing, expand_numbers, matches, shared_folder, split_glob
+from feedline.io.stores.remote import RemoteStore
+from feedline.io.stores.urls import is_url, is_web, public
 
 Location: TypeAlias = "str | os.PathLike[str] | Sequence[str | os.PathLike[str]]"
 
 _MOST_NUMBERS = 1_000_000
+
+_MANY = 16
+"""So many files named in one folder are looked for in its listing, and not one by one."""
+_ENTRIES_A_FILE = 100
+_SLOW_WITHOUT_RANGES = 32 << 20
 
 
 def spelled_out(location: Location) -> list[str]:
@@ -46,14 +56,14 @@ def spelled_out(location: Location) -> list[str]:
 
 
 def find(
-    location: Location, access: Access | None = None, revision: str | None = None
-) -> list[Found]:
+    location: Location, context: StorageContext | None = None, revision: str | None = None
+) -> list[Listing]:
     """Each location's files, sorted by path. A list of locations keeps its own order."""
-    texts, access = spelled_out(location), access or Access()
-    remote = iter(remote_listing.find([text for text in texts if is_url(text)], access, revision))
+    texts, context = spelled_out(location), context or StorageContext()
+    remote = iter(_list_urls([text for text in texts if is_url(text)], context, revision))
     listings = []
     for text in texts:
-        found = next(remote) if is_url(text) else local.find(text, access)
+        found = next(remote) if is_url(text) else local.find(text, context)
         if not found.files:
             problem = "matches no file" if found.how == "glob" else "holds no file"
             hint = f" Its folder holds {listed(found.unmatched, 3)}." if found.unmatched else ""
@@ -66,3 +76,80 @@ def with_relative_names(files: Sequence[File]) -> list[File]:
     """Name each file from the deepest folder that holds them all, however they were found."""
     shared = len(shared_folder([file.path for file in files]))
     return [replace(file, name=file.path[shared:]) for file in files]
+
+
+def _list_urls(urls: Sequence[str], context: StorageContext, revision: str | None) -> list[Listing]:
+    places = [context.locate(url, revision) for url in urls]
+    known = _from_listings(places)
+
+    def one(index: int) -> Listing:
+        client, path = places[index]
+        store = RemoteStore(client, context)
+        if path in known:
+            return _single(store, known[path])
+        return _list_url(store, path, folder=urls[index].endswith("/"))
+
+    listings = together(one, range(len(urls)))
+    for (client, path), found in zip(places, listings, strict=True):
+        if not client.ranges and not context.cache and found.files[0].size > _SLOW_WITHOUT_RANGES:
+            warn(
+                f"read: the server of {path} ignores ranges, so each part of a file costs all the "
+                "bytes before it. Pass cache=folder to download each file once."
+            )
+            break
+    return listings
+
+
+def files_under(store: RemoteStore, folder: str) -> list[File]:
+    """Everything under a folder, clutter too. A folder that does not exist holds nothing."""
+    entries = list(store.client.list(folder))
+    folders = {entry.path.rpartition("/")[0] for entry in entries}
+    return [store.file(e) for e in entries if not _is_marker(e) and e.path not in folders]
+
+
+def _list_url(store: RemoteStore, path: str, *, folder: bool) -> Listing:
+    client = store.client
+    root, pattern = (path, "") if is_web(path) and "*" not in path else split_glob(path)
+    if pattern or folder:
+        files = files_under(store, root)
+    else:
+        try:
+            return _single(store, client.describe(path))
+        except (NotFoundError, DeniedError) as error:
+            if is_web(path):
+                raise
+            # A policy may allow a prefix, but not its bare name.
+            if not (files := files_under(store, root)) and isinstance(error, DeniedError):
+                raise
+    if literal := [file for file in files if file.path == path]:  # Such as `a[1].txt`.
+        return Listing(literal, posixpath.dirname(path), "file")
+    if pattern and any(file.path.startswith(f"{path}/") for file in files):
+        files, root, pattern = [f for f in files if f.path.startswith(f"{path}/")], path, ""
+    names = {file.path[len(root) + 1 :]: file for file in files}
+    files = [file for name, file in names.items() if matches(pattern, name)]
+    return Listing(files, root, "glob" if pattern else "folder", () if files else list(names))
+
+
+def _from_listings(places: Sequence[tuple[Client, str]]) -> dict[str, ObjectInfo]:
+    named: dict[tuple[Client, str], set[str]] = defaultdict(set)
+    for client, path in places:
+        named[client, posixpath.dirname(path)].add(path)
+    known: dict[str, ObjectInfo] = {}
+    for (client, folder), paths in named.items():
+        if len(paths) >= _MANY:
+            with suppress(DeniedError):  # It may be allowed to read, but not to list.
+                entries = islice(client.list(folder), _ENTRIES_A_FILE * len(paths))
+                known |= {entry.path: entry for entry in entries if entry.path in paths}
+    return {path: entry for path, entry in known.items() if not _is_marker(entry)}
+
+
+def _single(store: RemoteStore, entry: ObjectInfo) -> Listing:
+    if _is_marker(entry) and not is_web(entry.path):
+        raise NotFoundError(f"read: {entry.path} is a folder.")
+    return Listing([store.file(entry)], posixpath.dirname(entry.path), "file")
+
+
+def _is_marker(entry: ObjectInfo) -> bool:
+    """Whether it is the empty object by which consoles and Hadoop stand for a folder."""
+    name = entry.path.rpartition("/")[2]
+    return not entry.size and ("." not in name or name.endswith("_$folder$"))

@@ -1,26 +1,33 @@
-"""Files on disk."""
+"""Files on disk: listing and reading data, and reading and writing small files whole."""
 
 import glob
 import io
 import os
 import re
-from collections.abc import Iterator
+import uuid
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import IO, Any, TypeAlias, TypeVar
 
 import pyarrow as pa
 
-from feedline.errors import DataError, NotFoundError
-from feedline.io.stores.access import Access
+from feedline.errors import ArgumentError, DataError, NotFoundError
+from feedline.io.stores.context import StorageContext
 from feedline.io.stores.file import File
-from feedline.io.stores.patterns import OUTPUT_PLAN, Found, is_clutter, split_glob
+from feedline.io.stores.patterns import OUTPUT_PLAN, Listing, is_clutter, split_glob
+
+T = TypeVar("T")
+LocalPath: TypeAlias = str | os.PathLike[str]
+
+UNFINISHED = ".unfinished"
 
 
 @dataclass(frozen=True)
-class Disk:
+class LocalStore:
     """Holds no descriptor between reads, so any number of files can be in progress."""
 
-    access: Access = field(compare=False)
+    context: StorageContext = field(compare=False)
 
     remote = False
 
@@ -66,19 +73,19 @@ def _check_unchanged(file: File, status: os.stat_result) -> None:
         )
 
 
-def find(location: str, access: Access | None = None) -> Found:
+def find(location: str, context: StorageContext | None = None) -> Listing:
     """The files that a path, a folder or a glob names."""
-    disk = Disk(access or Access())
+    disk = LocalStore(context or StorageContext())
     path = os.path.abspath(os.path.expanduser(location))
     if os.path.isfile(path):
-        return Found([_file(disk, path)], os.path.dirname(path), "file")
+        return Listing([_file(disk, path)], os.path.dirname(path), "file")
     if os.path.isdir(path):
         if os.path.exists(f"{path}/{OUTPUT_PLAN}") and not os.path.exists(f"{path}/_SUCCESS"):
             raise DataError(
                 f"read: {path} is the output of a write_parquet that has not finished. "
                 "Run it again, or read the finished parts with a glob."
             )
-        return Found([_file(disk, each) for each in _walk(path, ())], path, "folder")
+        return Listing([_file(disk, each) for each in _walk(path, ())], path, "folder")
     root, pattern = split_glob(path)
     if not pattern:
         problem = f"read: {location} does not exist (as an absolute path: {path})."
@@ -95,7 +102,7 @@ def find(location: str, access: Access | None = None) -> Found:
             full = os.path.join(root, match).rstrip("/")
             paths.update(dict.fromkeys(_walk(full, ()) if os.path.isdir(full) else [full]))
     unmatched = () if paths else sorted(glob.glob("*", root_dir=root))
-    return Found([_file(disk, each) for each in paths], root, "glob", unmatched)
+    return Listing([_file(disk, each) for each in paths], root, "glob", unmatched)
 
 
 def _walk(folder: str, above: tuple[str, ...]) -> Iterator[str]:
@@ -111,9 +118,49 @@ def _walk(folder: str, above: tuple[str, ...]) -> Iterator[str]:
             yield from _walk(entry.path, (*above, real)) if entry.is_dir() else [entry.path]
 
 
-def _file(disk: Disk, path: str) -> File:
+def _file(disk: LocalStore, path: str) -> File:
     try:
         status = os.stat(path)
     except OSError as error:
         raise NotFoundError(f"read: {path}: {error.strerror}.") from error
     return File(disk, path, os.path.basename(path), status.st_size, str(status.st_mtime_ns))
+
+
+def local_path(argument: str, path: object) -> Path:
+    if not isinstance(path, str | os.PathLike) or not (text := os.fspath(path)):
+        raise ArgumentError(f"{argument} must be a path, but it is {path!r:.60}.")
+    if "://" in text:
+        raise ArgumentError(
+            f"{argument} must be on a local or a mounted file system, but it is a "
+            f"{text.partition('://')[0]} URL. Use a disk, and copy to or from there."
+        )
+    return Path(text).expanduser()
+
+
+def read_whole(operation: str, path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise NotFoundError(f"{operation}: {path} cannot be read ({error.strerror}).") from error
+
+
+def write_whole(operation: str, path: Path, content: bytes | bytearray) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, lambda file: file.write(content))
+    except OSError as error:
+        raise ArgumentError(f"{operation}: {path} cannot be written ({error.strerror}).") from error
+
+
+def write_atomically(path: Path, write: Callable[[IO[bytes]], T]) -> T:
+    """A reader finds the old content or the new, even after a kill or a power cut."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{UNFINISHED}")
+    try:
+        with open(draft, "wb") as file:
+            result = write(file)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    return result

@@ -19,7 +19,7 @@ _ABOUT_THE_DATA = re.compile(
 _NUMBERS = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
 
 
-class Found(NamedTuple):
+class Listing(NamedTuple):
     """What one location names."""
 
     files: list[File]

@@ -1,6 +1,7 @@
-"""Files that a service holds."""
+"""Files in a remote store: as bytes, as streams, and as ranges for Arrow to seek in."""
 
 import io
+from bisect import bisect_right
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -9,32 +10,37 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 from feedline.errors import DeniedError, NotFoundError
-from feedline.io.stores.file import File
-from feedline.io.stores.ranges import Ranges
-from feedline.io.stores.service import Entry, Service, download
-from feedline.io.stores.views import Runs
+from feedline.io.stores.client import Client, ObjectInfo, download
+from feedline.io.stores.file import ChunkStream, File, SeekableFile, together
 
 if TYPE_CHECKING:
-    from feedline.io.stores.access import Access
+    from feedline.io.stores.context import StorageContext
 
 _OVERRUN = 1 << 20
 _HEAD_BYTES = 512
 
+_GAP = 32 << 10
+"""Bytes that are cheaper to fetch and drop than to leave out with one more request."""
+_SMALL = 2 << 20
+_MOST_JOINED = 8 << 20
+_MOST_STREAMS = 4
+"""Each holds a connection, and many files may be open. Further chunks come in blocks."""
+
 
 @dataclass(frozen=True)
-class Remote:
-    service: Service = field(repr=False)
-    access: "Access"
+class RemoteStore:
+    client: Client = field(repr=False)
+    context: "StorageContext"
 
     remote = True
 
-    def file(self, entry: Entry) -> File:
+    def file(self, entry: ObjectInfo) -> File:
         return File(self, entry.path, entry.path.rpartition("/")[2], entry.size, entry.version)
 
     def beside(self, file: File, suffix: str) -> File | None:
-        store = Remote(self.service.beside(suffix), self.access)
+        store = RemoteStore(self.client.beside(suffix), self.context)
         try:
-            return store.file(store.service.describe(file.path + suffix))
+            return store.file(store.client.describe(file.path + suffix))
         except (NotFoundError, DeniedError):  # Who may not list is told no more than "denied".
             return None
 
@@ -44,28 +50,28 @@ class Remote:
     def stream(self, file: File, start: int, stop: int) -> io.RawIOBase:
         def chunks() -> Generator[memoryview, None, None]:
             # A caller that passes `stop` mostly wants the end of one record, and else all the rest.
-            end = max(start, stop) if self.service.ranges else file.size
+            end = max(start, stop) if self.client.ranges else file.size
             further = min(file.size, end + _OVERRUN)
             for first, last in ((start, end), (end, further), (further, file.size)):
                 if first < last:
                     yield from self._chunks(file, first, last)
 
         # What arrives before it is asked for waits in the socket: reading ahead costs no thread.
-        return Runs(_with_whole_head(chunks()))
+        return ChunkStream(_with_whole_head(chunks()))
 
     def table_source(self, file: File, ranges: list[tuple[int, int]]) -> pa.NativeFile:
-        return pa.PythonFile(Ranges(file, ranges), "r")
+        return pa.PythonFile(RangeReader(file, ranges), "r")
 
     def _chunks(self, file: File, start: int, stop: int) -> Generator[memoryview, None, None]:
         def fetch(first: int, last: int) -> Generator[memoryview, None, None]:
             return download(
-                self.service, file.path, first, last, size=file.size, version=file.version
+                self.client, file.path, first, last, size=file.size, version=file.version
             )
 
-        if self.access.cache is None:
+        if self.context.cache is None:
             return fetch(start, stop)
-        key = f"{self.service.identity(file.path)} {file.size} {file.version}"
-        return self.access.cache.part(key, file.size, start, stop, fetch, self.service.ranges)
+        key = f"{self.client.identity(file.path)} {file.size} {file.version}"
+        return self.context.cache.part(key, file.size, start, stop, fetch, self.client.ranges)
 
 
 def _with_whole_head(chunks: Generator[memoryview]) -> Generator[bytes | memoryview]:
@@ -77,3 +83,88 @@ def _with_whole_head(chunks: Generator[memoryview]) -> Generator[bytes | memoryv
         yield head
         del head
         yield from chunks
+
+
+class _Range:
+    """Holds the bytes from `at`. It has a stream if more of them are on their way."""
+
+    def __init__(self, file: File, start: int, stop: int, *, small: bool) -> None:
+        self.start, self.stop, self.small = start, stop, small
+        self._file, self._at, self._held = file, start, b""
+        self.stream: io.BufferedReader | None = None
+
+    def begin(self) -> None:
+        if self.stream is not None:
+            self.stream.peek(1)
+        else:
+            self._held = self._file.read(
+                self.start, self.stop if self.small else self.start + _SMALL
+            )
+
+    def read(self, start: int, size: int) -> bytes:
+        """Up to `size` bytes, and at least one."""
+        size = min(size, self.stop - start)
+        if self.stream is not None and start == self._at:
+            self._at += size
+            return self.stream.read(size)
+        if self.stream is not None:
+            self.close()
+        if not self._at <= start < self._at + len(self._held):
+            stop = min(self.stop, start + max(size, _SMALL))
+            self._at, self._held = start, self._file.read(start, stop)
+        return self._held[start - self._at : start - self._at + size]
+
+    def close(self) -> None:
+        if self.stream is not None:
+            self.stream.close()
+        self.stream, self._held = None, b""
+
+
+class RangeReader(SeekableFile):
+    """A file of which it is known which ranges are going to be read.
+
+    A Parquet reader goes through its column chunks side by side, each from start to end. So small
+    chunks are fetched whole, neighbours in one request, and a large one is a stream of its own.
+    """
+
+    def __init__(self, file: File, ranges: list[tuple[int, int]]) -> None:
+        super().__init__(file)
+        self._ranges = _planned(file, ranges)
+        self._starts = [each.start for each in self._ranges]
+        large = [each for each in self._ranges if not each.small]
+        for each in sorted(large, key=lambda each: each.start - each.stop)[:_MOST_STREAMS]:
+            each.stream = file.stream(each.start, each.stop)
+        together(_Range.begin, self._ranges)
+
+    def _between(self, start: int, stop: int) -> bytes:
+        parts = []
+        while start < stop:
+            index = bisect_right(self._starts, start) - 1
+            if index >= 0 and start < self._ranges[index].stop:
+                parts.append(self._ranges[index].read(start, stop - start))
+            else:
+                parts.append(self._file.read(start, stop))
+            start += len(parts[-1])
+        return b"".join(parts)
+
+    def close(self) -> None:
+        for each in self._ranges:
+            each.close()
+        super().close()
+
+
+def _planned(file: File, ranges: list[tuple[int, int]]) -> list[_Range]:
+    planned: list[_Range] = []
+    for start, stop in sorted(ranges):
+        last = planned[-1] if planned else None
+        # A damaged footer may name any bytes.
+        start, stop = max(start, last.stop if last else 0), min(stop, file.size)
+        small = stop - start <= _SMALL
+        if start >= stop:
+            continue
+        near = last is not None and start - last.stop <= _GAP and stop - last.start <= _MOST_JOINED
+        if last is not None and near and small and last.small:
+            last.stop = stop
+        else:
+            planned.append(_Range(file, start, stop, small=small))
+    return planned

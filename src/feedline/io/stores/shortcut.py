@@ -1,7 +1,7 @@
 """A cheap first try for the many plain URLs of one web server.
 
 obstore needs a third of the CPU time that a request from Python does, which shows when each file is
-a photograph. It cannot do all that `Access.get` does, so whatever it fails at goes there.
+a photograph. It cannot do all that `StorageContext.get` does, so whatever it fails at goes there.
 """
 
 import re
@@ -13,7 +13,7 @@ from datetime import timedelta
 from functools import lru_cache
 from typing import Any
 
-from feedline.io.stores.service import TIMEOUT, Admit
+from feedline.io.stores.client import TIMEOUT, Admit
 
 # obstore spells a path anew, and only these come out as they went in.
 _PLAIN = re.compile(r"(https?://[\w.-]+(?::\d+)?)((?:/[\w-][\w.-]*)+)", re.ASCII)

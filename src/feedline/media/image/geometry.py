@@ -1,16 +1,17 @@
-"""Which part of an image is kept, and at what size. It is decided before any pixel is decoded."""
+"""Which part of an image is kept, at what size and which way up. No pixel is decoded for that."""
 
 import math
 import numbers
+import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feedline.errors import ArgumentError, check_choice, check_int
-from feedline.media.options import IMAGE, ImageOptions
+from feedline.media.image.options import IMAGE, ImageOptions
 
 Pixels: TypeAlias = NDArray[np.uint8]
 """Height by width by channels."""
@@ -18,6 +19,14 @@ Pixels: TypeAlias = NDArray[np.uint8]
 _ATTEMPTS = 10
 DRAWS = 3 + 2 * _ATTEMPTS
 """The uniform numbers that a row may need: for the flip, the crop's place, and its shape."""
+
+_TAG = 0x0112
+_SHORT, _LONG = 3, 4
+_ORDERS = {b"II": "<", b"MM": ">"}
+_TRANSPOSED = (5, 6, 7, 8)
+# What remains to be done once the axes are the right way round.
+_MIRRORED = (2, 3, 6, 7)
+_UPSIDE_DOWN = (3, 4, 7, 8)
 
 
 class Box(NamedTuple):
@@ -116,3 +125,64 @@ def _range(name: str, ends: Any, most: float) -> tuple[float, float]:
         limit = f" <= {most}" if math.isfinite(most) else ""
         raise ArgumentError(f"{name} must have 0 < low <= high{limit}, but it is {ends!r}.")
     return float(ends[0]), float(ends[1])
+
+
+def orientation_in(exif: bytes) -> int | None:
+    """The tag's value, from 1 to 8. None if it is missing or the metadata is damaged."""
+    exif = exif.removeprefix(b"Exif\0\0")
+    try:
+        order = _ORDERS[exif[:2]]
+        (start,) = struct.unpack_from(f"{order}I", exif, 4)
+        (entries,) = struct.unpack_from(f"{order}H", exif, start)
+        for at in range(start + 2, start + 2 + 12 * entries, 12):
+            tag, kind = struct.unpack_from(f"{order}HH", exif, at)
+            if tag == _TAG and kind in (_SHORT, _LONG):
+                (value,) = struct.unpack_from(
+                    order + ("H" if kind == _SHORT else "I"), exif, at + 8
+                )
+                return int(value) if 1 <= value <= 8 else None
+    except (KeyError, struct.error):
+        pass
+    return None
+
+
+def turned(sides: tuple[int, int], orientation: int) -> tuple[int, int]:
+    """The two sides of a stored image as they are when it is upright, or the reverse."""
+    return (sides[1], sides[0]) if orientation in _TRANSPOSED else sides
+
+
+def stored_box(box: Box, width: int, height: int, orientation: int) -> Box:
+    """Where a box of the upright image, which is `width` by `height`, lies in the stored one."""
+    left, top, right, bottom = box
+    if orientation in _MIRRORED:
+        left, right = width - right, width - left
+    if orientation in _UPSIDE_DOWN:
+        top, bottom = height - bottom, height - top
+    if orientation in _TRANSPOSED:
+        return Box(top, left, bottom, right)
+    return Box(left, top, right, bottom)
+
+
+def upright(pixels: Pixels, orientation: int) -> Pixels:
+    """A view of stored pixels that stands upright."""
+    if orientation in _TRANSPOSED:
+        pixels = pixels.swapaxes(0, 1)
+    if orientation in _MIRRORED:
+        pixels = pixels[:, ::-1]
+    return pixels[::-1] if orientation in _UPSIDE_DOWN else pixels
+
+
+@dataclass(frozen=True)
+class PendingJpeg:
+    """An upright, whole, colour or gray JPEG, and what is to be done to its pixels."""
+
+    data: bytes = field(repr=False)
+    box: tuple[int, int, int, int]
+    """The part to keep: left, top, right and bottom."""
+    size: tuple[int, int] | None
+    """The height and width to resize the box to. None keeps them."""
+    flip: bool
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.data)

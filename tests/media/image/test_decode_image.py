@@ -11,9 +11,8 @@ from media_files import encoded, flat, picture
 from PIL import Image, ImageOps
 
 import feedline as fl
-from feedline.media import jpeg
-from feedline.media.framing import Box
-from feedline.media.pending import PendingJpeg
+from feedline.media.image import jpeg
+from feedline.media.image.geometry import Box, PendingJpeg
 
 
 def decoded(*files, seed=0, **options):

@@ -10,7 +10,7 @@ import soxr
 from numpy.typing import NDArray
 
 from feedline.io.stores.fetch import BadFile
-from feedline.media.recordings import Recording, opened
+from feedline.media.audio.readers import AudioStream, opened
 
 _HIGHEST_RATE = 1_000_000
 
@@ -22,7 +22,7 @@ class Clip(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Decoder:
+class AudioDecoder:
     sample_rate: int | None
     mono: bool
     max_duration: float | None
@@ -31,26 +31,26 @@ class Decoder:
     def clip(self, data: bytes) -> Clip:
         """Memory holds the result and one run, however much larger the file's own samples are."""
         with ExitStack() as stack:
-            recording = opened(data, stack, self.max_duration or math.inf)
-            if not 0 < recording.rate <= _HIGHEST_RATE:
-                raise BadFile(f"damaged: its sample rate is {recording.rate:,}")
-            return self._clip(recording)
+            audio = opened(data, stack, self.max_duration or math.inf)
+            if not 0 < audio.rate <= _HIGHEST_RATE:
+                raise BadFile(f"damaged: its sample rate is {audio.rate:,}")
+            return self._clip(audio)
 
-    def _clip(self, recording: Recording) -> Clip:
-        rate = self.sample_rate or recording.rate
-        wanted = (self.max_duration or math.inf) * recording.rate
-        self._check_duration(min(recording.frames or 0, wanted) / recording.rate)
+    def _clip(self, audio: AudioStream) -> Clip:
+        rate = self.sample_rate or audio.rate
+        wanted = (self.max_duration or math.inf) * audio.rate
+        self._check_duration(min(audio.frames or 0, wanted) / audio.rate)
         parts: list[NDArray[np.float32]]
         parts, seen, resampler = [], 0, None
-        for run in recording.runs:
+        for run in audio.runs:
             room, seen = wanted - seen, seen + len(run)
-            self._check_duration(min(seen, wanted) / recording.rate)
+            self._check_duration(min(seen, wanted) / audio.rate)
             part = _floats(run if seen <= wanted else run[: int(room)], self.mono)
-            done = seen > wanted or seen == recording.least == recording.frames
-            if rate != recording.rate and done and not parts:
-                part = soxr.resample(part, recording.rate, rate)  # A sixth faster than a stream.
-            elif rate != recording.rate:
-                resampler = resampler or soxr.ResampleStream(recording.rate, rate, part.shape[1])
+            done = seen > wanted or seen == audio.least == audio.frames
+            if rate != audio.rate and done and not parts:
+                part = soxr.resample(part, audio.rate, rate)  # A sixth faster than a stream.
+            elif rate != audio.rate:
+                resampler = resampler or soxr.ResampleStream(audio.rate, rate, part.shape[1])
                 part = resampler.resample_chunk(part, last=done)
             parts.append(part)
             if done:
@@ -60,13 +60,13 @@ class Decoder:
                 parts.append(resampler.resample_chunk(parts[0][:0], last=True))
         if not seen:
             raise BadFile("it holds no samples")
-        if seen < recording.least and seen <= wanted:
-            raise BadFile(f"cut short: it has {seen:,} of {recording.frames:,} samples")
+        if seen < audio.least and seen <= wanted:
+            raise BadFile(f"cut short: it has {seen:,} of {audio.frames:,} samples")
 
         whole = np.concatenate(parts) if len(parts) > 1 else parts[0]
         samples = np.require(whole.T, requirements=("C", "W"))
         if seen > wanted:  # Rounding may have added a sample.
-            samples = samples[:, : round(wanted / recording.rate * rate)]
+            samples = samples[:, : round(wanted / audio.rate * rate)]
         return Clip(samples[0] if self.mono else samples, rate, seen > wanted)
 
     def _check_duration(self, seconds: float) -> None:

@@ -10,9 +10,19 @@ from numpy.typing import NDArray
 from feedline.data.column import Column
 from feedline.data.schema import ColumnNames
 from feedline.errors import ArgumentError, check_int, require
-from feedline.media.options import AUDIO, AudioOptions, completed
+from feedline.media.options import MEDIA, MediaOptions, completed
 from feedline.media.step import MediaStep
 from feedline.plan.logical import Op
+
+
+class AudioOptions(MediaOptions, total=False):
+    max_duration: float | None
+    """Seconds. A longer clip is cut to its start, and counted."""
+    max_file_duration: float
+    """Seconds. A clip that is longer, even once it is cut, is a bad one."""
+
+
+AUDIO: AudioOptions = {**MEDIA, "max_duration": None, "max_file_duration": 3600}
 
 
 class DecodeAudio(MediaStep):
@@ -47,9 +57,9 @@ class DecodeAudio(MediaStep):
 
         for module in ("soundfile", "soxr", "miniaudio"):
             require(module, extra="audio", purpose=self.step)
-        from feedline.media.sounds import Decoder
+        from feedline.media.audio.decoder import AudioDecoder
 
-        self._decoder = Decoder(sample_rate, mono, max_duration, max_file_duration)
+        self._decoder = AudioDecoder(sample_rate, mono, max_duration, max_file_duration)
 
     def describe(self) -> str:
         rate, mono = self._decoder.sample_rate, self._decoder.mono

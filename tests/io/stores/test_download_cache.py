@@ -13,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import feedline as fl
-from feedline.io.stores import downloads
-from feedline.io.stores.access import Access
+from feedline.io.stores import download_cache
+from feedline.io.stores.context import StorageContext
 from feedline.io.stores.listing import find
 
 BLOCK = 8000
@@ -24,7 +24,7 @@ TEXT = "".join(f"{line}\n" for line in LINES)
 
 @pytest.fixture
 def cache(tmp_path, tmp_path_factory, monkeypatch):
-    monkeypatch.setattr(downloads, "BLOCK_BYTES", BLOCK)
+    monkeypatch.setattr(download_cache, "BLOCK_BYTES", BLOCK)
     (tmp_path / "a.txt").write_text(TEXT)
     return tmp_path_factory.mktemp("cache")
 
@@ -71,7 +71,7 @@ def test_any_reads_give_the_files_bytes_within_the_cap(server, at, cache):
     def check(reads, cap, ranges):
         shutil.rmtree(cache)
         server.set(ranges=ranges)
-        (file,) = find(location, Access(options, cache, cap))[0].files
+        (file,) = find(location, StorageContext(options, cache, cap))[0].files
         for start, stop in reads:
             assert file.read(start, stop) == TEXT[start:stop].encode()
             assert sum(blob.stat().st_size for blob in blobs(cache)) <= cap
@@ -80,15 +80,15 @@ def test_any_reads_give_the_files_bytes_within_the_cap(server, at, cache):
 
 
 def test_what_was_unused_for_longest_goes_first(tmp_path, server, at, cache):
-    access = Access(None, cache, max_cache_bytes=45_000)
+    context = StorageContext(None, cache, max_cache_bytes=45_000)
     for name in "abcdef":
         (tmp_path / name).write_bytes(random.Random(name).randbytes(BLOCK))
     for name in "abcdeaf":
-        access.get(at("http", name)["location"])
+        context.get(at("http", name)["location"])
         time.sleep(0.02)  # File times are coarse.
     server.requests()
     for name in "afb":
-        assert access.get(at("http", name)["location"]) == (tmp_path / name).read_bytes()
+        assert context.get(at("http", name)["location"]) == (tmp_path / name).read_bytes()
     assert [request.path[-1] for request in server.requests()] == ["b"]
 
 

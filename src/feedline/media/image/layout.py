@@ -7,20 +7,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.media.framing import Pixels
-from feedline.media.normalize import mean_and_std
-from feedline.media.options import ImageOptions
+from feedline.media.image.geometry import Pixels
+from feedline.media.image.options import ImageOptions, mean_and_std
 
 
 @dataclass(frozen=True)
-class Layout:
+class PixelLayout:
     channels: int
     channels_first: bool
     mean: tuple[float, ...] | None
     std: tuple[float, ...] | None
 
     @classmethod
-    def checked(cls, options: ImageOptions) -> "Layout":
+    def checked(cls, options: ImageOptions) -> "PixelLayout":
         channels, channels_first = 1 if options["gray"] else 3, options["channels_first"]
         normalize: Any = options["normalize"]
         if normalize is False or normalize is None:

@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 
 from feedline.data.origin import Origins
 from feedline.errors import ArgumentError, check_choice, check_int, require
-from feedline.media.framing import DRAWS, Framing
-from feedline.media.layout import Layout
-from feedline.media.options import IMAGE, ImageOptions, completed
+from feedline.media.image.geometry import DRAWS, Framing
+from feedline.media.image.layout import PixelLayout
+from feedline.media.image.options import IMAGE, ImageOptions
+from feedline.media.options import completed
 from feedline.media.step import MediaStep
 from feedline.order.hashing import derive, scramble
 from feedline.order.spec import RANDOM_SERIES
@@ -39,17 +40,17 @@ class DecodeImage(MediaStep):
         check_choice("decoder", options["decoder"], ("cpu", "device"))
         self._as_pil, self._on_device = options["format"] == "pil", options["decoder"] == "device"
         self._framing = Framing.checked(size, crop, flip, options)
-        self._layout = Layout.checked(options)
+        self._layout = PixelLayout.checked(options)
         self._check_options(gray, interpolation)
         self.series = RANDOM_SERIES if self._framing.random else None
 
         for module in ("PIL.Image", "simplejpeg", "cykooz_resizer"):
             require(module, extra="images", purpose=self.step)
-        from feedline.media.pictures import Decoder
+        from feedline.media.image.decoder import ImageDecoder
 
         background = _colour(options["background"])
         max_pixels = check_int("max_pixels", options["max_pixels"], least=1)
-        self._decoder = Decoder(self._framing, gray, interpolation, background, max_pixels)
+        self._decoder = ImageDecoder(self._framing, gray, interpolation, background, max_pixels)
 
     def _check_options(self, gray: bool, interpolation: str) -> None:
         arranged = self._layout.channels_first or self._layout.mean is not None

@@ -64,8 +64,8 @@ def test_a_long_clip_is_resampled_without_seams():
 
 @pytest.mark.parametrize("kind", ["FLAC", "MP3", "OGG"])
 def test_a_clip_that_is_decoded_in_many_runs_equals_soundfiles(kind, monkeypatch):
-    monkeypatch.setattr("feedline.media.recordings._RUN_SAMPLES", 3001)
-    monkeypatch.setattr("feedline.media.recordings._WHOLE_SAMPLES", 0)
+    monkeypatch.setattr("feedline.media.audio.readers._RUN_SAMPLES", 3001)
+    monkeypatch.setattr("feedline.media.audio.readers._WHOLE_SAMPLES", 0)
     file = recorded(STEREO, kind=kind)
     theirs, _ = soundfile.read(io.BytesIO(file), dtype="float32")
     assert np.allclose(one(file, mono=False), theirs.T, atol=1e-6)

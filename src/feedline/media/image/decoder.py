@@ -20,10 +20,17 @@ from cykooz_resizer import (
 from PIL import Image
 
 from feedline.io.stores.fetch import BadFile
-from feedline.media import jpeg
-from feedline.media.framing import Box, Framing, Pixels
-from feedline.media.orientation import orientation_in, stored_box, turned, upright
-from feedline.media.pending import PendingJpeg
+from feedline.media.image import jpeg
+from feedline.media.image.geometry import (
+    Box,
+    Framing,
+    PendingJpeg,
+    Pixels,
+    orientation_in,
+    stored_box,
+    turned,
+    upright,
+)
 
 # Not all that Pillow knows: some of its other readers start programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000")
@@ -46,7 +53,7 @@ _own = _PerThread()
 
 
 @dataclass(frozen=True)
-class Decoder:
+class ImageDecoder:
     framing: Framing
     gray: bool
     interpolation: str

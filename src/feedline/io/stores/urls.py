@@ -1,14 +1,24 @@
-"""Keeping passwords, signatures and keys out of whatever a person or a log may see."""
+"""Telling URLs apart, and keeping their secrets out of whatever a person or a log may see."""
 
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
+
+SCHEME_AND_HOST = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://([^/]*)")
 
 _WEB_SECRETS = re.compile(r"(?<=://)[^/?#]*@|[?#].*", re.DOTALL)
 # Elsewhere `?` is a wildcard, and `container@account` is an address.
 _OTHER_SECRETS = re.compile(r"(?<=://)[^/:@]*:(?!\d+/)[^@]*@|\?[\w.-]+=.*", re.DOTALL)
 _URL = re.compile(r"\b[a-z][\w+.-]*://[^\s'\"]+", re.IGNORECASE)
 _SECRET_NAME = re.compile(r"key|secret|token|pass|sig|auth|cookie|credential|connection", re.I)
+
+
+def is_url(text: str) -> bool:
+    return SCHEME_AND_HOST.match(text) is not None
+
+
+def on_hub(url: str) -> bool:
+    return url.startswith("hf://datasets/")
 
 
 def is_web(url: str) -> bool:

@@ -33,7 +33,7 @@ _SLACK_SECONDS = 0.25
 """Lossy formats state their length only roughly."""
 
 
-class Recording(NamedTuple):
+class AudioStream(NamedTuple):
     rate: int
     frames: int | None
     """As the header has it."""
@@ -43,7 +43,7 @@ class Recording(NamedTuple):
     """Each is frames by channels: signed integers at full scale, or floats."""
 
 
-def opened(data: bytes, stack: ExitStack, seconds: float) -> Recording:
+def opened(data: bytes, stack: ExitStack, seconds: float) -> AudioStream:
     """The reader is chosen from the bytes. It stays open as long as `stack`.
 
     Only the first `seconds` are going to be used, so it is not worth decoding far beyond them.
@@ -62,7 +62,7 @@ def _check_last_page(data: bytes) -> None:
             raise BadFile("cut short: its last Ogg page is incomplete")
 
 
-def _plain_wave(data: bytes) -> Recording | None:
+def _plain_wave(data: bytes) -> AudioStream | None:
     """Its samples need no decoding. Any WAV is checked here: libsndfile hides a missing end."""
     if data[:4] != b"RIFF" or data[8:12] != b"WAVE":
         return None
@@ -86,10 +86,10 @@ def _plain_wave(data: bytes) -> Recording | None:
     samples = np.frombuffer(data, _PLAIN_WAVES[tag, bits], frames * channels, start)
     samples = samples.reshape(frames, channels)
     runs = (samples[at : at + step] for at in range(0, frames, step))
-    return Recording(rate, frames, frames, runs)
+    return AudioStream(rate, frames, frames, runs)
 
 
-def _short_flac(data: bytes, seconds: float) -> Recording | None:
+def _short_flac(data: bytes, seconds: float) -> AudioStream | None:
     """dr_flac takes two thirds of libsndfile's time, but decodes a file all at once."""
     if not data.startswith(b"fLaC") or len(data) < 26:
         return None
@@ -105,7 +105,7 @@ def _short_flac(data: bytes, seconds: float) -> Recording | None:
     samples = np.frombuffer(sound.samples, np.int16)
     if len(samples) != frames * channels:  # It passes over damage. libsndfile will name it.
         return None
-    return Recording(rate, frames, frames, iter([samples.reshape(frames, channels)]))
+    return AudioStream(rate, frames, frames, iter([samples.reshape(frames, channels)]))
 
 
 class _InOrder(soundfile.SoundFile):  # type: ignore[misc]
@@ -114,7 +114,7 @@ class _InOrder(soundfile.SoundFile):  # type: ignore[misc]
         return False
 
 
-def _with_libsndfile(data: bytes, stack: ExitStack, seconds: float) -> Recording | None:
+def _with_libsndfile(data: bytes, stack: ExitStack, seconds: float) -> AudioStream | None:
     if data[4:8] == b"ftyp":
         return None
     try:
@@ -134,7 +134,7 @@ def _with_libsndfile(data: bytes, stack: ExitStack, seconds: float) -> Recording
         except soundfile.SoundFileError as error:
             raise BadFile(f"damaged {file.format} ({error})") from error
 
-    return Recording(file.samplerate, file.frames, file.frames, runs())
+    return AudioStream(file.samplerate, file.frames, file.frames, runs())
 
 
 def _as_file(data: bytes, stack: ExitStack) -> str | io.BytesIO:
@@ -156,7 +156,7 @@ def _states_length(mp3: bytes) -> bool:
     return header is not None and bool(header[1][0] & 1)
 
 
-def _with_ffmpeg(data: bytes, stack: ExitStack) -> Recording:
+def _with_ffmpeg(data: bytes, stack: ExitStack) -> AudioStream:
     av = require("av", extra="audio", purpose="decode_audio, for a file such as M4A,")
     options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
     try:
@@ -183,9 +183,9 @@ def _with_ffmpeg(data: bytes, stack: ExitStack) -> Recording:
             raise BadFile(f"damaged audio ({error})") from error
 
     if frames is None:
-        return Recording(rate, None, 0, runs())
+        return AudioStream(rate, None, 0, runs())
     slack = int(_SLACK_SECONDS * rate)
-    return Recording(rate, frames, frames - slack, _unpadded(runs(), frames, slack))
+    return AudioStream(rate, frames, frames - slack, _unpadded(runs(), frames, slack))
 
 
 def _unpadded(runs: Iterator[NDArray[Any]], frames: int, slack: int) -> Iterator[NDArray[Any]]:

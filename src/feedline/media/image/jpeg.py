@@ -10,8 +10,7 @@ import numpy as np
 import simplejpeg
 
 from feedline.io.stores.fetch import BadFile
-from feedline.media.framing import Box, Pixels
-from feedline.media.orientation import orientation_in
+from feedline.media.image.geometry import Box, Pixels, orientation_in
 
 _BASELINE, _EXTENDED, _PROGRESSIVE = 0xC0, 0xC1, 0xC2
 _SCAN, _RESTART_INTERVAL, _EXIF = 0xDA, 0xDD, 0xE1
@@ -23,7 +22,7 @@ _OVERSAMPLING = 1.5
 _LEAST_REDUCED = 16
 
 
-class Header(NamedTuple):
+class JpegHeader(NamedTuple):
     width: int
     height: int
     orientation: int
@@ -31,7 +30,7 @@ class Header(NamedTuple):
     """Where the height is stored, if the rows come in one unbroken pass from top to bottom."""
 
 
-def header_of(data: bytes) -> Header | None:
+def header_of(data: bytes) -> JpegHeader | None:
     """None for all but an ordinary 8-bit colour or gray JPEG that has its end marker."""
     segments = dict(_segments(data))
     frame = segments.get(_BASELINE) or segments.get(_EXTENDED) or segments.get(_PROGRESSIVE)
@@ -44,7 +43,7 @@ def header_of(data: bytes) -> Header | None:
     orientation = orientation_in(data[segments[_EXIF]]) if _EXIF in segments else None
     broken_up = segments.keys() & {_PROGRESSIVE, _RESTART_INTERVAL}
     one_pass = not broken_up and data[scan.start] == components
-    return Header(width, height, orientation or 1, frame.start + 1 if one_pass else None)
+    return JpegHeader(width, height, orientation or 1, frame.start + 1 if one_pass else None)
 
 
 def without_exif(data: bytes) -> tuple[bytes, bytes | None]:
@@ -67,7 +66,7 @@ def _segments(data: bytes) -> Iterator[tuple[int, slice]]:
 
 
 def decode(
-    data: bytes, header: Header, box: Box, size: tuple[int, int] | None, colours: str
+    data: bytes, header: JpegHeader, box: Box, size: tuple[int, int] | None, colours: str
 ) -> tuple[Pixels, Box] | None:
     """Pixels that cover `box` finely enough for `size`, and the box among them.
 

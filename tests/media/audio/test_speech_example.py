@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 def main():
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # Its threads spin while they wait, which starves other tests.
-    yield runpy.run_path(Path(__file__).parents[2] / "examples/speech_classifier.py")["main"]
+    yield runpy.run_path(Path(__file__).parents[3] / "examples/speech_classifier.py")["main"]
     torch.set_num_threads(threads)
 
 

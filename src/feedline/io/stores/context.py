@@ -1,32 +1,20 @@
-"""From a URL to the service that answers for it."""
+"""The credentials and the download cache of a `read`, and the client for each URL."""
 
 import numbers
 import os
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from feedline.errors import ArgumentError, check_int
-from feedline.io.stores.downloads import Downloads
-from feedline.io.stores.secrets import is_web, public
-from feedline.io.stores.service import RETRIES, TIMEOUT, Admit, Service, download
-from feedline.io.stores.shelf import Shelf
+from feedline.io.stores.client import RETRIES, TIMEOUT, Admit, Client, download
+from feedline.io.stores.download_cache import BlobCache, DownloadCache
+from feedline.io.stores.urls import SCHEME_AND_HOST, is_url, is_web, on_hub, public
 
 CACHE_BYTES = 64 << 30
 
-_URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://([^/]*)")
 
-
-def is_url(text: str) -> bool:
-    return _URL.match(text) is not None
-
-
-def on_hub(url: str) -> bool:
-    return url.startswith("hf://datasets/")
-
-
-class Access:
+class StorageContext:
     """The options and the cache of one `read`. It pickles with its secrets, and prints without.
 
     If `sites` names any web servers, the option `headers` is sent to those alone, and not to
@@ -45,12 +33,14 @@ class Access:
         check_int("max_cache_bytes", max_cache_bytes, least=1)
         if cache is not None and (not isinstance(cache, str | os.PathLike) or is_url(str(cache))):
             raise ArgumentError(f"cache must be a local folder, but it is {public(repr(cache))}.")
-        self.cache = None if cache is None else Downloads(Shelf(cache, int(max_cache_bytes)))
+        self.cache = (
+            None if cache is None else DownloadCache(BlobCache(cache, int(max_cache_bytes)))
+        )
         self._sites = sorted({_site(url) for url in sites if is_web(url)})
-        self._services: dict[str, Service] = {}
+        self._clients: dict[str, Client] = {}
 
     def __repr__(self) -> str:
-        return f"Access(options={sorted(self._options)})"
+        return f"StorageContext(options={sorted(self._options)})"
 
     @property
     def plain(self) -> bool:
@@ -62,33 +52,33 @@ class Access:
 
         The cache knows such an object by its URL alone, and so takes it to never change.
         """
-        service, path = self.locate(url)
+        client, path = self.locate(url)
 
         def fetch() -> bytes:
-            return b"".join(download(service, path, admit=admit))
+            return b"".join(download(client, path, admit=admit))
 
         if self.cache is None:
             return fetch()
-        key = f"{service.identity(path)} {path} {self._options.get('endpoint')}"
+        key = f"{client.identity(path)} {path} {self._options.get('endpoint')}"
         return self.cache.whole(key, fetch, admit or (lambda _: None))
 
-    def locate(self, url: str, revision: str | None = None) -> tuple[Service, str]:
-        """The service for a URL, and its path there. On the Hub, that path names the commit."""
+    def locate(self, url: str, revision: str | None = None) -> tuple[Client, str]:
+        """The client for a URL, and its path there. On the Hub, that path names the commit."""
         # Imported here, so that reading from disk loads no network library.
-        from feedline.io.stores import bucket, filesystem, hub, web
+        from feedline.io.stores import bucket, filesystem, http, hub
 
-        if not (parts := _URL.match(url)):
+        if not (parts := SCHEME_AND_HOST.match(url)):
             raise ArgumentError(f"read: {url!r:.80} is no URL.")
         if is_web(url):
             trusted = _site(url) in self._sites or not self._sites
             options = self._options if trusted else self._options | {"headers": {}}
-            return web.Web(url, options), unquote(public(url))
+            return http.WebClient(url, options), unquote(public(url))
         if on_hub(url):
             repo, revision, inside = hub.parse(public(url), revision)
-            if not isinstance(found := self._services.get(f"{repo}@{revision}"), hub.Hub):
-                found = hub.Hub(repo, revision, self._options)
-                self._services[f"{repo}@{revision}"] = found
-                self._services.setdefault(found.root.removeprefix(hub.PREFIX), found)
+            if not isinstance(found := self._clients.get(f"{repo}@{revision}"), hub.HubClient):
+                found = hub.HubClient(repo, revision, self._options)
+                self._clients[f"{repo}@{revision}"] = found
+                self._clients.setdefault(found.root.removeprefix(hub.PREFIX), found)
             return found, f"{found.root}/{inside}".rstrip("/")
         if "::" in url and url.count("://") > 1:
             raise ArgumentError(f"read: chained URLs are not supported ({parts[1]}://...::...).")
@@ -96,10 +86,10 @@ class Access:
         root = f"{scheme}://{parts[2]}"
         if scheme in bucket.CLOUDS and public(url) != url:
             raise ArgumentError(f"read: give the credentials for {public(url)} in storage_options.")
-        if root not in self._services:
-            kind = bucket.Bucket if scheme in bucket.CLOUDS else filesystem.FileSystem
-            self._services.setdefault(root, kind(root, self._options))
-        return self._services[root], public(root + url[parts.end() :]).rstrip("/")
+        if root not in self._clients:
+            kind = bucket.BucketClient if scheme in bucket.CLOUDS else filesystem.FsspecClient
+            self._clients.setdefault(root, kind(root, self._options))
+        return self._clients[root], public(root + url[parts.end() :]).rstrip("/")
 
 
 def _site(url: str) -> str:

@@ -1,4 +1,7 @@
-"""A folder of named blobs under a size cap, which processes share and any of them may die in.
+"""The download cache: the parts of remote files that were read, kept in a folder.
+
+A file is kept as blocks, so that reading one column of it never costs the whole. Whoever lacks a
+block takes a lock and fetches a run of them, and other ranks wait for that and then read the disk.
 
 downloads-1/3f/3f9c…   a blob, followed by its CRC-32
 downloads-1/used       no less than the bytes that the blobs take
@@ -6,15 +9,22 @@ downloads-1/incoming   the blob being written, until it is renamed
 downloads-1/locks/     locks of the operating system, which end with their process
 """
 
+import hashlib
 import os
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
+from typing import TypeAlias
 
 from feedline.errors import ArgumentError, warn
 from feedline.runtime.task import sleep
+
+Fetch: TypeAlias = Callable[[int, int], Generator[memoryview, None, None]]
+
+BLOCK_BYTES = 1 << 20
+_RUN_BLOCKS = 8
 
 _FORMAT = 1
 _DISK_BLOCK = 4096
@@ -27,7 +37,9 @@ _writing: dict[tuple[int, Path], threading.Lock] = {}
 """So that the threads of a process queue, and only one of them polls the lock file."""
 
 
-class Shelf:
+class BlobCache:
+    """Named blobs under a size cap, which processes share and any of them may die in."""
+
     def __init__(self, folder: str | os.PathLike[str], max_bytes: int) -> None:
         self._root = Path(folder).expanduser().absolute() / f"downloads-{_FORMAT}"
         self._max_bytes = max_bytes
@@ -144,6 +156,70 @@ class Shelf:
                 "it holds is still used, and the rest is streamed. Free some space, lower "
                 "max_cache_bytes, or choose another folder."
             )
+
+
+class DownloadCache:
+    """Whatever happens to the folder, the bytes that come out are the file's."""
+
+    def __init__(self, blobs: BlobCache) -> None:
+        self._blobs = blobs
+
+    def whole(self, key: str, fetch: Callable[[], bytes], found: Callable[[int], object]) -> bytes:
+        """An object that no listing has described. `found` is told its size if it was kept."""
+        if (data := self._blobs.get(name := _name(key))) is not None:
+            found(len(data))
+            return bytes(data)
+        self._blobs.put(name, fetched := fetch())
+        return fetched
+
+    def part(
+        self, key: str, size: int, start: int, stop: int, fetch: Fetch, ranges: bool
+    ) -> Generator[memoryview, None, None]:
+        """The bytes `start:stop` of the file that `key` stands for, in this one version."""
+        first, last = start // BLOCK_BYTES, -(-stop // BLOCK_BYTES)
+        for block in range(first, last):
+            at = block * BLOCK_BYTES
+            data = self._blobs.get(_name(key, block))
+            if data is None and self._blobs.writable:
+                # Runs start short, as the caller may only want a look. Without ranges, the server
+                # sends all that stands before a block anyway.
+                end = min(last, 2 * block - first + 1, (block // _RUN_BLOCKS + 1) * _RUN_BLOCKS)
+                run = range(block, end) if ranges else range(-(-size // BLOCK_BYTES))
+                data = self._fill(key, size, block, run, fetch)
+            if data is None:
+                yield from fetch(max(start, at), stop)
+                return
+            yield data[max(0, start - at) : stop - at]
+
+    def _fill(self, key: str, size: int, wanted: int, run: range, fetch: Fetch) -> memoryview:
+        with self._blobs.claim(_name(key, run.start // _RUN_BLOCKS)):
+            if (found := self._blobs.get(_name(key, wanted))) is not None:
+                return found
+            later = range(wanted + 1, run.stop)
+            end = next((b for b in later if self._blobs.has(_name(key, b))), run.stop)
+            with closing(fetch(run.start * BLOCK_BYTES, min(size, end * BLOCK_BYTES))) as chunks:
+                for block, data in enumerate(_blocks(chunks), run.start):
+                    self._blobs.put(_name(key, block), data)
+                    if block == wanted:
+                        found = memoryview(data)
+        assert found is not None
+        return found
+
+
+def _blocks(chunks: Iterator[memoryview]) -> Iterator[bytes]:
+    held = bytearray()
+    for chunk in chunks:
+        held += chunk
+        while len(held) >= BLOCK_BYTES:
+            yield bytes(memoryview(held)[:BLOCK_BYTES])
+            del held[:BLOCK_BYTES]
+    if held:
+        yield bytes(held)
+
+
+def _name(key: str, block: int = -1) -> str:
+    """A hash, so that no name that a server chose, and no secret, reaches the disk."""
+    return hashlib.sha256(f"{block} {key}".encode(errors="surrogatepass")).hexdigest()[:40]
 
 
 def _checksum(data: bytes | memoryview) -> bytes:

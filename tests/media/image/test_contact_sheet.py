@@ -3,7 +3,7 @@ from media_files import flat
 from PIL import Image
 
 import feedline as fl
-from feedline.media.sheet import contact_sheet, is_images
+from feedline.media.image.contact_sheet import contact_sheet, is_images
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,224 @@
+"""What the client of any remote store must do, and downloads with retries on top of that."""
+
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterator, Mapping
+from http import HTTPStatus
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from feedline.errors import DeniedError, NotFoundError, StorageError
+from feedline.runtime.task import check_still_wanted, sleep
+
+T = TypeVar("T")
+Admit: TypeAlias = Callable[[int | None], object]
+"""Told an object's size before its bytes are read, and may block or raise. If the server does not
+give the size, it is told None, and then the bytes so far as they arrive."""
+
+TIMEOUT = 30.0
+RETRIES = 10
+
+FIRST_PAUSE = 0.2
+LONGEST_PAUSE = 30.0
+_LONGEST_ASKED_PAUSE = 600.0
+"""Quotas, such as the Hub's, renew every five minutes."""
+_RETRIES_FOR_A_STRANGER = 2
+
+_jitter = random.SystemRandom()  # The global generator is the user's, and ranks seed it alike.
+
+
+class TransientError(Exception):
+    """One attempt failed, and the next may not. Its text holds no secret."""
+
+    def __init__(self, reason: str, *, wait: float = 0, unreachable: bool = False) -> None:
+        super().__init__(reason)
+        self.wait = wait
+        """The pause that the server asked for."""
+        self.unreachable = unreachable
+
+
+def refusal(path: str, status: int, *, code: str = "", wait: float = 0, remedy: str) -> Exception:
+    """What an HTTP status means. `remedy` says how to give credentials."""
+    phrase = next((known.phrase for known in HTTPStatus if known == status), "")
+    answer = f"the server answered {status} {code or phrase}".rstrip()
+    if status in (404, 410):
+        return NotFoundError(f"read: {path} does not exist ({answer}).")
+    if status in (401, 403):
+        return DeniedError(f"read: {path}: access is denied ({answer}). {remedy}")
+    if status in (408, 425, 429) or (status >= 500 and status != 501):
+        return TransientError(answer, wait=wait)
+    return StorageError(f"read: {path}: {answer}.")
+
+
+class Backoff:
+    """Pauses that double, with jitter, for a bounded number of failures in a row.
+
+    On `first_contact`, an address that cannot be reached is more likely misspelt than down, so it
+    is given up within a second.
+    """
+
+    def __init__(self, path: str, retries: int, *, first_contact: bool = False) -> None:
+        self._path, self._retries, self._first_contact = path, retries, first_contact
+        self._failures = 0
+
+    def progressed(self) -> None:
+        self._failures, self._first_contact = 0, False
+
+    def pause(self, failure: TransientError) -> None:
+        """Wait for the next attempt, or raise if there is to be none."""
+        self._failures += 1
+        stranger = self._first_contact and failure.unreachable
+        if self._failures > min(self._retries, _RETRIES_FOR_A_STRANGER if stranger else 1 << 30):
+            remedy = (
+                "Check the address and credentials."
+                if stranger
+                else 'storage_options={"retries": n} sets that.'
+            )
+            attempts = f"{self._failures} attempt{'s' * (self._failures > 1)}"
+            raise StorageError(
+                f"read: {self._path}: {failure}. Gave up after {attempts}. {remedy}"
+            ) from None
+        if failure.wait > _LONGEST_ASKED_PAUSE:
+            raise StorageError(
+                f"read: {self._path}: {failure}, and asks for a pause of {failure.wait:,.0f} s. "
+                "Resume after that."
+            ) from None
+        longest = min(LONGEST_PAUSE, FIRST_PAUSE * 2 ** min(self._failures - 1, 20))
+        sleep(failure.wait + _jitter.uniform(longest / 2, longest))
+
+    def run(self, attempt: Callable[[], T]) -> T:
+        while True:
+            try:
+                return attempt()
+            except TransientError as failure:
+                self.pause(failure)
+
+
+class ObjectInfo(NamedTuple):
+    """A file as a client lists it."""
+
+    path: str
+    size: int
+    version: str
+
+
+class Body(NamedTuple):
+    """The answer to one request for bytes."""
+
+    chunks: Iterator[bytes]
+    start: int
+    """Of the first chunk. It is 0 if the server ignored the range."""
+    size: int | None
+    """Of the whole file."""
+    version: str = ""
+    close: Callable[[], object] = lambda: None
+
+
+class Client(ABC):
+    """Paths are URLs without secrets. A client pickles without its connections."""
+
+    ranges = True
+    """Whether it can send a part of a file."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self.options = {k: v for k, v in options.items() if k not in ("timeout", "retries")}
+        self.timeout = float(options.get("timeout", TIMEOUT))
+        self.retries = int(options.get("retries", RETRIES))
+
+    @abstractmethod
+    def open(self, path: str, start: int, stop: int | None) -> Body:
+        """One attempt at the bytes `start:stop`. It and its chunks may raise `TransientError`."""
+
+    @abstractmethod
+    def stat(self, path: str) -> ObjectInfo:
+        """One attempt to describe a file. Raises `NotFoundError` for a folder too."""
+
+    @abstractmethod
+    def list(self, folder: str) -> Iterator[ObjectInfo]:
+        """All files under a folder, at any depth, or none if it is missing. It retries."""
+
+    def describe(self, path: str) -> ObjectInfo:
+        return self.backoff(path).run(lambda: self.stat(path))
+
+    def beside(self, suffix: str) -> "Client":
+        """The client for paths that are its own with `suffix` added."""
+        return self
+
+    def identity(self, path: str) -> str:
+        """What, with the size and the version, tells this file from all others."""
+        return path
+
+    def backoff(self, path: str) -> Backoff:
+        """For listing, which is the first that a client is asked to do."""
+        return Backoff(path, self.retries, first_contact=True)
+
+
+def download(
+    client: Client,
+    path: str,
+    start: int = 0,
+    stop: int | None = None,
+    *,
+    size: int | None = None,
+    version: str = "",
+    admit: Admit | None = None,
+) -> Generator[memoryview, None, None]:
+    """Exactly the bytes `start:stop` of one version of a file, or an error.
+
+    A body that stalls or is cut goes on from its next byte. Whatever `size` and `version` leave
+    open, the first answer settles.
+    """
+    backoff, at = Backoff(path, client.retries), start
+    while stop is None or at < stop:
+        body = None
+        try:
+            body = client.open(path, at, None if stop == size else stop)
+            size, version = _same(path, size, version, body)
+            stop = size if stop is None else stop
+            if admit is not None and at == start:
+                admit(size)
+            if body.start > at:
+                raise TransientError("the server sent other bytes than those asked for")
+            offset = body.start
+            for chunk in body.chunks:
+                check_still_wanted()
+                part = memoryview(chunk)[at - offset : None if stop is None else stop - offset]
+                offset += len(chunk)
+                if size is not None and offset > size:
+                    raise changed(path)
+                if part:
+                    at += len(part)
+                    backoff.progressed()
+                    if admit is not None and size is None:
+                        admit(at)
+                    yield part
+                if at == stop:
+                    return
+            if stop is None or at == stop:
+                return
+            raise TransientError(f"the body ended at byte {at:,}, before byte {stop:,}")
+        except TransientError as error:
+            failure = error
+        finally:
+            if body is not None:
+                body.close()
+        backoff.pause(failure)
+
+
+def changed(path: str) -> StorageError:
+    return StorageError(
+        f"read: {path} changed while it was in use, so its parts may not fit together. "
+        "Build the pipeline again once nothing writes to it."
+    )
+
+
+def version_of(etag: str | None) -> str:
+    """An ETag without the marks that listings, headers and proxies disagree on."""
+    return (etag or "").removeprefix("W/").strip('"')
+
+
+def _same(path: str, size: int | None, version: str, body: Body) -> tuple[int | None, str]:
+    if size is not None and body.size not in (None, size):
+        raise changed(path)
+    if version and body.version not in ("", version):
+        raise changed(path)
+    return body.size if size is None else size, version or body.version
