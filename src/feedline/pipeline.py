@@ -34,7 +34,6 @@ from feedline.ops.split import split
 from feedline.plan.apply import apply
 from feedline.plan.logical import Op
 from feedline.plan.passes import with_order
-from feedline.plan.read import Read
 from feedline.runtime.run import RunOptions
 from feedline.runtime.workers import EXECUTORS, ExecutorChoice
 from feedline.tabular.categories import Categories
@@ -328,7 +327,7 @@ class Pipeline:
         kill skips finished parts.
         """
         job = Job("cache", self._op, seed, key, part_bytes, RunOptions(executor, workers))
-        return Pipeline(Read(cache(job, folder)))
+        return Pipeline(cache(job, folder))
 
     def write_parquet(
         self,

@@ -234,8 +234,8 @@ def test_a_cache_that_is_deleted_while_in_use_is_an_error_that_names_the_file(tm
 def test_another_format_is_refused(tmp_path):
     fl.source(ROWS).cache(tmp_path)
     (journal,) = tmp_path.glob("*/_feedline.jsonl")
-    journal.write_text(journal.read_text().replace('"format":1', '"format":2'))
-    with pytest.raises(fl.DataError, match=r"format 2, but .* reads format 1"):
+    journal.write_text(journal.read_text().replace('"format":2', '"format":3'))
+    with pytest.raises(fl.DataError, match=r"format 3, but .* reads format 2"):
         fl.source(ROWS).cache(tmp_path)
 
 

@@ -1,13 +1,15 @@
 """`cache`: run a pipeline once, and from then on read its rows from a folder."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
-from feedline.cache.fingerprint import OpaqueError, fingerprint
-from feedline.cache.journal import FORMAT, Journal, blaming_the_disk, local_folder, locked
+from feedline.cache import format1
+from feedline.cache.fingerprint import OpaqueError
+from feedline.cache.journal import Journal, blaming_the_disk, local_folder, locked
 from feedline.cache.part_file import PartFile, write_part
 from feedline.cache.writer import Job
 from feedline.data.block import Block
@@ -19,45 +21,63 @@ from feedline.data.transform import Identity
 from feedline.errors import ArgumentError, warn
 from feedline.order.hashing import derive, permute
 from feedline.order.indices import Indices, by_key, inverse
-from feedline.order.spec import OrderSpec
-from feedline.plan.logical import Size, is_io_bound
-from feedline.plan.passes import fuse_transforms, order_of
+from feedline.order.spec import DEFAULT_ORDER, OrderSpec
+from feedline.plan.logical import Op, Size, is_io_bound
+from feedline.plan.passes import WithOrder, asked_order, fuse_transforms
 from feedline.plan.physical import Scope
-from feedline.plan.read import Source, folders_of
+from feedline.plan.read import Read, Source, folders_of
 
+_PREFIX = "_cache-"
+"""`read` ignores names that start with an underscore, so a cache may lie among its source."""
 _SPAN_BYTES, _SPAN_ROWS = 8 << 20, 1 << 16
 
 
-def cache(job: Job, folder: object) -> Source:
+def cache(job: Job, folder: object) -> Op:
     root = local_folder("cache", folder)
+    # A relative path starts at its table's folder, so rows remember which that was. 0 is none.
+    folders = {name: n for n, name in enumerate(dict.fromkeys(folders_of(job.op).values()), 1)}
+    with blaming_the_disk("cache", root):
+        # Hashing may take long, so format 1 is tried only if the folder has a cache of that format.
+        has_format1 = any(root.glob(_PREFIX + "?" * format1.DIGITS))
+        released = job.format1_fingerprint() if has_format1 else None
+        journal = _find(job, root, released)
+        if not journal.complete:  # A complete cache may be read-only.
+            journal = _build(job, journal, folders)
+    order = job.order(journal)
+    read = Read(Cached(job, journal, list(folders), released if journal.order == 1 else None))
+    return WithOrder(read, order) if asked_order(job.op) or order != DEFAULT_ORDER else read
+
+
+def _find(job: Job, root: Path, released: str | None) -> Journal:
+    """The journal of the job's cache, or an empty one if there is none yet."""
+    if released and (journal := Journal.read(root / f"{_PREFIX}{released}")):
+        return journal
     try:
-        digest = fingerprint(job.op, job.key, FORMAT, job.seed)
+        fingerprints = job.fingerprints()
     except OpaqueError as error:
         raise ArgumentError(
             f"cache: {error}, so a change in it would go unnoticed. Pass key=, such as "
             'key="v1", and change that whenever the code or its data changes.'
         ) from error
-    # `read` ignores names that start with an underscore, so the cache may lie among its source.
-    home = root / f"_cache-{digest}"
-    # A relative path starts at its table's folder, so rows remember which that was. 0 is none.
-    folders = {name: n for n, name in enumerate(dict.fromkeys(folders_of(job.op).values()), 1)}
-    with blaming_the_disk("cache", home):
-        journal = Journal.read(home)
-        if journal is None or not journal.complete:  # A complete cache may be read-only.
-            if is_io_bound(job.op) and job.key is None:
-                warn(
-                    "cache: a change in the files that a media step reads will not be noticed. "
-                    'Pass key=, such as key="v1", and change that whenever they change.'
-                )
-            with locked(home):
-                journal = Journal.read(home) or Journal(home, digest, job.describe())
-                if not journal.complete:
-                    numbers = {file: folders[f] for file, f in folders_of(job.op).items()}
-                    write = partial(
-                        write_part, derive(order_of(job.op).seed_key, job.seed), numbers
-                    )
-                    job.finish(journal, ".arrows", write)
-    return Cached(job, journal, list(folders))
+    found = (Journal.read(root / f"{_PREFIX}{each}") for each in fingerprints)
+    new = fingerprints[0]
+    return next(filter(None, found), None) or job.new_journal(root / f"{_PREFIX}{new}", new)
+
+
+def _build(job: Job, journal: Journal, folders: Mapping[str, int]) -> Journal:
+    if is_io_bound(job.op) and job.key is None:
+        warn(
+            "cache: a change in the files that a media step reads will not be noticed. "
+            'Pass key=, such as key="v1", and change that whenever they change.'
+        )
+    with locked(journal.folder):
+        # Another process may have written it meanwhile.
+        journal = Journal.read(journal.folder) or replace(journal, parts=[])
+        if not journal.complete:
+            numbers = {file: folders[name] for file, name in folders_of(job.op).items()}
+            pass_seed = derive(job.order(journal).seed_key, job.seed)
+            job.finish(journal, ".arrows", partial(write_part, pass_seed, numbers))
+    return journal
 
 
 class Cached(Source):
@@ -65,7 +85,11 @@ class Cached(Source):
 
     counted = scatters = True
 
-    def __init__(self, job: Job, journal: Journal, folders: list[str]) -> None:
+    def __init__(
+        self, job: Job, journal: Journal, folders: list[str], released: str | None
+    ) -> None:
+        """`released` is its fingerprint in format 1, by which a cache of this cache is found."""
+        self._released = released
         self._home, self._fingerprint = journal.folder, journal.fingerprint
         self._parts = [part._replace(after=None) for part in journal.parts]
         self._starts = np.cumsum([0, *(part.rows for part in journal.parts)])
@@ -79,7 +103,8 @@ class Cached(Source):
         self._signature = f"cache({self.count()} rows, {derive(nbytes, job.seed, *sources):016x})"
 
     def identity(self) -> Identity:
-        return Identity("cache", {"fingerprint": self._fingerprint}, self._signature)
+        arguments = {"fingerprint": self._fingerprint}
+        return Identity("cache", arguments, self._signature, {"released": self._released})
 
     def open(self, scope: Scope, projection: Projection, position: Position) -> Stream:
         total, step = self.count(), max(1, min(_SPAN_ROWS, _SPAN_BYTES // self._row_bytes))

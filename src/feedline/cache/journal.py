@@ -16,7 +16,8 @@ from feedline.errors import ArgumentError, DataError, FeedlineError, unknown_for
 from feedline.io.stores.local import UNFINISHED, local_path, write_atomically
 from feedline.io.stores.patterns import OUTPUT_PLAN
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 is the same, but for its fingerprint and for having no order, which was 1."""
 JOURNAL, LOCK = OUTPUT_PLAN, "_feedline-lock"
 
 
@@ -41,6 +42,8 @@ class Saved(NamedTuple):
 class Journal:
     folder: Path
     fingerprint: str
+    order: int
+    """The version of the order that the rows are in, and that the positions belong to."""
     pipeline: str
     """For a person who wonders what the folder holds."""
     parts: list[Saved] = field(default_factory=list)
@@ -58,9 +61,10 @@ class Journal:
             return None
         if not lines:
             return None
-        if (found := lines[0].get("format")) != FORMAT:
+        header: dict[str, Any] = {"fingerprint": "", "order": 1, "pipeline": "", **lines[0]}
+        if (found := header.get("format")) not in (1, FORMAT):
             raise DataError(unknown_format(folder, found, FORMAT))
-        journal = cls(folder, lines[0].get("fingerprint", ""), lines[0].get("pipeline", ""))
+        journal = cls(folder, header["fingerprint"], header["order"], header["pipeline"])
         for line in lines[1:]:
             if line.keys() != set(Saved._fields) or not _is_intact(folder, part := Saved(**line)):
                 break
@@ -69,7 +73,8 @@ class Journal:
 
     def start(self) -> None:
         """Make the folder hold just what this journal lists. The caller holds the lock."""
-        header = {"format": FORMAT, "fingerprint": self.fingerprint, "pipeline": self.pipeline}
+        header = {"format": FORMAT, "fingerprint": self.fingerprint, "order": self.order}
+        header["pipeline"] = self.pipeline
         text = b"".join(map(_line, [header, *(part._asdict() for part in self.parts)]))
         write_atomically(self.folder / JOURNAL, lambda file: file.write(text))
         kept = {part.name for part in self.parts}

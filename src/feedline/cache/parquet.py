@@ -10,8 +10,8 @@ from typing import IO, Any
 import numpy as np
 import pyarrow as pa
 
-from feedline.cache.fingerprint import OpaqueError, fingerprint
-from feedline.cache.journal import FORMAT, Journal, blaming_the_disk, local_folder, locked
+from feedline.cache.fingerprint import OpaqueError
+from feedline.cache.journal import Journal, blaming_the_disk, local_folder, locked
 from feedline.cache.sizes import row_sizes
 from feedline.cache.writer import Job
 from feedline.data import column
@@ -39,25 +39,27 @@ def write_parquet(
     check_choice("compression", compression, _COMPRESSIONS)
     check_columns("write_parquet", declared, job.op.columns)
     _refuse_own_source(job.op, home)
+    settings = (job.part_bytes, declared, compression)
     doubt = "The pipeline, its data or the arguments differ"
     try:
-        settings = (FORMAT, job.seed, job.part_bytes, declared, compression)
-        digest = fingerprint(job.op, job.key, *settings)
+        fingerprints = job.fingerprints(*settings)
     except OpaqueError as error:
-        digest = uuid.uuid4().hex
+        fingerprints = [uuid.uuid4().hex]
         doubt = f"Without key=, there is no telling whether the rows are the same: {error}"
 
     with blaming_the_disk("write_parquet", home):
         _refuse_foreign_files(home)
         with locked(home):
             journal = Journal.read(home)
-            if journal and journal.parts and journal.fingerprint != digest and not overwrite:
+            found = journal and journal.fingerprint
+            same = found in fingerprints or (found and found == job.format1_fingerprint(*settings))
+            if journal and journal.parts and not same and not overwrite:
                 raise ArgumentError(
                     f"write_parquet: {home} holds the output of another run. {doubt}. "
                     "Pass overwrite=True to replace it, or choose another folder."
                 )
-            if journal is None or journal.fingerprint != digest or (overwrite and journal.complete):
-                journal = Journal(home, digest, job.describe())
+            if journal is None or not same or (overwrite and journal.complete):
+                journal = job.new_journal(home, fingerprints[0])
             if not journal.complete:
                 (home / SUCCESS).unlink(missing_ok=True)
                 job.finish(journal, ".parquet", partial(_write, declared, compression))

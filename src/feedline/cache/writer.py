@@ -4,20 +4,24 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
+from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from feedline.cache.journal import Journal, Saved
+from feedline.cache import format1
+from feedline.cache.fingerprint import Hasher
+from feedline.cache.journal import FORMAT, Journal, Saved
 from feedline.cache.sizes import row_sizes
 from feedline.data.refs import RowRefs
 from feedline.data.stream import Position, Stream
 from feedline.errors import ArgumentError, check_int, warn
 from feedline.io.stores.local import write_atomically
 from feedline.order.indices import Indices
+from feedline.order.spec import ORDERS, OrderSpec
 from feedline.plan.apply import check_whole_pass
 from feedline.plan.logical import Op
-from feedline.plan.passes import compile_plan, fuse_transforms
+from feedline.plan.passes import WithOrder, asked_order, compile_plan, fuse_transforms, order_of
 from feedline.runtime.metrics import Metrics
 from feedline.runtime.pools import OrderedMap, Task
 from feedline.runtime.progress import counting
@@ -56,8 +60,25 @@ class Job:
         if self.key is not None and not isinstance(self.key, str):
             raise ArgumentError(f'key must be a string such as "v1", but it is {self.key!r:.60}.')
 
-    def describe(self) -> str:
-        return ", ".join(op.describe() for op in fuse_transforms(self.op).walk())
+    def fingerprints(self, *settings: object) -> list[str]:
+        """Those that its rows may be stored under. The first is for new rows.
+
+        A pipeline that asks for no order takes that of the rows which an earlier default stored.
+        """
+        hasher, own = Hasher(keyed=self.key is not None), order_of(self.op).version
+        orders = [own] if asked_order(self.op) else range(own, 0, -1)
+        values = (FORMAT, self.op, self.key, self.seed, settings)
+        return [hasher.fingerprint(*values, order) for order in orders]
+
+    def format1_fingerprint(self, *settings: object) -> str | None:
+        return format1.fingerprint(self.op, self.key, self.seed, *settings)
+
+    def new_journal(self, folder: Path, fingerprint: str) -> Journal:
+        steps = ", ".join(op.describe() for op in fuse_transforms(self.op).walk())
+        return Journal(folder, fingerprint, order_of(self.op).version, steps)
+
+    def order(self, journal: Journal) -> OrderSpec:
+        return asked_order(self.op) or ORDERS[journal.order]
 
     def finish(self, journal: Journal, suffix: str, write: Writer) -> None:
         """Write the parts that the journal lacks. The caller holds the folder's lock."""
@@ -81,7 +102,7 @@ class Job:
 
         position = journal.parts[-1].after if journal.parts else None
         spans, numbers = (
-            compile_plan(self.op).open(run, self.seed, position),
+            compile_plan(WithOrder(self.op, self.order(journal))).open(run, self.seed, position),
             count(len(journal.parts)),
         )
         at_once = min(_MOST_WRITES, run.workers.tasks)

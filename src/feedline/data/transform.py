@@ -4,6 +4,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from feedline.data.block import Block
@@ -22,9 +23,12 @@ class Identity(NamedTuple):
     name: str
     """Of the public function or method."""
     arguments: Mapping[str, Any]
-    """Those that decide the rows, by their public names. A cache's fingerprint hashes them."""
+    """Those that decide the rows, by their public names. A cache's fingerprint hashes them, so a
+    new argument must be left out while it has its default."""
     signature: str | None
     """What saved positions rely on, as a state spells it. None if the step adds nothing to them."""
+    format1: Mapping[str, Any] = MappingProxyType({})
+    """What else a fingerprint of format 1 hashes. It decides no row, or follows from the rest."""
 
 
 @dataclass(frozen=True)

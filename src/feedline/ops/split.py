@@ -51,7 +51,7 @@ class _SplitPart(Transform):
     def identity(self) -> Identity:
         low, high, by = self._low / 2**_BITS, self._high / 2**_BITS, self._by
         signature = f"split({low:.9g} to {high:.9g}{'' if by is None else f', by {by}'})"
-        return Identity("split", {"from": self._low, "to": self._high, "by": by}, signature)
+        return Identity("split", {"low": self._low, "high": self._high, "by": by}, signature)
 
     def apply(self, block: Block) -> Outcome:
         if self._by is None:

@@ -80,7 +80,12 @@ def with_order(op: Op, version: object) -> Op:
 
 
 def order_of(op: Op) -> OrderSpec:
-    """The order of a whole plan. It may be asked for anywhere in it, and the last word holds."""
+    """The order of a whole plan."""
+    return asked_order(op) or DEFAULT_ORDER
+
+
+def asked_order(op: Op) -> OrderSpec | None:
+    """It may be asked for anywhere in a plan, and the last word holds."""
     asked = _asked_orders(op)
     if len(asked) > 1:
         versions = listed(sorted(order.version for order in asked))
@@ -88,7 +93,7 @@ def order_of(op: Op) -> OrderSpec:
             f"The pipelines that are joined have the orders {versions}, but a run has one. "
             "Call with_order on the result."
         )
-    return asked.pop() if asked else DEFAULT_ORDER
+    return asked.pop() if asked else None
 
 
 def _asked_orders(op: Op) -> set[OrderSpec]:

@@ -45,6 +45,7 @@ def open_engine_frame(frame: Any, selected: ColumnNames) -> Source | None:
 
 
 class _Query(Replayed):
+    kind = "query"
     data_lies = "in an engine"
 
 

@@ -63,6 +63,7 @@ def _is_stored_as_is(feature: Any) -> bool:
 class _Stored(Indexed):
     """Rows that need no Python: they go from the dataset's Arrow table straight into blocks."""
 
+    kind = "stored dataset"
     data_lies = "behind code"
 
     def __init__(self, dataset: Any, names: tuple[str, ...]) -> None:

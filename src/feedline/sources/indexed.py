@@ -95,8 +95,10 @@ class _Fetched(LazyBlock):
 
 
 class Dicts(Indexed):
+    kind = "dicts"
+
     def __init__(self, rows: Sequence[Mapping[str, Any]], selected: ColumnNames) -> None:
-        self._rows, self._selected = list(rows), selected
+        self._rows, self.selected = list(rows), selected
         names: dict[str, Any] = {}
         for index, row in enumerate(self._rows):
             if not isinstance(row, Mapping):
@@ -115,8 +117,8 @@ class Dicts(Indexed):
 
     def fetch(self, index: Indices, projection: Projection) -> Columns:
         rows = list(map(self._rows.__getitem__, index.tolist()))
-        if self._selected is not None:
-            rows = [{name: row.get(name) for name in self._selected} for row in rows]
+        if self.selected is not None:
+            rows = [{name: row.get(name) for name in self.selected} for row in rows]
         return {
             name: list(map(owned, values)) if isinstance(values, list) else values
             for name, values in columns_of(rows, projection).items()
@@ -124,6 +126,8 @@ class Dicts(Indexed):
 
 
 class Table(Indexed):
+    kind = "table"
+
     def __init__(self, table: pa.Table, selected: ColumnNames) -> None:
         check_columns("source", selected or (), table.column_names)
         if len(set(table.column_names)) < table.num_columns:
@@ -164,6 +168,8 @@ class Table(Indexed):
 
 class Arrays(Indexed):
     """Columns of any kind, such as a memory-mapped array beside a list of objects."""
+
+    kind = "arrays"
 
     def __init__(self, columns: Mapping[str, Column], selected: ColumnNames) -> None:
         check_columns("source", [*columns, *(selected or ())], columns)
@@ -206,11 +212,13 @@ class MapStyle(Indexed):
     Its rows are indices. Fetching is their first transform, so it is deferred as any other.
     """
 
-    data_lies = "behind code"
+    kind = "dataset"
 
     def __init__(self, dataset: Any, selected: ColumnNames, known: ColumnNames = None) -> None:
         super().__init__(len(dataset), selected or known)
         self._dataset, self.pending = dataset, (_GetItem(dataset, selected),)
+        self.selected = selected
+        self.data_lies = "here" if type(dataset) is list else "behind code"
 
     def content(self) -> object:
         return self._dataset

@@ -45,24 +45,29 @@ class Replayed(PythonSource):
     The iterator stays on one thread, as a database cursor inside it may have to.
     """
 
+    kind = "iterable"
     counted = False
     scatters = False
     data_lies: DataLocation = "behind code"
 
     def __init__(
-        self, start: Callable[[], Iterable[Any]], name: str, selected: ColumnNames
+        self, given: Iterable[Any] | Callable[[], Iterable[Any]], name: str, selected: ColumnNames
     ) -> None:
-        self._start, self._name, self._selected = start, name, selected
+        self._given, self._name, self.selected = given, name, selected
         self._had_rows = False
 
     def content(self) -> object:
-        return self._start, self.first_rows
+        return self._given, self.first_rows
+
+    def _start(self) -> Iterable[Any]:
+        given = self._given
+        return _iterate(given) if isinstance(given, Iterable) else given()
 
     def open(self, scope: Scope, projection: Projection, position: Position) -> Stream:
         run, skip = scope.run, position[0] if position else 0
         end, start = 0, time.perf_counter()
         call = UserCall(self.describe(), lambda row: (self.first_file, row))
-        items = self._items(self._selected, skip, run.sizes.chunk_bytes, call)
+        items = self._items(self.selected, skip, run.sizes.chunk_bytes, call)
         while True:
             with watched(call):
                 call.seen = (call.row, time.monotonic())
@@ -77,7 +82,7 @@ class Replayed(PythonSource):
                 self.first_file, PYTHON_FILE, np.arange(first, end), scope.pass_seed
             )
             block = Block(data, origins).slice(max(0, skip - first), rows)
-            block = block.select(self._selected) if self._selected else block
+            block = block.select(self.selected) if self.selected else block
             run.metrics.meter(
                 self.describe(), len(block), block.nbytes, time.perf_counter() - start
             )
@@ -125,7 +130,7 @@ class Replayed(PythonSource):
         """A sample, read only when a shuffle, a cache or `columns` needs it."""
         self._check_restarts()
         rows: list[Row] = []
-        with closing(self._items(self._selected)) as runs:
+        with closing(self._items(self.selected)) as runs:
             for data, _, length in runs:
                 block = Block(data, Origins.of(0, PYTHON_FILE, np.arange(length), 0))
                 rows += block.slice(0, min(length, _SAMPLE_ROWS - len(rows))).rows()
@@ -152,11 +157,11 @@ class Replayed(PythonSource):
             with closing(self._items(None)) as runs:
                 for data, first, _ in runs:
                     names |= dict.fromkeys(by_name(data))
-                    if first >= _MOST_ROWS or names.keys() >= set(self._selected or ()):
+                    if first >= _MOST_ROWS or names.keys() >= set(self.selected or ()):
                         break
         except DataError:
             return  # They are tuples, or the failure will be met again in its turn.
-        check_columns("source", self._selected or (), names or None)
+        check_columns("source", self.selected or (), names or None)
 
     def count(self) -> None:
         return None
@@ -169,7 +174,11 @@ class Replayed(PythonSource):
 
     @property
     def schema(self) -> Schema:
-        return Schema(self._selected)
+        return Schema(self.selected)
 
     def signature(self) -> str:
         return f"source({self._name})"
+
+
+def _iterate(iterable: Iterable[Any]) -> Iterator[Any]:
+    yield from iterable

@@ -84,7 +84,7 @@ def _from_code(data: Any, selected: ColumnNames) -> Source:
             "starts anew. Pass the function that makes it: fl.source(rows), not fl.source(rows())."
         )
     if isinstance(data, Iterable):
-        source = Replayed(partial(_iterate, data), kind.__name__, selected)
+        source = Replayed(data, kind.__name__, selected)
     elif callable(data):
         source = Replayed(data, _function_name(data), selected)
     else:
@@ -95,10 +95,6 @@ def _from_code(data: Any, selected: ColumnNames) -> Source:
     if selected:
         source.check_names()
     return source
-
-
-def _iterate(iterable: Iterable[Any]) -> Iterator[Any]:
-    yield from iterable
 
 
 def _function_name(function: Any) -> str:

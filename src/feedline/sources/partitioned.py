@@ -37,6 +37,7 @@ class Partitioned(PythonSource):
     hand, so that a resume notices.
     """
 
+    kind = "partitions"
     counted = False
     scatters = True
     data_lies = "in an engine"

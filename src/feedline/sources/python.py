@@ -23,6 +23,10 @@ _AS_IN_PYTHON = (np.dtype(np.int64), np.dtype(np.float64), np.dtype(np.bool_))
 
 
 class PythonSource(Source):
+    kind: str
+    """What it reads, as `cache/format1.py` knows it."""
+    selected: ColumnNames = None
+    """The `columns` argument, where that does more than choose among the data's columns."""
     data_lies: DataLocation = "here"
     """Whether the source holds its data, which decides how a cache can notice a change in it."""
 
@@ -34,8 +38,8 @@ class PythonSource(Source):
     def signature(self) -> str: ...
 
     def identity(self) -> Identity:
-        arguments = {"obj": Content(self), "columns": self.schema.names}
-        return Identity("source", arguments, self.signature())
+        arguments = {"obj": Content(self), "columns": self.schema.names, "selected": self.selected}
+        return Identity("source", arguments, self.signature(), {"kind": self.kind})
 
     def describe(self) -> str:
         return self.signature()

@@ -84,6 +84,10 @@ class Encoder:
             ) from error
         raise StateError(unknown_format(f"load: {path}", found, FORMAT))
 
+    def _identity(self) -> Identity:
+        """For the fingerprint of a function that uses the encoder."""
+        return Identity("encoder", {"columns": _saved(self._rules)}, None)
+
     def _as_transform(self) -> Transform:
         return _Encode(self._rules)
 
@@ -101,7 +105,7 @@ class _Encode(Conversion):
         self.reads = self.writes = frozenset(rules)
 
     def identity(self) -> Identity:
-        return Identity("map_batches", {"encoder": _saved(self._rules)}, None)
+        return Identity("map_batches", {"encoder": Encoder(self._rules)._identity()}, None)
 
     def convert(self, block: Block) -> dict[str, Column]:
         given = block.select(list(self._rules)).columns

@@ -75,6 +75,7 @@ class Tokenizer(ABC):
     pad: int = 0
     added: Sequence[str] = ()
     """The texts that are always one token, such as the special tokens."""
+    fallback_reason = ""
 
     @abstractmethod
     def encode(self, texts: pa.LargeStringArray) -> Tokens: ...
@@ -134,7 +135,7 @@ class PretrainedTokenizer(Tokenizer):
             for token in (usual if definition.eos is None else definition.eos, definition.pad)
         )
         self.eos, self.pad = eos, (eos or 0) if pad is None else pad
-        self._fallback_reason = self._probe([*_PROBE, *_probe_of_added(self.added)])
+        self.fallback_reason = self._probe([*_PROBE, *_probe_of_added(self.added)])
 
     def _start(self) -> None:
         self._loaded: Any = None
@@ -152,8 +153,8 @@ class PretrainedTokenizer(Tokenizer):
 
     def backend(self) -> str:
         return (
-            f"tokenizers, because gigatoken {self._fallback_reason}"
-            if self._fallback_reason
+            f"tokenizers, because gigatoken {self.fallback_reason}"
+            if self.fallback_reason
             else "gigatoken"
         )
 
@@ -165,7 +166,7 @@ class PretrainedTokenizer(Tokenizer):
         return self._widths[ids]
 
     def encode(self, texts: pa.LargeStringArray) -> Tokens:
-        if self._fallback_reason:
+        if self.fallback_reason:
             return Tokens.of(self._reference_ids(texts.to_pylist()))
         disputed = self._characters.disputed(*_bytes_of(texts))
         tokens = self._encode_fast(texts)

@@ -57,17 +57,6 @@ class Tokenize(Transform):
             likely = chat_template is None and (for_chat or text != "text")
             definition = find_definition(tokenizer, chat=likely)
             self._tokenizer = PretrainedTokenizer(definition)
-        self._arguments = {
-            "tokenizer": definition._asdict(),
-            "column": text,
-            "into": into,
-            "eos": eos,
-            "max_length": max_length,
-            "loss_on": loss_on,
-            "chat_template": chat_template,
-            "template_variables": template_variables and to_json_types(template_variables),
-            "tools": tools,
-        }
         templates = definition.templates if chat_template is None else {"default": chat_template}
         variables = {**definition.special, **(template_variables or {})}
         self._chat = None
@@ -87,9 +76,30 @@ class Tokenize(Transform):
             special = len(self._tokenizer.prefix) + len(self._suffix)
             max_length = check_int("max_length", max_length, least=special + 1)
         self._max_length = max_length
+        self._arguments = {
+            "tokenizer": definition.json,
+            "column": text,
+            "into": into,
+            "eos": {"text": self._suffix, "chat": self._chat_suffix},
+            "max_length": max_length,
+            "loss_on": loss_on,
+            "chat_template": self._chat and templates,
+            "template_variables": self._chat and to_json_types(variables),
+            "tools": tools,
+        }
 
     def identity(self) -> Identity:
-        return Identity("tokenize", self._arguments, None)
+        tokenizer = self._tokenizer
+        found = {
+            "name": tokenizer.name,
+            "prefix": tokenizer.prefix,
+            "suffix": tokenizer.suffix,
+            "added": tokenizer.added,
+            "eos": tokenizer.eos,
+            "pad": tokenizer.pad,
+            "fallback_reason": tokenizer.fallback_reason,
+        }
+        return Identity("tokenize", self._arguments, None, {"found": found})
 
     def describe(self) -> str:
         return f"tokenize({self._tokenizer.name}; back end: {self._tokenizer.backend()})"

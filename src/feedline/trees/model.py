@@ -91,6 +91,13 @@ class Model:
         """Read a saved model or a checkpoint."""
         return read_model("load", local_path("path", path))[0]
 
+    def _identity(self) -> Identity:
+        """For the fingerprint of a function that uses the model."""
+        layout = self._layout and self._layout.to_json()
+        saved = bytes(self.booster.save_raw("ubj"))
+        arguments = {"booster": saved, "history": self.history, "layout": layout}
+        return Identity("model", arguments, None, {"booster": self.booster})
+
     def _as_transform(self) -> Transform:
         return _Predict(self, alone=False)
 
@@ -144,8 +151,8 @@ class _Predict(Conversion):
         return self.__dict__ | {"_copies": {}}
 
     def identity(self) -> Identity:
-        model = {"booster": bytes(self._booster.save_raw("ubj")), "layout": self._layout.to_json()}
-        return Identity("map_batches", {"model": model}, None)
+        model = Model(self._booster, None, self._layout)._identity()
+        return Identity("map_batches", {"model": model}, None, {"classes": self._classes})
 
     def needs(self, wanted: Projection) -> Projection:
         read = frozenset([*(self._roles.features or ()), *self._roles.others])

@@ -33,7 +33,6 @@ class DecodeImage(MediaStep):
     ) -> None:
         options = completed(self.step, options, IMAGE)
         super().__init__(op, column, into, options)
-        self.arguments |= {"size": size, "crop": crop, "flip": flip}
         gray, interpolation = options["gray"], options["interpolation"]
         check_choice("interpolation", interpolation, ("nearest", "bilinear", "bicubic", "lanczos"))
         check_choice("format", options["format"], ("numpy", "pil"))
@@ -51,6 +50,17 @@ class DecodeImage(MediaStep):
         background = _colour(options["background"])
         max_pixels = check_int("max_pixels", options["max_pixels"], least=1)
         self._decoder = ImageDecoder(self._framing, gray, interpolation, background, max_pixels)
+        self.arguments |= {
+            "size": self._framing.size,
+            "crop": crop,
+            "flip": flip,
+            "scale": self._framing.scale,
+            "ratio": self._framing.ratio,
+            "crop_fraction": self._framing.fraction,
+            "normalize": (self._layout.mean, self._layout.std),
+            "background": background,
+            "max_pixels": max_pixels,
+        }
 
     def _check_options(self, gray: bool, interpolation: str) -> None:
         arranged = self._layout.channels_first or self._layout.mean is not None
