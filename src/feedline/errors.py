@@ -105,7 +105,7 @@ def no_such_column(name: str, known: Collection[str]) -> str:
 
 def warn(message: str) -> None:
     """Warn, pointing at the first caller that is not feedline's own."""
-    package = str(Path(__file__).parents[1])
+    package = str(Path(__file__).parent)
     level, frame = 1, inspect.currentframe()
     while frame is not None and frame.f_code.co_filename.startswith(package):
         level, frame = level + 1, frame.f_back

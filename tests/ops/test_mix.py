@@ -1,13 +1,19 @@
 """The shares of a mix, the rules that end it, and changing it at a resume."""
 
 import json
+import math
 from collections import Counter
 from itertools import islice, permutations
 
+import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
+from contract import cut_by
 from data import documents, ids, ids_of, numbers, small, stored
 
 import feedline as fl
+from feedline.runtime.prefetch import TaskSizes
+from feedline.runtime.run import Run
 
 SIZES = {"a": 2, "b": 5, "c": 9}
 
@@ -35,6 +41,17 @@ def test_each_rule_holds_for_each_order_of_listing(names, counted, shuffled):
         assert sources(longest) == dict.fromkeys(SIZES, 9)
         for seen in (once, longest):
             assert len({(row["source"], row["id"]) for row in seen}) == 16
+
+
+@pytest.mark.parametrize("test", [lambda k: pc.field("k") == k, lambda k: lambda r: r["k"] == k])
+def test_many_filters_of_one_source_cost_a_few_tasks_each(test, monkeypatch):
+    tasks, evaluate = [], Run.evaluate
+    monkeypatch.setattr(Run, "evaluate", lambda *a, **k: tasks.append(1) or evaluate(*a, **k))
+    source = fl.source(pa.table({"id": range(1000), "k": [n % 200 for n in range(1000)]}))
+    mix = fl.sample([source.filter(test(k)) for k in range(200)], [1] * 200, until="once")
+    with cut_by(TaskSizes(task_seconds=math.inf)):
+        assert sorted(ids_of(fl.Loader(mix, 100, workers=2))) == list(range(1000))
+    assert len(tasks) < 2 * 200
 
 
 def test_round_robin_takes_turns():

@@ -2,7 +2,7 @@
 
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -141,6 +141,11 @@ class Transform(ABC):
         return (
             f"{self.name} #{self.ordinal + 1}" if "<" in self.name and self.ordinal else self.name
         )
+
+    @property
+    def code(self) -> Hashable:
+        """Equal for transforms that run the same code, and so take about as long over a row."""
+        return self
 
     def describe(self) -> str:
         return self.name

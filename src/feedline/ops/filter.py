@@ -1,6 +1,7 @@
 """`filter` by a `pyarrow.compute` expression."""
 
 import re
+from collections.abc import Hashable
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +29,10 @@ class Where(Transform):
 
     def identity(self) -> Identity:
         return Identity("filter", {"expression": self._expression}, None)
+
+    @property
+    def code(self) -> Hashable:
+        return Where
 
     def apply(self, block: Block) -> Outcome:
         try:

@@ -3,7 +3,7 @@
 import functools
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -51,6 +51,11 @@ class RowFunction(Transform):
     def identity(self) -> Identity:
         arguments = {"fn": self._function, "rng": self._rng, **self.policy.arguments}
         return Identity(self.step, arguments, None)
+
+    @property
+    def code(self) -> Hashable:
+        function = getattr(self._function, "func", self._function)  # Of a `partial`.
+        return getattr(function, "__code__", self)
 
     def seeds(self, origins: Origins) -> Hashes:
         return origins.seeds(derive(str(self.series), self.ordinal))

@@ -1,8 +1,8 @@
 """The two ways in which a transform runs: deferred, for a rank's own rows, or as shared work."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from feedline.order.indices import Indices
 from feedline.order.spec import OrderSpec
 from feedline.plan.logical import Op, Properties, Size, UnaryOp
 from feedline.plan.physical import Operator, Scope
+from feedline.plan.read import sources_of
 from feedline.runtime.evaluate import Evaluated
 from feedline.runtime.run import Run
 
@@ -131,7 +132,7 @@ class _Done(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.result.nbytes
+        return int(self.result.rows.nbytes)
 
 
 class SharedOperator(Operator[Op]):
@@ -139,6 +140,12 @@ class SharedOperator(Operator[Op]):
 
     unit = 1
     """Rows of the input that must stay together."""
+
+    @cached_property
+    def _work(self) -> Hashable:
+        """The same for passes, lanes, and the branches of a mix that filter one source alike."""
+        codes = (each.code for op in self.op.walk() for each in op.transforms)
+        return (*sources_of(self.op), *codes)
 
     def evaluate(self, run: Run, rows: RowRefs) -> Evaluated:
         return run.evaluate(rows, self.op.transforms, defer=True)
@@ -156,8 +163,9 @@ class SharedOperator(Operator[Op]):
             return partial(work, span)
 
         spans = self.input.open(scope, start)
+        share = scope.share / 4
         for result, before in run.map_spans(
-            spans, make_task, share=scope.share / 4, unit=self.unit
+            spans, make_task, share=share, unit=self.unit, work=self._work
         ):
             good, error = run.settle(result)
             span = Span(result.rows[:good], partial(_before, before, result.parents))

@@ -95,12 +95,21 @@ class Budget:
         self.limits, self._folder, self._metrics = limits, folder, metrics
         self._blocks, self._readers, self._spilled = _Account(), _Account(), _Account()
         self._file: weakref.ref[_SpillFile] | None = None
-        self._lock = threading.Lock()
+        self._all: weakref.WeakSet[_Held | _SpillFile] = weakref.WeakSet()
+        self._lock = threading.RLock()  # The collector may close a loader at any point.
+
+    def close(self) -> None:
+        """Free all at once. Errors of cancelled tasks refer to rows until the collector comes."""
+        with self._lock:
+            for each in list(self._all):
+                each.close()
 
     def hold(self, block: Block) -> LazyBlock:
         """The block, for as long as rows refer to it: in memory if it fits, and else on disk."""
-        held = InMemory(block)
+        held = _Held(block)
         if not len(block) or self._blocks.charge(held, block.nbytes, self.limits.blocks):
+            with self._lock:
+                self._all.add(held)
             return held
         start = time.thread_time()
         try:
@@ -149,8 +158,14 @@ class Budget:
             if file is None or file.size > max(_LEAST_FILE_BYTES, self._spilled.used // _FILES):
                 file = _SpillFile(folder)
                 self._file = weakref.ref(file)
+                self._all.add(file)
             file.size += nbytes
             return file, file.size - nbytes
+
+
+class _Held(InMemory):
+    def close(self) -> None:
+        vars(self).pop("block", None)
 
 
 def _whole(lazy: LazyBlock) -> Block:
@@ -178,9 +193,13 @@ class _SpillFile:
 
     def __init__(self, folder: str) -> None:
         self._file = tempfile.TemporaryFile(buffering=0, prefix="feedline-", dir=folder)  # noqa: SIM115
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self.size = 0
         weakref.finalize(self, self._file.close).atexit = False
+
+    def close(self) -> None:
+        with self._lock:
+            self._file.close()
 
     def write(self, start: int, data: memoryview) -> None:
         with self._lock:
@@ -192,10 +211,9 @@ class _SpillFile:
         """Mapped for one use only, since pages that stay mapped count as the process's memory."""
         first = extents[0][0] - extents[0][0] % mmap.ALLOCATIONGRANULARITY
         length = extents[-1][1] - first
-        view = memoryview(
-            mmap.mmap(self._file.fileno(), length, access=mmap.ACCESS_READ, offset=first)
-        )
-        return [view[start - first : stop - first] for start, stop in extents]
+        with self._lock:
+            mapped = mmap.mmap(self._file.fileno(), length, access=mmap.ACCESS_READ, offset=first)
+        return [memoryview(mapped)[start - first : stop - first] for start, stop in extents]
 
 
 class _Spilled(LazyBlock):

@@ -31,6 +31,8 @@ class Cost:
     max_media_bytes: float = math.inf
     seconds: float = 0
     """In transforms. Were gathering to count, tasks would shrink without end on a busy machine."""
+    nbytes: int = 0
+    """The most that its rows have taken, before or after their transforms."""
     gathered: int = 0
     """The arrays that its rows were taken from: blocks times columns."""
 
@@ -98,6 +100,7 @@ def evaluate(
         parents.append(places)
         nbytes += size
 
+    cost.nbytes += nbytes
     result, parent = RowRefs.concat(results), np.concatenate(parents)
     if len(results) > 1:
         order = np.argsort(parent, kind="stable")

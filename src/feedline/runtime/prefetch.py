@@ -8,7 +8,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 _LARGEST_EXEMPT_TASK = 256 << 20
 _FILLING_TOLERATED = 3
+_LEAST_RESULT_BYTES = 64 << 10
 
 
 class Sized(Protocol):
@@ -47,6 +48,8 @@ class TaskSizes:
     task_seconds: float = 0.1
     first_task_rows: int = 1
     growth: int = 4
+    remembered: bool = True
+    """A stream's tasks start at the size that the same work reached before in the run."""
     chunk_bytes: int = 1 << 20
     first_chunk_bytes: int = 64 << 10
     by_span: bool = False
@@ -66,6 +69,26 @@ class InFlight(NamedTuple):
         return tasks <= self.tasks and (nbytes <= self.nbytes or exempt)
 
 
+@dataclass
+class TaskEstimate:
+    """What the tasks so far foretell of the next."""
+
+    rows: int
+    row_bytes: float = 0
+    """What a row takes while its task runs. 0 until a task has been measured."""
+
+    def update(self, rows: int, cost: Cost, kept: int, sizes: TaskSizes, limit: InFlight) -> None:
+        """After a task of `rows` rows, whose result takes `kept` bytes."""
+        self.row_bytes = max(max(cost.nbytes, kept) / rows, self.row_bytes / 2, 1.0)
+        # One slow task may only have waited for its input, so tasks shrink by half at most.
+        in_time = max(rows / 2, rows * sizes.task_seconds / max(cost.seconds, 1e-6))
+        # Each block and each column costs a task the same however few rows it gives.
+        worthwhile = max(sizes.task_bytes, cost.gathered * sizes.bytes_an_array)
+        running = min(worthwhile, sizes.max_bytes / 2) / self.row_bytes
+        waiting = max(limit.nbytes / limit.tasks, _LEAST_RESULT_BYTES) * rows / max(kept, 1)
+        self.rows = int(min(sizes.growth * rows, in_time, running, waiting, sizes.task_rows))
+
+
 class _Attempt(NamedTuple, Generic[S]):
     rows: int
     cost: Cost
@@ -80,6 +103,7 @@ def map_spans(
     make_task: MakeTask[S],
     sizes: TaskSizes,
     limit: InFlight,
+    estimate: TaskEstimate,
     *,
     unit: int,
     spare: int,
@@ -89,12 +113,11 @@ def map_spans(
 
     `beyond` is the row after the reader's end, if it holds only a part of a stream.
     """
-    rows, row_bytes = sizes.first_task_rows, 0.0
-    max_bytes = min(sizes.max_bytes, limit.nbytes / 2)
+    max_bytes = sizes.max_bytes
 
     def tasks() -> Iterator[Task[_Attempt[S]]]:
         while True:
-            wanted, asked = max(unit, rows // unit * unit), time.perf_counter()
+            wanted, asked = max(unit, estimate.rows // unit * unit), time.perf_counter()
             if sizes.by_span:
                 wanted = max(unit, min(wanted, reader.fill(unit + spare) - spare) // unit * unit)
             fit, nbytes = reader.fitting(wanted, max_bytes)
@@ -108,33 +131,35 @@ def map_spans(
             follows = reader.look(1) if held > wanted else beyond
             cost = Cost(max_bytes, sizes.max_media_bytes) if wanted >= 2 * unit else Cost()
             work = partial(_attempt, make_task(span, follows), span, follows, cost, filling)
-            yield Task(work, max(nbytes, wanted * row_bytes))
+            yield Task(work, max(nbytes, wanted * estimate.row_bytes))
             del span, follows, work  # They must not keep their blocks while more are read.
         if reader.error is not None:
             raise reader.error
 
     def has_room(tasks: int, nbytes: float) -> bool:
         # Until a result has been measured, nothing is known of its size.
-        measured = row_bytes > 0 or limit.exempt > 1
-        return measured and limit.admits(tasks + 1, nbytes + unit * row_bytes)
+        measured = estimate.row_bytes > 0 or limit.exempt > 1
+        return measured and limit.admits(tasks + 1, nbytes + unit * estimate.row_bytes)
 
     for size, cost, result, rerun in OrderedMap(submit, tasks(), has_room):
-        if rerun is not None:
-            again, rows = StreamReader(iter(rerun[:1])), unit
-            fine = replace(sizes, first_task_rows=1)
+        if rerun is None:
+            assert result is not None
+            estimate.update(size, cost, result.nbytes, sizes, limit)
+            yield result
+        else:
+            estimate.rows, again = unit, StreamReader(iter(rerun[:1]))
+            anew = TaskEstimate(1)
             yield from map_spans(
-                submit, again, make_task, fine, limit, unit=unit, spare=spare, beyond=rerun[1]
+                submit,
+                again,
+                make_task,
+                sizes,
+                limit,
+                anew,
+                unit=unit,
+                spare=spare,
+                beyond=rerun[1],
             )
-            continue
-        assert result is not None
-        row_bytes = max(result.nbytes / size, row_bytes / 2, 1.0)
-        # One slow task may only have waited for its input, so tasks shrink by half at most.
-        in_time = max(size / 2, size * sizes.task_seconds / max(cost.seconds, 1e-6))
-        # Each block and each column costs a task the same however few rows it gives.
-        worthwhile = max(sizes.task_bytes, cost.gathered * sizes.bytes_an_array)
-        task_bytes = min(worthwhile, limit.nbytes / limit.tasks, max_bytes / 2)
-        rows = int(min(sizes.growth * size, in_time, task_bytes / row_bytes, sizes.task_rows))
-        yield result
 
 
 def _attempt(

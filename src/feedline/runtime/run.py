@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Hashable, Iterator
 from concurrent.futures import CancelledError, Future, wait
 from dataclasses import dataclass, replace
 from functools import partial
@@ -27,7 +27,7 @@ from feedline.runtime.evaluate import Evaluated, evaluate, task_cost
 from feedline.runtime.gather import join
 from feedline.runtime.metrics import Metrics
 from feedline.runtime.pools import on_own_thread
-from feedline.runtime.prefetch import InFlight, MakeTask, S, TaskSizes, chunk_sizes
+from feedline.runtime.prefetch import InFlight, MakeTask, S, TaskEstimate, TaskSizes, chunk_sizes
 from feedline.runtime.task import Watchdog
 from feedline.runtime.workers import ExecutorChoice, Workers, check_workers
 
@@ -75,6 +75,9 @@ class Run:
         if workers.io_bound:  # Each row is a file, whose size those before it do not foretell.
             rows = min(self.sizes.task_rows, _FILES_A_TASK)
             self.sizes = replace(self.sizes, task_rows=rows, by_span=True)
+        max_bytes = min(self.sizes.max_bytes, self.budget.limits.tasks / 4)
+        self.sizes = replace(self.sizes, max_bytes=max_bytes)
+        self._estimates: dict[Hashable, TaskEstimate] = {}
         self._trace = trace
         self._errors: Counter[str] = Counter()
         self._open: set[Future[Any]] = set()
@@ -88,15 +91,16 @@ class Run:
             running = [future for future in list(self._open) if not future.cancel()]
         if on_own_thread():
             return
-        if not self.watchdog.wait(lambda timeout: not wait(running, timeout).not_done):
+        if self.watchdog.wait(lambda timeout: not wait(running, timeout).not_done):
+            # Stored errors hold them in cycles, and connections must not wait for the collector.
+            with self._lock:
+                readers = list(self._readers)
+            for reader in readers:
+                reader.close()
+        else:
             self._open.clear()
             self.workers.abandon()
-            return
-        # Stored errors hold them in cycles, and connections must not wait for the collector.
-        with self._lock:
-            readers = list(self._readers)
-        for reader in readers:
-            reader.close()
+        self.budget.close()
 
     def unmetered(self) -> "Run":
         """The same run, which stops with this one, but leaves no trace in the stats."""
@@ -137,20 +141,38 @@ class Run:
             self.metrics.meter("read", seconds=clock() - start)
 
     def map_spans(
-        self, stream: Stream, make_task: MakeTask[S], *, share: float, unit: int = 1, spare: int = 0
+        self,
+        stream: Stream,
+        make_task: MakeTask[S],
+        *,
+        share: float,
+        unit: int = 1,
+        spare: int = 0,
+        work: Hashable = None,
     ) -> Iterator[S]:
         """Cut the stream into spans, and run the task of each, several at a time.
 
         Results come in order. Spans are multiples of `unit` rows, but for the last, and at least
         `spare` rows follow all others. `share` is the caller's part of the budget for tasks.
+        Calls that name the same `work` learn from each other how large a task should be.
         """
+        estimate = TaskEstimate(self.sizes.first_task_rows)
+        if work is not None and self.sizes.remembered:
+            estimate = self._estimates.setdefault(work, estimate)
         # Enough that workers do not run dry while an operator lays out its next window.
         tasks = max(1, 2 * self.workers.tasks, 4 * self.workers.count)
         # Under the default budget, large steps must not leave CPUs idle.
         exempt = 1 if self.options.memory else self.workers.count
         limit = InFlight(tasks, self.budget.limits.tasks * share, exempt)
         return prefetch.map_spans(
-            self.submit, StreamReader(stream), make_task, self.sizes, limit, unit=unit, spare=spare
+            self.submit,
+            StreamReader(stream),
+            make_task,
+            self.sizes,
+            limit,
+            estimate,
+            unit=unit,
+            spare=spare,
         )
 
     def read_ahead(

@@ -174,6 +174,7 @@ class TableFiles(Files):
                 size = layout.rows[number]
             batches = self._format.batches(file, layout, number, stored, size)
             reader = FragmentReader(scope, file, self.first_file + index, first_row, batches, shape)
+            del batches  # Its buffers must go once it is read, while this slot waits its turn.
             resident = layout.resident * nbytes // max(1, layout.nbytes[number])
             for lazy, length in reader.blocks(row - start, end - start, size, row_bytes, resident):
                 yield numbered(RowRefs.of(lazy, np.arange(length), slot=slot))

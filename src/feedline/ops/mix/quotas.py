@@ -10,6 +10,7 @@ import math
 import numbers
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
+from itertools import accumulate
 from typing import TypeAlias
 
 import numpy as np
@@ -68,9 +69,9 @@ class Quotas:
         # Start from a time that is safely too early, and count off the few rows that remain.
         spare, going = float(rows - len(caps)), list(range(len(caps)))
         going.sort(key=lambda source: caps[source] / weights[source], reverse=True)
-        time = math.inf
+        time, totals = math.inf, list(accumulate(weights[source] for source in going))
         while going:
-            time = spare / math.fsum(weights[source] for source in going)
+            time = spare / totals[len(going) - 1]
             if caps[going[-1]] > time * weights[going[-1]]:
                 break
             spare -= caps[going.pop()]

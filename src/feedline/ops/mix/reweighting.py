@@ -80,6 +80,7 @@ def reweight(
             task_rows=order.replay_task_rows,
             task_seconds=math.inf,
             growth=order.replay_task_growth,
+            remembered=False,
         )
         next(resume(Plan(_with_former(plan.root.op, former).lower(), order), run, history), None)
     return True, history
