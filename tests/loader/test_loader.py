@@ -1,10 +1,12 @@
 """Ranks, the last step, epochs, and moving about in the stream."""
 
 import copy
+import logging
 import pickle
 from itertools import islice
 
 import numpy as np
+import psutil
 import pytest
 from data import documents, ids, ids_of, numbers, stored
 
@@ -184,6 +186,28 @@ def test_origin_names_each_rows_file_and_row(kind, tmp_path):
     assert found == list(loader)[2]["id"].tolist()
     with pytest.raises(fl.ArgumentError, match="the epoch ends before that"):
         loader.seek(8)
+
+
+def test_origin_parses_a_file_once_however_many_rows_it_names(tmp_path):
+    loader = fl.Loader(stored("jsonl", documents(100_000), tmp_path, [1]), 8, workers=0)
+    loader.seek(12_000)
+    before = psutil.Process().io_counters().read_chars
+    assert [row.row for (row,) in loader.origin(12_000)] == list(range(96_000, 96_008))
+    read = psutil.Process().io_counters().read_chars - before
+    assert read < 1.5 * (tmp_path / "0.jsonl").stat().st_size
+
+
+def test_a_warning_points_at_the_callers_line():
+    with pytest.warns(fl.FeedlineWarning) as caught:
+        numbers(4).shuffle(42)
+    assert caught[0].filename == __file__
+
+
+def test_epochs_and_resumes_are_logged(caplog):
+    caplog.set_level(logging.INFO, "feedline")
+    list(loader := fl.Loader(numbers(4), 2))
+    loader.load_state_dict(loader.state_dict())
+    assert caplog.messages == ["Epoch 0 has ended.", "Resuming in epoch 1, after 0 rows."]
 
 
 def test_a_packed_row_has_the_origins_of_all_its_documents():

@@ -2,10 +2,10 @@
 
 import json
 import shutil
-from itertools import islice
+from itertools import islice, permutations
 
 import pytest
-from data import documents, ids_of, numbers, stored
+from data import KINDS, documents, ids, ids_of, numbers, stored
 
 import feedline as fl
 
@@ -99,3 +99,60 @@ def test_eight_ranks_of_a_counted_shuffled_pipeline_read_the_data_about_once(tmp
         list(loader)
         read += loader.stats().work["read"].rows
     assert 1 <= read / pipeline.count() <= 1.25
+
+
+def test_the_parts_of_a_split_refuse_each_others_state():
+    train, test = numbers(100).split([0.5, 0.5])
+    with pytest.raises(fl.StateError, match="pipeline or its data has changed"):
+        fl.Loader(test, 2).load_state_dict(state_after(train, 3))
+    resumed = fl.Loader(numbers(100).split([0.5, 0.5])[0], 2)
+    resumed.load_state_dict(state_after(train, 3))
+    assert ids_of(resumed) == ids(train)[6:]
+
+
+@pytest.mark.parametrize(("before", "after"), list(permutations([["web"], ["web", "web/extra"]])))
+def test_a_source_whose_name_extends_anothers_may_come_and_go(before, after):
+    def mix(names):
+        sources = {name: numbers(3000, 10_000 * n) for n, name in enumerate(["code", *names])}
+        return fl.round_robin(sources, until="once")
+
+    first = fl.Loader(mix(before), 2)
+    seen = ids_of(islice(first, 5))
+    resumed = fl.Loader(mix(after), 2)
+    resumed.load_state_dict(first.state_dict())
+    seen += ids_of(resumed)
+    assert sorted(n for n in seen if n < 20_000) == [*range(3000), *range(10_000, 13_000)]
+    assert (22_999 in seen) == ("web/extra" in after)
+
+
+def digests(pipeline, rank, steps, **options):
+    loader = fl.Loader(pipeline, 2, rank=rank, world_size=2, last="pad", **options)
+    return [loader.digest(), *(loader.digest() for _ in islice(loader, steps))]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("lanes", [1, 2])
+def test_ranks_that_agree_have_one_digest_which_changes_at_each_step(kind, lanes, tmp_path):
+    pipeline = stored(kind, documents(60), tmp_path).shuffle(9).repeat()
+    first, second = (digests(pipeline, rank, 20, lanes=lanes, workers=rank) for rank in range(2))
+    assert first == second
+    assert len(set(first)) == 21
+
+
+@pytest.mark.parametrize("after", [lambda p: p, lambda p: p.shuffle(), lambda p: p.shuffle(8)])
+def test_ranks_whose_filters_keep_other_rows_have_other_digests(after):
+    first, second = (
+        digests(after(numbers(60).filter(lambda row, rank=rank: row["id"] % 3 != rank)), rank, 5)
+        for rank in range(2)
+    )
+    assert first[-1] != second[-1]
+
+
+def test_a_digest_covers_the_seed_and_the_files_and_survives_a_resume(tmp_path):
+    pipeline = stored("jsonl", documents(30), tmp_path / "a").shuffle()
+    other = stored("jsonl", documents(31), tmp_path / "b").shuffle()
+    starts = {fl.Loader(p, 2, seed=s).digest() for p in (pipeline, other) for s in (0, 1)}
+    assert len(starts) == 4
+    resumed = fl.Loader(pipeline, 4)
+    resumed.load_state_dict(state_after(pipeline, 3, 4))
+    assert resumed.digest() == digests(pipeline, 1, 3)[-1]

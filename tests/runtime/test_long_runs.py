@@ -3,7 +3,6 @@
 import gc
 import os
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -14,6 +13,7 @@ import psutil
 import pyarrow as pa
 import pytest
 from data import documents, ids_of, numbers, stored
+from interpreter import start
 
 import feedline as fl
 from feedline.runtime.workers import default_workers
@@ -21,11 +21,6 @@ from feedline.runtime.workers import default_workers
 
 def own_threads():
     return [thread for thread in threading.enumerate() if thread.name.startswith("feedline")]
-
-
-def start(program):
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen([sys.executable, "-c", f"import feedline as fl\n{program}"], **pipes)
 
 
 @pytest.mark.slow
@@ -109,6 +104,18 @@ def test_processes_seed_the_global_generators_for_each_row():
     first, second = (list(noisy.rows(executor="processes", workers=n)) for n in (1, 2))
     assert first == second
     assert len({row["x"] for row in first}) == 6
+
+
+@pytest.mark.slow
+def test_a_worker_that_grows_is_not_restarted():
+    def grow(row):
+        if row["id"] == 2:  # After loky has measured the worker, as importing torch would.
+            sys.ballast = b"x" * (400 << 20)
+        time.sleep(0.15)  # It measures once a second.
+        return {"process": os.getpid()}
+
+    batches = fl.Loader(numbers(20).map(grow), 1, executor="processes", workers=1)
+    assert len({int(batch["process"][0]) for batch in batches}) == 1
 
 
 @pytest.mark.parametrize(
