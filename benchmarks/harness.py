@@ -35,6 +35,8 @@ class Result(NamedTuple):
     seconds: float
     peak_mb: float
     """Of the main process. Peers that start workers use more."""
+    cpu_seconds: float
+    """Of the main process, over the same time as `rate`."""
 
 
 def peer(function):
@@ -43,14 +45,18 @@ def peer(function):
     return function
 
 
-def measure(function, *args, seconds=None):
-    """One run, cut off `seconds` after its first batch. `args` go through JSON."""
+def measure(function, *args, seconds=None, source=None):
+    """One run, cut off `seconds` after its first batch. `args` go through JSON.
+
+    `source` is a folder to import feedline from, in place of the installed one.
+    """
     from offline import stay_local
 
     stay_local()
     job = json.dumps([inspect.getfile(function), function.__name__, args, seconds], default=str)
     python = getattr(function, "python", sys.executable)
-    done = subprocess.run([python, __file__, job], capture_output=True, text=True)
+    variables = os.environ | ({"PYTHONPATH": str(source)} if source else {})
+    done = subprocess.run([python, __file__, job], capture_output=True, text=True, env=variables)
     lines = [line for line in done.stdout.splitlines() if line.startswith(_MARK)]
     if not lines:
         raise RuntimeError(f"{function.__name__} failed:\n{done.stderr[-4000:]}")
@@ -80,7 +86,7 @@ def compare(title, unit, contenders, *args, seconds=None, rounds=ROUNDS):
     print(f"\n{title} (median of {rounds})\n")
     print(f"| | {unit} a second | ratio | first batch, s | total, s | peak MB | {unit} |")
     print("|---|--:|--:|--:|--:|--:|--:|")
-    for name, (amount, rate, first, total, peak) in medians.items():
+    for name, (amount, rate, first, total, peak, _) in medians.items():
         ratio = ours.rate / rate if rate else 0
         figures = f"{rate:,.0f} | {ratio:.2f} | {first:.2f} | {total:.1f} | {peak:,.0f}"
         print(f"| {name} | {figures} | {amount:,.0f} |", flush=True)
@@ -100,12 +106,14 @@ def _run(path, name, args, seconds):
     start = time.perf_counter()
     head = next(batches)
     first, rest = (now := time.perf_counter()), 0
+    cpu = time.process_time()
     for size in batches:
         rest, now = rest + size, time.perf_counter()
         if seconds and now - first > seconds:
             break
     rate = rest / (now - first) if rest else 0
     result = [int(head + rest), float(rate), first - start, now - start, _peak_mb()]
+    result.append(time.process_time() - cpu)
     print(_MARK + json.dumps(result), flush=True)
     batches.close()
 

@@ -1,0 +1,204 @@
+"""Peak memory on data that is hard to bound, beside the limit that the manual's formula gives.
+
+Run some cases only by naming them. `flat` reads 10 GB of text that never repeats.
+"""
+
+import json
+import sys
+from itertools import islice
+
+from corpus import built, resized
+from harness import measure
+from photographs import photographs
+
+MB, MIB = 10**6, 1 << 20
+TOKENIZER = "openai-community/gpt2"
+
+
+def lines(name, *runs, files=1):
+    """JSON Lines files of runs of `(rows, bytes a row)`. They are links to one file."""
+
+    def build(folder):
+        with open(folder / "0.jsonl", "w") as file:
+            for rows, nbytes in runs:
+                for n in range(rows):
+                    file.write(json.dumps({"id": n, "text": f"{n:08}" * (nbytes // 8)}) + "\n")
+
+    one = built(f"memory-{name}", build)
+    return one if files == 1 else resized(one, files)
+
+
+def short_rows():
+    return lines("short", (500_000, 200))
+
+
+def long_rows():
+    return lines("long", (200, MIB), files=15)
+
+
+def row_groups():
+    """Parquet in row groups of 10 MB."""
+
+    def build(folder):
+        import numpy as np
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        letters = np.random.default_rng(0).integers(97, 123, 40 * MB, np.uint8)
+        edges = np.arange(0, len(letters) + 1, 2000, np.int32)
+        text = pa.StringArray.from_buffers(len(edges) - 1, *map(pa.py_buffer, (edges, letters)))
+        pq.write_table(pa.table({"text": text}), folder / "0.parquet", row_group_size=5000)
+
+    return resized(built("memory-row-groups", build), 8)
+
+
+def large_row_groups():
+    """Parquet of 40 floats, in row groups of 160 MB, as pandas writes them."""
+
+    def build(folder):
+        import numpy as np
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        rng = np.random.default_rng(0)
+        table = pa.table({f"x{n}": rng.standard_normal(10**6, np.float32) for n in range(40)})
+        pq.write_table(table, folder / "0.parquet")
+
+    return resized(built("memory-large-row-groups", build), 8)
+
+
+def grow(row):
+    return {"text": row["text"] * (MIB // 200 if row["id"] >= 400_000 else 1)}
+
+
+def long_alone(fl):
+    return fl.read(long_rows()), 8, None
+
+
+def concat(fl):
+    return fl.concat([fl.read(short_rows()), fl.read(long_rows())]), 8, None
+
+
+def growing_map(fl):
+    return fl.read(short_rows()).take(403_000).map(grow), 8, None
+
+
+def mix(fl):
+    return fl.sample([fl.read(long_rows()), fl.read(short_rows())], [0.9, 0.1]), 8, 400
+
+
+def round_robin(fl):
+    huge = lines("huge", (4, 50 * MB), files=25)
+    return fl.round_robin([fl.read(huge), fl.read(short_rows())], until="once"), 1, 200
+
+
+def one_table(fl):
+    return fl.read(row_groups()).shuffle(), 64, None
+
+
+def ten_tables(fl):
+    return fl.sample([fl.read(row_groups()).shuffle() for _ in range(10)], [1] * 10), 64, 10_000
+
+
+def wide_table(fl):
+    return fl.read(large_row_groups()).shuffle(), 4096, None
+
+
+def decoded_images(fl):
+    images = fl.read(resized(photographs(), 12_000))
+    return images.decode_image("path", size=224, on_error="skip").shuffle(), 64, None
+
+
+def short_then_long(fl):
+    return fl.read(lines("uneven", (2000, 48), (2000, 100_000), files=10)).shuffle(), 64, None
+
+
+# Each case, with the bytes of its largest batch, and of an open row group.
+CASES = {
+    long_alone: (8 * MIB, 0),
+    concat: (8 * MIB, 0),
+    growing_map: (8 * MIB, 0),
+    mix: (8 * MIB, 0),
+    round_robin: (50 * MB, 0),
+    one_table: (64 * 2000, 10 * MB),
+    ten_tables: (64 * 2000, 10 * MB),
+    wide_table: (4096 * 160, 40 * 2 * MB),
+    decoded_images: (64 * 224 * 224 * 3, 0),
+    short_then_long: (64 * 100_000, 0),
+}
+
+
+def run(name, memory):
+    import feedline as fl
+
+    pipeline, batch_size, steps = globals()[name](fl)
+    for _ in islice(fl.Loader(pipeline, batch_size, memory=memory, workers=2), steps):
+        yield batch_size
+
+
+def libraries():
+    """A process that has loaded all that the cases use, and holds nothing."""
+    import feedline as fl
+
+    for pipeline in (fl.read(short_rows()), fl.read(photographs()).decode_image("path")):
+        yield len(next(pipeline.rows(workers=0)))
+    import pyarrow.parquet  # noqa: F401
+
+
+def limit_mb(base, budget, batch, row_group, workers=2):
+    """The manual's formula."""
+    return base + (1.5 * budget + (workers + 2) * (4 * max(batch, 8 * MB) + row_group)) / MB
+
+
+def cases(names):
+    import feedline as fl
+
+    chosen = [case for case in CASES if not names or case.__name__ in names]
+    for case in chosen:
+        case(fl)  # Builds its data.
+    base = measure(libraries).peak_mb
+    print(f"\nThe libraries take {base:.0f} MB.\n")
+    print('| Case | `memory="64MB"`: peak MB | limit | s | Default: peak MB | limit | s |')
+    print("|---|--:|--:|--:|--:|--:|--:|")
+    for case in chosen:
+        cells = []
+        for memory, budget in ((64 * MB, 64 * MB), (None, 1152 * MIB)):
+            result = measure(run, case.__name__, memory)
+            limit = limit_mb(base, budget, *CASES[case])
+            verdict = "" if result.peak_mb <= limit else " (exceeded)"
+            cells += [f"{result.peak_mb:,.0f}", f"{limit:,.0f}{verdict}", f"{result.seconds:.0f}"]
+        print(f"| {case.__name__} | {' | '.join(cells)} |", flush=True)
+
+
+def new_words():
+    """10 GB of documents in which no word comes twice, as far as chance goes."""
+    import numpy as np
+    import pyarrow as pa
+
+    rng, edges = np.random.default_rng(0), np.arange(0, MB + 1, 2000, np.int32)
+    for _ in range(10_000):
+        letters = rng.integers(97, 123, MB, np.uint8)
+        letters[::9] = ord(" ")
+        text = pa.StringArray.from_buffers(len(edges) - 1, *map(pa.py_buffer, (edges, letters)))
+        yield pa.table({"text": text})
+
+
+def flat():
+    import psutil
+
+    import feedline as fl
+
+    packed = fl.source(new_words).shuffle().tokenize(TOKENIZER).pack(2048)
+    loader, peaks = fl.Loader(packed, 8, workers=2), [0] * 10
+    for step, _ in enumerate(loader):
+        if not step % 64:
+            gigabyte = min(9, loader.stats().work["source(new_words)"].rows // 500_000)
+            peaks[gigabyte] = max(peaks[gigabyte], psutil.Process().memory_info().rss / MB)
+    print(f"\nPeak MB in each GB of text: {', '.join(f'{peak:.0f}' for peak in peaks)}")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] != ["flat"]:
+        cases(sys.argv[1:])
+    if not sys.argv[1:] or "flat" in sys.argv:
+        flat()
