@@ -55,7 +55,7 @@ def count(op: Op, seed: int, options: RunOptions) -> int:
 def rows(op: Op, seed: int, options: RunOptions) -> Iterator[Row]:
     """The rows of the first pass. Closing the iterator ends the work."""
     flagged = masking(op.properties.pending) is not None
-    builder = StepBuilder(ROW_BY_ROW, flagged, _as_rows, op.properties.grouped, keyed=False)
+    builder = StepBuilder(ROW_BY_ROW, flagged, _as_rows, op.properties.grouped)
     with running(op, options) as run:
         steps = builder.steps(run, compile_plan(op).open(run, seed))
         with closing(StepQueue(run, steps, _ROWS_BYTES)) as queue:

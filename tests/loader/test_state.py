@@ -148,6 +148,14 @@ def test_ranks_whose_filters_keep_other_rows_have_other_digests(after):
     assert first[-1] != second[-1]
 
 
+def test_ranks_that_have_come_together_again_still_have_other_digests():
+    first, second = (
+        digests(numbers(60).filter(lambda row, rank=rank: row["id"] != 5 + rank), rank, 15)
+        for rank in range(2)
+    )
+    assert [a == b for a, b in zip(first, second, strict=True)] == [True] * 2 + [False] * 14
+
+
 def test_a_digest_covers_the_seed_and_the_files_and_survives_a_resume(tmp_path):
     pipeline = stored("jsonl", documents(30), tmp_path / "a").shuffle()
     other = stored("jsonl", documents(31), tmp_path / "b").shuffle()

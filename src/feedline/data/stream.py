@@ -166,9 +166,13 @@ class StreamReader:
         return span
 
 
-def without_first(stream: Stream, rows: int) -> Stream:
-    """The stream without its first `rows` rows."""
+def without_first(
+    stream: Stream, rows: int, see: Callable[[RowRefs], None] | None = None
+) -> Stream:
+    """The stream without its first `rows` rows, which only `see` is shown."""
     for span in stream:
+        if rows and see:
+            see(span.rows[:rows])
         if rows < len(span.rows):
             yield span.cut(rows)
         rows = max(0, rows - len(span.rows))

@@ -22,7 +22,7 @@ from feedline.plan.physical import Operator, Scope
 
 MOST_LANES = 4096
 
-_MOST_LAPS = 64
+_MOST_TURNS = 64
 
 
 def check_lanes(op: Op, lanes: int) -> None:
@@ -93,25 +93,25 @@ class LanesOperator(Operator[Lanes]):
             lane: StreamReader(self.input.open(replace(scope, lane=lane), starts[str(lane)]))
             for lane in self.op.own
         }
-        laps = 1
+        turns = 1
         while True:
-            lanes = np.arange(row, row + laps * self.op.lanes) % self.op.lanes
+            lanes = np.arange(row, row + turns * self.op.lanes) % self.op.lanes
             befores, taken = {}, []
             for lane, reader in readers.items():
-                befores[lane] = reader.look(laps + 1).before
-                taken.append(reader.take(laps).rows)
+                befores[lane] = reader.look(turns + 1).before
+                taken.append(reader.take(turns).rows)
             own = np.isin(lanes, self.op.own)
-            blanks = RowRefs.of(_Blank(), np.arange(len(lanes) - laps * len(taken)))
+            blanks = RowRefs.of(_Blank(), np.arange(len(lanes) - turns * len(taken)))
             order = inverse(np.argsort(np.where(own, lanes, self.op.lanes), kind="stable"))
             rows = replace(RowRefs.concat([*taken, blanks])[order], slot=lanes.astype(np.uint16))
             yield Span(rows, partial(_before, befores, row, self.op.lanes))
-            row, laps = row + len(lanes), min(2 * laps, _MOST_LAPS)
+            row, turns = row + len(lanes), min(2 * turns, _MOST_TURNS)
 
 
 def _before(befores: Mapping[int, Before], first: int, lanes: int, row: int) -> Position:
-    laps, place = divmod(row, lanes)
+    turns, place = divmod(row, lanes)
     positions = {
-        str(lane): before(laps + ((lane - first) % lanes < place))
+        str(lane): before(turns + ((lane - first) % lanes < place))
         for lane, before in befores.items()
     }
     return [first + row, positions]

@@ -24,7 +24,7 @@ from feedline.runtime.queue import PrefetchQueue
 from feedline.runtime.run import Run
 
 VALID = "valid"
-_HOPELESS = 10_000
+_MOST_MASKED_FIRST = 10_000
 """This many masked rows before the first good one mean that none is coming."""
 
 
@@ -42,8 +42,8 @@ class Step:
     """The rows of the stream that the step covers, on all ranks together."""
     after: Callable[[], Position] | None
     """The position of the next step. None if this is the last."""
-    next_key: int = 0
-    """Of the row at that position. See `LazyBlock.keys`."""
+    checksum: int = 0
+    """The sum of the `LazyBlock.keys` of those rows."""
     row_errors: Sequence[RowError] = ()
     events: Mapping[tuple[str, str], int] = field(default_factory=dict)
 
@@ -57,7 +57,7 @@ class Steps(NamedTuple):
 
 
 class _Unfilled(NamedTuple):
-    """A batch with no good row, among steps that had none to lend it."""
+    """A batch with no good row, among steps that had none either."""
 
     size: int
 
@@ -70,8 +70,8 @@ class StepBuilder:
     collate: Collate
     grouped: bool = False
     """Each row of the stream is a group of rows, and `batch_size` is 1."""
-    keyed: bool = True
-    """Whether steps have a `next_key`."""
+    summed: bool = False
+    """Whether steps have a `checksum`."""
 
     def results(self, run: Run, stream: Stream) -> Iterator[Steps]:
         """The steps, in which a batch that has no good row is not yet filled."""
@@ -82,28 +82,22 @@ class StepBuilder:
         return run.map_spans(stream, make_task, share=1 / 2, unit=mine.step_rows, spare=spare)
 
     def steps(
-        self, run: Run, stream: Stream, lend: Callable[[], Block | None] = lambda: None
+        self, run: Run, stream: Stream, find_good_row: Callable[[], Block | None] = lambda: None
     ) -> Iterator[Steps]:
-        """`lend` finds a good row elsewhere, if the stream ends without one."""
+        """`find_good_row` looks elsewhere, if the stream ends without one."""
         good_row, held = None, []
         for result in self.results(run, stream):
             good_row = result.good_row or good_row
             held.append(result)
-            row_errors = [
-                row_error for each in held for step in each.steps for row_error in step.row_errors
-            ]
-            if (
-                good_row is None
-                and row_errors
-                and all(f.policy.on_error == "mask" for f in row_errors)
-            ):
-                if len(row_errors) < _HOPELESS:
+            errors = [error for each in held for step in each.steps for error in step.row_errors]
+            if good_row is None and errors and all(e.policy.on_error == "mask" for e in errors):
+                if len(errors) < _MOST_MASKED_FIRST:
                     continue
-                raise _nothing_good(run, row_errors[0])
+                raise _nothing_good(run, errors[0])
             yield from (self._filled(each, good_row) for each in held)
             held.clear()
-        if held and (good_row := lend()) is None:
-            raise _nothing_good(run, row_errors[0])
+        if held and (good_row := find_good_row()) is None:
+            raise _nothing_good(run, errors[0])
         yield from (self._filled(each, good_row) for each in held)
 
     def _task(self, run: Run, span: Span, follows: Span | None) -> Callable[[], Steps]:
@@ -129,11 +123,11 @@ class StepBuilder:
         afters.append(None if follows is None else partial(follows.before, 0))
         if mine.last == "drop" and follows is None:
             events = {("last", "dropped"): short}
-        keys = [0] * len(covered)
-        if self.keyed and covered:
-            firsts = span.rows[np.arange(1, len(covered)) * mine.step_rows]
-            keys = [*firsts.keys().tolist(), 0 if follows is None else int(follows.rows.keys()[0])]
-        steps = [Step(None, *each) for each in zip(covered, afters, keys, strict=False)]
+        sums = [0] * len(covered)
+        if self.summed and covered:
+            keys = span.rows[: sum(covered)].keys()
+            sums = np.add.reduceat(keys, np.arange(len(covered)) * mine.step_rows).tolist()
+        steps = [Step(None, *each) for each in zip(covered, afters, sums, strict=False)]
         if steps:
             steps[-1].events = events
         else:

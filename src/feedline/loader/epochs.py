@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
+from feedline.data.refs import RowRefs
 from feedline.data.stream import Position, Stream, without_first
 from feedline.distributed.lanes import in_lanes
 from feedline.distributed.steps import Step, StepBuilder
@@ -17,7 +18,8 @@ from feedline.plan.physical import Scope
 from feedline.runtime.progress import counting
 from feedline.runtime.run import Run
 
-_PATIENCE = 2.0
+_QUIET_SECONDS = 2.0
+_CHECKSUMS = 1 << 64
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,8 @@ class Place:
     reweighted: bool = False
     """A mix has changed since this pass began, so the pass cannot be run again from its start."""
     weight_history: Mapping[str, Any] = field(default_factory=dict)
-    evidence: int = field(default=0, compare=False)
-    """For the digest: the key of the next row, or the rows of a pass that has just ended.
+    checksum: int = field(default=0, compare=False)
+    """Of the rows of this pass so far, or of the pass that has just ended. It is for the digest.
 
     Within a window, positions are equal even on ranks that have kept different rows. This is not.
     """
@@ -112,10 +114,14 @@ class RankPlan:
     def after(self, place: Place, step: Step | None, carried: Mapping[str, Any]) -> Place:
         """The place after a step. Without one, the pass has ended."""
         rows = place.rows + (step.rows if step else 0)
+        so_far = place.checksum if place.earlier + place.rows else 0
+        checksum = (so_far + (step.checksum if step else 0)) % _CHECKSUMS
         if step is None or step.after is None:
             history = place.weight_history if carried else {}
-            return Place(place.epoch + 1, carried=carried, weight_history=history, evidence=rows)
-        place = replace(place, rows=rows, position=step.after(), evidence=step.next_key)
+            return Place(
+                place.epoch + 1, carried=carried, weight_history=history, checksum=checksum
+            )
+        place = replace(place, rows=rows, position=step.after(), checksum=checksum)
         if self.steps and rows // self.step_rows >= self.steps:
             return replace(place, epoch=place.epoch + 1, rows=0, earlier=place.earlier + rows)
         return place
@@ -128,17 +134,21 @@ class RankPlan:
             raise ArgumentError("That step came before the resume that changed the mix.")
         # No column is needed: only the shared work that decides on rows has to run.
         root = compile_plan(in_lanes(self.op, self.lanes, self.own_lanes), frozenset()).root
-        scope = self.scope(run, start)
+        scope, checksum = self.scope(run, start), start.checksum if passed else 0
+
+        def add(skipped: RowRefs) -> None:
+            nonlocal checksum
+            checksum = (checksum + int(skipped.keys().sum())) % _CHECKSUMS
+
         if root.op.properties.counted and not start.reweighted:
             stream = root.from_row(scope, start.earlier + rows)
         else:
             skip = rows - start.rows if passed else start.earlier + rows
-            stream = root.open(scope, start.position if passed else None)
-            stream = without_first(_with_progress(stream, skip), skip)
+            stream = _with_progress(root.open(scope, start.position if passed else None), skip)
+            stream = without_first(stream, skip, add if self.builder.summed else None)
         if (span := next((span for span in stream if len(span.rows)), None)) is None:
             return None
-        key = int(span.rows[:1].keys()[0])
-        return replace(start, rows=rows, position=span.before(0), evidence=key)
+        return replace(start, rows=rows, position=span.before(0), checksum=checksum)
 
     def _steps_in(self, rows: int) -> int:
         full, short = divmod(rows, self.step_rows)
@@ -151,7 +161,7 @@ def _with_progress(stream: Stream, total: int) -> Stream:
     for span in stream:
         yield span
         done += len(span.rows)
-        if time.monotonic() - start > _PATIENCE:
+        if time.monotonic() - start > _QUIET_SECONDS:
             break
     else:
         return

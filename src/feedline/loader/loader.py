@@ -177,8 +177,9 @@ class Loader:
     def digest(self) -> str:
         """A short string that is equal on all ranks while they agree on the stream.
 
-        It covers the seed, the steps, the files' names and sizes, the position, and which row comes
-        next. Ranks that differ in it have read other data, or a step has kept other rows on each.
+        It covers the seed, the steps, the files' names and sizes, the position, and which rows the
+        job has had in this pass. Ranks that differ in it have read other data, or a step has kept
+        other rows on each.
         """
         return self._format.digest(self._place)
 
@@ -267,7 +268,9 @@ class Loader:
         rank_slice = RankSlice(int(self.batch_size or 1), *self._ranks.find(), self._last)
         if plan is None or rank_slice != plan.builder.rank_slice:
             collator, grouped = self._collator.here(), self.batch_size is None
-            builder = StepBuilder(rank_slice, self._flagged, collator, grouped, self.lanes == 1)
+            # A counted pipeline's rows follow from its position, and a rank has its own lanes only.
+            summed = self.lanes == 1 and not self._op.properties.counted
+            builder = StepBuilder(rank_slice, self._flagged, collator, grouped, summed)
             one_pass = op_of(self.pipeline, "Loader")
             count = partial(scan.count, one_pass, self.seed, self._context.options)
             plan = RankPlan(self._op, self.seed, self.lanes, self._steps, count, builder, collator)

@@ -2,7 +2,7 @@
 
 All formats have the same keys, because `torch.distributed.checkpoint` loads only the keys that a
 new loader has, and refuses a checkpoint that lacks one. Format 2 adds the order's version and the
-splits to `pipeline`, escapes the names in its paths, and adds the place's evidence to `check`.
+splits to `pipeline`, escapes the names in its paths, and adds the rows' checksum to `check`.
 """
 
 import json
@@ -40,7 +40,7 @@ class StateFormat:
         """With lanes, each of the `own` ones has a key, and the other keys agree on all ranks."""
         if self.lanes == 1:
             return self._common(place)
-        state = self._common(replace(place, position=None, weight_history={}, evidence=0))
+        state = self._common(replace(place, position=None, weight_history={}, checksum=0))
         positions = place.position[1] if place.position else {}
         for lane in own:
             history = {k: v for k, v in place.weight_history.items() if k.startswith(f"{lane}:")}
@@ -101,7 +101,7 @@ class StateFormat:
             "eras": _compact(place.weight_history),
             **self._plan,
         }
-        return state | {"check": _sealed(state, f"{place.evidence:x}")}
+        return state | {"check": _sealed(state, f"{place.checksum:x}")}
 
     @cached_property
     def _plan(self) -> dict[str, str]:
@@ -210,8 +210,8 @@ def _check(state: Mapping[str, Any]) -> str:
     return f"{derive(*(f'{key}={value}' for key, value in state.items())):016x}"
 
 
-def _sealed(state: Mapping[str, Any], evidence: str) -> str:
-    return _check({**state, "evidence": evidence} if evidence else state) + evidence
+def _sealed(state: Mapping[str, Any], checksum: str) -> str:
+    return _check({**state, "checksum": checksum} if checksum else state) + checksum
 
 
 def _lane_check(state: Mapping[str, Any], lane: int, content: str) -> str:

@@ -32,7 +32,7 @@ def step_name(step: str, function: Any) -> str:
 
 
 class WrongResult(Exception):
-    """The function is at fault and not the row, so no `on_error` forgives it."""
+    """The function is at fault and not the row, so `on_error` does not apply."""
 
 
 class RowFunction(Transform):

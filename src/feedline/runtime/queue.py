@@ -40,15 +40,15 @@ class PrefetchQueue(Generic[S]):
         """The next result. None at the end."""
         if self._thread is None and not self._finished:
             self._advance()
-        patience = self._run.options.warn_after
+        warn_after = self._run.options.warn_after
         while True:
             with self._changed:
-                timeout = patience and min(_LOOK_SECONDS, patience / 4)
+                timeout = warn_after and min(_LOOK_SECONDS, warn_after / 4)
                 if self._changed.wait_for(lambda: self._ready or self._finished, timeout):
                     return self._pop()
-            if patience and (call := self._run.watchdog.stalled(patience)):
-                self._warn_of(call, patience)
-                patience = None
+            if warn_after and (call := self._run.watchdog.stalled(warn_after)):
+                self._warn_of(call, warn_after)
+                warn_after = None
 
     def close(self) -> None:
         with self._changed:

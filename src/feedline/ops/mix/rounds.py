@@ -184,12 +184,12 @@ class MixOperator(Operator[Mix]):
             history[key] = [*kept, [number, former]]
         return found or former or self.op.weights
 
-    def _cursor(self, scope: Scope, name: str, mark: Mark) -> "_Cursor":
+    def _cursor(self, scope: Scope, name: str, mark: Mark) -> "_MixInput":
         source, first = self.branches[name], self._first_pass(scope, name, mark.among)
         empty = _EMPTY.format(step=self.op.step, name=name)
-        return _Cursor(mark, source, first, self.op.until == "once", empty)
+        return _MixInput(mark, source, first, self.op.until == "once", empty)
 
-    def _counts(self, quotas: Quotas, cursors: list["_Cursor"], rows_by_then: int) -> list[int]:
+    def _counts(self, quotas: Quotas, cursors: list["_MixInput"], rows_by_then: int) -> list[int]:
         """Each source's quota. Looking one row past it may find the source's end, and change it."""
         while True:
             lengths = [cursor.left for cursor in cursors]
@@ -204,7 +204,7 @@ class MixOperator(Operator[Mix]):
         self,
         scope: Scope,
         quotas: Quotas,
-        cursors: Mapping[str, "_Cursor"],
+        cursors: Mapping[str, "_MixInput"],
         marks: Mapping[str, Mark],
         key: int,
     ) -> tuple[RowRefs, Indices]:
@@ -225,7 +225,7 @@ class MixOperator(Operator[Mix]):
         ]
         return RowRefs.concat(taken)[(np.cumsum(present) - 1)[order[places]]], places
 
-    def _take(self, scope: Scope, name: str, cursor: "_Cursor", quota: int) -> RowRefs:
+    def _take(self, scope: Scope, name: str, cursor: "_MixInput", quota: int) -> RowRefs:
         cursor.look_past(quota)
         rows = cursor.reader.take(quota).rows
         cursor.taken += len(rows)
@@ -276,7 +276,7 @@ def _listed(marks: Mapping[str, Mark], weights: Weights) -> dict[str, Position]:
     return {name: list(marks[name]) for name in (*weights, *marks)}
 
 
-class _Cursor:
+class _MixInput:
     """One source of a mix: where it stands, and reading on from there, pass after pass."""
 
     def __init__(
