@@ -57,7 +57,7 @@ def rows(op: Op, seed: int, options: RunOptions) -> Iterator[Row]:
     flagged = masking(op.properties.pending) is not None
     builder = StepBuilder(ROW_BY_ROW, flagged, _as_rows, op.properties.grouped)
     with running(op, options) as run:
-        steps = builder.steps(run, compile_plan(op).open(run, seed))
+        steps = builder.steps(run, partial(compile_plan(op).open, run, seed))
         with closing(StepQueue(run, steps, _ROWS_BYTES)) as queue:
             while step := queue.next():
                 yield from step.batch

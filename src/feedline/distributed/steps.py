@@ -82,11 +82,17 @@ class StepBuilder:
         return run.map_spans(stream, make_task, share=1 / 2, unit=mine.step_rows, spare=spare)
 
     def steps(
-        self, run: Run, stream: Stream, find_good_row: Callable[[], Block | None] = lambda: None
+        self,
+        run: Run,
+        open_stream: Callable[[], Stream],
+        find_good_row: Callable[[], Block | None] = lambda: None,
     ) -> Iterator[Steps]:
-        """`find_good_row` looks elsewhere, if the stream ends without one."""
+        """The stream is opened by the thread that takes the steps, since opening may read.
+
+        `find_good_row` looks elsewhere, if the stream ends without one.
+        """
         good_row, held = None, []
-        for result in self.results(run, stream):
+        for result in self.results(run, open_stream()):
             good_row = result.good_row or good_row
             held.append(result)
             errors = [error for each in held for step in each.steps for error in step.row_errors]

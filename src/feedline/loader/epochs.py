@@ -104,9 +104,8 @@ class RankPlan:
     def open(self, scope: Scope, place: Place, plan: Plan | None = None) -> Stream:
         root = (plan or self.plan).root
         if place.position is not None:
-            yield from root.open(scope, place.position)
-        else:
-            yield from root.from_row(scope, place.earlier + place.rows)
+            return root.open(scope, place.position)
+        return root.from_row(scope, place.earlier + place.rows)
 
     def start_of(self, epoch: int) -> Place:
         return Place(epoch, earlier=epoch * self.steps * self.step_rows if self.steps else 0)

@@ -124,7 +124,7 @@ if hasattr(os, "register_at_fork"):
 
 def _steps(rank: RankPlan, builder: StepBuilder, scope: Scope, place: Place) -> Iterator[Steps]:
     find_good_row = partial(_good_row, scope.run, rank, place.epoch)
-    return builder.steps(scope.run, rank.open(scope, place), find_good_row)
+    return builder.steps(scope.run, partial(rank.open, scope, place), find_good_row)
 
 
 def _first_batch(run: Run, rank: RankPlan, builder: StepBuilder, place: Place) -> Any:

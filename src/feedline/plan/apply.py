@@ -119,8 +119,10 @@ class DeferredOperator(Operator[Apply]):
     """One-to-one transforms travel with the rows until somebody needs the data."""
 
     def open(self, scope: Scope, position: Position) -> Stream:
-        for rows, before in self.input.open(scope, position):
-            yield Span(rows.then(self.op.chain), before)
+        return map(self._deferred, self.input.open(scope, position))
+
+    def _deferred(self, span: Span) -> Span:
+        return Span(span.rows.then(self.op.chain), span.before)
 
     def locate(self, scope: Scope, row: int) -> Position:
         return self.input.locate(scope, row)

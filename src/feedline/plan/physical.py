@@ -80,7 +80,9 @@ class Operator(ABC, Generic[Logical]):
 
     def from_row(self, scope: Scope, row: int) -> Stream:
         """A pass from its row `row` on: by arithmetic if it is counted, else by running it."""
-        if not row or not self.op.properties.counted:
+        if not row:
+            return self.open(scope, None)
+        if not self.op.properties.counted:
             return without_first(self.open(scope, None), row)
         if (rows := self.op.count()) is not None and row >= rows:
             return iter(())

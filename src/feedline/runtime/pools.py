@@ -120,8 +120,45 @@ class Task(NamedTuple, Generic[T]):
     """What it is expected to hold until its result is taken."""
 
 
+class TaskQueue(Generic[T]):
+    """Tasks that are under way. Their results are taken in the order in which they were put."""
+
+    def __init__(self, submit: Submit[T]) -> None:
+        self._submit = submit
+        self._started: deque[tuple[Task[T], Future[T]]] = deque()
+        self.nbytes = 0.0
+
+    def __len__(self) -> int:
+        return len(self._started)
+
+    @property
+    def ready(self) -> bool:
+        return bool(self._started) and self._started[0][1].done()
+
+    def put(self, task: Task[T]) -> None:
+        self._started.append((task, self._submit(task.work)))
+        self.nbytes += task.nbytes
+
+    def get(self) -> T:
+        task, future = self._started.popleft()
+        self.nbytes -= task.nbytes
+        # Every thread of the pool may be waiting as this one is, so it takes unstarted work back.
+        if threading.current_thread().name == _IO_PREFIX and future.cancel():
+            return task.work()
+        if not future.done():
+            with waiting():
+                while not (wait([future], _POLL_SECONDS).done or future.done()):
+                    check_still_wanted()
+        return future.result()
+
+    def close(self) -> None:
+        """Cancel what has not begun."""
+        while self._started:
+            self._started.pop()[1].cancel()
+
+
 class OrderedMap(Iterator[T]):
-    """Runs several tasks at a time, and gives their results in order.
+    """Keeps a `TaskQueue` filled from `tasks`, and gives their results.
 
     `has_room(tasks, nbytes)` says whether another may start beside those under way. One always
     may. In place of a task, `tasks` may give None while it is still working one out. If it fails,
@@ -134,10 +171,8 @@ class OrderedMap(Iterator[T]):
         tasks: Iterable[Task[T] | None],
         has_room: Callable[[int, float], bool],
     ) -> None:
-        self._submit, self._has_room = submit, has_room
+        self._queue, self._has_room = TaskQueue(submit), has_room
         self._tasks: Iterator[Task[T] | None] | None = iter(tasks)
-        self._started: deque[tuple[Task[T], Future[T]]] = deque()
-        self._nbytes = 0.0
         self._error: Exception | None = None
 
     def fill(self) -> None:
@@ -147,32 +182,20 @@ class OrderedMap(Iterator[T]):
 
     def __next__(self) -> T:
         # Working out a task may take long, and must not hold back a result that is ready.
-        while self._start() and not (self._started and self._started[0][1].done()):
+        while self._start() and not self._queue.ready:
             pass
-        if not self._started:
+        if not self._queue:
             error, self._error = self._error, None
             raise error or StopIteration
-        task, future = self._started.popleft()
-        self._nbytes -= task.nbytes
-        # Every thread of the pool may be waiting as this one is, so it takes unstarted work back.
-        if threading.current_thread().name == _IO_PREFIX and future.cancel():
-            return task.work()
-        if not future.done():
-            with waiting():
-                while not (wait([future], _POLL_SECONDS).done or future.done()):
-                    check_still_wanted()
-        return future.result()
+        return self._queue.get()
 
     def close(self) -> None:
-        """Cancel what has not begun."""
         self._tasks = None
-        while self._started:
-            self._started.pop()[1].cancel()
+        self._queue.close()
 
     def _start(self) -> bool:
-        if self._tasks is None:
-            return False
-        if self._started and not self._has_room(len(self._started), self._nbytes):
+        queue = self._queue
+        if self._tasks is None or (queue and not self._has_room(len(queue), queue.nbytes)):
             return False
         try:
             task = next(self._tasks)
@@ -180,8 +203,7 @@ class OrderedMap(Iterator[T]):
             self._tasks, self._error = None, None if type(error) is StopIteration else error
             return False
         if task is not None:
-            self._started.append((task, self._submit(task.work)))
-            self._nbytes += task.nbytes
+            queue.put(task)
         return True
 
 

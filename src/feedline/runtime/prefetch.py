@@ -15,7 +15,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from feedline.data.stream import Span, StreamReader
 from feedline.runtime.evaluate import Cost, Overflow, task_cost
-from feedline.runtime.pools import OrderedMap, Submit, Task
+from feedline.runtime.pools import Submit, Task, TaskQueue
 
 T = TypeVar("T")
 
@@ -97,69 +97,72 @@ class _Attempt(NamedTuple, Generic[S]):
     """In place of a result, after an `Overflow`."""
 
 
-def map_spans(
-    submit: Submit[Any],
-    reader: StreamReader,
-    make_task: MakeTask[S],
-    sizes: TaskSizes,
-    limit: InFlight,
-    estimate: TaskEstimate,
-    *,
-    unit: int,
-    spare: int,
-    beyond: Span | None = None,
-) -> Iterator[S]:
-    """See `Run.map_spans`. Tasks start small, so that the first batch comes early.
+@dataclass(frozen=True)
+class SpanMap(Generic[S]):
+    """See `Run.map_spans`. Tasks start small, so that the first batch comes early."""
 
-    `beyond` is the row after the reader's end, if it holds only a part of a stream.
-    """
-    max_bytes = sizes.max_bytes
+    submit: Submit[Any]
+    make_task: MakeTask[S]
+    sizes: TaskSizes
+    limit: InFlight
+    unit: int
+    spare: int
 
-    def tasks() -> Iterator[Task[_Attempt[S]]]:
+    def results(
+        self, reader: StreamReader, estimate: TaskEstimate, beyond: Span | None = None
+    ) -> Iterator[S]:
+        """`beyond` is the row after the reader's end, if it holds only a part of a stream."""
+        queue: TaskQueue[_Attempt[S]] = TaskQueue(self.submit)
+        more = True
         while True:
-            wanted, asked = max(unit, estimate.rows // unit * unit), time.perf_counter()
-            if sizes.by_span:
-                wanted = max(unit, min(wanted, reader.fill(unit + spare) - spare) // unit * unit)
-            fit, nbytes = reader.fitting(wanted, max_bytes)
-            if fit < wanted:
-                wanted, nbytes = max(unit, fit // unit * unit), max_bytes
-            if (held := reader.fill(wanted + spare)) < wanted + spare:
-                wanted = held if reader.error is None else max(0, held - spare) // unit * unit
-            if not wanted:
+            while more and (not queue or self._has_room(queue, estimate)):
+                more = self._start(queue, reader, estimate, beyond)
+                if queue.ready:  # Cutting the next task may take long, and must not hold it back.
+                    break
+            if not queue:
                 break
-            span, filling = reader.take(wanted), time.perf_counter() - asked
-            follows = reader.look(1) if held > wanted else beyond
-            cost = Cost(max_bytes, sizes.max_media_bytes) if wanted >= 2 * unit else Cost()
-            work = partial(_attempt, make_task(span, follows), span, follows, cost, filling)
-            yield Task(work, max(nbytes, wanted * estimate.row_bytes))
-            del span, follows, work  # They must not keep their blocks while more are read.
+            rows, cost, result, rerun = queue.get()
+            if rerun is None:
+                assert result is not None
+                estimate.update(rows, cost, result.nbytes, self.sizes, self.limit)
+                yield result
+            else:
+                estimate.rows = self.unit
+                yield from self.results(StreamReader(iter(rerun[:1])), TaskEstimate(1), rerun[1])
         if reader.error is not None:
             raise reader.error
 
-    def has_room(tasks: int, nbytes: float) -> bool:
+    def _has_room(self, queue: TaskQueue[Any], estimate: TaskEstimate) -> bool:
         # Until a result has been measured, nothing is known of its size.
-        measured = estimate.row_bytes > 0 or limit.exempt > 1
-        return measured and limit.admits(tasks + 1, nbytes + unit * estimate.row_bytes)
+        measured = estimate.row_bytes > 0 or self.limit.exempt > 1
+        nbytes = queue.nbytes + self.unit * estimate.row_bytes
+        return measured and self.limit.admits(len(queue) + 1, nbytes)
 
-    for size, cost, result, rerun in OrderedMap(submit, tasks(), has_room):
-        if rerun is None:
-            assert result is not None
-            estimate.update(size, cost, result.nbytes, sizes, limit)
-            yield result
-        else:
-            estimate.rows, again = unit, StreamReader(iter(rerun[:1]))
-            anew = TaskEstimate(1)
-            yield from map_spans(
-                submit,
-                again,
-                make_task,
-                sizes,
-                limit,
-                anew,
-                unit=unit,
-                spare=spare,
-                beyond=rerun[1],
-            )
+    def _start(
+        self,
+        queue: TaskQueue[_Attempt[S]],
+        reader: StreamReader,
+        estimate: TaskEstimate,
+        beyond: Span | None,
+    ) -> bool:
+        """Put a task for the next rows, unless there are none."""
+        sizes, unit, spare = self.sizes, self.unit, self.spare
+        rows, asked = max(unit, estimate.rows // unit * unit), time.perf_counter()
+        if sizes.by_span:
+            rows = max(unit, min(rows, reader.fill(unit + spare) - spare) // unit * unit)
+        fit, nbytes = reader.fitting(rows, sizes.max_bytes)
+        if fit < rows:
+            rows, nbytes = max(unit, fit // unit * unit), sizes.max_bytes
+        if (held := reader.fill(rows + spare)) < rows + spare:
+            rows = held if reader.error is None else max(0, held - spare) // unit * unit
+        if not rows:
+            return False
+        span, filling = reader.take(rows), time.perf_counter() - asked
+        follows = reader.look(1) if held > rows else beyond
+        cost = Cost(sizes.max_bytes, sizes.max_media_bytes) if rows >= 2 * unit else Cost()
+        work = partial(_attempt, self.make_task(span, follows), span, follows, cost, filling)
+        queue.put(Task(work, max(nbytes, rows * estimate.row_bytes)))
+        return True
 
 
 def _attempt(
@@ -208,11 +211,12 @@ def read_ahead(
         return None if chunk is None else parse(chunk)
 
     def results() -> Iterator[T]:
-        while (result := next(parsed)) is not None:
-            parsed.fill()
+        while (result := queue.get()) is not None:
+            queue.put(next(tasks))
             yield result
 
+    queue: TaskQueue[T | None] = TaskQueue(submit)
     tasks = (Task(partial(task, number)) for number in count())
-    parsed = OrderedMap(submit, tasks, lambda tasks, _: tasks < depth)
-    parsed.fill()
+    for _ in range(depth):
+        queue.put(next(tasks))
     return results()

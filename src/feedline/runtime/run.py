@@ -27,7 +27,15 @@ from feedline.runtime.evaluate import Evaluated, evaluate, task_cost
 from feedline.runtime.gather import join
 from feedline.runtime.metrics import Metrics
 from feedline.runtime.pools import on_own_thread
-from feedline.runtime.prefetch import InFlight, MakeTask, S, TaskEstimate, TaskSizes, chunk_sizes
+from feedline.runtime.prefetch import (
+    InFlight,
+    MakeTask,
+    S,
+    SpanMap,
+    TaskEstimate,
+    TaskSizes,
+    chunk_sizes,
+)
 from feedline.runtime.task import Watchdog
 from feedline.runtime.workers import ExecutorChoice, Workers, check_workers
 
@@ -164,16 +172,8 @@ class Run:
         # Under the default budget, large steps must not leave CPUs idle.
         exempt = 1 if self.options.memory else self.workers.count
         limit = InFlight(tasks, self.budget.limits.tasks * share, exempt)
-        return prefetch.map_spans(
-            self.submit,
-            StreamReader(stream),
-            make_task,
-            self.sizes,
-            limit,
-            estimate,
-            unit=unit,
-            spare=spare,
-        )
+        mapped = SpanMap(self.submit, make_task, self.sizes, limit, unit, spare)
+        return mapped.results(StreamReader(stream), estimate)
 
     def read_ahead(
         self,
