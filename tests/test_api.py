@@ -22,15 +22,17 @@ MADE_BY_USERS = {fl.Loader, fl.Scale, fl.Categories}
 """Other classes come from a function, so that their constructors are internal."""
 INTERNAL = {
     "Categories.prepare",
-    "Categories.counter",
+    "Categories.accumulator",
     "Model.layout",
     "Scale.prepare",
-    "Scale.counter",
+    "Scale.accumulator",
     "accelerate.PreparedLoader",
     "ray.RayExecutor",
     "ray.connect",
     "ray.to_ray",
-    "torch.check_shares",
+    "torch.CheckpointGuard",
+    "torch.Snapshot",
+    "torch.check_world_size",
     "torch.gathered",
     "transformers.FeedlinePosition",
 }

@@ -2,6 +2,7 @@ import logging
 
 import lightning
 import pytest
+from integrations.jobs.diverging import assert_refused
 from integrations.jobs.with_lightning_trainer import ENDLESS, Recorder, trainer
 
 import feedline as fl
@@ -143,10 +144,27 @@ def test_a_loader_for_another_number_of_ranks_and_a_pipeline_are_refused():
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`")
-def test_a_checkpoint_from_two_ranks_holds_the_lanes_of_both(on_ranks):
-    first, second = on_ranks("with_lightning_trainer", 2)["lanes"]
-    model, data = Recorder(), DataModule(fl.Loader(ENDLESS, 4, lanes=2, format="torch"))
-    trainer(max_steps=6).fit(model, data, ckpt_path=first["checkpoint"])
-    wanted = [sorted(a[2] + b[2]) for a, b in zip(first["seen"], second["seen"], strict=True)]
-    assert [sorted(batch) for *_, batch in model.seen] == wanted[3:]
+class TestOnTwoRanks:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def results(on_ranks):
+        return on_ranks("with_lightning_trainer", 2)
+
+    @pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`")
+    def test_a_checkpoint_holds_the_lanes_of_both(self, results):
+        first, second = results["lanes"]
+        model, data = Recorder(), DataModule(fl.Loader(ENDLESS, 4, lanes=2, format="torch"))
+        trainer(max_steps=6).fit(model, data, ckpt_path=first["checkpoint"])
+        wanted = [sorted(a[2] + b[2]) for a, b in zip(first["seen"], second["seen"], strict=True)]
+        assert [sorted(batch) for *_, batch in model.seen] == wanted[3:]
+
+    @pytest.mark.parametrize("case", ["diverging_in_an_epoch", "diverging_by_an_epochs_end"])
+    def test_ranks_that_diverge_all_stop_and_save_nothing(self, results, case):
+        assert_refused(results[case])
+
+    def test_ranks_that_agree_save_though_one_takes_a_state_alone(self, results):
+        assert results["agreeing"] == [{"error": None, "files": ["step=3.ckpt", "step=6.ckpt"]}] * 2
+
+    def test_a_rank_that_crashes_alone_still_saves(self, results):
+        saved = {"error": "crashed", "files": ["on_exception.ckpt"]}
+        assert results["crashing_on_one_rank"][0] == saved

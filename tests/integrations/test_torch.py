@@ -5,6 +5,7 @@ from itertools import islice
 import numpy as np
 import pytest
 import torch
+from integrations.jobs.diverging import assert_refused
 from integrations.jobs.with_torch import ENDLESS, NUMBERS, numbers
 from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
@@ -217,6 +218,19 @@ class TestOnFourRanks:
         assert sorted(n for rank in ranks for n in rank["before"][0]) == sorted(steps[0])
         after = zip(ranks[0]["after"], ranks[1]["after"], strict=True)
         assert [sorted(a + b) for a, b in after] == list(map(sorted, steps[1:]))
+
+    @pytest.mark.parametrize("case", ["agreeing", "tensor-parallel", "lanes"])
+    def test_ranks_that_agree_pass_the_check_of_digests(self, results, case):
+        assert [rank[case]["error"] for rank in results["digests"]] == [None] * 4
+
+    @pytest.mark.parametrize("case", ["filter", "seed"])
+    def test_one_rank_that_diverges_fails_the_check_on_all(self, results, case):
+        assert_refused([rank[case] for rank in results["digests"]])
+
+    def test_only_the_ranks_of_a_group_are_compared(self, results):
+        pairs = [rank["pairs"] for rank in results["digests"]]
+        assert_refused(pairs[:2])
+        assert [rank["error"] for rank in pairs[2:]] == [None, None]
 
     def test_lanes_resume_from_gathered_states_and_from_a_distributed_checkpoint(self, results):
         wanted = numbers(islice(fl.Loader(ENDLESS, 8, lanes=4), 5, 8))

@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 from integrations.jobs import with_transformers_trainer as job
+from integrations.jobs.diverging import assert_refused
 from integrations.jobs.with_transformers_trainer import Recording, documents
 
 import feedline as fl
@@ -178,6 +179,24 @@ class TestOnTwoRanks:
             assert found["eval_firsts"] == list(range(count))
             assert found["eval_predictions"] == count
             assert found["eval_loss"] == pytest.approx(one["eval_loss"])
+
+    def test_ranks_that_diverge_all_stop_and_save_nothing(self, results):
+        assert_refused(results["trainer_diverging"])
+
+    def test_a_checkpoint_on_sigterm_skips_no_batch_that_was_only_fetched(self, results, tmp_path):
+        checkpoint = results["terminated"][0]["checkpoint"]
+        resumed = trained(tmp_path, job.documents(24), checkpoint, max_steps=3)
+        assert resumed.seen == [[8, 9, 10, 11]]
+
+    @pytest.mark.parametrize("case", ["in an epoch", "in unequal steps"])
+    def test_accelerate_saves_nothing_for_ranks_that_diverge(self, results, case):
+        assert_refused([rank[case] for rank in results["accelerate_digests"]])
+
+    @pytest.mark.parametrize("case", ["agreeing", "alone"])
+    def test_accelerate_saves_though_a_rank_reads_or_saves_alone(self, results, case):
+        for found in (rank[case] for rank in results["accelerate_digests"]):
+            assert found["error"] is None
+            assert {"custom_checkpoint_1.pkl", "model.safetensors"} <= set(found["files"])
 
     def test_a_checkpoint_holds_the_lanes_of_all_ranks(self, results, tmp_path):
         first, second = results["lanes"]

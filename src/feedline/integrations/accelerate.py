@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from feedline.errors import ArgumentError, require
-from feedline.integrations.torch import JobState, check_shares, gather_state
+from feedline.integrations.torch import CheckpointGuard, JobState, check_world_size, gather_state
 from feedline.loader.loader import Loader
 
 require("accelerate", extra="transformers", purpose=__name__)
@@ -19,13 +19,19 @@ def prepare(accelerator: Any, loader: Loader) -> "PreparedLoader":
 
     Batches arrive on the accelerator's device, `accumulate` steps the optimiser at the end of an
     epoch, and `save_state` and `load_state` cover the position, on any number of processes.
+    `save_state` raises if the processes no longer agree on the stream.
     """
     if not isinstance(loader, Loader):
         raise ArgumentError(f"prepare takes a Loader, but got {type(loader).__name__}.")
     if accelerator.parallelism_config is None and accelerator.distributed_type != "MEGATRON_LM":
-        check_shares(loader, accelerator.num_processes, "Accelerate")
+        check_world_size(loader, accelerator.num_processes, "Accelerate")
     prepared = PreparedLoader(loader, accelerator.device)
     accelerator.register_for_checkpointing(prepared)
+    guard = CheckpointGuard(accelerator.num_processes)
+    # A hook runs before the model is written, and `state_dict` only after it.
+    accelerator.register_save_state_pre_hook(
+        lambda *_: guard.check(prepared._step, loader.digest())
+    )
     return prepared
 
 
@@ -35,6 +41,7 @@ class PreparedLoader(DataLoaderStateMixin):
     def __init__(self, loader: Loader, device: Any) -> None:
         self.loader, self._device = loader, device
         self.gradient_state = GradientState()
+        self._batches, self._step = 0, "batch 0"
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -45,6 +52,10 @@ class PreparedLoader(DataLoaderStateMixin):
         try:
             for batch in self.loader:
                 self.end_of_dataloader = self.loader.epoch != epoch
+                self._batches += 1
+                self._step = f"batch {self._batches}"
+                if self.end_of_dataloader:  # Ranks that disagree may get here in unequal steps.
+                    self._step = f"the end of epoch {epoch}"
                 yield self._converted(batch)
         finally:
             self.end()

@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import Any, TypeAlias
 
 from feedline.errors import ArgumentError, StateError, require, unknown_format
-from feedline.integrations.torch import check_shares, gathered
+from feedline.integrations.torch import CheckpointGuard, Snapshot, check_world_size, gathered
 from feedline.loader.loader import Loader
 
 require("lightning", extra="lightning", purpose=__name__)
@@ -22,7 +22,8 @@ class DataModule(LightningDataModule):
 
     Any checkpoint resumes exactly, on any number of devices. A Loader that is returned from
     `train_dataloader` instead does not: Lightning restores no loader at an epoch's end, and reads
-    one batch ahead of a loader that has no length.
+    one batch ahead of a loader that has no length. Saving raises if the ranks no longer agree on
+    the stream.
     """
 
     def __init__(
@@ -41,7 +42,7 @@ class DataModule(LightningDataModule):
         self.train, self.val, self.test, self.predict = train, val, test, predict
         if val is not None:  # Lightning validates whenever this method is overridden.
             self.val_dataloader = self._val_dataloader
-        self._batches: _TrainingBatches | None = None
+        self._batches: _TrainDataLoader | None = None
         self._restored: Mapping[str, Any] | None = None
 
     def train_dataloader(self) -> Any:
@@ -50,13 +51,13 @@ class DataModule(LightningDataModule):
         if self.trainer is None:
             return self.train
         sharding = self.trainer.distributed_sampler_kwargs or {}
-        check_shares(self.train, sharding.get("num_replicas", 1), "Lightning")
+        check_world_size(self.train, sharding.get("num_replicas", 1), "Lightning")
         if self._restored is not None:  # Lightning has restored its own counters by now.
             scale = Fraction(self._restored["step_rows"], _step_rows(self.train))
             _align(self.trainer.fit_loop, self._restored["epoch_is_over"], scale)
             self._restored = None
         if self._batches is None or self._batches.trainer is not self.trainer:
-            self._batches = _TrainingBatches(self.train, self.trainer)
+            self._batches = _TrainDataLoader(self.train, self.trainer)
         return self._batches
 
     def _val_dataloader(self) -> Any:
@@ -76,7 +77,7 @@ class DataModule(LightningDataModule):
         last = batches.is_last_batch or batches.current.ready >= trainer.num_training_batches
         return {
             "format": _FORMAT,
-            "loader": gathered(loader, self._batches.trained()),
+            "loader": gathered(loader, self._batches.checked_state()),
             "step_rows": _step_rows(loader),
             "epoch_is_over": last and batches.current.processed == batches.current.ready,
         }
@@ -90,32 +91,38 @@ class DataModule(LightningDataModule):
         self._restored, self._batches = state_dict, None
 
 
-class _TrainingBatches:
+class _TrainDataLoader:
     """It has no `state_dict`, so that Lightning leaves the position to the DataModule."""
 
     def __init__(self, loader: Loader, trainer: Any) -> None:
         self.loader, self.trainer = loader, trainer
-        # The last states, each with the number of batches that Lightning has had by then.
-        self._recent: deque[tuple[int, Mapping[str, Any]]] = deque(maxlen=3)
+        self._guard = CheckpointGuard(trainer.world_size)
+        # The last snapshots, each with the number of batches that Lightning has had by then.
+        self._recent: deque[tuple[int, Snapshot]] = deque(maxlen=3)
 
     def __len__(self) -> int:
         return len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
         loader = self.loader
-        loader.load_state_dict(self.trained())  # An iterator that was dropped may have read ahead.
+        loader.load_state_dict(self._trained().state)  # A dropped iterator may have read ahead.
         if self.trainer.current_epoch > loader.epoch:  # limit_train_batches cut an epoch short.
             loader.set_epoch(self.trainer.current_epoch)
         first = self._processed()
         self._recent.clear()
-        self._recent.append((first, loader.state_dict()))
+        self._recent.append((first, Snapshot.of(self.loader)))
         for count, batch in enumerate(loader, first + 1):
-            self._recent.append((count, loader.state_dict()))
+            self._recent.append((count, Snapshot.of(self.loader)))
             yield batch
 
-    def trained(self) -> Mapping[str, Any]:
-        """The state after the last batch that the model has learnt from."""
-        return dict(self._recent).get(self._processed()) or self.loader.state_dict()
+    def checked_state(self) -> Mapping[str, Any]:
+        state, digest = self._trained()
+        self._guard.check(f"batch {self._processed()}", digest)
+        return state
+
+    def _trained(self) -> Snapshot:
+        """The loader after the last batch that the model has learnt from."""
+        return dict(self._recent).get(self._processed()) or Snapshot.of(self.loader)
 
     def _processed(self) -> int:
         return int(self.trainer.fit_loop.epoch_loop.batch_progress.total.processed)

@@ -1,9 +1,13 @@
 """For training loops in plain PyTorch, and for the frameworks that are built on it."""
 
+import itertools
+import logging
+import time
+from collections import Counter
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from feedline.errors import ArgumentError, require
+from feedline.errors import ArgumentError, DataError, require
 from feedline.loader.loader import Loader
 
 require("torch", extra="torch", purpose=__name__)
@@ -11,6 +15,13 @@ require("torch", extra="torch", purpose=__name__)
 from torch import distributed  # noqa: E402
 
 JobState: TypeAlias = Mapping[str, Any] | list[Mapping[str, Any]]
+
+_WAIT_SECONDS = 10.0
+_SHORT_WAIT_SECONDS = 0.5
+"""Once ranks have stayed away from a checkpoint, as they may from every one."""
+_POLL_SECONDS = 0.02
+
+log = logging.getLogger(__name__)
 
 
 def gather_state(loader: Loader) -> JobState:
@@ -36,7 +47,95 @@ def gathered(loader: Loader, state: Mapping[str, Any]) -> JobState:
     return list(dict(states).values())  # Tensor-parallel peers hold the same.
 
 
-def check_shares(loader: Loader, world_size: int, framework: str) -> None:
+def check_digests(loader: Loader, group: Any = None) -> None:
+    """Raise a `DataError` on every rank if `loader.digest()` is not the same on all.
+
+    Call it on every rank of `group`, by default all, at the same step and before you save.
+    """
+    if not _is_distributed():
+        return
+    found: list[Any] = [None] * distributed.get_world_size(group)
+    distributed.all_gather_object(found, (loader.digest(), distributed.get_rank()), group)
+    for digest, rank in found:
+        if digest != found[0][0]:
+            raise _diverged(f"rank {found[0][1]} has {found[0][0]}", f"rank {rank} has {digest}")
+
+
+class Snapshot(NamedTuple):
+    """For a framework that fetches batches before the model learns from them."""
+
+    state: Mapping[str, Any]
+    digest: str
+
+    @classmethod
+    def of(cls, loader: Loader) -> "Snapshot":
+        return cls(loader.state_dict(), loader.digest())
+
+
+class CheckpointGuard:
+    """`check_digests` for a framework, whose users may save on one rank only, or after a crash.
+
+    A collective would then hang, or pair up with another. So the digests go through the process
+    group's key-value store, under the name of their step, and a rank waits only so long for the
+    others. All ranks must make their guards in the same order, one for each loader of each run.
+    """
+
+    _numbers = itertools.count()
+
+    def __init__(self, processes: int) -> None:
+        self._processes, self._number = processes, next(self._numbers)
+        self._checks: Counter[str] = Counter()
+        self._differences: dict[str, tuple[str, str]] = {}
+        self._complete = True
+        """All ranks took part in the last check."""
+
+    def check(self, step: str, digest: str) -> None:
+        """A step that was refused stays so, since a framework may save again on the exception."""
+        has_store = _is_distributed() and distributed.get_backend() not in ("mpi", "fake")
+        if has_store and self._processes > 1 and step not in self._differences:
+            self._compare(step, digest)
+        if step in self._differences:
+            raise _diverged(*self._differences[step])
+
+    def _compare(self, step: str, digest: str) -> None:
+        self._checks[step] += 1
+        prefix = f"feedline/{self._number}/{step}/{self._checks[step]}"
+        store = distributed.PrefixStore(prefix, distributed.distributed_c10d._get_default_store())
+        mine = f"rank {distributed.get_rank()} has {digest}"
+        first = store.compare_set("first", "", mine).decode()
+        if not first.endswith(digest):
+            store.compare_set("other", "", mine)
+        deadline = time.monotonic() + (_WAIT_SECONDS if self._complete else _SHORT_WAIT_SECONDS)
+        arrived = store.add("arrived", 1)
+        while arrived < self._processes and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+            arrived = store.add("arrived", 0)
+        if store.check(["other"]):
+            self._differences[step] = first, store.get("other").decode()
+        elif arrived < self._processes and self._complete:
+            log.warning(
+                "Only %d of %d ranks are saving at %s, so the others' digests are not compared.",
+                arrived,
+                self._processes,
+                step,
+            )
+        self._complete = arrived >= self._processes
+
+
+def _is_distributed() -> bool:
+    return bool(distributed.is_available() and distributed.is_initialized())
+
+
+def _diverged(one: str, other: str) -> DataError:
+    return DataError(
+        "The ranks no longer agree on the stream, so rows are being lost or repeated. Their "
+        f"digests differ: {one}, and {other}. Every rank needs the same seed, pipeline and files, "
+        "and a function that keeps or drops rows must not depend on the rank, the time or unseeded "
+        "random numbers. Mend that, and resume from an earlier checkpoint."
+    )
+
+
+def check_world_size(loader: Loader, world_size: int, framework: str) -> None:
     """Refuse a loader that divides the rows among other ranks than the framework trains on."""
     if loader.world_size != world_size:
         raise ArgumentError(

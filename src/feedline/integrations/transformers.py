@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from feedline.errors import ArgumentError, StateError, require
-from feedline.integrations.torch import check_shares, gather_state
+from feedline.integrations.torch import CheckpointGuard, Snapshot, check_world_size, gathered
 from feedline.loader.loader import Loader
 from feedline.pipeline import Pipeline, op_of
 from feedline.text.pack import IGNORED
@@ -27,7 +27,8 @@ class Trainer(transformers.Trainer):
     """Takes a pipeline or a Loader wherever `transformers.Trainer` takes a data set.
 
     Rows are sharded once. Checkpoints hold the position, so a resume replays nothing and works on
-    any number of processes. Rows that are not `valid` count in no loss and no metric.
+    any number of processes. Saving raises if the processes no longer agree on the stream. Rows that
+    are not `valid` count in no loss and no metric.
 
     A pipeline gets a Loader from the training arguments and `data_collator`. Pass a Loader to
     choose its options yourself.
@@ -50,6 +51,7 @@ class Trainer(transformers.Trainer):
         self.train_loader: Loader | None = None
         """The Loader that training reads, once it has begun. It has the `stats()`."""
         self._averages_tokens = False
+        self._before_step: dict[int, Snapshot] = {}
         if ours:
             self.add_callback(FeedlinePosition())
 
@@ -68,7 +70,14 @@ class Trainer(transformers.Trainer):
                 "The schedule needs a number of steps, but the training data has no length. Set "
                 "max_steps, or pass a Loader with steps_per_epoch."
             )
+        self._guard, self._before_step = CheckpointGuard(args.world_size), {}
         return TrainingBatches(loader, self._adapter())
+
+    def get_batch_samples(self, *args: Any, **options: Any) -> Any:
+        # A checkpoint on SIGTERM may come after a step's batches are fetched, but before the step.
+        if self.train_loader is not None and self.args.enable_jit_checkpoint:
+            self._before_step = {self.state.global_step: Snapshot.of(self.train_loader)}
+        return super().get_batch_samples(*args, **options)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if isinstance(dataloader, TrainingBatches):
@@ -117,9 +126,12 @@ class Trainer(transformers.Trainer):
 
     def _save_checkpoint(self, *args: Any, **options: Any) -> None:
         # No callback is told of a save beforehand, and all ranks must take part in this.
-        if self.train_loader is not None:
-            state = {"loader": gather_state(self.train_loader)}
-            self.state.stateful_callbacks[FeedlinePosition.__name__] = state
+        if (loader := self.train_loader) is not None:
+            step = self.state.global_step
+            state, digest = self._before_step.get(step) or Snapshot.of(loader)
+            self._guard.check(f"step {step}", digest)
+            saved = {"loader": gathered(loader, state)}
+            self.state.stateful_callbacks[FeedlinePosition.__name__] = saved
         super()._save_checkpoint(*args, **options)
 
     def _evaluation_batches(self, data: Pipeline | Loader) -> EvaluationBatches:
@@ -132,7 +144,7 @@ class Trainer(transformers.Trainer):
         args, collator = self.args, self._given_collator
         peers = self.get_tp_size() * self.get_cp_size()
         if isinstance(data, Loader):
-            check_shares(data, args.world_size // peers, "Trainer")
+            check_world_size(data, args.world_size // peers, "Trainer")
             if collator is not None:
                 raise ArgumentError(
                     "data_collator has no effect on a Loader, which makes its own batches. Pass "

@@ -20,6 +20,7 @@ def run(rank, job, world_size, folder):
 
 
 if __name__ == "__main__":
-    job, world_size = importlib.import_module(sys.argv[1]), int(sys.argv[2])
+    sys.path[0] = str(Path(__file__).parents[2])
+    job, world_size = importlib.import_module(f"integrations.jobs.{sys.argv[1]}"), int(sys.argv[2])
     arguments = (job, world_size, Path(sys.argv[3]))
     torch.multiprocessing.start_processes(run, arguments, world_size, start_method="fork")

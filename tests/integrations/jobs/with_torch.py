@@ -7,11 +7,12 @@ from unittest import mock
 
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from integrations.jobs.diverging import by_rank, outcome
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import DataLoader
 
 import feedline as fl
-from feedline.integrations.torch import gather_state
+from feedline.integrations.torch import check_digests, gather_state
 
 NUMBERS = fl.source([{"n": n} for n in range(24)])
 ENDLESS = NUMBERS.shuffle().filter(lambda row: True).repeat()
@@ -59,6 +60,23 @@ def lanes(folder):
     return {"gathered": gather_state(saving), "after": numbers(islice(loading, 3))}
 
 
+def digests(folder):
+    pair = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])][dist.get_rank() // 2]
+
+    def checked(loader, group=None):
+        numbers(islice(loader, 2))
+        return outcome(folder, lambda: check_digests(loader, group))
+
+    return {
+        "agreeing": checked(fl.Loader(ENDLESS, 2)),
+        "tensor-parallel": checked(fl.Loader(ENDLESS, 2, group=pair)),
+        "lanes": checked(fl.Loader(ENDLESS, 2, lanes=4)),
+        "filter": checked(fl.Loader(by_rank(NUMBERS), 2)),
+        "seed": checked(fl.Loader(ENDLESS, 2, seed=int(dist.get_rank() == 1))),
+        "pairs": checked(fl.Loader(by_rank(NUMBERS), 2, group=pair), pair),
+    }
+
+
 def dataloader_workers(_):
     warnings.simplefilter("ignore", fl.FeedlineWarning)
     return numbers(DataLoader(fl.Loader(NUMBERS, 3), batch_size=None, num_workers=2))
@@ -73,4 +91,13 @@ def spawned_worker(_):
         return numbers(DataLoader(fl.Loader(NUMBERS, 3, group=dist.group.WORLD), **options))
 
 
-FUNCTIONS = [whole_world, groups, outsiders, checkpoint, lanes, dataloader_workers, spawned_worker]
+FUNCTIONS = [
+    whole_world,
+    groups,
+    outsiders,
+    checkpoint,
+    lanes,
+    digests,
+    dataloader_workers,
+    spawned_worker,
+]

@@ -1,10 +1,12 @@
 """What two ranks do for test_transformers.py, which runs the same on one."""
 
 from itertools import islice
+from unittest import mock
 
 import accelerate
 import torch
 import transformers
+from integrations.jobs.diverging import by_rank, outcome
 from torch.utils.data import DataLoader
 from transformers import LlamaForCausalLM
 
@@ -108,4 +110,65 @@ def sharding_twice(_):
         return str(error)
 
 
-FUNCTIONS = [training, evaluation, lanes, accelerating, sharding_twice]
+def diverging(count):
+    return by_rank(documents(count), lambda row: row["input_ids"][0])
+
+
+def trainer_diverging(folder):
+    trainer = Recording(folder, diverging(24), max_steps=4, save_strategy="steps", save_steps=2)
+    return outcome(folder, trainer.train)
+
+
+class Terminating(transformers.TrainerCallback):
+    """Asks for the checkpoint of a SIGTERM once the third step's batches have been fetched."""
+
+    def __init__(self, trainer):
+        (self.saver,) = [c for c in trainer.callback_handler.callbacks if hasattr(c, "jit_manager")]
+
+    def on_step_begin(self, args, state, control, **_):
+        self.saver.jit_manager.is_checkpoint_requested = state.global_step == 2
+
+
+def terminated(folder):
+    trainer = Recording(folder, documents(24), max_steps=5, enable_jit_checkpoint=True)
+    trainer.add_callback(Terminating(trainer))
+    trainer.train()
+    return {"seen": trainer.seen, "checkpoint": str(folder / "checkpoint-2")}
+
+
+@mock.patch("feedline.integrations.torch._WAIT_SECONDS", 0.5)
+def accelerate_digests(folder):
+    def saved(name, pipeline, steps, *, alone=False):
+        accelerator = accelerate.Accelerator(cpu=True)
+        accelerator.prepare(torch.nn.Linear(1, 1))
+        samples = prepare(accelerator, fl.Loader(documents(12), 2, seed=1, format="torch"))
+        train = prepare(accelerator, fl.Loader(pipeline, 2, format="torch"))
+        list(islice(train, steps))
+        if accelerator.is_main_process:
+            list(islice(samples, 2))
+
+        def save():
+            if accelerator.is_main_process or not alone:
+                accelerator.save_state(folder / name)
+
+        accelerator.wait_for_everyone()
+        return outcome(folder / name, save)
+
+    return {
+        "agreeing": saved("agreeing", documents(21), 2),
+        "alone": saved("alone", documents(21), 2, alone=True),
+        "in an epoch": saved("in", diverging(21), 2),
+        "in unequal steps": saved("end", diverging(21), None),
+    }
+
+
+FUNCTIONS = [
+    training,
+    evaluation,
+    lanes,
+    accelerating,
+    sharding_twice,
+    trainer_diverging,
+    terminated,
+    accelerate_digests,
+]
