@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from feedline.errors import ArgumentError
 from feedline.order.indices import Indices
 from feedline.text.definition import TokenizerDefinition
+from feedline.text.gigatoken_pool import GigatokenPool
 
 _USUAL_EOS = ("<|end_of_text|>", "<|endoftext|>", "</s>", "<eos>")
 _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
@@ -140,11 +141,11 @@ class PretrainedTokenizer(Tokenizer):
     def _start(self) -> None:
         self._loaded: Any = None
         self._loading = threading.Lock()
-        self._idle: list[Any] = []
+        self._fast = GigatokenPool.shared(self._json)
         self._characters = _CharacterProbe(self._agree)
 
     def __getstate__(self) -> dict[str, Any]:
-        local = ("_loaded", "_loading", "_idle", "_characters", "_widths")
+        local = ("_loaded", "_loading", "_fast", "_characters", "_widths")
         return {name: value for name, value in self.__dict__.items() if name not in local}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -220,21 +221,15 @@ class PretrainedTokenizer(Tokenizer):
         return [a.tolist() == b for a, b in zip(fast, self._reference_ids(texts), strict=True)]
 
     def _encode_fast(self, texts: pa.LargeStringArray) -> Tokens:
-        import gigatoken
-
-        try:  # Threads that share an instance do not scale, so each borrows one.
-            fast = self._idle.pop()
-        except IndexError:
-            fast = gigatoken.Tokenizer.from_json(self._json)
         data, edges = _bytes_of(texts)
-        if len(data) < _WORTH_A_BATCH:
-            each = [fast.encode(text) for text in texts.to_pylist()]
-            ids = np.concatenate([np.empty(0, np.uint32), *each])
-            lengths = np.array(list(map(len, each)), np.int64)
-        else:
-            layout = fast.encode_batch(_awkward_strings(data, edges), parallel=False).layout
-            ids, lengths = layout.content.data, np.diff(layout.offsets.data)
-        self._idle.append(fast)
+        with self._fast.borrow(len(data)) as fast:
+            if len(data) < _WORTH_A_BATCH:
+                each = [fast.encode(text) for text in texts.to_pylist()]
+                ids = np.concatenate([np.empty(0, np.uint32), *each])
+                lengths = np.array(list(map(len, each)), np.int64)
+            else:
+                layout = fast.encode_batch(_awkward_strings(data, edges), parallel=False).layout
+                ids, lengths = layout.content.data, np.diff(layout.offsets.data)
         return Tokens(ids.view(np.int32), lengths)
 
 

@@ -1,0 +1,91 @@
+"""Instances of gigatoken, which are renewed so that their memory stays bounded.
+
+gigatoken 0.10 caches the ids of every word that it meets, never evicts one, and does not tell how
+many it holds. Text without repeats adds up to 12 bytes for each byte, and ordinary text a hundredth
+of that, so the amount of text says little. The growth of the process is measured instead.
+
+All instances are replaced once the process has grown by about 220 MiB for each. A cache doubles in
+one go, and the allocator keeps some of the old one, so the peak is up to 512 MiB a worker.
+"""
+
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+from weakref import WeakValueDictionary
+
+_CACHE_BYTES = 192 << 20
+"""For each instance. That is 3 million words. A new one takes 0.1 s, and 0.6 s a million words."""
+_INSTANCE_BYTES_PER_JSON_BYTE = 20
+_LEAST_TEXT_BYTES = 8 << 20
+"""For each instance. Less cannot have filled a cache, so something else has taken the memory."""
+_CHECK_EVERY_BYTES = 1 << 20
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Generation:
+    """The instances since the last renewal. Its counts are rough, so they need no lock."""
+
+    idle: list[Any] = field(default_factory=list)
+    instances: int = 0
+    text_bytes: int = 0
+    checked_at: int = 0
+    lowest_memory: float = math.inf
+
+
+class GigatokenPool:
+    """Threads that share an instance do not scale, so each borrows one."""
+
+    _by_json: ClassVar[WeakValueDictionary[str, "GigatokenPool"]] = WeakValueDictionary()
+
+    def __init__(self, json: str) -> None:
+        self._json, self._generation = json, _Generation()
+
+    @classmethod
+    def shared(cls, json: str) -> "GigatokenPool":
+        """One pool serves all steps with the same tokenizer, as in a mix of many sources."""
+        return cls._by_json.setdefault(json, cls(json))
+
+    @contextmanager
+    def borrow(self, text_bytes: int) -> Iterator[Any]:
+        import gigatoken
+
+        generation = self._generation
+        try:
+            instance = generation.idle.pop()
+        except IndexError:
+            generation.instances += 1
+            instance = gigatoken.Tokenizer.from_json(self._json)
+        try:
+            yield instance
+        finally:
+            generation.idle.append(instance)
+        generation.text_bytes += text_bytes
+        if generation is self._generation and self._is_full(generation):
+            log.debug("Renewing gigatoken after %d bytes of text.", generation.text_bytes)
+            self._generation = _Generation()
+            generation.idle.clear()
+
+    def _is_full(self, generation: _Generation) -> bool:
+        if generation.text_bytes < generation.checked_at + _CHECK_EVERY_BYTES:
+            return False
+        generation.checked_at = generation.text_bytes
+        memory = _private_memory()
+        generation.lowest_memory = min(generation.lowest_memory, memory)
+        allowed = _CACHE_BYTES + _INSTANCE_BYTES_PER_JSON_BYTE * len(self._json)
+        return (
+            memory - generation.lowest_memory > generation.instances * allowed
+            and generation.text_bytes >= generation.instances * _LEAST_TEXT_BYTES
+        )
+
+
+def _private_memory() -> int:
+    """The resident bytes of this process, without mapped files where the system tells those."""
+    import psutil
+
+    info = psutil.Process().memory_info()
+    return int(info.rss - getattr(info, "shared", 0))
