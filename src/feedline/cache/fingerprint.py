@@ -98,7 +98,8 @@ class Hasher:
             return b"above %d" % (len(self._open) - self._open[id(value)])
         self._open[id(value)] = len(self._open)
         try:
-            own = _is_own(value) and not (self._keyed and callable(value)) and self._of_own(value)
+            left_out = self._keyed and isinstance(value, type | FunctionType)
+            own = not left_out and _is_own(value) and self._of_own(value)
             digest = own or self._combined(kind.__name__, self._parts(value))
         finally:
             del self._open[id(value)]
