@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from feedline import scan
 from feedline.cache.cached import cache
 from feedline.cache.parquet import write_parquet
-from feedline.cache.writer import PART_BYTES, Job
+from feedline.cache.writer import PART_BYTES, WriteJob
 from feedline.data.block import Row
 from feedline.data.transform import OnError, Transform
 from feedline.errors import ArgumentError, check_int
@@ -326,7 +326,7 @@ class Pipeline:
         that string stands for all code instead. Ranks may call it at once, and a rerun after a
         kill skips finished parts.
         """
-        job = Job("cache", self._op, seed, key, part_bytes, RunOptions(executor, workers))
+        job = WriteJob("cache", self._op, seed, key, part_bytes, RunOptions(executor, workers))
         return Pipeline(cache(job, folder))
 
     def write_parquet(
@@ -347,7 +347,9 @@ class Pipeline:
         Each file is whole or absent, and `_SUCCESS` comes last. A rerun skips finished files, as
         `cache` does. Another pipeline's output is replaced only with `overwrite`.
         """
-        job = Job("write_parquet", self._op, seed, key, part_bytes, RunOptions(executor, workers))
+        job = WriteJob(
+            "write_parquet", self._op, seed, key, part_bytes, RunOptions(executor, workers)
+        )
         return write_parquet(job, folder, types, compression, overwrite)
 
     def to_ray(self, seed: int = 0) -> Any:

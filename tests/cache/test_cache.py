@@ -22,8 +22,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import feedline as fl
-from feedline.cache.pickled import from_bytes
-from feedline.cache.sizes import row_sizes
+from feedline.cache.part_file import unpickled
+from feedline.cache.writer import row_sizes
 from feedline.data.block import Block
 from feedline.data.column import compact
 from feedline.data.origin import Origins
@@ -163,7 +163,7 @@ def test_an_object_of_the_users_own_class_is_refused_by_column(tmp_path):
 
 def test_reading_a_cache_calls_nothing_but_the_builders_of_plain_data():
     with pytest.raises(pickle.UnpicklingError, match=r"builtins\.print"):
-        from_bytes(pickle.dumps(print))
+        unpickled(pickle.dumps(print))
 
 
 @settings(max_examples=40)

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import importlib
 import json
+import pickle
 import shutil
 import subprocess
 import sys
@@ -96,6 +97,18 @@ def record_files():
     update("stored", {key: lambda value=value: value for key, value in entries.items()})
 
 
+def record_pickles():
+    """What a user may have pickled. The booster is left out, since its pickle is XGBoost's."""
+    import feedline as fl
+    from release import programs
+
+    encoder, model = programs.fit(), fl.trees.Model.load(programs.STORED / "model.json")
+    programs.describe_encoder(encoder)  # An encoder that has been used holds more.
+    model.booster = None
+    objects = {"encoder": encoder, "model": model, "arguments": [fl.Scale("a"), fl.Categories("b")]}
+    update("pickles", {name: lambda o=o: pickle.dumps(o).hex() for name, o in objects.items()})
+
+
 def fingerprints(step, build, options):
     """Those of a pipeline and of the caches in it, and the libraries whose versions enter them."""
 
@@ -144,7 +157,7 @@ def main():
 
     stay_local()
     warnings.simplefilter("ignore")
-    for record in (record_rows, record_files, record_names, record_surface):
+    for record in (record_rows, record_files, record_pickles, record_names, record_surface):
         with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
             record()
 

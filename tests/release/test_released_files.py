@@ -2,6 +2,7 @@
 
 import hashlib
 import http.server
+import pickle
 import shutil
 import sys
 import threading
@@ -58,6 +59,18 @@ def test_a_half_finished_cache_is_finished(copy):
     assert sorted(work.seen) == sorted(row["id"] for row in ROWS[EXPECTED["rows in half"] :])
     assert before.items() < parts(folder).items()
     assert len({path.parent for path in parts(folder)}) == 1
+
+
+@named_by_bytecode
+@pytest.mark.parametrize(
+    ("name", "save"), [("half-cache", programs.cache), ("half-parquet", programs.write_parquet)]
+)
+def test_a_folder_that_was_gone_on_from_is_found_again(copy, name, save):
+    folder, work = copy(name), Work()
+    save(folder, Work())
+    before = parts(folder)
+    save(folder, work)
+    assert (work.seen, parts(folder)) == ([], before)
 
 
 @named_by_bytecode
@@ -153,6 +166,16 @@ def test_an_encoder_loads():
     encoder = fl.Encoder.load(STORED / "encoder.json")
     assert programs.describe_encoder(encoder) == EXPECTED["encoder"]
     assert encoder == programs.fit()
+
+
+def test_pickled_encoders_and_models_load():
+    loaded = {name: pickle.loads(bytes.fromhex(data)) for name, data in recorded("pickles").items()}
+    assert programs.describe_encoder(loaded["encoder"]) == EXPECTED["encoder"]
+    assert loaded["encoder"] == programs.fit()
+    rows = fl.source([{"a": 1, "b": "x"}, {"a": 3, "b": "y"}])
+    assert rows.fit(*loaded["arguments"]) == rows.fit(fl.Scale("a"), fl.Categories("b"))
+    loaded["model"].booster = fl.trees.Model.load(STORED / "model.json").booster
+    assert programs.describe_model(loaded["model"]) == EXPECTED["model"]
 
 
 @pytest.mark.parametrize("name", ["model.json", "model.ubj", "checkpoint.json"])

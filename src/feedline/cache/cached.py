@@ -9,9 +9,9 @@ import numpy as np
 
 from feedline.cache import format1
 from feedline.cache.fingerprint import OpaqueError
-from feedline.cache.journal import Journal, blaming_the_disk, local_folder, locked
+from feedline.cache.journal import Journal, local_folder, locked, reporting_disk_errors
 from feedline.cache.part_file import PartFile, write_part
-from feedline.cache.writer import Job
+from feedline.cache.writer import WriteJob
 from feedline.data.block import Block
 from feedline.data.origin import Origin
 from feedline.data.refs import LazyBlock, RowRefs
@@ -32,23 +32,25 @@ _PREFIX = "_cache-"
 _SPAN_BYTES, _SPAN_ROWS = 8 << 20, 1 << 16
 
 
-def cache(job: Job, folder: object) -> Op:
+def cache(job: WriteJob, folder: object) -> Op:
     root = local_folder("cache", folder)
     # A relative path starts at its table's folder, so rows remember which that was. 0 is none.
     folders = {name: n for n, name in enumerate(dict.fromkeys(folders_of(job.op).values()), 1)}
-    with blaming_the_disk("cache", root):
+    with reporting_disk_errors("cache", root):
         # Hashing may take long, so format 1 is tried only if the folder has a cache of that format.
         has_format1 = any(root.glob(_PREFIX + "?" * format1.DIGITS))
         released = job.format1_fingerprint() if has_format1 else None
         journal = _find(job, root, released)
-        if not journal.complete:  # A complete cache may be read-only.
+        if journal.complete:  # It takes no lock, so it may be read-only.
+            job.log_state(journal)
+        else:
             journal = _build(job, journal, folders)
     order = job.order(journal)
     read = Read(Cached(job, journal, list(folders), released if journal.order == 1 else None))
     return WithOrder(read, order) if asked_order(job.op) or order != DEFAULT_ORDER else read
 
 
-def _find(job: Job, root: Path, released: str | None) -> Journal:
+def _find(job: WriteJob, root: Path, released: str | None) -> Journal:
     """The journal of the job's cache, or an empty one if there is none yet."""
     if released and (journal := Journal.read(root / f"{_PREFIX}{released}")):
         return journal
@@ -64,7 +66,7 @@ def _find(job: Job, root: Path, released: str | None) -> Journal:
     return next(filter(None, found), None) or job.new_journal(root / f"{_PREFIX}{new}", new)
 
 
-def _build(job: Job, journal: Journal, folders: Mapping[str, int]) -> Journal:
+def _build(job: WriteJob, journal: Journal, folders: Mapping[str, int]) -> Journal:
     if is_io_bound(job.op) and job.key is None:
         warn(
             "cache: a change in the files that a media step reads will not be noticed. "
@@ -73,6 +75,7 @@ def _build(job: Job, journal: Journal, folders: Mapping[str, int]) -> Journal:
     with locked(journal.folder):
         # Another process may have written it meanwhile.
         journal = Journal.read(journal.folder) or replace(journal, parts=[])
+        job.log_state(journal)
         if not journal.complete:
             numbers = {file: folders[name] for file, name in folders_of(job.op).items()}
             pass_seed = derive(job.order(journal).seed_key, job.seed)
@@ -86,7 +89,7 @@ class Cached(Source):
     counted = scatters = True
 
     def __init__(
-        self, job: Job, journal: Journal, folders: list[str], released: str | None
+        self, job: WriteJob, journal: Journal, folders: list[str], released: str | None
     ) -> None:
         """`released` is its fingerprint in format 1, by which a cache of this cache is found."""
         self._released = released

@@ -30,6 +30,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from feedline.data.transform import Identity
 from feedline.errors import FeedlineError
@@ -175,8 +176,8 @@ class Hasher:
             reducer = copyreg.dispatch_table.get(kind)
             reduced = reducer(value) if reducer else value.__reduce_ex__(4)
         except Exception as error:
-            if self._keyed:
-                return ()
+            if self._keyed:  # An expression is no code of the user's, so no key stands for it.
+                return [str(value)] if isinstance(value, pc.Expression) else ()
             name = f"{kind.__module__}.{kind.__qualname__}"
             raise OpaqueError(f"the pipeline uses a {name}, which cannot be looked into") from error
         if isinstance(reduced, str):  # A global, such as a function under `functools.cache`.

@@ -17,11 +17,11 @@ from feedline.io.stores.local import UNFINISHED, local_path, write_atomically
 from feedline.io.stores.patterns import OUTPUT_PLAN
 
 FORMAT = 2
-"""Format 1 is the same, but for its fingerprint and for having no order, which was 1."""
+"""Format 1 has another fingerprint, and no order, which was 1. A resumed folder keeps both."""
 JOURNAL, LOCK = OUTPUT_PLAN, "_feedline-lock"
 
 
-class Saved(NamedTuple):
+class Part(NamedTuple):
     """One finished part."""
 
     name: str
@@ -46,11 +46,15 @@ class Journal:
     """The version of the order that the rows are in, and that the positions belong to."""
     pipeline: str
     """For a person who wonders what the folder holds."""
-    parts: list[Saved] = field(default_factory=list)
+    parts: list[Part] = field(default_factory=list)
 
     @property
     def complete(self) -> bool:
         return bool(self.parts) and self.parts[-1].last
+
+    @property
+    def rows(self) -> int:
+        return sum(part.rows for part in self.parts)
 
     @classmethod
     def read(cls, folder: Path) -> "Journal | None":
@@ -66,7 +70,7 @@ class Journal:
             raise DataError(unknown_format(folder, found, FORMAT))
         journal = cls(folder, header["fingerprint"], header["order"], header["pipeline"])
         for line in lines[1:]:
-            if line.keys() != set(Saved._fields) or not _is_intact(folder, part := Saved(**line)):
+            if line.keys() != set(Part._fields) or not _is_intact(folder, part := Part(**line)):
                 break
             journal.parts.append(part)
         return journal
@@ -78,14 +82,12 @@ class Journal:
         text = b"".join(map(_line, [header, *(part._asdict() for part in self.parts)]))
         write_atomically(self.folder / JOURNAL, lambda file: file.write(text))
         kept = {part.name for part in self.parts}
-        for path in [*self.folder.glob("part-" + "[0-9]" * 6 + ".*"), *self.unfinished()]:
-            if path.name not in kept:
-                path.unlink()
+        for pattern in ("part-" + "[0-9]" * 6 + ".*", f".*{UNFINISHED}"):
+            for path in list(self.folder.glob(pattern)):
+                if path.name not in kept:
+                    path.unlink()
 
-    def unfinished(self) -> list[Path]:
-        return list(self.folder.glob(f".*{UNFINISHED}"))
-
-    def add(self, part: Saved) -> None:
+    def add(self, part: Part) -> None:
         with open(self.folder / JOURNAL, "ab") as file:
             file.write(_line(part._asdict()))
         self.parts.append(part)
@@ -106,7 +108,7 @@ def _entries(text: bytes) -> Iterator[dict[str, Any]]:
         yield entry
 
 
-def _is_intact(folder: Path, part: Saved) -> bool:
+def _is_intact(folder: Path, part: Part) -> bool:
     try:
         return not part.name or (folder / part.name).stat().st_size == part.size
     except FileNotFoundError:
@@ -131,7 +133,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def blaming_the_disk(step: str, folder: Path) -> Iterator[None]:
+def reporting_disk_errors(step: str, folder: Path) -> Iterator[None]:
     try:
         yield
     except FeedlineError:

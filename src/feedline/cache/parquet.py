@@ -11,9 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from feedline.cache.fingerprint import OpaqueError
-from feedline.cache.journal import Journal, blaming_the_disk, local_folder, locked
-from feedline.cache.sizes import row_sizes
-from feedline.cache.writer import Job
+from feedline.cache.journal import Journal, local_folder, locked, reporting_disk_errors
+from feedline.cache.writer import WriteJob, row_sizes
 from feedline.data import column
 from feedline.data.column import ABSENT, Column
 from feedline.data.refs import RowRefs
@@ -33,7 +32,11 @@ _REMEDY = "Convert it with map, or leave it out with select."
 
 
 def write_parquet(
-    job: Job, folder: object, types: Mapping[str, Any] | None, compression: str, overwrite: bool
+    job: WriteJob,
+    folder: object,
+    types: Mapping[str, Any] | None,
+    compression: str,
+    overwrite: bool,
 ) -> list[Path]:
     home, declared = local_folder("write_parquet", folder), arrow_types(types)
     check_choice("compression", compression, _COMPRESSIONS)
@@ -47,7 +50,7 @@ def write_parquet(
         fingerprints = [uuid.uuid4().hex]
         doubt = f"Without key=, there is no telling whether the rows are the same: {error}"
 
-    with blaming_the_disk("write_parquet", home):
+    with reporting_disk_errors("write_parquet", home):
         _refuse_foreign_files(home)
         with locked(home):
             journal = Journal.read(home)
@@ -60,6 +63,7 @@ def write_parquet(
                 )
             if journal is None or not same or (overwrite and journal.complete):
                 journal = job.new_journal(home, fingerprints[0])
+            job.log_state(journal)
             if not journal.complete:
                 (home / SUCCESS).unlink(missing_ok=True)
                 job.finish(journal, ".parquet", partial(_write, declared, compression))

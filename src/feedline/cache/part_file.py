@@ -3,11 +3,17 @@
 Rows whose columns have the same types form a segment, so that no value is retyped to suit its
 neighbours. The first stream says for each row which segment holds it, and keeps the words of its
 origin that key its random numbers. Each further stream is a segment.
+
+Python objects are pickled, but held to a list of plain data types. So reading a cache runs no code
+that came with it, and does not need the classes of the program that wrote it.
 """
 
+import importlib
+import io
 import json
 import pickle
 import threading
+import zoneinfo
 from collections.abc import Mapping, Sequence
 from itertools import chain, pairwise
 from pathlib import Path
@@ -16,8 +22,7 @@ from typing import IO, Any
 import numpy as np
 import pyarrow as pa
 
-from feedline.cache.journal import Saved
-from feedline.cache.pickled import UnsupportedError, from_bytes, to_bytes
+from feedline.cache.journal import Part
 from feedline.data import column
 from feedline.data.block import Block, Columns
 from feedline.data.column import ABSENT, Column
@@ -27,9 +32,27 @@ from feedline.data.schema import Projection
 from feedline.errors import DataError
 from feedline.order.hashing import Hashes
 from feedline.order.indices import Indices, is_run
+from feedline.sources.python import is_a
 
 _STORED_AS = b"feedline"
 _ALIGNMENT = 64
+_PICKLE_PROTOCOL = 5
+_ALLOWED = {
+    "builtins": {"complex", "range", "slice"},
+    "collections": {"Counter", "OrderedDict", "deque"},
+    "datetime": {"date", "datetime", "time", "timedelta", "timezone"},
+    "decimal": {"Decimal"},
+    "fractions": {"Fraction"},
+    "numpy": {"dtype", "ndarray"},
+    "numpy._core.multiarray": {"_reconstruct", "scalar"},
+    "numpy._core.numeric": {"_frombuffer"},
+    "pandas._libs.tslibs.timedeltas": {"_timedelta_unpickle"},
+    "pandas._libs.tslibs.timestamps": {"_unpickle_timestamp"},
+    "pathlib": {"Path", "PosixPath", "PurePosixPath", "PureWindowsPath", "WindowsPath"},
+    "uuid": {"UUID"},
+    "zoneinfo": {"ZoneInfo"},
+    "feedline": {"_image", "_tensor"},
+}
 
 
 def write_part(
@@ -75,7 +98,7 @@ def _encoded(block: Block) -> pa.RecordBatch:
     for name, values in block.columns.items():
         try:
             array, how = _encoded_column(values)
-        except UnsupportedError as error:
+        except _UnsupportedError as error:
             raise DataError(
                 f"cache: column {name!r} holds a {error}, which a cache cannot store. Turn it "
                 "into arrays or plain Python values first, or make it after the cache."
@@ -97,7 +120,7 @@ def _encoded_column(values: Column) -> tuple[pa.Array, Any]:
     cells = column.cells(values)
     if (array := _exactly_in_arrow(cells)) is not None:
         return array, None
-    pickled = [None if cell is ABSENT else to_bytes(cell) for cell in cells]
+    pickled = [None if cell is ABSENT else _pickled(cell) for cell in cells]
     return pa.array(pickled, pa.large_binary()), "objects"
 
 
@@ -119,7 +142,7 @@ def _decoded(field: pa.Field, array: pa.Array) -> Column:
     if how is None:
         return array
     if how == "objects":
-        return [ABSENT if cell is None else from_bytes(cell) for cell in array.to_pylist()]
+        return [ABSENT if cell is None else unpickled(cell) for cell in array.to_pylist()]
     width = field.type.byte_width
     raw = np.frombuffer(array.buffers()[1], np.uint8, len(array) * width, array.offset * width)
     return raw.view(how[0]).reshape(len(array), *how[1]).copy()
@@ -128,13 +151,13 @@ def _decoded(field: pa.Field, array: pa.Array) -> Column:
 class PartFile:
     """Mapped when first needed, and for as long as rows point to it. It holds no descriptor."""
 
-    def __init__(self, folder: Path, saved: Saved) -> None:
-        self._path, self._saved = folder / saved.name, saved
+    def __init__(self, folder: Path, part: Part) -> None:
+        self._path, self._part = folder / part.name, part
         self._lock = threading.Lock()
         self._mapped: Sequence[pa.RecordBatch] = ()
 
     def segments(self, index: Indices) -> Indices:
-        if len(self._saved.details) == 2:
+        if len(self._part.details) == 2:
             return np.zeros(len(index), np.int64)
         return self._word("segment", index).astype(np.int64)
 
@@ -181,9 +204,9 @@ class PartFile:
     def _map(self) -> list[pa.RecordBatch]:
         with pa.memory_map(str(self._path)) as file:
             whole = file.read_buffer()
-        if whole.size != self._saved.size:
-            raise ValueError(f"it has {whole.size:,} bytes, and had {self._saved.size:,}")
-        edges = pairwise([0, *self._saved.details])
+        if whole.size != self._part.size:
+            raise ValueError(f"it has {whole.size:,} bytes, and had {self._part.size:,}")
+        edges = pairwise([0, *self._part.details])
         batches = [pa.ipc.open_stream(whole[start:stop]).read_next_batch() for start, stop in edges]
         for batch in batches:
             batch.validate()
@@ -194,3 +217,67 @@ class PartFile:
             f"cache: {self._path} cannot be read ({str(error).strip()}). Delete that file and call "
             "cache again, which writes what is missing."
         )
+
+
+class _UnsupportedError(Exception):
+    """Its text is the name of the type."""
+
+
+def _pickled(value: Any) -> bytes:
+    sink = io.BytesIO()
+    try:
+        _Pickler(sink, _PICKLE_PROTOCOL).dump(value)
+    except (TypeError, AttributeError, pickle.PicklingError) as error:
+        raise _UnsupportedError(type(value).__name__) from error
+    return sink.getvalue()
+
+
+def unpickled(data: bytes) -> Any:
+    return _Unpickler(io.BytesIO(data)).load()
+
+
+def _is_allowed(module: str, name: str) -> bool:
+    module = "feedline" if module.startswith("feedline.") else module.removesuffix("._local")
+    return name in _ALLOWED.get(module, ())
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, zoneinfo.ZoneInfo):
+            return zoneinfo.ZoneInfo, (value.key,)
+        if is_a(value, "torch", "Tensor"):
+            torch = importlib.import_module("torch")
+            flat = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+            return _tensor, (flat, str(value.dtype).removeprefix("torch."), tuple(value.shape))
+        if is_a(value, "PIL", "Image"):
+            palette = value.getpalette(None)
+            palette = palette and (palette, value.palette.mode)
+            return _image, (value.mode, value.size, value.tobytes(), palette)
+        named = callable(value) and hasattr(value, "__qualname__")
+        if named and not _is_allowed(str(value.__module__), value.__qualname__):
+            raise _UnsupportedError(f"{value.__module__}.{value.__qualname__}")
+        return NotImplemented
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if not _is_allowed(module, name):
+            raise pickle.UnpicklingError(f"it names {module}.{name}, which no cache holds")
+        return super().find_class(__name__ if module.startswith("feedline") else module, name)
+
+
+# Caches name these two functions, so they cannot be renamed. The module that they name is ignored.
+
+
+def _tensor(flat: Any, dtype: str, shape: tuple[int, ...]) -> Any:
+    torch = importlib.import_module("torch")
+    if not flat.size:
+        return torch.empty(shape, dtype=getattr(torch, dtype))
+    return torch.from_numpy(flat).view(getattr(torch, dtype)).reshape(shape)
+
+
+def _image(mode: str, size: tuple[int, int], pixels: bytes, palette: Any) -> Any:
+    image = importlib.import_module("PIL.Image").frombytes(mode, size, pixels)
+    if palette:
+        image.putpalette(*palette)
+    return image

@@ -1,18 +1,23 @@
 """One pass over a pipeline, cut into parts that are written as they fill."""
 
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeAlias
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from feedline.cache import format1
 from feedline.cache.fingerprint import Hasher
-from feedline.cache.journal import FORMAT, Journal, Saved
-from feedline.cache.sizes import row_sizes
+from feedline.cache.journal import FORMAT, Journal, Part
+from feedline.data import column
+from feedline.data.block import Block
+from feedline.data.column import ABSENT, Column
 from feedline.data.refs import RowRefs
 from feedline.data.stream import Position, Stream
 from feedline.errors import ArgumentError, check_int, warn
@@ -27,15 +32,20 @@ from feedline.runtime.pools import OrderedMap, Task
 from feedline.runtime.progress import counting
 from feedline.runtime.run import Run, RunOptions
 from feedline.scan import evaluated, running
+from feedline.sources.python import stored_bytes
 
 PART_BYTES = 64 << 20
-_MOST_WRITES = 4
+_MAX_WRITES = 4
+_SCALAR = 8
+_NUMBERS = frozenset([int, float, bool])
 
-Writer = Callable[[RowRefs, IO[bytes]], Any]
+log = logging.getLogger(__name__)
+
+WritePart: TypeAlias = Callable[[RowRefs, IO[bytes]], Any]
 """Writes rows that have nothing pending, and returns what their reader will need to know."""
 
 
-class _Cut(NamedTuple):
+class _PartRows(NamedTuple):
     rows: RowRefs
     nbytes: int
     after: Position
@@ -43,7 +53,7 @@ class _Cut(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Job:
+class WriteJob:
     """The arguments that `cache` and `write_parquet` share. Making one checks them."""
 
     step: str
@@ -63,11 +73,11 @@ class Job:
     def fingerprints(self, *settings: object) -> list[str]:
         """Those that its rows may be stored under. The first is for new rows.
 
-        A pipeline that asks for no order takes that of the rows which an earlier default stored.
+        A pipeline that asks for no order also takes rows that were stored in an earlier one.
         """
         hasher, own = Hasher(keyed=self.key is not None), order_of(self.op).version
         orders = [own] if asked_order(self.op) else range(own, 0, -1)
-        values = (FORMAT, self.op, self.key, self.seed, settings)
+        values = (FORMAT, self.op, self.key, int(self.seed), settings)
         return [hasher.fingerprint(*values, order) for order in orders]
 
     def format1_fingerprint(self, *settings: object) -> str | None:
@@ -80,62 +90,142 @@ class Job:
     def order(self, journal: Journal) -> OrderSpec:
         return asked_order(self.op) or ORDERS[journal.order]
 
-    def finish(self, journal: Journal, suffix: str, write: Writer) -> None:
+    def log_state(self, journal: Journal) -> None:
+        if journal.complete:
+            state = f"already holds all {journal.rows:,} rows"
+        elif journal.parts:
+            state = f"holds the first {journal.rows:,} rows, so writing resumes after them"
+        else:
+            state = "has no rows of this pipeline, so they are written now"
+        log.info("%s: %s %s.", self.step, journal.folder, state)
+
+    def finish(self, journal: Journal, suffix: str, write: WritePart) -> None:
         """Write the parts that the journal lacks. The caller holds the folder's lock."""
+        written: dict[int, Part] = {}
+
+        def save(number: int, part: _PartRows) -> None:
+            written[number] = _saved(journal.folder / f"part-{number:06d}{suffix}", part, write)
+
+        def record() -> None:
+            while part := written.pop(len(journal.parts), None):
+                journal.add(part)
+
         journal.start()
         metrics = Metrics()
-        with running(self.op, self.options, metrics) as run:
-            self._write_parts(run, journal, suffix, write)
+        try:
+            with running(self.op, self.options, metrics) as run:
+                for _ in self._saves(run, journal, save):
+                    record()
+        finally:
+            record()  # A run that stops early waits for the writes that have begun.
         if skipped := sum(n for (_, event), n in metrics.events().items() if event == "skipped"):
             # What reads the folder later has no stats of this run to show them in.
             first = "".join(f" The first: {reason}" for reason in metrics.errors()[:1])
             warn(f"{self.step}: {skipped:,} rows were skipped, and are not in the folder.{first}")
 
-    def _write_parts(self, run: Run, journal: Journal, suffix: str, write: Writer) -> None:
-        def save(number: int, cut: _Cut) -> Saved:
-            if not len(cut.rows):
-                return Saved("", 0, 0, 0, None, None, True)
-            path = journal.folder / f"part-{number:06d}{suffix}"
-            details = write_atomically(path, partial(write, cut.rows))
-            size = path.stat().st_size
-            return Saved(path.name, len(cut.rows), cut.nbytes, size, details, cut.after, cut.last)
+    def _saves(
+        self, run: Run, journal: Journal, save: Callable[[int, _PartRows], None]
+    ) -> Iterator[None]:
+        """Run `save` for each part on the workers. Yields whenever the next in order is done."""
 
-        position = journal.parts[-1].after if journal.parts else None
-        spans, numbers = (
-            compile_plan(WithOrder(self.op, self.order(journal))).open(run, self.seed, position),
-            count(len(journal.parts)),
-        )
-        at_once = min(_MOST_WRITES, run.workers.tasks)
-        with counting(self.step, sum(part.rows for part in journal.parts)) as advance:
-            cuts = _cuts(run, spans, self.part_bytes, advance)
-            tasks = (cut and Task(partial(save, next(numbers), cut)) for cut in cuts)
-            for part in OrderedMap(run.submit, tasks, lambda writing, _: writing <= at_once):
-                journal.add(part)
+        def has_room(writes: int, nbytes: float) -> bool:
+            """A write copies its rows, so it counts against the budget for tasks."""
+            return (
+                writes <= min(_MAX_WRITES, run.workers.tasks) and nbytes < run.budget.limits.tasks
+            )
+
+        plan = compile_plan(WithOrder(self.op, self.order(journal)))
+        spans = plan.open(run, self.seed, journal.parts[-1].after if journal.parts else None)
+        numbers = count(len(journal.parts))
+        with counting(self.step, journal.rows) as advance:
+            parts = _cut_into_parts(run, spans, self.part_bytes, advance)
+            tasks = (p and Task(partial(save, next(numbers), p), p.rows.nbytes) for p in parts)
+            yield from OrderedMap(run.submit, tasks, has_room)
 
 
-def _cuts(
+def _saved(path: Path, part: _PartRows, write: WritePart) -> Part:
+    if not len(part.rows):
+        return Part("", 0, 0, 0, None, None, True)
+    details = write_atomically(path, partial(write, part.rows))
+    size = path.stat().st_size
+    return Part(path.name, len(part.rows), part.nbytes, size, details, part.after, part.last)
+
+
+def _cut_into_parts(
     run: Run, spans: Stream, part_bytes: int, advance: Callable[[int], None]
-) -> Iterator[_Cut | None]:
+) -> Iterator[_PartRows | None]:
     """A part ends with the row that fills it. None says that work goes on."""
+
+    def measured(rows: RowRefs) -> tuple[RowRefs, Indices]:
+        sizes = np.empty(len(rows), np.int64)
+        for block, places in rows.taken():
+            sizes[places] = row_sizes(block)
+        return run.budget.held(rows), sizes
+
     held: list[RowRefs] = []
     nbytes = 0
-    for span, sizes in evaluated(run, spans, _sizes):
+    for span, (rows, sizes) in evaluated(run, spans, measured):
         ends, start = np.cumsum(sizes), 0
         while start < len(ends):
             if nbytes >= part_bytes:  # Only now is the position after the part known.
-                yield _Cut(RowRefs.concat(held), nbytes, span.before(start), False)
+                yield _PartRows(RowRefs.concat(held), nbytes, span.before(start), False)
                 held, nbytes = [], 0
             used = int(ends[start] - sizes[start])
             stop = min(len(ends), int(np.searchsorted(ends, used + part_bytes - nbytes)) + 1)
-            held.append(span.rows[start:stop])
+            held.append(rows[start:stop])
             nbytes, start = nbytes + int(ends[stop - 1]) - used, stop
         advance(len(ends))
         yield None
-    yield _Cut(RowRefs.concat(held), nbytes, None, True)
+    yield _PartRows(RowRefs.concat(held), nbytes, None, True)
 
 
-def _sizes(rows: RowRefs) -> Indices:
-    sizes = np.empty(len(rows), np.int64)
-    for block, places in rows.taken():
-        sizes[places] = row_sizes(block)
+def row_sizes(block: Block) -> Indices:
+    """By a measure that depends on the values alone, so that parts do not depend on the blocks.
+
+    It must therefore agree between a list of objects and the array that `column.compact` makes.
+    """
+    sizes = np.ones(len(block), np.int64)
+    for values in block.columns.values():
+        sizes += _of_column(values)
+    return sizes
+
+
+def _of_column(values: Column) -> Indices | int:
+    if isinstance(values, list):
+        return np.fromiter(map(_of_object, values), np.int64, len(values))
+    if isinstance(values, np.ndarray):
+        return _SCALAR if values.ndim == 1 else int(values[:1].nbytes)
+    return _of_arrow(values)
+
+
+def _of_object(cell: Any) -> int:
+    if isinstance(cell, str):
+        return len(cell) if cell.isascii() else len(cell.encode(errors="surrogatepass"))
+    if type(cell) is list and cell and type(cell[0]) in _NUMBERS:
+        return _SCALAR * len(cell)
+    return 0 if cell is None or cell is ABSENT else stored_bytes(cell)
+
+
+def _of_arrow(array: pa.Array) -> Indices:
+    kind, types = array.type, pa.types
+    sizes: Indices
+    if column.is_text(kind) or types.is_binary(kind) or types.is_large_binary(kind):
+        sizes = pc.binary_length(array).fill_null(0).to_numpy().astype(np.int64)
+    elif column.is_list(kind) or types.is_fixed_size_list(kind):
+        lengths = pc.list_value_length(array).fill_null(0).to_numpy().astype(np.int64)
+        if column.is_number(kind.value_type):
+            return lengths * max(1, kind.value_type.bit_width // 8)  # type: ignore[no-any-return]
+        so_far = np.append(0, np.cumsum(_of_arrow(array.flatten())))
+        sizes = np.diff(so_far[np.append(0, np.cumsum(lengths))])
+    elif types.is_struct(kind):
+        sizes = sum(map(_of_arrow, array.flatten()), np.zeros(len(array), np.int64))
+    elif types.is_map(kind):
+        return _of_arrow(array.cast(pa.list_(pa.struct([kind.key_field, kind.item_field]))))
+    elif isinstance(kind, pa.BaseExtensionType):
+        return _of_arrow(array.storage)
+    elif types.is_dictionary(kind):
+        return _of_arrow(array.dictionary_decode())
+    else:
+        width = kind.byte_width if types.is_fixed_size_binary(kind) else _SCALAR
+        sizes = array.is_valid().to_numpy(zero_copy_only=False) * width
     return sizes
