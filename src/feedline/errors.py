@@ -50,6 +50,10 @@ class MissingExtraError(FeedlineError, ImportError):
     """An optional library is not installed."""
 
 
+class BadFile(Exception):
+    """A media file is at fault, and would be again. It becomes a row's error, under `on_error`."""
+
+
 class FeedlineWarning(UserWarning):
     """Something is allowed, but probably not what was meant."""
 

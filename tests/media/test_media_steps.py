@@ -312,7 +312,7 @@ def test_a_batch_of_large_files_is_never_in_memory_at_once(server, remote, step)
 
 @pytest.mark.parametrize("on_error", ["mask", "skip"])
 def test_the_contract_holds_with_bad_files_among_the_good(tmp_path, monkeypatch, on_error):
-    monkeypatch.setattr("feedline.media.step.STRETCH_BYTES", 100)
+    monkeypatch.setattr("feedline.media.step.DECODED_SLICE_BYTES", 100)
     table = fl.read(write_table(tmp_path, 14))
     (tmp_path / "media/3 #.png").write_bytes(b"junk")
     (tmp_path / "media/7.wav").unlink()

@@ -216,7 +216,7 @@ class BucketClient(Client):
                 re.sub("^gcs:", "gs:", self._root),
                 config=login.config | learned,
                 client_options=client | self.options.get("client_options", {}),
-                retry_config={"max_retries": 0},
+                retry_config={"max_retries": 0},  # `Backoff` retries.
                 credential_provider=login.provider,
             )
         except FeedlineError:

@@ -1,5 +1,10 @@
-"""What the client of any remote store must do, and downloads with retries on top of that."""
+"""What the client of any remote store must do, and downloads with retries on top of that.
 
+urllib3 and obstore can both retry, and both are told not to. Neither ends a pause when the run
+stops, urllib3 does not go on with a broken body, and fsspec would need a third policy.
+"""
+
+import logging
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -21,8 +26,11 @@ FIRST_PAUSE = 0.2
 LONGEST_PAUSE = 30.0
 _LONGEST_ASKED_PAUSE = 600.0
 """Quotas, such as the Hub's, renew every five minutes."""
-_RETRIES_FOR_A_STRANGER = 2
+_FIRST_CONTACT_RETRIES = 2
+_NOTICEABLE_PAUSE = 5.0
+"""A retry after so long a pause is logged as a warning, since training may be waiting for it."""
 
+log = logging.getLogger(__name__)
 _jitter = random.SystemRandom()  # The global generator is the user's, and ranks seed it alike.
 
 
@@ -66,11 +74,12 @@ class Backoff:
     def pause(self, failure: TransientError) -> None:
         """Wait for the next attempt, or raise if there is to be none."""
         self._failures += 1
-        stranger = self._first_contact and failure.unreachable
-        if self._failures > min(self._retries, _RETRIES_FOR_A_STRANGER if stranger else 1 << 30):
+        never_reached = self._first_contact and failure.unreachable
+        retries = min(self._retries, _FIRST_CONTACT_RETRIES) if never_reached else self._retries
+        if self._failures > retries:
             remedy = (
                 "Check the address and credentials."
-                if stranger
+                if never_reached
                 else 'storage_options={"retries": n} sets that.'
             )
             attempts = f"{self._failures} attempt{'s' * (self._failures > 1)}"
@@ -83,7 +92,11 @@ class Backoff:
                 "Resume after that."
             ) from None
         longest = min(LONGEST_PAUSE, FIRST_PAUSE * 2 ** min(self._failures - 1, 20))
-        sleep(failure.wait + _jitter.uniform(longest / 2, longest))
+        seconds = failure.wait + _jitter.uniform(longest / 2, longest)
+        level = logging.WARNING if seconds >= _NOTICEABLE_PAUSE else logging.INFO
+        message = "%s: %s. Retry %d of %d in %.1f s."
+        log.log(level, message, self._path, failure, self._failures, retries, seconds)
+        sleep(seconds)
 
     def run(self, attempt: Callable[[], T]) -> T:
         while True:

@@ -1,20 +1,24 @@
 """Many whole files, in order, with far more in flight than there are cores."""
 
 import errno
+import logging
 import math
 import os
+import re
 import stat
 import threading
+import time
+from collections import Counter
 from collections.abc import Generator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import closing, nullcontext
 from contextvars import Context
-from functools import partial
-from typing import NamedTuple, TypeAlias
+from datetime import timedelta
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, TypeAlias
 
-from feedline.errors import ArgumentError, DataError, NotFoundError
-from feedline.io.stores import shortcut
-from feedline.io.stores.client import Admit
+from feedline.errors import ArgumentError, BadFile, DataError, NotFoundError
+from feedline.io.stores.client import TIMEOUT, Admit
 from feedline.io.stores.context import StorageContext
 from feedline.io.stores.urls import is_url
 from feedline.runtime.pools import OrderedMap, Task, io_pool
@@ -24,10 +28,13 @@ AT_ONCE = 64
 AHEAD_BYTES = 16 << 20
 """The most that one call holds before it is asked for, besides the file that is next."""
 _ABOUT_THE_PATH = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG)
+# obstore spells a path anew, and only these come out as they went in.
+_PLAIN_URL = re.compile(r"(https?://[\w.-]+(?::\d+)?)((?:/[\w-][\w.-]*)+)", re.ASCII)
+_WORTH_A_STORE = 8
+_REST_SECONDS = 60
 
-
-class BadFile(Exception):
-    """The file is at fault, and would be again, so `on_error` may forgive it."""
+log = logging.getLogger(__name__)
+_connecting = threading.Lock()
 
 
 class Address(NamedTuple):
@@ -39,17 +46,13 @@ class Address(NamedTuple):
 Fetched: TypeAlias = bytes | Exception
 
 
-class Fetcher:
+class ParallelReader:
     def __init__(self, concurrency: int | None, max_file_bytes: int) -> None:
         self._concurrency, self._max_file_bytes = concurrency, max_file_bytes
         self._usual_bytes = 0.0
         """A running estimate, shared by all calls. It decides how far to look ahead, no more."""
 
-    def identity(self) -> object:
-        """What decides the rows, as opposed to how fast they come."""
-        return self._max_file_bytes
-
-    def fetch(self, addresses: Sequence[Address]) -> Generator[Fetched]:
+    def read(self, addresses: Sequence[Address]) -> Generator[Fetched]:
         """The bytes of each file, or what went wrong with it.
 
         Later files are fetched while the caller works on earlier ones. Closing the generator
@@ -70,29 +73,29 @@ class Fetcher:
     def _together(self, addresses: Sequence[Address], at_once: int) -> Generator[Fetched]:
         def admit(number: int, size: int | None) -> None:
             self._check_size(size)
-            budget.reserve(number, size or int(self._usual_bytes))
+            limit.reserve(number, size or int(self._usual_bytes))
 
         def work(number: int) -> Fetched:
-            stopping.set(budget.closed)
+            stopping.set(limit.closed)
             return self._one(addresses[number], partial(admit, number), sites)
 
         def has_room(files: int, _: float) -> bool:
             # Requests that only wait for room would time out, so large files get fewer.
             return files < min(at_once, 1 + math.ceil(AHEAD_BYTES / max(1.0, self._usual_bytes)))
 
-        budget = _Budget()
-        sites = shortcut.busy_sites(address.location for address in addresses)
+        limit = _ByteLimit()
+        sites = _busy_sites(addresses)
         tasks = (Task(partial(Context().run, work, number)) for number in range(len(addresses)))
         with (
             io_pool() as pool,
             closing(OrderedMap(pool.submit, tasks, has_room)) as files,
-            closing(budget),
+            closing(limit),
         ):
             files.fill()
             for fetched in files:
                 yield fetched
                 del fetched  # It must be gone before the next is read.
-                budget.advance()
+                limit.advance()
                 files.fill()
 
     def _one(self, address: Address, admit: Admit, sites: set[str]) -> Fetched:
@@ -100,7 +103,7 @@ class Fetcher:
         try:
             if not is_url(location):
                 return _read(location, admit)
-            data = shortcut.attempt(location, sites, admit) if sites and context.plain else None
+            data = _fast_get(location, sites, admit) if sites and context.plain else None
             return context.get(location, admit) if data is None else data
         except NotFoundError:
             return BadFile("no such file")
@@ -118,7 +121,7 @@ class Fetcher:
             self._usual_bytes += (size - self._usual_bytes) / 8
 
 
-class _Budget:
+class _ByteLimit:
     """Holds back a file's body until there is room for it, or until its turn has come."""
 
     def __init__(self) -> None:
@@ -166,3 +169,69 @@ def _read(path: str, admit: Admit) -> bytes:
         if error.errno in _ABOUT_THE_PATH:
             raise BadFile("no such file") from error
         raise DataError(str(error.strerror)) from error
+
+
+def _busy_sites(addresses: Sequence[Address]) -> set[str]:
+    """The web servers that enough plain URLs are on."""
+    sites = Counter(parts[1] for url, _ in addresses if (parts := _PLAIN_URL.fullmatch(url)))
+    return {site for site, count in sites.items() if count >= _WORTH_A_STORE}
+
+
+def _fast_get(url: str, sites: set[str], admit: Admit) -> bytes | None:
+    """One try with obstore. None leaves the file, and all errors and retries, to `http`.
+
+    With urllib3 alone, decoding photographs from a web server takes a quarter more CPU time, and
+    the GIL lets a third as many requests be in flight.
+    """
+    from feedline.io.stores.bucket import claim_obstore
+
+    if not (parts := _PLAIN_URL.fullmatch(url)) or parts[1] not in sites or not claim_obstore():
+        return None
+    with _connecting:
+        site = _site(parts[1])
+    return site.get(parts[2][1:], admit)
+
+
+@lru_cache(16)
+def _site(root: str) -> "_Site":
+    return _Site(root)
+
+
+class _Site:
+    def __init__(self, root: str) -> None:
+        self._root = root
+        self._store: Any = None
+        self._resting_until = 0.0
+
+    def get(self, path: str, admit: Admit) -> bytes | None:
+        if time.monotonic() < self._resting_until:
+            return None
+        try:
+            answer = self._connected().get(path)
+            admit(answer.meta["size"])
+            return bytes(answer.bytes())
+        except (BadFile, CancelledError):
+            raise
+        except FileNotFoundError:
+            return None
+        except Exception:
+            # A server that is in trouble may ask for a pause, which obstore does not show.
+            log.info("%s/%s: the first attempt failed. Trying again at once.", self._root, path)
+            self._resting_until = time.monotonic() + _REST_SECONDS
+            return None
+
+    def _connected(self) -> Any:
+        with _connecting:
+            if self._store is None:
+                from obstore.store import HTTPStore
+
+                self._store = HTTPStore(
+                    self._root,
+                    client_options={
+                        "allow_http": True,
+                        "timeout": timedelta(seconds=TIMEOUT),
+                        "user_agent": "feedline",
+                    },
+                    retry_config={"max_retries": 0},
+                )
+            return self._store

@@ -1,4 +1,4 @@
-"""One HTTP request, on connections that the whole process shares.
+"""The HTTP client, for web servers and the Hub: urllib3, on connections that a process shares.
 
 obstore could send these too, but it hides `Retry-After` and where a redirect leads, and it cannot
 be used after a fork.
@@ -72,7 +72,8 @@ def request(
     """The answer at the end of any redirects, with its body unread. Errors call the URL `path`.
 
     The `private` headers never follow a redirect to another host. Without `leave`, such a
-    redirect is itself the answer.
+    redirect is itself the answer. urllib3 cannot stop there, and would send every hop through
+    the first host's proxy, so redirects are followed here.
     """
     start, stop = byte_range
     headers = dict(_USUAL_HEADERS)
@@ -171,6 +172,7 @@ def _transient(error: Exception) -> TransientError:
 
 
 def _asked_pause(headers: Mapping[str, str]) -> float:
+    """urllib3's parser raises on a fraction or on junk, and knows nothing of `RateLimit`."""
     after = headers.get("retry-after", "").strip()
     if re.fullmatch(r"\d+(\.\d+)?", after):
         return float(after)
@@ -190,6 +192,7 @@ def _basic_auth(url: str, header: str = "authorization") -> dict[str, str]:
 
 @lru_cache(1024)
 def _proxy(site: str) -> str | None:
+    """urllib3 does not read the environment."""
     scheme, _, host = site.partition("://")
     proxy = None if urllib.request.proxy_bypass(host) else urllib.request.getproxies().get(scheme)
     return proxy if proxy is None or "://" in proxy else f"http://{proxy}"

@@ -9,7 +9,7 @@ import numpy as np
 import soxr
 from numpy.typing import NDArray
 
-from feedline.io.stores.fetch import BadFile
+from feedline.errors import BadFile
 from feedline.media.audio.readers import AudioStream, opened
 
 _HIGHEST_RATE = 1_000_000

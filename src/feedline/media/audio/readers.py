@@ -14,8 +14,7 @@ import numpy as np
 import soundfile
 from numpy.typing import NDArray
 
-from feedline.errors import require
-from feedline.io.stores.fetch import BadFile
+from feedline.errors import BadFile, require
 
 _HAS_MEMORY_FILES = hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")
 _RUN_SAMPLES = 1 << 19

@@ -70,8 +70,8 @@ class DecodeAudio(MediaStep):
         new = filter(None, [self.into, self._rate_column])
         return known and tuple(dict.fromkeys([*known, *new]))
 
-    def convert(
-        self, data: bytes, draws: Sequence[float], slot: NDArray[Any] | None
+    def decode(
+        self, data: bytes, draws: Sequence[float], out: NDArray[Any] | None
     ) -> tuple[Any, int]:
         clip = self._decoder.clip(data)
         return clip, clip.samples.nbytes

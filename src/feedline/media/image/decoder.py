@@ -19,7 +19,7 @@ from cykooz_resizer import (
 )
 from PIL import Image
 
-from feedline.io.stores.fetch import BadFile
+from feedline.errors import BadFile
 from feedline.media.image import jpeg
 from feedline.media.image.geometry import (
     Box,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import simplejpeg
 
-from feedline.io.stores.fetch import BadFile
+from feedline.errors import BadFile
 from feedline.media.image.geometry import Box, Pixels, orientation_in
 
 _BASELINE, _EXTENDED, _PROGRESSIVE = 0xC0, 0xC1, 0xC2

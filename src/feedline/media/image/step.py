@@ -87,21 +87,21 @@ class DecodeImage(MediaStep):
         uniform: list[list[float]] = ((words >> np.uint64(11)) / (1 << 53)).tolist()
         return uniform
 
-    def slots(self, rows: int) -> NDArray[Any] | None:
+    def allocate(self, rows: int) -> NDArray[Any] | None:
         if self._framing.size is None or self._as_pil or self._on_device:
             return None
         return self._layout.empty(self._framing.size, rows)
 
-    def convert(
-        self, data: bytes, draws: Sequence[float], slot: NDArray[Any] | None
+    def decode(
+        self, data: bytes, draws: Sequence[float], out: NDArray[Any] | None
     ) -> tuple[Any, int]:
         if self._on_device and (pending := self._decoder.pending(data, draws)) is not None:
             return pending, pending.nbytes
         pixels = self._decoder.pixels(data, draws)
-        if slot is None:
-            slot = self._layout.empty(pixels.shape[:2])
-        self._layout.write(pixels, slot)
-        return self._decoder.as_pil(slot) if self._as_pil else slot, slot.nbytes
+        if out is None:
+            out = self._layout.empty(pixels.shape[:2])
+        self._layout.write(pixels, out)
+        return self._decoder.as_pil(out) if self._as_pil else out, out.nbytes
 
 
 def _colour(background: Any) -> tuple[int, int, int]:

@@ -1,34 +1,48 @@
-"""What a cell of a media column stands for: the bytes of a file, or the place of one."""
+"""The first stage of every media step: from a cell that names or holds a file to its bytes.
+
+It is all that media knows of stores, and all that waits.
+"""
 
 import os
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
+from contextlib import closing
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
+from feedline.data import column as columns
+from feedline.data.block import Block
 from feedline.data.origin import FILE_BITS
-from feedline.errors import ArgumentError
+from feedline.errors import ArgumentError, BadFile, check_int
 from feedline.io.stores.context import StorageContext
-from feedline.io.stores.fetch import Address, BadFile
+from feedline.io.stores.fetch import Address, ParallelReader
 from feedline.io.stores.urls import is_url, is_web, public
+from feedline.media.options import MediaOptions
 from feedline.plan.logical import Op
 from feedline.plan.read import folders_of, sources_of
 from feedline.sources.files import Files
 
 
-class Cell(NamedTuple):
-    content: Address | bytes | BadFile
-    name: str = ""
+class MediaFile(NamedTuple):
+    content: bytes | Exception
+    """Or why there is none. Only a `BadFile` is the file's own fault."""
+    name: str
 
-    def blame(self, problem: object) -> str:
+    def blame(self, problem: Exception) -> str:
         name = public(self.name) if is_url(self.name) else self.name
         return f"{name}: {problem}" if name and name not in str(problem) else str(problem)
 
 
-class Cells:
-    """Unless the step says otherwise, a row's file is found and reached as its table was."""
+class Fetch:
+    """Unless the options say otherwise, a row's file is found and reached as its table was."""
 
-    def __init__(self, op: Op, folder: Any, storage_options: Mapping[str, Any] | None) -> None:
+    def __init__(self, op: Op, column: str, options: MediaOptions) -> None:
+        if (concurrency := options["concurrency"]) is not None:
+            check_int("concurrency", concurrency, least=1)
+        max_file_bytes = check_int("max_file_bytes", options["max_file_bytes"], least=1)
+        self._column, self._reader = column, ParallelReader(concurrency, max_file_bytes)
+
+        folder, storage_options = options["folder"], options["storage_options"]
         if folder is not None and not isinstance(folder, str | os.PathLike):
             raise ArgumentError(f"folder must be a path or a URL, but it is {folder!r:.60}.")
         self._folder = _absolute(os.fspath(folder or ""), os.getcwd())
@@ -44,8 +58,22 @@ class Cells:
         """What decides the rows. File numbers differ from process to process, and keys expire."""
         return self._folder, list(self._folders.values())
 
-    def understand(self, value: Any, file: int) -> Cell:
-        """A path, a URL, bytes, or the Hub's `{bytes, path}`, in a row from the `file`."""
+    def files(self, block: Block) -> Generator[MediaFile]:
+        """Each row's file. Later ones come in on the I/O pool, until the generator is closed."""
+        values = columns.cells(block.select([self._column]).columns[self._column])
+        cells = [
+            self._resolve(value, block.origins.place(row)[0]) for row, value in enumerate(values)
+        ]
+        addresses = [content for content, _ in cells if isinstance(content, Address)]
+        with closing(self._reader.read(addresses)) as contents:
+            for content, name in cells:
+                yield MediaFile(next(contents) if isinstance(content, Address) else content, name)
+
+    def _resolve(self, value: Any, file: int) -> tuple[Address | bytes | BadFile, str]:
+        """What a cell in a row from the `file` stands for, and its name.
+
+        A cell is a path, a URL, bytes, or the Hub's `{bytes, path}`.
+        """
         name = ""
         if isinstance(value, Mapping) and ("bytes" in value or "path" in value):
             if value.get("bytes") is None:
@@ -56,15 +84,14 @@ class Cells:
             value = os.fsdecode(value)
         if isinstance(value, str) and value:
             location = _absolute(value, self._folders.get(file, self._folder))
-            context = self._contexts.get(file >> FILE_BITS, self._context)
-            return Cell(Address(location, context), location)
+            return Address(location, self._contexts.get(file >> FILE_BITS, self._context)), location
         if isinstance(value, bytes | bytearray | memoryview):
-            return Cell(bytes(value), name)
+            return bytes(value), name
         # An empty cell is "" in a CSV file, and NaN in pandas.
         if value is None or isinstance(value, str) or (isinstance(value, float) and value != value):
-            return Cell(BadFile("the cell is empty"))
+            return BadFile("the cell is empty"), ""
         problem = f"the cell must hold a path, a URL, bytes or {{bytes, path}}, not {value!r:.60}"
-        return Cell(BadFile(problem), name)
+        return BadFile(problem), name
 
 
 def _absolute(path: str, folder: str) -> str:
