@@ -266,7 +266,7 @@ def test_no_fetching_thread_outlives_a_loader_that_is_left_early(server):
     rows = fl.source([{"x": f"{server.url}/small"}] * 2000).read_bytes("x")
     with fl.Loader(rows, 40) as loader:
         next(iter(loader))
-    assert not [thread for thread in threading.enumerate() if "feedline-media" in thread.name]
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("feedline")]
 
 
 @pytest.mark.slow

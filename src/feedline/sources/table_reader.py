@@ -223,7 +223,10 @@ class FragmentReader:
         if not self._shape.names:
             return Block({}, origins)
         with _blaming(self._file, f"the rows from {first} on cannot be read"):
-            batch = self._decode(start, stop)
+            try:
+                batch = self._decode(start, stop)
+            finally:  # A file that was overwritten may also look damaged.
+                self._file.store.check_unchanged(self._file)
 
         def where(row: int) -> str:
             return f"{self._file.path}, row {first + row}"

@@ -1,4 +1,5 @@
 import gzip
+import logging
 import os
 import random
 import socket
@@ -135,6 +136,19 @@ def test_pauses_double_up_to_a_bound_and_then_it_gives_up(server, listed, pauses
     bounds = [0.2, 0.4, 0.8, 1.6, 3.2, 6.4, 12.8, 25.6, 30, 30]
     assert all(bound / 2 <= pause <= bound for pause, bound in zip(pauses, bounds, strict=True))
     assert len(server.requests()) == 11
+
+
+@both
+def test_each_retry_is_logged_and_a_long_pause_is_a_warning(server, listed, pauses, caplog, scheme):
+    file = listed(scheme)
+    server.inject(status=503, times=7)
+    with caplog.at_level(logging.INFO, "feedline"):
+        assert file.read(0, 10) == DATA[:10]
+    assert [record.levelname for record in caplog.records] == [
+        "WARNING" if pause >= 5 else "INFO" for pause in pauses
+    ]
+    assert (caplog.records[0].levelname, caplog.records[6].levelname) == ("INFO", "WARNING")
+    assert "a.bin: the server answered 503 Service Unavailable. Retry 7 of 10 in" in caplog.text
 
 
 def test_a_pause_leaves_the_global_generator_alone(server, listed):

@@ -164,6 +164,9 @@ class Zipped:
             return pa.BufferReader(_inflated(file))
         return pa.PythonFile(SeekableFile(file), "r")
 
+    def check_unchanged(self, file: File) -> None:
+        self.archive.store.check_unchanged(self.archive)
+
     def _first_byte(self, file: File) -> int:
         end = self.member.offset + _LOCAL_HEADER.size
         return end + _header_rest(self.archive.read(self.member.offset, end), f"read: {file.path}")

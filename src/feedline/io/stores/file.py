@@ -39,6 +39,9 @@ class Store(Protocol):
     def table_source(self, file: "File", ranges: list[tuple[int, int]]) -> pa.NativeFile:
         """The file for Arrow to seek in. It is going to read `ranges`."""
 
+    def check_unchanged(self, file: "File") -> None:
+        """To be called after reading from a `table_source`, which may bypass the store."""
+
 
 @dataclass(frozen=True, slots=True)
 class File:

@@ -2,17 +2,20 @@
 
 import glob
 import io
+import operator
 import os
+import platform
 import re
 import uuid
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, TypeAlias, TypeVar
 
 import pyarrow as pa
 
-from feedline.errors import ArgumentError, DataError, NotFoundError
+from feedline.errors import ArgumentError, DataError, NotFoundError, StorageError
 from feedline.io.stores.context import StorageContext
 from feedline.io.stores.file import File
 from feedline.io.stores.patterns import OUTPUT_PLAN, Listing, is_clutter, split_glob
@@ -23,11 +26,19 @@ LocalPath: TypeAlias = str | os.PathLike[str]
 UNFINISHED = ".unfinished"
 
 
-@dataclass(frozen=True)
+class FileChangedError(StorageError, DataError):
+    """It is caught by the handler for a remote file that changed, and by the one for a bad file."""
+
+
+@dataclass(frozen=True, eq=False)
 class LocalStore:
     """Holds no descriptor between reads, so any number of files can be in progress."""
 
-    context: StorageContext = field(compare=False)
+    context: StorageContext
+    host: str = field(default_factory=platform.node)
+    """Where the files were listed."""
+    first_seen: dict[str, str] = field(default_factory=dict)
+    """Another machine may have copies of its own, so there a file must stay as first seen."""
 
     remote = False
 
@@ -37,9 +48,11 @@ class LocalStore:
     def read(self, file: File, start: int, stop: int) -> bytes:
         try:
             with open(file.path, "rb") as handle:
-                _check_unchanged(file, os.fstat(handle.fileno()))
                 handle.seek(start)
-                return handle.read(stop - start)
+                data = handle.read(stop - start)
+                # Afterwards, so that a write during the read shows too.
+                self._compare(file, os.fstat(handle.fileno()))
+                return data
         except OSError as error:
             raise DataError(f"read: {file.path}: {error.strerror}.") from error
 
@@ -47,8 +60,27 @@ class LocalStore:
         return _Stream(file, start)
 
     def table_source(self, file: File, ranges: list[tuple[int, int]]) -> pa.NativeFile:
-        _check_unchanged(file, os.stat(file.path))
+        self.check_unchanged(file)
         return pa.OSFile(file.path)
+
+    def check_unchanged(self, file: File) -> None:
+        with suppress(FileNotFoundError):  # What is open of a deleted file is still that file.
+            self._compare(file, os.stat(file.path))
+
+    def _compare(self, file: File, status: os.stat_result) -> None:
+        if status.st_size != file.size:
+            raise FileChangedError(
+                f"read: {file.path} had {file.size:,} bytes when it was listed, and now has "
+                f"{status.st_size:,}. Build the pipeline again once the file is complete."
+            )
+        now, here = _version(status), self.host == platform.node()
+        before = file.version if here else self.first_seen.setdefault(file.path, now)
+        if now != before and _rewritten(before, now):
+            raise FileChangedError(
+                f"read: {file.path} changed while it was in use: it was written, replaced or "
+                "touched, so its parts may not fit together. Build the pipeline again once nothing "
+                "writes to it. If its content is the same, resume from the last state."
+            )
 
 
 class _Stream(io.RawIOBase):
@@ -65,27 +97,33 @@ class _Stream(io.RawIOBase):
         return len(data)
 
 
-def _check_unchanged(file: File, status: os.stat_result) -> None:
-    if status.st_size != file.size:
-        raise DataError(
-            f"read: {file.path} had {file.size:,} bytes when it was listed, and now has "
-            f"{status.st_size:,}. Build the pipeline again once the file is complete."
-        )
+def _version(status: os.stat_result) -> str:
+    return f"{status.st_mtime_ns} {status.st_ino} {status.st_ctime_ns}"
+
+
+def _rewritten(before: str, now: str) -> bool:
+    """Whether the modification time is new, or another file with the same one took its place.
+
+    The other two prove nothing alone: `chmod` and `ln` move the change time, and mounted buckets
+    number their inodes anew.
+    """
+    mtime, inode, ctime = map(operator.ne, before.split(), now.split())
+    return bool(mtime or (inode and ctime))
 
 
 def find(location: str, context: StorageContext | None = None) -> Listing:
     """The files that a path, a folder or a glob names."""
-    disk = LocalStore(context or StorageContext())
+    store = LocalStore(context or StorageContext())
     path = os.path.abspath(os.path.expanduser(location))
     if os.path.isfile(path):
-        return Listing([_file(disk, path)], os.path.dirname(path), "file")
+        return Listing([_file(store, path)], os.path.dirname(path), "file")
     if os.path.isdir(path):
         if os.path.exists(f"{path}/{OUTPUT_PLAN}") and not os.path.exists(f"{path}/_SUCCESS"):
             raise DataError(
                 f"read: {path} is the output of a write_parquet that has not finished. "
                 "Run it again, or read the finished parts with a glob."
             )
-        return Listing([_file(disk, each) for each in _walk(path, ())], path, "folder")
+        return Listing([_file(store, each) for each in _walk(path, ())], path, "folder")
     root, pattern = split_glob(path)
     if not pattern:
         problem = f"read: {location} does not exist (as an absolute path: {path})."
@@ -102,7 +140,7 @@ def find(location: str, context: StorageContext | None = None) -> Listing:
             full = os.path.join(root, match).rstrip("/")
             paths.update(dict.fromkeys(_walk(full, ()) if os.path.isdir(full) else [full]))
     unmatched = () if paths else sorted(glob.glob("*", root_dir=root))
-    return Listing([_file(disk, each) for each in paths], root, "glob", unmatched)
+    return Listing([_file(store, each) for each in paths], root, "glob", unmatched)
 
 
 def _walk(folder: str, above: tuple[str, ...]) -> Iterator[str]:
@@ -118,12 +156,12 @@ def _walk(folder: str, above: tuple[str, ...]) -> Iterator[str]:
             yield from _walk(entry.path, (*above, real)) if entry.is_dir() else [entry.path]
 
 
-def _file(disk: LocalStore, path: str) -> File:
+def _file(store: LocalStore, path: str) -> File:
     try:
         status = os.stat(path)
     except OSError as error:
         raise NotFoundError(f"read: {path}: {error.strerror}.") from error
-    return File(disk, path, os.path.basename(path), status.st_size, str(status.st_mtime_ns))
+    return File(store, path, os.path.basename(path), status.st_size, _version(status))
 
 
 def local_path(argument: str, path: object) -> Path:
