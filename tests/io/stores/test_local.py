@@ -9,6 +9,8 @@ import random
 import shutil
 import zipfile
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from contract import joined
 from data import in_order
@@ -42,12 +44,19 @@ def deflated(digit):
     return out.getvalue()
 
 
+def one_row_group(digit):
+    """It is too large to be read in one go, so it is open when it changes."""
+    table, out = pa.Table.from_pylist(rows(digit) * 10), io.BytesIO()
+    pq.write_table(table, out, use_dictionary=False, compression="none", write_batch_size=4)
+    return out.getvalue()
+
+
 CONTENTS = {
     **{
         f"a.{extension}": lambda digit, encode=encode: encode(rows(digit))
         for extension, encode in ENCODERS.items()
     },
-    "one-group.parquet": lambda digit: parquet(rows(digit) * 10, group_rows=10 * ROWS),
+    "one-group.parquet": one_row_group,
     "a.txt": lambda digit: f"{digit * WIDTH}\n".encode() * ROWS,
     "a.libsvm": lambda digit: f"{digit} 1:{digit} # {digit * WIDTH}\n".encode() * ROWS,
     "a.jsonl.gz": lambda digit: gzip.compress(jsonl(rows(digit)), 0, mtime=0),

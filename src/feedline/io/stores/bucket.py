@@ -3,7 +3,7 @@
 import os
 import re
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -76,7 +76,7 @@ class BucketClient(Client):
         gathered = 1 if path in self._cut else _CHUNK_BYTES
         self._cut.discard(path)
         chunks = self._guarded(path, result.stream(gathered))
-        return Body(chunks, first, meta["size"], version_of(meta["e_tag"]))
+        return Body(chunks, first, meta["size"], version_of(meta["e_tag"]), chunks.close)
 
     def stat(self, path: str) -> ObjectInfo:
         if not self._key(path):
@@ -155,7 +155,7 @@ class BucketClient(Client):
         region = response.headers.get("x-amz-bucket-region")
         return {"region": region} if region else {}
 
-    def _guarded(self, path: str, items: Iterator[T]) -> Iterator[T]:
+    def _guarded(self, path: str, items: Iterator[T]) -> Generator[T, None, None]:
         try:
             for item in items:  # noqa: UP028 (Closing this generator must leave `items` open.)
                 yield item
