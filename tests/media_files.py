@@ -46,3 +46,19 @@ def recorded(samples, rate=44100, kind="WAV", subtype=None):
         frame.sample_rate, frame.pts = rate, 0
         container.mux([*stream.encode(frame), *stream.encode(None)])
     return buffer.getvalue()
+
+
+def write_table(folder, count, first=0):
+    """A CSV file of `n`, an image whose colour is `n`, and a clip of `n + 1` samples."""
+    (folder / "media").mkdir(parents=True, exist_ok=True)
+    lines = ["n,image,clip"]
+    for n in range(first, first + count):
+        (folder / f"media/{n - first} #.png").write_bytes(flat(n))
+        (folder / f"media/{n - first}.wav").write_bytes(recorded(np.zeros(n + 1), 8000))
+        lines.append(f"{n},media/{n - first} #.png,media/{n - first}.wav")
+    (folder / "table.csv").write_text("\n".join(lines))
+    return folder / "table.csv"
+
+
+def levels(pipeline):
+    return [int(row["image"][0, 0, 0]) for row in pipeline.rows()]

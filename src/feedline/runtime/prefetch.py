@@ -52,8 +52,6 @@ class TaskSizes:
     """A stream's tasks start at the size that the same work reached before in the run."""
     chunk_bytes: int = 1 << 20
     first_chunk_bytes: int = 64 << 10
-    by_span: bool = False
-    """A task takes the rows at hand and waits for no more, since those may be far larger."""
 
 
 class InFlight(NamedTuple):
@@ -148,8 +146,6 @@ class SpanMap(Generic[S]):
         """Put a task for the next rows, unless there are none."""
         sizes, unit, spare = self.sizes, self.unit, self.spare
         rows, asked = max(unit, estimate.rows // unit * unit), time.perf_counter()
-        if sizes.by_span:
-            rows = max(unit, min(rows, reader.fill(unit + spare) - spare) // unit * unit)
         fit, nbytes = reader.fitting(rows, sizes.max_bytes)
         if fit < rows:
             rows, nbytes = max(unit, fit // unit * unit), sizes.max_bytes

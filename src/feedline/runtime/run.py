@@ -81,8 +81,7 @@ class Run:
         if workers.io_bound or not workers.in_process:  # Even a small task takes a while.
             self.sizes = replace(self.sizes, task_seconds=10 * self.sizes.task_seconds)
         if workers.io_bound:  # Each row is a file, whose size those before it do not foretell.
-            rows = min(self.sizes.task_rows, _FILES_A_TASK)
-            self.sizes = replace(self.sizes, task_rows=rows, by_span=True)
+            self.sizes = replace(self.sizes, task_rows=min(self.sizes.task_rows, _FILES_A_TASK))
         max_bytes = min(self.sizes.max_bytes, self.budget.limits.tasks / 4)
         self.sizes = replace(self.sizes, max_bytes=max_bytes)
         self._estimates: dict[Hashable, TaskEstimate] = {}

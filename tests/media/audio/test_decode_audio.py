@@ -1,6 +1,7 @@
 import io
 import struct
 
+import av
 import numpy as np
 import pytest
 import soundfile
@@ -195,3 +196,19 @@ def test_the_public_samples_equal_soundfiles(samples):
     for path, row in zip(paths, clips(*paths, sample_rate=16000).rows(), strict=True):
         theirs, rate = soundfile.read(path, dtype="float32", always_2d=True)
         assert np.allclose(row["x"], soxr.resample(theirs.mean(1), rate, 16000), atol=1e-5), path
+
+
+@pytest.mark.parametrize(
+    ("container", "codec"), [("ogg", "libopus"), ("webm", "libopus"), ("adts", "aac")]
+)
+def test_rarer_audio_formats_decode(container, codec):
+    file = io.BytesIO()
+    with av.open(file, "w", format=container) as output:
+        stream = output.add_stream(codec, 48000, layout="mono")
+        frame = av.AudioFrame.from_ndarray(
+            tone(440, rate=48000)[None], format="fltp", layout="mono"
+        )
+        frame.sample_rate, frame.pts = 48000, 0
+        output.mux([*stream.encode(frame), *stream.encode(None)])
+    (row,) = fl.source([{"x": file.getvalue()}]).decode_audio("x", sample_rate=8000).rows()
+    assert np.abs(np.fft.rfft(row["x"], 8000)).argmax() == pytest.approx(440, abs=2)

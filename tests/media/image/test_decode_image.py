@@ -338,3 +338,10 @@ def test_the_public_samples_look_as_pillow_shows_them_on_white(samples):
                 theirs, top = Image.new("RGB", image.size, "white"), image.convert("RGBA")
                 theirs.paste(top, mask=top)
         assert distance(ours, theirs).max() <= 1, path
+
+
+@pytest.mark.parametrize("kind", ["AVIF", "JPEG2000"])
+def test_rarer_image_formats_decode(kind):
+    (row,) = fl.source([{"x": flat(100, kind)}]).decode_image("x").rows()
+    assert row["x"].shape == (8, 8, 3)
+    assert np.abs(row["x"].astype(int) - 100).max() <= 2
