@@ -118,11 +118,13 @@ class Run:
     def as_own(self, work: Callable[[], T]) -> T:
         """Do `work` for this run: it learns when the run stops, and the watchdog sees it."""
         stopping, watchdog = task.stopping.set(self.stopping), task.watchdog.set(self.watchdog)
+        files = task.files_in_use.set(self.workers.files_in_use)
         try:
             return work()
         finally:
             task.stopping.reset(stopping)
             task.watchdog.reset(watchdog)
+            task.files_in_use.reset(files)
 
     def submit(self, work: Callable[[], T], *, io_bound: bool = False) -> Future[T]:
         """Run `work` on a thread of this process. `io_bound` work mostly waits for a network."""

@@ -24,6 +24,7 @@ owns_generators = False
 stopping: ContextVar[threading.Event | None] = ContextVar("stopping", default=None)
 """Set once the run that the calling thread works for has stopped, so that work can end early."""
 watchdog: "ContextVar[Watchdog | None]" = ContextVar("watchdog", default=None)
+files_in_use: "ContextVar[FilesInUse | None]" = ContextVar("files_in_use", default=None)
 _cores: ContextVar[threading.Semaphore | None] = ContextVar("cores", default=None)
 
 
@@ -72,6 +73,17 @@ def waiting() -> Iterator[None]:
     finally:
         if cores is not None:
             cores.acquire()
+
+
+@dataclass
+class FilesInUse:
+    """The local files that a loader or a scan has read. They must not change until it ends."""
+
+    since_ns: int = field(default_factory=time.time_ns)
+    versions: dict[object, dict[str, str]] = field(default_factory=dict)
+    """By store and path."""
+    firsts: dict[object, str] = field(default_factory=dict)
+    """For each store, the path that was read first."""
 
 
 @dataclass(eq=False)

@@ -19,7 +19,7 @@ import pyarrow as pa
 from feedline.errors import ArgumentError, WorkerError, check_choice, check_int
 from feedline.runtime.pools import THREAD_PREFIX, ThreadPool, fulfil, io_pool, on_own_thread
 from feedline.runtime.processes import RemoteCaller, start_processes
-from feedline.runtime.task import check_still_wanted, computing
+from feedline.runtime.task import FilesInUse, check_still_wanted, computing
 
 T = TypeVar("T")
 ExecutorChoice: TypeAlias = str | Executor
@@ -93,6 +93,7 @@ class Workers:
         self.count, self.io_bound = count, io_bound
         self.tasks = count * (_TASKS_A_CPU_WHILE_FETCHING if io_bound else 1)
         """How many tasks are under way at once. No more than `count` of them compute."""
+        self.files_in_use = FilesInUse()
         self._processes: Any = None
         self._closed = False
         self._lock = threading.Lock()

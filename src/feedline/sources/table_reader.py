@@ -226,7 +226,7 @@ class FragmentReader:
             try:
                 batch = self._decode(start, stop)
             finally:  # A file that was overwritten may also look damaged.
-                self._file.store.check_unchanged(self._file)
+                self._run.as_own(lambda: self._file.store.check_unchanged(self._file))
 
         def where(row: int) -> str:
             return f"{self._file.path}, row {first + row}"

@@ -3,11 +3,10 @@
 import gzip
 import io
 import os
-import pickle
-import platform
 import random
-import shutil
+import time
 import zipfile
+from contextlib import suppress
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -109,31 +108,55 @@ def test_no_row_comes_from_a_file_that_took_the_place_of_the_listed_one(tmp_path
 @pytest.mark.parametrize(
     "read",
     [
-        lambda pipeline: list(pipeline.shuffle().rows()),
-        lambda pipeline: pipeline.filter(lambda row: row["x"]).count(),
+        lambda pipeline: list(pipeline.shuffle(window=4).rows(workers=2)),
+        lambda pipeline: pipeline.count(workers=0),
         lambda pipeline: list(fl.Loader(pipeline, 9, rank=1, world_size=2)),
-        lambda pipeline: list(pickle.loads(pickle.dumps(pipeline)).rows()),
+        lambda pipeline: pipeline.cache("cache", key="1"),
     ],
-    ids=["shuffled", "counted", "by a rank", "pickled"],
+    ids=["shuffled", "counted", "by a rank", "cached"],
 )
-def test_every_way_of_reading_notices(tmp_path, name, read):
-    pipeline = fl.read(path := written(tmp_path / name, CONTENTS[name]("1")))
-    overwrite(path, CONTENTS[name]("2"))
+def test_every_way_of_reading_notices(tmp_path, monkeypatch, name, read):
+    path, new = written(tmp_path / name, CONTENTS[name]("1")), [CONTENTS[name]("2")]
+    monkeypatch.chdir(tmp_path)
+
+    def replace_once(row):
+        with suppress(IndexError):
+            rename_over(path, new.pop())
+        return True
+
     with pytest.raises(fl.DataError, match="changed while it was in use"):
-        read(pipeline)
+        read(fl.read(path).filter(replace_once).repeat(3))
+
+
+def test_a_file_is_watched_before_it_is_opened_and_between_epochs(tmp_path):
+    first, second = (written(tmp_path / f"{n}.jsonl", CONTENTS["a.jsonl"]("1")) for n in (1, 2))
+    with batches(fl.read(tmp_path)) as loader:
+        next(each := iter(loader))
+        time.sleep(0.02)  # File times are coarse.
+        overwrite(second, CONTENTS["a.jsonl"]("2"))
+        with pytest.raises(fl.StorageError, match=r"2\.jsonl changed while it was in use"):
+            list(each)
+    with batches(fl.read(first)) as loader:
+        assert joined(loader) == rows("1")
+        overwrite(first, CONTENTS["a.jsonl"]("2"))
+        with pytest.raises(fl.StorageError, match=r"1\.jsonl changed while it was in use"):
+            list(loader)
 
 
 def test_a_link_that_is_turned_to_an_older_folder_is_noticed(tmp_path):
     for digit in "21":
         (tmp_path / digit).mkdir()
-        (tmp_path / digit / "a.txt").write_text(digit)
-        os.utime(tmp_path / digit / "a.txt", (int(digit), int(digit)))
+        for n in range(100):
+            (path := tmp_path / digit / f"{n:02}.txt").write_text(digit)
+            os.utime(path, (int(digit), int(digit)))
     (link := tmp_path / "current").symlink_to("1")
-    pipeline = fl.read(link)
-    link.unlink()
-    link.symlink_to("2")
-    with pytest.raises(fl.StorageError, match="changed while it was in use"):
-        list(pipeline.rows())
+    with batches(fl.read(link)) as loader:
+        seen = [next(each := iter(loader))]
+        link.unlink()
+        link.symlink_to("2")
+        with pytest.raises(fl.StorageError, match="changed while it was in use"):
+            seen += each
+    assert {row["text"] for row in joined(seen)} == {"1"}
 
 
 def copy_back(path):
@@ -165,20 +188,21 @@ def test_an_append_stops_the_run(tmp_path):
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
 def test_new_permissions_links_and_access_times_are_no_change(tmp_path, name):
+    with batches(fl.read(path := written(tmp_path / name, CONTENTS[name]("1")))) as loader:
+        seen = [next(each := iter(loader))]
+        path.chmod(0o400)
+        os.link(path, tmp_path / "backup")
+        os.utime(path, (5, LONG_AGO[1]))
+        assert joined([*seen, *each]) == rows("1")
+
+
+@pytest.mark.parametrize("change", [os.utime, copy_back])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "jsonl.zip"])
+def test_a_pipeline_outlasts_a_touch_or_a_copy_between_its_runs(tmp_path, name, change):
     pipeline = fl.read(path := written(tmp_path / name, CONTENTS[name]("1")))
-    path.chmod(0o400)
-    os.link(path, tmp_path / "backup")
-    os.utime(path, (5, LONG_AGO[1]))
-    assert list(pipeline.rows()) == rows("1")
-
-
-def test_another_machine_may_have_its_own_copy_which_must_then_stay(tmp_path, monkeypatch):
-    path = written(tmp_path / "a.jsonl", CONTENTS["a.jsonl"]("1"))
-    sent = pickle.dumps(fl.read(path))
-    monkeypatch.setattr(platform, "node", lambda: "another machine")
-    os.replace(shutil.copyfile(path, tmp_path / "copy"), path)
-    pipeline = pickle.loads(sent)
-    assert list(pipeline.rows()) == rows("1")
-    rename_over(path, CONTENTS["a.jsonl"]("2"))
-    with pytest.raises(fl.StorageError, match="changed while it was in use"):
-        list(pipeline.rows())
+    with batches(pipeline) as loader:
+        first, state = next(iter(loader)), loader.state_dict()
+    change(path)
+    resumed = batches(pipeline)
+    resumed.load_state_dict(state)
+    assert joined([first, *resumed]) == rows("1")

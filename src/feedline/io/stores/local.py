@@ -4,12 +4,11 @@ import glob
 import io
 import operator
 import os
-import platform
 import re
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, TypeAlias, TypeVar
 
@@ -19,6 +18,7 @@ from feedline.errors import ArgumentError, DataError, NotFoundError, StorageErro
 from feedline.io.stores.context import StorageContext
 from feedline.io.stores.file import File
 from feedline.io.stores.patterns import OUTPUT_PLAN, Listing, is_clutter, split_glob
+from feedline.runtime.task import files_in_use
 
 T = TypeVar("T")
 LocalPath: TypeAlias = str | os.PathLike[str]
@@ -35,10 +35,6 @@ class LocalStore:
     """Holds no descriptor between reads, so any number of files can be in progress."""
 
     context: StorageContext
-    host: str = field(default_factory=platform.node)
-    """Where the files were listed."""
-    first_seen: dict[str, str] = field(default_factory=dict)
-    """Another machine may have copies of its own, so there a file must stay as first seen."""
 
     remote = False
 
@@ -73,14 +69,19 @@ class LocalStore:
                 f"read: {file.path} had {file.size:,} bytes when it was listed, and now has "
                 f"{status.st_size:,}. Build the pipeline again once the file is complete."
             )
-        now, here = _version(status), self.host == platform.node()
-        before = file.version if here else self.first_seen.setdefault(file.path, now)
-        if now != before and _rewritten(before, now):
-            raise FileChangedError(
-                f"read: {file.path} changed while it was in use: it was written, replaced or "
-                "touched, so its parts may not fit together. Build the pipeline again once nothing "
-                "writes to it. If its content is the same, resume from the last state."
-            )
+        if (in_use := files_in_use.get()) is None:
+            return
+        now, versions = _version(status), in_use.versions.setdefault(self, {})
+        if file.path not in versions:
+            first = in_use.firsts.setdefault(self, file.path)
+            # A change before the run began mixes nothing, and another machine may have a copy.
+            earlier = status.st_ctime_ns < in_use.since_ns
+            versions.setdefault(file.path, now if earlier else file.version)
+            if earlier and now != file.version and first in versions:
+                # The files of a folder that takes another's place keep their old times.
+                with suppress(FileNotFoundError):
+                    _check_version(first, versions[first], _version(os.stat(first)))
+        _check_version(file.path, versions[file.path], now)
 
 
 class _Stream(io.RawIOBase):
@@ -101,14 +102,19 @@ def _version(status: os.stat_result) -> str:
     return f"{status.st_mtime_ns} {status.st_ino} {status.st_ctime_ns}"
 
 
-def _rewritten(before: str, now: str) -> bool:
-    """Whether the modification time is new, or another file with the same one took its place.
+def _check_version(path: str, before: str, now: str) -> None:
+    """Refuse a new modification time, or another file that has the same one.
 
-    The other two prove nothing alone: `chmod` and `ln` move the change time, and mounted buckets
-    number their inodes anew.
+    Inode and change time prove nothing alone: mounted buckets number their inodes anew, and
+    `chmod` and `ln` move the change time.
     """
     mtime, inode, ctime = map(operator.ne, before.split(), now.split())
-    return bool(mtime or (inode and ctime))
+    if mtime or (inode and ctime):
+        raise FileChangedError(
+            f"read: {path} changed while it was in use: it was written, replaced or touched, so "
+            "old and new rows might mix. Start again once nothing writes to it. If its content "
+            "is the same, resume from the last state."
+        )
 
 
 def find(location: str, context: StorageContext | None = None) -> Listing:
