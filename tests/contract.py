@@ -2,16 +2,20 @@
 
 import json
 import pickle
+import random
 from contextlib import contextmanager
 from itertools import islice
 
 import numpy as np
+import pyarrow as pa
 
 import feedline as fl
 from feedline.runtime.prefetch import TaskSizes
 from feedline.runtime.run import Run
 
 TINY = TaskSizes(task_rows=3, chunk_bytes=97, first_chunk_bytes=13)
+ALONE = TaskSizes(task_rows=1, chunk_bytes=1, first_chunk_bytes=1)
+"""Each row is a block and a task by itself, and so has no neighbour."""
 LARGE = TaskSizes(first_task_rows=150, first_chunk_bytes=1 << 20)
 
 
@@ -24,12 +28,26 @@ def cut_by(chosen):
         Run.sizes = usual
 
 
+def random_cut(seed):
+    draw = random.Random(seed).randint
+    return TaskSizes(
+        task_rows=draw(2, 40),
+        first_task_rows=draw(1, 9),
+        chunk_bytes=draw(100, 3000),
+        first_chunk_bytes=draw(1, 700),
+    )
+
+
 def plain(value):
     """A value in a form that `==` compares exactly, types and NaN included."""
     if isinstance(value, dict) and value.get("valid") is False:
         return "masked"  # What fills its slot depends on the batch around it.
     if isinstance(value, dict):
         return repr({name: plain(cell) for name, cell in sorted(value.items())})
+    if isinstance(value, pa.Array):
+        return (str(value.type), repr(value.to_pylist()))
+    if isinstance(value, list) and any(isinstance(item, np.ndarray) for item in value):
+        return list(map(plain, value))
     if isinstance(value, np.ndarray):
         return (str(value.dtype), value.shape, value.tobytes())
     return repr(value)
@@ -41,8 +59,8 @@ def loader(pipeline, batch_size, **options):
     return fl.Loader(pipeline, batch_size, collate=lambda rows: list(map(plain, rows)), **options)
 
 
-def joined(batches):
-    return [row for batch in batches for row in batch]
+def joined(given):
+    return [row for batch in given for row in batch]
 
 
 def stream(pipeline, limit=None, seed=0):
@@ -72,7 +90,9 @@ def check_one_stream(pipeline, rows, limit, seed, processes):
             return joined(islice(each, limit and -(-limit // batch_size)))[:limit]
 
     with cut_by(TINY):
-        assert run(3, workers=3, memory=1000) == rows
+        assert run(3, workers=3, memory=1000) == rows  # Blocks spill.
+    with cut_by(random_cut(len(rows))):
+        assert run(2) == rows
     with cut_by(LARGE):
         assert run(64, pickle.loads(pickle.dumps(pipeline)), workers=1) == rows
     if processes:
@@ -82,6 +102,22 @@ def check_one_stream(pipeline, rows, limit, seed, processes):
     direct.close()
     if limit is None:
         assert pipeline.count(seed) == len(rows)
+
+
+def batches(pipeline, batch_size, limit=None, **options):
+    """Comparable batches, in a Loader's own format."""
+    with fl.Loader(pipeline, batch_size, workers=0, **options) as each:
+        return list(map(plain, islice(each, limit)))
+
+
+def check_batches(pipeline, batch_size, cuts=(LARGE, TINY), limit=None, **options):
+    """A batch depends on its own rows alone, types included, wherever blocks are cut."""
+    with cut_by(ALONE):
+        alone = batches(pipeline, batch_size, limit, **options)
+    for number, cut in enumerate(cuts):
+        with cut_by(cut):
+            memory = 1000 if number % 2 else None
+            assert batches(pipeline, batch_size, limit, memory=memory, **options) == alone
 
 
 def check_ranks(pipeline, rows, world_size, batch_size, limit=None, seed=0, state=None):
@@ -103,8 +139,8 @@ def check_ranks(pipeline, rows, world_size, batch_size, limit=None, seed=0, stat
         if state is not None:
             each.load_state_dict(json.loads(json.dumps(state)))
         with cut_by((Run.sizes, TINY, LARGE)[rank % 3]):
-            batches = islice(each, None if limit is None else steps)
-            runs.append([(batch, each.state_dict()) for batch in batches])
+            taken = islice(each, None if limit is None else steps)
+            runs.append([(batch, each.state_dict()) for batch in taken])
     assert [len(run) for run in runs] == [steps] * world_size
 
     flagged = any(row == "masked" or "'valid': 'True'" in row for row in rows)

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import random
 from dataclasses import replace
 
 import pyarrow as pa
@@ -31,19 +32,52 @@ def documents(count, first=0):
     ]
 
 
+ODD_VALUES = {
+    "x": [3, 3, 4, -7, 3.5, 2**53 + 1, None],
+    "n": [1, 2, 60, 60, None],
+    "word": ["a", "bb", "", "ccc", None],
+    "meta": [{"lang": "en"}, {"lang": "de", "k": 1}, {"k": 0.5}, {"lang": None}, {}, None],
+    "seq": [[1, 2], [3], [], [0.5, 1], [2**53 + 1], None],
+    "flag": [True, False, 1, None],
+}
+
+
+def untidy(count, first=0, seed=0):
+    """`documents` with nulls first, integers among floats, absent keys, and empty and huge text."""
+    draw, rows = random.Random(f"{seed} {first}"), documents(count, first)
+    rows[0] |= dict.fromkeys(ODD_VALUES)
+    for row in rows[1:]:
+        odd = {name: draw.choice(values) for name, values in ODD_VALUES.items()}
+        row |= {name: value for name, value in odd.items() if draw.random() < 0.8}
+        row["text"] *= draw.choices([1, 0, 60], [14, 1, 1])[0]
+    return rows
+
+
+def as_table(rows):
+    """A table has one type a column, so the odd values that do not fit it become nulls."""
+    columns = {}
+    for name in dict.fromkeys(name for row in rows for name in row):
+        kind = {"x": pa.float32(), "n": pa.int32(), "seq": pa.list_(pa.int64())}.get(name)
+        cells = [row.get(name) for row in rows]
+        unfit = {"x": [2**53 + 1], "seq": [[0.5, 1]]}.get(name, [])
+        cells = [None if cell in unfit else cell for cell in cells]
+        columns[name] = pa.array([c and bool(c) for c in cells] if name == "flag" else cells, kind)
+    return pa.table(columns)
+
+
 def stored(kind, rows, folder, shards=(3, 11, 1)):
     """A source of `rows`, in files whose sizes are in the proportion `shards`."""
     if kind == "dicts":
         return fl.source(rows)
     if kind == "table":
-        return fl.source(pa.Table.from_pylist(rows))
+        return fl.source(as_table(rows))
     folder.mkdir(parents=True, exist_ok=True)
     edges = [len(rows) * sum(shards[:n]) // sum(shards) for n in range(len(shards) + 1)]
     for number in range(len(shards)):
         part = rows[edges[number] : edges[number + 1]]
         lines = "".join(json.dumps(row) + "\n" for row in part).encode()
         if kind == "parquet":
-            table = pa.Table.from_pylist(part, pa.Table.from_pylist(rows).schema)
+            table = as_table(rows)[edges[number] : edges[number + 1]]
             pq.write_table(table, folder / f"{number}.parquet", row_group_size=5)
         elif kind == "gzip":
             (folder / f"{number}.jsonl.gz").write_bytes(gzip.compress(lines, mtime=0))

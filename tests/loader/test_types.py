@@ -1,5 +1,7 @@
 """Values keep their meaning on the way through functions and into batches."""
 
+import datetime
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -69,3 +71,63 @@ def test_the_order_of_a_splits_names_moves_no_row():
     )
     assert list(first) == ["val", "train"]
     assert list(first["val"].rows()) == list(second["val"].rows()) != []
+
+
+BIG = 2**53 + 1
+INEXACT = [
+    [BIG, 0.5],
+    [0.5, None, BIG],
+    [True, 2],
+    [1.5, True],
+    [2**63, -1],
+    [np.uint64(2**63 + 1), np.int64(-1)],
+    [np.float32(1), np.int64(BIG)],
+    [[BIG], [0.5, 1.5]],
+    [[BIG, 0.5]],
+    [[1.5, True], []],
+    [[[2]], [[True]]],
+    [[2**63 + 1], [-1]],
+    [np.array([BIG]), np.array([0.5])],
+    [np.array([2]), np.array([True, False])],
+    [np.full((1, 1, 1), BIG), np.full((1, 1, 1), 0.5)],
+    [{"a": 1.5}, {"a": True}],
+    ["a", b"b"],
+    [datetime.date(2020, 1, 1), datetime.datetime(2020, 1, 1, 3)],
+    [datetime.datetime(2020, 1, 1), datetime.datetime(2020, 1, 1, tzinfo=datetime.UTC)],
+]
+
+
+def batch_of(cells, **options):
+    return fl.Loader(fl.source([{"x": cell} for cell in cells]), 9, workers=0, **options).peek()
+
+
+@pytest.mark.parametrize("cells", INEXACT, ids=repr)
+def test_values_that_share_no_type_are_never_changed(cells):
+    assert repr(batch_of(cells)) == repr({"x": cells})
+    with pytest.raises(fl.DataError, match="'x' fits no Arrow type"):
+        batch_of(cells, format="arrow")
+
+
+def test_numbers_that_share_no_type_are_no_tensor_and_that_is_pointed_out():
+    with pytest.warns(fl.FeedlineWarning, match="No one type holds the numbers of column 'x'"):
+        assert batch_of([BIG, 0.5], format="torch") == {"x": [BIG, 0.5]}
+
+
+def test_values_that_do_share_a_type_get_it():
+    assert batch_of([2**60, 0.5])["x"].tolist() == [2**60, 0.5]
+    assert batch_of([[1], [0.5]])["x"].dtype == np.float64
+    assert batch_of([True, None], pad={"x": -1})["x"].tolist() == [1, -1]
+    for cells in ([[1], [2**63 + 1]], [{"a": 2**63 + 1}, None], [BIG, None]):
+        assert batch_of(cells, format="arrow")["x"].to_pylist() == cells
+
+
+def test_padding_costs_no_digit():
+    assert batch_of([BIG, None], pad={"x": 0.5})["x"] == [BIG, 0.5]
+    with pytest.raises(fl.DataError, match="no type holds both"):
+        batch_of([[BIG], []], pad={"x": np.nan})
+
+
+@pytest.mark.parametrize("kind", [pa.list_(pa.uint64()), pa.list_(pa.uint64(), 1)])
+def test_ids_that_int64_cannot_hold_stay_unsigned(kind):
+    table = fl.source({"input_ids": pa.array([[2**63 + 1]], kind)})
+    assert fl.Loader(table, 1).peek()["input_ids"].tolist() == [[2**63 + 1]]

@@ -5,11 +5,11 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 from contract import check_contract
-from data import KINDS, documents, ids, small, stored
+from data import KINDS, as_table, ids, small, stored, untidy
 
 import feedline as fl
 
-ROWS = documents(45)
+ROWS = untidy(45)
 
 
 def odd(row):
@@ -24,56 +24,75 @@ def running_total(batch):
     return {"total": batch["id"].cumsum()[::2]}
 
 
-STEPS = {
-    "none": (lambda p: p, ROWS),
-    "map": (lambda p: p.map(lambda r: {"n": r["id"] * 2}), [{"n": n * 2} for n in range(45)]),
-    "map rng": (lambda p: p.map(lambda r, g: r | {"x": g.random()}, rng=True), None),
-    "map skip": (
-        lambda p: p.map(fails_on_fives, on_error="skip"),
-        [fails_on_fives(row) for row in ROWS if row["id"] % 5],
-    ),
-    "filter": (lambda p: p.filter(odd), ROWS[1::2]),
-    "filter rng": (lambda p: p.filter(lambda _, g: g.random() < 0.5, rng=True), None),
-    "expression": (lambda p: p.filter(pc.field("id") >= 20), ROWS[20:]),
-    "flat_map": (
-        lambda p: p.flat_map(lambda r: [r] * (r["id"] % 3)),
-        [row for row in ROWS for _ in range(row["id"] % 3)],
-    ),
-    "map_batches": (lambda p: p.map_batches(running_total, batch_rows=7), None),
-    "rowwise": (
-        lambda p: p.map_batches(lambda b: {"n": b["id"] + 1}, rowwise=True, batch_rows=4),
-        [{"n": n + 1} for n in range(45)],
-    ),
-    "select": (lambda p: p.select("id"), [{"id": n} for n in range(45)]),
-    "rename": (
-        lambda p: p.rename({"text": "t"}),
-        [{"id": r["id"], "t": r["text"]} for r in ROWS],
-    ),
-    "take": (lambda p: p.take(17), ROWS[:17]),
-    "skip": (lambda p: p.skip(17), ROWS[17:]),
-    "repeat": (lambda p: p.shuffle(8).repeat(2), ROWS * 2),
-    "shuffle whole": (lambda p: p.shuffle(), ROWS),
-    "shuffle": (lambda p: p.shuffle(8), ROWS),
-    "split": (lambda p: p.split([0.6, 0.4])[0].shuffle(8), None),
-    "tokenize": (
-        lambda p: p.tokenize("bytes"),
-        [{"id": r["id"], "input_ids": [*r["text"].encode(), 256]} for r in ROWS],
-    ),
-    "pack": (lambda p: p.shuffle(8).tokenize("bytes").pack(10), None),
-    "pack whole": (lambda p: p.tokenize("bytes").pack(12, mode="whole", too_long="split"), None),
-    "concat": (lambda p: fl.concat([p.take(4), p.filter(odd)]), ROWS[:4] + ROWS[1::2]),
-    "zip": (lambda p: fl.zip([p.select("id"), p.select("text")]).shuffle(8), ROWS),
-    "once": (lambda p: fl.sample([p.shuffle(8), p.take(5)], [1, 1], until="once"), ROWS + ROWS[:5]),
-    "longest": (lambda p: fl.sample({"a": p, "b": p.take(5).shuffle()}, [3, 1], into="s"), None),
-    "shortest": (lambda p: fl.sample([p.shuffle(8), p.take(9)], [2, 1], until="shortest"), None),
-    "round_robin": (lambda p: fl.round_robin([p.take(20), p.skip(39)]).shuffle(8), None),
-}
+def without_text(row, **others):
+    return {name: value for name, value in row.items() if name != "text"} | others
+
+
+def steps(rows):
+    """Each step, and the rows that it makes of these if they are easily told."""
+    documents = [{"id": row["id"], "text": row["text"]} for row in rows]
+    return {
+        "none": (lambda p: p, rows),
+        "map": (lambda p: p.map(lambda r: {"n": r["id"] * 2}), [{"n": n * 2} for n in range(45)]),
+        "map rng": (lambda p: p.map(lambda r, g: r | {"x": g.random()}, rng=True), None),
+        "map skip": (
+            lambda p: p.map(fails_on_fives, on_error="skip"),
+            [fails_on_fives(row) for row in rows if row["id"] % 5],
+        ),
+        "filter": (lambda p: p.filter(odd), rows[1::2]),
+        "filter rng": (lambda p: p.filter(lambda _, g: g.random() < 0.5, rng=True), None),
+        "expression": (lambda p: p.filter(pc.field("id") >= 20), rows[20:]),
+        "flat_map": (
+            lambda p: p.flat_map(lambda r: [r] * (r["id"] % 3)),
+            [row for row in rows for _ in range(row["id"] % 3)],
+        ),
+        "map_batches": (lambda p: p.map_batches(running_total, batch_rows=7), None),
+        "rowwise": (
+            lambda p: p.map_batches(lambda b: {"n": b["id"] + 1}, rowwise=True, batch_rows=4),
+            [{"n": n + 1} for n in range(45)],
+        ),
+        "select": (lambda p: p.select("id"), [{"id": n} for n in range(45)]),
+        "rename": (
+            lambda p: p.rename({"text": "t"}),
+            [without_text(r, t=r["text"]) for r in rows],
+        ),
+        "take": (lambda p: p.take(17), rows[:17]),
+        "skip": (lambda p: p.skip(17), rows[17:]),
+        "repeat": (lambda p: p.shuffle(8).repeat(2), rows * 2),
+        "shuffle whole": (lambda p: p.shuffle(), rows),
+        "shuffle": (lambda p: p.shuffle(8), rows),
+        "split": (lambda p: p.split([0.6, 0.4])[0].shuffle(8), None),
+        "tokenize": (
+            lambda p: p.tokenize("bytes"),
+            [without_text(r, input_ids=[*r["text"].encode(), 256]) for r in rows],
+        ),
+        "pack": (lambda p: p.shuffle(8).tokenize("bytes").pack(10), None),
+        "pack whole": (
+            lambda p: p.tokenize("bytes").pack(12, mode="whole", too_long="split"),
+            None,
+        ),
+        "concat": (lambda p: fl.concat([p.take(4), p.filter(odd)]), rows[:4] + rows[1::2]),
+        "zip": (lambda p: fl.zip([p.select("id"), p.select("text")]).shuffle(8), documents),
+        "once": (
+            lambda p: fl.sample([p.shuffle(8), p.take(5)], [1, 1], until="once"),
+            rows + rows[:5],
+        ),
+        "longest": (
+            lambda p: fl.sample({"a": p, "b": p.take(5).shuffle()}, [3, 1], into="s"),
+            None,
+        ),
+        "shortest": (
+            lambda p: fl.sample([p.shuffle(8), p.take(9)], [2, 1], until="shortest"),
+            None,
+        ),
+        "round_robin": (lambda p: fl.round_robin([p.take(20), p.skip(39)]).shuffle(8), None),
+    }
 
 
 @pytest.mark.parametrize("kind", ["dicts", "jsonl", "parquet"])
-@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("step", steps(ROWS))
 def test_a_step_keeps_the_contract(step, kind, tmp_path):
-    build, expected = STEPS[step]
+    build, expected = steps(as_table(ROWS).to_pylist() if kind == "parquet" else ROWS)[step]
     check_contract(build(small(stored(kind, ROWS, tmp_path))), expected, resumes=4)
 
 
@@ -122,7 +141,7 @@ def test_map_batches_sees_fixed_runs_and_builds_a_class_once_a_worker():
         def __call__(self, table):
             return {"id": [len(table)]}
 
-    pipeline = fl.source(ROWS).map_batches(Sizes, format="arrow", batch_rows=10)
+    pipeline = fl.source(ROWS).select("id").map_batches(Sizes, format="arrow", batch_rows=10)
     assert [row["id"] for row in pipeline.rows(workers=1)] == [10, 10, 10, 10, 5]
     assert len(built) == 1
 

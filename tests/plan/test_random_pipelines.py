@@ -1,16 +1,18 @@
-"""Random pipelines give one stream under any world size, batch size, workers and block size."""
+"""Random pipelines over untidy rows give one stream under any ranks, workers, cuts and memory."""
 
 import json
 from itertools import islice
 
 import pyarrow.compute as pc
 import pytest
-from contract import check_ranks, cut_by, joined, loader
-from data import KINDS, documents, small, stored
+import vectorised
+from contract import ALONE, check_batches, check_ranks, cut_by, joined, loader
+from data import KINDS, small, stored, untidy
 from hypothesis import Phase, assume, example, given, settings
 from hypothesis import strategies as st
 
 import feedline as fl
+from feedline.pipeline import op_of
 from feedline.runtime.prefetch import TaskSizes
 
 LIMIT = 24
@@ -18,6 +20,17 @@ LIMIT = 24
 
 def as_document(row):
     return {"id": sum(row["input_ids"]), "text": str(row["position_ids"])[:9]}
+
+
+def on_every_column(step):
+    """Where a row may lack a column that the plan does not know of, a function fills it in."""
+
+    def build(pipeline, _):
+        schema = op_of(pipeline, "test").properties.schema
+        known = schema.types.keys() >= set(vectorised.filled({})) and schema.names
+        return step(pipeline if known else pipeline.map(vectorised.filled))
+
+    return build
 
 
 def packed(pipeline, n, mode):
@@ -38,6 +51,7 @@ STEPS = {
     "repeat": lambda p, n: p.repeat(2 if n < 7 else None),
     "concat": lambda p, n: packed(p, n, "concat"),
     "whole": lambda p, n: packed(p, n, "whole"),
+    **{f"vectorised {name}": on_every_column(step) for name, step in vectorised.STEPS.items()},
 }
 UNTIL = st.sampled_from(["shortest", "longest", "once", "never"])
 SOURCES = st.tuples(st.just("source"), st.sampled_from(KINDS), st.sampled_from([1, 7, 23]))
@@ -61,7 +75,7 @@ STAGES = st.lists(st.tuples(st.integers(1, 7), st.integers(1, 4), st.integers(0,
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
     return {
-        (kind, size): stored(kind, documents(size, 100 * size), tmp_path_factory.mktemp(kind))
+        (kind, size): stored(kind, untidy(size, 100 * size), tmp_path_factory.mktemp(kind))
         for kind in KINDS
         for size in (1, 7, 23)
     }
@@ -115,6 +129,7 @@ SHORTEST = (
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:filter.*the first rows have no")
 @settings(max_examples=60, phases=[Phase.explicit, Phase.generate])
 @given(plan=PLANS, seed=st.integers(0, 3), cut=CUTS, workers=st.integers(0, 3), stages=STAGES)
 @example(
@@ -127,7 +142,8 @@ SHORTEST = (
 def test_a_random_pipeline_keeps_the_promises(sources, plan, seed, cut, workers, stages):
     try:
         pipeline = small(build(plan, sources))
-        rows, states = unbroken(pipeline, seed)
+        with cut_by(ALONE):
+            rows, states = unbroken(pipeline, seed)
     except fl.FeedlineError as error:
         assume(not any(reason in str(error) for reason in ("has no rows", "never ends")))
         raise
@@ -135,11 +151,19 @@ def test_a_random_pipeline_keeps_the_promises(sources, plan, seed, cut, workers,
 
     with cut_by(cut):
         for done, state in enumerate(states[:-1]):
-            resumed = loader(pipeline, 1, seed=seed, workers=workers * (done % 4 == 0))
+            resumed = loader(
+                pipeline,
+                1,
+                seed=seed,
+                workers=workers * (done % 4 == 0),
+                memory=1000 if done % 3 == 0 else None,
+            )
             resumed.load_state_dict(json.loads(json.dumps(state)))
             wanted = rows[done : done + (3 if done % 10 else LIMIT)]
             assert next_rows(resumed, len(wanted)) == wanted
             assert position(resumed.state_dict()) == position(states[done + len(wanted)])
+
+    check_batches(pipeline, 3, [cut, cut], LIMIT // 3, seed=seed)
 
     # A chain of resumes within the first epoch, each on another number of ranks.
     length = sum(state["epoch"] == 0 for state in states[:-1])

@@ -1,6 +1,8 @@
 """A block: named columns of equal length, and the origin of each row."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any, Generic, TypeAlias, TypeVar
 
@@ -15,6 +17,12 @@ from feedline.order.indices import Indices
 Row: TypeAlias = dict[str, Any]
 Columns: TypeAlias = "pa.RecordBatch | dict[str, Column]"
 T = TypeVar("T")
+
+_SPARSE = "\0sparse"
+"""Where rows differ in their keys, this column has a dict for each, with the keys that are not
+columns. So a block is never larger than its rows, and each row keeps the order of its keys. A
+column that is added later takes the place of such a key."""
+_SLICE_ROWS = 64
 
 
 class CachedProperty(Generic[T]):
@@ -52,6 +60,17 @@ class Block:
         return by_name(self._data)
 
     @property
+    def _sparse(self) -> list[Row]:
+        return _sparse_of(self.__dict__.get("_data"))  # A subclass may make `_data` on demand.
+
+    @property
+    def uniform(self) -> bool:
+        """Whether every row has every column."""
+        data = self.__dict__.get("_data")
+        lists = [v for v in data.values() if isinstance(v, list)] if isinstance(data, dict) else []
+        return not self._sparse and not any(cell is ABSENT for v in lists for cell in v)
+
+    @property
     def width(self) -> int:
         return len(self._data) if isinstance(self._data, dict) else int(self._data.num_columns)
 
@@ -66,7 +85,9 @@ class Block:
     def nbytes(self) -> int:
         size: int = self.origins.words.nbytes
         if isinstance(self._data, dict):
-            return size + sum(map(column.nbytes, self._data.values()))
+            cells = list(chain.from_iterable(map(dict.values, self._sparse)))
+            size += column.nbytes(cells) + sum(map(sys.getsizeof, self._sparse))
+            return size + sum(column.nbytes(v) for n, v in self._data.items() if n != _SPARSE)
         return size + int(self._data.nbytes)
 
     def as_new_arrays(self) -> dict[str, NDArray[Any]] | None:
@@ -98,11 +119,31 @@ class Block:
             data = self._data.slice(start, stop - start)
         return Block(data, self.origins[start:stop])
 
+    def narrow_slices(self) -> Iterator[tuple[int, "Block"]]:
+        """Slices with their starts, so short that their columns are not mostly absent cells."""
+        keys = list(chain.from_iterable(self._sparse))
+        wide = len(set(keys)) * len(self) > _SLICE_ROWS * (len(keys) + len(self))
+        size = _SLICE_ROWS if wide else max(1, len(self))
+        for start in range(0, len(self), size):
+            yield start, self.slice(start, min(start + size, len(self)))
+
+    def get(self, name: str) -> Column:
+        """One column, with absent cells where rows lack it."""
+        return column_in(self._data if self._sparse else self.columns, name, len(self))
+
     def only(self, names: Collection[str] | None) -> "Block":
         """Without the columns that are not in `names`. None keeps all."""
-        if names is None or all(name in names for name in self.columns):
+        if names is None:
             return self
+        if sparse := self._sparse:
+            data = {n: values for n, values in self._data.items() if n in names or n == _SPARSE}
+            data[_SPARSE] = [{n: cell for n, cell in row.items() if n in names} for row in sparse]
+            if not any(data[_SPARSE]):
+                del data[_SPARSE]
+            return Block(data, self.origins)
         kept = [name for name in self.columns if name in names]
+        if len(kept) == len(self.columns):
+            return self
         if isinstance(self._data, dict) or not kept:
             return Block({name: self.columns[name] for name in kept}, self.origins)
         return Block(self._data.select(kept), self.origins)
@@ -111,7 +152,7 @@ class Block:
         """Exactly the columns `names`, with None where a row lacks one."""
         if not isinstance(self._data, dict) and all(name in self.columns for name in names):
             return Block(self._data.select(list(names)), self.origins)
-        data = {name: self.columns.get(name, [None] * len(self)) for name in names}
+        data = {name: self.get(name) for name in names}
         for name, values in data.items():
             if isinstance(values, list):
                 data[name] = [None if cell is ABSENT else cell for cell in values]
@@ -119,7 +160,7 @@ class Block:
 
     def first_without(self, name: str) -> int | None:
         """The first row that lacks the column, if any does."""
-        values = self.columns.get(name, [ABSENT])
+        values = self.get(name)
         if not isinstance(values, list):
             return None
         return next((row for row, cell in enumerate(values) if cell is ABSENT), None)
@@ -135,7 +176,11 @@ class Block:
     def rows(self) -> list[Row]:
         """A new dict for each row."""
         rows: list[Row] = [{} for _ in range(len(self))]
-        for name, values in self.columns.items():
+        for name, values in (self._data if self._sparse else self.columns).items():
+            if name == _SPARSE:
+                for row, others in zip(rows, values, strict=True):
+                    row.update(others)
+                continue
             for row, cell in zip(rows, column.cells(values, name), strict=True):
                 if cell is not ABSENT:
                     row[name] = cell
@@ -150,26 +195,69 @@ class Block:
         origins = Origins.concat([block.origins for block in blocks])
         if not isinstance(self._data, dict) and all(b.layout == self.layout for b in blocks):
             return Block(pa.concat_batches([block._data for block in blocks]), origins)
+        each = [block._data for block in blocks]
+        if not all(b._sparse and list(b._data) == list(self._data) for b in blocks):
+            each = [block.columns for block in blocks]
         data = {
             name: column.concat(
-                [b.columns[name] if name in b.columns else [ABSENT] * len(b) for b in blocks]
+                [column_in(own, name, len(b)) for own, b in zip(each, blocks, strict=True)]
             )
-            for name in dict.fromkeys(chain.from_iterable(block.columns for block in blocks))
+            for name in dict.fromkeys(chain.from_iterable(each))
         }
         return Block(data, origins)
 
 
+def _sparse_of(data: object) -> list[Row]:
+    sparse = data.get(_SPARSE) if isinstance(data, dict) else None
+    return sparse if isinstance(sparse, list) else []  # A spill file holds it pickled.
+
+
+def column_in(data: Mapping[str, Column], name: str, rows: int) -> Column:
+    if name in data:
+        return data[name]
+    sparse = _sparse_of(data)
+    return column.compact([row.get(name, ABSENT) for row in sparse]) if sparse else [ABSENT] * rows
+
+
 def by_name(data: "Columns | pa.Table") -> dict[str, Any]:
-    if isinstance(data, dict):
+    """All columns, with absent cells where rows lack one."""
+    if not isinstance(data, dict):
+        return dict(zip(data.schema.names, data.columns, strict=True))
+    if not (sparse := _sparse_of(data)):
         return data
-    return dict(zip(data.schema.names, data.columns, strict=True))
+    return {name: column_in(data, name, len(sparse)) for name in names_in(data)}
+
+
+def names_in(data: Columns) -> list[str]:
+    if not isinstance(data, dict):
+        return list(data.schema.names)
+    names = (chain.from_iterable(data[n]) if n == _SPARSE else [n] for n in data)
+    return list(dict.fromkeys(chain.from_iterable(names)))
+
+
+def filled_cells(data: Columns) -> dict[str, Column]:
+    """For each column, the cells of the rows that have it."""
+    others = defaultdict(list)
+    for name, cell in chain.from_iterable(map(dict.items, _sparse_of(data))):
+        others[name].append(cell)
+    return (
+        {**others, **{n: v for n, v in data.items() if n != _SPARSE}} if others else by_name(data)
+    )
 
 
 def columns_of(
     rows: Sequence[Mapping[str, Any]], projection: Collection[str] | None = None
 ) -> dict[str, Column]:
     """Turn rows into columns, all or the projected ones, keeping every value as it is."""
-    names = [
-        n for n in dict.fromkeys(chain.from_iterable(rows)) if projection is None or n in projection
-    ]
-    return {name: column.compact([row.get(name, ABSENT) for row in rows]) for name in names}
+    keys = set(map(tuple, rows))
+    if projection is not None:
+        keys = {tuple(name for name in names if name in projection) for names in keys}
+    shared = min(keys, key=len, default=())
+    for names in keys:
+        while names[: len(shared)] != shared:
+            shared = shared[:-1]
+    data = {name: column.compact([row[name] for row in rows]) for name in shared}
+    if len(keys) > 1:
+        others = {name for names in keys for name in names[len(shared) :]}
+        data[_SPARSE] = [{n: cell for n, cell in row.items() if n in others} for row in rows]
+    return data

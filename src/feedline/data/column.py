@@ -8,6 +8,7 @@ import enum
 import sys
 from collections.abc import Collection, Sequence
 from itertools import chain
+from types import NoneType
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,13 +16,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from feedline.data import inference
 from feedline.errors import DataError
 from feedline.order.indices import Indices
 
 Column: TypeAlias = "pa.Array | NDArray[Any] | list[Any]"
 
 _TAKE, _UNCHECKED, _INT64 = pc.get_function("take"), pc.TakeOptions(boundscheck=False), pa.int64()
-_SCALARS = frozenset([int, float, bool, type(None)])
+_SCALARS = frozenset([int, float, bool, NoneType])
 _FLAT = _SCALARS | {str, bytes}
 _SCALAR_BYTES = 32
 
@@ -152,29 +154,22 @@ def compact(values: list[Any]) -> Column:
 _EXACT = {str: pa.large_string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 
 
-def to_arrow(column: Column) -> pa.Array:
-    """The column as an Arrow array. Absent cells become nulls."""
+def to_arrow(column: Column, arrow_type: "pa.DataType | None" = None) -> pa.Array:
+    """The column as an Arrow array. Absent cells become nulls.
+
+    Python objects get `arrow_type`, which must hold them, or else the type that they have between
+    them. If they have none, it raises one of `inference.REFUSALS`.
+    """
     if isinstance(column, pa.Array):
         return column
     if isinstance(column, list):
-        return of_objects([_for_arrow(cell) for cell in column])
+        values = [_for_arrow(cell) for cell in column]
+        array = inference.of_objects(values) if arrow_type is None else pa.array(values, arrow_type)
+        # As `compact` has it, so that a null elsewhere in the block does not decide the type.
+        return array.cast(pa.large_string()) if pa.types.is_string(array.type) else array
     array = pa.array((dense(column) if on_device(column) else column).reshape(-1))  # type: ignore[union-attr]
     for width in reversed(column.shape[1:]):
         array = pa.FixedSizeListArray.from_arrays(array, width)
-    return array
-
-
-def of_objects(values: list[Any], *, nan_is_null: bool = False) -> pa.Array:
-    """Left to itself, Arrow refuses integers that need all 64 bits, and drops nanoseconds."""
-    try:
-        array = pa.array(values, from_pandas=nan_is_null)
-    except OverflowError:
-        return pa.array(values, pa.uint64())
-    kind = array.type
-    # Only the times of pandas have them, and it marks those by their unit.
-    if pa.types.is_temporal(kind) and any(getattr(v, "unit", "") == "ns" for v in values):
-        finer = pa.timestamp("ns", kind.tz) if pa.types.is_timestamp(kind) else pa.duration("ns")
-        return pa.array(values, finer)
     return array
 
 
@@ -193,7 +188,7 @@ def _for_arrow(cell: Any) -> Any:
 
 
 def to_numpy(column: Column) -> NDArray[Any] | None:
-    """A new array of the column's numbers, or None if it holds anything else.
+    """A new array of the column's numbers, or None if no one type holds its values exactly.
 
     A missing float is NaN. An integer has no such value, so a missing one gives None.
     """
@@ -205,16 +200,13 @@ def to_numpy(column: Column) -> NDArray[Any] | None:
     values: list[Any] = [None if cell is ABSENT else cell for cell in cells(column)]
     kinds = set(map(type, values))
     if kinds and all(issubclass(each, np.ndarray) for each in kinds):
-        return np.stack(values) if len({cell.shape for cell in values}) == 1 else None
-    if any(issubclass(each, float | np.floating) for each in kinds):
+        return inference.stack(values)
+    if NoneType in kinds and any(issubclass(each, float | np.floating) for each in kinds):
         values = [np.float32("nan") if cell is None else cell for cell in values]
-        kinds.discard(type(None))
+        kinds.discard(NoneType)
     if not all(issubclass(each, int | float | np.number | np.bool_) for each in kinds):
         return None
-    array = np.array(values)
-    # NumPy makes floats of integers that no one width holds.
-    exact = array.dtype.kind != "f" or not all(issubclass(each, int) for each in kinds)
-    return array if exact and array.dtype != object else None
+    return inference.of_numbers(values)
 
 
 def nbytes(column: Column) -> int:

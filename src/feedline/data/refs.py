@@ -34,6 +34,10 @@ class LazyBlock(ABC):
     def take(self, index: Indices) -> Block:
         """These rows, in this order. Called by workers, several at a time."""
 
+    def take_apart(self, index: Indices) -> Sequence[tuple[Block, Indices | slice]]:
+        """`take`, in several blocks if the rows differ in type, each with its places in `index`."""
+        return [(self.take(index), slice(None))]
+
     def prefetch(self, index: Indices) -> None:  # noqa: B027
         """Start to get these rows ready. Returns at once."""
 

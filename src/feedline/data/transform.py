@@ -3,9 +3,11 @@
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
 
 from feedline.data.block import Block
 from feedline.data.schema import ColumnNames, Projection, Schema
@@ -83,6 +85,12 @@ class Outcome:
     events: Mapping[str, int] = field(default_factory=dict)
     """Rows that an argument had dropped or changed, by what happened to them."""
 
+    def within(self, rows: Indices) -> "Outcome":
+        """The outcome of some `rows` of a block, with parents and errors counted in that block."""
+        parents = rows[: len(self.block)] if self.parents is None else rows[self.parents]
+        errors = [replace(each, row=int(rows[each.row])) for each in self.row_errors]
+        return Outcome(self.block, parents, errors, self.events)
+
 
 class Transform(ABC):
     """Subclasses implement `apply`, and declare what lets the plan run them late."""
@@ -119,7 +127,14 @@ class Transform(ABC):
         self.checked, self.ordinal = schema.names is not None, ordinal
 
     def schema(self, before: Schema) -> Schema:
-        return Schema(self.columns(before.names), self.token_columns(before.tokens))
+        written = frozenset() if self.drops_only else self.writes
+        types = {} if written is None else before.types
+        return Schema(
+            self.columns(before.names),
+            self.token_columns(before.tokens),
+            {name: each for name, each in types.items() if name not in (written or ())},
+            before.filtered or not self.one_to_one,
+        )
 
     def columns(self, known: ColumnNames) -> ColumnNames:
         """The columns that come out, given those that go in."""
@@ -167,10 +182,12 @@ class Transform(ABC):
     def run_in_slices(self, block: Block) -> Iterator[Outcome]:
         """`run`, in slices that each pass the rest of the chain before the next is made.
 
-        A step whose result is far larger than its input overrides it. `parents` and errors count
-        from the start of `block`.
+        A step overrides it if its result is far larger than its input, or differs in type from row
+        to row. `parents` and errors count from the start of `block`. Slices need not be in order.
         """
-        yield self.run(block)
+        for start, some in block.narrow_slices():
+            outcome = self.run(some)
+            yield outcome if some is block else outcome.within(start + np.arange(len(some)))
 
     def stop_at(
         self, block: Block, row: int, reason: str, cause: BaseException | None = None

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import pairwise, product
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,10 @@ from numpy.typing import NDArray
 from feedline.data import column
 from feedline.data.block import Block, Row
 from feedline.data.column import ABSENT, Column
+from feedline.data.inference import REFUSALS
 from feedline.errors import ArgumentError, DataError, check_choice, check_columns, warn
 from feedline.loader.device import Device, check_needs_no_device, torch_module
-from feedline.loader.padding import Ragged, mask, ragged
+from feedline.loader.padding import Ragged, mask, ragged, widened
 from feedline.media.image.options import Normalize
 from feedline.plan.logical import Op
 from feedline.runtime.task import UserCall, watched
@@ -81,13 +83,17 @@ class Collator:
 
     def _on_host(self, block: Block, edges: Sequence[int]) -> list[Any]:
         if self.collate is not None:
-            owned = {n: _owned(v) if isinstance(v, list) else v for n, v in block.columns.items()}
-            rows = Block(owned, block.origins).rows()
+            rows = block.with_objects(_owned)[0].rows()
             return [self._collated(rows, block, *each) for each in pairwise(edges)]
         if self.form == "arrow":
             return [_arrow(block.slice(start, stop)) for start, stop in pairwise(edges)]
 
-        batches = self._in_one_copy(block, edges) or self._by_column(block, edges)
+        if block.uniform:
+            batches = self._in_one_copy(block, edges) or self._by_column(block, edges)
+        else:  # Which columns there are decides masks and lengths, so each batch must tell.
+            each = (block.slice(start, stop) for start, stop in pairwise(edges))
+            own = (Block(some.present(), some.origins) for some in each)
+            batches = [self._by_column(some, [0, len(some)])[0] for some in own]
         for batch, (name, fill) in product(batches, self.pad.items()):
             _fill_nan(batch.get(name), fill)
         return list(map(_tensors, batches)) if self.form == "torch" else batches
@@ -119,7 +125,7 @@ class Collator:
             for batch, (start, stop) in zip(batches, pairwise(edges), strict=True):
                 if array is None:
                     self._add(batch, name, is_ids, block, slice(start, stop))
-                elif is_ids and array.dtype.kind in "iu":
+                elif is_ids and _fit_ids([array[start:stop]]):
                     batch[name] = array[start:stop].astype(np.int64)
                 else:
                     batch[name] = _copied(array[start:stop])
@@ -130,8 +136,6 @@ class Collator:
     ) -> None:
         values = block.columns[name][rows]
         if isinstance(values, list):
-            if all(cell is ABSENT for cell in values):
-                return
             if self.device is None:
                 check_needs_no_device(name, values)
             values = [_untensored(cell) for cell in values]
@@ -140,19 +144,16 @@ class Collator:
                 _check_lengths(name, column.cells(own[rows]), sequences.lengths.tolist())
             self._add_padded(batch, name, sequences, is_ids, block)
             return
-        if name in self.pad:
+        if name in self.pad and column.dense(values) is None:
             values = _with_nulls_as(values, self.pad[name])
         if (array := column.to_numpy(values)) is not None:
-            batch[name] = array.astype(np.int64) if is_ids and array.dtype.kind in "iu" else array
+            batch[name] = array.astype(np.int64) if is_ids and _fit_ids([array]) else array
         elif isinstance(values, list):
             batch[name] = [None if cell is ABSENT else _owned(cell) for cell in values]
         else:
             batch[name] = _owned(column.cells(values, name))
-        if self.form == "torch" and array is None and _has_gaps(batch[name]):
-            warn(
-                f"Column {name!r} has a missing number, so in that batch it is a list and no "
-                f"tensor. Pass pad={{{name!r}: value}} to fill it in."
-            )
+        if self.form == "torch" and array is None:
+            _say_why_no_tensor(name, batch[name])
 
     def _add_padded(
         self, batch: dict[str, Any], name: str, sequences: Ragged, is_ids: bool, block: Block
@@ -160,8 +161,14 @@ class Collator:
         fill = self.pad.get(name, IGNORED if name == "labels" else self.tokens.get(name, 0))
         if not isinstance(fill, numbers.Real | np.bool_):
             raise ArgumentError(f"pad[{name!r}] must be a number, but it is {fill!r}.")
-        wide = is_ids and sequences.dtype.kind in "iu"
-        batch[name] = sequences.padded(fill, np.dtype(np.int64) if wide else sequences.dtype)
+        wide = is_ids and sequences.dtype.kind in "iu" and _fit_ids(sequences.arrays)
+        dtype = widened(np.dtype(np.int64) if wide else sequences.dtype, fill, sequences)
+        if dtype is None:
+            raise DataError(
+                f"pad[{name!r}] is {fill!r}, but no type holds both that and the large integers "
+                "of the column. Choose a value that their own type holds."
+            )
+        batch[name] = sequences.padded(fill, dtype)
         if not is_ids:
             extra, values = f"{name}_length", sequences.lengths
         elif name in _BESIDE_TOKENS and name not in self.tokens:
@@ -176,6 +183,15 @@ class Collator:
             values = real.astype(np.int64)
         if extra not in block.columns:
             batch[extra] = values
+
+
+def _fit_ids(arrays: Sequence[NDArray[Any]]) -> bool:
+    """Whether they are integers that `int64` holds, as ids are given."""
+    return all(
+        each.dtype.kind in "iu" and (each.dtype != np.uint64 or each.max(initial=0) < 2**63)
+        for each in arrays
+        if each.size or len(arrays) == 1
+    )
 
 
 def _check_lengths(name: str, own: list[Any], lengths: list[int]) -> None:
@@ -203,11 +219,28 @@ def _with_nulls_as(values: Column, fill: Any) -> Column:
             scalar = pa.scalar(fill, values.type)
             if pa.types.is_floating(values.type) or scalar.as_py() == fill:
                 return values.fill_null(scalar)
-    return [fill if cell is None or cell is ABSENT else cell for cell in column.cells(values)]
+    cells = column.cells(values)
+    given = {type(cell) for cell in cells if cell is not None and cell is not ABSENT}
+    filled = [fill if cell is None or cell is ABSENT else cell for cell in cells]
+    # A flag and a number share no array, unless the user has put one among the others.
+    if given and (given == {bool} or (bool not in given and isinstance(fill, bool))):
+        mixed = len(set(map(type, filled))) > 1 and isinstance(fill, numbers.Real)
+        return [int(cell) if mixed and type(cell) is bool else cell for cell in filled]
+    return filled
 
 
-def _has_gaps(cells: list[Any]) -> bool:
-    return set(map(type, cells)) in ({int, type(None)}, {bool, type(None)})
+def _say_why_no_tensor(name: str, cells: list[Any]) -> None:
+    kinds = set(map(type, cells))
+    if kinds in ({int, NoneType}, {bool, NoneType}):
+        warn(
+            f"Column {name!r} has a missing number, so in that batch it is a list and no "
+            f"tensor. Pass pad={{{name!r}: value}} to fill it in."
+        )
+    elif kinds - {NoneType} and kinds <= {int, float, bool, NoneType}:
+        warn(
+            f"No one type holds the numbers of column {name!r} exactly, so in that batch it is a "
+            "list and no tensor. Give it one, as with read(types=...)."
+        )
 
 
 def _fill_nan(values: Any, fill: Any) -> None:
@@ -243,7 +276,7 @@ def _arrow(block: Block) -> dict[str, pa.Array]:
         try:
             # A copy, so that a batch that is kept does not keep its whole block.
             batch[name] = pa.concat_arrays([column.to_arrow(values)])
-        except (pa.ArrowException, OverflowError, TypeError) as error:
+        except REFUSALS as error:
             raise DataError(
                 f'Column {name!r} fits no Arrow type ({error}). Pass format="numpy", which keeps '
                 "such values in a list."

@@ -1,5 +1,6 @@
 """Ragged columns as rectangles."""
 
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 
 from feedline.data import column
 from feedline.data.column import ABSENT, Column
+from feedline.data.inference import common_dtype, fits_a_float, of_numbers
 from feedline.order.indices import Indices
 
 _LONG = 256
@@ -23,6 +25,10 @@ class Flat(NamedTuple):
     @property
     def dtype(self) -> np.dtype[Any]:
         return self.values.dtype
+
+    @property
+    def arrays(self) -> list[NDArray[Any]]:
+        return [self.values]
 
     def padded(self, fill: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
         width = self.lengths.max(initial=0)
@@ -44,6 +50,10 @@ class Recordings(NamedTuple):
     lengths: Indices
     dtype: np.dtype[Any]
     leading: tuple[int, ...]
+
+    @property
+    def arrays(self) -> list[NDArray[Any]]:
+        return [cell for cell in self.cells if cell is not None]
 
     def padded(self, fill: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
         result = _filled((len(self.cells), *self.leading, self.lengths.max()), fill, dtype)
@@ -84,31 +94,37 @@ def _of_arrays(cells: list[Any], given: list[NDArray[Any]]) -> Recordings | None
     # Three axes make an image, which has no one axis to pad.
     if not all(cell.ndim in (1, 2) and cell.dtype.kind in "biuf" for cell in given):
         return None
-    if len({cell.shape[:-1] for cell in given}) > 1:
+    dtype = common_dtype([cell for cell in given if cell.size] or given[:1])
+    if dtype is None or len({cell.shape[:-1] for cell in given}) > 1:
         return None
     lengths = np.array([0 if cell is None else cell.shape[-1] for cell in cells], np.int64)
-    dtypes = {cell.dtype for cell in given if cell.size} or {given[0].dtype}
-    return Recordings(cells, lengths, np.result_type(*dtypes), given[0].shape[:-1])
+    return Recordings(cells, lengths, dtype, given[0].shape[:-1])
 
 
 def _of_lists(cells: list[Any], given: list[Any]) -> Flat | None:
     lengths = np.array([0 if cell is None else len(cell) for cell in cells], np.int64)
+    items = list(chain.from_iterable(given))
     try:
-        arrays = [np.asarray(cell) for cell in given if len(cell)]
-        flat = np.concatenate(arrays) if arrays else np.empty(0, np.int64)
-    except (TypeError, ValueError):
+        flat = of_numbers(items) if items else np.empty(0, np.int64)
+    except (TypeError, ValueError):  # Such as tensors that NumPy cannot read.
         return None
-    return Flat(flat, lengths) if flat.dtype.kind in "biuf" else None
+    return Flat(flat, lengths) if flat is not None and flat.dtype.kind in "biuf" else None
 
 
 def _is_sequence(cell: Any) -> bool:
     return isinstance(cell, list | tuple) or (isinstance(cell, np.ndarray) and cell.ndim == 1)
 
 
-def _filled(shape: tuple[int, ...], fill: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+def widened(dtype: np.dtype[Any], fill: Any, sequences: Ragged) -> np.dtype[Any] | None:
+    """The type that holds the sequences and also `fill`, if there is one."""
     with np.errstate(invalid="ignore"):
-        fits = np.array(fill).astype(dtype) == fill
-    if not fits:  # Such as -1 among unsigned integers, or NaN among any.
-        least = np.float32 if isinstance(fill, float | np.floating) else np.min_scalar_type(fill)
-        dtype = dtype if dtype.kind == "f" else np.result_type(dtype, least)
+        if dtype.kind == "f" or np.array(fill).astype(dtype) == fill:
+            return dtype
+    # Such as -1 among unsigned integers, or NaN among any.
+    least = np.float32 if isinstance(fill, float | np.floating) else np.min_scalar_type(fill)
+    wider = np.result_type(dtype, least)
+    return None if wider.kind == "f" and not all(map(fits_a_float, sequences.arrays)) else wider
+
+
+def _filled(shape: tuple[int, ...], fill: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
     return np.zeros(shape, dtype) if fill == 0 else np.full(shape, fill, dtype)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import pyarrow as pa
 
 from feedline.data.block import Block
-from feedline.data.schema import ColumnNames, Projection
+from feedline.data.schema import ColumnNames, Projection, Schema
 from feedline.data.transform import Identity, Outcome, Transform
 from feedline.errors import ArgumentError, check_columns, listed
 
@@ -27,14 +27,13 @@ class Select(Transform):
     def apply(self, block: Block) -> Outcome:
         return Outcome(block.select(self._names))
 
-    def columns(self, known: ColumnNames) -> ColumnNames:
-        return self._names
-
     def needs(self, projection: Projection) -> Projection:
         return self.reads
 
-    def token_columns(self, before: Mapping[str, int]) -> Mapping[str, int]:
-        return {name: pad for name, pad in before.items() if name in self._names}
+    def schema(self, before: Schema) -> Schema:
+        tokens = {name: pad for name, pad in before.tokens.items() if name in self._names}
+        types = {name: before.types[name] for name in self._names if name in before.types}
+        return Schema(self._names, tokens, types, before.filtered)
 
 
 class Rename(Transform):
@@ -58,16 +57,21 @@ class Rename(Transform):
         return f"rename({', '.join(f'{old} to {new}' for old, new in self._mapping.items())})"
 
     def apply(self, block: Block) -> Outcome:
-        if clash := self._clash(tuple(block.columns)):
-            return self.stop_at(block, 0, clash)
+        if not block.uniform:
+            block = Block(block.present(), block.origins)
+        if self._clash(tuple(block.columns)):
+            clashes = (self._clash(tuple(row)) for row in block.rows())
+            return self.stop_at(block, *next(each for each in enumerate(clashes) if each[1]))
         columns = {self._mapping.get(name, name): values for name, values in block.columns.items()}
         return Outcome(Block(columns, block.origins))
 
     def columns(self, known: ColumnNames) -> ColumnNames:
         return known and tuple(self._mapping.get(name, name) for name in known)
 
-    def token_columns(self, before: Mapping[str, int]) -> Mapping[str, int]:
-        return {self._mapping.get(name, name): pad for name, pad in before.items()}
+    def schema(self, before: Schema) -> Schema:
+        tokens = {self._mapping.get(name, name): pad for name, pad in before.tokens.items()}
+        types = {self._mapping.get(name, name): each for name, each in before.types.items()}
+        return Schema(self.columns(before.names), tokens, types, before.filtered)
 
     def _clash(self, names: tuple[str, ...]) -> str:
         twice = [name for name, count in Counter(self.columns(names)).items() if count > 1]

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from feedline.data.block import Block
+from feedline.data.column import ABSENT, Column, cells
 from feedline.data.origin import Origins
 from feedline.data.refs import LazyBlock, RowRefs
 from feedline.data.schema import Schema
@@ -16,11 +17,12 @@ from feedline.data.stream import Before, Position, Span, Stream, StreamReader
 from feedline.data.transform import Identity
 from feedline.errors import ArgumentError, DataError, listed
 from feedline.order.hashing import Hashes
-from feedline.order.indices import Indices
+from feedline.order.indices import Indices, by_key
 from feedline.order.spec import OrderSpec
 from feedline.plan.apply import refuse_masks
 from feedline.plan.logical import NaryOp, Op, Properties, Size
 from feedline.plan.physical import Operator, Scope
+from feedline.runtime.gather import join
 from feedline.runtime.run import Run
 
 _UNEQUAL = "Cut them to one length with take."
@@ -193,11 +195,29 @@ class _Sides(LazyBlock):
         return keys
 
     def take(self, index: Indices) -> Block:
-        blocks = [self._run.gather(rows[index]) for rows in self._sides]
-        if clash := _clash(block.columns for block in blocks):
-            raise DataError(clash)
+        return self._zipped([self._run.ready(rows[index]) for rows in self._sides])
+
+    def take_apart(self, index: Indices) -> list[tuple[Block, Indices]]:
+        sides = [self._run.ready(rows[index]) for rows in self._sides]
+        blocks = np.unique([rows.serial for rows in sides], axis=1, return_inverse=True)[1]
+        alike = [places for _, places in by_key(blocks.reshape(-1))]
+        return [(self._zipped([rows[places] for rows in sides]), places) for places in alike]
+
+    def _zipped(self, sides: Sequence[RowRefs]) -> Block:
+        blocks = list(map(join, sides))
+        columns: dict[str, Column] = {}
+        for name, values in (item for block in blocks for item in block.present().items()):
+            columns[name] = _either(name, columns[name], values) if name in columns else values
         origins = self._run.combine(
             blocks[0].origins,
             lambda row: Origins.concat([b.origins[row : row + 1] for b in blocks]),
         )
-        return Block({k: v for block in blocks for k, v in block.columns.items()}, origins)
+        return Block(columns, origins)
+
+
+def _either(name: str, first: Column, second: Column) -> Column:
+    """Two sides may have the same column, as long as no one row has it from both."""
+    pairs = list(zip(cells(first), cells(second), strict=True))
+    if any(one is not ABSENT and other is not ABSENT for one, other in pairs):
+        raise DataError(_clash([[name], [name]]))
+    return [other if one is ABSENT else one for one, other in pairs]

@@ -1,18 +1,36 @@
 """`filter` by a `pyarrow.compute` expression."""
 
 import re
-from collections.abc import Hashable
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from feedline.data import column
 from feedline.data.block import Block
-from feedline.data.column import to_arrow
-from feedline.data.schema import Projection
+from feedline.data.column import Column
+from feedline.data.inference import REFUSALS
+from feedline.data.row_types import arrow_types, as_arrow, groups, guesses
+from feedline.data.schema import ColumnType, Projection, Schema
 from feedline.data.transform import Identity, Outcome, Transform
+from feedline.errors import warn
+from feedline.order.indices import Indices
+
+FieldPath: TypeAlias = tuple[str, ...]
+"""A column, and the fields within it."""
 
 _INDEX = "\0index"
+_NULL_TYPES = (
+    pa.string(),
+    pa.bool_(),
+    pa.float64(),
+    pa.list_(pa.string()),
+    pa.timestamp("us"),
+    pa.int64(),
+)
 
 
 class Where(Transform):
@@ -24,8 +42,9 @@ class Where(Transform):
 
     def __init__(self, expression: pc.Expression) -> None:
         self.name = f"filter({' '.join(str(expression).split()):.60})"
-        self._expression = expression
-        self.reads = _fields(expression)
+        self._expression, self._paths = expression, _paths(expression)
+        self.reads = None if self._paths is None else frozenset(path[0] for path in self._paths)
+        self._types: Mapping[str, ColumnType] = {}
 
     def identity(self) -> Identity:
         return Identity("filter", {"expression": self._expression}, None)
@@ -34,19 +53,112 @@ class Where(Transform):
     def code(self) -> Hashable:
         return Where
 
+    def bind(self, schema: Schema, ordinal: int) -> None:
+        super().bind(schema, ordinal)
+        reads, paths = self.reads or schema.types.keys(), self._paths or ()
+        self._types = {name: schema.types[name] for name in reads if name in schema.types}
+        self.checked |= self._types.keys() == reads or any(len(path) > 1 for path in paths)
+        for path in paths:
+            if len(path) > 1 and schema.types and self._planned(path) is None:
+                warn(f"{self.name}: the first rows have no {'.'.join(path)!r}. It counts as null.")
+
     def apply(self, block: Block) -> Outcome:
-        try:
-            tested = block if self.reads is None else block.select(sorted(self.reads))
-            columns = {name: to_arrow(values) for name, values in tested.columns.items()}
-            table = pa.table({**columns, _INDEX: np.arange(len(block))})
-            kept = np.sort(table.filter(self._expression)[_INDEX].to_numpy())
-        except pa.ArrowException as error:
-            return self.stop_at(block, 0, str(error).splitlines()[0], error)
-        return Outcome(block.take(kept), kept, events={"filtered": len(block) - len(kept)})
+        if self._paths is None and not block.uniform:
+            block = Block(block.present(), block.origins)
+        paths = self._paths or [(name,) for name in block.columns]
+        tested = dict(_tested(block.get(path[0]), path) for path in paths)
+        types = {
+            path: arrow_types(v, self._planned(path) or pa.null()) for path, v in tested.items()
+        }
+        kept, failures = [np.empty(0, np.int64)], []
+        for rows, chosen in groups(types, len(block)):
+            try:
+                kept.append(self._kept(tested, chosen, rows))
+            except REFUSALS as error:
+                failures.append(self._first_failure(tested, chosen, rows, error))
+        if failures:
+            row, cause = min(failures, key=lambda failure: failure[0])
+            return self.stop_at(block, row, str(cause).splitlines()[0], cause)
+        rows = np.sort(np.concatenate(kept))
+        return Outcome(block.take(rows), rows, events={"filtered": len(block) - len(rows)})
+
+    def _planned(self, path: FieldPath) -> "pa.DataType | None":
+        """None if the plan does not know of the field."""
+        kind = self._types[path[0]].arrow if path[0] in self._types else None
+        for name in path[1:]:
+            if kind is not None and not pa.types.is_null(kind):
+                found = pa.types.is_struct(kind) and kind.get_field_index(name) >= 0
+                kind = kind.field(name).type if found else None
+        return kind
+
+    def _kept(
+        self, tested: Mapping[FieldPath, Column], types: Mapping[FieldPath, Any], rows: Indices
+    ) -> Indices:
+        arrays = {
+            path: as_arrow(v if len(v) == len(rows) else column.take(v, rows), types[path])
+            for path, v in tested.items()
+        }
+        untyped = [path for path, array in arrays.items() if pa.types.is_null(array.type)]
+        errors = []
+        for guess in guesses(untyped, _NULL_TYPES):
+            nulls = {path: pa.nulls(len(rows), kind) for path, kind in guess.items()}
+            table = pa.table({**_nested(arrays | nulls), _INDEX: rows})
+            try:
+                kept: Indices = table.filter(self._expression)[_INDEX].to_numpy()
+            except REFUSALS as error:
+                errors.append(error)
+            else:
+                return kept
+        raise errors[0]
+
+    def _first_failure(
+        self,
+        tested: Mapping[FieldPath, Column],
+        types: Mapping[FieldPath, Any],
+        rows: Indices,
+        error: Exception,
+    ) -> tuple[int, Exception]:
+        """One value may be to blame, as with a division by zero."""
+        while len(rows) > 1:
+            first, rows = np.split(rows, [len(rows) // 2])
+            try:
+                self._kept(tested, types, first)
+            except REFUSALS as earlier:
+                rows, error = first, earlier
+        return int(rows[0]), error
 
 
-def _fields(expression: pc.Expression) -> Projection:
-    """The columns that an expression uses, or None if that cannot be told.
+def _tested(values: Column, path: FieldPath) -> tuple[FieldPath, Column]:
+    """Of Python's dicts only the field is converted, so that the others may hold anything.
+
+    It is None where it is absent, or where what should hold it is no dict.
+    """
+    if len(path) == 1 or (isinstance(values, pa.Array) and pa.types.is_nested(values.type)):
+        return path[:1], values
+    cells = column.cells(values)
+    for name in path[1:]:
+        cells = [cell.get(name) if isinstance(cell, Mapping) else None for cell in cells]
+    return path, cells
+
+
+def _nested(arrays: Mapping[FieldPath, pa.Array]) -> dict[str, pa.Array]:
+    """Columns that have these fields. Where one is tested whole as well, the fields go into it."""
+    inner: dict[str, dict[FieldPath, pa.Array]] = defaultdict(dict)
+    columns = {path[0]: array for path, array in arrays.items() if len(path) == 1}
+    for path, array in arrays.items():
+        if len(path) > 1:
+            inner[path[0]][path[1:]] = array
+    for name, own in inner.items():
+        whole, fields = columns.get(name), _nested(own)
+        if whole is not None and pa.types.is_struct(whole.type):
+            fields = dict(zip(whole.type.names, whole.flatten(), strict=True)) | fields
+        absent = None if whole is None else whole.is_null()
+        columns[name] = pa.StructArray.from_arrays([*fields.values()], [*fields], mask=absent)
+    return columns
+
+
+def _paths(expression: pc.Expression) -> list[FieldPath] | None:
+    """The fields that an expression uses, or None if that cannot be told.
 
     Arrow has no call for this, but lists them in the metadata of a pickled expression.
     """
@@ -54,6 +166,11 @@ def _fields(expression: pc.Expression) -> Projection:
         schema = pa.ipc.open_file(expression.__reduce__()[1][0]).schema
     except (pa.ArrowException, IndexError, TypeError):
         return None
-    text = schema.to_string(truncate_metadata=False)
-    names = re.findall(r"^field_ref: '(.*)'$", text, re.MULTILINE)
-    return frozenset(names) if names and len(names) == text.count("field_ref: ") else None
+    text = schema.to_string(truncate_metadata=False).partition("-- schema metadata --")[2]
+    entries = re.findall(r"^(nested_)?field_ref: '(.*)'$", text, re.MULTILINE)
+    if not entries or len(entries) != text.count("field_ref: "):
+        return None
+    paths, rest = [], iter(entries)
+    for nested, value in rest:  # A nested one states how many names follow.
+        paths.append(tuple(next(rest)[1] for _ in range(int(value))) if nested else (value,))
+    return list(dict.fromkeys(paths))

@@ -3,7 +3,7 @@
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,19 @@ import pyarrow as pa
 from feedline.data import column
 from feedline.data.block import Block, Columns, by_name
 from feedline.data.column import ABSENT, Column
+from feedline.data.inference import REFUSALS
 from feedline.data.refs import RowRefs
+from feedline.data.row_types import (
+    UNTYPED,
+    RowTypes,
+    arrow_types,
+    as_arrow,
+    as_numpy,
+    groups,
+    guesses,
+    numpy_types,
+)
+from feedline.data.schema import Schema
 from feedline.data.transform import Chain, Identity, Outcome, Transform
 from feedline.errors import check_choice, check_int
 from feedline.ops.map import step_name
@@ -32,23 +44,24 @@ def map_batches(
 ) -> Op:
     if not isinstance(function, type) and (own := getattr(function, "_as_transform", None)):
         return apply(op, own())  # An encoder or a model, which knows what columns it touches.
-    transform = BatchFunction(function, form, batch_rows, rowwise)
     if rowwise:
-        return apply(op, transform)
+        return apply(op, RowwiseFunction(function, form, batch_rows))
+    transform = BatchFunction(function, form, batch_rows)
     bind(op, transform)
     return MapBatches(op, transform)
 
 
 class BatchFunction(Transform):
-    series = FUNCTION_SERIES
+    """It is given one run of rows at a time, so it may take its types from them."""
 
-    def __init__(
-        self, function: Callable[..., Any], form: str, batch_rows: int, rowwise: bool
-    ) -> None:
+    series = FUNCTION_SERIES
+    one_to_one = False
+
+    def __init__(self, function: Callable[..., Any], form: str, batch_rows: int) -> None:
         self.name = step_name("map_batches", function)
         check_choice("format", form, ("numpy", "arrow"))
         self.batch_rows = check_int("batch_rows", batch_rows, least=1)
-        self._function, self._form, self.one_to_one = function, form, rowwise
+        self._function, self._form = function, form
         self._built = threading.local()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -66,42 +79,46 @@ class BatchFunction(Transform):
         return Identity("map_batches", {"fn": self._function, **arguments}, None)
 
     def apply(self, block: Block) -> Outcome:
-        *good, last = self.run_in_slices(block)
-        good += [] if last.row_errors and good else [last]
-        parents = np.concatenate([each.parents for each in good])
-        return Outcome(Block.concat([each.block for each in good]), parents, last.row_errors)
+        return self._outcome(block, [dict.fromkeys(block.present())])
 
     def run_in_slices(self, block: Block) -> Iterator[Outcome]:
-        """A slice is one call of the function."""
-        for start in range(0, len(block), self.batch_rows):
-            batch = block.slice(start, min(start + self.batch_rows, len(block)))
+        yield self.apply(block)
+
+    def _outcome(self, batch: Block, attempts: Iterable[Mapping[str, Any]]) -> Outcome:
+        """Each attempt gives the columns' types. If the function takes none, the first error."""
+        errors = []
+        for types in attempts:
             check_still_wanted()
             try:
                 with watched(UserCall(self.label, batch.origins.place, len(batch))):
-                    result = self._call(batch)
+                    result = self._call(batch, types)
             except Exception as error:
-                reason = f"in the batch that starts here, {type(error).__name__}: {error}"
-                errors = [self.row_error(block, start, reason, error)]
-                yield Outcome(Block({}, block.origins[:0]), np.empty(0, np.int64), errors)
-                return
-            yield Outcome(result, start + np.arange(len(result)) * self.one_to_one)
+                errors.append(error)
+            else:
+                return Outcome(result, np.arange(len(result)) * self.one_to_one)
+        reason = f"in the batch that starts here, {type(errors[0]).__name__}: {errors[0]}"
+        return self.stop_at(batch, 0, reason, errors[0])
 
-    def _call(self, batch: Block) -> Block:
+    def _call(self, batch: Block, types: Mapping[str, Any]) -> Block:
         function = self._instance()
+        columns = {name: self._given(name, batch.columns[name], to) for name, to in types.items()}
         seed_global_generators(
             int(batch.origins[:1].seeds(derive(FUNCTION_SERIES, self.ordinal))[0])
         )
-        given = batch.present()
-        if self._form == "arrow":
-            result = function(pa.table({k: column.to_arrow(v) for k, v in given.items()}))
-        else:
-            result = function({name: _as_array(values) for name, values in given.items()})
-        data, rows = batch_columns(result)
+        data, rows = batch_columns(
+            function(pa.table(columns) if self._form == "arrow" else columns)
+        )
         if rows == len(batch):
             return Block(data, batch.origins)
         if self.one_to_one:
             raise ValueError(f"rowwise=True promises {len(batch)} rows, but {rows} came back")
         return Block(data, batch.origins.children(np.zeros(rows, np.int64), np.arange(rows)))
+
+    def _given(self, name: str, values: Column, kind: Any) -> Any:
+        try:
+            return as_arrow(values, kind) if self._form == "arrow" else as_numpy(values, kind)
+        except REFUSALS as error:
+            raise TypeError(f"column {name!r} fits no Arrow type ({error})") from error
 
     def _instance(self) -> Callable[..., Any]:
         """The function, or this worker's own instance if it is a class."""
@@ -114,13 +131,67 @@ class BatchFunction(Transform):
         return instance
 
 
-def _as_array(values: Any) -> Any:
-    if column.on_device(values):
-        return values.copy()
-    if (array := column.to_numpy(values)) is not None:
-        return array
-    cells = (None if cell is ABSENT else cell for cell in column.cells(values))
-    return np.fromiter(cells, object, len(values))
+class RowwiseFunction(BatchFunction):
+    """Its batches are cut by the clock, so a call gets only rows that have the same types."""
+
+    one_to_one = True
+    _schema: Schema
+
+    def bind(self, schema: Schema, ordinal: int) -> None:
+        super().bind(schema, ordinal)
+        self._schema = schema
+        nullable = (name for name, each in schema.types.items() if each.nullable)
+        self._nullable = frozenset(() if schema.filtered else nullable)
+
+    def run_in_slices(self, block: Block) -> Iterator[Outcome]:
+        """A slice is one call of the function."""
+        for first, some in block.narrow_slices():
+            given = self._with_nullable(some)
+            types = {name: self._types(name, values) for name, values in given.columns.items()}
+            for rows, chosen in groups(types, len(given)):
+                present = {name: kind for name, kind in chosen.items() if kind is not ABSENT}
+                alike = given if len(rows) == len(given) else given.only(present).take(rows)
+                for start in range(0, len(rows), self.batch_rows):
+                    batch = alike.slice(start, min(start + self.batch_rows, len(rows)))
+                    outcome = self._outcome(batch, self._attempts(present))
+                    yield outcome.within(first + rows[start : start + self.batch_rows])
+                    if outcome.row_errors:
+                        break
+
+    def _with_nullable(self, block: Block) -> Block:
+        """With the columns that the plan knows some rows to lack, in the order that it has."""
+        if not self._nullable:
+            return block if block.uniform else Block(dict(block.columns), block.origins)
+        types = self._schema.types
+        known = [name for name in types if name in self._nullable or name in block.columns]
+        places = iter(known)
+        names = [next(places) if name in types else name for name in block.columns]
+        return Block({name: block.get(name) for name in [*names, *places]}, block.origins)
+
+    def _types(self, name: str, values: Column) -> RowTypes:
+        """`ABSENT` is the type of a cell that a row lacks, unless the plan makes a null of it."""
+        planned = self._schema.types[name].arrow if name in self._schema.types else pa.null()
+        widen, nullable = not self._schema.filtered, name in self._nullable
+        if self._form == "arrow":
+            types = arrow_types(values, planned, widen=widen)
+        else:
+            types = numpy_types(values, planned, widen=widen, nullable=nullable)
+        if nullable or not isinstance(values, list):
+            return types
+        absent = np.array([cell is ABSENT for cell in values])
+        if not absent.any():
+            return types
+        codes = np.where(absent, len(types.distinct), 0 if types.codes is None else types.codes)
+        return RowTypes([*types.distinct, ABSENT], codes)
+
+    def _attempts(self, types: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+        if self._form == "arrow":
+            untyped = [name for name, kind in types.items() if kind == pa.null()]
+            others = [pa.float64(), pa.large_string()]
+        else:
+            untyped = [name for name, kind in types.items() if kind is UNTYPED]
+            others = [np.dtype(np.float64)]
+        return ({**types, **guess} for guess in guesses(untyped, others))
 
 
 def batch_columns(result: Any) -> tuple[Columns, int]:

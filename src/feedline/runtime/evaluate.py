@@ -16,7 +16,7 @@ from feedline.data.block import Block
 from feedline.data.refs import RowRefs
 from feedline.data.transform import Chain, RowError, split_chain
 from feedline.order.indices import Indices
-from feedline.runtime.gather import gather
+from feedline.runtime.gather import gather, joined_by_layout
 from feedline.runtime.metrics import Metrics
 from feedline.runtime.processes import portable
 from feedline.runtime.task import UserCall, watched
@@ -63,8 +63,8 @@ class Evaluated:
 
 
 class _Fused(NamedTuple):
-    block: Block
-    parents: Indices
+    blocks: list[tuple[Block, Indices]]
+    """Apart where their types differ, each with its rows' places in the task."""
     row_errors: list[RowError]
     events: Counter[tuple[str, str]]
     work: list[tuple[str, int, int, float]]
@@ -87,6 +87,7 @@ def evaluate(
         size = block.nbytes
         check_task_size(nbytes + size)
         now, later = split_chain(pending + chain) if defer else (pending + chain, ())
+        made = [(block, places)]
         if now:
             fused = _compute(workers, now, block, cost, nbytes)
             row_errors += [replace(each, row=int(places[each.row])) for each in fused.row_errors]
@@ -94,15 +95,16 @@ def evaluate(
             for work in fused.work:
                 metrics.meter(*work)
                 cost.seconds += work[-1]
-            block, places = fused.block, places[fused.parents]
-            size = max(size, block.nbytes)
-        results.append(RowRefs.in_memory(block, later))
-        parents.append(places)
+            made = [(block, places[rows]) for block, rows in fused.blocks]
+            size = max(size, sum(block.nbytes for block, _ in made))
+        del block
+        results += [RowRefs.in_memory(block, later) for block, _ in made]
+        parents += [places for _, places in made]
         nbytes += size
 
     cost.nbytes += nbytes
     result, parent = RowRefs.concat(results), np.concatenate(parents)
-    if len(results) > 1:
+    if (parent[1:] < parent[:-1]).any():
         order = np.argsort(parent, kind="stable")
         result, parent = result[order], parent[order]
     row_errors.sort(key=lambda error: error.row)
@@ -122,22 +124,19 @@ def _compute(workers: Workers, chain: Chain, block: Block, cost: Cost, used: int
 
 def _run_chain(chain: Chain, block: Block, home: int, room: float) -> _Fused:
     """The fused task. `home` is the id of the process that waits for it."""
-    fused = _Fused(block, np.arange(len(block)), [], Counter(), [])
+    fused = _Fused([], [], Counter(), [])
     results = []
-    for result in _pass_through(chain, block, fused.parents, fused, cut_last=room < math.inf):
+    for result in _pass_through(chain, block, np.arange(len(block)), fused):
         results.append(result)
         if (room := room - result[0].nbytes) < 0:
             raise Overflow
     if os.getpid() != home:
         fused.row_errors[:] = [replace(each, cause=_noted(each.cause)) for each in fused.row_errors]
-    if not results:
-        return fused._replace(block=Block({}, block.origins[:0]), parents=fused.parents[:0])
-    blocks, parents = zip(*results, strict=True)
-    return fused._replace(block=Block.concat(blocks), parents=np.concatenate(parents))
+    return fused._replace(blocks=joined_by_layout(results))
 
 
 def _pass_through(
-    chain: Chain, block: Block, parents: Indices, totals: _Fused, *, cut_last: bool
+    chain: Chain, block: Block, parents: Indices, totals: _Fused
 ) -> Iterator[tuple[Block, Indices]]:
     """The rows that come out of the chain, in slices, each with its rows' places in the task."""
     if not len(block):
@@ -147,13 +146,13 @@ def _pass_through(
         return
     step, rest = chain[0], chain[1:]
     start = time.perf_counter()
-    for outcome in step.run_in_slices(block) if rest or cut_last else [step.run(block)]:
+    for outcome in step.run_in_slices(block):
         seconds = time.perf_counter() - start
         totals.work.append((step.label, len(outcome.block), outcome.block.nbytes, seconds))
         totals.row_errors.extend(replace(e, row=int(parents[e.row])) for e in outcome.row_errors)
         totals.events.update({(step.label, event): rows for event, rows in outcome.events.items()})
         kept = slice(len(outcome.block)) if outcome.parents is None else outcome.parents
-        yield from _pass_through(rest, outcome.block, parents[kept], totals, cut_last=cut_last)
+        yield from _pass_through(rest, outcome.block, parents[kept], totals)
         del outcome  # Before the next slice is made.
         start = time.perf_counter()
 

@@ -1,6 +1,6 @@
 """Copying the rows of a task out of the blocks that they point into."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import repeat
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from feedline.data.transform import Chain
 from feedline.order.indices import Indices, inverse, is_run
 
 _FEW_BLOCKS = 3
+_RECENT_GROUPS = 64
 _LEAST_CELL_BYTES = 512
 _INLINE_BYTES = 12
 """A view holds a string of up to this length in itself."""
@@ -70,16 +71,11 @@ def gather(
     groups: list[_Group] = []
     arrays = nbytes = 0
     for ref, places in rows.by_block():
-        block = ref.lazy.take(rows.index[places])
-        arrays += block.width
-        if ref.lazy.row_bytes >= _LEAST_CELL_BYTES:  # Short rows were counted well enough.
-            check_size(nbytes := nbytes + block.nbytes)
-        key = (ref.pending, block.layout)
-        group = next((group for group in groups if group[:2] == key), None)
-        if group is None:
-            groups.append(group := _Group(*key, [], []))
-        group.blocks.append(block)
-        group.places.append(places)
+        for block, own in ref.lazy.take_apart(rows.index[places]):
+            arrays += block.width
+            if ref.lazy.row_bytes >= _LEAST_CELL_BYTES:  # Short rows were counted well enough.
+                check_size(nbytes := nbytes + block.nbytes)
+            _add(groups, ref.pending, block, places[own])
     each = ([g.joined()] if g.pending or joined else g.in_runs() for g in groups)
     return [gathered for some in each for gathered in some], arrays
 
@@ -92,6 +88,24 @@ def join(rows: RowRefs) -> Block:
         group.places.append(places)
     del block
     return group.joined().block
+
+
+def joined_by_layout(blocks: Iterable[tuple[Block, Indices]]) -> list[tuple[Block, Indices]]:
+    """Blocks with their rows' places, joined where that changes no type."""
+    groups: list[_Group] = []
+    for block, places in blocks:
+        _add(groups, (), block, places)
+    return [(Block.concat(group.blocks), np.concatenate(group.places)) for group in groups]
+
+
+def _add(groups: list[_Group], pending: Chain, block: Block, places: Indices) -> None:
+    """Only recent groups are looked at, since every block may have a layout of its own."""
+    key = (pending, block.layout)
+    group = next((group for group in groups[-_RECENT_GROUPS:] if group[:2] == key), None)
+    if group is None:
+        groups.append(group := _Group(*key, [], []))
+    group.blocks.append(block)
+    group.places.append(places)
 
 
 def _gather_long(rows: RowRefs) -> Gathered | None:

@@ -212,13 +212,17 @@ class Run:
         return evaluate(self.workers, self.metrics, rows, chain, defer=defer)
 
     def gather(self, rows: RowRefs) -> Block:
-        """Evaluate rows into a single block. Raises if one fails. For use within a task."""
+        """`ready`, as a single block."""
+        return join(self.ready(rows))
+
+    def ready(self, rows: RowRefs) -> RowRefs:
+        """The rows with nothing pending. Raises if one fails. For use within a task."""
         result = self.evaluate(rows)
         if result.events and (cost := task_cost.get()):
             cost.max_bytes = cost.max_media_bytes = np.inf  # What is counted must not run again.
         if error := self.settle(result)[1]:
             raise error
-        return join(result.rows)
+        return result.rows
 
     def settle(self, result: Evaluated) -> tuple[int, FeedlineError | None]:
         """Count what happened. Returns how many of the rows are good, and the error after them."""

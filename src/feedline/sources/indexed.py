@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from feedline.data import column
-from feedline.data.block import Block, Columns, Row, columns_of
+from feedline.data.block import Block, Columns, Row, columns_of, filled_cells
 from feedline.data.column import Column
 from feedline.data.origin import Origins
 from feedline.data.refs import LazyBlock, RowRefs
-from feedline.data.schema import ColumnNames, Projection, Schema
+from feedline.data.schema import ColumnNames, Projection, Schema, sampled_types
 from feedline.data.stream import Position, Stream, numbered
 from feedline.data.transform import Chain, ErrorPolicy
 from feedline.errors import ArgumentError, check_columns, no_such_column
@@ -29,9 +29,12 @@ from feedline.sources.python import (
     mean_bytes,
     owned,
     plain_table,
+    stored_bytes,
 )
 
 _SPAN_ROWS = 1 << 14
+_FEW_ROWS, _SAMPLE_ROWS, _SAMPLE_BYTES = 4, 1024, 512 << 10
+"""The first rows, which decide the types of the columns."""
 
 
 def by_index(
@@ -60,9 +63,14 @@ class Indexed(PythonSource):
     @abstractmethod
     def row_bytes(self, order: OrderSpec) -> int: ...
 
-    @property
+    @cached_property
     def schema(self) -> Schema:
-        return Schema(self._names)
+        if self.pending or not self._length:  # The user's code would have to run.
+            return Schema(self._names)
+        few = np.arange(min(self._length, _FEW_ROWS))
+        nbytes = 1 + stored_bytes(filled_cells(self.fetch(few, None)))
+        rows = min(self._length, _SAMPLE_ROWS, max(_FEW_ROWS, _SAMPLE_BYTES * len(few) // nbytes))
+        return Schema(self._names, types=sampled_types([(self.fetch(np.arange(rows), None), rows)]))
 
     def signature(self) -> str:
         return f"source({self._length} rows)"

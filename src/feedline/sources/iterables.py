@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.data import column
-from feedline.data.block import Block, Columns, Row, by_name, columns_of
+from feedline.data.block import Block, Columns, Row, columns_of, names_in
 from feedline.data.origin import Origins
 from feedline.data.refs import RowRefs
 from feedline.data.schema import ColumnNames, Projection, Schema
@@ -156,7 +156,7 @@ class Replayed(PythonSource):
         try:
             with closing(self._items(None)) as runs:
                 for data, first, _ in runs:
-                    names |= dict.fromkeys(by_name(data))
+                    names |= dict.fromkeys(names_in(data))
                     if first >= _MOST_ROWS or names.keys() >= set(self.selected or ()):
                         break
         except DataError:

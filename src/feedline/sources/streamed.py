@@ -11,10 +11,11 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from feedline.data.block import Block, by_name
+from feedline.data.block import Block, Columns, by_name, column_in, names_in
+from feedline.data.column import ABSENT
 from feedline.data.origin import Origin, Origins
 from feedline.data.refs import LazyBlock, RowRefs
-from feedline.data.schema import ColumnNames, Projection, Schema
+from feedline.data.schema import ColumnNames, ColumnType, Projection, Schema, sampled_types
 from feedline.data.stream import Position, Span, Stream
 from feedline.data.transform import ErrorPolicy, RowError
 from feedline.io.formats.base import Chunk, Fragment, Parsed, StreamedFormat
@@ -47,6 +48,8 @@ class Sample(NamedTuple):
     nbytes: int
     all_files: bool
     all_rows: bool
+    blocks: Sequence[tuple[Columns, int]]
+    """The rows themselves, which are not kept."""
 
 
 class _Extent(NamedTuple):
@@ -84,7 +87,10 @@ class StreamedFiles(Files):
         self._samples: dict[tuple[int, int], Sample] = {}
         self._firsts: dict[OrderSpec, Indices] = {}
         self._first_fragments(ORDER_1)
-        self._sample = self._sampled(ORDER_1.sample_files, ORDER_1.sample_bytes)
+        sample = _sample(reader, self._filled, ORDER_1.sample_files, ORDER_1.sample_bytes)
+        self._types = self._column_types(sample)
+        self._sample = sample._replace(blocks=())
+        self._samples[ORDER_1.sample_files, ORDER_1.sample_bytes] = self._sample
         self._check_names()
 
     def arguments(self) -> dict[str, Any]:
@@ -94,8 +100,9 @@ class StreamedFiles(Files):
     @property
     def schema(self) -> Schema:
         if self.selected is not None or not (self._closed and self._sample.names):
-            return Schema(self.selected)
-        return Schema(tuple(dict.fromkeys([*self._sample.names, *self.partitions])))
+            return Schema(self.selected, types=self._types)
+        names = tuple(dict.fromkeys([*self._sample.names, *self.partitions]))
+        return Schema(names, types=self._types)
 
     def count(self) -> None:
         return None
@@ -234,8 +241,15 @@ class StreamedFiles(Files):
 
     def _sampled(self, files: int, nbytes: int) -> Sample:
         if (files, nbytes) not in self._samples:
-            self._samples[files, nbytes] = _sample(self._format, self._filled, files, nbytes)
+            sample = _sample(self._format, self._filled, files, nbytes)
+            self._samples[files, nbytes] = sample._replace(blocks=())
         return self._samples[files, nbytes]
+
+    def _column_types(self, sample: Sample) -> dict[str, ColumnType]:
+        types = sampled_types(sample.blocks)
+        for name, declared in self._format.options.types.items():
+            types[name] = ColumnType(declared, name not in types or types[name].nullable)
+        return {name: types[name] for name in self.selected or types if name in types}
 
     @property
     def _closed(self) -> bool:
@@ -274,21 +288,24 @@ def _sample(reader: StreamedFormat, files: Sequence[File], most: int, nbytes: in
         sum(sample.nbytes for sample in each),
         all_files=len(each) == len(files),
         all_rows=len(each) == len(files) and all(sample.all_rows for sample in each),
+        blocks=[block for sample in each for block in sample.blocks],
     )
 
 
 def _sample_file(reader: StreamedFormat, most_bytes: int, file: File) -> Sample:
     names: dict[str, None] = {}
+    blocks = []
     rows = last = 0
     for chunk in reader.chunks(Fragment(file), repeat(most_bytes), None):
         data, good, bad = chunk()
-        names.update(dict.fromkeys(by_name(data)))
+        names.update(dict.fromkeys(names_in(data)))
+        blocks.append((data, len(good)))
         offsets = [*good.tolist(), *(offset for offset, _ in bad)]
         rows, last = rows + len(offsets), max(offsets, default=last)
         if last >= most_bytes // 2:
             break
     nbytes = last * rows // (rows - 1) if rows > 1 else file.size
-    return Sample(tuple(names), rows, nbytes, True, last < most_bytes // 2)
+    return Sample(tuple(names), rows, nbytes, True, last < most_bytes // 2, blocks)
 
 
 @dataclass(frozen=True)
@@ -315,9 +332,14 @@ class _Parse:
     def _with_constants(self, parsed: Parsed) -> Parsed:
         if not self.constants:
             return parsed
-        columns = dict(by_name(parsed.data))
+        rows = len(parsed.offsets)
+        columns = dict(parsed.data if isinstance(parsed.data, dict) else by_name(parsed.data))
         for name, value in self.constants.items():
-            columns.setdefault(name, pa.repeat(value, len(parsed.offsets)))
+            own = column_in(columns, name, rows)
+            if isinstance(own, list) and all(cell is ABSENT for cell in own):
+                columns[name] = pa.repeat(value, rows)
+            elif isinstance(own, list):  # A row's own value comes before its folder's.
+                columns[name] = [value.as_py() if cell is ABSENT else cell for cell in own]
         return parsed._replace(data=columns)
 
     def _typed(self, parsed: Parsed) -> Parsed:
@@ -326,7 +348,7 @@ class _Parse:
         columns = dict(parsed.data)
         misfits: dict[int, str] = {}
         for name, arrow_type in self.types.items():
-            values = columns.get(name, [None] * len(parsed.offsets))
+            values = column_in(columns, name, len(parsed.offsets))
             columns[name], reasons = cast(name, values, arrow_type)
             misfits = reasons | misfits
         return parsed._replace(data=columns).without(misfits)

@@ -15,7 +15,7 @@ import numpy as np
 
 from feedline.data.origin import Origin
 from feedline.data.refs import RowRefs
-from feedline.data.schema import Projection, Schema
+from feedline.data.schema import ColumnType, Projection, Schema
 from feedline.data.stream import Position, Stream, numbered
 from feedline.errors import check_columns
 from feedline.io.formats.base import Layout, TableFormat
@@ -71,6 +71,13 @@ class TableFiles(Files):
         for name in selected or ():
             if known and name not in known:
                 raise unknown_column(name, known, certain=self._all_sampled)
+        first = next((layout for layout in layouts if any(layout.rows)), None)
+        nullable = reader.nullable(first) if first else ()
+        self._types = {
+            name: ColumnType(self._schema[name], name in nullable)
+            for name in selected or self._found
+            if name in self._schema
+        }
         self.size(ORDER_1)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -81,7 +88,8 @@ class TableFiles(Files):
 
     @property
     def schema(self) -> Schema:
-        return Schema(self.selected or (self._found if self._all_sampled and self._found else None))
+        names = self.selected or (self._found if self._all_sampled and self._found else None)
+        return Schema(names, types=self._types)
 
     def count(self) -> int:
         return self._count(self._chosen, DEFAULT_ORDER)

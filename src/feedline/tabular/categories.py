@@ -39,7 +39,7 @@ class Categories:
             check_int("max_values", max_values, least=1)
 
     def prepare(self, name: str, values: Column) -> pa.Array:
-        array = as_arrow(name, values)
+        array = as_arrow(name, values, exact=True)
         if not is_sequence(array.type):
             return as_categories(name, array)
         return _relisted(array, as_categories(name, array.flatten()))
@@ -52,6 +52,7 @@ class Counts:
     def __init__(self, name: str, categories: Categories) -> None:
         self._name, self._options = name, categories
         self._counts: Counter[Category] = Counter()
+        self._kinds: set[type] = set()
         self._lists = False
 
     def add(self, values: pa.Array) -> None:
@@ -60,6 +61,7 @@ class Counts:
         counts = np.bincount(flat.indices.drop_null().to_numpy(), minlength=len(flat.dictionary))
         for value, count in zip(flat.dictionary.to_pylist(), counts.tolist(), strict=True):
             self._counts[value] += count
+            self._kinds.add(type(value))
 
     def finish(self) -> "Numbering":
         counts, options = self._counts, self._options
@@ -67,6 +69,9 @@ class Counts:
         values = [value for value in values if counts[value] >= options.min_count]
         if options.max_values is not None:  # The sort is stable, so the smaller value wins a tie.
             values = sorted(sorted(values, key=lambda value: -counts[value])[: options.max_values])
+        # Whether 1 came first as True, 1 or 1.0 depends on the rows that shared its block.
+        widest = next((kind for kind in (float, int) if kind in self._kinds), None)
+        values = [widest(v) if widest and widest(v) == v else v for v in values]
         return Numbering(values, self._lists)
 
 
@@ -86,7 +91,7 @@ class Numbering:
         return Vocabulary(self.values)
 
     def encode(self, name: str, values: Column) -> Column:
-        array = as_arrow(name, values)
+        array = as_arrow(name, values, exact=True)
         if self.lists and pa.types.is_null(array.type):
             array = array.cast(pa.list_(pa.null()))
         flat = array.flatten() if is_sequence(array.type) else array

@@ -2,7 +2,8 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from decimal import Decimal
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,6 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 from feedline.data import column
 from feedline.data.block import Block, by_name
 from feedline.data.column import ABSENT, Column
+from feedline.data.inference import REFUSALS, of_objects
 from feedline.data.origin import Origins
 from feedline.data.transform import Identity, Outcome, Transform
 from feedline.errors import ArgumentError, DataError, no_such_column
@@ -20,7 +22,6 @@ from feedline.ops.map_batches import batch_columns
 from feedline.order.indices import Indices
 
 Category: TypeAlias = str | int | float | bool
-_UNFIT = (pa.ArrowException, OverflowError, TypeError, ValueError)
 
 
 class CellError(Exception):
@@ -57,23 +58,37 @@ def check_cells(name: str, wrong: NDArray[np.bool_], problem: str) -> None:
         raise CellError(name, problem, int(wrong.reshape(len(wrong), -1).any(axis=1).argmax()))
 
 
-def as_arrow(name: str, values: Column) -> pa.Array:
+def as_arrow(name: str, values: Column, *, exact: bool = False) -> pa.Array:
+    """True counts as 1 among numbers. Unless they must be `exact`, those may become floats."""
     if not isinstance(values, list):
         return column.to_arrow(values)
     cells = [None if cell is ABSENT else cell for cell in values]
-    try:
-        return column.of_objects(cells, nan_is_null=True)
-    except _UNFIT:
-        fit, unfit = 0, len(cells)
+    with suppress(*REFUSALS):
+        return of_objects(cells, nan_is_null=True)
+    cells = [_as_number(cell, exact) for cell in cells]
+    with suppress(*REFUSALS):
+        return of_objects(cells, nan_is_null=True)
+    fit, unfit = 0, len(cells)
     while unfit - fit > 1:  # The longest start that converts ends at the cell to blame.
         middle = (fit + unfit) // 2
         try:
-            column.of_objects(cells[:middle], nan_is_null=True)
+            of_objects(cells[:middle], nan_is_null=True)
             fit = middle
-        except _UNFIT:
+        except REFUSALS:
             unfit = middle
-    problem = f"holds {cells[fit]!r:.40}, which is not of one plain type with the values before it"
+    problem = f"holds {values[fit]!r:.40}, which is not of one plain type with the values before it"
     raise CellError(name, f"{problem}. Convert the column with map", fit)
+
+
+def _as_number(cell: Any, exact: bool) -> Any:
+    if isinstance(cell, list | tuple):
+        return [_as_number(item, exact) for item in cell]
+    if isinstance(cell, bool | np.bool_):
+        return int(cell)
+    rounds = isinstance(cell, np.integer | Decimal) or (
+        type(cell) is int and cell.bit_length() <= 64
+    )
+    return float(cell) if rounds and not exact else cell
 
 
 def is_sequence(arrow_type: pa.DataType) -> bool:
@@ -119,7 +134,7 @@ def _with_gaps(name: str, array: pa.Array) -> NDArray[Any]:
 
 def as_categories(name: str, values: Column) -> pa.DictionaryArray:
     """A dictionary array that lists only values that occur, in the order in which they do."""
-    array = as_arrow(name, values)
+    array = as_arrow(name, values, exact=True)
     kind = array.type.value_type if pa.types.is_dictionary(array.type) else array.type
     if pa.types.is_null(kind):
         return pa.nulls(len(array), pa.dictionary(pa.int32(), pa.large_string()))

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from feedline.data import column
 from feedline.data.block import Block
-from feedline.data.column import Column
+from feedline.data.column import ABSENT, Column
+from feedline.data.inference import REFUSALS
 from feedline.data.origin import Origins
 from feedline.data.refs import Groups, LazyBlock, RowRefs
 from feedline.data.schema import ColumnNames, Projection, Schema
@@ -89,13 +90,18 @@ class PrepareDocuments(Transform):
 
     def apply(self, block: Block) -> Outcome:
         lists = {"labels": pa.nulls(len(block), _IDS)}
-        names = ["input_ids", "labels"] if "labels" in block.columns else ["input_ids"]
-        for name, values in block.select(names).columns.items():
-            required = name == "input_ids"
+        labels = block.get("labels")
+        unlabelled = isinstance(labels, list) and all(c is None or c is ABSENT for c in labels)
+        for name in ["input_ids"] if unlabelled else ["input_ids", "labels"]:
+            values, required = block.get(name), name == "input_ids"
             if (converted := _as_ids(values, required)) is None:
-                row = next(r for r in range(len(block)) if not _as_ids(values[r : r + 1], required))
-                cell = column.cells(values[row : row + 1])[0]
-                return self.stop_at(block, row, f"{name} must be a list of ids, not {cell!r:.60}")
+                # Rows that share no type may yet each be a list of ids.
+                each = [_as_ids(values[row : row + 1], required) for row in range(len(block))]
+                if bad := [row for row, ids in enumerate(each) if ids is None]:
+                    cell = block.slice(bad[0], bad[0] + 1).select([name]).rows()[0][name]
+                    problem = f"{name} must be a list of ids, not {cell!r:.60}"
+                    return self.stop_at(block, bad[0], problem)
+                converted = pa.concat_arrays(each)
             lists[name] = converted
         lengths = np.diff(lists["input_ids"].offsets.to_numpy())
         uneven = pc.not_equal(pc.list_value_length(lists["labels"]), lengths)
@@ -151,7 +157,7 @@ def _as_ids(values: column.Column, required: bool) -> pa.Array | None:
         if array.type != pa.null() and column.is_text(array.type.value_type):
             return None
         array = array.cast(_IDS)
-    except (pa.ArrowException, AttributeError, OverflowError, TypeError):
+    except (AttributeError, *REFUSALS):
         return None
     return None if (required and array.null_count) or array.flatten().null_count else array
 

@@ -116,6 +116,10 @@ class TableFormat(ABC):
     @abstractmethod
     def layout(self, file: File, order: OrderSpec) -> Layout: ...
 
+    def nullable(self, layout: Layout) -> Collection[str]:
+        """The columns in which the file's first rows often have a null, if it says."""
+        return ()
+
     def projected_bytes(self, layout: Layout, fragment: int, columns: Collection[str]) -> int:
         """About what these columns of the fragment decode to. It errs on the high side."""
         return layout.nbytes[fragment]

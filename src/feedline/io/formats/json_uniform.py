@@ -53,7 +53,7 @@ def parse_uniform(
 def _schema(probes: Sequence[dict[str, Any]], names: list[str]) -> pa.Schema | None:
     """Of all the fields, since the ones that nobody wants must be sound too."""
     first = probes[0]
-    if not first or any(row.keys() != first.keys() for row in probes):
+    if not first or any([*row] != [*first] for row in probes):
         return None
     fields = {}
     for name in first:

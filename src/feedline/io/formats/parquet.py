@@ -11,6 +11,8 @@ from feedline.order.spec import OrderSpec
 
 _FOOTER_GUESS = 64 << 10
 _READ_BUFFER = 256 << 10
+_RARE = 1024
+"""With fewer nulls than one in this many rows, the other rows stay plain numbers."""
 _INT96_UNIT = "us"
 """Spark's old timestamps. In nanoseconds, those outside 1677 to 2262 wrap around silently."""
 
@@ -38,6 +40,14 @@ class Parquet(TableFormat):
         resident = min(max(nbytes, default=0), metadata.num_columns * order.parquet_column_bytes)
         rows = [group.num_rows for group in groups]
         return Layout(footer.schema_arrow, rows, nbytes, resident, metadata)
+
+    def nullable(self, layout: Layout) -> Collection[str]:
+        group = layout.details.row_group(next(n for n, rows in enumerate(layout.rows) if rows))
+        return {
+            chunk.path_in_schema
+            for chunk in map(group.column, range(group.num_columns))
+            if (stated := chunk.statistics) and (stated.null_count or 0) * _RARE >= group.num_rows
+        }
 
     def projected_bytes(self, layout: Layout, fragment: int, columns: Collection[str]) -> int:
         if len(columns) == len(layout.schema):

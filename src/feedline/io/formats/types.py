@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from feedline.data.column import ABSENT, Column, cells, to_arrow
+from feedline.data.inference import REFUSALS
 from feedline.errors import ArgumentError
 
 _NAMED = {
@@ -20,7 +21,6 @@ _NAMED = {
     datetime.datetime: pa.timestamp("us"),
 }
 _BY_NAME = {python.__name__: arrow for python, arrow in _NAMED.items()}
-_REFUSALS = (pa.ArrowException, OverflowError, TypeError, ValueError)
 
 
 def arrow_types(types: Mapping[str, Any] | None) -> dict[str, pa.DataType]:
@@ -36,7 +36,7 @@ def _arrow_type(name: str, given: Any) -> pa.DataType:
         if isinstance(given, str):
             return _BY_NAME.get(given) or pa.type_for_alias(given)
         return _NAMED.get(given) or pa.from_numpy_dtype(np.dtype(given))
-    except _REFUSALS as error:
+    except REFUSALS as error:
         raise ArgumentError(
             f"types[{name!r}] is {given!r}, which is no type. Give str, int, float, bool, a name "
             'such as "float32" or "date", or a pyarrow type.'
@@ -47,14 +47,14 @@ def cast(name: str, column: Column, wanted: pa.DataType) -> tuple[pa.Array, dict
     """The column as `wanted`. Rows that cannot be are null in it, and listed with the reason."""
     try:
         return _cast(column, wanted), {}
-    except _REFUSALS:
+    except REFUSALS:
         pass
     arrays, misfits = [], {}
 
     def halve(start: int, stop: int) -> None:
         try:
             arrays.append(_cast(column[start:stop], wanted))
-        except _REFUSALS:
+        except REFUSALS:
             if stop - start > 1:
                 halve(start, (start + stop) // 2)
                 halve((start + stop) // 2, stop)
