@@ -8,11 +8,12 @@ import sys
 from itertools import islice
 
 from corpus import built, resized
-from harness import measure
+from harness import DATA, measure
 from photographs import photographs
 
 MB, MIB = 10**6, 1 << 20
 TOKENIZER = "openai-community/gpt2"
+SERVERS = []
 
 
 def lines(name, *runs, files=1):
@@ -100,6 +101,24 @@ def ten_tables(fl):
     return fl.sample([fl.read(row_groups()).shuffle() for _ in range(10)], [1] * 10), 64, 10_000
 
 
+def served(fl, folder):
+    from servers import Server
+
+    server = Server(DATA, latency=0.03)  # It ends with this process.
+    SERVERS.append(server)
+    return fl.read(f"s3://{folder.name}", storage_options=server.options("s3"))
+
+
+def ten_remote_tables(fl):
+    table = served(fl, row_groups())
+    return fl.sample([table.shuffle()] * 10, [1] * 10), 64, 3000
+
+
+def ten_remote_texts(fl):
+    text = served(fl, lines("documents", (100_000, 2000), files=5))
+    return fl.sample([text.shuffle()] * 10, [1] * 10), 64, 5000
+
+
 def wide_table(fl):
     return fl.read(large_row_groups()).shuffle(), 4096, None
 
@@ -122,6 +141,8 @@ CASES = {
     round_robin: (50 * MB, 0),
     one_table: (64 * 2000, 10 * MB),
     ten_tables: (64 * 2000, 10 * MB),
+    ten_remote_tables: (64 * 2000, 10 * MB),
+    ten_remote_texts: (64 * 2000, 0),
     wide_table: (4096 * 160, 40 * 2 * MB),
     decoded_images: (64 * 224 * 224 * 3, 0),
     short_then_long: (64 * 100_000, 0),

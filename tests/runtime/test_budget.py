@@ -94,6 +94,16 @@ def test_what_is_held_follows_the_budget_and_not_the_data(case, tmp_path):
     assert peak() < 24 * MB
 
 
+@pytest.mark.parametrize(("memory", "at_once"), [("1MB", range(1, 5)), (None, range(8, 17))])
+def test_remote_row_groups_are_read_as_many_at_once_as_fit(memory, at_once, server):
+    table(server.folder / "table.parquet")
+    pipeline = fl.read(f"{server.url}/table.parquet").shuffle()
+    server.set(latency=0.05)
+    server.requests()
+    assert sum(fl.Loader(pipeline, 100, memory=memory, workers=2, collate=len)) == 400
+    assert max(request.waiting for request in server.requests()) in at_once
+
+
 def test_a_map_whose_rows_grow_is_cut_into_smaller_tasks():
     class Large:
         alive = most = 0

@@ -29,17 +29,18 @@ def on_own_thread() -> bool:
 
 
 class ThreadPool:
-    """A thread starts only when none is idle.
+    """A thread starts only when none is idle, and work goes to the one that was busy last.
 
-    `ThreadPoolExecutor` joins its threads when Python exits, so with it one function that hangs
-    would keep the process alive for ever. These threads are daemons.
+    Allocators keep freed memory for each thread, so the fewer threads take turns, the less is kept.
+    `ThreadPoolExecutor` goes round all of its threads. It also joins them when Python exits, so
+    with it one function that hangs would keep the process alive for ever. These are daemons.
     """
 
     def __init__(self, size: int, name: str) -> None:
         self._size, self._name = size, name
-        self._queue: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
-        self._idle = threading.Semaphore(0)
-        self._threads: list[threading.Thread] = []
+        self._queue: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
+        self._threads: dict[SimpleQueue[None], threading.Thread] = {}
+        self._idle: list[SimpleQueue[None]] = []
         self._lock = threading.RLock()  # The collector may close a loader at any point.
         self._closed = False
 
@@ -48,30 +49,39 @@ class ThreadPool:
         with self._lock:
             if self._closed:
                 raise CancelledError
-            self._queue.put((future, work))
-            if not self._idle.acquire(blocking=False) and len(self._threads) < self._size:
-                thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+            self._queue.append((future, work))
+            if self._idle:
+                self._idle.pop().put(None)
+            elif len(self._threads) < self._size:
+                wake: SimpleQueue[None] = SimpleQueue()
+                thread = threading.Thread(None, self._serve, self._name, [wake], daemon=True)
                 thread.start()
-                self._threads.append(thread)
+                self._threads[wake] = thread
         return future
 
     def close(self, *, wait: bool = True) -> None:
         """Work that has not begun is cancelled."""
         with self._lock:
             self._closed = True
-        self._queue.put(None)
-        for thread in self._threads if wait and not on_own_thread() else ():
+        for wake in self._threads:
+            wake.put(None)
+        for thread in self._threads.values() if wait and not on_own_thread() else ():
             thread.join()
 
-    def _serve(self) -> None:
-        while (item := self._queue.get()) is not None:
+    def _serve(self, wake: SimpleQueue[None]) -> None:
+        while self._queue or not self._closed:
+            with self._lock:
+                if (item := self._queue.popleft() if self._queue else None) is None:
+                    self._idle.append(wake)
+            if item is None:
+                if not self._closed:
+                    wake.get()
+                continue
             if self._closed:
                 item[0].cancel()
             if item[0].set_running_or_notify_cancel():
                 fulfil(*item, BaseException)
             del item  # An idle thread must not keep a result alive.
-            self._idle.release()
-        self._queue.put(None)
 
 
 def fulfil(future: Future[T], work: Callable[[], T], caught: type[BaseException]) -> Future[T]:

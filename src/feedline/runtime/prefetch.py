@@ -7,7 +7,9 @@ safe because neither rows nor positions depend on where blocks are cut.
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -16,11 +18,13 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 from feedline.data.stream import Span, StreamReader
 from feedline.runtime.evaluate import Cost, Overflow, task_cost
 from feedline.runtime.pools import Submit, Task, TaskQueue
+from feedline.runtime.task import check_still_wanted
 
 T = TypeVar("T")
 
 _LARGEST_EXEMPT_TASK = 256 << 20
 _FILLING_TOLERATED = 3
+_LEAST_PRELOADS = 2
 _LEAST_RESULT_BYTES = 64 << 10
 
 
@@ -173,6 +177,43 @@ def _attempt(
     finally:
         task_cost.reset(token)
         cost.seconds = max(cost.seconds, filling / _FILLING_TOLERATED)
+
+
+class Preloads:
+    """Reads that run ahead of their use, in order, and within a number of bytes at a time.
+
+    The I/O pool would start them all at once. A task that needs one sooner does it by itself.
+    """
+
+    def __init__(self, max_bytes: float) -> None:
+        self._max_bytes = max_bytes
+        self._waiting: deque[Task[Any]] = deque()
+        self._running: list[float] = []
+        self._lock = threading.Lock()
+
+    def put(self, task: Task[Any], submit: Submit[None]) -> None:
+        self._waiting.append(task)
+        if admitted := self._admit():
+            submit(partial(self._work, admitted))
+
+    def _work(self, task: Task[Any] | None) -> None:
+        while task:
+            check_still_wanted()
+            with suppress(Exception):  # It is raised again for the task that needs the rows.
+                task.work()
+            task = self._admit(task)
+
+    def _admit(self, done: Task[Any] | None = None) -> Task[Any] | None:
+        with self._lock:
+            if done:
+                self._running.remove(done.nbytes)
+            if not self._waiting:
+                return None
+            nbytes = sum(self._running) + self._waiting[0].nbytes
+            if len(self._running) >= _LEAST_PRELOADS and nbytes > self._max_bytes:
+                return None
+            self._running.append(self._waiting[0].nbytes)
+            return self._waiting.popleft()
 
 
 def chunk_sizes(sizes: TaskSizes, most: float) -> Iterator[int]:

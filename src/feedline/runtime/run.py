@@ -26,10 +26,11 @@ from feedline.runtime.budget import Budget, Limits
 from feedline.runtime.evaluate import Evaluated, evaluate, task_cost
 from feedline.runtime.gather import join
 from feedline.runtime.metrics import Metrics
-from feedline.runtime.pools import on_own_thread
+from feedline.runtime.pools import Task, on_own_thread
 from feedline.runtime.prefetch import (
     InFlight,
     MakeTask,
+    Preloads,
     S,
     SpanMap,
     TaskEstimate,
@@ -85,6 +86,7 @@ class Run:
         max_bytes = min(self.sizes.max_bytes, self.budget.limits.tasks / 4)
         self.sizes = replace(self.sizes, max_bytes=max_bytes)
         self._estimates: dict[Hashable, TaskEstimate] = {}
+        self._preloads = Preloads(self.budget.limits.readers)
         self._trace = trace
         self._errors: Counter[str] = Counter()
         self._open: set[Future[Any]] = set()
@@ -139,6 +141,13 @@ class Run:
     def submit_read(self, work: Callable[[], T], *, io_bound: bool = False) -> Future[T]:
         """`submit`, for work that the stats count as reading."""
         return self.submit(partial(self._read, work, io_bound), io_bound=io_bound)
+
+    def preload(self, work: Callable[[], None], nbytes: float, *, io_bound: bool) -> None:
+        """Start a read whose result is left where it is needed. It holds `nbytes` as it runs."""
+        if io_bound:
+            self._preloads.put(Task(work, nbytes), partial(self.submit_read, io_bound=True))
+        else:
+            self.submit_read(work)
 
     def _read(self, work: Callable[[], T], io_bound: bool) -> T:
         # Waiting for a network or for a file's lock is not work. Waiting for a process is.

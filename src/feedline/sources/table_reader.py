@@ -26,6 +26,9 @@ from feedline.order.spec import OrderSpec
 from feedline.plan.physical import Scope
 from feedline.runtime.task import check_still_wanted
 
+_COPIES = 6
+"""Of a remote fragment while it is read: fetched, joined, decompressed, decoded and spilled."""
+
 
 def unify(schemas: Sequence[pa.Schema]) -> dict[str, pa.DataType]:
     """For each column, the type that holds all its values exactly, where there is one."""
@@ -166,7 +169,7 @@ class FragmentReader:
         self._lock = threading.Lock()
         self._waiting: deque[tuple[weakref.ref[_Unread], int, int]] = deque()
         self._held: pa.RecordBatch | None = None
-        self._row = self._stop = self._resident = 0
+        self._row = self._stop = self._resident = self._block_bytes = 0
         self._error: Exception | None = None
 
     def blocks(
@@ -176,7 +179,7 @@ class FragmentReader:
 
         `resident` is what the file holds while it is open.
         """
-        self._stop, self._resident = stop, resident
+        self._stop, self._resident, self._block_bytes = stop, resident, int(size * row_bytes)
         edges = [start, *range((start // size + 1) * size, stop, size), stop]
         coming = deque(_Unread(self, row_bytes) for _ in edges[1:])
         self._waiting.extend(zip(map(weakref.ref, coming), edges, edges[1:], strict=False))
@@ -187,7 +190,8 @@ class FragmentReader:
         def preload() -> None:
             self.load(block)
 
-        self._run.submit_read(preload, io_bound=self._file.store.remote)
+        nbytes = _COPIES * max(self._resident, self._block_bytes)
+        self._run.preload(preload, nbytes, io_bound=self._file.store.remote)
 
     def load(self, block: _Unread) -> LazyBlock:
         with self._lock:
