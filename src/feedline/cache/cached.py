@@ -29,6 +29,8 @@ from feedline.plan.read import Read, Source, folders_of
 
 _PREFIX = "_cache-"
 """`read` ignores names that start with an underscore, so a cache may lie among its source."""
+_PART_ROWS = 1 << 20
+"""While it is written, each row takes about 150 bytes beside its values."""
 _SPAN_BYTES, _SPAN_ROWS = 8 << 20, 1 << 16
 
 
@@ -79,7 +81,8 @@ def _build(job: WriteJob, journal: Journal, folders: Mapping[str, int]) -> Journ
         if not journal.complete:
             numbers = {file: folders[name] for file, name in folders_of(job.op).items()}
             pass_seed = derive(job.order(journal).seed_key, job.seed)
-            job.finish(journal, ".arrows", partial(write_part, pass_seed, numbers))
+            write = partial(write_part, pass_seed, numbers)
+            replace(job, part_rows=_PART_ROWS).finish(journal, ".arrows", write)
     return journal
 
 

@@ -1,6 +1,7 @@
 """One pass over a pipeline, cut into parts that are written as they fill."""
 
 import logging
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -62,6 +63,7 @@ class WriteJob:
     key: str | None
     part_bytes: int
     options: RunOptions
+    part_rows: int = sys.maxsize
 
     def __post_init__(self) -> None:
         check_whole_pass(self.step, self.op)
@@ -134,13 +136,15 @@ class WriteJob:
                 writes <= min(_MAX_WRITES, run.workers.tasks) and nbytes < run.budget.limits.tasks
             )
 
+        def task(part: _PartRows | None) -> Task[None] | None:
+            return part and Task(partial(save, next(numbers), part), part.rows.nbytes)
+
         plan = compile_plan(WithOrder(self.op, self.order(journal)))
         spans = plan.open(run, self.seed, journal.parts[-1].after if journal.parts else None)
         numbers = count(len(journal.parts))
         with counting(self.step, journal.rows) as advance:
-            parts = _cut_into_parts(run, spans, self.part_bytes, advance)
-            tasks = (p and Task(partial(save, next(numbers), p), p.rows.nbytes) for p in parts)
-            yield from OrderedMap(run.submit, tasks, has_room)
+            parts = _cut_into_parts(run, spans, self.part_bytes, self.part_rows, advance)
+            yield from OrderedMap(run.submit, map(task, parts), has_room)
 
 
 def _saved(path: Path, part: _PartRows, write: WritePart) -> Part:
@@ -152,7 +156,7 @@ def _saved(path: Path, part: _PartRows, write: WritePart) -> Part:
 
 
 def _cut_into_parts(
-    run: Run, spans: Stream, part_bytes: int, advance: Callable[[int], None]
+    run: Run, spans: Stream, part_bytes: int, part_rows: int, advance: Callable[[int], None]
 ) -> Iterator[_PartRows | None]:
     """A part ends with the row that fills it. None says that work goes on."""
 
@@ -162,21 +166,27 @@ def _cut_into_parts(
             sizes[places] = row_sizes(block)
         return run.budget.held(rows), sizes
 
+    def joined() -> RowRefs:
+        rows = RowRefs.concat(held)
+        held.clear()
+        return rows
+
     held: list[RowRefs] = []
-    nbytes = 0
+    nbytes, room = 0, part_rows
     for span, (rows, sizes) in evaluated(run, spans, measured):
         ends, start = np.cumsum(sizes), 0
         while start < len(ends):
-            if nbytes >= part_bytes:  # Only now is the position after the part known.
-                yield _PartRows(RowRefs.concat(held), nbytes, span.before(start), False)
-                held, nbytes = [], 0
+            if nbytes >= part_bytes or not room:  # Only now is the position after the part known.
+                yield _PartRows(joined(), nbytes, span.before(start), False)
+                nbytes, room = 0, part_rows
             used = int(ends[start] - sizes[start])
-            stop = min(len(ends), int(np.searchsorted(ends, used + part_bytes - nbytes)) + 1)
+            full = int(np.searchsorted(ends, used + part_bytes - nbytes)) + 1
+            stop = min(len(ends), full, start + room)
             held.append(rows[start:stop])
-            nbytes, start = nbytes + int(ends[stop - 1]) - used, stop
+            nbytes, room, start = nbytes + int(ends[stop - 1]) - used, room - (stop - start), stop
         advance(len(ends))
         yield None
-    yield _PartRows(RowRefs.concat(held), nbytes, None, True)
+    yield _PartRows(joined(), nbytes, None, True)
 
 
 def row_sizes(block: Block) -> Indices:
