@@ -37,7 +37,7 @@ def finish(pipeline, folder, write, part_bytes=90, part_rows=1000, **options):
 
 
 def numbers(rows):
-    return [row["n"] for block, _ in rows.taken() for row in block.rows()]
+    return sorted(row["n"] for block, _ in rows.taken() for row in block.rows())
 
 
 @pytest.mark.parametrize("step", ["cache", "write_parquet"])
@@ -157,7 +157,7 @@ def test_parts_beyond_the_budget_are_spilled_and_written_one_at_a_time(tmp_path,
         assert writing.acquire(blocking=False)
         time.sleep(0.01)
         writing.release()
-        return sorted(numbers(rows))
+        return numbers(rows)
 
     wide = fl.source(ROWS).map(lambda row: row | {"x": np.zeros(50_000, np.uint8)})
     with caplog.at_level(logging.INFO, "feedline"):
