@@ -185,3 +185,10 @@ def test_what_is_stored_is_the_same_under_any_cut(tmp_path):
     assert all(table.equals(tables[0]) for table in tables)
     assert tables[0]["id"].to_pylist() == ids(source)
     assert tables[0]["word"].type == pa.large_string()
+
+
+def test_rows_that_leave_a_function_only_short_batches_are_pointed_out():
+    clips = fl.source([{"x": np.zeros(n)} for n in range(60)])
+    clips = clips.map_batches(lambda batch: batch, rowwise=True)
+    with cut_by(LARGE), pytest.warns(fl.FeedlineWarning, match="each call gets only a few"):
+        assert [len(row["x"]) for row in clips.rows(workers=0)] == list(range(60))

@@ -1,6 +1,5 @@
 """A block: named columns of equal length, and the origin of each row."""
 
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import chain
@@ -85,9 +84,7 @@ class Block:
     def nbytes(self) -> int:
         size: int = self.origins.words.nbytes
         if isinstance(self._data, dict):
-            cells = list(chain.from_iterable(map(dict.values, self._sparse)))
-            size += column.nbytes(cells) + sum(map(sys.getsizeof, self._sparse))
-            return size + sum(column.nbytes(v) for n, v in self._data.items() if n != _SPARSE)
+            return size + sum(map(column.nbytes, self._data.values()))
         return size + int(self._data.nbytes)
 
     def as_new_arrays(self) -> dict[str, NDArray[Any]] | None:

@@ -6,8 +6,9 @@ objects. It keeps its kind until a step asks for another.
 
 import enum
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from itertools import chain
+from operator import itemgetter
 from types import NoneType
 from typing import Any, TypeAlias
 
@@ -24,8 +25,7 @@ Column: TypeAlias = "pa.Array | NDArray[Any] | list[Any]"
 
 _TAKE, _UNCHECKED, _INT64 = pc.get_function("take"), pc.TakeOptions(boundscheck=False), pa.int64()
 _SCALARS = frozenset([int, float, bool, NoneType])
-_FLAT = _SCALARS | {str, bytes}
-_SCALAR_BYTES = 32
+_SCALAR_BYTES, _LIST_BYTES = 32, 56
 
 
 class _Absent(enum.Enum):
@@ -214,28 +214,41 @@ def nbytes(column: Column) -> int:
     return _objects_bytes(column, 6) if isinstance(column, list) else int(column.nbytes)
 
 
-def _objects_bytes(values: Collection[Any], depth: int) -> int:
-    if _FLAT.issuperset(map(type, values)):
-        return sum(map(sys.getsizeof, values)) + 8 * len(values)
-    return sum(_object_bytes(value, depth) + 8 for value in values)
+def _objects_bytes(values: list[Any], depth: int) -> int:
+    """A class at a time and a level at a time, so that no Python runs for each value."""
+    kinds: set[Any] = set(map(type, values))
+    size = 8 * len(values)
+    for kind in kinds:
+        own = values if len(kinds) == 1 else [value for value in values if type(value) is kind]
+        if kind in _SCALARS or kind is _Absent:
+            size += _SCALAR_BYTES * len(own)
+        elif kind in (str, bytes) or not depth:
+            size += sum(map(kind.__sizeof__ if depth else sys.getsizeof, own))
+        elif issubclass(kind, dict):
+            inner = list(chain.from_iterable(map(kind.values, own)))
+            size += sum(map(dict.__sizeof__, own)) + _objects_bytes(inner, depth - 1)
+        elif issubclass(kind, list | tuple):
+            size += _LIST_BYTES * len(own) + _items_bytes(own, depth - 1)
+        else:
+            size += sum(_object_bytes(value, depth) for value in own)
+    return size
+
+
+def _items_bytes(lists: list[Any], depth: int) -> int:
+    """Lists that begin and end with numbers, such as token ids, are taken to hold no other."""
+    ends = chain.from_iterable(map(itemgetter(0, -1), filter(None, lists)))
+    if _SCALARS.issuperset(map(type, ends)):
+        return (8 + _SCALAR_BYTES) * sum(map(len, lists))
+    return _objects_bytes(list(chain.from_iterable(lists)), depth)
 
 
 def _object_bytes(value: Any, depth: int) -> int:
-    kind = type(value)
-    if kind in _FLAT or not depth:
-        return sys.getsizeof(value)
-    if isinstance(value, list | tuple):
-        if value and type(value[0]) in _SCALARS and type(value[-1]) in _SCALARS:
-            return sys.getsizeof(value) + _SCALAR_BYTES * len(value)
-        return sys.getsizeof(()) + _objects_bytes(value, depth - 1)
-    if isinstance(value, dict):
-        return sys.getsizeof(value) + _objects_bytes(value.values(), depth - 1)
     if isinstance(size := getattr(value, "nbytes", None), int):
         return size
     if hasattr(value, "getbands"):  # An image of Pillow's.
         return int(value.width * value.height * 4)
-    attributes = getattr(value, "__dict__", None) if depth > 1 and not callable(value) else None
-    return sys.getsizeof(value) + (_object_bytes(attributes, 2) if depth > 2 else 0)
+    attributes = getattr(value, "__dict__", None) if depth > 2 and not callable(value) else None
+    return sys.getsizeof(value) + (_objects_bytes([attributes], 2) if attributes else 0)
 
 
 def without_views(arrow_type: pa.DataType) -> pa.DataType:

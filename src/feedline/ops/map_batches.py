@@ -27,7 +27,7 @@ from feedline.data.row_types import (
 )
 from feedline.data.schema import Schema
 from feedline.data.transform import Chain, Identity, Outcome, Transform
-from feedline.errors import check_choice, check_int
+from feedline.errors import check_choice, check_int, warn
 from feedline.ops.map import step_name
 from feedline.order.hashing import derive
 from feedline.order.spec import FUNCTION_SERIES, OrderSpec
@@ -37,6 +37,12 @@ from feedline.runtime.evaluate import Evaluated, check_task_size
 from feedline.runtime.gather import join
 from feedline.runtime.run import Run
 from feedline.runtime.task import UserCall, check_still_wanted, seed_global_generators, watched
+
+_MANY_GROUPS = 48
+_FEW_ROWS_A_CALL = (
+    "the rows differ so much in their types, nulls or shapes that each call gets only a few of "
+    "them. It is faster with read(types=...), before any filter or map, or without rowwise=True."
+)
 
 
 def map_batches(
@@ -148,7 +154,10 @@ class RowwiseFunction(BatchFunction):
         for first, some in block.narrow_slices():
             given = self._with_nullable(some)
             types = {name: self._types(name, values) for name, values in given.columns.items()}
-            for rows, chosen in groups(types, len(given)):
+            found = groups(types, len(given))
+            if len(found) > _MANY_GROUPS:
+                warn(f"{self.name}: {_FEW_ROWS_A_CALL}")
+            for rows, chosen in found:
                 present = {name: kind for name, kind in chosen.items() if kind is not ABSENT}
                 alike = given if len(rows) == len(given) else given.only(present).take(rows)
                 for start in range(0, len(rows), self.batch_rows):

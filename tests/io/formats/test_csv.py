@@ -4,6 +4,7 @@ import io
 import json
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 from format_files import delimited, outcome, people, read, save
 from hypothesis import given, settings
@@ -249,9 +250,27 @@ def test_what_the_csv_module_writes_is_read(scratch, rows, delimiter, quoting):
     to=st.sampled_from([pa.int64(), pa.float64()]),
 )
 def test_a_cell_converts_alike_whatever_its_neighbours(texts, to):
-    values, misfits = convert("x", pa.array(texts), CellType(to))
-    beside_a_gap, same_misfits = convert("x", pa.array([*texts, ""]), CellType(to))
-    assert (values, misfits) == (beside_a_gap[:-1], same_misfits)
+    types = dict.fromkeys("xy", CellType(to))
+    (values,), errors = convert({"x": pa.array(texts)}, types)
+    beside_gaps = {"y": pa.array([""] * (len(texts) + 1)), "x": pa.array([*texts, ""])}
+    (_, same_values), same_errors = convert(beside_gaps, types)
+    assert (values, errors) == (same_values[:-1], same_errors)
+
+
+def test_a_wide_table_takes_no_call_for_each_column(tmp_path, monkeypatch):
+    calls, match = [], pc.match_substring_regex
+    monkeypatch.setattr(pc, "match_substring_regex", lambda *a: calls.append(1) or match(*a))
+    names, cells = [f"c{n}" for n in range(2000)], ["1", "0.5", "true", "a", ""] * 400
+    lines = [names, cells, [cell or "7" for cell in cells], [*cells[:-5], "x", *cells[-4:]]]
+    path = tmp_path / "wide.csv"
+    path.write_text("".join(",".join(line) + "\n" for line in lines[:3]))
+    first, second = fl.read(path).rows()
+    assert repr(list(first.values())) == repr([1, 0.5, True, "a", None] * 400)
+    assert second["c1999"] == 7
+    assert len(calls) < 50
+    path.write_text("".join(",".join(line) + "\n" for line in lines))
+    with pytest.raises(fl.DataError, match="line 4: column 'c1995' holds 'x'"):
+        list(fl.read(path, types={"c0": int, "c1995": int}).rows())
 
 
 @settings(max_examples=300)

@@ -2,14 +2,16 @@ import gzip
 import json
 
 import pytest
-from contract import check_contract
+from contract import check_contract, cut_by
 from format_files import jsonl, outcome, people, read, save, sorted_keys
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import feedline as fl
+from feedline.data import column
 from feedline.io.formats.json_uniform import parse_uniform
 from feedline.io.formats.records import line_bounds
+from feedline.runtime.prefetch import TaskSizes
 
 
 def same(found, expected):
@@ -201,3 +203,15 @@ def test_odd_lines_have_the_values_and_faults_of_pythons_json(tmp_path):
     found, faults = outcome(save(tmp_path / "a.jsonl", data), encoding="utf-8")
     assert same(found, expected)
     assert len(faults) == refused
+
+
+@pytest.mark.parametrize("step", [lambda p: p, lambda p: p.shuffle().map(dict).rename({"n": "m"})])
+def test_a_new_key_in_each_row_takes_room_in_proportion_to_the_rows(step, tmp_path, monkeypatch):
+    rows = [{"n": n, f"key{n}": n} for n in range(3000)]
+    (tmp_path / "keys.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    cells, compact = [], column.compact
+    monkeypatch.setattr(column, "compact", lambda v: cells.append(len(v)) or compact(v))
+    with cut_by(TaskSizes(first_task_rows=3000, first_chunk_bytes=1 << 20)):
+        found = list(step(fl.read(tmp_path / "keys.jsonl")).rows())
+    assert sorted(list(row)[1] for row in found) == sorted(f"key{n}" for n in range(3000))
+    assert sum(cells) < 100 * len(rows)

@@ -82,7 +82,7 @@ class Csv(TextFormat):
         columns = {name: pa.concat_arrays(cells) for name, cells in samples.items()}
         new = [name for name in columns if name not in self._types]
         # A column that is left out stays text, so that nothing in it can spoil a row.
-        kept = [name for name in new if self._selected is None or name in self._selected]
+        kept = set(new).intersection(self._selected or new)
         inferred = infer(columns, kept, delimiter, self.options.decimal)
         return dict.fromkeys(new, CellType(pa.string())) | inferred
 
@@ -107,8 +107,7 @@ def _split(offset: int, data: bytes, header: Header, options: Options) -> Parsed
     if not good.all():
         data = np.frombuffer(data, np.uint8)[np.repeat(good, np.diff(bounds))].tobytes()
 
-    schema = pa.schema([(name, pa.string()) for name in names])
-    table = schema.empty_table()
+    cells = [pa.array([], pa.string())] * width
     if data:
         table = csv.read_csv(
             # Arrow would take a first cell's U+FEFF for a byte-order mark.
@@ -119,16 +118,17 @@ def _split(offset: int, data: bytes, header: Header, options: Options) -> Parsed
                 quote_char='"' if header.quotes else False,
                 newlines_in_values=True,
             ),
-            csv.ConvertOptions(check_utf8=False, column_types=schema),
+            csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.string())),
         )
-    columns = {name: table[name].combine_chunks() for name in header.names}
+        cells = table.combine_chunks().to_batches()[0].columns
+    columns = dict(zip(header.names, cells, strict=False))
     for name in header.names[1:] if header.spaced else ():
         columns[name] = pc.ascii_ltrim(columns[name], " ")
     bad = [(offset + int(bounds[record]), reason) for record, reason in row_errors.items()]
     strays = {
         row: f"field {field + 1} is filled, but the header gives it no name"
         for field in range(len(header.names), width)
-        for row in np.flatnonzero(pc.not_equal(pc.ascii_trim_whitespace(table[field]), "")).tolist()
+        for row in np.flatnonzero(pc.not_equal(pc.ascii_trim_whitespace(cells[field]), "")).tolist()
     }
     return Parsed(columns, offset + bounds[:-1][good], bad).without(strays)
 
@@ -137,11 +137,6 @@ def _parse(
     offset: int, data: bytes, header: Header, types: Mapping[str, CellType], options: Options
 ) -> Parsed:
     cells, offsets, bad = _split(offset, data, header, options)
-    arrays = []
-    misfits: dict[int, str] = {}
-    for name in header.names:
-        array, reasons = convert(name, cells[name], types[name])
-        arrays.append(array)
-        misfits = reasons | misfits
+    arrays, misfits = convert(cells, types)
     parsed = Parsed(pa.RecordBatch.from_arrays(arrays, header.names), offsets, bad)
     return parsed.without(misfits)

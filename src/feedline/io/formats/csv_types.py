@@ -1,16 +1,21 @@
 """Which CSV columns are numbers or booleans. Whatever would lose by converting stays text."""
 
 import re
-from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from feedline.data.column import is_number, is_text
 from feedline.errors import DataError, warn
 from feedline.io.formats.types import cast
+from feedline.order.indices import Indices, ramps
+
+Mask: TypeAlias = NDArray[np.bool_]
 
 _MISSING = ("", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", r"\N")
 """These mean "missing" among numbers. In a column of text they are words."""
@@ -20,6 +25,8 @@ _CODE = r"\+.*|-?0[\dxX].*"
 _BEYOND_FLOAT = r"-?\d{16,}"
 _OTHER_MARK = {".": ",", ",": "."}
 _MOSTLY = 0.9
+_FEW = 8
+_CELLS_A_CALL = 4096
 
 
 class CellType(NamedTuple):
@@ -30,19 +37,60 @@ class CellType(NamedTuple):
     inferred: bool = True
 
 
+class _Sample:
+    """The cells of all columns in one array, so that a wide table costs no call for each column.
+
+    A choice of columns, and an answer for each, are masks.
+    """
+
+    def __init__(self, columns: Sequence[pa.Array]) -> None:
+        cells = _present(pa.concat_arrays(list(columns)))
+        owners = np.repeat(np.arange(len(columns)), list(map(len, columns)))
+        self.cells = cells.drop_null()
+        self.owners = owners[cells.is_valid().to_numpy(zero_copy_only=False)]
+        self.lengths = np.bincount(self.owners, minlength=len(columns))
+        self._starts = np.cumsum(self.lengths) - self.lengths
+
+    def of(self, column: int) -> pa.Array:
+        return self.cells.slice(self._starts[column], self.lengths[column])
+
+    def places(self, among: Mask, most: int | None = None) -> Indices:
+        lengths = np.minimum(self.lengths, most or len(self.cells)) * among
+        return np.repeat(self._starts, lengths) + ramps(lengths)
+
+    def count(self, pattern: str, among: Mask, most: int | None = None) -> Indices:
+        """How many cells match, of the first `most`."""
+        places = self.places(among, most)
+        found = _matches(self.cells.take(places), pattern).to_numpy(zero_copy_only=False)
+        return np.bincount(self.owners[places[found]], minlength=len(among))
+
+    def all(self, pattern: str, among: Mask) -> Mask:
+        """There are cells, and all match. The first few mostly tell that they do not."""
+        likely = self.count(pattern, among, _FEW) == np.clip(self.lengths, 1, _FEW)
+        found: Mask = likely & (self.count(pattern, likely) == self.lengths)
+        return found
+
+    def any(self, pattern: str, among: Mask) -> Mask:
+        return self.count(pattern, among) > 0
+
+
 def infer(
-    samples: Mapping[str, pa.Array], names: Collection[str], delimiter: str, decimal: str | None
+    samples: Mapping[str, pa.Array], chosen: Collection[str], delimiter: str, decimal: str | None
 ) -> dict[str, CellType]:
-    """The types of the columns `names`. How one column writes its numbers holds for all."""
-    columns = {name: _present(cells).drop_null() for name, cells in samples.items()}
+    """The types of the `chosen` columns. How one column writes its numbers holds for all."""
+    if not chosen:
+        return {}
+    names, sample = list(samples), _Sample(list(samples.values()))
+    every, among = np.ones(len(names), bool), np.array([name in chosen for name in names])
     marks = "." if delimiter == "," else ".,"
-    mark = decimal or next((m for m in marks if any(_shows(c, m) for c in columns.values())), None)
-    for name in names if mark is None else ():
-        _refuse_if_ambiguous(name, columns[name], {",": "", ";": ",."}.get(delimiter, ","))
+    mark = decimal or next((each for each in marks if _shows(sample, each)), None)
+    if mark is None:
+        _refuse_if_ambiguous(sample, names, among, {",": "", ";": ",."}.get(delimiter, ","))
     # "100,200" may be a list, unless something says that this file groups its digits.
     both = _grouped(mark or ".") + r"[.,]\d+"
-    grouped = bool(decimal) or mark == "," or any(_any(cells, both) for cells in columns.values())
-    return {name: _infer(name, columns[name], mark or ".", grouped) for name in names}
+    grouped = bool(decimal) or mark == "," or bool(sample.any(both, every).any())
+    types = _types(sample, names, among, CellType(pa.float64(), mark or ".", grouped))
+    return {name: each for name, each in zip(names, types, strict=True) if name in chosen}
 
 
 def _float(mark: str) -> str:
@@ -62,43 +110,89 @@ def _number(mark: str) -> str:
     return rf"{_float(mark)}|{_grouped(mark)}({re.escape(mark)}\d+)?"
 
 
-def _shows(cells: pa.Array, mark: str) -> bool:
-    """Whether the cells are numbers with this decimal mark, and none with the other."""
-    return _all(cells, _number(mark)) and not _all(cells, _number(_OTHER_MARK[mark]))
+def _shows(sample: _Sample, mark: str) -> bool:
+    """Whether a column is numbers with this decimal mark, and none with the other."""
+    numbers = sample.all(_number(mark), sample.lengths > 0)
+    return bool((numbers & ~sample.all(_number(_OTHER_MARK[mark]), numbers)).any())
 
 
-def _refuse_if_ambiguous(name: str, cells: pa.Array, marks: str) -> None:
+def _refuse_if_ambiguous(sample: _Sample, names: list[str], among: Mask, marks: str) -> None:
     for mark in marks:
-        marked = cells.filter(pc.match_substring(cells, mark))
-        if len(marked) and _all(cells, _float(mark)):
+        unclear = sample.any(f".*[{mark}].*", sample.all(_float(mark), among))
+        for column in np.flatnonzero(unclear).tolist():
+            example = next(cell for cell in sample.of(column).to_pylist() if mark in cell)
             raise DataError(
-                f"read: column {name!r} holds values such as {marked[0]}, whose "
+                f"read: column {names[column]!r} holds values such as {example}, whose "
                 f"{'comma' if mark == ',' else 'point'} may mark decimals or thousands. Pass "
                 f'decimal="{mark}" for decimals, or decimal="{_OTHER_MARK[mark]}" for thousands.'
             )
 
 
-def _infer(name: str, cells: pa.Array, mark: str, grouped: bool) -> CellType:
-    if _all(cells, "(?i:true|false)"):
-        return CellType(pa.bool_())
-    if _all(cells, f"{_INTEGER}|{_grouped(mark)}" if grouped else _INTEGER):
-        whole = CellType(pa.int64(), mark, grouped)
-        return CellType(pa.string()) if convert(name, cells, whole)[1] else whole
-    numbers = _matches(cells, _number(mark) if grouped else _float(mark))
-    if len(cells) and not numbers.false_count and not _any(cells, _BEYOND_FLOAT):
-        return CellType(pa.float64(), mark, grouped)
-    words = cells.filter(pc.invert(numbers))
-    if len(words) and numbers.true_count >= _MOSTLY * len(cells) and not _any(words, _CODE):
-        warn(
-            f"read: column {name!r} is mostly numbers, but is read as text, since it also holds "
-            f"{words[0].as_py()!r:.60}. Pass types={{{name!r}: str}} to confirm that, or float "
-            "to have such rows refused."
-        )
-    return CellType(pa.string())
+def _types(sample: _Sample, names: list[str], among: Mask, real: CellType) -> list[CellType]:
+    """`real` is the type of floats, which says how all numbers are written."""
+    whole, mark = real._replace(arrow=pa.int64()), real.decimal
+    booleans = sample.all("(?i:true|false)", among)
+    integers = sample.all(f"{_INTEGER}|{_grouped(mark)}" if real.grouped else _INTEGER, among)
+    rest = among & ~booleans & ~integers
+    long = sample.places(sample.any(".{19,}", integers))
+    integers[sample.owners[long[list(_converted(sample.cells.take(long), whole)[1])]]] = False
+
+    number = _number(mark) if real.grouped else _float(mark)
+    numbers = sample.count(number, rest)
+    floats = (numbers == sample.lengths) & (numbers > 0)
+    floats &= ~sample.any(_BEYOND_FLOAT, floats)
+    mostly = (numbers < sample.lengths) & (numbers >= _MOSTLY * sample.lengths)
+    for column in np.flatnonzero(mostly).tolist():
+        name, cells = names[column], sample.of(column)
+        words = cells.filter(pc.invert(_matches(cells, number)))
+        if not _matches(words, _CODE).true_count:
+            warn(
+                f"read: column {name!r} is mostly numbers, but is read as text, since it also "
+                f"holds {words[0].as_py()!r:.60}. Pass types={{{name!r}: str}} to confirm that, "
+                "or float to have such rows refused."
+            )
+    types = [CellType(pa.string()), CellType(pa.bool_()), whole, real]
+    return [types[code] for code in (booleans + 2 * integers + 3 * floats).tolist()]
 
 
-def convert(name: str, cells: pa.Array, to: CellType) -> tuple[pa.Array, dict[int, str]]:
-    """The cells as their type, and the reason for each row that does not fit."""
+def convert(
+    cells: Mapping[str, pa.Array], types: Mapping[str, CellType]
+) -> tuple[list[pa.Array], dict[int, str]]:
+    """Each column as its type, and the reason for each row that does not fit.
+
+    Short columns of one type are converted together, since a call costs as much as many cells.
+    """
+    rows = max(map(len, cells.values()), default=0)
+    by_type: dict[int, list[str]] = defaultdict(list)
+    for name in cells:
+        by_type[id(types[name])].append(name)  # Arrow is slow to hash a type.
+    arrays, misfits, together = dict(cells), defaultdict(set), max(1, _CELLS_A_CALL // max(1, rows))
+    for alike in by_type.values():
+        to = types[alike[0]]
+        for start in range(0, len(alike) if to.arrow != pa.string() else 0, together):
+            names = alike[start : start + together]
+            joined = pa.concat_arrays([cells[n] for n in names]) if names[1:] else cells[names[0]]
+            array, unfit = _converted(joined, to)
+            arrays.update((name, array.slice(n * rows, rows)) for n, name in enumerate(names))
+            for place in unfit:
+                misfits[place % rows].add(names[place // rows])
+    blamed = {row: next(name for name in cells if name in own) for row, own in misfits.items()}
+    reasons = {row: _reason(name, cells[name][row], types[name]) for row, name in blamed.items()}
+    return list(arrays.values()), reasons
+
+
+def _reason(name: str, cell: pa.Scalar, to: CellType) -> str:
+    holds = f"column {name!r} holds {cell.as_py()!r:.60}"
+    if not to.inferred:
+        return f"{holds}, which is not {to.arrow}"
+    return (
+        f"{holds}, but its first rows made it {to.arrow}. To allow that, pass "
+        f"types={{{name!r}: str}}, or float for any number"
+    )
+
+
+def _converted(cells: pa.Array, to: CellType) -> tuple[pa.Array, Collection[int]]:
+    """The cells as their type, and those that do not fit."""
     if is_text(to.arrow) or pa.types.is_large_binary(to.arrow) or pa.types.is_binary(to.arrow):
         return cells.cast(to.arrow), {}
     if to.inferred and to.decimal == "." and (plain := _plain_numbers(cells, to.arrow)) is not None:
@@ -112,17 +206,7 @@ def convert(name: str, cells: pa.Array, to: CellType) -> tuple[pa.Array, dict[in
     if to.inferred:
         lossy = {pa.bool_(): "[01]", pa.int64(): _CODE}.get(to.arrow, f"{_CODE}|{_BEYOND_FLOAT}")
         values = pc.if_else(_matches(values, lossy), "?", values)
-    array, misfits = cast(name, values, to.arrow)
-    if to.inferred:
-        why = (
-            f"but its first rows made it {to.arrow}. To allow that, pass "
-            f"types={{{name!r}: str}}, or float for any number"
-        )
-    else:
-        why = f"which is not {to.arrow}"
-    return array, {
-        row: f"column {name!r} holds {cells[row].as_py()!r:.60}, {why}" for row in misfits
-    }
+    return cast("", values, to.arrow)
 
 
 def _plain_numbers(cells: pa.Array, to: pa.DataType) -> pa.Array | None:
@@ -155,12 +239,3 @@ def _present(cells: pa.Array) -> pa.Array:
 
 def _matches(cells: pa.Array, pattern: str) -> pa.Array:
     return pc.match_substring_regex(cells, f"^({pattern})$")
-
-
-def _all(cells: pa.Array, pattern: str) -> bool:
-    """There are cells, and all match. The first few mostly tell that they do not."""
-    return len(cells) > 0 and not any(_matches(c, pattern).false_count for c in (cells[:8], cells))
-
-
-def _any(cells: pa.Array, pattern: str) -> bool:
-    return bool(_matches(cells, pattern).true_count)
