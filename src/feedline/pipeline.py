@@ -113,7 +113,7 @@ class Pipeline:
         """Replace each run of `batch_rows` rows with `fn(columns)`. A class is built once a worker.
 
         `rowwise=True` promises one row out for each row in, from that row alone. Then `fn` runs
-        for a rank's own rows only, on batches of any size up to `batch_rows`.
+        for a rank's own rows only, on batches of up to `batch_rows` that have the same types.
         """
         return Pipeline(map_batches(self._op, fn, format, batch_rows, rowwise))
 

@@ -28,15 +28,15 @@ def test_a_generator_function_keeps_the_contract():
 
 
 def test_a_generator_may_yield_tables_among_its_rows():
-    def pieces():
+    def tables():
         yield ROWS[0]
         yield pa.Table.from_pylist(ROWS[1:6])
         yield pd.DataFrame({"n": []})
         yield pd.DataFrame(ROWS[6:15])
         yield from ROWS[15:]
 
-    assert list(fl.source(pieces).rows()) == ROWS
-    check_contract(fl.source(pieces), ROWS, resumes=4)
+    assert list(fl.source(tables).rows()) == ROWS
+    check_contract(fl.source(tables), ROWS, resumes=4)
 
 
 def test_the_first_window_of_a_shuffle_is_a_full_one():

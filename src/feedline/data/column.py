@@ -64,7 +64,7 @@ def kind(column: Column) -> object:
 
 
 def concat(columns: Sequence[Column]) -> Column:
-    """Join columns. Numbers of several widths take the widest; other misfits become objects."""
+    """Join columns. Numbers of several widths take the widest; else they become objects."""
     first = columns[0]
     if all(kind(column) == kind(first) for column in columns):
         if isinstance(first, list):

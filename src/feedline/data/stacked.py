@@ -25,7 +25,7 @@ _UNSIGNED = {1: pa.uint8(), 2: pa.uint16(), 4: pa.uint32(), 8: pa.uint64()}
 _ORIGIN = slice(0, 32)
 
 
-class _Form(NamedTuple):
+class _RowLayout(NamedTuple):
     """Where values lie in a line of bytes. The row's origin comes first."""
 
     schema: pa.Schema
@@ -40,14 +40,14 @@ def stacked(batch: pa.RecordBatch, origins: Origins) -> Block:
     arrays = batch.columns
     if len(arrays) < _LEAST_COLUMNS or not all(map(_is_plain, arrays)):
         return Block(batch, origins)
-    form = _form_of(batch)
-    words = -(-max(run.stop for run in form.runs.values()) // 8)  # So that values are aligned.
+    layout = _row_layout(batch)
+    words = -(-max(run.stop for run in layout.runs.values()) // 8)  # So that values are aligned.
     lines = np.empty((len(batch), 8 * words), np.uint8)
     lines[:, _ORIGIN].view(np.uint64)[...] = origins.words
-    for width, run in form.runs.items():
+    for width, run in layout.runs.items():
         group = [array.view(_UNSIGNED[width]) for array in arrays if array.type.byte_width == width]
         side_by_side(group, lines[:, run].view(f"u{width}"))
-    return _Stacked(form, lines)
+    return _Stacked(layout, lines)
 
 
 def side_by_side(columns: Sequence[Any], matrix: NDArray[Any]) -> None:
@@ -63,64 +63,66 @@ def _is_plain(array: pa.Array) -> bool:
     return pa.types.is_primitive(kind) and not array.null_count and kind.bit_width / 8 in _UNSIGNED
 
 
-def _form_of(batch: pa.RecordBatch) -> _Form:
+def _row_layout(batch: pa.RecordBatch) -> _RowLayout:
     schema, runs, at = batch.schema, {}, _ORIGIN.stop
     for width, count in sorted(Counter(kind.byte_width for kind in schema.types).items())[::-1]:
         runs[width], at = slice(at, at + width * count), at + width * count
     numbers = [(f.name, batch[f.name].to_numpy().dtype) for f in schema if is_number(f.type)]
-    return _Form(schema, runs, numbers if len(numbers) == len(schema) else None)
+    return _RowLayout(schema, runs, numbers if len(numbers) == len(schema) else None)
 
 
 class _Stacked(Block):
-    def __init__(self, form: _Form, lines: NDArray[np.uint8]) -> None:
-        self._form, self._lines = form, lines
+    def __init__(self, layout: _RowLayout, lines: NDArray[np.uint8]) -> None:
+        self._layout, self._lines = layout, lines
         self.origins = Origins(lines[:, _ORIGIN].view(np.uint64))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Stacked, (self._form, self._lines)
+        return _Stacked, (self._layout, self._lines)
 
     @CachedProperty
     def _data(self) -> pa.RecordBatch:
-        columns, schema = self._new_columns(), self._form.schema
+        columns, schema = self._new_columns(), self._layout.schema
         buffers = [[None, pa.py_buffer(next(columns[kind.byte_width]))] for kind in schema.types]
         arrays = list(map(pa.Array.from_buffers, schema.types, repeat(len(self)), buffers))
         return pa.RecordBatch.from_arrays(arrays, schema=schema)
 
     def as_new_arrays(self) -> dict[str, NDArray[Any]] | None:
-        if self._form.numbers is None:
+        if self._layout.numbers is None:
             return None
         columns = self._new_columns()
-        return {name: next(columns[to.itemsize]).view(to) for name, to in self._form.numbers}
+        return {name: next(columns[to.itemsize]).view(to) for name, to in self._layout.numbers}
 
     def _new_columns(self) -> dict[int, Iterator[NDArray[Any]]]:
         return {
             width: iter(_transposed(self._lines[:, run].view(f"u{width}")))
-            for width, run in self._form.runs.items()
+            for width, run in self._layout.runs.items()
         }
 
     @property
     def width(self) -> int:
-        return len(self._form.schema) // 4  # Laying out columns costs less than taking from them.
+        return len(self._layout.schema) // 4  # Laying out columns costs less than taking from them.
 
     @property
     def layout(self) -> object:
-        return (self._form.schema,)
+        return (self._layout.schema,)
 
     @CachedProperty
     def nbytes(self) -> int:
         return self._lines.nbytes
 
     def take(self, index: Indices) -> Block:
-        return _Stacked(self._form, self._lines.take(index, axis=0))
+        return _Stacked(self._layout, self._lines.take(index, axis=0))
 
     def slice(self, start: int, stop: int) -> Block:
-        return self if stop - start == len(self) else _Stacked(self._form, self._lines[start:stop])
+        return (
+            self if stop - start == len(self) else _Stacked(self._layout, self._lines[start:stop])
+        )
 
     def _joined(self, blocks: Sequence[Block]) -> Block:
         alike = [b for b in blocks if isinstance(b, _Stacked) and b.layout == self.layout]
         if len(alike) < len(blocks):
             return super()._joined(blocks)
-        return _Stacked(self._form, np.concatenate([block._lines for block in alike]))
+        return _Stacked(self._layout, np.concatenate([block._lines for block in alike]))
 
 
 def _transposed(matrix: NDArray[Any]) -> NDArray[Any]:

@@ -16,7 +16,7 @@ _LONG = 256
 """From this length on, a copy for each row is faster than one masked assignment."""
 
 
-class Flat(NamedTuple):
+class FlatSequences(NamedTuple):
     """Sequences of numbers, or of equal arrays of numbers, end to end."""
 
     values: NDArray[Any]
@@ -43,8 +43,8 @@ class Flat(NamedTuple):
         return result
 
 
-class Recordings(NamedTuple):
-    """Recordings that differ in their last axis alone, as recordings do. None is a missing one."""
+class ArraySequences(NamedTuple):
+    """Arrays that differ in their last axis alone, as recordings do. None is a missing one."""
 
     cells: list[NDArray[Any] | None]
     lengths: Indices
@@ -63,7 +63,7 @@ class Recordings(NamedTuple):
         return result
 
 
-Ragged = Flat | Recordings
+Ragged = FlatSequences | ArraySequences
 
 
 def mask(lengths: Indices) -> NDArray[np.bool_]:
@@ -80,7 +80,7 @@ def ragged(values: Column) -> Ragged | None:
             return None
         if flat is None:  # Lists of lists, which may yet be equally long.
             return ragged(values.to_pylist())
-        return Flat(flat, values.value_lengths().fill_null(0).to_numpy().astype(np.int64))
+        return FlatSequences(flat, values.value_lengths().fill_null(0).to_numpy().astype(np.int64))
     if not isinstance(values, list):
         return None
     cells = [None if cell is ABSENT else cell for cell in values]
@@ -90,7 +90,7 @@ def ragged(values: Column) -> Ragged | None:
     return _of_lists(cells, given) if given and all(map(_is_sequence, given)) else None
 
 
-def _of_arrays(cells: list[Any], given: list[NDArray[Any]]) -> Recordings | None:
+def _of_arrays(cells: list[Any], given: list[NDArray[Any]]) -> ArraySequences | None:
     # Three axes make an image, which has no one axis to pad.
     if not all(cell.ndim in (1, 2) and cell.dtype.kind in "biuf" for cell in given):
         return None
@@ -98,17 +98,17 @@ def _of_arrays(cells: list[Any], given: list[NDArray[Any]]) -> Recordings | None
     if dtype is None or len({cell.shape[:-1] for cell in given}) > 1:
         return None
     lengths = np.array([0 if cell is None else cell.shape[-1] for cell in cells], np.int64)
-    return Recordings(cells, lengths, dtype, given[0].shape[:-1])
+    return ArraySequences(cells, lengths, dtype, given[0].shape[:-1])
 
 
-def _of_lists(cells: list[Any], given: list[Any]) -> Flat | None:
+def _of_lists(cells: list[Any], given: list[Any]) -> FlatSequences | None:
     lengths = np.array([0 if cell is None else len(cell) for cell in cells], np.int64)
     items = list(chain.from_iterable(given))
     try:
         flat = of_numbers(items) if items else np.empty(0, np.int64)
     except (TypeError, ValueError):  # Such as tensors that NumPy cannot read.
         return None
-    return Flat(flat, lengths) if flat is not None and flat.dtype.kind in "biuf" else None
+    return FlatSequences(flat, lengths) if flat is not None and flat.dtype.kind in "biuf" else None
 
 
 def _is_sequence(cell: Any) -> bool:

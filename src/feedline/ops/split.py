@@ -23,8 +23,8 @@ _BITS = 53
 
 def split(op: Op, given: Iterable[float], by: str | None) -> list[Op]:
     fractions = list(given) if isinstance(given, Iterable) else [given]
-    sound = all(isinstance(each, numbers.Real) and 0 <= float(each) <= 1 for each in fractions)
-    if not sound or len(fractions) < 2 or not math.isclose(sum(fractions), 1, abs_tol=1e-6):
+    valid = all(isinstance(each, numbers.Real) and 0 <= float(each) <= 1 for each in fractions)
+    if not valid or len(fractions) < 2 or not math.isclose(sum(fractions), 1, abs_tol=1e-6):
         raise ArgumentError(
             f"split needs two or more fractions that add up to 1, but got {fractions}."
         )

@@ -74,7 +74,7 @@ class Files(Source):
         return [(self.files[file].path, f"row {offset}") for offset in offsets]
 
     def needed(self, projection: Projection) -> Projection:
-        """The columns to read, given those that later steps want."""
+        """The columns to read, given those that later steps use."""
         if self.selected is None:
             return projection
         return (

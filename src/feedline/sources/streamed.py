@@ -55,14 +55,14 @@ class Sample(NamedTuple):
 class _Extent(NamedTuple):
     """Where the records of a block lie."""
 
-    turn: int
+    ordinal: int
     file: int
     offsets: Indices
     bad: Sequence[tuple[int, str]]
 
 
 class StreamedFiles(Files):
-    """A position is `[turn of the fragment, offset]`, for each slot if a shuffle follows."""
+    """A position is `[fragment's ordinal, offset]`, for each slot if a shuffle follows."""
 
     counted = False
     scatters = True
@@ -78,16 +78,16 @@ class StreamedFiles(Files):
     ) -> None:
         super().__init__(files, kind, selected, partitions)
         self._format, self._policy = reader, policy
-        self._filled = [file for file in files if file.size] or files[:1]
+        self._nonempty = [file for file in files if file.size] or files[:1]
         self._chosen = slice(0, len(files))
         self._compressed = np.array([looks_compressed(file) for file in files])
         self._sizes = np.array([file.size for file in files])
         # Columns and types are the same in every order, so they come from the first one's sample.
-        reader.learn(_some_of(self._filled, ORDER_1.sample_files), self._filled, selected)
+        reader.learn(_some_of(self._nonempty, ORDER_1.sample_files), self._nonempty, selected)
         self._samples: dict[tuple[int, int], Sample] = {}
         self._firsts: dict[OrderSpec, Indices] = {}
         self._first_fragments(ORDER_1)
-        sample = _sample(reader, self._filled, ORDER_1.sample_files, ORDER_1.sample_bytes)
+        sample = _sample(reader, self._nonempty, ORDER_1.sample_files, ORDER_1.sample_bytes)
         self._types = self._column_types(sample)
         self._sample = sample._replace(blocks=())
         self._samples[ORDER_1.sample_files, ORDER_1.sample_bytes] = self._sample
@@ -99,7 +99,7 @@ class StreamedFiles(Files):
 
     @property
     def schema(self) -> Schema:
-        if self.selected is not None or not (self._closed and self._sample.names):
+        if self.selected is not None or not (self._sample_is_complete and self._sample.names):
             return Schema(self.selected, types=self._types)
         names = tuple(dict.fromkeys([*self._sample.names, *self.partitions]))
         return Schema(names, types=self._types)
@@ -167,8 +167,10 @@ class StreamedFiles(Files):
         return self._spans(run, run.read_ahead(chunks, hold, share=share, io_bound=self.remote))
 
     def _spans(self, run: Run, reads: Iterator[tuple[LazyBlock, _Extent]]) -> Stream:
-        for lazy, (turn, file, offsets, bad) in reads:
-            span = Span(RowRefs.of(lazy, np.arange(len(offsets))), partial(_before, turn, offsets))
+        for lazy, (ordinal, file, offsets, bad) in reads:
+            span = Span(
+                RowRefs.of(lazy, np.arange(len(offsets))), partial(_before, ordinal, offsets)
+            )
             for offset, reason in sorted(bad):
                 if error := run.report(RowError(0, (file, offset), "read", reason, self._policy)):
                     yield span.cut(0, int(np.searchsorted(offsets, offset)))
@@ -185,22 +187,22 @@ class StreamedFiles(Files):
     ) -> Iterator[Callable[[], tuple[Block, _Extent]]]:
         first, resume = position or (0, None)
         types = self._format.options.types
-        # Rows that `types` refuses must be the same whichever columns are wanted.
+        # Rows that `types` refuses must be the same whichever columns are needed.
         parsed = None if needed is None else needed | frozenset(types)
         always = tuple(n for n in self.selected or () if needed is None or n in needed)
 
         def read(
-            turn: int, index: int, fragment: Fragment, sizes: Iterator[int]
+            ordinal: int, index: int, fragment: Fragment, sizes: Iterator[int]
         ) -> Iterator[Callable[[], tuple[Block, _Extent]]]:
             file, constants = self.first_file + index, self.constants(index, parsed)
-            parse = _Parse(turn, file, fragment.file.name, scope.pass_seed, types, constants)
-            fragment = fragment._replace(resume=resume if turn == first else None)
+            parse = _Parse(ordinal, file, fragment.file.name, scope.pass_seed, types, constants)
+            fragment = fragment._replace(resume=resume if ordinal == first else None)
             for chunk in self._format.chunks(fragment, sizes, parsed):
                 yield partial(parse, chunk, needed, always)
 
         readers = (
-            ((each.stop or each.file.size) - each.start, partial(read, turn, index, each))
-            for turn, (index, each) in enumerate(self._assigned(scope, slot, first), first)
+            ((each.stop or each.file.size) - each.start, partial(read, ordinal, index, each))
+            for ordinal, (index, each) in enumerate(self._assigned(scope, slot, first), first)
         )
         if self.remote and scope.run.workers.count:
             return _opened_ahead(scope.run, readers, sizes, scope.share / slot[1])
@@ -231,7 +233,7 @@ class StreamedFiles(Files):
         """The number of each file's first fragment, and last the number of fragments."""
         if order not in self._firsts:
             reader, size = self._format, order.text_fragment_bytes
-            some = _some_of(self._filled, order.sample_files)
+            some = _some_of(self._nonempty, order.sample_files)
             large = [file for file in some if file.size > size and not is_sequential(file)]
             splits = reader.splittable and (not large or any(for_each(reader.can_split, large)))
             whole = np.array([is_sequential(file) for file in self.files]) | (not splits)
@@ -241,7 +243,7 @@ class StreamedFiles(Files):
 
     def _sampled(self, files: int, nbytes: int) -> Sample:
         if (files, nbytes) not in self._samples:
-            sample = _sample(self._format, self._filled, files, nbytes)
+            sample = _sample(self._format, self._nonempty, files, nbytes)
             self._samples[files, nbytes] = sample._replace(blocks=())
         return self._samples[files, nbytes]
 
@@ -252,7 +254,7 @@ class StreamedFiles(Files):
         return {name: types[name] for name in self.selected or types if name in types}
 
     @property
-    def _closed(self) -> bool:
+    def _sample_is_complete(self) -> bool:
         """Whether the sample has every column that there is."""
         per_file = self._sample.all_files and self._format.same_columns
         return self._sample.all_rows or per_file or self.kind == "text"
@@ -263,17 +265,17 @@ class StreamedFiles(Files):
         for name in (*(self.selected or ()), *declared):
             if name in names or name in self.partitions or not names:
                 continue
-            if name in declared and not self._closed:
+            if name in declared and not self._sample_is_complete:
                 continue
-            if not self._closed:
+            if not self._sample_is_complete:
                 seen = self._sampled(_SEARCH_FILES, _SEARCH_BYTES)
             if name not in (names := set(seen.names)):
                 known = [*seen.names, *self.partitions]
-                raise unknown_column(name, known, certain=self._closed or seen.all_rows)
+                raise unknown_column(name, known, certain=self._sample_is_complete or seen.all_rows)
 
 
-def _before(turn: int, offsets: Indices, row: int) -> Position:
-    return [turn, int(offsets[row])]
+def _before(ordinal: int, offsets: Indices, row: int) -> Position:
+    return [ordinal, int(offsets[row])]
 
 
 def _some_of(files: Sequence[File], most: int) -> list[File]:
@@ -312,7 +314,7 @@ def _sample_file(reader: StreamedFormat, most_bytes: int, file: File) -> Sample:
 class _Parse:
     """Turns the chunks of one fragment into blocks, on whichever worker is free."""
 
-    turn: int
+    ordinal: int
     file: int
     name: str
     pass_seed: int
@@ -327,7 +329,7 @@ class _Parse:
         block = Block(parsed.data, origins).only(needed)
         if always:
             block = block.select(always)
-        return block, _Extent(self.turn, self.file, parsed.offsets, parsed.bad)
+        return block, _Extent(self.ordinal, self.file, parsed.offsets, parsed.bad)
 
     def _with_constants(self, parsed: Parsed) -> Parsed:
         if not self.constants:
@@ -346,12 +348,12 @@ class _Parse:
         if not isinstance(parsed.data, dict):  # The format has applied the types itself.
             return parsed
         columns = dict(parsed.data)
-        misfits: dict[int, str] = {}
+        invalid: dict[int, str] = {}
         for name, arrow_type in self.types.items():
             values = column_in(columns, name, len(parsed.offsets))
             columns[name], reasons = cast(name, values, arrow_type)
-            misfits = reasons | misfits
-        return parsed._replace(data=columns).without(misfits)
+            invalid = reasons | invalid
+        return parsed._replace(data=columns).without(invalid)
 
 
 _ChunkReader: TypeAlias = Callable[[Iterator[int]], Iterator[T]]

@@ -17,7 +17,7 @@ from feedline.data.origin import Origins
 from feedline.data.refs import LazyBlock
 from feedline.data.stacked import stacked
 from feedline.errors import DataError, FeedlineError
-from feedline.io.formats.base import Layout, TableFormat
+from feedline.io.formats.base import TableFormat, TableLayout
 from feedline.io.formats.compression import codec_of
 from feedline.io.formats.types import cast
 from feedline.io.stores.file import File
@@ -64,7 +64,7 @@ def _holds(wide: pa.DataType, narrow: pa.DataType) -> bool:
     return narrow != pa.uint64() and all(is_kind(wide) == is_kind(narrow) for is_kind in kinds)
 
 
-class Shape(NamedTuple):
+class TargetSchema(NamedTuple):
     """The columns that a fragment's blocks must have."""
 
     names: list[str]
@@ -85,20 +85,20 @@ class Shape(NamedTuple):
                 array = pa.repeat(self.constants[name], rows)
             else:
                 array = pa.nulls(rows, self.types.get(name, pa.null()))
-            wanted = self.types.get(name)
-            if array.type != wanted and name not in self.declared:
-                schemas = [pa.schema([(name, each)]) for each in (array.type, wanted or pa.null())]
-                wanted = unify(schemas).get(name) or without_views(array.type)
-            if array.type != wanted:
-                array, misfits = cast(name, array, wanted)
-                if misfits:
-                    raise DataError(f"read: {where(min(misfits))}: {misfits[min(misfits)]}.")
+            target = self.types.get(name)
+            if array.type != target and name not in self.declared:
+                schemas = [pa.schema([(name, each)]) for each in (array.type, target or pa.null())]
+                target = unify(schemas).get(name) or without_views(array.type)
+            if array.type != target:
+                array, invalid = cast(name, array, target)
+                if invalid:
+                    raise DataError(f"read: {where(min(invalid))}: {invalid[min(invalid)]}.")
             arrays.append(array)
         return pa.RecordBatch.from_arrays(arrays, self.names)
 
 
 @contextmanager
-def _blaming(file: File, problem: str) -> Iterator[None]:
+def _as_data_error(file: File, problem: str) -> Iterator[None]:
     try:
         yield
     except FeedlineError:
@@ -107,10 +107,10 @@ def _blaming(file: File, problem: str) -> Iterator[None]:
         raise DataError(f"read: {file.path}: {problem} ({str(error).strip()}).") from error
 
 
-def read_layout(reader: TableFormat, kind: str, order: OrderSpec, file: File) -> Layout:
+def read_layout(reader: TableFormat, kind: str, order: OrderSpec, file: File) -> TableLayout:
     if not file.size:
-        return Layout(pa.schema([]), [], [], 0, None)
-    with _blaming(file, f"not a readable {kind} file"):
+        return TableLayout(pa.schema([]), [], [], 0, None)
+    with _as_data_error(file, f"not a readable {kind} file"):
         try:
             layout = reader.layout(file, order)
         except ValueError as error:
@@ -160,12 +160,12 @@ class FragmentReader:
         file_number: int,
         first_row: int,
         batches: Iterator[pa.RecordBatch],
-        shape: Shape,
+        target: TargetSchema,
     ) -> None:
         self._run, self._pass_seed = scope.run, scope.pass_seed
         self._as_block = stacked if scope.scatter else Block
         self._file, self._file_number, self._first_row = file, file_number, first_row
-        self._batches, self._shape = batches, shape
+        self._batches, self._target = batches, target
         self._lock = threading.Lock()
         self._waiting: deque[tuple[weakref.ref[_Unread], int, int]] = deque()
         self._held: pa.RecordBatch | None = None
@@ -224,9 +224,9 @@ class FragmentReader:
             np.arange(first, first + stop - start),
             self._pass_seed,
         )
-        if not self._shape.names:
+        if not self._target.names:
             return Block({}, origins)
-        with _blaming(self._file, f"the rows from {first} on cannot be read"):
+        with _as_data_error(self._file, f"the rows from {first} on cannot be read"):
             try:
                 batch = self._decode(start, stop)
             finally:  # A file that was overwritten may also look damaged.
@@ -235,7 +235,7 @@ class FragmentReader:
         def where(row: int) -> str:
             return f"{self._file.path}, row {first + row}"
 
-        block = self._as_block(self._shape.conform(batch, where, stop - start), origins)
+        block = self._as_block(self._target.conform(batch, where, stop - start), origins)
         self._run.metrics.meter("read", len(block), block.nbytes)
         return block
 

@@ -18,7 +18,7 @@ from feedline.data.refs import RowRefs
 from feedline.data.schema import ColumnType, Projection, Schema
 from feedline.data.stream import Position, Stream, numbered
 from feedline.errors import check_columns
-from feedline.io.formats.base import Layout, TableFormat
+from feedline.io.formats.base import TableFormat, TableLayout
 from feedline.io.stores.file import File, for_each
 from feedline.order.hashing import derive, permutation
 from feedline.order.indices import Indices
@@ -27,7 +27,7 @@ from feedline.plan.logical import Size
 from feedline.plan.physical import Scope
 from feedline.sources.files import Files, spread, unknown_column
 from feedline.sources.interleave import interleave
-from feedline.sources.table_reader import FragmentReader, Shape, read_layout, unify
+from feedline.sources.table_reader import FragmentReader, TargetSchema, read_layout, unify
 
 _BLOCKS_IN_ONE_GO = 8
 _KEPT_LAYOUTS = 256
@@ -35,7 +35,7 @@ _KEPT_LAYOUTS = 256
 
 class _TableFragment(NamedTuple):
     file: int
-    layout: Layout
+    layout: TableLayout
     number: int
     first_row: int
 
@@ -57,7 +57,7 @@ class TableFiles(Files):
         self._format = reader
         self._chosen = np.arange(len(files))
         self._rows = np.full(len(files), -1)
-        self._kept: OrderedDict[tuple[OrderSpec, int], Layout] = OrderedDict()
+        self._kept: OrderedDict[tuple[OrderSpec, int], TableLayout] = OrderedDict()
         self._sizes: dict[OrderSpec, Size] = {}
         # Columns and types are the same in every order, so they come from the first one's sample.
         self._all_sampled = len(files) <= ORDER_1.table_group_files
@@ -166,14 +166,14 @@ class TableFiles(Files):
             (index, layout, number, first_row), start = fragments[which], int(starts[which])
             end, file = min(rows.stop, int(starts[which + 1])), self.files[index]
             extra = [] if self.selected else layout.schema.names
-            shape = Shape(
+            target = TargetSchema(
                 list(dict.fromkeys([*names, *(n for n in extra if needed is None or n in needed)])),
                 self._schema,
                 self._format.options.types,
                 self.constants(index, needed),
             )
             present = set(layout.schema.names)
-            stored = [name for name in shape.names if name in present]
+            stored = [name for name in target.names if name in present]
             nbytes = self._format.projected_bytes(layout, number, stored)
             row_bytes = max(1, nbytes / layout.rows[number])
             size = max(1, int(2 * scope.run.sizes.chunk_bytes / row_bytes))
@@ -181,7 +181,9 @@ class TableFiles(Files):
             if layout.rows[number] <= _BLOCKS_IN_ONE_GO * size:
                 size = layout.rows[number]
             batches = self._format.batches(file, layout, number, stored, size)
-            reader = FragmentReader(scope, file, self.first_file + index, first_row, batches, shape)
+            reader = FragmentReader(
+                scope, file, self.first_file + index, first_row, batches, target
+            )
             del batches  # Its buffers must go once it is read, while this slot waits its turn.
             resident = layout.resident * nbytes // max(1, layout.nbytes[number])
             for lazy, length in reader.blocks(row - start, end - start, size, row_bytes, resident):
@@ -223,7 +225,7 @@ class TableFiles(Files):
             self._layouts(unknown[start : start + order.table_group_files], order)
         return int(self._rows[files].sum())
 
-    def _layouts(self, files: list[int], order: OrderSpec) -> list[Layout]:
+    def _layouts(self, files: list[int], order: OrderSpec) -> list[TableLayout]:
         with _keeping:
             layouts = {i: kept for i in files if (kept := self._kept.get((order, i))) is not None}
         missing = [index for index in files if index not in layouts]

@@ -62,7 +62,7 @@ def test_types_override_inference(cells):
 
 
 @pytest.mark.parametrize("late", ["word", "-007", "1.5"])
-def test_a_late_misfit_is_an_error_with_its_place_and_remedy(tmp_path, late):
+def test_a_late_cell_of_another_type_is_an_error_with_its_place_and_remedy(tmp_path, late):
     path = save(tmp_path / "a.csv", "id,n\n" + f"{'a' * 90},12\n" * 30_000 + f"a,{late}\n")
     message = rf"a.csv, line 30002: column 'n' holds '{late}'.* types=\{{'n': str\}}"
     with pytest.raises(fl.DataError, match=message):

@@ -9,7 +9,7 @@ from format_files import COMPRESSORS, ENCODERS, people, read, tar, zipped
 import feedline as fl
 
 ROWS = people(9)
-SOUND = {
+VALID = {
     **{name: encode(ROWS) for name, encode in ENCODERS.items()},
     **{
         f"jsonl.{name}": compress(ENCODERS["jsonl"](ROWS)) for name, compress in COMPRESSORS.items()
@@ -31,12 +31,12 @@ def damaged(data, rng):
 
 
 @pytest.mark.filterwarnings("ignore::feedline.FeedlineWarning")
-@pytest.mark.parametrize("extension", SOUND)
+@pytest.mark.parametrize("extension", VALID)
 def test_damage_is_a_data_error(tmp_path, extension):
     rng, errors = random.Random(0), []
     for number in range(ROUNDS):
         path = tmp_path / f"{number}.{extension}"
-        path.write_bytes(damaged(SOUND[extension], rng))
+        path.write_bytes(damaged(VALID[extension], rng))
         try:
             read(path)
         except fl.DataError as error:

@@ -42,7 +42,7 @@ def test_files_without_rows_add_none(tmp_path, extension, no_rows):
     assert read(tmp_path / f"a0.{extension}") == read(tmp_path / f"a1.{extension}") == []
 
 
-def test_clutter_beside_the_data_is_ignored(tmp_path):
+def test_the_files_of_tools_beside_the_data_are_ignored(tmp_path):
     rows = shards(tmp_path, "jsonl", [2])
     for name in ("_SUCCESS", ".DS_Store", "._part-000.jsonl", ".ipynb_checkpoints/a.jsonl"):
         save(tmp_path / name, "not data")
@@ -97,7 +97,7 @@ def test_a_shuffle_draws_on_many_files_at_once(tmp_path, extension):
     assert len({row["id"] // 50 for row in first}) > 4
 
 
-def test_many_strands_hold_under_a_megabyte_each_when_memory_is_short(tmp_path):
+def test_many_slots_hold_under_a_megabyte_each_when_memory_is_short(tmp_path):
     megabyte = COMPRESSORS["zst"](jsonl([{"text": ["x" * 10_000]}] * 100))
     for number in range(16):
         (tmp_path / f"{number}.jsonl.zst").write_bytes(megabyte * 30)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import feedline as fl
 from feedline.data import column
-from feedline.io.formats.json_uniform import parse_uniform
+from feedline.io.formats.json import parse_uniform
 from feedline.io.formats.records import line_bounds
 from feedline.runtime.prefetch import TaskSizes
 

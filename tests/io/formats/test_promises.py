@@ -5,8 +5,8 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from contract import check_contract, stream
-from data import in_order
+from contract import check_batches, check_contract, stream
+from data import as_table, in_order, untidy
 from format_files import COMPRESSORS, ENCODERS, people, save, shards
 
 import feedline as fl
@@ -32,6 +32,18 @@ def test_rows_come_in_the_order_of_files_and_lines(tmp_path, extension):
 def test_files_of_several_fragments(tmp_path, extension, arrange):
     rows = shards(tmp_path, extension, [13, 1, 9])
     check_contract(arrange(small_fragments(fl.read(tmp_path))), rows, resumes=5)
+
+
+@pytest.mark.parametrize("extension", ["jsonl", "array.json", "indented.json", "csv", "arrow"])
+def test_untidy_rows(tmp_path, extension):
+    rows = untidy(20)
+    if "json" not in extension:
+        rows = as_table(rows).drop_columns(["meta", "seq"]).to_pylist()
+    pipeline = small_fragments(fl.read(save(tmp_path / f"a.{extension}", rows))).shuffle(6)
+    if extension == "csv":  # Among words, an empty cell is one.
+        rows = [row | {"word": row["word"] or ""} for row in rows]
+    check_contract(pipeline, rows, resumes=2)
+    check_batches(pipeline, 3)
 
 
 @either_order

@@ -59,7 +59,7 @@ def test_types_say_how_a_member_is_decoded(tmp_path):
     assert list(rows) == [{"__key__": "k", "cls": "cat", "json": b"{", "score": 0.5}]
 
 
-def test_folders_and_clutter_are_no_samples(tmp_path):
+def test_folders_and_the_files_of_tools_are_no_samples(tmp_path):
     members = [special("./d", tarfile.DIRTYPE), ("./README.md", b""), ("./.cache/a.jpg", b"1")]
     members += [("./.cache/._a.jpg", b"x"), ("./.cache/a.txt", b"2"), ("./.DS_Store", b"x")]
     rows = fl.read(save(tmp_path / "a.tar", tar(members))).rows()

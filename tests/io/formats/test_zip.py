@@ -23,8 +23,8 @@ def rows_of(members):
 @each_method
 def test_an_archive_of_media_gives_a_row_a_member(tmp_path, method):
     members = {"pets/cat/1.jpg": b"\xff" * 600_000, "pets/dög/2.jpg": b"", "labels.csv": b"a\n1\n"}
-    clutter = {"pets/": b"", "__MACOSX/pets/._1.jpg": b"x", "pets/.DS_Store": b"", "README": b""}
-    pipeline = fl.read(save(tmp_path / "a.ZIP", zipped(clutter | members, method)))
+    ignored = {"pets/": b"", "__MACOSX/pets/._1.jpg": b"x", "pets/.DS_Store": b"", "README": b""}
+    pipeline = fl.read(save(tmp_path / "a.ZIP", zipped(ignored | members, method)))
     assert len(fl.Loader(pipeline, 1)) == 3
     assert list(pipeline.rows()) == rows_of(members)
 

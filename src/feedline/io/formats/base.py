@@ -48,12 +48,12 @@ class Parsed(NamedTuple):
     bad: Sequence[tuple[int, str]] = ()
     """The offset of each record that gave no row, and the reason."""
 
-    def without(self, misfits: Mapping[int, str]) -> "Parsed":
-        """With the rows `misfits` moved among the bad records."""
-        if not misfits:
+    def without(self, invalid: Mapping[int, str]) -> "Parsed":
+        """With the rows `invalid` moved among the bad records."""
+        if not invalid:
             return self
-        good = np.delete(np.arange(len(self.offsets)), list(misfits))
-        bad = [*self.bad, *((int(self.offsets[row]), why) for row, why in misfits.items())]
+        good = np.delete(np.arange(len(self.offsets)), list(invalid))
+        bad = [*self.bad, *((int(self.offsets[row]), why) for row, why in invalid.items())]
         if isinstance(self.data, dict):
             data = {name: take(values, good) for name, values in self.data.items()}
         else:
@@ -96,7 +96,7 @@ class StreamedFormat(ABC):
         """How a person finds the records at ascending `offsets`, such as "line 7"."""
 
 
-class Layout(NamedTuple):
+class TableLayout(NamedTuple):
     """What a table file says about itself."""
 
     schema: pa.Schema
@@ -114,19 +114,19 @@ class TableFormat(ABC):
         self.options = options
 
     @abstractmethod
-    def layout(self, file: File, order: OrderSpec) -> Layout: ...
+    def layout(self, file: File, order: OrderSpec) -> TableLayout: ...
 
-    def nullable(self, layout: Layout) -> Collection[str]:
+    def nullable(self, layout: TableLayout) -> Collection[str]:
         """The columns in which the file's first rows often have a null, if it says."""
         return ()
 
-    def projected_bytes(self, layout: Layout, fragment: int, columns: Collection[str]) -> int:
+    def projected_bytes(self, layout: TableLayout, fragment: int, columns: Collection[str]) -> int:
         """About what these columns of the fragment decode to. It errs on the high side."""
         return layout.nbytes[fragment]
 
     @abstractmethod
     def batches(
-        self, file: File, layout: Layout, fragment: int, columns: Collection[str], rows: int
+        self, file: File, layout: TableLayout, fragment: int, columns: Collection[str], rows: int
     ) -> Iterator[pa.RecordBatch]:
         """The fragment's `columns`, about `rows` rows at a time if the format has a choice."""
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from feedline.errors import DataError, FeedlineError
-from feedline.io.formats.zip_archive import Zipped
+from feedline.io.formats.zip import Zipped
 from feedline.io.stores.file import File
 
 _SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$", re.IGNORECASE)

@@ -88,7 +88,7 @@ class Csv(TextFormat):
 
 
 def _split(offset: int, data: bytes, header: Header, options: Options) -> Parsed:
-    """The records as columns of text. Arrow only ever sees records that are sound."""
+    """The records as columns of text. Arrow only ever sees records that are valid."""
     from pyarrow import csv  # `pyarrow.csv` may be unbound while another thread imports it.
 
     names = [*header.names, *(f"\0{n}" for n in range(header.padding))]
@@ -137,6 +137,6 @@ def _parse(
     offset: int, data: bytes, header: Header, types: Mapping[str, CellType], options: Options
 ) -> Parsed:
     cells, offsets, bad = _split(offset, data, header, options)
-    arrays, misfits = convert(cells, types)
+    arrays, invalid = convert(cells, types)
     parsed = Parsed(pa.RecordBatch.from_arrays(arrays, header.names), offsets, bad)
-    return parsed.without(misfits)
+    return parsed.without(invalid)

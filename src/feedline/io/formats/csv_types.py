@@ -37,7 +37,7 @@ class CellType(NamedTuple):
     inferred: bool = True
 
 
-class _Sample:
+class _SampledCells:
     """The cells of all columns in one array, so that a wide table costs no call for each column.
 
     A choice of columns, and an answer for each, are masks.
@@ -80,7 +80,7 @@ def infer(
     """The types of the `chosen` columns. How one column writes its numbers holds for all."""
     if not chosen:
         return {}
-    names, sample = list(samples), _Sample(list(samples.values()))
+    names, sample = list(samples), _SampledCells(list(samples.values()))
     every, among = np.ones(len(names), bool), np.array([name in chosen for name in names])
     marks = "." if delimiter == "," else ".,"
     mark = decimal or next((each for each in marks if _shows(sample, each)), None)
@@ -110,13 +110,13 @@ def _number(mark: str) -> str:
     return rf"{_float(mark)}|{_grouped(mark)}({re.escape(mark)}\d+)?"
 
 
-def _shows(sample: _Sample, mark: str) -> bool:
+def _shows(sample: _SampledCells, mark: str) -> bool:
     """Whether a column is numbers with this decimal mark, and none with the other."""
     numbers = sample.all(_number(mark), sample.lengths > 0)
     return bool((numbers & ~sample.all(_number(_OTHER_MARK[mark]), numbers)).any())
 
 
-def _refuse_if_ambiguous(sample: _Sample, names: list[str], among: Mask, marks: str) -> None:
+def _refuse_if_ambiguous(sample: _SampledCells, names: list[str], among: Mask, marks: str) -> None:
     for mark in marks:
         unclear = sample.any(f".*[{mark}].*", sample.all(_float(mark), among))
         for column in np.flatnonzero(unclear).tolist():
@@ -128,7 +128,7 @@ def _refuse_if_ambiguous(sample: _Sample, names: list[str], among: Mask, marks: 
             )
 
 
-def _types(sample: _Sample, names: list[str], among: Mask, real: CellType) -> list[CellType]:
+def _types(sample: _SampledCells, names: list[str], among: Mask, real: CellType) -> list[CellType]:
     """`real` is the type of floats, which says how all numbers are written."""
     whole, mark = real._replace(arrow=pa.int64()), real.decimal
     booleans = sample.all("(?i:true|false)", among)
@@ -166,7 +166,7 @@ def convert(
     by_type: dict[int, list[str]] = defaultdict(list)
     for name in cells:
         by_type[id(types[name])].append(name)  # Arrow is slow to hash a type.
-    arrays, misfits, together = dict(cells), defaultdict(set), max(1, _CELLS_A_CALL // max(1, rows))
+    arrays, invalid, together = dict(cells), defaultdict(set), max(1, _CELLS_A_CALL // max(1, rows))
     for alike in by_type.values():
         to = types[alike[0]]
         for start in range(0, len(alike) if to.arrow != pa.string() else 0, together):
@@ -175,9 +175,9 @@ def convert(
             array, unfit = _converted(joined, to)
             arrays.update((name, array.slice(n * rows, rows)) for n, name in enumerate(names))
             for place in unfit:
-                misfits[place % rows].add(names[place // rows])
-    blamed = {row: next(name for name in cells if name in own) for row, own in misfits.items()}
-    reasons = {row: _reason(name, cells[name][row], types[name]) for row, name in blamed.items()}
+                invalid[place % rows].add(names[place // rows])
+    first = {row: next(name for name in cells if name in own) for row, own in invalid.items()}
+    reasons = {row: _reason(name, cells[name][row], types[name]) for row, name in first.items()}
     return list(arrays.values()), reasons
 
 

@@ -1,25 +1,28 @@
 """JSON Lines, one large array of objects, or indented objects one after another.
 
-The content decides which, not the extension. Values are those that `json.loads` gives.
+The content decides which, not the extension. Values are those that `json.loads` gives. Arrow
+parses lines that all have one shape, orjson the others, and Python's `json` what orjson cannot.
 """
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import orjson
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from feedline.data.block import columns_of
+from feedline.data.column import Column
 from feedline.data.schema import Projection
 from feedline.errors import DataError
 from feedline.io.formats.base import Chunk, Fragment, Parsed
 from feedline.io.formats.encoding import NOT_UTF8, TextStream
-from feedline.io.formats.json_uniform import parse_uniform
-from feedline.io.formats.records import TextFormat, cut, line_bounds
+from feedline.io.formats.records import TextFormat, arrow_source, cut, line_bounds
 from feedline.order.indices import Indices
 
 _INDENTED = re.compile(rb"\s*\{[ \t]*\r?\n")
@@ -29,6 +32,9 @@ _BLANK = re.compile(rb"(\xef\xbb\xbf)?\s*\x1a?")
 _PROBES = 6
 _DEPTH_CHANGE = np.array([(code in b"[{") - (code in b"]}") for code in range(256)], np.int8)
 _MARKS = np.array([code in b'[]{},"' for code in range(256)])
+_EXACT = {str: pa.large_string(), int: pa.int64(), bool: pa.bool_()}
+"""Not float: Arrow cannot tell 1 from 1.0."""
+_MOST_BLOCK_BYTES = 1 << 30
 
 
 class Json(TextFormat):
@@ -108,21 +114,21 @@ def _parse(
         bounds = line_bounds(data)
         starts, ends = bounds[:-1], bounds[1:]
         probed = slice(None, None, max(1, len(starts) // _PROBES))
-        probes = _parse_in_haste(_records(view, starts[probed], ends[probed]), max_depth)
+        probes = _parse_with_orjson(_records(view, starts[probed], ends[probed]), max_depth)
         if probes and (columns := parse_uniform(data, bounds, probes, projection)) is not None:
             return Parsed(columns, offset + starts)
     else:  # So that a record's line is where it starts, not where the one before it ends.
         spaces = (_SPACE.match(data, start) for start in starts.tolist())
         starts = np.array([space.end() for space in spaces if space], np.int64)
     records = _records(view, starts, ends)
-    if (rows := _parse_in_haste(records, max_depth)) is not None:
+    if (rows := _parse_with_orjson(records, max_depth)) is not None:
         return Parsed(columns_of(rows, projection), offset + starts)
 
     rows, good, bad = [], [], []
     for start, record in zip(starts.tolist(), records, strict=True):
         if not _BLANK.fullmatch(record):
-            hasty = _parse_in_haste([record], max_depth)
-            row = hasty[0] if hasty else _parse_with_care(bytes(record), max_depth)
+            fast = _parse_with_orjson([record], max_depth)
+            row = fast[0] if fast else _parse_with_json(bytes(record), max_depth)
             if isinstance(row, dict):
                 rows.append(row)
                 good.append(offset + start)
@@ -135,8 +141,8 @@ def _records(view: memoryview, starts: Indices, ends: Indices) -> list[memoryvie
     return [view[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
 
 
-def _parse_in_haste(records: list[memoryview], max_depth: int) -> list[dict[str, Any]] | None:
-    """The rows by orjson, if all are sound. It silently makes floats of very large integers."""
+def _parse_with_orjson(records: list[memoryview], max_depth: int) -> list[dict[str, Any]] | None:
+    """The rows by orjson, if all are valid. It silently makes floats of very large integers."""
     try:
         rows = list(map(orjson.loads, records))
     except orjson.JSONDecodeError:
@@ -163,7 +169,7 @@ def _too_deep(record: bytes, max_depth: int) -> bool:
     return bool(_structure(record)[2].max(initial=0) > max_depth)
 
 
-def _parse_with_care(record: bytes, max_depth: int) -> dict[str, Any] | str:
+def _parse_with_json(record: bytes, max_depth: int) -> dict[str, Any] | str:
     """The row, or why there is none."""
     try:
         value = parse_value(record, max_depth)
@@ -190,3 +196,70 @@ def parse_value(record: bytes, max_depth: int) -> Any:
         raise ValueError(f"not valid JSON ({problem})") from error
     except (RecursionError, ValueError) as error:
         raise ValueError(f"not JSON that Python can hold ({error})") from error
+
+
+def parse_uniform(
+    data: bytes, bounds: Indices, probes: Sequence[dict[str, Any]], projection: Projection
+) -> dict[str, Column] | None:
+    """The projected columns, if all lines are valid and like the `probes`. Arrow frees the GIL.
+
+    Left to itself, its reader guesses timestamps, merges integers with floats, and takes some text
+    that is not JSON. So it is given the schema of a few rows, and its result is used only where
+    that is certain to equal Python's.
+    """
+    from pyarrow import json  # `pyarrow.json` may be unbound while another thread imports it.
+
+    names = [name for name in probes[0] if projection is None or name in projection]
+    try:
+        schema = _schema(probes, names)
+        if schema is None or not _has_braces_at_line_ends(data, bounds):
+            return None
+        table = json.read_json(
+            arrow_source(data),
+            json.ReadOptions(use_threads=False, block_size=_MOST_BLOCK_BYTES),
+            json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error"),
+        )
+        table.validate(full=True)  # Of UTF-8.
+    except (pa.ArrowException, OverflowError):
+        return None
+    if len(table) != len(bounds) - 1 or table[0].num_chunks != 1:
+        return None
+    columns = {name: table[name].chunk(0) for name in schema.names}
+    # A null may stand for a key that is absent, and Arrow takes Inf and -NaN for numbers.
+    if any(columns[name].null_count for name in names) or not all(map(_finite, columns.values())):
+        return None
+    return {name: columns[name] for name in names}
+
+
+def _schema(probes: Sequence[dict[str, Any]], names: list[str]) -> pa.Schema | None:
+    """Of all the fields, since those that no step needs must be valid too."""
+    first = probes[0]
+    if not first or any([*row] != [*first] for row in probes):
+        return None
+    fields = {}
+    for name in first:
+        values = [row[name] for row in probes]
+        kinds = set(map(type, values))
+        exact = _EXACT.get(kinds.pop()) if len(kinds) == 1 else None
+        if exact is None and name in names:
+            return None
+        fields[name] = exact or pa.infer_type(values)
+    return pa.schema(fields)
+
+
+def _has_braces_at_line_ends(data: bytes, bounds: Indices) -> bool:
+    """No value can hold `}` and then `{`, so each such line holds whole objects."""
+    codes, last = np.frombuffer(data, np.uint8), bounds[1:] - 1
+    if not (codes[bounds[:-1]] == ord("{")).all() or b"\0" in data:  # Arrow stops at a zero.
+        return False
+    for terminator in b"\n\r":
+        last = last - (codes[last] == terminator)
+    return bool((codes[last] == ord("}")).all())
+
+
+def _finite(array: pa.Array) -> bool:
+    if pa.types.is_struct(array.type):
+        return all(map(_finite, array.flatten()))
+    if pa.types.is_list(array.type):
+        return _finite(array.flatten())
+    return not pa.types.is_floating(array.type) or not pc.is_finite(array).false_count

@@ -8,17 +8,19 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import repeat
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from feedline.data.schema import ColumnNames, Projection
+from feedline.errors import DataError
 from feedline.io.formats.base import Chunk, Fragment, Options, Parsed
-from feedline.io.formats.libsvm_queries import Queries, find_queries
+from feedline.io.formats.encoding import open_text
 from feedline.io.formats.records import TextFormat, cut, line_bounds, slices
 from feedline.io.formats.types import cast
-from feedline.io.stores.file import File
+from feedline.io.stores.file import File, for_each
 from feedline.order.indices import Indices
 
 _SAMPLE_BYTES = 64 << 10
@@ -28,6 +30,63 @@ _OPTIONAL = {
     "qid": re.compile(rb"\sqid:"),
 }
 _SPACE, _COLON = b" :"
+QUERY_SUFFIXES = (".query", ".group")
+"""As LightGBM and XGBoost name it."""
+
+
+class _QueryFile(NamedTuple):
+    """The file beside a LibSVM file that gives the number of rows in each query, one a line."""
+
+    file: File
+    first: int = 0
+    """The id of the first query. Ids count on from file to file, so that no two queries merge."""
+
+    def ends(self) -> Indices:
+        """0, and then the row at which each query ends."""
+        text, data = open_text(self.file, None), b""
+        text.skip_to(text.first)
+        while more := text.read(1 << 20):
+            data += more
+        sizes = [0]
+        for number, line in enumerate(map(bytes.strip, data.splitlines()), 1):
+            if line.isdigit() and len(line) < 12:
+                sizes.append(int(line))
+            elif line:
+                raise DataError(
+                    f"read: {self.file.path}, line {number}: a query's size must be a whole "
+                    f"number, but it is {line[:40].decode(errors='replace')!r}."
+                )
+        return np.cumsum(sizes)
+
+    def mismatch(self, data: File, ends: Indices, found: str) -> DataError:
+        return DataError(
+            f"read: the queries in {self.file.path} add up to {ends[-1]:,} rows, but {data.path} "
+            f"has {found}. Write the two files again, or remove the first."
+        )
+
+
+def _find_queries(sample: Sequence[File], files: Sequence[File]) -> dict[str, _QueryFile]:
+    """For the path of each file, its queries. Empty if the `sample` shows that there are none."""
+    if not any(for_each(_beside, sample)):
+        return {}
+    found, first = {}, 0
+    for file, counted in zip(files, for_each(_counted, files), strict=True):
+        found[file.path] = _QueryFile(counted[0], first)
+        first += counted[1]
+    return found
+
+
+def _beside(file: File) -> File | None:
+    return next(filter(None, map(file.beside, QUERY_SUFFIXES)), None)
+
+
+def _counted(file: File) -> tuple[File, int]:
+    if (sizes := _beside(file)) is None:
+        raise DataError(
+            f"read: {file.path}{QUERY_SUFFIXES[0]} does not exist, but other files have their "
+            "queries beside them. Add it, or read the files apart."
+        )
+    return sizes, len(_QueryFile(sizes).ends()) - 1
 
 
 class LibSvm(TextFormat):
@@ -36,7 +95,7 @@ class LibSvm(TextFormat):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self._optional = frozenset(_OPTIONAL.keys() & options.types.keys())
-        self._queries: dict[str, Queries] = {}
+        self._queries: dict[str, _QueryFile] = {}
 
     def learn(self, sample: Sequence[File], files: Sequence[File], selected: ColumnNames) -> None:
         seen = set()
@@ -45,7 +104,7 @@ class LibSvm(TextFormat):
             seen |= {name for name, mark in _OPTIONAL.items() if mark.search(data)}
         self._optional |= seen
         if "qid" not in seen:
-            self._queries = find_queries(sample, files)
+            self._queries = _find_queries(sample, files)
             self.splittable = not self._queries  # A row's query follows from its number.
 
     def companions(self) -> Sequence[File]:
@@ -86,7 +145,7 @@ def _row_starts(data: bytes) -> Indices:
 
 
 class _Words:
-    """The words of a chunk, each cut at its colon, and the rows that they have spoilt."""
+    """The words of a chunk, each cut at its colon, and the rows that they make invalid."""
 
     def __init__(self, data: bytes) -> None:
         self._data = data
@@ -99,7 +158,7 @@ class _Words:
         self.row_starts = _row_starts(data)
         self.firsts = np.searchsorted(self.starts, self.row_starts)
         """The first word of each row."""
-        self.misfits: dict[int, str] = {}
+        self.invalid: dict[int, str] = {}
 
     def paired(self, words: Indices) -> Indices:
         return words[self.colons[words] < self.ends[words]]
@@ -128,7 +187,7 @@ class _Words:
     def refuse(self, words: Indices, problem: str) -> None:
         for word, row in zip(words.tolist(), self.rows_of(words).tolist(), strict=True):
             text = self._data[self.starts[word] : self.ends[word]][:60].decode(errors="replace")
-            self.misfits.setdefault(row, f"{text!r} {problem}")
+            self.invalid.setdefault(row, f"{text!r} {problem}")
 
 
 def _parse(offset: int, data: bytes, optional: frozenset[str], queries: Indices | None) -> Parsed:
@@ -160,7 +219,7 @@ def _parse(offset: int, data: bytes, optional: frozenset[str], queries: Indices 
     bounds = np.append(np.searchsorted(features, labels), len(features))
     for name, flat in zip(("indices", "values"), _features(words, features, bounds), strict=True):
         columns[name] = pa.LargeListArray.from_arrays(bounds, flat)
-    return Parsed(columns, offset + words.row_starts).without(words.misfits)
+    return Parsed(columns, offset + words.row_starts).without(words.invalid)
 
 
 def _features(words: _Words, features: Indices, bounds: Indices) -> tuple[pa.Array, pa.Array]:

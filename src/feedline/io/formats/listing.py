@@ -7,8 +7,8 @@ from fnmatch import fnmatchcase
 
 from feedline.errors import DataError, NotFoundError, listed
 from feedline.io.formats import FORMATS, format_of
-from feedline.io.formats.libsvm_queries import SUFFIXES
-from feedline.io.formats.zip_archive import Zipped, list_members
+from feedline.io.formats.libsvm import QUERY_SUFFIXES
+from feedline.io.formats.zip import Zipped, list_members
 from feedline.io.stores.file import File, for_each, total_size
 from feedline.io.stores.patterns import Listing
 
@@ -47,7 +47,9 @@ def matching(found: Listing, pattern: str) -> Listing:
 def _without_companions(files: list[File]) -> list[File]:
     paths = {file.path for file in files}
     return [
-        f for f in files if not (f.path.endswith(SUFFIXES) and f.path.rpartition(".")[0] in paths)
+        f
+        for f in files
+        if not (f.path.endswith(QUERY_SUFFIXES) and f.path.rpartition(".")[0] in paths)
     ]
 
 

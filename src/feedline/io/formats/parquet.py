@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from feedline.io.formats.base import Layout, TableFormat
+from feedline.io.formats.base import TableFormat, TableLayout
 from feedline.io.stores.file import File
 from feedline.order.spec import OrderSpec
 
@@ -18,7 +18,7 @@ _INT96_UNIT = "us"
 
 
 class Parquet(TableFormat):
-    def layout(self, file: File, order: OrderSpec) -> Layout:
+    def layout(self, file: File, order: OrderSpec) -> TableLayout:
         import pyarrow.parquet as pq
 
         tail = file.read(max(0, file.size - _FOOTER_GUESS), file.size)
@@ -39,9 +39,9 @@ class Parquet(TableFormat):
         ]
         resident = min(max(nbytes, default=0), metadata.num_columns * order.parquet_column_bytes)
         rows = [group.num_rows for group in groups]
-        return Layout(footer.schema_arrow, rows, nbytes, resident, metadata)
+        return TableLayout(footer.schema_arrow, rows, nbytes, resident, metadata)
 
-    def nullable(self, layout: Layout) -> Collection[str]:
+    def nullable(self, layout: TableLayout) -> Collection[str]:
         group = layout.details.row_group(next(n for n, rows in enumerate(layout.rows) if rows))
         return {
             chunk.path_in_schema
@@ -49,7 +49,7 @@ class Parquet(TableFormat):
             if (stated := chunk.statistics) and (stated.null_count or 0) * _RARE >= group.num_rows
         }
 
-    def projected_bytes(self, layout: Layout, fragment: int, columns: Collection[str]) -> int:
+    def projected_bytes(self, layout: TableLayout, fragment: int, columns: Collection[str]) -> int:
         if len(columns) == len(layout.schema):
             return layout.nbytes[fragment]
         group = layout.details.row_group(fragment)
@@ -57,7 +57,7 @@ class Parquet(TableFormat):
         return int(layout.nbytes[fragment] - max(0, group.total_byte_size - own))
 
     def batches(
-        self, file: File, layout: Layout, fragment: int, columns: Collection[str], rows: int
+        self, file: File, layout: TableLayout, fragment: int, columns: Collection[str], rows: int
     ) -> Iterator[pa.RecordBatch]:
         import pyarrow.parquet as pq
 

@@ -43,37 +43,37 @@ def _arrow_type(name: str, given: Any) -> pa.DataType:
         ) from error
 
 
-def cast(name: str, column: Column, wanted: pa.DataType) -> tuple[pa.Array, dict[int, str]]:
-    """The column as `wanted`. Rows that cannot be are null in it, and listed with the reason."""
+def cast(name: str, column: Column, target: pa.DataType) -> tuple[pa.Array, dict[int, str]]:
+    """The column as `target`. Rows that cannot be are null in it, and listed with the reason."""
     try:
-        return _cast(column, wanted), {}
+        return _cast(column, target), {}
     except REFUSALS:
         pass
-    arrays, misfits = [], {}
+    arrays, invalid = [], {}
 
     def halve(start: int, stop: int) -> None:
         try:
-            arrays.append(_cast(column[start:stop], wanted))
+            arrays.append(_cast(column[start:stop], target))
         except REFUSALS:
             if stop - start > 1:
                 halve(start, (start + stop) // 2)
                 halve((start + stop) // 2, stop)
             else:
                 value = cells(column[start:stop])[0]
-                misfits[start] = f"column {name!r} holds {value!r:.60}, which is not {wanted}"
-                arrays.append(pa.nulls(1, wanted))
+                invalid[start] = f"column {name!r} holds {value!r:.60}, which is not {target}"
+                arrays.append(pa.nulls(1, target))
 
     halve(0, len(column))
-    return pa.concat_arrays(arrays), misfits
+    return pa.concat_arrays(arrays), invalid
 
 
-def _cast(column: Column, wanted: pa.DataType) -> pa.Array:
+def _cast(column: Column, target: pa.DataType) -> pa.Array:
     if not isinstance(column, list):
-        return to_arrow(column).cast(wanted)
+        return to_arrow(column).cast(target)
     values = [None if cell is ABSENT else cell for cell in column]
-    if pa.types.is_nested(wanted):
-        return pa.array(values, wanted)
+    if pa.types.is_nested(target):
+        return pa.array(values, target)
     # Arrow would turn [1, 2.5] into floats first, so a value's fate would depend on its block.
     if len(set(map(type, values)) - {type(None)}) > 1:
-        return pa.concat_arrays([pa.array([value]).cast(wanted) for value in values])
-    return pa.array(values).cast(wanted)
+        return pa.concat_arrays([pa.array([value]).cast(target) for value in values])
+    return pa.array(values).cast(target)

@@ -2,6 +2,9 @@
 
 A key ends at the first dot of the member's own name, and the rest names its column. Text, class
 numbers, JSON and NumPy arrays are decoded. All else stays bytes, and nothing is ever unpickled.
+
+Tar is parsed here, in the ustar, GNU and pax dialects. Python's `tarfile` keeps every header that
+it has seen, cannot begin at a member, and takes an archive that is cut short for a whole one.
 """
 
 import io
@@ -16,24 +19,125 @@ from feedline.data.block import columns_of
 from feedline.data.column import is_text
 from feedline.data.schema import Projection
 from feedline.errors import DataError
-from feedline.io.formats import tar
 from feedline.io.formats.base import Chunk, Fragment, Options, Parsed, StreamedFormat
-from feedline.io.formats.clutter import is_clutter_member
 from feedline.io.formats.compression import open_inflated
 from feedline.io.formats.cursor import Cursor
 from feedline.io.formats.json import parse_value
 from feedline.io.stores.file import File
+from feedline.io.stores.patterns import is_ignored_member
 
 KEY = "__key__"
-_GLANCE = 8 << 10
+_PEEK_BYTES = 8 << 10
 """Enough of a shard to tell whether it is compressed."""
+_BLOCK = 512
+_END = bytes(_BLOCK)
+_MOST_EXTENSION_BYTES = 1 << 20
+_LONG_NAME, _PAX, _FOLDER = b"L", b"x", b"5"
+_EXTENSIONS = b"LKxg"
+_FILES = b"07\0"
+
+
+class _TarMember(NamedTuple):
+    name: str
+    offset: int
+    """Of its first header, where reading can begin."""
+    size: int
+    is_file: bool
+    """Links, devices and sparse files have no content that can be read as it is."""
+
+
+def _tar_members(stream: Cursor) -> Iterator[_TarMember]:
+    """All but folders. After each, the stream stands at its content, which may be left unread."""
+    offset, extended, closed = stream.offset, dict[bytes, bytes](), True
+    while header := stream.read(_BLOCK):
+        if closed := _END.startswith(header):  # Archives that were joined with `cat` go on.
+            offset = stream.offset
+            continue
+        start, kind = stream.offset, header[156:157]
+        try:
+            size = _size(header)
+            if kind not in _EXTENSIONS:
+                size = _whole(extended.get(b"size"), 10) or size
+            elif size > _MOST_EXTENSION_BYTES:
+                raise ValueError
+            elif kind == _LONG_NAME:
+                extended[b"path"] = _content(stream, size).rstrip(b"\0")
+            elif kind == _PAX:
+                extended.update(_pax_records(_content(stream, size)))
+        except ValueError as error:
+            if len(header) < _BLOCK and start > _BLOCK:
+                break
+            problem = f"there is no tar header at byte {start - len(header):,}"
+            raise _damaged(stream, problem) from error
+        stop = start + -(-size // _BLOCK) * _BLOCK
+        if kind not in _EXTENSIONS:
+            name = (extended.get(b"path") or _name(header)).decode(errors="backslashreplace")
+            if kind != _FOLDER and not name.endswith("/"):
+                yield _TarMember(name, offset, size, kind in _FILES and not _is_sparse(extended))
+            offset, extended = stop, {}
+        while stream.offset < stop:
+            _content(stream, min(stop - stream.offset, 1 << 20))
+    if not closed:
+        raise _damaged(stream, "the archive is cut short")
+
+
+def _content(stream: Cursor, size: int) -> bytes:
+    data = stream.read(size)
+    if len(data) < size:
+        raise _damaged(stream, "the archive is cut short")
+    return data
+
+
+def _damaged(stream: Cursor, problem: str) -> DataError:
+    return DataError(f"read: {stream.file.path}: {problem}. Fetch or write the file again.")
+
+
+def _size(header: bytes) -> int:
+    """Raises ValueError unless the header is whole and its checksum holds."""
+    stated = header[148:156]
+    if len(header) < _BLOCK or _whole(stated, 8) != sum(header) - sum(stated) + sum(b" " * 8):
+        raise ValueError
+    if header[124] == 0x80:  # How GNU tar writes 8 GiB and more.
+        return int.from_bytes(header[125:136])
+    return _whole(header[124:136], 8)
+
+
+def _whole(digits: bytes | None, base: int) -> int:
+    number = int((digits or b"").partition(b"\0")[0].strip() or b"0", base)
+    if number < 0:
+        raise ValueError
+    return number
+
+
+def _name(header: bytes) -> bytes:
+    name = header[:100].partition(b"\0")[0]
+    if header[345] and header[257:263] == b"ustar\0":
+        return header[345:500].partition(b"\0")[0] + b"/" + name
+    return name
+
+
+def _pax_records(data: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """Each is `length key=value` and a line feed, where the length counts all of that."""
+    at = 0
+    while at < len(data) and data[at]:
+        space = data.index(b" ", at)
+        end = at + _whole(data[at:space], 10)
+        if end <= space:
+            raise ValueError
+        key, _, value = data[space + 1 : end - 1].partition(b"=")
+        yield key, value
+        at = end
+
+
+def _is_sparse(extended: dict[bytes, bytes]) -> bool:
+    return any(key.startswith(b"GNU.sparse") for key in extended)
 
 
 class _Sample(NamedTuple):
     offset: int
     key: str
     members: dict[str, bytes | None]
-    """None stands for content that nobody wants."""
+    """None stands for content that no step needs."""
     row_errors: list[str]
 
 
@@ -55,16 +159,16 @@ class WebDataset(StreamedFormat):
     def describe(self, file: File, offsets: Sequence[int]) -> list[str]:
         stream, names = _open(file, offsets[0]), {}
         for offset in dict.fromkeys(offsets):
-            stream.skip_to(offset, offset + _GLANCE)
-            names[offset] = next(tar.members(stream)).name
+            stream.skip_to(offset, offset + _PEEK_BYTES)
+            names[offset] = next(_tar_members(stream)).name
         return [f"sample {_split(names[offset])[0]!r}" for offset in offsets]
 
     def _samples(self, stream: Cursor, projection: Projection) -> Iterator[tuple[_Sample, int]]:
         """Each sample, and the offset at which it ends."""
         sample, limit = None, self.options.max_record_bytes
         size = 0
-        for member in tar.members(stream):
-            if is_clutter_member(member.name):
+        for member in _tar_members(stream):
+            if is_ignored_member(member.name):
                 continue
             key, column = _split(member.name)
             if sample is None or key != sample.key:
@@ -80,13 +184,13 @@ class WebDataset(StreamedFormat):
                 sample.row_errors.append(f"the member {member.name!r} {problem}")
             # What can be malformed is always read, so that the same rows are left out.
             needed = projection is None or column in projection or _decoder(column, self.options)
-            sample.members[column] = tar.content(stream, member.size) if needed else None
+            sample.members[column] = _content(stream, member.size) if needed else None
         if sample is not None:
             yield sample, stream.offset
 
 
 def _open(file: File, offset: int) -> Cursor:
-    raw, compressed = open_inflated(file, _GLANCE if offset else None)
+    raw, compressed = open_inflated(file, _PEEK_BYTES if offset else None)
     stream = Cursor(file, b"", not compressed, raw)
     stream.skip_to(offset)
     return stream
@@ -99,7 +203,7 @@ def _split(name: str) -> tuple[str, str]:
     return (name, "") if dot < 0 else (name[:dot], name[dot + 1 :].lower())
 
 
-def _problem(member: tar.Member, column: str, sample: _Sample) -> str | None:
+def _problem(member: _TarMember, column: str, sample: _Sample) -> str | None:
     if not member.is_file:
         return "is a link or a special file. Write the shard with tar -h --hard-dereference"
     if column in ("", KEY):

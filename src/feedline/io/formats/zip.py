@@ -1,27 +1,200 @@
-"""A zip archive of media: a row a member, as `path`, `folder` and `bytes`.
+"""Zip archives, whose members are streamed and never extracted.
 
-Its directory gives the count and the names, so it is a table. A fragment is a run of members.
+An archive of data files is a store that holds them. One of media is a table with a row a member,
+as `path`, `folder` and `bytes`. Its directory gives the count, and a fragment is a run of members.
 """
 
-from collections.abc import Collection, Iterator
+import bz2
+import io
+import struct
+import zipfile
+import zlib
+from collections.abc import Collection, Generator, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from feedline.errors import DataError
-from feedline.io.formats.base import Layout, TableFormat
+from feedline.io.formats.base import TableFormat, TableLayout
 from feedline.io.formats.cursor import Cursor
-from feedline.io.formats.zip_archive import Member, content, list_members
-from feedline.io.stores.file import File
+from feedline.io.stores.context import StorageContext
+from feedline.io.stores.file import ChunkStream, File, SeekableFile
+from feedline.io.stores.patterns import is_ignored_member
 from feedline.order.spec import OrderSpec
 
 _SCHEMA = pa.schema(
     {"path": pa.large_string(), "folder": pa.large_string(), "bytes": pa.large_binary()}
 )
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_HEADER_SLACK = 1 << 10
+_STEP_BYTES = 256 << 10
+_MOST_INFLATED_TABLE = 128 << 20
+_ENCRYPTED, _UTF8_NAME = 1, 1 << 11
+
+
+class ZipMember(NamedTuple):
+    name: str
+    offset: int
+    stored: int
+    size: int
+    method: int
+    crc: int
+
+    @property
+    def stop(self) -> int:
+        """About where it ends. Only its own header tells exactly."""
+        return self.offset + len(self.name) + self.stored + _HEADER_SLACK
+
+
+@lru_cache(maxsize=1)  # Choosing the format and laying the archive out both need it.
+def list_members(archive: File) -> list[ZipMember]:
+    """The files in the archive, in the order in which they are stored."""
+    try:
+        with zipfile.ZipFile(SeekableFile(archive)) as opened:
+            entries = sorted(opened.infolist(), key=lambda entry: entry.header_offset)
+    except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
+        raise DataError(
+            f"read: {archive.path}: it is cut short, or is no zip archive ({error})."
+        ) from error
+    if any(entry.flag_bits & _ENCRYPTED for entry in entries):
+        raise DataError(f"read: {archive.path} is encrypted. Unzip it, and read the folder.")
+    return [
+        ZipMember(name, e.header_offset, e.compress_size, e.file_size, e.compress_type, e.CRC)
+        for e in entries
+        if not (name := _name(e)).endswith("/") and not is_ignored_member(name)
+    ]
+
+
+def _name(entry: zipfile.ZipInfo) -> str:
+    name = entry.filename.replace("\\", "/")
+    try:  # macOS writes UTF-8 without saying so.
+        return name if entry.flag_bits & _UTF8_NAME else name.encode("cp437").decode()
+    except UnicodeError:
+        return name
+
+
+def _content(archive: File, member: ZipMember, stream: Cursor) -> Generator[bytes]:
+    """The member in short runs, from a stream that stands at its header. Never more than stated."""
+    where = f"read: {archive.path}/{member.name}"
+    left, size, crc = member.stored, 0, 0
+    inflater = _inflater(member, where)
+    stream.read(_header_rest(stream.read(_LOCAL_HEADER.size), where))
+    while size <= member.size:
+        hungry = inflater is None or inflater.needs_input
+        data = stream.read(min(left, _STEP_BYTES)) if hungry else b""
+        if (hungry and not data) or (inflater is not None and inflater.eof):
+            break
+        left -= len(data)
+        try:
+            data = data if inflater is None else inflater.decompress(data, _STEP_BYTES)
+        except Exception as error:  # Each codec has error classes of its own.
+            raise DataError(
+                f"{where}: it is damaged ({error}). Fetch the archive again."
+            ) from error
+        size, crc = size + len(data), zlib.crc32(data, crc)
+        if size < member.size or (size, crc) == (member.size, member.crc):
+            yield data
+    if (size, crc) != (member.size, member.crc):
+        raise DataError(f"{where}: its size or checksum is wrong. Fetch the archive again.")
+
+
+def _header_rest(header: bytes, where: str) -> int:
+    magic, name, extra = _LOCAL_HEADER.unpack(header.ljust(_LOCAL_HEADER.size))
+    if magic != b"PK\x03\x04":
+        raise DataError(f"{where}: its header is damaged. Fetch the archive again.")
+    return int(name + extra)
+
+
+def _inflater(member: ZipMember, where: str) -> Any:
+    from isal import igzip_lib
+
+    if member.method == zipfile.ZIP_STORED:
+        return None
+    if member.method == zipfile.ZIP_DEFLATED:
+        return igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_DEFLATE)
+    if member.method == zipfile.ZIP_BZIP2:
+        return bz2.BZ2Decompressor()
+    raise DataError(
+        f"{where}: it is compressed by zip method {member.method}, which is neither deflate nor "
+        "bzip2. Unzip the archive, and read the folder."
+    )
+
+
+@dataclass(frozen=True)
+class Zipped:
+    """The store of one member."""
+
+    archive: File
+    member: ZipMember
+
+    @property
+    def remote(self) -> bool:
+        return self.archive.store.remote
+
+    @property
+    def context(self) -> StorageContext:
+        return self.archive.store.context
+
+    @property
+    def compressed(self) -> bool:
+        """Whether it can be entered at its start only."""
+        return self.member.method != zipfile.ZIP_STORED
+
+    def as_file(self) -> File:
+        archive, member = self.archive, self.member
+        name = member.name.rpartition("/")[2]
+        return File(self, f"{archive.path}/{member.name}", name, member.size, archive.version)
+
+    def beside(self, file: File, suffix: str) -> File | None:
+        name = self.member.name + suffix
+        found = (member for member in list_members(self.archive) if member.name == name)
+        return next((Zipped(self.archive, member).as_file() for member in found), None)
+
+    def read(self, file: File, start: int, stop: int) -> bytes:
+        if self.compressed:
+            return _inflated(file)[start:stop]
+        first = self._first_byte(file)
+        return self.archive.read(first + start, first + stop)
+
+    def stream(self, file: File, start: int, stop: int) -> io.RawIOBase:
+        member = self.member
+        if start and not self.compressed:
+            first = self._first_byte(file)
+            source = self.archive.stream(first + start, first + stop)
+            steps = range(start, member.size, _STEP_BYTES)
+            return ChunkStream(source.read(min(_STEP_BYTES, member.size - at)) for at in steps)
+        cursor = Cursor.at(self.archive, member.offset, member.stop - max(0, member.stored - stop))
+        return ChunkStream(_content(self.archive, member, cursor), start)
+
+    def table_source(self, file: File, ranges: list[tuple[int, int]]) -> pa.NativeFile:
+        if self.compressed:
+            return pa.BufferReader(_inflated(file))
+        return pa.PythonFile(SeekableFile(file), "r")
+
+    def check_unchanged(self, file: File) -> None:
+        self.archive.store.check_unchanged(self.archive)
+
+    def _first_byte(self, file: File) -> int:
+        end = self.member.offset + _LOCAL_HEADER.size
+        return end + _header_rest(self.archive.read(self.member.offset, end), f"read: {file.path}")
+
+
+@lru_cache(maxsize=2)
+def _inflated(file: File) -> bytes:
+    """Tables are read back to front, which a compressed member allows in memory only."""
+    if file.size > _MOST_INFLATED_TABLE:
+        raise DataError(
+            f"read: {file.path}: a table of over {_MOST_INFLATED_TABLE >> 20} MiB cannot be read "
+            "while it is compressed. Unzip the archive, or write it with zip -0."
+        )
+    return file.stream().read()
 
 
 class ZipMembers(TableFormat):
-    def layout(self, file: File, order: OrderSpec) -> Layout:
-        fragments: list[list[Member]] = []
+    def layout(self, file: File, order: OrderSpec) -> TableLayout:
+        fragments: list[list[ZipMember]] = []
         nbytes: list[int] = []
         for member in list_members(file):
             if not fragments or nbytes[-1] >= order.zip_fragment_bytes:
@@ -29,12 +202,14 @@ class ZipMembers(TableFormat):
                 nbytes.append(0)
             fragments[-1].append(member)
             nbytes[-1] += member.size + order.zip_row_overhead
-        return Layout(_SCHEMA, list(map(len, fragments)), nbytes, max(nbytes, default=0), fragments)
+        return TableLayout(
+            _SCHEMA, list(map(len, fragments)), nbytes, max(nbytes, default=0), fragments
+        )
 
     def batches(
-        self, file: File, layout: Layout, fragment: int, columns: Collection[str], rows: int
+        self, file: File, layout: TableLayout, fragment: int, columns: Collection[str], rows: int
     ) -> Iterator[pa.RecordBatch]:
-        members: list[Member] = layout.details[fragment]
+        members: list[ZipMember] = layout.details[fragment]
         cells: dict[str, list[str] | list[bytes]] = {
             "path": [member.name for member in members],
             "folder": [member.name.rpartition("/")[0].rpartition("/")[2] for member in members],
@@ -45,7 +220,7 @@ class ZipMembers(TableFormat):
             {name: pa.array(cells[name], _SCHEMA.field(name).type) for name in columns}
         )
 
-    def _contents(self, file: File, members: list[Member]) -> Iterator[bytes]:
+    def _contents(self, file: File, members: list[ZipMember]) -> Iterator[bytes]:
         limit = self.options.max_record_bytes
         stream = Cursor.at(file, members[0].offset, members[-1].stop)
         for member in members:
@@ -55,4 +230,4 @@ class ZipMembers(TableFormat):
                     f"max_record_bytes={limit:,}. Raise that limit, if it is meant to be so large."
                 )
             stream.skip_to(member.offset, members[-1].stop)
-            yield b"".join(content(file, member, stream))
+            yield b"".join(_content(file, member, stream))

@@ -12,6 +12,8 @@ OUTPUT_PLAN = "_feedline.jsonl"
 
 _TOOLS_OWN = ("__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini", OUTPUT_PLAN)
 _WILDCARD = re.compile(r"[*?\[]")
+_ARCHIVED_TOOL_FOLDERS = frozenset({"__MACOSX", "__pycache__", ".git", ".ipynb_checkpoints"})
+_ARCHIVED_NOTES = re.compile(r"(readme|licen[cs]e|notice)(\.(md|txt))?", re.IGNORECASE)
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e|notice|citation|changelog)(\.\w+)?|dataset_infos?\.json|.*\.(md|crc)",
     re.IGNORECASE,
@@ -36,6 +38,13 @@ def is_clutter(name: str) -> bool:
         return True
     # Markers and logs of Spark and Delta Lake. `_col=1` and `_train.csv` are data.
     return name.startswith("_") and "=" not in name and "." not in name
+
+
+def is_ignored_member(path: str) -> bool:
+    """For an archive. It keeps the paths typed, so a dot-folder alone hides nothing there."""
+    *folders, name = path.split("/")
+    in_tool_folder = not _ARCHIVED_TOOL_FOLDERS.isdisjoint(folders)
+    return is_clutter(name) or in_tool_folder or _ARCHIVED_NOTES.fullmatch(name) is not None
 
 
 def is_about_the_data(name: str) -> bool:
