@@ -26,7 +26,7 @@ HOMES = {
     "lightning": ["integrations"],
     "miniaudio": ["media"],
     "PIL": ["media", "cache/part_file.py"],
-    "pyspark": ["integrations"],
+    "pyspark": ["trees/cluster/spark.py"],
     "ray": ["integrations"],
     "scipy": ["trees"],
     "simplejpeg": ["media"],

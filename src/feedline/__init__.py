@@ -1,6 +1,5 @@
 """feedline turns raw files into training batches: one stream, on any number of ranks, resumable."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 from feedline.api import concat, read, round_robin, sample, source, zip
@@ -32,7 +31,9 @@ else:
     def __getattr__(name: str) -> object:
         """`fl.trees` loads XGBoost, so it is imported on first use."""
         if name == "trees":
-            return import_module("feedline.trees")
+            import feedline.trees
+
+            return feedline.trees
         raise AttributeError(f"module 'feedline' has no attribute {name!r}")
 
 

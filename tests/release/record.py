@@ -140,6 +140,13 @@ def record_names():
         update(name, {key: partial(fingerprints, step, *each) for key, each in table.items()})
 
 
+def record_trees():
+    from release import named, trees
+
+    named.write_files()
+    update("tree_runs", {key: partial(trees.identity, b) for key, b in trees.PIPELINES.items()})
+
+
 def record_surface():
     from release import surface
 
@@ -157,7 +164,8 @@ def main():
 
     stay_local()
     warnings.simplefilter("ignore")
-    for record in (record_rows, record_files, record_pickles, record_names, record_surface):
+    recorders = (record_rows, record_files, record_pickles, record_names, record_trees)
+    for record in (*recorders, record_surface):
         with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
             record()
 

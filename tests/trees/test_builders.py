@@ -8,7 +8,8 @@ import pytest
 import xgboost
 
 import feedline as fl
-from feedline.trees import builders, cuda
+from feedline.trees import cuda
+from feedline.trees.matrices import builders
 
 NO_GPU = cuda._problem("0")
 needs_gpu = pytest.mark.skipif(bool(NO_GPU), reason=str(NO_GPU))

@@ -15,7 +15,7 @@ from scipy import sparse
 from servers import Server
 
 import feedline as fl
-from feedline.trees import spool
+from feedline.trees.matrices import scratch
 
 NAN = np.nan
 
@@ -45,9 +45,9 @@ def test_importing_feedline_does_not_load_xgboost():
 
 
 @pytest.mark.parametrize("batch_rows", [None, 257])
-@pytest.mark.parametrize("room", [0, 10_000, spool.MEMORY_BYTES])
+@pytest.mark.parametrize("room", [0, 10_000, scratch.MEMORY_BYTES])
 def test_the_matrix_equals_plain_xgboosts(houses, stored, plain, monkeypatch, batch_rows, room):
-    monkeypatch.setattr(spool, "MEMORY_BYTES", room)
+    monkeypatch.setattr(scratch, "MEMORY_BYTES", room)
     table = houses(2000)
     built = fl.trees.matrix(stored(table[:700], table[700:]), label="price", batch_rows=batch_rows)
     assert type(built) is xgboost.QuantileDMatrix

@@ -11,8 +11,8 @@ import typer
 from rich.filesize import decimal as in_units
 from rich.live import Live
 
+from feedline.cli.arguments import load_target
 from feedline.cli.output import Json, Output, counted, shown
-from feedline.cli.target import load
 from feedline.errors import ArgumentError, listed
 from feedline.loader.loader import Loader
 
@@ -46,26 +46,26 @@ def bench(
         "executor": executor,
         "memory": memory,
     }
-    with Output(as_json).guarding() as output, _loader(target, settings) as loader:
-        events = _Tally()
-        live = Live(console=output.status, transient=True, get_renderable=lambda: shown(events))
+    with Output(as_json).reporting_errors() as output, _loader(target, settings) as loader:
+        throughput = _Throughput()
+        live = Live(console=output.status, transient=True, get_renderable=lambda: shown(throughput))
         with live if output.status.is_terminal else nullcontext(), suppress(KeyboardInterrupt):
             for batch in islice(loader, steps):
-                events.count(batch)
-                if events.seconds >= seconds:
+                throughput.count(batch)
+                if throughput.seconds >= seconds:
                     break
                 if step_seconds:
                     time.sleep(step_seconds)
         if as_json:
-            output.json({**events.figures(), "stats": loader.stats().as_dict()})
+            output.json({**throughput.figures(), "stats": loader.stats().as_dict()})
             return
-        output.line(events, "bold")
+        output.line(throughput, "bold")
         for line in str(loader.stats()).splitlines():
             output.line(line)
 
 
 def _loader(target: str, settings: Mapping[str, Any]) -> Loader:
-    found = load(target)
+    found = load_target(target)
     given = {name: value for name, value in settings.items() if value is not None}
     if not isinstance(found, Loader):
         return Loader(found, **{"batch_size": _BATCH_SIZE, **given})
@@ -76,7 +76,7 @@ def _loader(target: str, settings: Mapping[str, Any]) -> Loader:
     return found
 
 
-class _Tally:
+class _Throughput:
     """Rates count from the first batch, so that starting up does not lower them."""
 
     def __init__(self) -> None:

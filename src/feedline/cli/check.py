@@ -1,26 +1,60 @@
 """`feedline check`: every bad file and line, before a run finds the first."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import replace
-from typing import Annotated, Any
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from threading import Event
+from typing import Annotated, Any, NamedTuple
 
 import typer
 from rich import progress
 
+from feedline import scan
+from feedline.cli.arguments import ReadArguments, with_read_arguments
 from feedline.cli.output import FOUND_PROBLEMS, Output, counted, escaped
-from feedline.cli.problems import Findings, Inspection, Problem, open_sound_files
-from feedline.cli.reading import Reading, reads
-from feedline.pipeline import Pipeline
+from feedline.data.transform import ErrorPolicy, RowError
+from feedline.errors import ArgumentError, DataError
+from feedline.io.stores.file import File, for_each
+from feedline.io.stores.patterns import Listing
+from feedline.order.spec import DEFAULT_ORDER
+from feedline.pipeline import Pipeline, op_of
+from feedline.plan.read import Read
+from feedline.runtime.metrics import Metrics
+from feedline.runtime.pools import io_map
+from feedline.runtime.run import RunOptions
+from feedline.sources.files import Files
+from feedline.sources.read import choose_files, open_files
+from feedline.sources.streamed import StreamedFiles
+from feedline.sources.tables import TableFiles
 
 _THUMBNAIL = 8
 """An image is decoded whole, but need not be kept."""
+_REMOTE_FILES_AT_ONCE = 8
 
 
-@reads
+class _Problem(NamedTuple):
+    file: str
+    place: str | None
+    """Such as "line 7". None if the file as a whole is bad, or cannot be read to its end."""
+    reason: str
+
+
+@dataclass
+class _CheckResult:
+    """Of one file, or of all the files of a tree."""
+
+    files: int
+    rows: int = 0
+    """Those without a problem."""
+    problems: list[_Problem] = field(default_factory=list)
+    unlisted: int = 0
+
+
+@with_read_arguments
 def check(
     output: Output,
-    reading: Reading,
+    arguments: ReadArguments,
     images: Annotated[
         list[str] | None, typer.Option(metavar="COLUMN", help="Decode this column's images too.")
     ] = None,
@@ -38,15 +72,15 @@ def check(
             pipeline = pipeline.decode_audio(column, on_error="skip")
         return pipeline
 
-    total = Findings(0)
-    with _Bar(output) as bar:
-        for split in _splits(reading):
-            source, refused = open_sound_files(split)
-            _add(output, total, refused)
+    total = _CheckResult(0)
+    with _ProgressBar(output) as bar:
+        for split in _splits(arguments):
+            source, unreadable = _open_readable_files(split)
+            _add(output, total, unreadable)
             if source is not None:
                 bar.begin(split.split or "", source.stored_bytes)
-                with closing(Inspection(source, decoded, most, bar.count).findings()) as findings:
-                    _add(output, total, findings)
+                with closing(_Checker(source, decoded, most, bar.count).results()) as results:
+                    _add(output, total, results)
     problems = len(total.problems) + total.unlisted
     if output.as_json:
         listed = list(map(_as_json, total.problems))
@@ -58,19 +92,19 @@ def check(
     raise typer.Exit(FOUND_PROBLEMS if problems else 0)
 
 
-def _splits(reading: Reading) -> list[Reading]:
+def _splits(arguments: ReadArguments) -> list[ReadArguments]:
     """Without a split, all those of one config."""
-    if reading.split is not None:
-        return [reading]
-    configs = reading.splits()
-    config = reading.config or next(iter(configs), "")
-    return [replace(reading, config=config, split=name) for name in configs.get(config, ())] or [
-        reading
+    if arguments.split is not None:
+        return [arguments]
+    configs = arguments.splits()
+    config = arguments.config or next(iter(configs), "")
+    return [replace(arguments, config=config, split=name) for name in configs.get(config, ())] or [
+        arguments
     ]
 
 
-def _add(output: Output, total: Findings, findings: Iterable[Findings]) -> None:
-    for found in findings:
+def _add(output: Output, total: _CheckResult, results: Iterable[_CheckResult]) -> None:
+    for found in results:
         total.files += found.files
         total.rows += found.rows
         total.problems += found.problems
@@ -83,12 +117,12 @@ def _add(output: Output, total: Findings, findings: Iterable[Findings]) -> None:
             output.line(f"... and {found.unlisted:,} more. Raise --most to list them.")
 
 
-def _as_json(problem: Problem) -> dict[str, Any]:
+def _as_json(problem: _Problem) -> dict[str, Any]:
     unit, _, number = (problem.place or "").partition(" ")
     return problem._asdict() | ({unit: int(number)} if number.isdecimal() else {})
 
 
-class _Bar(progress.Progress):
+class _ProgressBar(progress.Progress):
     """Shown on a terminal only, and gone at the end."""
 
     def __init__(self, output: Output) -> None:
@@ -114,3 +148,113 @@ class _Bar(progress.Progress):
     def count(self, stored_bytes: float, rows: int) -> None:
         self._rows += rows
         self.update(self.task_ids[-1], advance=stored_bytes, rows=self._rows)
+
+
+def _open_readable_files(arguments: ReadArguments) -> tuple[Files | None, list[_CheckResult]]:
+    """The source that `read` would open, less the files that make it fail, and their problems."""
+    listings, kind = choose_files(arguments.listings(), arguments.format)
+
+    def opened(listings: Sequence[Listing]) -> Files:
+        named = [found._replace(how="file") for found in listings]
+        source = open_files(
+            named, kind, arguments.columns, arguments.options, ErrorPolicy("skip"), None
+        )
+        assert isinstance(source, Files)
+        return source
+
+    def open_problem(file: File) -> _Problem | None:
+        try:
+            opened([Listing([file], file.path.rpartition("/")[0], "file")])
+        except DataError as error:
+            return _whole_file(file.path, error)
+        except ArgumentError:  # Such as a column that other files have.
+            pass
+        return None
+
+    try:
+        return opened(listings), []
+    except DataError:
+        problems = for_each(open_problem, [file for found in listings for file in found.files])
+    bad = {problem.file: problem for problem in problems if problem}
+    rest = [
+        found._replace(files=[f for f in found.files if f.path not in bad]) for found in listings
+    ]
+    results = [_CheckResult(1, problems=[problem]) for problem in bad.values()]
+    return opened(rest) if any(found.files for found in rest) else None, results
+
+
+@dataclass(frozen=True)
+class _Checker:
+    source: Files
+    decoded: Callable[[Pipeline], Pipeline]
+    """Adds the steps that decode media."""
+    most_listed: int
+    advance: Callable[[float, int], None]
+    """Is told of more stored bytes and rows that were read."""
+
+    def results(self) -> Generator[_CheckResult, None, None]:
+        """A file at a time, in order. Closing the iterator ends the work."""
+        source, stopping = self.source, Event()
+        if not isinstance(source, StreamedFiles | TableFiles):
+            yield self._check(source, source.files, stopping)
+            return
+
+        def check_file(index: int) -> _CheckResult:
+            return self._check(source.only(index), [source.files[index]], stopping)
+
+        at_once = _REMOTE_FILES_AT_ONCE if source.remote else 2
+        with closing(io_map(check_file, range(len(source.files)), at_once)) as results:
+            try:
+                for found in results:  # noqa: UP028
+                    yield found
+            finally:
+                stopping.set()
+
+    def _check(self, part: Files, files: Sequence[File], stopping: Event) -> _CheckResult:
+        found, metrics = _CheckResult(len(files)), _ErrorList(self.most_listed)
+        left = float(sum(file.size for file in files))
+        # How far a compressed file has been read does not show, so rows stand in for bytes.
+        row_bytes = self.source.stored_bytes / max(1, self.source.size(DEFAULT_ORDER).rows)
+        op, fatal = op_of(self.decoded(Pipeline(Read(part))), "check"), []
+        try:
+            with closing(scan.blocks(op, RunOptions(), metrics=metrics)) as blocks:
+                while not stopping.is_set() and (block := next(blocks, None)) is not None:
+                    step = min(len(block) * row_bytes, left / 2)
+                    found.rows, left = found.rows + len(block), left - step
+                    self.advance(step, len(block))
+        except DataError as error:
+            fatal.append(_whole_file(files[0].path, error))
+        self.advance(left, 0)
+        found.problems, found.unlisted = (
+            [*self._problems(metrics.row_errors), *fatal],
+            metrics.unlisted,
+        )
+        return found
+
+    def _problems(self, row_errors: list[tuple[int, int, str]]) -> Iterator[_Problem]:
+        for number, group in groupby(sorted(row_errors), lambda row_error: row_error[0]):
+            _, offsets, reasons = zip(*group, strict=True)
+            found = self.source.whereabouts(number - self.source.first_file, offsets)
+            for (path, within), reason in zip(found, reasons, strict=True):
+                yield _Problem(path, within, reason.removeprefix(f"{path}: ").rstrip(".") + ".")
+
+
+def _whole_file(path: str, error: DataError) -> _Problem:
+    reason = str(error).removeprefix("read: ")
+    return _Problem(path, None, reason.removeprefix(f"{path}: ").removeprefix(f"{path}, "))
+
+
+class _ErrorList(Metrics):
+    """Keeps the first `most` row errors, and counts the rest."""
+
+    def __init__(self, most: int) -> None:
+        super().__init__()
+        self._most = most
+        self.row_errors: list[tuple[int, int, str]] = []
+        self.unlisted = 0
+
+    def log_error(self, row_error: RowError) -> None:
+        if len(self.row_errors) < self._most:
+            self.row_errors.append((*row_error.place, row_error.reason))
+        else:
+            self.unlisted += 1

@@ -51,7 +51,7 @@ class Output:
         typer.echo(json.dumps(_plain(whole), indent=2, allow_nan=False))
 
     @contextmanager
-    def guarding(self) -> Iterator["Output"]:
+    def reporting_errors(self) -> Iterator["Output"]:
         """Show each warning once, and an error of feedline's as its message and a status."""
         with warnings.catch_warnings():
             warnings.simplefilter("always", FeedlineWarning)

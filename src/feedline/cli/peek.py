@@ -11,31 +11,34 @@ from rich.filesize import decimal as in_units
 from rich.table import Table
 
 from feedline import scan
+from feedline.cli.arguments import ReadArguments, is_target, load_target, with_read_arguments
 from feedline.cli.output import Output, counted, shown, summary
-from feedline.cli.reading import Reading, reads
-from feedline.cli.sheet import save_sheet
-from feedline.cli.target import is_target, load
 from feedline.data.block import Block, Row
 from feedline.data.column import ABSENT, Column
 from feedline.data.transform import ErrorPolicy
+from feedline.errors import ArgumentError, check_columns, listed
 from feedline.loader.loader import Loader
+from feedline.media.image.contact_sheet import contact_sheet, is_images
 from feedline.order.spec import DEFAULT_ORDER
 from feedline.pipeline import Pipeline, op_of
 from feedline.plan.read import Read
 from feedline.runtime.run import RunOptions
 from feedline.sources.files import Files
 from feedline.sources.read import open_files
+from feedline.sources.tree import is_media
 
 _ROWS_FOR_TYPES = 16
 _CELL_LETTERS = 300
 _LEAST_COLUMN_WIDTH = 14
 _PLAIN_NAMES = {str: "string", int: "int64", float: "double", type(None): "null", bytes: "binary"}
+_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"RIFF", b"BM", b"II*\0", b"MM\0*")
+_CAPTIONS = ("folder", "label", "cls", "caption", "txt", "text")
 
 
-@reads
+@with_read_arguments
 def peek(
     output: Output,
-    reading: Reading,
+    arguments: ReadArguments,
     rows: Annotated[int, typer.Option("--rows", "-n", min=0, help="How many to show.")] = 5,
     shuffle: Annotated[bool, typer.Option("--shuffle", help="Show random rows.")] = False,
     sheet: Annotated[
@@ -45,15 +48,15 @@ def peek(
     batch_size: Annotated[int, typer.Option(min=1, help="The images on the sheet.")] = 16,
 ) -> None:
     """Show the schema, sizes, splits and first rows of a location, or of module:pipeline."""
-    location = reading.location
-    pipeline, report = _imported(location) if is_target(location) else _opened(reading)
+    location = arguments.location
+    pipeline, report = _imported(location) if is_target(location) else _opened(arguments)
     pipeline = pipeline.shuffle() if shuffle else pipeline
     op = op_of(pipeline.take(max(rows, _ROWS_FOR_TYPES)), "peek")
     blocks = list(scan.blocks(op, RunOptions()))
     report["columns"] = _schema(blocks) or dict.fromkeys(op.columns or (), "unknown")
     report["first_rows"] = [row for block in blocks for row in block.rows()][:rows]
     if sheet is not None:
-        save_sheet(pipeline.take(batch_size), images, sheet)
+        _save_sheet(pipeline.take(batch_size), images, sheet)
         report["sheet"] = str(sheet)
     if output.as_json:
         output.json(report)
@@ -62,21 +65,23 @@ def peek(
 
 
 def _imported(target: str) -> tuple[Pipeline, dict[str, Any]]:
-    found = load(target)
+    found = load_target(target)
     pipeline = found.pipeline if isinstance(found, Loader) else found
     return pipeline, {"explain": pipeline.explain()}
 
 
-def _opened(reading: Reading) -> tuple[Pipeline, dict[str, Any]]:
-    splits = reading.splits()
+def _opened(arguments: ReadArguments) -> tuple[Pipeline, dict[str, Any]]:
+    splits = arguments.splits()
     if splits:
-        config = reading.config or next(iter(splits))
+        config = arguments.config or next(iter(splits))
         names = splits.get(config) or ["train"]
         usual = "train" if "train" in names else names[0]
-        reading = replace(reading, config=config, split=reading.split or usual)
+        arguments = replace(arguments, config=config, split=arguments.split or usual)
     policy = ErrorPolicy(remedy="Run feedline check to list all such records.")
-    listings = reading.listings()
-    source = open_files(listings, reading.format, reading.columns, reading.options, policy, None)
+    listings = arguments.listings()
+    source = open_files(
+        listings, arguments.format, arguments.columns, arguments.options, policy, None
+    )
     assert isinstance(source, Files)
     # Counting more tables than that would read a footer for each.
     exact = (
@@ -91,8 +96,8 @@ def _opened(reading: Reading) -> tuple[Pipeline, dict[str, Any]]:
         "rows": round(source.size(DEFAULT_ORDER).rows) if exact is None else exact,
         "rows_are_exact": exact is not None,
         "splits": splits,
-        "config": reading.config,
-        "split": reading.split,
+        "config": arguments.config,
+        "split": arguments.split,
     }
 
 
@@ -158,3 +163,35 @@ def _by_columns(columns: dict[str, str], rows: list[Row]) -> Table:
 def _cell(row: Row, name: str, letters: int = _CELL_LETTERS) -> str:
     text = summary(row.get(name, ""))
     return text if len(text) <= letters else f"{text[:letters]}…"
+
+
+def _save_sheet(batch: Pipeline, column: str | None, path: Path) -> None:
+    """Save the images in `column`, or in the first that seems to have any, decoded if need be."""
+    rows = list(batch.rows())
+    first = rows[0] if rows else {}
+    decoded = (name for name, cell in first.items() if is_images([cell]))
+    held = (name for name, cell in first.items() if _holds_image(cell))
+    named = (name for name, cell in first.items() if isinstance(cell, str) and is_media(cell))
+    column = column or next(decoded, None) or next(held, None) or next(named, None)
+    if column is None:
+        raise ArgumentError(
+            f"--sheet found no images in the columns {listed(first)}. Name one with --images."
+        )
+    check_columns("--images", [column], first)
+    if not is_images([first[column]]):
+        rows = list(batch.decode_image(column).rows())
+    try:
+        contact_sheet([row[column] for row in rows], path, _captions(rows, column))
+    except OSError as error:
+        raise ArgumentError(f"--sheet: cannot write {path}: {error.strerror}.") from error
+
+
+def _holds_image(cell: Any) -> bool:
+    if isinstance(cell, dict):  # As the Hub stores them.
+        return _holds_image(cell.get("bytes")) or is_media(str(cell.get("path")))
+    return isinstance(cell, bytes) and cell.startswith(_SIGNATURES)
+
+
+def _captions(rows: list[Row], column: str) -> list[object] | None:
+    name = next((name for name in _CAPTIONS if name in rows[0] and name != column), None)
+    return None if name is None else [row.get(name, "") for row in rows]

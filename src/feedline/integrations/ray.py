@@ -140,8 +140,8 @@ def to_ray(pipeline: Pipeline, seed: int = 0) -> Any:
     def read(numbers: dict[str, Any]) -> Iterator[Any]:
         for number in numbers["id"].tolist():
             # The pipeline, and not its plan, knows how to be pickled.
-            share = shard_of(op_of(pipeline, "to_ray"), number, tasks)
-            yield from map(_batch, blocks(share, RunOptions(workers=1), seed))
+            shard = shard_of(op_of(pipeline, "to_ray"), number, tasks)
+            yield from map(_batch, blocks(shard, RunOptions(workers=1), seed))
 
     data = require("ray.data", extra="ray", purpose="to_ray")
     dataset = data.range(tasks, override_num_blocks=tasks).map_batches(read, batch_size=None)

@@ -8,8 +8,7 @@ from scipy import sparse
 
 from feedline.data.column import on_device
 from feedline.errors import ArgumentError
-from feedline.trees.batch import Batch
-from feedline.trees.builders import Builder, Settings
+from feedline.trees.matrices.builders import Batch, Builder, Settings
 
 
 class CudaBuilder(Builder):

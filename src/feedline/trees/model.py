@@ -16,11 +16,15 @@ from feedline.data.transform import Identity, Transform
 from feedline.errors import ArgumentError, StateError, unknown_format
 from feedline.io.stores.local import LocalPath, local_path, read_whole, write_whole
 from feedline.tabular.conversion import Category, Conversion
-from feedline.trees.builders import CPU
-from feedline.trees.failures import gist
-from feedline.trees.layout import Layout
-from feedline.trees.prepared import Prepared
-from feedline.trees.roles import Prepare, Roles, adopt
+from feedline.trees.errors import short_message
+from feedline.trees.matrices.builders import CPU
+from feedline.trees.matrices.columns import (
+    PrepareColumns,
+    PreparedBlock,
+    Roles,
+    prepare_device_columns,
+)
+from feedline.trees.matrices.layout import FeatureLayout
 
 FORMAT = 1
 PREDICTION = "prediction"
@@ -34,15 +38,18 @@ class Model:
     """Give it to `map_batches` to add the column "prediction". Features are matched by name."""
 
     def __init__(
-        self, booster: xgboost.Booster, history: History | None = None, layout: Layout | None = None
+        self,
+        booster: xgboost.Booster,
+        history: History | None = None,
+        layout: FeatureLayout | None = None,
     ) -> None:
         self.booster = booster
         self.history = history or {}
         """The score after each round, by evaluation set and metric."""
-        self._layout = layout or Layout.of_names(booster)
+        self._layout = layout or FeatureLayout.of_names(booster)
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> FeatureLayout:
         if self._layout is None:
             raise ArgumentError(
                 "The model was trained on a ready-made matrix that has no feature names, or has "
@@ -102,10 +109,10 @@ class Model:
         return _Predict(self, alone=False)
 
 
-def write_model(operation: str, path: Path, model: Model, origin: Mapping[str, str]) -> None:
-    """`origin` describes the run that a checkpoint belongs to."""
+def write_model(operation: str, path: Path, model: Model, identity: Mapping[str, str]) -> None:
+    """`identity` describes the run that a checkpoint belongs to."""
     layout = model._layout and model._layout.to_json()
-    saved = {"format": FORMAT, "layout": layout, "history": model.history, "origin": origin}
+    saved = {"format": FORMAT, "layout": layout, "history": model.history, "origin": identity}
     booster = model.booster.copy()
     booster.set_attr(**{_ATTRIBUTE: json.dumps(saved)})
     write_whole(operation, path, booster.save_raw("ubj" if path.suffix == ".ubj" else "json"))
@@ -122,10 +129,12 @@ def read_model(operation: str, path: Path) -> tuple[Model, dict[str, str]]:
         booster.set_attr(**{_ATTRIBUTE: None})
         saved = json.loads(text)
         if (found := saved["format"]) == FORMAT:
-            layout = saved["layout"] and Layout.from_json(saved["layout"])
+            layout = saved["layout"] and FeatureLayout.from_json(saved["layout"])
             return Model(booster, saved["history"], layout), saved["origin"]
     except (KeyError, TypeError, ValueError) as error:
-        raise StateError(f"{operation}: {path} holds no model ({gist(error):.200}).") from error
+        raise StateError(
+            f"{operation}: {path} holds no model ({short_message(error):.200})."
+        ) from error
     raise StateError(unknown_format(f"{operation}: {path}", found, FORMAT))
 
 
@@ -154,18 +163,20 @@ class _Predict(Conversion):
         model = Model(self._booster, None, self._layout)._identity()
         return Identity("map_batches", {"model": model}, None, {"classes": self._classes})
 
-    def needs(self, wanted: Projection) -> Projection:
+    def needs(self, projection: Projection) -> Projection:
         read = frozenset([*(self._roles.features or ()), *self._roles.others])
-        return None if wanted is None else (wanted - {PREDICTION}) | read
+        return None if projection is None else (projection - {PREDICTION}) | read
 
     def columns(self, known: ColumnNames) -> ColumnNames:
         return known and tuple(dict.fromkeys([*known, PREDICTION]))
 
     def convert(self, block: Block) -> dict[str, Column]:
-        columns = Prepare(self.name, self._roles).convert(block)
-        builder = adopt(columns, self._roles, CPU)
+        columns = PrepareColumns(self.name, self._roles).convert(block)
+        builder = prepare_device_columns(columns, self._roles, CPU)
         predicted = self._on(builder.device).inplace_predict(
-            self._layout.stack([Prepared.packed(len(block), columns, self._roles.others)], builder),
+            self._layout.stack(
+                [PreparedBlock.packed(len(block), columns, self._roles.others)], builder
+            ),
             base_margin=columns.get(self._layout.base_margin or ""),
             validate_features=False,
         )

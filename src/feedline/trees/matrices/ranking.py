@@ -1,6 +1,6 @@
 """Every query whole, in one batch on one worker, however its rows came.
 
-XGBoost takes a query that is cut in two for two queries, and says nothing. So rows are filed by
+XGBoost takes a query that is cut in two for two queries, and says nothing. So rows are sorted by
 query, and those of a query that several workers have read go to one of them. Queries keep the
 order of their first rows, and rows their order within a query, which decides ties.
 """
@@ -18,14 +18,14 @@ from feedline.data.origin import FILE_BITS, Origins
 from feedline.order.indices import Indices, by_key, is_run
 from feedline.tabular.conversion import Category, CellError, Vocabulary, per_row
 from feedline.trees import collective
-from feedline.trees.batch import Batch
-from feedline.trees.spool import Spool
+from feedline.trees.matrices.builders import Batch
+from feedline.trees.matrices.scratch import ScratchFile
 
 _MOST_BATCHES = 256
-"""Rows in random order leave a fragment for each pair of a batch that came and one that goes."""
+"""Rows in random order leave a part for each pair of a batch that came and one that goes."""
 
 
-class Queries:
+class QueryIndex:
     """Numbers a worker's queries from 0, and counts their rows. Ids are compared, never hashed."""
 
     def __init__(self) -> None:
@@ -49,50 +49,55 @@ class Queries:
         return self._sizes[: len(self.numbers)]
 
 
-class _Fragment(NamedTuple):
+class _QueryRows(NamedTuple):
     batch: Batch
     places: Indices
     """Orders the rows of a query that several workers have read. It is 0 in other queries."""
 
-    def take(self, rows: Indices) -> "_Fragment":
-        return _Fragment(self.batch.take(rows), self.places[rows])
+    def take(self, rows: Indices) -> "_QueryRows":
+        return _QueryRows(self.batch.take(rows), self.places[rows])
 
 
 class WholeQueries:
     """This worker's batches. Making it is a collective operation."""
 
     def __init__(
-        self, queries: Queries, name: str, batches: Iterable[Batch], rows: int, spool: Spool
+        self,
+        queries: QueryIndex,
+        name: str,
+        batches: Iterable[Batch],
+        rows: int,
+        scratch: ScratchFile,
     ) -> None:
-        self._spool, self._rank = spool, collective.rank()
+        self._scratch, self._rank = scratch, collective.rank()
         self._ids, renumber, sizes, self._owner = _assign(name, queries)
         mine = np.where(self._owner == self._rank, sizes, 0)
         self._batch = (np.cumsum(mine) - mine) // max(rows, int(mine.sum()) // _MOST_BATCHES)
-        self._filed: dict[int, list[tuple[int, Callable[[], _Fragment]]]] = defaultdict(list)
+        self._by_batch: dict[int, list[tuple[int, Callable[[], _QueryRows]]]] = defaultdict(list)
 
         divided = queries.sizes < sizes[renumber]
         places, leaving = np.concatenate(queries.places), []
         for batch in batches:
             here, places = np.split(places, [batch.rows])
             query = renumber[batch.query]
-            fragment = _Fragment(batch._replace(query=query), here * divided[batch.query])
-            self._file(fragment, self._rank)
+            part = _QueryRows(batch._replace(query=query), here * divided[batch.query])
+            self._add(part, self._rank)
             if len(others := np.flatnonzero(self._owner[query] != self._rank)):
-                leaving.append(self._keep(fragment.take(others)))
+                leaving.append(self._keep(part.take(others)))
         # The collective has no message to one worker. In grouped data few queries need one.
         for sender, count in enumerate(collective.gather(len(leaving))):
             for index in range(count):
                 sent = leaving[index]() if sender == self._rank else None
                 if (received := collective.broadcast(sent, sender)) and sender != self._rank:
-                    self._file(received, sender)
+                    self._add(received, sender)
 
     def __len__(self) -> int:
-        return len(self._filed)
+        return len(self._by_batch)
 
     def __iter__(self) -> Iterator[Batch]:
-        for _, filed in sorted(self._filed.items()):
+        for _, parts in sorted(self._by_batch.items()):
             batches, places = zip(
-                *(get() for _, get in sorted(filed, key=itemgetter(0))), strict=True
+                *(get() for _, get in sorted(parts, key=itemgetter(0))), strict=True
             )
             batch = Batch.concat(batches)
             order = np.lexsort((np.concatenate(places), batch.query))
@@ -109,15 +114,15 @@ class WholeQueries:
                     "Give all rows of a query one weight",
                 )
 
-    def _file(self, fragment: _Fragment, sender: int) -> None:
+    def _add(self, part: _QueryRows, sender: int) -> None:
         """Keep the rows that are this worker's, by the batch that they will leave in."""
-        query = fragment.batch.query
+        query = part.batch.query
         rows = np.flatnonzero(self._owner[query] == self._rank)
         for target, places in by_key(self._batch[query[rows]]):
-            self._filed[target].append((sender, self._keep(fragment.take(rows[places]))))
+            self._by_batch[target].append((sender, self._keep(part.take(rows[places]))))
 
-    def _keep(self, fragment: _Fragment) -> Callable[[], _Fragment]:
-        return self._spool.keep(fragment, in_place=on_device(fragment.batch.features))
+    def _keep(self, part: _QueryRows) -> Callable[[], _QueryRows]:
+        return self._scratch.store(part, in_place=on_device(part.batch.features))
 
 
 def _places(origins: Origins) -> Indices:
@@ -127,7 +132,7 @@ def _places(origins: Origins) -> Indices:
     return places
 
 
-def _assign(name: str, queries: Queries) -> tuple[list[Category], Indices, Indices, Indices]:
+def _assign(name: str, queries: QueryIndex) -> tuple[list[Category], Indices, Indices, Indices]:
     """All workers' ids, the place of this worker's among them, and each one's size and owner."""
     shares = collective.gather((list(queries.numbers), queries.sizes))
     numbers: dict[Category, int] = {}

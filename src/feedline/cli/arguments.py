@@ -1,30 +1,38 @@
-"""The options that say what to read and how, which are those of `fl.read`."""
+"""What a command reads: a location with the options of `fl.read`, or a `module:name`."""
 
+import importlib
+import os
+import re
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from inspect import Parameter, Signature, signature
+from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
 import typer
 
 from feedline.cli.output import Json, Output
-from feedline.errors import ArgumentError
+from feedline.errors import ArgumentError, listed
 from feedline.io.formats.base import Options
 from feedline.io.formats.types import arrow_types
 from feedline.io.stores.context import StorageContext
 from feedline.io.stores.listing import spelled_out
 from feedline.io.stores.patterns import Listing
+from feedline.loader.loader import Loader
+from feedline.pipeline import Pipeline
 from feedline.sources.hub import find_data, splits_of
 
 _Text: TypeAlias = str | None
 _Texts: TypeAlias = list[str] | None
 _where = partial(typer.Option, rich_help_panel="Where to read")
 _how = partial(typer.Option, rich_help_panel="How to read")
+_TARGET = re.compile(r"(.+\.py|[\w.]+):([^\W\d]\w*)")
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadArguments:
     location: str
     config: str | None
     split: str | None
@@ -43,7 +51,7 @@ class Reading:
         return find_data(locations, context, self.config, self.split, self.revision)
 
 
-def _reading(
+def _read_arguments(
     location: Annotated[str, typer.Argument(help="A file, a folder, a glob or a URL.")],
     config: Annotated[_Text, _where(help="A data set's config.")] = None,
     split: Annotated[_Text, _where(help="A data set's split.")] = None,
@@ -58,7 +66,7 @@ def _reading(
     header: Annotated[_Text, _how(metavar="LINE|A,B", help="Of CSV: its line, or names.")] = None,
     max_record_bytes: Annotated[int, _how(help="Of one record.")] = Options.max_record_bytes,
     max_depth: Annotated[int, _how(help="Of nesting in JSON.")] = Options.max_depth,
-) -> Reading:
+) -> ReadArguments:
     options = Options(
         arrow_types(_pairs("--type", type)),
         encoding,
@@ -71,22 +79,24 @@ def _reading(
     pairs = _pairs("--storage-option", storage_option)
     storage = {name: _setting(name, value) for name, value in pairs.items()} or None
     columns = tuple(dict.fromkeys(column or ())) or None
-    return Reading(location, config, split, revision, storage, format, columns, options)
+    return ReadArguments(location, config, split, revision, storage, format, columns, options)
 
 
-def reads(command: Callable[..., None]) -> Callable[..., None]:
-    """Make a command of a function whose first arguments are an `Output` and a `Reading`.
+def with_read_arguments(command: Callable[..., None]) -> Callable[..., None]:
+    """Make a command of a function whose first arguments are an `Output` and a `ReadArguments`.
 
     Typer finds a command's options in its signature, so the shared ones are spliced in.
     """
-    location, *shared = signature(_reading).parameters.values()
+    location, *shared = signature(_read_arguments).parameters.values()
     own = list(signature(command).parameters.values())[2:]
     as_json = Parameter("as_json", Parameter.POSITIONAL_OR_KEYWORD, default=False, annotation=Json)
 
     def run(as_json: bool, **given: Any) -> None:
-        with Output(as_json).guarding() as output:
-            reading = _reading(**{each.name: given.pop(each.name) for each in (location, *shared)})
-            command(output, reading, **given)
+        with Output(as_json).reporting_errors() as output:
+            arguments = _read_arguments(
+                **{each.name: given.pop(each.name) for each in (location, *shared)}
+            )
+            command(output, arguments, **given)
 
     parameters = [location, *own, as_json, *shared]
     run.__name__, run.__doc__ = command.__name__, command.__doc__
@@ -106,3 +116,37 @@ def _setting(name: str, text: str) -> object:
     if name in ("timeout", "retries") and text.isdecimal():
         return int(text)
     return {"true": True, "false": False}.get(text.lower(), text)
+
+
+def is_target(text: str) -> bool:
+    return _TARGET.fullmatch(text) is not None and not os.path.exists(text)
+
+
+def load_target(target: str) -> Pipeline | Loader:
+    """Import `package.module:name` or `path/to/file.py:name`. A function is called."""
+    match = _TARGET.fullmatch(target)
+    if match is None:
+        raise ArgumentError(f"Expected module:name or file.py:name, but got {target!r}.")
+    where, name = match.groups()
+    folder, module = (
+        (Path(where).parent, Path(where).stem) if where.endswith(".py") else (".", where)
+    )
+    sys.path.insert(0, os.path.abspath(folder))  # Worker processes inherit it.
+    try:
+        names = vars(importlib.import_module(module))
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise  # One of the module's own imports, whose traceback is the best help.
+        raise ArgumentError(f"There is no module {module!r} in {sys.path[0]}.") from error
+    if name not in names:
+        known = [each for each, value in names.items() if isinstance(value, Pipeline | Loader)]
+        raise ArgumentError(
+            f"{where} has no {name!r}. Its pipelines are {listed(known) or 'none'}."
+        )
+    found = names[name]() if callable(names[name]) else names[name]
+    if not isinstance(found, Pipeline | Loader):
+        raise ArgumentError(
+            f"{target} must be a Pipeline, a Loader or a function that returns one, but it gives "
+            f"{type(found).__name__}."
+        )
+    return found

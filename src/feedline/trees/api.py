@@ -1,32 +1,27 @@
 """`train`: checks its arguments, and runs one job here, on Ray or on Spark."""
 
-import importlib
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import xgboost
 
 from feedline.errors import ArgumentError, check_int, listed
 from feedline.io.stores.local import LocalPath, local_path
-from feedline.order.hashing import derive
 from feedline.pipeline import Pipeline, op_of
 from feedline.plan.apply import check_whole_pass
 from feedline.plan.logical import Op
-from feedline.plan.passes import fuse_transforms
 from feedline.runtime.workers import check_workers
 from feedline.sources.python import is_a
-from feedline.trees.boosting import Plan, plain_name
-from feedline.trees.builders import builder_for
-from feedline.trees.cluster import Launcher, train_on
-from feedline.trees.job import Data, Given, Job, Seat, operation
-from feedline.trees.matrices import checked_storage
+from feedline.trees.cluster.driver import Launcher, train_on
+from feedline.trees.matrices.build import ScratchOptions
+from feedline.trees.matrices.builders import builder_for
+from feedline.trees.matrices.columns import SPARSE, Roles
 from feedline.trees.model import Model
-from feedline.trees.record import Record
-from feedline.trees.roles import SPARSE, Roles
-
-_WITHOUT_EFFECT_ON_TREES = ("nthread", "device", "verbosity")
+from feedline.trees.training.boosting import BoostingPlan, plain_name
+from feedline.trees.training.job import Data, Placeholder, TrainingJob, WorkerSlot, operation
+from feedline.trees.training.monitor import Monitor, run_identity
 
 
 def train(
@@ -81,7 +76,10 @@ def train(
     given: dict[str | None, Any] = {None: pipeline}
     given.update(_checked_evals(evals, pipeline).items())
     frames = {name: data for name, data in given.items() if is_a(data, "pyspark", "DataFrame")}
-    data = {name: Given.FED if name in frames else _data(name, d) for name, d in given.items()}
+    data = {
+        name: Placeholder.STREAMED if name in frames else _data(name, d)
+        for name, d in given.items()
+    }
     roles = Roles()
     if frames or any(isinstance(each, Op) for each in data.values()):
         roles = Roles.checked(
@@ -103,7 +101,7 @@ def train(
     if executor is None and frames:
         executor = next(iter(frames.values())).sparkSession
     remote = executor == "ray" or is_a(executor, "pyspark", "SparkSession")
-    plan = Plan(
+    plan = BoostingPlan(
         params,
         start.rounds if start else 0,
         check_int("rounds", rounds, least=1),
@@ -114,28 +112,30 @@ def train(
         tuple(callbacks),
         checkpoint_every if path or (remote and max_restarts) else None,
     )
-    storage = checked_storage(external_memory, scratch, batch_rows)
+    storage = ScratchOptions.checked(external_memory, scratch, batch_rows)
     device = device or params.get("device", "cpu")
     device = device.replace("gpu", "cuda", 1) if str(device).startswith("gpu") else device
-    job = Job(plan, data, roles, storage, device, check_int("seed", seed, least=0), start)
+    job = TrainingJob(plan, data, roles, storage, device, check_int("seed", seed, least=0), start)
     job = _placed(job, executor, check_int("workers", workers, least=1), remote, bool(frames))
 
-    record = Record(path, _origin(job) if path else {}, start)
-    model = record.latest
+    monitor = Monitor(path, run_identity(job) if path else {}, start)
+    model = monitor.latest
     if plan.remaining(model):
-        with record.showing(rounds, progress):
+        with monitor.progress_bar(rounds, progress):
             if remote:
                 launcher = _launcher(executor, job, frames, timeout)
-                model = train_on(launcher, job, record, max_restarts, timeout)
+                model = train_on(launcher, job, monitor, max_restarts, timeout)
             else:
-                model = replace(job, start=model).run(Seat(), record)
+                model = replace(job, start=model).run(WorkerSlot(), monitor)
         assert model is not None
-        record.checkpoint(model)
+        monitor.checkpoint(model)
     assert model is not None
     return plan.result(model)
 
 
-def _placed(job: Job, executor: Any, workers: int, remote: bool, frames: bool) -> Job:
+def _placed(
+    job: TrainingJob, executor: Any, workers: int, remote: bool, frames: bool
+) -> TrainingJob:
     if frames and not is_a(executor, "pyspark", "SparkSession"):
         raise ArgumentError(
             f"train: a Spark DataFrame is trained on by Spark, but executor is {executor!r}. "
@@ -159,16 +159,17 @@ def _placed(job: Job, executor: Any, workers: int, remote: bool, frames: bool) -
     return replace(job, executor=executor, workers=workers)
 
 
-def _launcher(executor: Any, job: Job, frames: Mapping[Any, Any], timeout: float) -> Launcher:
-    """By name, because these modules import their engines."""
-    engine = "ray" if executor == "ray" else "spark"
-    module = importlib.import_module(f"feedline.integrations.trees_{engine}")
-    launcher: Launcher = (
-        module.RayLauncher(job, timeout)
-        if engine == "ray"
-        else module.SparkLauncher(executor, job, frames)
-    )
-    return launcher
+def _launcher(
+    executor: Any, job: TrainingJob, frames: Mapping[Any, Any], timeout: float
+) -> Launcher:
+    """Each module imports its engine, which is optional."""
+    if executor == "ray":
+        from feedline.trees.cluster.ray import RayLauncher
+
+        return RayLauncher(job, timeout)
+    from feedline.trees.cluster.spark import SparkLauncher
+
+    return SparkLauncher(executor, job, frames)
 
 
 def _ready_made(data: Data) -> bool:
@@ -180,7 +181,7 @@ def _data(name: str | None, given: Any) -> Data:
         op = op_of(given, "train")
         check_whole_pass(operation(name), op)
         return op
-    if given is not Given.TRAINING and not _ready_made(given):
+    if given is not Placeholder.TRAINING and not _ready_made(given):
         raise ArgumentError(
             f"{operation(name)}: the data must be a pipeline, a Spark DataFrame, a DMatrix or a "
             f"function that makes one, but it is a {type(given).__name__}. Wrap it in fl.source."
@@ -199,7 +200,9 @@ def _checked_evals(evals: object, training: object) -> dict[str, Any]:
         raise ArgumentError(f"evals has names that differ only in punctuation: {listed(evals)}.")
     if callable(training):  # One function may make both, and tell them apart by `ref`.
         return dict(evals)
-    return {name: Given.TRAINING if data is training else data for name, data in evals.items()}
+    return {
+        name: Placeholder.TRAINING if data is training else data for name, data in evals.items()
+    }
 
 
 def _checked_params(params: object, roles: Roles, *, converted: bool) -> dict[str, Any]:
@@ -234,16 +237,3 @@ def _checked_start(start_from: object) -> Model | None:
             "Read a file with fl.trees.Model.load."
         )
     return None
-
-
-def _origin(job: Job) -> dict[str, str]:
-    """All that must be the same for a checkpoint to be this run's. Rounds may be raised."""
-    params = {k: v for k, v in job.plan.params.items() if k not in _WITHOUT_EFFECT_ON_TREES}
-    origin = {"params": repr(sorted(params.items())), "evals": repr(list(job.data)[1:])}
-    origin |= {role: repr(value) for role, value in asdict(job.roles).items()}
-    origin["the first round"] = str(job.plan.first)
-    for name, data in job.data.items():
-        ops = fuse_transforms(data).walk() if isinstance(data, Op) else ()
-        steps = [op.describe() if op.inputs else str(op.identity().signature) for op in ops]
-        origin[f"the digest of {name or 'the training data'}"] = f"{derive(*steps):016x}"
-    return origin

@@ -23,7 +23,7 @@ def make_scratch(folder: Path) -> None:
         raise ArgumentError(f"scratch is {folder}, which is no folder ({error}).") from error
 
 
-class Spool:
+class ScratchFile:
     """The first items stay in memory, and the rest go to a file.
 
     The file has no name, so the system removes it however the process ends. Each item is mapped
@@ -32,10 +32,10 @@ class Spool:
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
-        self._room = MEMORY_BYTES
+        self._memory_left = MEMORY_BYTES
         self._file: IO[bytes] | None = None
 
-    def keep(self, item: T, *, in_place: bool = False) -> Callable[[], T]:
+    def store(self, item: T, *, in_place: bool = False) -> Callable[[], T]:
         """Returns the way to get the item back. `in_place` is for what lies on a device."""
         if in_place:
             return lambda: item
@@ -43,8 +43,8 @@ class Spool:
         head = pickle.dumps(item, protocol=5, buffer_callback=buffers.append)
         parts = [memoryview(head), *(buffer.raw() for buffer in buffers)]
         sizes = [len(part) for part in parts]
-        if sum(sizes) <= self._room:
-            self._room -= sum(sizes)
+        if sum(sizes) <= self._memory_left:
+            self._memory_left -= sum(sizes)
             return partial(_unpickle, b"".join(_padded(parts)), sizes)
         try:
             self._file = self._file or tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115

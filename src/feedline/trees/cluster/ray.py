@@ -6,18 +6,18 @@ from typing import Any
 
 from feedline.errors import WorkerError
 from feedline.integrations.ray import connect
-from feedline.trees.job import Job, Seat
-from feedline.trees.worker import Work
+from feedline.trees.cluster.worker import WorkerTask
+from feedline.trees.training.job import TrainingJob, WorkerSlot
 
 
 class RayLauncher:
-    def __init__(self, job: Job, timeout: float) -> None:
+    def __init__(self, job: TrainingJob, timeout: float) -> None:
         self._ray: Any = connect()
         self._job, self._timeout = job, timeout
         self._gpus = int(job.device.startswith("cuda"))
         self.host: str = self._ray.util.get_node_ip_address()
 
-    def _even_share(self) -> int:
+    def _cpus_per_worker(self) -> int:
         """The most CPUs that every worker can get, of those that are free now."""
         ray, workers = self._ray, self._job.world_size
         nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
@@ -26,9 +26,9 @@ class RayLauncher:
         return next(fitting, 1)
 
     @contextmanager
-    def launch(self, work: Work) -> Iterator[Callable[[], BaseException | None]]:
+    def launch(self, work: WorkerTask) -> Iterator[Callable[[], BaseException | None]]:
         ray, workers = self._ray, self._job.world_size
-        threads = max(0, int(self._job.plan.params.get("nthread", 0))) or self._even_share()
+        threads = max(0, int(self._job.plan.params.get("nthread", 0))) or self._cpus_per_worker()
         bundle = {"CPU": threads} | ({"GPU": 1} if self._gpus else {})
         # All or none: two runs that each held some of their workers would wait for ever.
         group = ray.util.placement_group([bundle] * workers, strategy="SPREAD")
@@ -40,12 +40,12 @@ class RayLauncher:
                     f'{self._timeout:g} s. It has {free} free. Lower workers or params["nthread"], '
                     "or raise timeout if the cluster is growing."
                 )
-            task = ray.remote(num_cpus=threads, num_gpus=self._gpus, max_retries=0)(_take_seat)
+            task = ray.remote(num_cpus=threads, num_gpus=self._gpus, max_retries=0)(_run_worker)
             shared, strategy = ray.put(work), ray.util.scheduling_strategies
             running = [
                 task.options(
                     scheduling_strategy=strategy.PlacementGroupSchedulingStrategy(group, rank)
-                ).remote(shared, Seat(rank, threads))
+                ).remote(shared, WorkerSlot(rank, threads))
                 for rank in range(workers)
             ]
             yield lambda: self._failure(running)
@@ -63,5 +63,5 @@ class RayLauncher:
         return None
 
 
-def _take_seat(work: Work, seat: Seat) -> None:
-    work(seat)
+def _run_worker(work: WorkerTask, slot: WorkerSlot) -> None:
+    work(slot)

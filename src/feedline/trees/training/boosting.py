@@ -10,8 +10,8 @@ import xgboost
 
 from feedline.errors import ArgumentError, DataError, listed
 from feedline.trees import collective
-from feedline.trees.failures import explaining
-from feedline.trees.layout import Layout
+from feedline.trees.errors import translate_errors
+from feedline.trees.matrices.layout import FeatureLayout
 from feedline.trees.model import History, Model
 
 _HIGHER_IS_BETTER = re.compile(r"(auc|aucpr|pre|map|ndcg|ams|interval-regression-accuracy)\b")
@@ -26,7 +26,7 @@ class Share(NamedTuple):
     """For an evaluation set, this worker's training matrix."""
 
 
-class Reports(Protocol):
+class Reporter(Protocol):
     """Where one of the workers tells how training goes."""
 
     def round(self, done: int, scores: Mapping[str, float]) -> None: ...
@@ -35,7 +35,7 @@ class Reports(Protocol):
 
 
 @dataclass(frozen=True)
-class Plan:
+class BoostingPlan:
     params: Mapping[str, Any]
     first: int
     """The rounds of the model that is continued."""
@@ -74,30 +74,30 @@ class Plan:
             for name, metrics in model.history.items()
         }
         last = self.first + (self.best(history)[0] if self.early_stopping else self.rounds)
-        with explaining("train"):
+        with translate_errors("train"):
             booster = model.booster[:last] if last < model.rounds else model.booster
             booster.set_param({"nthread": self.params.get("nthread", 0), "device": "cpu"})
         return Model(booster, history, model._layout)
 
 
 def boost(
-    plan: Plan,
+    plan: BoostingPlan,
     train: xgboost.DMatrix,
     evals: Mapping[str, xgboost.DMatrix],
     start: Model | None,
-    reports: Reports,
+    reporter: Reporter,
 ) -> Model | None:
     """Every worker calls this. One of them reports, and gets the model."""
     rows = collective.gather(train.num_row())
     if not any(rows):
         raise DataError("train: there are no rows.")
     # The booster of a worker without rows may lack the feature names.
-    speaks = collective.rank() == next(rank for rank, count in enumerate(rows) if count)
-    layout: Layout | None = getattr(train, "layout", None)
+    is_reporter = collective.rank() == next(rank for rank, count in enumerate(rows) if count)
+    layout: FeatureLayout | None = getattr(train, "layout", None)
     classes = layout.label.vocabulary.values if layout and layout.label else []
     params = _completed(plan, train, classes)
-    watch = _Watch(plan, list(evals), start, layout, reports if speaks else None)
-    with explaining("train"):
+    watch = _HistoryCallback(plan, list(evals), start, layout, reporter if is_reporter else None)
+    with translate_errors("train"):
         booster = xgboost.train(
             params,
             train,
@@ -109,7 +109,7 @@ def boost(
             callbacks=[watch, *copy.deepcopy(plan.callbacks)],
             verbose_eval=False,
         )
-    return Model(booster, watch.history, layout) if speaks else None
+    return Model(booster, watch.history, layout) if is_reporter else None
 
 
 def plain_name(name: str) -> str:
@@ -117,7 +117,9 @@ def plain_name(name: str) -> str:
     return re.sub(r"[-:\s]", "_", name)
 
 
-def _completed(plan: Plan, train: xgboost.DMatrix, classes: Sequence[object]) -> dict[str, Any]:
+def _completed(
+    plan: BoostingPlan, train: xgboost.DMatrix, classes: Sequence[object]
+) -> dict[str, Any]:
     """The parameters, with those that the label implies."""
     params = dict(plan.params)
     if classes and plan.objective is None:
@@ -134,17 +136,17 @@ def _completed(plan: Plan, train: xgboost.DMatrix, classes: Sequence[object]) ->
     return params
 
 
-class _Watch(xgboost.callback.TrainingCallback):
+class _HistoryCallback(xgboost.callback.TrainingCallback):
     def __init__(
         self,
-        plan: Plan,
+        plan: BoostingPlan,
         names: list[str],
         start: Model | None,
-        layout: Layout | None,
-        reports: Reports | None,
+        layout: FeatureLayout | None,
+        reporter: Reporter | None,
     ) -> None:
         super().__init__()
-        self._plan, self._names, self._layout, self._reports = plan, names, layout, reports
+        self._plan, self._names, self._layout, self._reporter = plan, names, layout, reporter
         self.history: History = copy.deepcopy(start.history) if start else {}
 
     def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
@@ -155,9 +157,9 @@ class _Watch(xgboost.callback.TrainingCallback):
                 latest[f"{name} {metric}"] = float(scores[-1])
         if self._plan.early_stopping and not self.history:
             raise ArgumentError('train: early_stopping has no metric. Set params["eval_metric"].')
-        if self._reports is not None:
+        if self._reporter is not None:
             done, every = model.num_boosted_rounds() - self._plan.first, self._plan.checkpoint_every
-            self._reports.round(done, latest)
+            self._reporter.round(done, latest)
             if every and done % every == 0:
-                self._reports.checkpoint(Model(model, self.history, self._layout))
+                self._reporter.checkpoint(Model(model, self.history, self._layout))
         return self._plan.stops(self.history)

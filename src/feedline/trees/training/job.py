@@ -1,4 +1,4 @@
-"""What every worker does, be it alone or one of many: read its share, join the others, train."""
+"""What every worker does, be it alone or one of many: read its shard, join the others, train."""
 
 import enum
 from collections.abc import Callable, Iterable, Mapping
@@ -12,30 +12,31 @@ import xgboost
 from feedline.errors import ArgumentError, DataError, FeedlineError
 from feedline.plan.logical import Op
 from feedline.runtime.workers import ExecutorChoice
-from feedline.trees.boosting import Plan, Reports, Share, boost
-from feedline.trees.builders import Settings
-from feedline.trees.intake import Intake, Storage
-from feedline.trees.matrices import layout_of
+from feedline.trees.matrices.build import PendingMatrix, ScratchOptions, layout_of
+from feedline.trees.matrices.builders import Settings
+from feedline.trees.matrices.columns import Roles
 from feedline.trees.model import Model
-from feedline.trees.roles import Roles
+from feedline.trees.training.boosting import BoostingPlan, Reporter, Share, boost
 
 
-class Given(enum.Enum):
-    FED = "the executor hands each worker its rows"
+class Placeholder(enum.Enum):
+    """Stands for data that is not in the job itself."""
+
+    STREAMED = "the executor sends each worker its rows"
     TRAINING = "the training data, as an evaluation set"
 
 
-Data: TypeAlias = Op | xgboost.DMatrix | Callable[[Share], xgboost.DMatrix] | Given
+Data: TypeAlias = Op | xgboost.DMatrix | Callable[[Share], xgboost.DMatrix] | Placeholder
 
 
-class Seat(NamedTuple):
+class WorkerSlot(NamedTuple):
     """One worker's place in the job."""
 
     rank: int = 0
     threads: int | None = None
     gpu: str | None = None
-    fed: Iterable[tuple[str | None, pa.RecordBatch]] = ()
-    """Rows for the data that is `Given.FED`, each time with its name."""
+    batches: Iterable[tuple[str | None, pa.RecordBatch]] = ()
+    """Rows for the data that is `Placeholder.STREAMED`, each time with its name."""
 
 
 def operation(name: str | None) -> str:
@@ -43,12 +44,12 @@ def operation(name: str | None) -> str:
 
 
 @dataclass(frozen=True)
-class Job:
-    plan: Plan
+class TrainingJob:
+    plan: BoostingPlan
     data: Mapping[str | None, Data]
     """The training data under None, and then the evaluation sets."""
     roles: Roles
-    storage: Storage
+    storage: ScratchOptions
     device: str
     seed: int
     start: Model | None
@@ -58,54 +59,60 @@ class Job:
 
     def run(
         self,
-        seat: Seat,
-        reports: Reports,
-        together: Callable[[], AbstractContextManager[object]] = nullcontext,
+        slot: WorkerSlot,
+        reporter: Reporter,
+        communicator: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> Model | None:
-        """Matrices are built within `together`: outside it each worker would find its own bins."""
-        device = f"cuda:{seat.gpu}" if seat.gpu and self.device == "cuda" else self.device
-        params = {"nthread": seat.threads or 0, **self.plan.params}
+        """Matrices are built in `communicator`: outside it each worker would find its own bins."""
+        device = f"cuda:{slot.gpu}" if slot.gpu and self.device == "cuda" else self.device
+        params = {"nthread": slot.threads or 0, **self.plan.params}
         settings = Settings(device, int(params.get("max_bin", Settings.max_bin)), params["nthread"])
         with ExitStack() as stack:
-            intakes = self._read(seat, device, stack)
-            with together():
-                train = self._matrix(None, intakes, seat, settings)
+            pending = self._read(slot, device, stack)
+            with communicator():
+                train = self._matrix(None, pending, slot, settings)
                 settings = replace(settings, ref=train)
                 names = [name for name in self.data if name is not None]
-                evals = {name: self._matrix(name, intakes, seat, settings) for name in names}
+                evals = {name: self._matrix(name, pending, slot, settings) for name in names}
                 # XGBoost's name for the device, with the ordinal that was asked for.
                 kind, _, ordinal = device.partition(":")
                 kind = getattr(train, "device", kind)
                 params["device"] = f"{kind}:{ordinal}" if ordinal else kind
-                return boost(replace(self.plan, params=params), train, evals, self.start, reports)
+                return boost(replace(self.plan, params=params), train, evals, self.start, reporter)
 
-    def _read(self, seat: Seat, device: str, stack: ExitStack) -> dict[str | None, Intake]:
-        intakes = {}
+    def _read(
+        self, slot: WorkerSlot, device: str, stack: ExitStack
+    ) -> dict[str | None, PendingMatrix]:
+        pending = {}
         for name, data in self.data.items():
-            if isinstance(data, Op) or data is Given.FED:
+            if isinstance(data, Op) or data is Placeholder.STREAMED:
                 roles = self.start.layout.follow(self.roles) if self.start else self.roles
-                intake = Intake(operation(name), roles, self.storage, device)
-                intakes[name] = stack.enter_context(closing(intake))
+                matrix = PendingMatrix(operation(name), roles, self.storage, device)
+                pending[name] = stack.enter_context(closing(matrix))
             if isinstance(data, Op):
-                workers = seat.threads or self.workers
-                intake.read(data, self.seed, self.executor, workers, seat.rank, self.world_size)
-        for name, table in seat.fed:
-            intakes[name].receive(table)
-        return intakes
+                workers = slot.threads or self.workers
+                matrix.read(data, self.seed, self.executor, workers, slot.rank, self.world_size)
+        for name, table in slot.batches:
+            pending[name].receive(table)
+        return pending
 
     def _matrix(
-        self, name: str | None, intakes: Mapping[str | None, Intake], seat: Seat, settings: Settings
+        self,
+        name: str | None,
+        pending: Mapping[str | None, PendingMatrix],
+        slot: WorkerSlot,
+        settings: Settings,
     ) -> xgboost.DMatrix:
         data: Any = self.data[name]
-        if name in intakes and settings.ref is None:
-            return intakes[name].build(settings, self.start.layout if self.start else None)
-        if name in intakes:
-            return intakes[name].build(settings, layout_of(settings.ref, "The training matrix"))
-        if data is Given.TRAINING:
+        if name in pending and settings.ref is None:
+            return pending[name].build(settings, self.start.layout if self.start else None)
+        if name in pending:
+            return pending[name].build(settings, layout_of(settings.ref, "The training matrix"))
+        if data is Placeholder.TRAINING:
             data = settings.ref
         elif callable(data):
             try:
-                data = data(Share(seat.rank, self.world_size, settings.ref))
+                data = data(Share(slot.rank, self.world_size, settings.ref))
             except FeedlineError:
                 raise
             except Exception as error:

@@ -1,18 +1,60 @@
 """Builders turn batches into an XGBoost matrix. Those for other devices are plug-ins."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import entry_points
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xgboost
+from scipy import sparse
 
 from feedline.errors import ArgumentError, listed
-from feedline.trees.batch import Batch
+from feedline.order.indices import Indices
 
 ENTRY_POINTS = "feedline.builders"
+
+
+class Batch(NamedTuple):
+    """Arrays with one entry a row. Each is on the host, unless it came from columns on a device."""
+
+    features: Any
+    """A two-dimensional `float32` array with NaN for what is missing, or a CSR matrix."""
+    label: Any
+    weight: Any = None
+    base_margin: Any = None
+    query: Any = None
+    """For ranking, a number for each query. A builder gets whole queries, in ascending order."""
+
+    @property
+    def rows(self) -> int:
+        return int(self.features.shape[0])
+
+    def take(self, places: Indices) -> "Batch":
+        return Batch(*(None if part is None else part[places] for part in self))
+
+    @staticmethod
+    def concat(batches: Sequence["Batch"]) -> "Batch":
+        return Batch(*(join(parts) for parts in zip(*batches, strict=True)))
+
+    def arguments(self) -> dict[str, Any]:
+        """What to pass to the `input_data` of an `xgboost.DataIter`."""
+        weight, qid = self.weight, None
+        if self.query is not None:
+            # XGBoost cuts ids to 32 bits, and wants one weight a query.
+            opens = np.diff(self.query, prepend=-1) != 0
+            qid = np.cumsum(opens, dtype=np.uint32)
+            weight = None if weight is None else weight[np.flatnonzero(opens)]
+        others = {"label": self.label, "weight": weight, "base_margin": self.base_margin}
+        return {"data": self.features, "qid": qid, **others}
+
+
+def join(parts: Sequence[Any]) -> Any:
+    """Arrays end to end. NumPy hands those on a device to their own library."""
+    if parts[0] is None or len(parts) == 1:
+        return parts[0]
+    return sparse.vstack(parts, "csr") if sparse.issparse(parts[0]) else np.concatenate(parts)
 
 
 @dataclass(frozen=True)
@@ -60,7 +102,7 @@ class Builder:
 
     def build(self, batches: Iterable[Batch], settings: Settings) -> xgboost.DMatrix:
         """The matrix. `batches` can be iterated again and again, and is never empty."""
-        passes = _Passes(batches, settings)
+        passes = _BatchIter(batches, settings)
         external = settings.cache_prefix is not None
         kind = xgboost.ExtMemQuantileDMatrix if external else xgboost.QuantileDMatrix
         return kind(
@@ -75,7 +117,7 @@ class Builder:
 CPU = Builder()
 
 
-class _Passes(xgboost.DataIter):
+class _BatchIter(xgboost.DataIter):
     def __init__(self, batches: Iterable[Batch], settings: Settings) -> None:
         super().__init__(settings.cache_prefix)
         self._batches, self._types = batches, settings.feature_types
@@ -103,7 +145,7 @@ def builder_for(device: str) -> Builder:
     return builder
 
 
-def claimant(column: object) -> Builder | None:
+def builder_claiming(column: object) -> Builder | None:
     """The builder that claims the column, checked."""
     claims = (name for name in _registered() if _loaded(name).claims(column))
     return next(map(builder_for, claims), None)

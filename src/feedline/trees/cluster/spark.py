@@ -19,16 +19,16 @@ from pyspark import BarrierTaskContext, InheritableThread
 from pyspark.sql import functions, types
 
 from feedline.errors import ArgumentError, DataError
-from feedline.trees.job import Job, Seat, operation
-from feedline.trees.roles import Roles
-from feedline.trees.worker import Work
+from feedline.trees.cluster.worker import WorkerTask
+from feedline.trees.matrices.columns import Roles
+from feedline.trees.training.job import TrainingJob, WorkerSlot, operation
 
 _SET = "feedline set"
 _SCAN = frozenset(["Project", "Filter", "ColumnarToRow", "FileScan", "BatchScan"])
 
 
 class SparkLauncher:
-    def __init__(self, session: Any, job: Job, frames: Mapping[str | None, Any]) -> None:
+    def __init__(self, session: Any, job: TrainingJob, frames: Mapping[str | None, Any]) -> None:
         if type(session).__module__.startswith("pyspark.sql.connect"):
             raise ArgumentError(
                 "train: workers cannot reach a client of Spark Connect. Use a classic session."
@@ -42,19 +42,19 @@ class SparkLauncher:
             return
         tagged = [
             frame.withColumn(_SET, functions.lit(index).cast("short"))
-            for index, frame in enumerate(_alike(frames, job.roles))
+            for index, frame in enumerate(_aligned(frames, job.roles))
         ]
         rows = reduce(lambda above, below: above.unionByName(below), tagged)
         # With a query's rows on one worker already, none has to cross the collective.
         by = [] if job.roles.group is None else [_column(job.roles.group)]
-        if by or not _lies_in(rows, workers):
+        if by or not _has_partitions(rows, workers):
             rows = rows.repartition(workers, *by)
         self._columns = rows.columns  # `mapInArrow` takes a dot in a name for a path.
         self._rows = rows.toDF(*(f"c{index}" for index in range(len(self._columns))))
 
     @contextmanager
-    def launch(self, work: Work) -> Iterator[Callable[[], BaseException | None]]:
-        task = partial(_take_seat, work, self._names, self._columns)
+    def launch(self, work: WorkerTask) -> Iterator[Callable[[], BaseException | None]]:
+        task = partial(_run_worker, work, self._names, self._columns)
         stage = self._rows.mapInArrow(task, "done int", barrier=True)
         tag, failures = f"feedline-{uuid.uuid4().hex}", []
 
@@ -77,13 +77,13 @@ class SparkLauncher:
         thread.join()
 
 
-def _take_seat(
-    work: Work, names: list[str | None], columns: list[str], batches: Iterator[pa.RecordBatch]
+def _run_worker(
+    work: WorkerTask, names: list[str | None], columns: list[str], batches: Iterator[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
     task = BarrierTaskContext.get()
     gpu = task.resources().get("gpu")
-    fed = _by_set((batch.rename_columns(columns) for batch in batches), names) if names else ()
-    work(Seat(task.partitionId(), task.cpus(), gpu and gpu.addresses[0], fed))
+    streamed = _by_set((batch.rename_columns(columns) for batch in batches), names) if names else ()
+    work(WorkerSlot(task.partitionId(), task.cpus(), gpu and gpu.addresses[0], streamed))
     yield from ()
 
 
@@ -97,7 +97,7 @@ def _by_set(
             yield names[index], rows.filter(pc.equal(sets, index)) if present[1:] else rows
 
 
-def _lies_in(rows: Any, partitions: int) -> bool:
+def _has_partitions(rows: Any, partitions: int) -> bool:
     """Whether the rows need no shuffle, because a plain scan gives that many partitions.
 
     A barrier stage refuses some other plans, and an adaptive one may change its mind.
@@ -108,7 +108,7 @@ def _lies_in(rows: Any, partitions: int) -> bool:
     return _SCAN.issuperset(steps) and rows.rdd.getNumPartitions() == partitions
 
 
-def _alike(frames: Mapping[str | None, Any], roles: Roles) -> list[Any]:
+def _aligned(frames: Mapping[str | None, Any], roles: Roles) -> list[Any]:
     """The frames with only the columns that are used. A union would hide where they differ."""
     selected = []
     for name, frame in frames.items():

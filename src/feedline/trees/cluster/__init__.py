@@ -1,0 +1,1 @@
+"""Starting and supervising workers on Ray and Spark."""

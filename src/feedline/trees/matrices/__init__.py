@@ -1,0 +1,1 @@
+"""From a pipeline's blocks to XGBoost's matrices."""

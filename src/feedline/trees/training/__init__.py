@@ -1,0 +1,1 @@
+"""Boosting on matrices, in one process or as one of many workers."""
