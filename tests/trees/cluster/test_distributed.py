@@ -278,5 +278,5 @@ def test_a_spark_task_may_get_no_row_of_a_frame(spark, searches):
 
 
 def test_the_example_runs_on_ray(ray_cluster, tmp_path, capsys):
-    runpy.run_path(str(Path(__file__).parents[2] / "examples/trees.py"))["main"](tmp_path, "ray")
+    runpy.run_path(str(Path(__file__).parents[3] / "examples/trees.py"))["main"](tmp_path, "ray")
     assert float(re.search(r"RMSE (\S+)", capsys.readouterr().out)[1]) < 2
