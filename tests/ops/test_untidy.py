@@ -18,7 +18,9 @@ CUTS = (ALONE, TINY, LARGE, random_cut(0))
 OTHERS = {
     "rename": lambda p: p.rename({"word": "w"}),
     "select": lambda p: p.select("seq", "n"),
-    "keys": lambda p: p.map(lambda row: {"row": json.dumps(row)}),
+    "order of keys": lambda p: fl.concat([p.rename({"id": "i"}).tokenize("bytes")], into="s").map(
+        lambda row: {"keys": str([*row])}
+    ),
     "tokenize": lambda p: p.tokenize("bytes", max_length=9),
     "pack": lambda p: p.map(with_ids).pack(5),
     "encoder": encoded,
@@ -192,3 +194,11 @@ def test_rows_that_leave_a_function_only_short_batches_are_pointed_out():
     clips = clips.map_batches(lambda batch: batch, rowwise=True)
     with cut_by(LARGE), pytest.warns(fl.FeedlineWarning, match="each call gets only a few"):
         assert [len(row["x"]) for row in clips.rows(workers=0)] == list(range(60))
+
+
+def test_parquet_takes_a_flag_among_floats_only_if_it_is_told_to(tmp_path):
+    source = fl.source([{"x": 1.5}, {"x": True}])
+    with pytest.raises(fl.DataError, match="bool and float do not mix"):
+        source.write_parquet(tmp_path / "refused")
+    (part,) = source.write_parquet(tmp_path / "told", types={"x": float})
+    assert pq.read_table(part)["x"].to_pylist() == [1.5, 1.0]

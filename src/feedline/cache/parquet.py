@@ -15,9 +15,10 @@ from feedline.cache.journal import Journal, local_folder, locked, reporting_disk
 from feedline.cache.writer import WriteJob, row_sizes
 from feedline.data import column
 from feedline.data.column import ABSENT, Column
+from feedline.data.inference import REFUSALS
 from feedline.data.refs import RowRefs
 from feedline.errors import ArgumentError, DataError, check_choice, check_columns, listed
-from feedline.io.formats.types import arrow_types
+from feedline.io.formats.types import arrow_types, cast
 from feedline.plan.logical import Op
 from feedline.plan.read import sources_of
 from feedline.runtime.gather import join
@@ -117,7 +118,11 @@ def _array(name: str, values: Column, declared: "pa.DataType | None") -> pa.Arra
     try:
         array = _from_objects(values) if isinstance(values, list) else column.to_arrow(values)
         return array if declared is None else array.cast(declared)
-    except (pa.ArrowException, OverflowError, UnicodeError) as error:
+    except REFUSALS as error:
+        if declared is not None and isinstance(values, list):
+            array, invalid = cast(name, values, declared)  # Each value by itself.
+            if not invalid:
+                return array
         wanted = "one Parquet type" if declared is None else str(declared)
         raise DataError(
             f"write_parquet: the values of column {name!r} do not fit {wanted} "
@@ -132,9 +137,7 @@ def _from_objects(cells: list[Any]) -> pa.Array:
     if len(kinds) == 1 and (kind := kinds.pop()) and kind[0].kind in "biuf" and kind[1] > 1:
         missing = np.array([cell is None for cell in cells])
         return _nested(present).take(pa.array(np.cumsum(~missing) - 1, mask=missing))
-    array = column.to_arrow(cells)
-    # As `column.compact` has it, so that a part with a None has the type of one without.
-    return array.cast(pa.large_string()) if pa.types.is_string(array.type) else array
+    return column.to_arrow(cells)
 
 
 def _nested(arrays: list[Any]) -> pa.Array:

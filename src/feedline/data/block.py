@@ -59,6 +59,10 @@ class Block:
         return by_name(self._data)
 
     @property
+    def names(self) -> list[str]:
+        return names_in(self._data)
+
+    @property
     def _sparse(self) -> list[Row]:
         return _sparse_of(self.__dict__.get("_data"))  # A subclass may make `_data` on demand.
 
@@ -154,6 +158,20 @@ class Block:
             if isinstance(values, list):
                 data[name] = [None if cell is ABSENT else cell for cell in values]
         return Block(data, self.origins)
+
+    def columns_with(self, new: Mapping[str, Column]) -> dict[str, Column]:
+        """The data for a block in which `new` columns are added, or replace those of their name."""
+        return {**(self._data if self._sparse else self.columns), **new}
+
+    def renamed(self, names: Mapping[str, str | None]) -> "Block":
+        """With new names for some columns, and without those whose new name is None."""
+
+        def rename(cells: Mapping[str, T]) -> dict[str, T]:
+            return {new: v for old, v in cells.items() if (new := names.get(old, old)) is not None}
+
+        if not self._sparse:
+            return Block(rename(self.columns), self.origins)
+        return Block(rename(self._data) | {_SPARSE: list(map(rename, self._sparse))}, self.origins)
 
     def first_without(self, name: str) -> int | None:
         """The first row that lacks the column, if any does."""

@@ -187,7 +187,8 @@ class StepBuilder:
         for cuts in _runs(rows, edges) if len(rows) else ():
             block = join(rows[cuts[0] : cuts[-1]])
             if self.flagged:
-                block = Block({**block.columns, VALID: valid[cuts[0] : cuts[-1]]}, block.origins)
+                flags = {VALID: valid[cuts[0] : cuts[-1]]}
+                block = Block(block.columns_with(flags), block.origins)
             batches += self.collate(block, [cut - cuts[0] for cut in cuts])
         return batches
 

@@ -131,7 +131,7 @@ class MediaStep(Transform):
             new, events = self.collect(results)
         else:
             new, events = {self.into: out if kept is block else out[: len(good)]}, {}
-        return Outcome(Block({**kept.columns, **new}, kept.origins), parents, row_errors, events)
+        return Outcome(Block(kept.columns_with(new), kept.origins), parents, row_errors, events)
 
     def _row_error(self, block: Block, row: int, file: MediaFile, error: Exception) -> RowError:
         if isinstance(error, BadFile):

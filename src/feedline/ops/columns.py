@@ -57,13 +57,12 @@ class Rename(Transform):
         return f"rename({', '.join(f'{old} to {new}' for old, new in self._mapping.items())})"
 
     def apply(self, block: Block) -> Outcome:
-        if not block.uniform:
+        if self._clash(tuple(block.names)):
+            for row, cells in enumerate(block.rows()):
+                if clash := self._clash(tuple(cells)):
+                    return self.stop_at(block, row, clash)
             block = Block(block.present(), block.origins)
-        if self._clash(tuple(block.columns)):
-            clashes = (self._clash(tuple(row)) for row in block.rows())
-            return self.stop_at(block, *next(each for each in enumerate(clashes) if each[1]))
-        columns = {self._mapping.get(name, name): values for name, values in block.columns.items()}
-        return Outcome(Block(columns, block.origins))
+        return Outcome(block.renamed(self._mapping))
 
     def columns(self, known: ColumnNames) -> ColumnNames:
         return known and tuple(self._mapping.get(name, name) for name in known)
@@ -93,7 +92,7 @@ class Constant(Transform):
 
     def apply(self, block: Block) -> Outcome:
         values = pa.repeat(self._value, len(block))
-        return Outcome(Block({**block.columns, self._into: values}, block.origins))
+        return Outcome(Block(block.columns_with({self._into: values}), block.origins))
 
     def columns(self, known: ColumnNames) -> ColumnNames:
         return known and tuple(dict.fromkeys([*known, self._into]))

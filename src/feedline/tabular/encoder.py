@@ -110,7 +110,7 @@ class _Encode(Conversion):
     def convert(self, block: Block) -> dict[str, Column]:
         given = block.select(list(self._rules)).columns
         encoded = {name: rule.encode(name, given[name]) for name, rule in self._rules.items()}
-        return {**block.columns, **encoded}
+        return block.columns_with(encoded)
 
     def columns(self, known: ColumnNames) -> ColumnNames:
         return known

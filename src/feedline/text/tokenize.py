@@ -127,9 +127,9 @@ class Tokenize(Transform):
                     reason = f"column {self._text!r} {problem}"
                     return self.stop_at(block, row, reason, problem.__cause__)
             made = self._of_either(read, events)
-        columns = {**block.columns, **dict(zip([self._into, *self._labels], made, strict=True))}
-        names = self._names(list(block.columns))
-        return Outcome(Block({name: columns[name] for name in names}, block.origins), events=events)
+        kept = block.renamed({**dict.fromkeys(self.writes or ()), self._text: self._into})
+        columns = kept.columns_with(dict(zip([self._into, *self._labels], made, strict=True)))
+        return Outcome(Block(columns, block.origins), events=events)
 
     def _names(self, before: Sequence[str]) -> list[str]:
         """The ids take the place of the text."""

@@ -183,7 +183,7 @@ class _Predict(Conversion):
         if self._classes is not None:
             picks = builder.host(predicted).astype(np.int64).tolist()
             predicted = compact([self._classes[pick] for pick in picks])
-        return {**block.columns, PREDICTION: predicted}
+        return block.columns_with({PREDICTION: predicted})
 
     def _on(self, device: str) -> xgboost.Booster:
         """The engine has a worker for each core already, so there the booster gets one thread."""

@@ -142,7 +142,7 @@ class PrepareColumns(Conversion):
             return values
         array = values if isinstance(values, np.ndarray) else as_arrow(name, values)
         if name in self.roles.categorical or _is_categorical(array):
-            return as_categories(name, array)
+            return as_categories(name, values)
         if isinstance(array, pa.Array) and array.null_count == len(array):
             return pa.nulls(len(array))  # Writers give such a column any type, and lists no width.
         numbers = _flat(as_numbers(name, array, np.float32))
@@ -156,7 +156,7 @@ class PrepareColumns(Conversion):
         array = as_arrow(name, values)
         absent = f"is the {role}, but is null or NaN here. Drop such rows with filter"
         if role == "group" or (role == "label" and self._has_classes(name, array.type)):
-            categories = as_categories(name, array)
+            categories = as_categories(name, values)
             check_cells(name, categories.is_null().to_numpy(zero_copy_only=False), absent)
             return categories
         numbers = _flat(as_numbers(name, array, np.float32))
