@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pyarrow as pa
 import pytest
+from table_fixtures import stored  # noqa: F401
 
 import feedline as fl
 from feedline import scan
@@ -36,7 +37,7 @@ STEPS = {
 
 
 @pytest.fixture(params=["parquet", "jsonl", "one jsonl"])
-def numbers(request, stored, tmp_path):
+def numbers(request, stored, tmp_path):  # noqa: F811
     parts = np.split(np.arange(ROWS), 1 if request.param == "one jsonl" else 6)
     if request.param == "parquet":
         return stored(*(pa.table({"n": part}) for part in parts))
@@ -46,7 +47,7 @@ def numbers(request, stored, tmp_path):
     return fl.read(tmp_path)
 
 
-def shares(pipeline, world_size):
+def shards(pipeline, world_size):
     ops = (shard_of(op_of(pipeline, "test"), rank, world_size) for rank in range(world_size))
     return [
         [row for block in scan.blocks(op, RunOptions(), seed=3) for row in block.rows()]
@@ -55,19 +56,19 @@ def shares(pipeline, world_size):
 
 
 @pytest.mark.parametrize("steps", STEPS)
-def test_the_shares_hold_exactly_the_rows_of_the_stream(numbers, steps):
+def test_the_shards_hold_exactly_the_rows_of_the_stream(numbers, steps):
     pipeline = STEPS[steps](numbers)
     expected = sorted(map(repr, pipeline.rows(seed=3)))
     for world_size in (2, 5):
-        found = shares(pipeline, world_size)
-        assert sorted(repr(row) for share in found for row in share) == expected
-    assert all(shares(pipeline, 2))
+        found = shards(pipeline, world_size)
+        assert sorted(repr(row) for shard in found for row in shard) == expected
+    assert all(shards(pipeline, 2))
 
 
 @pytest.mark.parametrize("steps", ["split", "filter, shuffle", "flat_map", "runs"])
 def test_each_row_is_worked_on_by_one_rank_only(numbers, steps):
     seen = []
-    shares(STEPS[steps](numbers.map(lambda row: seen.append(row["n"]) or row)), 3)
+    shards(STEPS[steps](numbers.map(lambda row: seen.append(row["n"]) or row)), 3)
     assert len(seen) == len(set(seen)) > ROWS / 2
 
 
