@@ -16,6 +16,7 @@ def numpy_types(batch):
 
 def arrow_types(table):
     seen = str(sorted((field.name, str(field.type)) for field in table.schema))
+    seen = seen.replace("element:", "item:")  # To Arrow, these are one type.
     return dict(zip(table.column_names, table.columns, strict=True)) | {"seen": [seen] * len(table)}
 
 
