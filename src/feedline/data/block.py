@@ -71,7 +71,7 @@ class Block:
         """Whether every row has every column."""
         data = self.__dict__.get("_data")
         lists = [v for v in data.values() if isinstance(v, list)] if isinstance(data, dict) else []
-        return not self._sparse and not any(cell is ABSENT for v in lists for cell in v)
+        return not self._sparse and type(ABSENT) not in map(type, chain.from_iterable(lists))
 
     @property
     def width(self) -> int:

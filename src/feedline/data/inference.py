@@ -135,6 +135,21 @@ def holds(arrow_type: pa.DataType, value: ValueType) -> bool:
     )
 
 
+def holds_all(arrow_type: pa.DataType, values: Sequence[Any]) -> bool:
+    """A quick `holds` for many of JSON's values, a level at a time. False for any others."""
+    kinds = set(map(type, values)) - {NoneType}
+    if kinds == {list} and pa.types.is_list(arrow_type):
+        return holds_all(arrow_type.value_type, list(chain.from_iterable(filter(None, values))))
+    if kinds == {dict} and pa.types.is_struct(arrow_type):
+        given = list(filter(None, values))
+        keys = set(chain.from_iterable(given))
+        return keys <= set(arrow_type.names) and all(
+            holds_all(arrow_type.field(key).type, [each.get(key) for each in given]) for key in keys
+        )
+    plain = kinds <= {int, *_DECIDED_BY_CLASS}
+    return plain and all(holds(arrow_type, each) for each in value_types(values))
+
+
 def of_objects(values: list[Any], *, nan_is_null: bool = False) -> pa.Array:
     """The values in one Arrow type. Raises one of `REFUSALS` if none holds them exactly."""
     try:
@@ -145,10 +160,7 @@ def of_objects(values: list[Any], *, nan_is_null: bool = False) -> pa.Array:
         if not all(holds(common, each) for each in types):
             raise
         return pa.array(values, common)
-    if not nan_is_null or not array.null_count:
-        _refuse_mixtures(values, array.type)
-    else:
-        _refuse_mixtures([v for v in values if not isinstance(v, float) or v == v], array.type)
+    _refuse_mixtures(values, array.type, nan_is_null)
     return array
 
 
@@ -162,17 +174,20 @@ def _inferred(values: list[Any], nan_is_null: bool = False) -> pa.Array:
     return array
 
 
-def _refuse_mixtures(values: Iterable[Any], inferred: pa.DataType) -> None:
+def _refuse_mixtures(values: Iterable[Any], inferred: pa.DataType, nan_is_null: bool) -> None:
     """Arrow has taken the values as `inferred`. Raise if that made one of them something else."""
     if pa.types.is_string(inferred) or pa.types.is_null(inferred):
         return
     if pa.types.is_struct(inferred):
         given = [value for value in values if isinstance(value, dict)]
-        for field in inferred:
-            _refuse_mixtures((each.get(field.name) for each in given), field.type)
-    elif pa.types.is_list(inferred):
-        lists = (v[:1] if isinstance(v, np.ndarray) else v for v in values if np.iterable(v))
-        _refuse_mixtures(chain.from_iterable(lists), inferred.value_type)
+        for name, field in zip(inferred.names, inferred, strict=True):
+            _refuse_mixtures([each.get(name) for each in given], field.type, nan_is_null)
+        return
+    if nan_is_null:
+        values = [value for value in values if not isinstance(value, float) or value == value]
+    if pa.types.is_list(inferred):
+        lists = [v[:1] if isinstance(v, np.ndarray) else v for v in values if hasattr(v, "__len__")]
+        _refuse_mixtures(chain.from_iterable(lists), inferred.value_type, nan_is_null)
     elif pa.types.is_temporal(inferred):
         times = [value for value in values if value is not None and value == value]
         if len({(_family(type(each)), not getattr(each, "tzinfo", None)) for each in times}) > 1:

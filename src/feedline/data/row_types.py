@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from feedline.data import column
 from feedline.data.column import ABSENT, Column
-from feedline.data.inference import ValueType, column_type, holds, value_type
+from feedline.data.inference import ValueType, column_type, holds, holds_all, value_type
 from feedline.order.indices import Indices, by_key
 
 K = TypeVar("K")
@@ -24,6 +24,7 @@ OBJECTS, UNTYPED = "objects", "untyped"
 """For NumPy: values that stay Python objects, and nulls of which nothing tells the type."""
 _MOST_GUESSED = 3
 _DTYPES = {bool: "?", float: "f8", "unsigned": "u8", object: None}
+_NO_NUMBERS = frozenset([str, bytes, list, dict])
 _NUMBERS = (pa.float64(), pa.uint64())
 """The types that the plan may give to integers."""
 
@@ -76,6 +77,8 @@ def arrow_types(values: Column, planned: pa.DataType, *, widen: bool = True) -> 
         if not (widen and own == pa.int64() and planned in _NUMBERS):
             return RowTypes([planned if pa.types.is_null(own) else own])
         values = column.cells(values)
+    if (widen or planned not in _NUMBERS) and holds_all(planned, values):
+        return RowTypes([planned])
 
     def chosen(own: ValueType) -> pa.DataType | None:
         if holds(planned, own) and (widen or not isinstance(own, str)):
@@ -113,6 +116,8 @@ def numpy_types(values: Column, planned: pa.DataType, *, widen: bool, nullable: 
         values = column.cells(values)
     if not isinstance(values, list):
         return RowTypes([None])
+    if _NO_NUMBERS.issuperset(map(type, values)):
+        return RowTypes([OBJECTS])
 
     def chosen(own: ValueType) -> Any:
         if own is NoneType and pa.types.is_null(planned):

@@ -185,11 +185,9 @@ class RowwiseFunction(BatchFunction):
             types = arrow_types(values, planned, widen=widen)
         else:
             types = numpy_types(values, planned, widen=widen, nullable=nullable)
-        if nullable or not isinstance(values, list):
+        if nullable or not isinstance(values, list) or type(ABSENT) not in map(type, values):
             return types
         absent = np.array([cell is ABSENT for cell in values])
-        if not absent.any():
-            return types
         codes = np.where(absent, len(types.distinct), 0 if types.codes is None else types.codes)
         return RowTypes([*types.distinct, ABSENT], codes)
 
