@@ -169,6 +169,16 @@ def test_an_encoder_is_the_same_under_any_cut(tmp_path):
             assert plain(source.fit(fl.Categories("c")).categories["c"]) == "[1.0, 2.0, 2.5]"
 
 
+@pytest.mark.parametrize("held", [list, pa.Table.from_pylist])
+def test_an_encoder_takes_an_empty_list_or_nan_for_a_missing_list(held):
+    missing = np.nan if held is list else None
+    rows = [{"v": [], "c": missing}, {"v": [1, 2], "c": ["a"]}, {"v": [3, 6], "c": []}]
+    source = fl.source(held(rows))
+    encoder = source.fit(fl.Scale("v", fill=9), fl.Categories("c"))
+    found = [(row["v"].tolist(), row["c"]) for row in one_answer(source.map_batches(encoder))]
+    assert found == [([9, 9], []), ([-1, -1], [0]), ([1, 1], [])]
+
+
 def test_groups_by_length_are_the_same_under_any_cut(tmp_path):
     source = stored("jsonl", ROWS, tmp_path).filter(lambda row: row.get("seq") is not None)
     check_batches(source.batch_by_length("seq", max_total=5), None)

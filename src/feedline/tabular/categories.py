@@ -92,8 +92,8 @@ class Numbering:
 
     def encode(self, name: str, values: Column) -> Column:
         array = as_arrow(name, values, exact=True)
-        if self.lists and pa.types.is_null(array.type):
-            array = array.cast(pa.list_(pa.null()))
+        if self.lists and not array.is_null(nan_is_null=True).false_count:
+            array = pa.nulls(len(array), pa.list_(pa.null()))
         flat = array.flatten() if is_sequence(array.type) else array
         ids = self._vocabulary.encode(name, as_categories(name, flat), len(self.values))
         return ids if flat is array else _relisted(array, pa.array(ids))

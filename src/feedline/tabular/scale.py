@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from feedline.data.column import Column
+from feedline.data.column import Column, is_list
 from feedline.errors import ArgumentError, check_choice
 from feedline.tabular.conversion import CellError, as_numbers, names_of
 
@@ -42,7 +44,7 @@ class Scale:
         self.fill = None if fill is None else float(fill)
 
     def prepare(self, name: str, values: Column) -> Any:
-        return as_numbers(name, values, np.float64)
+        return _numbers(name, values)
 
     def accumulator(self, name: str) -> "Moments":
         return Moments(name, self)
@@ -120,7 +122,7 @@ class Scaling:
             raise ValueError("center and spread differ in shape")
 
     def encode(self, name: str, values: Column) -> Column:
-        array, shape = as_numbers(name, values, np.float64), np.shape(self.center)
+        array, shape = _numbers(name, values), np.shape(self.center)
         if array.shape[1:] != shape and np.isnan(array).all():
             array = np.full((len(array), *shape), np.nan)  # Nulls alone do not show their shape.
         _check_shape(name, array, shape)
@@ -128,6 +130,15 @@ class Scaling:
         if self.fill is not None:
             scaled[np.isnan(scaled)] = self.fill
         return scaled
+
+
+def _numbers(name: str, values: Column) -> NDArray[Any]:
+    """An empty list is a missing one, whether or not there are longer lists beside it."""
+    if isinstance(values, list):
+        values = [None if isinstance(cell, list | tuple) and not cell else cell for cell in values]
+    elif isinstance(values, pa.Array) and is_list(values.type):
+        values = pc.if_else(pc.equal(pc.list_value_length(values), 0), None, values)
+    return as_numbers(name, values, np.float64)
 
 
 def _check_shape(name: str, values: NDArray[Any], shape: tuple[int, ...]) -> None:
