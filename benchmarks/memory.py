@@ -132,21 +132,21 @@ def short_then_long(fl):
     return fl.read(lines("uneven", (2000, 48), (2000, 100_000), files=10)).shuffle(), 64, None
 
 
-# Each case, with the bytes of its largest batch, and of an open row group.
 CASES = {
-    long_alone: (8 * MIB, 0),
-    concat: (8 * MIB, 0),
-    growing_map: (8 * MIB, 0),
-    mix: (8 * MIB, 0),
-    round_robin: (50 * MB, 0),
-    one_table: (64 * 2000, 10 * MB),
-    ten_tables: (64 * 2000, 10 * MB),
-    ten_remote_tables: (64 * 2000, 10 * MB),
-    ten_remote_texts: (64 * 2000, 0),
-    wide_table: (4096 * 160, 40 * 2 * MB),
-    decoded_images: (64 * 224 * 224 * 3, 0),
-    short_then_long: (64 * 100_000, 0),
+    long_alone: {"batch": 8 * MIB},
+    concat: {"batch": 8 * MIB},
+    growing_map: {"batch": 8 * MIB},
+    mix: {"batch": 8 * MIB},
+    round_robin: {"batch": 50 * MB},
+    one_table: {"row_group": 10 * MB},
+    ten_tables: {"row_group": 10 * MB},
+    ten_remote_tables: {"row_group": 10 * MB},
+    ten_remote_texts: {"streams": 40},
+    wide_table: {"row_group": 40 * 2 * MB},
+    decoded_images: {"batch": 64 * 224 * 224 * 3},
+    short_then_long: {},
 }
+"""Each case, with its terms of the formula."""
 
 
 def run(name, memory):
@@ -166,9 +166,10 @@ def libraries():
     import pyarrow.parquet  # noqa: F401
 
 
-def limit_mb(base, budget, batch, row_group, workers=2):
+def limit_mb(base, budget, batch=0, row_group=0, streams=0, workers=2):
     """The manual's formula."""
-    return base + (1.5 * budget + (workers + 2) * (4 * max(batch, 8 * MB) + row_group)) / MB
+    each = 4 * max(batch, 8 * MB) + row_group
+    return base + (1.5 * budget + (workers + 2) * each + streams * 2 * MB) / MB
 
 
 def cases(names):
@@ -185,7 +186,7 @@ def cases(names):
         cells = []
         for memory, budget in ((64 * MB, 64 * MB), (None, 1152 * MIB)):
             result = measure(run, case.__name__, memory)
-            limit = limit_mb(base, budget, *CASES[case])
+            limit = limit_mb(base, budget, **CASES[case])
             verdict = "" if result.peak_mb <= limit else " (exceeded)"
             cells += [f"{result.peak_mb:,.0f}", f"{limit:,.0f}{verdict}", f"{result.seconds:.0f}"]
         print(f"| {case.__name__} | {' | '.join(cells)} |", flush=True)
