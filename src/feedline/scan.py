@@ -11,7 +11,7 @@ import numpy as np
 from feedline.data.block import Block, Row
 from feedline.data.refs import RowRefs
 from feedline.data.stream import Before, Span, Stream
-from feedline.distributed.rank_slice import ROW_BY_ROW
+from feedline.distributed.ranks import ROW_BY_ROW
 from feedline.distributed.steps import StepBuilder, StepQueue
 from feedline.errors import ArgumentError
 from feedline.plan.apply import masking

@@ -16,7 +16,7 @@ from feedline.data.block import Block
 from feedline.data.refs import RowRefs, ungrouped
 from feedline.data.stream import Position, Span, Stream
 from feedline.data.transform import RowError
-from feedline.distributed.rank_slice import RankSlice
+from feedline.distributed.ranks import RankSlice
 from feedline.errors import DataError
 from feedline.runtime.evaluate import Evaluated
 from feedline.runtime.gather import join

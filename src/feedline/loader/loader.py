@@ -11,8 +11,7 @@ from feedline import scan
 from feedline.data.block import Row
 from feedline.data.origin import Origin
 from feedline.distributed.lanes import check_lanes
-from feedline.distributed.rank_slice import RankSlice
-from feedline.distributed.ranks import Ranks
+from feedline.distributed.ranks import Ranks, RankSlice
 from feedline.distributed.steps import VALID, StepBuilder
 from feedline.errors import (
     ArgumentError,

@@ -12,7 +12,7 @@ from typing import Any
 
 from feedline.data.block import Block
 from feedline.data.origin import Origin, Origins
-from feedline.distributed.rank_slice import ROW_BY_ROW
+from feedline.distributed.ranks import ROW_BY_ROW
 from feedline.distributed.steps import Step, StepBuilder, StepQueue, Steps
 from feedline.errors import DataError
 from feedline.loader.epochs import Place, RankPlan

@@ -27,11 +27,11 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class _Generation:
+class _Instances:
     """The instances since the last renewal. Its counts are rough, so they need no lock."""
 
     idle: list[Any] = field(default_factory=list)
-    instances: int = 0
+    count: int = 0
     text_bytes: int = 0
     checked_at: int = 0
     lowest_memory: float = math.inf
@@ -43,7 +43,7 @@ class GigatokenPool:
     _by_json: ClassVar[WeakValueDictionary[str, "GigatokenPool"]] = WeakValueDictionary()
 
     def __init__(self, json: str) -> None:
-        self._json, self._generation = json, _Generation()
+        self._json, self._current = json, _Instances()
 
     @classmethod
     def shared(cls, json: str) -> "GigatokenPool":
@@ -54,32 +54,32 @@ class GigatokenPool:
     def borrow(self, text_bytes: int) -> Iterator[Any]:
         import gigatoken
 
-        generation = self._generation
+        current = self._current
         try:
-            instance = generation.idle.pop()
+            instance = current.idle.pop()
         except IndexError:
-            generation.instances += 1
+            current.count += 1
             instance = gigatoken.Tokenizer.from_json(self._json)
         try:
             yield instance
         finally:
-            generation.idle.append(instance)
-        generation.text_bytes += text_bytes
-        if generation is self._generation and self._is_full(generation):
-            log.debug("Renewing gigatoken after %d bytes of text.", generation.text_bytes)
-            self._generation = _Generation()
-            generation.idle.clear()
+            current.idle.append(instance)
+        current.text_bytes += text_bytes
+        if current is self._current and self._is_full(current):
+            log.debug("Renewing gigatoken after %d bytes of text.", current.text_bytes)
+            self._current = _Instances()
+            current.idle.clear()
 
-    def _is_full(self, generation: _Generation) -> bool:
-        if generation.text_bytes < generation.checked_at + _CHECK_EVERY_BYTES:
+    def _is_full(self, current: _Instances) -> bool:
+        if current.text_bytes < current.checked_at + _CHECK_EVERY_BYTES:
             return False
-        generation.checked_at = generation.text_bytes
+        current.checked_at = current.text_bytes
         memory = _private_memory()
-        generation.lowest_memory = min(generation.lowest_memory, memory)
+        current.lowest_memory = min(current.lowest_memory, memory)
         allowed = _CACHE_BYTES + _INSTANCE_BYTES_PER_JSON_BYTE * len(self._json)
         return (
-            memory - generation.lowest_memory > generation.instances * allowed
-            and generation.text_bytes >= generation.instances * _LEAST_TEXT_BYTES
+            memory - current.lowest_memory > current.count * allowed
+            and current.text_bytes >= current.count * _LEAST_TEXT_BYTES
         )
 
 

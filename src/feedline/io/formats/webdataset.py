@@ -133,7 +133,7 @@ def _is_sparse(extended: dict[bytes, bytes]) -> bool:
     return any(key.startswith(b"GNU.sparse") for key in extended)
 
 
-class _Sample(NamedTuple):
+class _Example(NamedTuple):
     offset: int
     key: str
     members: dict[str, bytes | None]
@@ -147,7 +147,7 @@ class WebDataset(StreamedFormat):
     def chunks(
         self, fragment: Fragment, sizes: Iterator[int], projection: Projection
     ) -> Iterator[Chunk]:
-        samples: list[_Sample] = []
+        samples: list[_Example] = []
         size = next(sizes)
         for sample, end in self._samples(_open(fragment.file, fragment.resume or 0), projection):
             samples.append(sample)
@@ -163,7 +163,7 @@ class WebDataset(StreamedFormat):
             names[offset] = next(_tar_members(stream)).name
         return [f"sample {_split(names[offset])[0]!r}" for offset in offsets]
 
-    def _samples(self, stream: Cursor, projection: Projection) -> Iterator[tuple[_Sample, int]]:
+    def _samples(self, stream: Cursor, projection: Projection) -> Iterator[tuple[_Example, int]]:
         """Each sample, and the offset at which it ends."""
         sample, limit = None, self.options.max_record_bytes
         size = 0
@@ -174,7 +174,7 @@ class WebDataset(StreamedFormat):
             if sample is None or key != sample.key:
                 if sample is not None:
                     yield sample, member.offset
-                sample, size = _Sample(member.offset, key, {}, []), 0
+                sample, size = _Example(member.offset, key, {}, []), 0
             if (size := size + len(member.name) + member.size) > limit:
                 raise DataError(
                     f"read: {stream.file.path}, sample {key!r}: it is larger than "
@@ -203,7 +203,7 @@ def _split(name: str) -> tuple[str, str]:
     return (name, "") if dot < 0 else (name[:dot], name[dot + 1 :].lower())
 
 
-def _problem(member: _TarMember, column: str, sample: _Sample) -> str | None:
+def _problem(member: _TarMember, column: str, sample: _Example) -> str | None:
     if not member.is_file:
         return "is a link or a special file. Write the shard with tar -h --hard-dereference"
     if column in ("", KEY):
@@ -233,7 +233,7 @@ def _decoder(column: str, options: Options) -> Callable[[bytes], Any] | None:
     return int if extension in ("cls", "cls2") else None
 
 
-def _parse(samples: list[_Sample], projection: Projection, options: Options) -> Parsed:
+def _parse(samples: list[_Example], projection: Projection, options: Options) -> Parsed:
     rows, offsets, bad = [], [], []
     for sample in samples:
         row: dict[str, Any] = {KEY: sample.key, **sample.members}
