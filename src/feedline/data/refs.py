@@ -153,8 +153,9 @@ class RowRefs:
         """How many of the first rows fit into `nbytes`, and about how much those take."""
         sizes = [ref.lazy.row_bytes for ref in self.blocks.values()]
         largest = max(sizes, default=0)
-        if largest * len(self) <= nbytes and largest <= 2 * min(sizes, default=0):
-            return len(self), largest * len(self)
+        if largest <= 2 * min(sizes, default=0):
+            rows = len(self) if largest * len(self) <= nbytes else int(max(0, nbytes // largest))
+            return rows, largest * rows
         serials = np.fromiter(self.blocks, np.int64, len(sizes))
         order = np.argsort(serials)
         ends = np.cumsum(np.array(sizes)[order][np.searchsorted(serials[order], self.serial)])
