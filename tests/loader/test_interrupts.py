@@ -41,6 +41,45 @@ def test_a_function_that_hangs_is_named_with_its_row(step, release, tmp_path, mo
     assert f"{step}(hang) has been at work on {tmp_path}/0.jsonl, line 18 for" in str(said[0])
 
 
+def test_a_generator_that_hangs_while_it_is_sampled_is_named(release, monkeypatch):
+    said = []
+    monkeypatch.setattr(warnings, "showwarning", lambda m, *_: release.set() or said.append(m))
+    warnings.simplefilter("always")
+
+    def rows():
+        yield from map(hang_at(3, release), documents(9))
+
+    assert len(ids_of(fl.Loader(fl.source(rows).shuffle(), 2, warn_after=0.2))) == 9
+    assert "source(rows) has been at work on its first rows" in str(said[0])
+
+
+def test_close_during_next_is_an_error_and_not_the_end_of_the_epoch(release):
+    loader = fl.Loader(numbers(8).map(hang_at(0, release)), 2, workers=1)
+    closer = threading.Timer(0.3, loader.close)
+    closer.start()
+    with pytest.raises(fl.WorkerError, match="was closed"):
+        next(iter(loader))
+    release.set()
+    closer.join()
+    assert (loader.epoch, ids_of(loader)) == (0, list(range(8)))
+
+
+def test_a_peek_that_leaves_a_function_behind_does_not_end_the_run(release):
+    peeking = threading.Event()
+
+    def hang_in_a_peek(row):
+        if row["id"] > 1 and peeking.is_set():
+            release.wait(60)
+        return row if row["id"] != 1 else time.sleep(0.2) or row
+
+    loader = fl.Loader(numbers(9000).map(hang_in_a_peek), 1, workers=4)
+    first = next(batches := iter(loader))
+    peeking.set()
+    assert ids_of([loader.peek()]) == [1]
+    release.set()
+    assert ids_of([first, *batches]) == list(range(9000))
+
+
 def test_a_slow_function_that_moves_on_draws_no_warning():
     slow = numbers(40).map(lambda row: time.sleep(0.02) or row)
     assert ids_of(fl.Loader(slow, 40, warn_after=0.6)) == list(range(40))

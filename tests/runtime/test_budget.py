@@ -7,8 +7,10 @@ import os
 import resource
 import threading
 from contextlib import contextmanager
+from itertools import islice
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -135,6 +137,53 @@ def test_spilled_rows_of_every_kind_come_back_as_they_were(workers, spill):
     small = loader(pipeline, 7, memory=100, spill=spill, workers=workers)
     assert joined(small) == joined(loader(pipeline, 7))
     assert small.stats().work["spill"].rows >= 300
+
+
+def test_spilled_objects_keep_their_identity_and_their_class():
+    class Box:
+        def __init__(self, n):
+            self.n = n
+
+    marks = [object(), Box(-1)]
+
+    def widen(row):
+        return [row | {"mark": marks[row["id"] % 2], "box": Box(row["id"])}]
+
+    batches = fl.Loader(numbers(200).flat_map(widen).shuffle(), 200, memory=100, collate=list)
+    compared = batches.pipeline.map(lambda row: {"same": row["mark"] is marks[row["id"] % 2]})
+    (rows,) = fl.Loader(compared, 200, memory=100)
+    assert rows["same"].all()
+    (rows,) = batches
+    assert all(type(row["box"]) is Box and row["box"].n == row["id"] for row in rows)
+    assert batches.stats().work["spill"].rows >= 200
+
+
+def test_a_spilled_tensor_takes_only_its_own_part_of_a_storage():
+    import torch
+
+    whole = torch.arange(400_000).reshape(100, -1)
+    pipeline = numbers(100).flat_map(lambda row: [{"x": whole[row["id"]]}]).shuffle()
+    before = psutil.Process().io_counters().write_chars
+    (rows,) = fl.Loader(pipeline, 100, memory=100, collate=list)
+    assert psutil.Process().io_counters().write_chars - before < 3 * whole.nbytes
+    assert sorted(int(row["x"][0]) for row in rows) == whole[:, 0].tolist()
+
+
+def test_spilled_dictionaries_hold_no_descriptor(tmp_path):
+    languages = pa.array(["en", "de"] * 1000).dictionary_encode()
+    pq.write_table(pa.table({"lang": languages}), tmp_path / "a.parquet", row_group_size=10)
+    before = psutil.Process().num_fds()
+    pipeline = fl.read(tmp_path).shuffle()
+    (batch,) = fl.Loader(pipeline, 2000, memory=100, collate=lambda _: psutil.Process().num_fds())
+    assert batch < before + 10
+
+
+def test_batches_that_are_larger_than_their_rows_count_towards_the_budget():
+    made = []
+    batches = fl.Loader(
+        numbers(4000), 4, memory="8MB", workers=2, collate=lambda _: made.append(1) or bytes(MB)
+    )
+    assert max(len(made) - done for done, _ in enumerate(islice(batches, 300))) < 20
 
 
 def test_nothing_is_spilled_while_it_fits(window):

@@ -2,7 +2,7 @@
 
 import time
 from bisect import bisect_left
-from collections import deque
+from collections import UserDict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,13 +12,14 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.data import column
 from feedline.data.block import Block
 from feedline.data.refs import RowRefs, ungrouped
 from feedline.data.stream import Position, Span, Stream
 from feedline.data.transform import RowError
 from feedline.distributed.ranks import RankSlice
 from feedline.errors import DataError
-from feedline.runtime.evaluate import Evaluated
+from feedline.runtime.evaluate import Evaluated, task_cost
 from feedline.runtime.gather import join
 from feedline.runtime.queue import PrefetchQueue
 from feedline.runtime.run import Run
@@ -174,13 +175,16 @@ class StepBuilder:
 
         start = time.perf_counter()
         batches = self._batches(*_stand_ins(result, real, edges), edges)
-        run.metrics.meter(
-            "batch", rows=edges[-1], nbytes=result.nbytes, seconds=time.perf_counter() - start
-        )
+        seconds = time.perf_counter() - start
+        run.metrics.meter("batch", rows=edges[-1], nbytes=result.nbytes, seconds=seconds)
+        if cost := task_cost.get():
+            cost.seconds += seconds
         for step, batch in zip(steps, batches, strict=False):
             step.batch = batch
         good_row = join(result.rows[-1:]) if self.flagged else None
-        return Steps(steps, result.nbytes, good_row)
+        # Padding, or the user's `collate`, may make batches far larger than their rows.
+        made = column.nbytes([dict(b) if isinstance(b, UserDict) else b for b in batches])
+        return Steps(steps, max(result.nbytes, made), good_row)
 
     def _batches(self, rows: RowRefs, valid: NDArray[np.bool_], edges: list[int]) -> list[Any]:
         batches = []

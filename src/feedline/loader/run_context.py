@@ -84,7 +84,7 @@ class RunContext:
     @contextmanager
     def side_run(self, *, trace: bool = False) -> Iterator[Run]:
         """A run that leaves no trace in the stats."""
-        run = Run(self._workers(), self.options, trace=trace)
+        run = Run(self._workers(), self.options, trace=trace, stop_others=self._running.stop)
         try:
             yield run
         finally:

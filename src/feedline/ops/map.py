@@ -4,6 +4,7 @@ import functools
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from concurrent.futures import CancelledError
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +18,7 @@ from feedline.errors import ArgumentError
 from feedline.order.hashing import Hashes, derive
 from feedline.order.indices import Indices, ramps
 from feedline.order.spec import FUNCTION_SERIES, RANDOM_SERIES
-from feedline.runtime.task import UserCall, check_still_wanted, seed_global_generators, watched
+from feedline.runtime.task import UserCall, seed_global_generators, stopping, watched
 
 _KEEP_GOING = 'Pass on_error="skip" to leave such rows out.'
 _ROWS_BETWEEN_CHECKS = 8
@@ -89,8 +90,11 @@ class RowFunction(Transform):
         """The outcome of the next rows, until it fills `room`; and whether more rows follow."""
         good, results, more = [], [], False
         errors: list[RowError] = []
+        stopped = stopping.get()
         for index, (row, seed) in rows:
             call.row = index
+            if stopped is not None and stopped.is_set():
+                raise CancelledError
             seed_global_generators(seed)
             arguments = (row, np.random.Generator(np.random.PCG64(seed))) if self._rng else (row,)
             try:
@@ -109,7 +113,6 @@ class RowFunction(Transform):
                     break
                 continue
             if not len(results) % _ROWS_BETWEEN_CHECKS:
-                check_still_wanted()
                 if room < math.inf:
                     room -= self.nbytes(results[-_ROWS_BETWEEN_CHECKS:])
                 if more := room <= 0 and index + 1 < len(block):

@@ -43,6 +43,8 @@ class ThreadPool:
         self._idle: list[SimpleQueue[None]] = []
         self._lock = threading.RLock()  # The collector may close a loader at any point.
         self._closed = False
+        self.stuck = False
+        """A thread may never return, so `close` waits for none."""
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
@@ -59,13 +61,13 @@ class ThreadPool:
                 self._threads[wake] = thread
         return future
 
-    def close(self, *, wait: bool = True) -> None:
+    def close(self) -> None:
         """Work that has not begun is cancelled."""
         with self._lock:
             self._closed = True
         for wake in self._threads:
             wake.put(None)
-        for thread in self._threads.values() if wait and not on_own_thread() else ():
+        for thread in self._threads.values() if not (self.stuck or on_own_thread()) else ():
             thread.join()
 
     def _serve(self, wake: SimpleQueue[None]) -> None:
@@ -90,6 +92,15 @@ def fulfil(future: Future[T], work: Callable[[], T], caught: type[BaseException]
     except caught as error:
         future.set_exception(error)
     return future
+
+
+def result_of(future: Future[T]) -> T:
+    """`future.result()`, unless the run that the calling thread works for stops meanwhile."""
+    if not future.done():
+        with waiting():
+            while not (wait([future], _POLL_SECONDS).done or future.done()):
+                check_still_wanted()
+    return future.result()
 
 
 class _SharedPool:
@@ -155,11 +166,7 @@ class TaskQueue(Generic[T]):
         # Every thread of the pool may be waiting as this one is, so it takes unstarted work back.
         if threading.current_thread().name == _IO_PREFIX and future.cancel():
             return task.work()
-        if not future.done():
-            with waiting():
-                while not (wait([future], _POLL_SECONDS).done or future.done()):
-                    check_still_wanted()
-        return future.result()
+        return result_of(future)
 
     def close(self) -> None:
         """Cancel what has not begun."""

@@ -44,7 +44,7 @@ class PrefetchQueue(Generic[S]):
         while True:
             with self._changed:
                 timeout = warn_after and min(_LOOK_SECONDS, warn_after / 4)
-                if self._changed.wait_for(lambda: self._ready or self._finished, timeout):
+                if self._changed.wait_for(self._has_answer, timeout):
                     return self._pop()
             if warn_after and (call := self._run.watchdog.stalled(warn_after)):
                 self._warn_of(call, warn_after)
@@ -66,7 +66,12 @@ class PrefetchQueue(Generic[S]):
             self._thread.join(timeout)
         return self._thread is None or not self._thread.is_alive()
 
+    def _has_answer(self) -> bool:
+        return bool(self._ready) or self._finished or self._closed
+
     def _pop(self) -> S | None:
+        if self._closed:  # By a signal handler or another thread. This must not look like the end.
+            raise WorkerError("The loader was closed.")
         if not self._ready:
             if self._error is not None:
                 raise self._error
@@ -77,8 +82,10 @@ class PrefetchQueue(Generic[S]):
         return result
 
     def _warn_of(self, call: UserCall, seconds: float) -> None:
-        (place,) = self._run.metrics.origins.places([call.place(call.row)])
-        rows = place if call.rows == 1 else f"the {call.rows:,} rows that start with {place}"
+        rows = "its first rows"
+        if call.place is not None:
+            (place,) = self._run.metrics.origins.places([call.place(call.row)])
+            rows = place if call.rows == 1 else f"the {call.rows:,} rows that start with {place}"
         warn(
             f"{call.step} has been at work on {rows} for over {seconds:g} s, and may hang. The "
             "loader goes on waiting. If the step is meant to be so slow, raise warn_after=."
@@ -89,7 +96,7 @@ class PrefetchQueue(Generic[S]):
             with self._changed:
                 self._changed.wait_for(lambda: self._held <= self._max_bytes or self._closed)
             if self._closed:
-                self._finish(WorkerError("The loader was closed."))
+                self._finish(None)
             else:
                 start = time.thread_time()
                 self._advance()

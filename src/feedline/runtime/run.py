@@ -75,7 +75,9 @@ class Run:
         metrics: Metrics | None = None,
         *,
         trace: bool = False,
+        stop_others: Callable[[], None] = lambda: None,
     ) -> None:
+        """`stop_others` stops the runs that share the workers, before those are abandoned."""
         self.workers, self.options, self.metrics = workers, options, metrics or Metrics()
         self.budget = Budget(Limits.of(options.memory, workers.tasks), options.spill, self.metrics)
         self.stopping, self.watchdog = threading.Event(), Watchdog()
@@ -87,7 +89,7 @@ class Run:
         self.sizes = replace(self.sizes, max_bytes=max_bytes)
         self._estimates: dict[Hashable, TaskEstimate] = {}
         self._preloads = Preloads(self.budget.limits.readers)
-        self._trace = trace
+        self._trace, self._stop_others = trace, stop_others
         self._errors: Counter[str] = Counter()
         self._open: set[Future[Any]] = set()
         self._readers: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
@@ -108,6 +110,7 @@ class Run:
                 reader.close()
         else:
             self._open.clear()
+            self._stop_others()
             self.workers.abandon()
         self.budget.close()
 

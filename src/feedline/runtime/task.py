@@ -91,8 +91,8 @@ class UserCall:
     """The user's code at work on some rows. It moves `row` and `rows` as it goes."""
 
     step: str
-    place: Callable[[int], tuple[int, int]]
-    """As `Origins.place`."""
+    place: Callable[[int], tuple[int, int]] | None = None
+    """As `Origins.place`. None while a source is sampled, since no run knows its rows yet."""
     rows: int = 1
     row: int = 0
     seen: tuple[int, float] = field(default_factory=lambda: (0, time.monotonic()))

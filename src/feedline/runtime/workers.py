@@ -131,7 +131,8 @@ class Workers:
 
     def abandon(self) -> None:
         """Leave behind the threads that are stuck, end the processes, and go on with new ones."""
-        self._cpu.close(wait=False)
+        self._cpu.stuck = self._io.stuck = True
+        self._cpu.close()
         self._start_threads()
         self._discard(self._processes)
 

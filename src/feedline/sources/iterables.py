@@ -97,7 +97,7 @@ class Replayed(PythonSource):
     ) -> Generator[_Items, None, None]:
         """Runs of items of about `nbytes`, or a table each. Items before `skip` have no data."""
         rows: list[Row] = []
-        done, deadline, room, call = 0, 0.0, nbytes, call or UserCall("", lambda row: (0, row))
+        done, deadline, room, call = 0, 0.0, nbytes, call or UserCall("")
         try:
             for item in self._start():
                 if type(item) is not dict and is_frame(item):
@@ -130,7 +130,8 @@ class Replayed(PythonSource):
         """A sample, read only when a shuffle, a cache or `columns` needs it."""
         self._check_restarts()
         rows: list[Row] = []
-        with closing(self._items(self.selected)) as runs:
+        call = UserCall(self.describe())
+        with watched(call), closing(self._items(self.selected, call=call)) as runs:
             for data, _, length in runs:
                 block = Block(data, Origins.of(0, PYTHON_FILE, np.arange(length), 0))
                 rows += block.slice(0, min(length, _SAMPLE_ROWS - len(rows))).rows()

@@ -18,6 +18,8 @@ from feedline.order.hashing import derive, permutation
 from feedline.order.spec import PARTITION_FILE, OrderSpec
 from feedline.plan.logical import Size
 from feedline.plan.physical import Scope
+from feedline.runtime.pools import result_of
+from feedline.runtime.task import UserCall, watched
 from feedline.sources.frames import frame_columns
 from feedline.sources.interleave import ENDED, interleave
 from feedline.sources.python import PythonSource, mean_bytes
@@ -93,7 +95,7 @@ class Partitioned(PythonSource):
     ) -> Stream:
         turn, expected, row = position or (0, None, 0)
         while coming is not None:
-            (lazy, rows, check), number = coming.result(), partitions[turn]
+            (lazy, rows, check), number = result_of(coming), partitions[turn]
             coming = start(turn + 1)
             if expected not in (None, check):
                 raise StateError(
@@ -114,7 +116,9 @@ class Partitioned(PythonSource):
 
         def load() -> tuple[LazyBlock, int, int]:
             start = time.perf_counter()
-            block = self._block(partitions[turn], scope.pass_seed)
+            number = partitions[turn]
+            with watched(UserCall(self.describe(), lambda _: (self.first_file + number, 0))):
+                block = self._block(number, scope.pass_seed)
             run.metrics.meter(
                 self.describe(), len(block), block.nbytes, time.perf_counter() - start
             )
@@ -144,7 +148,8 @@ class Partitioned(PythonSource):
     def size(self, order: OrderSpec) -> Size:
         """From the first partition that has rows."""
         if order not in self._sizes:
-            block = next(filter(len, map(self._block, range(self._partitions))), None)
+            with watched(UserCall(self.describe())):
+                block = next(filter(len, map(self._block, range(self._partitions))), None)
             sample = block.slice(0, min(len(block), order.sample_rows)).rows() if block else []
             self._sizes[order] = Size(len(block or ()) * self._partitions, mean_bytes(sample))
         return self._sizes[order]
