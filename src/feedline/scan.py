@@ -49,7 +49,8 @@ def count(op: Op, seed: int, options: RunOptions) -> int:
     if (rows := op.count()) is not None:
         return rows
     with running(op, options) as run:
-        return sum(len(span.rows) for span in compile_plan(op, frozenset()).open(run, seed))
+        spans = compile_plan(op, frozenset()).open(run, seed)
+        return sum(len(span.rows) for span in run.each_as_own(spans))
 
 
 def rows(op: Op, seed: int, options: RunOptions) -> Iterator[Row]:
@@ -76,7 +77,8 @@ def blocks(
     Closing the iterator ends the work.
     """
     with running(op, options, metrics) as run:
-        for _, joined in evaluated(run, compile_plan(op).open(run, seed), _as_blocks):
+        spans = compile_plan(op).open(run, seed)
+        for _, joined in run.each_as_own(evaluated(run, spans, _as_blocks)):
             yield from joined
 
 

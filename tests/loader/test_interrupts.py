@@ -11,6 +11,7 @@ from data import documents, ids_of, numbers, stored
 from interpreter import start
 
 import feedline as fl
+from feedline.runtime import run, task
 
 
 @pytest.fixture
@@ -41,6 +42,22 @@ def test_a_function_that_hangs_is_named_with_its_row(step, release, tmp_path, mo
     assert f"{step}(hang) has been at work on {tmp_path}/0.jsonl, line 18 for" in str(said[0])
 
 
+@pytest.mark.parametrize("work", ["count", "cache", "seek"])
+def test_a_function_that_hangs_is_named_where_no_batch_is_awaited(
+    work, release, tmp_path, monkeypatch
+):
+    said = []
+    monkeypatch.setattr(warnings, "showwarning", lambda m, *_: release.set() or said.append(m))
+    monkeypatch.setattr(run, "Watchdog", lambda _, places: task.Watchdog(0.1, places))
+    warnings.simplefilter("always")
+    pipeline = numbers(30).filter(hang_at(17, release))
+    if work == "seek":
+        fl.Loader(pipeline, 2).seek(12)
+    else:
+        assert (pipeline.cache(tmp_path) if work == "cache" else pipeline).count() == 30
+    assert "filter(hang) has been at work on" in str(said[0])
+
+
 def test_a_generator_that_hangs_while_it_is_sampled_is_named(release, monkeypatch):
     said = []
     monkeypatch.setattr(warnings, "showwarning", lambda m, *_: release.set() or said.append(m))
@@ -64,11 +81,11 @@ def test_close_during_next_is_an_error_and_not_the_end_of_the_epoch(release):
     assert (loader.epoch, ids_of(loader)) == (0, list(range(8)))
 
 
-def test_a_peek_that_leaves_a_function_behind_does_not_end_the_run(release):
+def test_a_peek_that_leaves_a_function_behind_does_not_end_the_run(release, caplog):
     peeking = threading.Event()
 
     def hang_in_a_peek(row):
-        if row["id"] > 1 and peeking.is_set():
+        if row["id"] == 2 and peeking.is_set():
             release.wait(60)
         return row if row["id"] != 1 else time.sleep(0.2) or row
 
@@ -76,6 +93,7 @@ def test_a_peek_that_leaves_a_function_behind_does_not_end_the_run(release):
     first = next(batches := iter(loader))
     peeking.set()
     assert ids_of([loader.peek()]) == [1]
+    assert "left behind" in caplog.text
     release.set()
     assert ids_of([first, *batches]) == list(range(9000))
 

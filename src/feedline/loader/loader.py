@@ -292,7 +292,8 @@ class Loader:
 
     def _place_at(self, rows: int) -> Place | None:
         with self._context.side_run() as run:
-            return self._rank_plan.find(run, [self._place, self._progress.start], rows)
+            known = [self._place, self._progress.start]
+            return run.as_own(lambda: self._rank_plan.find(run, known, rows))
 
     def _move(self, place: Place) -> None:
         self._context.stop()

@@ -116,6 +116,7 @@ def _forget_parent() -> None:
         running = context._running
         _inherited.append((running.workers, running.queue))
         running.workers = running.queue = None
+        context.metrics = Metrics()  # One of those threads may have held its lock.
 
 
 if hasattr(os, "register_at_fork"):

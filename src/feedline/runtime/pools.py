@@ -11,7 +11,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
-from feedline.runtime.task import check_still_wanted, waiting
+from feedline.runtime.task import check_still_wanted, waiting, watchdog
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -20,7 +20,7 @@ Submit: TypeAlias = Callable[[Callable[[], T]], Future[T]]
 THREAD_PREFIX = "feedline"
 _IO_THREADS = 512
 _IO_PREFIX = f"{THREAD_PREFIX}-io"
-_POLL_SECONDS = 0.1
+POLL_SECONDS = 0.1
 
 
 def on_own_thread() -> bool:
@@ -98,8 +98,10 @@ def result_of(future: Future[T]) -> T:
     """`future.result()`, unless the run that the calling thread works for stops meanwhile."""
     if not future.done():
         with waiting():
-            while not (wait([future], _POLL_SECONDS).done or future.done()):
+            while not (wait([future], POLL_SECONDS).done or future.done()):
                 check_still_wanted()
+                if not on_own_thread() and (watching := watchdog.get()):
+                    watching.check()
     return future.result()
 
 

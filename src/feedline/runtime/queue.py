@@ -9,13 +9,10 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any, Generic
 
-from feedline.errors import FeedlineError, WorkerError, warn
-from feedline.runtime.pools import THREAD_PREFIX, on_own_thread
+from feedline.errors import FeedlineError, WorkerError
+from feedline.runtime.pools import POLL_SECONDS, THREAD_PREFIX, on_own_thread
 from feedline.runtime.prefetch import S
 from feedline.runtime.run import Run
-from feedline.runtime.task import UserCall
-
-_LOOK_SECONDS = 1.0
 
 
 class PrefetchQueue(Generic[S]):
@@ -40,15 +37,11 @@ class PrefetchQueue(Generic[S]):
         """The next result. None at the end."""
         if self._thread is None and not self._finished:
             self._advance()
-        warn_after = self._run.options.warn_after
         while True:
             with self._changed:
-                timeout = warn_after and min(_LOOK_SECONDS, warn_after / 4)
-                if self._changed.wait_for(self._has_answer, timeout):
+                if self._changed.wait_for(self._has_answer, POLL_SECONDS):
                     return self._pop()
-            if warn_after and (call := self._run.watchdog.stalled(warn_after)):
-                self._warn_of(call, warn_after)
-                warn_after = None
+            self._run.watchdog.check()
 
     def close(self) -> None:
         with self._changed:
@@ -80,16 +73,6 @@ class PrefetchQueue(Generic[S]):
         self._held -= result.nbytes
         self._changed.notify_all()
         return result
-
-    def _warn_of(self, call: UserCall, seconds: float) -> None:
-        rows = "its first rows"
-        if call.place is not None:
-            (place,) = self._run.metrics.origins.places([call.place(call.row)])
-            rows = place if call.rows == 1 else f"the {call.rows:,} rows that start with {place}"
-        warn(
-            f"{call.step} has been at work on {rows} for over {seconds:g} s, and may hang. The "
-            "loader goes on waiting. If the step is meant to be so slow, raise warn_after=."
-        )
 
     def _fill(self) -> None:
         while not self._finished:

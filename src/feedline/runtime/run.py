@@ -11,6 +11,7 @@ from collections.abc import Callable, Generator, Hashable, Iterator
 from concurrent.futures import CancelledError, Future, wait
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -80,7 +81,8 @@ class Run:
         """`stop_others` stops the runs that share the workers, before those are abandoned."""
         self.workers, self.options, self.metrics = workers, options, metrics or Metrics()
         self.budget = Budget(Limits.of(options.memory, workers.tasks), options.spill, self.metrics)
-        self.stopping, self.watchdog = threading.Event(), Watchdog()
+        self.stopping = threading.Event()
+        self.watchdog = Watchdog(options.warn_after, self.metrics.origins.places)
         if workers.io_bound or not workers.in_process:  # Even a small task takes a while.
             self.sizes = replace(self.sizes, task_seconds=10 * self.sizes.task_seconds)
         if workers.io_bound:  # Each row is a file, whose size those before it do not foretell.
@@ -130,6 +132,11 @@ class Run:
             task.stopping.reset(stopping)
             task.watchdog.reset(watchdog)
             task.files_in_use.reset(files)
+
+    def each_as_own(self, items: Iterator[T]) -> Iterator[T]:
+        """`as_own`, for a caller that runs the order operations on its own thread."""
+        while taken := self.as_own(lambda: list(islice(items, 1))):
+            yield taken.pop()
 
     def submit(self, work: Callable[[], T], *, io_bound: bool = False) -> Future[T]:
         """Run `work` on a thread of this process. `io_bound` work mostly waits for a network."""

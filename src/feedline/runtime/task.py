@@ -5,13 +5,16 @@ import random
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 import numpy as np
+
+from feedline.errors import warn
 
 _GRACE_SECONDS = 2.0
 """How long a run that is stopping waits for the user's code."""
@@ -113,19 +116,36 @@ def watched(call: UserCall) -> Iterator[UserCall]:
 class Watchdog:
     """Knows where the user's code is at work. A thread cannot be ended, so it may be left there."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self, warn_after: float | None, places: Callable[[Iterable[tuple[int, int]]], list[str]]
+    ) -> None:
         self.calls: set[UserCall] = set()
+        self._warn_after, self._places = warn_after, places
+        self._reported: weakref.WeakSet[UserCall] = weakref.WeakSet()
         self._deadline: float | None = None
 
-    def stalled(self, seconds: float) -> UserCall | None:
-        """A call that has been at one row for this long, as far as earlier looks can tell."""
-        now = time.monotonic()
-        for call in self.calls.copy():
+    def check(self) -> None:
+        """Warn of a call that has been at one row for too long, as far as earlier checks tell."""
+        now, calls = time.monotonic(), self.calls.copy()
+        if self._warn_after is None or not calls.isdisjoint(self._reported):
+            return
+        for call in calls:
             if call.seen[0] != call.row:
                 call.seen = (call.row, now)
-            elif now - call.seen[1] >= seconds:
-                return call
-        return None
+            elif now - call.seen[1] >= self._warn_after:
+                self._reported.add(call)
+                warn(
+                    f"{call.step} has been at work on {self._rows_of(call)} for over "
+                    f"{self._warn_after:g} s, and may hang. feedline goes on waiting. If the step "
+                    "is meant to be so slow, raise the loader's warn_after=."
+                )
+                return
+
+    def _rows_of(self, call: UserCall) -> str:
+        if call.place is None:
+            return "its first rows"
+        (place,) = self._places([call.place(call.row)])
+        return place if call.rows == 1 else f"the {call.rows:,} rows that start with {place}"
 
     def wait(self, finished: Callable[[float], bool]) -> bool:
         """Wait until `finished(timeout)`. Gives up if the user's code does not return in time."""
