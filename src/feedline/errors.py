@@ -27,7 +27,7 @@ class DataError(FeedlineError):
 
 
 class StorageError(FeedlineError):
-    """A store cannot be reached, or keeps failing. `on_error` never forgives it."""
+    """A store cannot be reached, or keeps failing. `on_error` does not cover it."""
 
 
 class DeniedError(StorageError):

@@ -101,7 +101,7 @@ def _list_urls(urls: Sequence[str], context: StorageContext, revision: str | Non
 
 
 def files_under(store: RemoteStore, folder: str) -> list[File]:
-    """Everything under a folder, clutter too. A folder that does not exist holds nothing."""
+    """Everything under a folder, even `_SUCCESS`. A folder that does not exist holds nothing."""
     entries = list(store.client.list(folder))
     folders = {entry.path.rpartition("/")[0] for entry in entries}
     return [store.file(e) for e in entries if not _is_marker(e) and e.path not in folders]

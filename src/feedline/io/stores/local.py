@@ -17,7 +17,7 @@ import pyarrow as pa
 from feedline.errors import ArgumentError, DataError, NotFoundError, StorageError
 from feedline.io.stores.context import StorageContext
 from feedline.io.stores.file import File
-from feedline.io.stores.patterns import OUTPUT_PLAN, Listing, is_clutter, split_glob
+from feedline.io.stores.patterns import OUTPUT_PLAN, Listing, is_ignored, split_glob
 from feedline.runtime.task import files_in_use
 
 T = TypeVar("T")
@@ -142,7 +142,7 @@ def find(location: str, context: StorageContext | None = None) -> Listing:
     explicit = any(part.startswith(("_", ".")) for part in pattern.split("/"))
     paths: dict[str, None] = {}
     for match in glob.glob(pattern, root_dir=root, recursive=True):
-        if explicit or not any(map(is_clutter, match.split("/"))):
+        if explicit or not any(map(is_ignored, match.split("/"))):
             full = os.path.join(root, match).rstrip("/")
             paths.update(dict.fromkeys(_walk(full, ()) if os.path.isdir(full) else [full]))
     unmatched = () if paths else sorted(glob.glob("*", root_dir=root))
@@ -158,7 +158,7 @@ def _walk(folder: str, above: tuple[str, ...]) -> Iterator[str]:
     except OSError as error:
         raise DataError(f"read: cannot list {folder}: {error.strerror}.") from error
     for entry in entries:
-        if not is_clutter(entry.name):
+        if not is_ignored(entry.name):
             yield from _walk(entry.path, (*above, real)) if entry.is_dir() else [entry.path]
 
 

@@ -32,7 +32,7 @@ class Listing(NamedTuple):
     """If a glob matches nothing, some of what its folder does hold."""
 
 
-def is_clutter(name: str) -> bool:
+def is_ignored(name: str) -> bool:
     """Whether a name is one that tools leave beside data, such as `_SUCCESS` or `.DS_Store`."""
     if name.startswith(".") or name in _TOOLS_OWN:
         return True
@@ -44,7 +44,7 @@ def is_ignored_member(path: str) -> bool:
     """For an archive. It keeps the paths typed, so a dot-folder alone hides nothing there."""
     *folders, name = path.split("/")
     in_tool_folder = not _ARCHIVED_TOOL_FOLDERS.isdisjoint(folders)
-    return is_clutter(name) or in_tool_folder or _ARCHIVED_NOTES.fullmatch(name) is not None
+    return is_ignored(name) or in_tool_folder or _ARCHIVED_NOTES.fullmatch(name) is not None
 
 
 def is_about_the_data(name: str) -> bool:
@@ -81,7 +81,7 @@ def matches(pattern: str, path: str) -> bool:
     """
     parts, names = pattern.split("/") if pattern else [], path.split("/")
     # A pattern that spells out an underscore or a dot asks for such names.
-    if not any(part.startswith(("_", ".")) for part in parts) and any(map(is_clutter, names)):
+    if not any(part.startswith(("_", ".")) for part in parts) and any(map(is_ignored, names)):
         return False
     if not parts:
         return True
@@ -92,7 +92,7 @@ def matches(pattern: str, path: str) -> bool:
             depths = {end for depth in within for end in _visible_depths(names, depth)}
         else:
             depths = {depth + 1 for depth in within if _fits(part, names[depth])}
-    return any(not any(map(is_clutter, names[depth:])) for depth in depths)
+    return any(not any(map(is_ignored, names[depth:])) for depth in depths)
 
 
 def _fits(part: str, name: str) -> bool:
