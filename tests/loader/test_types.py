@@ -131,3 +131,38 @@ def test_padding_costs_no_digit():
 def test_ids_that_int64_cannot_hold_stay_unsigned(kind):
     table = fl.source({"input_ids": pa.array([[2**63 + 1]], kind)})
     assert fl.Loader(table, 1).peek()["input_ids"].tolist() == [[2**63 + 1]]
+
+
+def test_an_image_is_not_made_a_list_to_find_its_type():
+    class Image(np.ndarray):
+        def tolist(self):
+            raise AssertionError
+
+    assert batch_of([np.ones((4, 4, 3), np.uint8).view(Image)])["x"].shape == (1, 4, 4, 3)
+
+
+def test_numpy_flags_are_filled_as_pythons_are():
+    assert batch_of([np.True_, None], pad={"x": -1})["x"].tolist() == [1, -1]
+    assert batch_of([np.True_, None], pad={"x": False})["x"].dtype == bool
+
+
+def test_arrays_without_axes_are_padded_beside_plain_numbers():
+    assert batch_of([[np.array(1.5), 2.5], [1]])["x"].tolist() == [[1.5, 2.5], [1, 0]]
+
+
+def test_string_views_from_a_function_can_be_shuffled():
+    def as_views(table):
+        return {"x": table["x"].cast(pa.string_view())}
+
+    views = fl.source({"x": list("abcd")}).map_batches(as_views, format="arrow")
+    assert sorted(row["x"] for row in views.shuffle().rows()) == list("abcd")
+
+
+@pytest.mark.parametrize("form", ["numpy", "arrow"])
+def test_files_may_have_more_categories_between_them_than_their_indices_hold(tmp_path, form):
+    words = [str(n) for n in range(200)]
+    for n, own in enumerate([words[:100], words[100:]]):
+        cells = pa.array(own, pa.dictionary(pa.int8(), pa.string()))
+        pq.write_table(pa.table({"x": cells}), tmp_path / f"{n}.parquet")
+    (batch,) = fl.Loader(fl.read(tmp_path).shuffle(), 200, format=form)
+    assert sorted(map(str, batch["x"])) == sorted(words)

@@ -17,7 +17,7 @@ Row: TypeAlias = dict[str, Any]
 Columns: TypeAlias = "pa.RecordBatch | dict[str, Column]"
 T = TypeVar("T")
 
-_SPARSE = "\0sparse"
+SPARSE = "\0sparse"
 """Where rows differ in their keys, this column has a dict for each, with the keys that are not
 columns. So a block is never larger than its rows, and each row keeps the order of its keys. A
 column that is added later takes the place of such a key."""
@@ -137,10 +137,10 @@ class Block:
         if names is None:
             return self
         if sparse := self._sparse:
-            data = {n: values for n, values in self._data.items() if n in names or n == _SPARSE}
-            data[_SPARSE] = [{n: cell for n, cell in row.items() if n in names} for row in sparse]
-            if not any(data[_SPARSE]):
-                del data[_SPARSE]
+            data = {n: values for n, values in self._data.items() if n in names or n == SPARSE}
+            data[SPARSE] = [{n: cell for n, cell in row.items() if n in names} for row in sparse]
+            if not any(data[SPARSE]):
+                del data[SPARSE]
             return Block(data, self.origins)
         kept = [name for name in self.columns if name in names]
         if len(kept) == len(self.columns):
@@ -171,7 +171,7 @@ class Block:
 
         if not self._sparse:
             return Block(rename(self.columns), self.origins)
-        return Block(rename(self._data) | {_SPARSE: list(map(rename, self._sparse))}, self.origins)
+        return Block(rename(self._data) | {SPARSE: list(map(rename, self._sparse))}, self.origins)
 
     def first_without(self, name: str) -> int | None:
         """The first row that lacks the column, if any does."""
@@ -192,7 +192,7 @@ class Block:
         """A new dict for each row."""
         rows: list[Row] = [{} for _ in range(len(self))]
         for name, values in (self._data if self._sparse else self.columns).items():
-            if name == _SPARSE:
+            if name == SPARSE:
                 for row, others in zip(rows, values, strict=True):
                     row.update(others)
                 continue
@@ -209,7 +209,7 @@ class Block:
     def _joined(self, blocks: Sequence["Block"]) -> "Block":
         origins = Origins.concat([block.origins for block in blocks])
         if not isinstance(self._data, dict) and all(b.layout == self.layout for b in blocks):
-            return Block(pa.concat_batches([block._data for block in blocks]), origins)
+            return Block(column.arrow_concat([block._data for block in blocks]), origins)
         each = [block._data for block in blocks]
         if not all(b._sparse and list(b._data) == list(self._data) for b in blocks):
             each = [block.columns for block in blocks]
@@ -223,7 +223,7 @@ class Block:
 
 
 def _sparse_of(data: object) -> list[Row]:
-    sparse = data.get(_SPARSE) if isinstance(data, dict) else None
+    sparse = data.get(SPARSE) if isinstance(data, dict) else None
     return sparse if isinstance(sparse, list) else []  # A spill file holds it pickled.
 
 
@@ -246,7 +246,7 @@ def by_name(data: "Columns | pa.Table") -> dict[str, Any]:
 def names_in(data: Columns) -> list[str]:
     if not isinstance(data, dict):
         return list(data.schema.names)
-    names = (chain.from_iterable(data[n]) if n == _SPARSE else [n] for n in data)
+    names = (chain.from_iterable(data[n]) if n == SPARSE else [n] for n in data)
     return list(dict.fromkeys(chain.from_iterable(names)))
 
 
@@ -255,9 +255,7 @@ def filled_cells(data: Columns) -> dict[str, Column]:
     others = defaultdict(list)
     for name, cell in chain.from_iterable(map(dict.items, _sparse_of(data))):
         others[name].append(cell)
-    return (
-        {**others, **{n: v for n, v in data.items() if n != _SPARSE}} if others else by_name(data)
-    )
+    return {**others, **{n: v for n, v in data.items() if n != SPARSE}} if others else by_name(data)
 
 
 def columns_of(
@@ -274,5 +272,5 @@ def columns_of(
     data = {name: column.compact([row[name] for row in rows]) for name in shared}
     if len(keys) > 1:
         others = {name for names in keys for name in names[len(shared) :]}
-        data[_SPARSE] = [{n: cell for n, cell in row.items() if n in others} for row in rows]
+        data[SPARSE] = [{n: cell for n, cell in row.items() if n in others} for row in rows]
     return data

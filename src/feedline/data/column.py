@@ -6,7 +6,9 @@ objects. It keeps its kind until a step asks for another.
 
 import enum
 import sys
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import chain
 from operator import itemgetter
 from types import NoneType
@@ -26,6 +28,7 @@ Column: TypeAlias = "pa.Array | NDArray[Any] | list[Any]"
 _TAKE, _UNCHECKED, _INT64 = pc.get_function("take"), pc.TakeOptions(boundscheck=False), pa.int64()
 _SCALARS = frozenset([int, float, bool, NoneType])
 _SCALAR_BYTES, _LIST_BYTES = 32, 56
+_LONG = 256
 
 
 class _Absent(enum.Enum):
@@ -54,6 +57,28 @@ def arrow_take(data: Any, index: Indices) -> Any:
     return _TAKE.call([data, pa.Array.from_buffers(_INT64, len(index), buffers)], _UNCHECKED)
 
 
+def arrow_concat(parts: Sequence[Any]) -> Any:
+    """Join arrays, or record batches, of one type.
+
+    Dictionaries get wider indices if they have more values between them than their own can number.
+    """
+    first = parts[0]
+    arrays = isinstance(first, pa.Array)
+    join = pa.concat_arrays if arrays else pa.concat_batches
+    try:
+        return join(parts)
+    except pa.ArrowInvalid:
+        narrow = first.type if arrays else pa.struct(first.schema)
+        wide = _retyped(narrow, "dictionary", _with_wide_indices)
+        return join([part.cast(wide if arrays else pa.schema(wide)) for part in parts])
+
+
+def _with_wide_indices(arrow_type: pa.DataType) -> pa.DataType:
+    if pa.types.is_dictionary(arrow_type) and arrow_type.index_type.bit_width < 32:
+        return pa.dictionary(pa.int32(), arrow_type.value_type, arrow_type.ordered)
+    return arrow_type
+
+
 def kind(column: Column) -> object:
     """Columns of one kind can be joined without changing a value or its type."""
     if isinstance(column, list):
@@ -69,7 +94,10 @@ def concat(columns: Sequence[Column]) -> Column:
     if all(kind(column) == kind(first) for column in columns):
         if isinstance(first, list):
             return list(chain.from_iterable(columns))
-        return pa.concat_arrays(columns) if isinstance(first, pa.Array) else np.concatenate(columns)
+        if not isinstance(first, pa.Array):
+            return np.concatenate(columns)
+        with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):  # Not all dictionaries unite.
+            return arrow_concat(columns)
     numbers = [dense(column) for column in columns]
     arrays = [array for array in numbers if array is not None]
     if len(arrays) == len(columns) and len({(a.dtype.kind, a.shape[1:]) for a in arrays}) == 1:
@@ -88,6 +116,10 @@ def cells(column: Column, name: str | None = None) -> list[Any]:
     else:
         values = column.tolist() if column.ndim == 1 else list(column)
     return values
+
+
+def absent_as_none(values: list[Any]) -> list[Any]:
+    return [None if cell is ABSENT else cell for cell in values]
 
 
 def _as_python(array: pa.Array, name: str | None) -> list[Any]:
@@ -181,6 +213,15 @@ def of_array(array: NDArray[Any]) -> Column:
     return pa.array(array) if array.dtype.kind in "mM" else compact(array.tolist())
 
 
+def of_arrow(values: "pa.Array | pa.ChunkedArray") -> pa.Array:
+    """One array, in a type that Arrow's kernels take."""
+    if (plain := without_views(values.type)) != values.type:
+        values = values.cast(plain)
+    if isinstance(values, pa.Array):
+        return values
+    return arrow_concat(values.chunks) if values.num_chunks else values.combine_chunks()
+
+
 def _for_arrow(cell: Any) -> Any:
     if isinstance(cell, np.ndarray) and cell.ndim != 1:
         return cell.tolist()
@@ -197,7 +238,7 @@ def to_numpy(column: Column) -> NDArray[Any] | None:
     if isinstance(column, pa.Array):
         floats = pa.types.is_floating(column.type)
         return np.asarray(column.to_numpy(zero_copy_only=False)) if floats else None
-    values: list[Any] = [None if cell is ABSENT else cell for cell in cells(column)]
+    values = absent_as_none(cells(column))
     kinds = set(map(type, values))
     if kinds and all(issubclass(each, np.ndarray) for each in kinds):
         return inference.stack(values)
@@ -224,6 +265,10 @@ def _objects_bytes(values: list[Any], depth: int) -> int:
             size += _SCALAR_BYTES * len(own)
         elif kind in (str, bytes) or not depth:
             size += sum(map(kind.__sizeof__ if depth else sys.getsizeof, own))
+        elif issubclass(kind, dict | list | tuple) and (uses := _long_and_shared(own)):
+            # Each use counts, since a batch and a spill file make a copy for each.
+            distinct = dict(zip(map(id, own), own, strict=True))
+            size += sum(n * _objects_bytes([distinct[key]], depth) for key, n in uses.items())
         elif issubclass(kind, dict):
             inner = list(chain.from_iterable(map(kind.values, own)))
             size += sum(map(dict.__sizeof__, own)) + _objects_bytes(inner, depth - 1)
@@ -232,6 +277,14 @@ def _objects_bytes(values: list[Any], depth: int) -> int:
         else:
             size += sum(_object_bytes(value, depth) for value in own)
     return size
+
+
+def _long_and_shared(containers: list[Any]) -> Counter[int] | None:
+    """How often each occurs, by its id, if measuring each once would save much."""
+    if max(map(len, containers[:: len(containers) // 8 + 1])) < _LONG:
+        return None
+    uses = Counter(map(id, containers))
+    return uses if 2 * len(uses) <= len(containers) else None
 
 
 def _items_bytes(lists: list[Any], depth: int) -> int:
@@ -253,20 +306,33 @@ def _object_bytes(value: Any, depth: int) -> int:
 
 def without_views(arrow_type: pa.DataType) -> pa.DataType:
     """The type with plain strings for views, as Polars writes them: few kernels take a view."""
+    return _retyped(arrow_type, "_view", _without_view)
+
+
+def _without_view(arrow_type: pa.DataType) -> pa.DataType:
     types = pa.types
     if types.is_string_view(arrow_type):
         return pa.large_string()
     if types.is_binary_view(arrow_type):
         return pa.large_binary()
-    if "_view" not in str(arrow_type):
-        return arrow_type
-    if types.is_struct(arrow_type):
-        return pa.struct([field.with_type(without_views(field.type)) for field in arrow_type])
     if types.is_dictionary(arrow_type):
         values = without_views(arrow_type.value_type)
         return pa.dictionary(arrow_type.index_type, values, arrow_type.ordered)
+    return arrow_type
+
+
+def _retyped(
+    arrow_type: pa.DataType, word: str, change: Callable[[pa.DataType], pa.DataType]
+) -> pa.DataType:
+    """With `change` applied to the innermost types that have `word` in their name."""
+    if word not in str(arrow_type):
+        return arrow_type
+    types, fields = pa.types, map(arrow_type.field, range(arrow_type.num_fields))
+    new = [field.with_type(_retyped(field.type, word, change)) for field in fields]
+    if types.is_struct(arrow_type):
+        return pa.struct(new)
+    if types.is_map(arrow_type):
+        return pa.map_(*new[0].type, arrow_type.keys_sorted)
     if types.is_fixed_size_list(arrow_type):
-        return pa.list_(without_views(arrow_type.value_type), arrow_type.list_size)
-    return (
-        pa.large_list(without_views(arrow_type.value_type)) if is_list(arrow_type) else arrow_type
-    )
+        return pa.list_(new[0].type, arrow_type.list_size)
+    return pa.large_list(new[0].type) if is_list(arrow_type) else change(arrow_type)

@@ -8,6 +8,7 @@ import datetime
 import numbers
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from decimal import Decimal
 from itertools import chain
 from types import NoneType
 from typing import Any, TypeAlias
@@ -22,6 +23,7 @@ class, a range of integers by name, or a tuple of `list` or `dict` and the types
 
 REFUSALS = (pa.ArrowException, OverflowError, TypeError, ValueError)
 """What a conversion to Arrow raises."""
+PANDAS_NULLS = ("NAType", "NaTType")
 
 _FLOAT_DIGITS = 2**53
 _MOST_FIELDS = 1024
@@ -41,8 +43,8 @@ _HELD_BY: dict[ValueType, tuple[pa.DataType, ...]] = {
     object: (),
 }
 _DECIDED_BY_CLASS = frozenset([NoneType, str, bytes, bool, float, datetime.date])
-_BOOLEANS = (bool, np.bool_)
-_FAMILIES = (_BOOLEANS, numbers.Number, str, (bytes, bytearray), datetime.datetime, datetime.date)
+BOOLEANS = (bool, np.bool_)
+_FAMILIES = (BOOLEANS, numbers.Number, str, (bytes, bytearray), datetime.datetime, datetime.date)
 """Values of two of these never share a type."""
 
 
@@ -57,6 +59,8 @@ def value_type(value: Any) -> ValueType:
     if isinstance(value, list | tuple):
         return (list, *value_types(value))
     if isinstance(value, np.ndarray) and value.ndim != 1:
+        if value.ndim and value.size and value.dtype.kind in "biufc":  # It may be an image.
+            value = np.array([np.asarray(value).min(), np.asarray(value).max()], ndmin=value.ndim)
         return value_type(value.tolist())
     if kind is datetime.datetime and value.tzinfo is None:
         return kind
@@ -184,7 +188,7 @@ def _refuse_mixtures(values: Iterable[Any], inferred: pa.DataType, nan_is_null: 
             _refuse_mixtures([each.get(name) for each in given], field.type, nan_is_null)
         return
     if nan_is_null:
-        values = [value for value in values if not isinstance(value, float) or value == value]
+        values = [value for value in values if not _is_nan(value)]
     if pa.types.is_list(inferred):
         lists = [v[:1] if isinstance(v, np.ndarray) else v for v in values if hasattr(v, "__len__")]
         _refuse_mixtures(chain.from_iterable(lists), inferred.value_type, nan_is_null)
@@ -195,6 +199,13 @@ def _refuse_mixtures(values: Iterable[Any], inferred: pa.DataType, nan_is_null: 
     elif len(families := {_family(kind): kind for kind in {*map(type, values)} - {NoneType}}) > 1:
         kinds = " and ".join(sorted(kind.__name__ for kind in families.values()))
         raise TypeError(f"{kinds} do not mix")
+
+
+def _is_nan(value: Any) -> bool:
+    """Or another of the values that pandas, and so Arrow, takes for missing."""
+    if isinstance(value, float | Decimal):
+        return bool(value != value)
+    return type(value).__name__ in PANDAS_NULLS
 
 
 def _family(kind: type) -> object:
@@ -208,8 +219,13 @@ def of_numbers(values: Sequence[Any]) -> NDArray[Any] | None:
     kinds = set(map(type, values))
     if all(issubclass(kind, int | float | np.number | np.bool_) for kind in kinds):
         return _of_scalars(values, kinds)
-    if all(hasattr(kind, "__array__") or hasattr(kind, "__array_interface__") for kind in kinds):
+    arrays = {k for k in kinds if hasattr(k, "__array__") or hasattr(k, "__array_interface__")}
+    if arrays == kinds:
         return stack(list(map(np.asarray, values)))
+    if arrays:  # An array or a tensor without axes becomes a scalar.
+        values = [np.asarray(value)[()] if type(value) in arrays else value for value in values]
+        if set(map(type, values)) != kinds:
+            return of_numbers(values)
     nested = all(issubclass(kind, list | tuple | np.ndarray) for kind in kinds)
     if not nested or len(widths := set(map(len, values))) > 1:
         return None
@@ -218,7 +234,7 @@ def of_numbers(values: Sequence[Any]) -> NDArray[Any] | None:
 
 
 def _of_scalars(values: Sequence[Any], kinds: set[type]) -> NDArray[Any] | None:
-    if len({issubclass(kind, _BOOLEANS) for kind in kinds}) > 1:
+    if len({issubclass(kind, BOOLEANS) for kind in kinds}) > 1:
         return None
     if kinds == {int}:
         try:

@@ -4,6 +4,7 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise, product
 from types import NoneType
 from typing import Any
@@ -14,19 +15,19 @@ from numpy.typing import NDArray
 
 from feedline.data import column
 from feedline.data.block import Block, Row
-from feedline.data.column import ABSENT, Column
-from feedline.data.inference import REFUSALS
+from feedline.data.column import Column
+from feedline.data.inference import BOOLEANS, REFUSALS
 from feedline.errors import ArgumentError, DataError, check_choice, check_columns, warn
 from feedline.loader.device import Device, check_needs_no_device, torch_module
 from feedline.loader.padding import Ragged, mask, ragged, widened
 from feedline.media.image.options import Normalize
 from feedline.plan.logical import Op
 from feedline.runtime.task import UserCall, watched
+from feedline.sources.python import owned
 from feedline.text.pack import IGNORED
 
 _BESIDE_TOKENS = ("labels", "position_ids", "token_type_ids", "attention_mask")
 _SHORT_COPY = 64 << 10
-_MUTABLE = frozenset([list, dict, np.ndarray])
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ class Collator:
 
     def _on_host(self, block: Block, edges: Sequence[int]) -> list[Any]:
         if self.collate is not None:
-            rows = block.with_objects(_owned)[0].rows()
+            rows = block.with_objects(partial(owned, keep_tensors=True))[0].rows()
             return [self._collated(rows, block, *each) for each in pairwise(edges)]
         if self.form == "arrow":
             return [_arrow(block.slice(start, stop)) for start, stop in pairwise(edges)]
@@ -149,9 +150,9 @@ class Collator:
         if (array := column.to_numpy(values)) is not None:
             batch[name] = array.astype(np.int64) if is_ids and _fit_ids([array]) else array
         elif isinstance(values, list):
-            batch[name] = [None if cell is ABSENT else _owned(cell) for cell in values]
+            batch[name] = owned(column.absent_as_none(values), keep_tensors=True)
         else:
-            batch[name] = _owned(column.cells(values, name))
+            batch[name] = owned(column.cells(values, name))
         if self.form == "torch" and array is None:
             _say_why_no_tensor(name, batch[name])
 
@@ -219,13 +220,14 @@ def _with_nulls_as(values: Column, fill: Any) -> Column:
             scalar = pa.scalar(fill, values.type)
             if pa.types.is_floating(values.type) or scalar.as_py() == fill:
                 return values.fill_null(scalar)
-    cells = column.cells(values)
-    given = {type(cell) for cell in cells if cell is not None and cell is not ABSENT}
-    filled = [fill if cell is None or cell is ABSENT else cell for cell in cells]
+    cells = column.absent_as_none(column.cells(values))
+    given = set(map(type, cells)) - {NoneType}
+    filled = [fill if cell is None else cell for cell in cells]
     # A flag and a number share no array, unless the user has put one among the others.
-    if given and (given == {bool} or (bool not in given and isinstance(fill, bool))):
-        mixed = len(set(map(type, filled))) > 1 and isinstance(fill, numbers.Real)
-        return [int(cell) if mixed and type(cell) is bool else cell for cell in filled]
+    flags = {kind in BOOLEANS for kind in given}
+    if flags == {not isinstance(fill, BOOLEANS)} and isinstance(fill, numbers.Real | np.bool_):
+        mixed = any(cell is None for cell in cells)
+        return [int(cell) if mixed and type(cell) in BOOLEANS else cell for cell in filled]
     return filled
 
 
@@ -258,16 +260,6 @@ def _untensored(cell: Any) -> Any:
         ):  # NumPy has no bfloat16, and cannot read a GPU's memory.
             return cell.detach().numpy() if cell.ndim else cell.detach().numpy()[()]
     return cell
-
-
-def _owned(cell: Any) -> Any:
-    """A copy that can be changed without changing the source, or a later epoch."""
-    kind = type(cell)
-    if kind is list:
-        return [_owned(item) if type(item) in _MUTABLE else item for item in cell]
-    if kind is dict:
-        return {key: _owned(item) for key, item in cell.items()}
-    return cell.copy() if kind is np.ndarray else cell
 
 
 def _arrow(block: Block) -> dict[str, pa.Array]:

@@ -8,7 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from feedline.data import column
-from feedline.data.column import ABSENT, Column
+from feedline.data.column import Column
 from feedline.data.inference import common_dtype, fits_a_float, of_numbers
 from feedline.order.indices import Indices
 
@@ -83,7 +83,7 @@ def ragged(values: Column) -> Ragged | None:
         return FlatSequences(flat, values.value_lengths().fill_null(0).to_numpy().astype(np.int64))
     if not isinstance(values, list):
         return None
-    cells = [None if cell is ABSENT else cell for cell in values]
+    cells = column.absent_as_none(values)
     given = [cell for cell in cells if cell is not None]
     if given and all(isinstance(cell, np.ndarray) for cell in given):
         return _of_arrays(cells, given)

@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from feedline.data.block import Columns, by_name
-from feedline.data.column import Column, compact, of_array, without_views
+from feedline.data.column import Column, compact, of_array, of_arrow
+from feedline.data.inference import PANDAS_NULLS
 from feedline.errors import ArgumentError, DataError
 from feedline.sources.python import is_a, owned, plain_table
 
@@ -43,7 +44,7 @@ def frame_columns(frame: Any) -> tuple[Columns, int]:
     if isinstance(data, dict):
         return data, len(frame)
     table = plain_table(data)
-    arrays = [values.combine_chunks() for values in table.columns]
+    arrays = list(map(of_arrow, table.columns))
     return pa.RecordBatch.from_arrays(arrays, schema=table.schema), len(frame)
 
 
@@ -86,8 +87,7 @@ def _holds_objects(arrow_type: pa.DataType) -> bool:
 
 def _arrow_column(values: "pa.Array | pa.ChunkedArray") -> Column:
     if not _holds_objects(values.type):
-        values = values.cast(without_views(values.type))
-        return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+        return of_arrow(values)
     chunks = values.chunks if isinstance(values, pa.ChunkedArray) else [values]
     if isinstance(values.type, pa.FixedShapeTensorType):
         if values.null_count:
@@ -118,11 +118,7 @@ def _pandas_column(series: Any) -> Column:
         except (pa.ArrowException, TypeError):  # Complex or sparse, for instance.
             pass
     # Arrow would make floats of a column that mixes numbers, and give dicts each other's keys.
-    return compact([None if _is_missing(cell) else cell for cell in series.tolist()])
-
-
-def _is_missing(cell: object) -> bool:
-    return type(cell).__name__ in ("NAType", "NaTType")
+    return compact([None if type(v).__name__ in PANDAS_NULLS else v for v in series.tolist()])
 
 
 def stream_table(stream: Any) -> pa.Table:

@@ -161,7 +161,7 @@ class Table(Indexed):
         if not names:
             return {}
         if is_run(index):
-            return pa.concat_batches(
+            return column.arrow_concat(
                 self._table.select(names).slice(index[0], len(index)).to_batches()
             )
         # `Table.take` would first join all chunks of every column.
@@ -171,7 +171,7 @@ class Table(Indexed):
         if len(taken) == 1:
             return taken[0]
         order = np.concatenate([places for _, places in groups])
-        return pa.concat_batches(taken).take(inverse(order))
+        return column.arrow_concat(taken).take(inverse(order))
 
 
 class Arrays(Indexed):

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from itertools import repeat
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -69,18 +70,19 @@ def is_a(obj: object, library: str, *names: str) -> bool:
     )
 
 
-def owned(value: Any) -> Any:
-    """A copy that the user's object can no longer change. Tensors become NumPy arrays."""
+def owned(value: Any, keep_tensors: bool = False) -> Any:
+    """A copy that shares no list, dict or array. Tensors become NumPy arrays, unless kept."""
     kind = type(value)
     if kind in _IMMUTABLE:
         return value
     if kind is list or kind is tuple:
-        return kind(value) if _IMMUTABLE.issuperset(map(type, value)) else kind(map(owned, value))
+        plain = _IMMUTABLE.issuperset(map(type, value))
+        return kind(value if plain else map(owned, value, repeat(keep_tensors)))
     if kind is dict:
-        return {key: owned(item) for key, item in value.items()}
+        return {key: owned(item, keep_tensors) for key, item in value.items()}
     if isinstance(value, np.ndarray):
         return np.array(value) if kind is np.memmap else value.copy()
-    return _from_tensor(value) if hasattr(value, "detach") else value
+    return _from_tensor(value) if not keep_tensors and hasattr(value, "detach") else value
 
 
 def _from_tensor(tensor: Any) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from feedline.data.block import Block, by_name
-from feedline.data.column import is_text, without_views
+from feedline.data.column import arrow_concat, is_text, without_views
 from feedline.data.origin import Origins
 from feedline.data.refs import LazyBlock
 from feedline.data.stacked import stacked
@@ -253,4 +253,4 @@ class FragmentReader:
             self._row += used
         if stop == self._stop:
             self._batches, self._held = iter(()), None  # Closes the file.
-        return slices[0] if len(slices) == 1 else pa.concat_batches(slices)
+        return slices[0] if len(slices) == 1 else arrow_concat(slices)
