@@ -14,6 +14,7 @@ from feedline.data import column
 from feedline.data.block import Block, Row, columns_of
 from feedline.data.origin import Origins
 from feedline.data.transform import SLICE_BYTES, ErrorPolicy, Identity, Outcome, RowError, Transform
+from feedline.data.views import ViewCopier
 from feedline.errors import ArgumentError
 from feedline.order.hashing import Hashes, derive
 from feedline.order.indices import Indices, ramps
@@ -90,6 +91,7 @@ class RowFunction(Transform):
         """The outcome of the next rows, until it fills `room`; and whether more rows follow."""
         good, results, more = [], [], False
         errors: list[RowError] = []
+        views = ViewCopier()
         stopped = stopping.get()
         for index, (row, seed) in rows:
             call.row = index
@@ -98,7 +100,7 @@ class RowFunction(Transform):
             seed_global_generators(seed)
             arguments = (row, np.random.Generator(np.random.PCG64(seed))) if self._rng else (row,)
             try:
-                results.append(self.check(self._function(*arguments)))
+                results.append(views.copied(self.check(self._function(*arguments))))
                 good.append(index)
             except WrongResult as wrong:
                 errors.append(

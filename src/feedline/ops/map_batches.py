@@ -27,6 +27,7 @@ from feedline.data.row_types import (
 )
 from feedline.data.schema import Schema
 from feedline.data.transform import Chain, Identity, Outcome, Transform
+from feedline.data.views import ViewCopier
 from feedline.errors import check_choice, check_int, warn
 from feedline.ops.map import step_name
 from feedline.order.hashing import derive
@@ -217,12 +218,10 @@ def batch_columns(result: Any) -> tuple[Columns, int]:
 
 
 def _column(name: str, values: Any) -> Column:
-    if isinstance(values, pa.ChunkedArray):
-        return values.combine_chunks()
-    if isinstance(values, pa.Array):
-        return values
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return column.of_arrow(values)
     if isinstance(values, list | tuple):
-        return column.compact(list(values))
+        return column.compact(ViewCopier().copied(list(values)))
     if (cupy := sys.modules.get("cupy")) and column.on_device(values):
         on_device: Column = cupy.array(values)
         return on_device
