@@ -9,7 +9,7 @@ from feedline.data.schema import ColumnNames
 from feedline.data.transform import ErrorPolicy
 from feedline.errors import ArgumentError, listed
 from feedline.io.formats.base import Options
-from feedline.io.formats.types import arrow_types
+from feedline.io.formats.types import declared_types
 from feedline.io.stores.context import CACHE_BYTES, StorageContext
 from feedline.io.stores.listing import Location, spelled_out
 from feedline.ops import combine
@@ -80,7 +80,7 @@ def read(
     remedy = 'Pass on_error="skip" to leave such records out.'
     policy = ErrorPolicy.checked(on_error, max_errors, ("raise", "skip"), remedy)
     options = Options(
-        arrow_types(types),
+        declared_types(types),
         encoding,
         delimiter,
         decimal,

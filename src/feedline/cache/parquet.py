@@ -18,7 +18,7 @@ from feedline.data.column import ABSENT, Column
 from feedline.data.inference import REFUSALS
 from feedline.data.refs import RowRefs
 from feedline.errors import ArgumentError, DataError, check_choice, check_columns, listed
-from feedline.io.formats.types import arrow_types, cast
+from feedline.io.formats.types import cast, declared_types
 from feedline.plan.logical import Op
 from feedline.plan.read import sources_of
 from feedline.runtime.gather import join
@@ -39,7 +39,7 @@ def write_parquet(
     compression: str,
     overwrite: bool,
 ) -> list[Path]:
-    home, declared = local_folder("write_parquet", folder), arrow_types(types)
+    home, declared = local_folder("write_parquet", folder), declared_types(types)
     check_choice("compression", compression, _COMPRESSIONS)
     check_columns("write_parquet", declared, job.op.columns)
     _refuse_own_source(job.op, home)

@@ -16,7 +16,7 @@ import typer
 from feedline.cli.output import Json, Output
 from feedline.errors import ArgumentError, listed
 from feedline.io.formats.base import Options
-from feedline.io.formats.types import arrow_types
+from feedline.io.formats.types import declared_types
 from feedline.io.stores.context import StorageContext
 from feedline.io.stores.listing import spelled_out
 from feedline.io.stores.patterns import Listing
@@ -68,7 +68,7 @@ def _read_arguments(
     max_depth: Annotated[int, _how(help="Of nesting in JSON.")] = Options.max_depth,
 ) -> ReadArguments:
     options = Options(
-        arrow_types(_pairs("--type", type)),
+        declared_types(_pairs("--type", type)),
         encoding,
         "\t" if delimiter == r"\t" else delimiter,
         decimal,

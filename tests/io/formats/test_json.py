@@ -1,6 +1,7 @@
 import gzip
 import json
 
+import pyarrow as pa
 import pytest
 from contract import check_contract, cut_by
 from format_files import jsonl, outcome, people, read, save, sorted_keys
@@ -215,3 +216,18 @@ def test_a_new_key_in_each_row_takes_room_in_proportion_to_the_rows(step, tmp_pa
         found = list(step(fl.read(tmp_path / "keys.jsonl")).rows())
     assert sorted(list(row)[1] for row in found) == sorted(f"key{n}" for n in range(3000))
     assert sum(cells) < 100 * len(rows)
+
+
+@pytest.mark.parametrize(
+    ("kind", "cell"),
+    [
+        (pa.list_(pa.int64()), "[1, %s]"),
+        (pa.struct({"a": pa.list_(pa.int8(), 1)}), '{"a": [%s]}'),
+        (pa.map_(pa.string(), pa.timestamp("s")), '{"a": %s}'),
+    ],
+)
+def test_a_fraction_is_no_integer_within_a_declared_type(tmp_path, kind, cell):
+    path = tmp_path / "rows.jsonl"
+    path.write_text("".join(f'{{"x": {each}}}\n' for each in (cell % 2.0, "null", cell % 1.5)))
+    with pytest.raises(fl.DataError, match=r"line 3: column 'x' holds .*1\.5"):
+        list(fl.read(path, types={"x": kind}).rows())

@@ -11,7 +11,7 @@ from feedline.order.spec import OrderSpec
 
 _FOOTER_GUESS = 64 << 10
 _READ_BUFFER = 256 << 10
-_RARE = 1024
+_ROWS_A_NULL = 1024
 """With fewer nulls than one in this many rows, the other rows stay plain numbers."""
 _INT96_UNIT = "us"
 """Spark's old timestamps. In nanoseconds, those outside 1677 to 2262 wrap around silently."""
@@ -46,7 +46,8 @@ class Parquet(TableFormat):
         return {
             chunk.path_in_schema
             for chunk in map(group.column, range(group.num_columns))
-            if (stated := chunk.statistics) and (stated.null_count or 0) * _RARE >= group.num_rows
+            if (stated := chunk.statistics)
+            and (stated.null_count or 0) * _ROWS_A_NULL >= group.num_rows
         }
 
     def projected_bytes(self, layout: TableLayout, fragment: int, columns: Collection[str]) -> int:

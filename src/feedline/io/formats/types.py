@@ -1,13 +1,16 @@
 """The `types` argument: reading it, and making columns obey it."""
 
 import datetime
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from decimal import Decimal
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from feedline.data.column import ABSENT, Column, cells, to_arrow
+from feedline.data.column import Column, absent_as_none, cells, is_list, to_arrow
 from feedline.data.inference import REFUSALS
 from feedline.errors import ArgumentError
 
@@ -21,9 +24,10 @@ _NAMED = {
     datetime.datetime: pa.timestamp("us"),
 }
 _BY_NAME = {python.__name__: arrow for python, arrow in _NAMED.items()}
+_INEXACT = (float, np.floating, Decimal)
 
 
-def arrow_types(types: Mapping[str, Any] | None) -> dict[str, pa.DataType]:
+def declared_types(types: Mapping[str, Any] | None) -> dict[str, pa.DataType]:
     if types is not None and not isinstance(types, Mapping):
         raise ArgumentError(f"types must be a dict from column to type, but it is {types!r}.")
     return {name: _arrow_type(name, given) for name, given in (types or {}).items()}
@@ -70,10 +74,40 @@ def cast(name: str, column: Column, target: pa.DataType) -> tuple[pa.Array, dict
 def _cast(column: Column, target: pa.DataType) -> pa.Array:
     if not isinstance(column, list):
         return to_arrow(column).cast(target)
-    values = [None if cell is ABSENT else cell for cell in column]
+    values = absent_as_none(column)
     if pa.types.is_nested(target):
-        return pa.array(values, target)
+        array = pa.array(values, target)
+        # A sum is the quickest way to see that lists hold integers alone.
+        with suppress(TypeError, ValueError):
+            if is_list(target) and type(sum(map(sum, filter(None, values)))) is int:
+                return array
+        _refuse_fractions(values, target)
+        return array
     # Arrow would turn [1, 2.5] into floats first, so a value's fate would depend on its block.
     if len(set(map(type, values)) - {type(None)}) > 1:
         return pa.concat_arrays([pa.array([value]).cast(target) for value in values])
     return pa.array(values).cast(target)
+
+
+def _refuse_fractions(values: Iterable[Any], target: pa.DataType) -> None:
+    """Arrow has taken the values as `target`. Within a list or a struct, it takes 1.5 for 1."""
+    types = pa.types
+    if types.is_integer(target) or types.is_temporal(target):
+        numbers = list(values)
+        inexact = {kind for kind in set(map(type, numbers)) if issubclass(kind, _INEXACT)}
+        if inexact and any(number % 1 for number in numbers if type(number) in inexact):
+            raise ValueError(f"a number with a fraction is not {target}")
+    elif types.is_dictionary(target):
+        _refuse_fractions(values, target.value_type)
+    elif types.is_struct(target):
+        given = [_as_dict(value, target.names) for value in values if value is not None]
+        for field in target:
+            _refuse_fractions((each.get(field.name) for each in given), field.type)
+    elif target.num_fields:
+        lists = (v.items() if isinstance(v, dict) else v for v in values if v is not None)
+        _refuse_fractions(chain.from_iterable(lists), target.field(0).type)
+
+
+def _as_dict(struct: Any, names: list[str]) -> dict[str, Any]:
+    """Arrow also takes a tuple of the fields' values, and a list of pairs."""
+    return dict(zip(names, struct, strict=True) if isinstance(struct, tuple) else struct)
