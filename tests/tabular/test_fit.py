@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from clusters import dask_client, ray_cluster  # noqa: F401
-from contract import TINY, check_contract, cut_by
+from contract import ALONE, LARGE, TINY, check_contract, cut_by
 from sklearn.preprocessing import MinMaxScaler, OrdinalEncoder, StandardScaler
 
 import feedline as fl
@@ -189,3 +189,20 @@ def test_arguments_are_checked_before_any_row_is_read():
             attempt()
     with pytest.raises(fl.DataError, match="no rows"):
         data.skip(1).fit(fl.Scale("age"))
+
+
+def test_the_missing_values_of_pandas_are_missing_among_objects():
+    pd = pytest.importorskip("pandas")
+    frame = pd.DataFrame({"x": pd.array([True, pd.NA, False], "boolean")})
+    assert fl.source(frame).fit(fl.Categories("x"))(frame)["x"].tolist() == [1, 2, 0]
+
+
+@pytest.mark.parametrize("cut", [ALONE, LARGE])
+def test_numbers_that_share_no_type_are_categories_beside_each_other(cut):
+    values = [-1, 0.5, 2**53, 2**53 + 1, 2**63 + 1]
+    rows = fl.source([{"x": value, "xs": [value, None]} for value in values])
+    with cut_by(cut):
+        encoder = rows.fit(fl.Categories(["x", "xs"]))
+        encoded = list(rows.map_batches(encoder).rows())
+    assert encoder.categories == {"x": values, "xs": values}
+    assert encoded == [{"x": n, "xs": [n, 5]} for n in range(5)]

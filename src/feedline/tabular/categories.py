@@ -14,8 +14,8 @@ from feedline.errors import check_int
 from feedline.tabular.conversion import (
     Category,
     Vocabulary,
-    as_arrow,
     as_categories,
+    in_one_type,
     is_sequence,
     names_of,
 )
@@ -39,7 +39,7 @@ class Categories:
             check_int("max_values", max_values, least=1)
 
     def prepare(self, name: str, values: Column) -> pa.Array:
-        array = as_arrow(name, values, exact=True)
+        array = in_one_type(name, values, exact=True)
         if not is_sequence(array.type):
             return as_categories(name, array)
         return _relisted(array, as_categories(name, array.flatten()))
@@ -91,7 +91,7 @@ class Numbering:
         return Vocabulary(self.values)
 
     def encode(self, name: str, values: Column) -> Column:
-        array = as_arrow(name, values, exact=True)
+        array = in_one_type(name, values, exact=True)
         if self.lists and not array.is_null(nan_is_null=True).false_count:
             array = pa.nulls(len(array), pa.list_(pa.null()))
         flat = array.flatten() if is_sequence(array.type) else array

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from decimal import Decimal
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,10 +14,10 @@ from numpy.typing import DTypeLike, NDArray
 
 from feedline.data import column
 from feedline.data.block import Block, by_name
-from feedline.data.column import ABSENT, Column
+from feedline.data.column import Column
 from feedline.data.inference import REFUSALS, of_objects
 from feedline.data.origin import Origins
-from feedline.data.transform import Identity, Outcome, Transform
+from feedline.data.transform import Outcome, Transform
 from feedline.errors import ArgumentError, DataError, no_such_column
 from feedline.ops.map_batches import batch_columns
 from feedline.order.indices import Indices
@@ -58,21 +59,24 @@ def check_cells(name: str, wrong: NDArray[np.bool_], problem: str) -> None:
         raise CellError(name, problem, int(wrong.reshape(len(wrong), -1).any(axis=1).argmax()))
 
 
-def as_arrow(name: str, values: Column, *, exact: bool = False) -> pa.Array:
+def in_one_type(name: str, values: Column, *, exact: bool = False) -> pa.Array:
     """True counts as 1 among numbers. Unless they must be `exact`, those may become floats."""
     if not isinstance(values, list):
         return column.to_arrow(values)
-    cells = [None if cell is ABSENT else cell for cell in values]
+    cells = column.absent_as_none(values)
     with suppress(*REFUSALS):
         return of_objects(cells, nan_is_null=True)
     cells = [_as_number(cell, exact) for cell in cells]
     with suppress(*REFUSALS):
         return of_objects(cells, nan_is_null=True)
+    convert = _as_dictionary if exact else partial(of_objects, nan_is_null=True)
+    with suppress(*REFUSALS):
+        return convert(cells)
     fit, unfit = 0, len(cells)
     while unfit - fit > 1:  # The longest start that converts ends at the cell to blame.
         middle = (fit + unfit) // 2
         try:
-            of_objects(cells[:middle], nan_is_null=True)
+            convert(cells[:middle])
             fit = middle
         except REFUSALS:
             unfit = middle
@@ -81,14 +85,39 @@ def as_arrow(name: str, values: Column, *, exact: bool = False) -> pa.Array:
 
 
 def _as_number(cell: Any, exact: bool) -> Any:
+    if isinstance(cell, np.ndarray | np.number | np.bool_) and cell.dtype.kind in "biuf":
+        cell = cell.tolist()
     if isinstance(cell, list | tuple):
         return [_as_number(item, exact) for item in cell]
-    if isinstance(cell, bool | np.bool_):
+    if isinstance(cell, bool):
         return int(cell)
-    rounds = isinstance(cell, np.integer | Decimal) or (
-        type(cell) is int and cell.bit_length() <= 64
-    )
+    rounds = isinstance(cell, Decimal) or (type(cell) is int and cell.bit_length() <= 64)
     return float(cell) if rounds and not exact else cell
+
+
+def _as_dictionary(cells: list[Any]) -> pa.Array:
+    """For numbers that share no type, as 2**53 + 1 and 0.5: each keeps its own, in a union."""
+    codes: dict[tuple[Any, int], int] = {}
+
+    def code(cell: Any) -> Any:
+        if isinstance(cell, list):
+            return list(map(code, cell))
+        if type(cell) not in (int, float) or cell != cell:
+            return cell
+        return codes.setdefault((cell, 0 if type(cell) is float else 1 + (cell < 0)), len(codes))
+
+    array = of_objects(list(map(code, cells)), nan_is_null=True)
+    if not codes:
+        return array
+    children = [
+        pa.array([number if own == child else None for number, own in codes], kind)
+        for child, kind in enumerate([pa.float64(), pa.uint64(), pa.int64()])
+    ]
+    numbers = pa.UnionArray.from_sparse(pa.array([own for _, own in codes], pa.int8()), children)
+    if not is_sequence(array.type):
+        return pa.DictionaryArray.from_arrays(array, numbers)
+    flat = pa.DictionaryArray.from_arrays(array.values, numbers)
+    return pa.ListArray.from_arrays(array.offsets, flat, mask=array.is_null())
 
 
 def is_sequence(arrow_type: pa.DataType) -> bool:
@@ -99,7 +128,7 @@ def as_numbers(name: str, values: Column, dtype: DTypeLike) -> NDArray[Any]:
     """Floats, with NaN for what is missing. Lists of one length give a second dimension."""
     array = column.dense(values)
     if array is None:
-        array = _with_gaps(name, as_arrow(name, values))
+        array = _with_gaps(name, in_one_type(name, values))
     if array.dtype.kind == "c":
         raise CellError(name, "holds complex numbers. Convert it with map_batches")
     with np.errstate(over="ignore"):
@@ -134,11 +163,11 @@ def _with_gaps(name: str, array: pa.Array) -> NDArray[Any]:
 
 def as_categories(name: str, values: Column) -> pa.DictionaryArray:
     """A dictionary array that lists only values that occur, in the order in which they do."""
-    array = as_arrow(name, values, exact=True)
+    array = in_one_type(name, values, exact=True)
     kind = array.type.value_type if pa.types.is_dictionary(array.type) else array.type
     if pa.types.is_null(kind):
         return pa.nulls(len(array), pa.dictionary(pa.int32(), pa.large_string()))
-    if not (column.is_text(kind) or column.is_number(kind)):
+    if not (column.is_text(kind) or column.is_number(kind) or pa.types.is_union(kind)):
         raise CellError(name, f"holds {kind}, not strings or numbers. Convert it with map_batches")
     if pa.types.is_dictionary(array.type):
         used = array.indices.dictionary_encode()
@@ -190,9 +219,6 @@ class Vocabulary:
 
 class Conversion(Transform):
     """A one-to-one transform that reports a `CellError` with the file and the row."""
-
-    def identity(self) -> Identity:
-        raise AssertionError(f"{self.name} ends a run, so its rows are never stored")
 
     @abstractmethod
     def convert(self, block: Block) -> dict[str, Column]: ...

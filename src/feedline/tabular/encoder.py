@@ -161,6 +161,9 @@ class _ConvertForFit(Conversion):
         self._asked = by_column
         self.reads = frozenset(by_column)
 
+    def identity(self) -> Identity:
+        return Identity(self.name, {"encoders": self._asked}, None)
+
     def convert(self, block: Block) -> dict[str, Column]:
         given = block.select(list(self._asked)).columns
         return {name: encoder.prepare(name, given[name]) for name, encoder in self._asked.items()}

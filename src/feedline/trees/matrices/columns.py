@@ -19,15 +19,15 @@ from feedline.data.block import Block
 from feedline.data.column import Column, on_device
 from feedline.data.schema import Projection
 from feedline.data.stacked import side_by_side
-from feedline.data.transform import Outcome
+from feedline.data.transform import Identity, Outcome
 from feedline.errors import ArgumentError, check_columns, no_such_column
 from feedline.tabular.conversion import (
     CellError,
     Conversion,
-    as_arrow,
     as_categories,
     as_numbers,
     check_cells,
+    in_one_type,
     is_sequence,
     names_of,
 )
@@ -115,6 +115,9 @@ class PrepareColumns(Conversion):
         self.name, self.roles = operation, roles
         self.reads = frozenset(roles.others)
 
+    def identity(self) -> Identity:
+        return Identity(self.name, {"roles": self.roles}, None)
+
     def needs(self, projection: Projection) -> Projection:
         features = self.roles.features
         return None if features is None else frozenset([*features, *self.roles.others])
@@ -140,7 +143,7 @@ class PrepareColumns(Conversion):
     def _feature(self, name: str, values: Column) -> Column:
         if on_device(values):
             return values
-        array = values if isinstance(values, np.ndarray) else as_arrow(name, values)
+        array = values if isinstance(values, np.ndarray) else in_one_type(name, values)
         if name in self.roles.categorical or _is_categorical(array):
             return as_categories(name, values)
         if isinstance(array, pa.Array) and array.null_count == len(array):
@@ -153,7 +156,7 @@ class PrepareColumns(Conversion):
     def _other(self, name: str, role: str, values: Column) -> Column:
         if on_device(values):
             return values
-        array = as_arrow(name, values)
+        array = in_one_type(name, values)
         absent = f"is the {role}, but is null or NaN here. Drop such rows with filter"
         if role == "group" or (role == "label" and self._has_classes(name, array.type)):
             categories = as_categories(name, values)
@@ -207,7 +210,7 @@ def _sparse(given: Mapping[str, Column], index_name: str, value_name: str) -> di
     """Both columns as lists without nulls, in ascending order of index. Empty if they are none."""
     if on_device(given[index_name]):
         return {}
-    indices, values = (as_arrow(name, given[name]) for name in (index_name, value_name))
+    indices, values = (in_one_type(name, given[name]) for name in (index_name, value_name))
     if not is_sequence(indices.type) or not is_sequence(values.type):
         return {}
     lengths, others = (pc.list_value_length(a).fill_null(0).to_numpy() for a in (indices, values))
