@@ -328,3 +328,23 @@ def test_a_changed_query_file_makes_a_new_cache(tmp_path):
         (tmp_path / "a.svm.query").write_text(sizes)
         cached = fl.read(tmp_path / "a.svm").cache(tmp_path / "cache")
         assert [row["qid"] for row in cached.rows()] == queries
+
+
+@pytest.mark.parametrize("cell", [[1], b"a"])
+def test_the_type_of_a_stored_column_does_not_depend_on_the_blocks(tmp_path, cell):
+    rows = fl.source([{"x": cell, "y": 1}] * 9 + [{"x": None, "y": None}])
+    types = []
+    for number, cut in enumerate([LARGE, TINY]):
+        with cut_by(cut):
+            cached = rows.cache(tmp_path / str(number))
+        types.append(fl.Loader(cached, 1, format="arrow").peek()["x"].type)
+    assert types[0] == types[1]
+
+
+def test_a_new_key_in_each_row_takes_no_cell_in_the_others(tmp_path):
+    rows = [{"n": n, f"key{n}": n} for n in range(300)]
+    with cut_by(LARGE):
+        cached = fl.source(rows).cache(tmp_path)
+        assert list(cached.rows()) == rows
+    assert sum(path.stat().st_size for path in parts(tmp_path)) < 100 * len(rows)
+    assert list(cached.select("key1").take(2).rows()) == [{"key1": None}, {"key1": 1}]

@@ -188,4 +188,5 @@ class _Segment(LazyBlock):
 
     def take(self, index: Indices) -> Block:
         origins = self.part.origins(index, *self.origin)
-        return Block(self.part.take(self.segment, index, self.projection), origins)
+        data = self.part.take(self.segment, index, self.projection)
+        return Block(data, origins).only(self.projection if isinstance(data, dict) else None)

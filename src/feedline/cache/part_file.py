@@ -24,7 +24,7 @@ import pyarrow as pa
 
 from feedline.cache.journal import Part
 from feedline.data import column
-from feedline.data.block import Block, Columns
+from feedline.data.block import SPARSE, Block, Columns, filled_cells
 from feedline.data.column import ABSENT, Column
 from feedline.data.origin import Origins
 from feedline.data.refs import RowRefs
@@ -36,6 +36,8 @@ from feedline.sources.python import is_a
 
 _STORED_AS = b"feedline"
 _ALIGNMENT = 64
+_SPARSITY = 64
+"""A key is rare if fewer than one row in this many has it. This many rare keys are no columns."""
 _PICKLE_PROTOCOL = 5
 _ALLOWED = {
     "builtins": {"complex", "range", "slice"},
@@ -84,8 +86,10 @@ def write_part(
     index = {"key": keys, "draw": draws ^ np.uint64(pass_seed), "folder": folder}
     if len(segments) > 1 or not is_run(within):
         index |= {"segment": segment.astype(np.uint32), "within": within.astype(np.uint32)}
+    stored = [_stored_columns(Block.concat(blocks)) for blocks in segments]
+    _to_arrow_where_exact(stored)
     ends = []
-    for batch in chain([pa.record_batch(index)], (_encoded(Block.concat(s)) for s in segments)):
+    for batch in chain([pa.record_batch(index)], map(_encoded, stored)):
         with pa.ipc.new_stream(file, batch.schema) as writer:
             writer.write_batch(batch)
         file.write(bytes(-file.tell() % _ALIGNMENT))
@@ -93,14 +97,25 @@ def write_part(
     return ends
 
 
-def _encoded(block: Block) -> pa.RecordBatch:
+def _stored_columns(block: Block) -> dict[str, Column]:
+    """Keys that few rows have stay with their rows, since a column has a cell for every row."""
+    filled = filled_cells(block.columns_with({}))
+    rare = {name for name, cells in filled.items() if len(cells) * _SPARSITY < len(block)}
+    if len(rare) < _SPARSITY:
+        return dict(block.columns)
+    columns = {name: block.get(name) for name in block.names if name not in rare}
+    return columns | block.only(rare).columns_with({})
+
+
+def _encoded(columns: Mapping[str, Column]) -> pa.RecordBatch:
     fields, arrays = [], []
-    for name, values in block.columns.items():
+    for name, values in columns.items():
         try:
             array, how = _encoded_column(values)
         except _UnsupportedError as error:
+            where = "a row" if name == SPARSE else f"column {name!r}"
             raise DataError(
-                f"cache: column {name!r} holds a {error}, which a cache cannot store. Turn it "
+                f"cache: {where} holds a {error}, which a cache cannot store. Turn it "
                 "into arrays or plain Python values first, or make it after the cache."
             ) from error
         fields.append(pa.field(name, array.type, metadata=how and {_STORED_AS: json.dumps(how)}))
@@ -117,15 +132,28 @@ def _encoded_column(values: Column) -> tuple[pa.Array, Any]:
         kind = pa.binary(len(flat) // len(values))
         array = pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(flat)])
         return array, [values.dtype.str, values.shape[1:]]
-    cells = column.cells(values)
-    if (array := _exactly_in_arrow(cells)) is not None:
-        return array, None
-    pickled = [None if cell is ABSENT else _pickled(cell) for cell in cells]
+    pickled = [None if cell is ABSENT else _pickled(cell) for cell in column.cells(values)]
     return pa.array(pickled, pa.large_binary()), "objects"
 
 
+def _to_arrow_where_exact(segments: list[dict[str, Column]]) -> None:
+    """Bytes and lists of integers, such as a function's token ids, are far faster read so.
+
+    All rows of the part decide, since which of them share a segment depends on the blocks.
+    """
+    for name in segments[0]:
+        columns = [segment.get(name, [ABSENT]) for segment in segments]
+        objects = {n: values for n, values in enumerate(columns) if isinstance(values, list)}
+        # Arrow arrays of other types may be objects where they have other neighbours.
+        others = (values for values in columns if not isinstance(values, list))
+        if not all(isinstance(each, pa.Array) and column.is_list(each.type) for each in others):
+            continue
+        if (array := _exactly_in_arrow(list(chain.from_iterable(objects.values())))) is not None:
+            for number, cells in objects.items():
+                segments[number][name], array = array[: len(cells)], array[len(cells) :]
+
+
 def _exactly_in_arrow(cells: list[Any]) -> "pa.Array | None":
-    """Bytes and lists of integers, such as a function's token ids, are far faster read so."""
     kinds = set(map(type, cells))
     if kinds == {bytes}:
         return pa.array(cells, pa.large_binary())
@@ -173,9 +201,8 @@ class PartFile:
         if "within" in batches[0].schema.names:
             index = self._word("within", index).astype(np.int64)
         batch = batches[1 + segment]
-        batch = batch.select(
-            [n for n in batch.schema.names if projection is None or n in projection]
-        )
+        if projection is not None:
+            batch = batch.select([n for n in batch.schema.names if n in projection or n == SPARSE])
         if not batch.num_columns:
             return {}
         batch = batch.slice(index[0], len(index)) if is_run(index) else batch.take(index)

@@ -195,8 +195,9 @@ def row_sizes(block: Block) -> Indices:
     It must therefore agree between a list of objects and the array that `column.compact` makes.
     """
     sizes = np.ones(len(block), np.int64)
-    for values in block.columns.values():
-        sizes += _of_column(values)
+    for start, some in block.narrow_slices():
+        for values in some.columns.values():
+            sizes[start : start + len(some)] += _of_column(values)
     return sizes
 
 
