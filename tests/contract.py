@@ -39,11 +39,11 @@ def random_cut(seed):
 
 
 def plain(value):
-    """A value in a form that `==` compares exactly, types and NaN included."""
+    """A value in a form that `==` compares exactly: types, NaN and the order of keys included."""
     if isinstance(value, dict) and value.get("valid") is False:
         return "masked"  # What fills its slot depends on the batch around it.
     if isinstance(value, dict):
-        return repr({name: plain(cell) for name, cell in sorted(value.items())})
+        return repr({name: plain(cell) for name, cell in value.items()})
     if isinstance(value, pa.Array):
         return (str(value.type), repr(value.to_pylist()))
     if isinstance(value, list) and any(isinstance(item, np.ndarray) for item in value):

@@ -1,4 +1,4 @@
-"""Steps that see whole columns. What they give shows the types that they were given."""
+"""Steps that see whole columns. What they give shows the columns that they were given."""
 
 import numpy as np
 import pyarrow as pa
@@ -10,12 +10,12 @@ X, WORD, LANG = pc.field("x"), pc.field("word"), pc.field("meta", "lang")
 
 
 def numpy_types(batch):
-    seen = str(sorted((name, str(values.dtype)) for name, values in batch.items()))
+    seen = str([(name, str(values.dtype)) for name, values in batch.items()])
     return batch | {"seen": [seen] * len(batch["id"])}
 
 
 def arrow_types(table):
-    seen = str(sorted((field.name, str(field.type)) for field in table.schema))
+    seen = str([(field.name, str(field.type)) for field in table.schema])
     seen = seen.replace("element:", "item:")  # To Arrow, these are one type.
     return dict(zip(table.column_names, table.columns, strict=True)) | {"seen": [seen] * len(table)}
 
@@ -27,7 +27,7 @@ def narrowed(batch):
 
 
 def filled(row):
-    """After a function, the plan knows no types."""
+    """After a function, the plan's types are only hints."""
     return dict.fromkeys(["x", "word", "meta", "n"]) | row
 
 

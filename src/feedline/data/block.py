@@ -1,8 +1,8 @@
 """A block: named columns of equal length, and the origin of each row."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from itertools import chain
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import chain, repeat, starmap
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import pyarrow as pa
@@ -70,8 +70,7 @@ class Block:
     def uniform(self) -> bool:
         """Whether every row has every column."""
         data = self.__dict__.get("_data")
-        lists = [v for v in data.values() if isinstance(v, list)] if isinstance(data, dict) else []
-        return not self._sparse and type(ABSENT) not in map(type, chain.from_iterable(lists))
+        return not self._sparse and not (isinstance(data, dict) and any(map(_gaps, data.values())))
 
     @property
     def width(self) -> int:
@@ -156,7 +155,7 @@ class Block:
         data = {name: self.get(name) for name in names}
         for name, values in data.items():
             if isinstance(values, list):
-                data[name] = [None if cell is ABSENT else cell for cell in values]
+                data[name] = column.absent_as_none(values)
         return Block(data, self.origins)
 
     def columns_with(self, new: Mapping[str, Column]) -> dict[str, Column]:
@@ -180,13 +179,28 @@ class Block:
             return None
         return next((row for row, cell in enumerate(values) if cell is ABSENT), None)
 
+    def row_keys(self) -> list[tuple[str, ...]]:
+        """Each row's keys, in its own order."""
+        if self.uniform:
+            return [tuple(self.columns)] * len(self)
+
+        def keys(name: str, values: Column) -> Iterable[tuple[str, ...]]:
+            if name == SPARSE:
+                return map(tuple, values)
+            if _gaps(values):
+                return [() if cell is ABSENT else (name,) for cell in values]
+            return repeat((name,), len(self))
+
+        each = list(zip(*starmap(keys, self._data.items()), strict=True))
+        joined = {parts: tuple(dict.fromkeys(chain.from_iterable(parts))) for parts in set(each)}
+        return list(map(joined.__getitem__, each))
+
     def present(self) -> dict[str, Column]:
-        """The columns that at least one row has."""
-        return {
-            name: values
-            for name, values in self.columns.items()
-            if not isinstance(values, list) or any(cell is not ABSENT for cell in values)
-        }
+        """The columns that at least one row has, in the order in which the rows first name them."""
+        if self.uniform:
+            return dict(self.columns)
+        names = dict.fromkeys(chain.from_iterable(dict.fromkeys(self.row_keys())))
+        return {name: self.columns[name] for name in names}
 
     def rows(self) -> list[Row]:
         """A new dict for each row."""
@@ -211,7 +225,7 @@ class Block:
         if not isinstance(self._data, dict) and all(b.layout == self.layout for b in blocks):
             return Block(column.arrow_concat([block._data for block in blocks]), origins)
         each = [block._data for block in blocks]
-        if not all(b._sparse and list(b._data) == list(self._data) for b in blocks):
+        if not (alike := all(b._sparse and list(b._data) == list(self._data) for b in blocks)):
             each = [block.columns for block in blocks]
         data = {
             name: column.concat(
@@ -219,7 +233,22 @@ class Block:
             )
             for name in dict.fromkeys(chain.from_iterable(each))
         }
+        if not alike and any(
+            b._sparse or [name for name in data if name in b.columns] != list(b.columns)
+            for b in blocks
+        ):
+            data = with_row_keys(data, [keys for block in blocks for keys in block.row_keys()])
         return Block(data, origins)
+
+
+def with_row_keys(data: Mapping[str, Column], keys: Sequence[tuple[str, ...]]) -> dict[str, Column]:
+    """The columns, of rows that have these keys in this order."""
+    places = {each: dict.fromkeys(each) for each in set(keys)}
+    return {SPARSE: list(map(places.__getitem__, keys)), **data}
+
+
+def _gaps(values: Column) -> bool:
+    return isinstance(values, list) and type(ABSENT) in map(type, values)
 
 
 def _sparse_of(data: object) -> list[Row]:

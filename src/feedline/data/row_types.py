@@ -13,18 +13,19 @@ import numpy as np
 import pyarrow as pa
 
 from feedline.data import column
-from feedline.data.column import ABSENT, Column
+from feedline.data.column import ABSENT, Column, absent_as_none
 from feedline.data.inference import ValueType, column_type, holds, holds_all, value_type
 from feedline.order.indices import Indices, by_key
 
 K = TypeVar("K")
 T = TypeVar("T")
 
-OBJECTS, UNTYPED = "objects", "untyped"
-"""For NumPy: values that stay Python objects, and nulls of which nothing tells the type."""
+OBJECTS = "objects"
+"""For NumPy: values that stay Python objects."""
 _MOST_GUESSED = 3
 _DTYPES = {bool: "?", float: "f8", "unsigned": "u8", object: None}
 _NO_NUMBERS = frozenset([str, bytes, list, dict])
+_NULLS = frozenset([NoneType, type(ABSENT)])
 _NUMBERS = (pa.float64(), pa.uint64())
 """The types that the plan may give to integers."""
 
@@ -67,27 +68,47 @@ def groups(columns: Mapping[K, RowTypes], rows: int) -> list[tuple[Indices, dict
     ]
 
 
-def arrow_types(values: Column, planned: pa.DataType, *, widen: bool = True) -> RowTypes:
+def arrow_types(values: Column, planned: pa.DataType, *, widen: bool) -> RowTypes:
     """None stands for a value that no Arrow type holds, and that `as_arrow` will refuse.
 
-    `planned` is the null type if the plan has none. Without `widen`, integers stay integers.
+    `planned` is the null type if the plan has none. Without `widen` it is only for what
+    shows no type, such as a null or an empty list: integers stay so, and dicts gain no field.
     """
     if not isinstance(values, list):
         own = column.to_arrow(values[:1]).type
         if not (widen and own == pa.int64() and planned in _NUMBERS):
             return RowTypes([planned if pa.types.is_null(own) else own])
         values = column.cells(values)
-    if (widen or planned not in _NUMBERS) and holds_all(planned, values):
+    values = absent_as_none(values)
+    same = widen or not (planned in _NUMBERS or pa.types.is_nested(planned))
+    if same and holds_all(planned, values):
         return RowTypes([planned])
 
     def chosen(own: ValueType) -> pa.DataType | None:
-        if holds(planned, own) and (widen or not isinstance(own, str)):
-            return planned
         alone = column_type([own])
+        if (widen or _untyped(alone)) and holds(planned, own):
+            return planned
         return alone if holds(alone, own) else None
 
-    found = RowTypes.of([NoneType if cell is ABSENT else value_type(cell) for cell in values])
+    found = RowTypes.of(list(map(value_type, values)))
     return found.replaced(list(map(chosen, found.distinct)))
+
+
+def _untyped(kind: pa.DataType) -> bool:
+    return bool(kind in (pa.null(), pa.list_(pa.null()), pa.struct([])))
+
+
+def blanks(values: Column) -> RowTypes:
+    """`NoneType` for each null and `list` for each empty list that has no type. Else None."""
+    if not isinstance(values, list):
+        untyped = isinstance(values, pa.Array) and pa.types.is_null(values.type)
+        return RowTypes([NoneType if untyped else None])
+    return RowTypes.of(
+        [
+            NoneType if cell is None else list if type(cell) is list and not cell else None
+            for cell in absent_as_none(values)
+        ]
+    )
 
 
 def as_arrow(values: Column, arrow_type: "pa.DataType | None") -> pa.Array:
@@ -103,7 +124,7 @@ def as_arrow(values: Column, arrow_type: "pa.DataType | None") -> pa.Array:
 
 
 def numpy_types(values: Column, planned: pa.DataType, *, widen: bool, nullable: bool) -> RowTypes:
-    """Each is `OBJECTS`, `UNTYPED`, a dtype for Python numbers, or else what numbers keep."""
+    """Each is `OBJECTS`, a dtype for Python numbers, or else what numbers keep."""
     if nullable and (pa.types.is_integer(planned) or pa.types.is_boolean(planned)):
         return RowTypes([OBJECTS])
     if isinstance(values, pa.Array):
@@ -116,14 +137,14 @@ def numpy_types(values: Column, planned: pa.DataType, *, widen: bool, nullable: 
         values = column.cells(values)
     if not isinstance(values, list):
         return RowTypes([None])
-    if _NO_NUMBERS.issuperset(map(type, values)):
+    floats, classes = pa.types.is_floating(planned), set(map(type, values))
+    if _NO_NUMBERS.issuperset(classes if floats else classes - _NULLS):
         return RowTypes([OBJECTS])
+    if planned == pa.float64() and classes - _NULLS <= {float}:
+        return RowTypes([np.dtype(np.float64)])
 
     def chosen(own: ValueType) -> Any:
-        if own is NoneType and pa.types.is_null(planned):
-            return UNTYPED
         if own is NoneType:
-            floats = pa.types.is_floating(planned)
             return np.dtype(planned.to_pandas_dtype()) if floats else OBJECTS
         if isinstance(own, tuple):
             return own
@@ -165,13 +186,10 @@ def as_numpy(values: Column, kind: Any = None) -> Any:
     if column.on_device(values):
         return values.copy()
     if isinstance(kind, np.dtype):
-        return np.array(
-            [np.nan if v is None or v is ABSENT else v for v in column.cells(values)], kind
-        )
+        return np.array(absent_as_none(column.cells(values)), kind)  # None becomes NaN.
     if not isinstance(kind, str) and (array := column.to_numpy(values)) is not None:
         return array
-    cells = (None if cell is ABSENT else cell for cell in column.cells(values))
-    return np.fromiter(cells, object, len(values))
+    return np.fromiter(absent_as_none(column.cells(values)), object, len(values))
 
 
 def guesses(untyped: Sequence[K], types: Iterable[T]) -> Iterator[dict[K, T]]:
@@ -185,3 +203,10 @@ def guesses(untyped: Sequence[K], types: Iterable[T]) -> Iterator[dict[K, T]]:
             yield dict(zip(names, chosen, strict=True))
     if len(untyped) > _MOST_GUESSED:
         yield from (dict.fromkeys(untyped, each) for each in types)
+
+
+def arrow_guesses(blank: Mapping[K, Any], types: Iterable[T]) -> Iterator[dict[K, pa.DataType]]:
+    """`guesses` for what `blanks` has found. An empty list gets the type as that of its items."""
+    lists = {to: pa.list_(pa.string() if column.is_text(to) else to) for to in types}
+    for guess in guesses(list(blank), lists):
+        yield {key: lists[to] if blank[key] is list else to for key, to in guess.items()}

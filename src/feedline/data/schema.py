@@ -1,15 +1,16 @@
 """What the plan knows of the columns at some point of a pipeline."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import NoneType
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 
 from feedline.data import column
-from feedline.data.block import Columns, filled_cells
+from feedline.data.block import Columns, filled_cells, names_in
 from feedline.data.column import Column
 from feedline.data.inference import column_type, value_types
 
@@ -29,6 +30,25 @@ class ColumnType(NamedTuple):
     """The null type if the values show none, or disagree."""
     nullable: bool
     """Whether some rows have a null there, or lack the column."""
+    mixed: bool = False
+    """Integers were seen among its floats."""
+    one_shape: bool = False
+    """Its cells are NumPy arrays, all of one shape."""
+    partial: bool = False
+    """The rows were chosen by it, or joined by others. They may all have a value, or none."""
+    hint: bool = False
+    """A function may have changed it since, so this is the type only of what shows none."""
+
+    def as_hint(self) -> "ColumnType":
+        """In the type that its values have once they have been Python's."""
+        kind = self.arrow
+        if column.is_number(kind) and not pa.types.is_boolean(kind):
+            kind = pa.float64() if pa.types.is_floating(kind) else pa.int64()
+        kind = pa.large_string() if column.is_text(kind) else kind
+        return self._replace(arrow=kind, partial=True, hint=True)
+
+
+UNKNOWN = ColumnType(pa.null(), False, partial=True, hint=True)
 
 
 @dataclass(frozen=True)
@@ -37,48 +57,84 @@ class Schema:
     tokens: Mapping[str, int] = field(default_factory=dict)
     """The columns that hold token ids, each with its padding id."""
     types: Mapping[str, ColumnType] = field(default_factory=dict)
-    """For the columns that are still as a source gave them."""
-    filtered: bool = False
-    """Rows have been left out since, so those that remain may have no null, or no float."""
+    """For the columns that come from a source, in its order."""
 
-    def with_fewer_rows(self) -> "Schema":
-        return replace(self, filtered=True)
+    def types_after(self, tested: Projection, written: Projection) -> dict[str, ColumnType]:
+        """After a step that leaves out rows by some columns, and writes others."""
+        if written is None:
+            return {name: each.as_hint() for name, each in self.types.items()}
+        return {
+            name: each._replace(partial=True) if tested is None or name in tested else each
+            for name, each in self.types.items()
+            if name not in written
+        }
+
+    @classmethod
+    def side_by_side(cls, schemas: Sequence["Schema"]) -> "Schema":
+        """Of rows that have the columns of several pipelines."""
+        each = [item for schema in schemas for item in schema.types.items()]
+        sure = {name: kind for name, kind in each if not kind.hint}
+        types = {name: kind for name, kind in each if sure.get(name, kind) is kind}
+        known = all(schema.names is not None for schema in schemas)
+        names = dict.fromkeys(name for schema in schemas for name in schema.names or ())
+        tokens = {name: pad for schema in schemas for name, pad in schema.tokens.items()}
+        return cls(tuple(names) if known else None, tokens, types)
 
     @classmethod
     def union(cls, schemas: Iterable["Schema"]) -> "Schema":
-        """Of rows that come from several pipelines."""
+        """Of rows that each come from one of several pipelines."""
         each = list(schemas)
-        names: dict[str, None] | None = {}
-        tokens: dict[str, int] = {}
-        for schema in each:
-            known = names is not None and schema.names is not None
-            names = (names or {}) | dict.fromkeys(schema.names or ()) if known else None
-            tokens.update(schema.tokens)
-        filtered = any(schema.filtered for schema in each)
-        return cls(None if names is None else tuple(names), tokens, _agreed(each), filtered)
+        order: list[str] = []
+        for schema in each:  # A new column goes before the one that follows it in its pipeline.
+            seen, following = set(order), None
+            for name in reversed(list(schema.types)):
+                if name not in seen:
+                    order.insert(len(order) if following is None else order.index(following), name)
+                following = name
+        lacking = [schema._for_other_columns() for schema in each]
+        types = {
+            name: _merged(
+                [s.types.get(name, other) for s, other in zip(each, lacking, strict=True)]
+            )
+            for name in order
+        }
+        return replace(cls.side_by_side(each), types=types)
+
+    def _for_other_columns(self) -> ColumnType:
+        """Unless a function may have added them, they are not there."""
+        return UNKNOWN._replace(hint=all(each.hint for each in self.types.values()))
 
 
-def _agreed(schemas: list[Schema]) -> dict[str, ColumnType]:
-    """A column keeps its type if every pipeline that has the column gives it that one."""
-    if not all(schema.types for schema in schemas):
-        return {}
-    found = defaultdict(list)
-    for schema in schemas:
-        for name in dict.fromkeys([*schema.types, *(schema.names or ())]):
-            found[name].append(schema.types.get(name, ColumnType(pa.null(), False)))
-    return {
-        name: ColumnType(types[0].arrow, sum(each.nullable for each in types) == len(schemas))
-        for name, types in found.items()
-        if all(each.arrow == types[0].arrow for each in types)
-    }
+def _merged(types: Sequence[ColumnType]) -> ColumnType:
+    """Where pipelines disagree on a type, their values keep their own."""
+    if all(each == types[0] for each in types):
+        return types[0]
+    typed = [each for each in types if not pa.types.is_null(each.arrow)] or types[:1]
+    nullable = {each.nullable for each in types}
+    merged = typed[0]._replace(
+        nullable=any(nullable),
+        one_shape=any(each.one_shape for each in types),
+        partial=len(nullable) > 1 or any(each.partial for each in types),
+    )
+    if any(each.mixed and not each.hint for each in typed):
+        return merged._replace(arrow=pa.float64(), mixed=True, hint=False)
+    if all(each.arrow == merged.arrow for each in typed) and not any(each.hint for each in types):
+        return merged
+    schemas = [pa.schema([("", each.as_hint().arrow)]) for each in typed]
+    try:
+        common = pa.unify_schemas(schemas, promote_options="permissive").types[0]
+    except pa.ArrowException:
+        common = pa.null()
+    return merged._replace(arrow=common).as_hint()
 
 
 def sampled_types(sample: Collection[tuple[Columns, int]]) -> dict[str, ColumnType]:
     """The types that some blocks show, each of which is given with its number of rows."""
     found: dict[str, list[Column]] = defaultdict(list)
     for data, rows in sample:
-        for name, values in filled_cells(data).items() if rows else ():
-            found[name].append(values)
+        filled = filled_cells(data)
+        for name in names_in(data) if rows else ():
+            found[name].append(filled[name])
     total, types = sum(rows for _, rows in sample), {}
     for name, columns in found.items():
         if (cells := sum(map(len, columns))) * _RARE < total:
@@ -87,6 +143,11 @@ def sampled_types(sample: Collection[tuple[Columns, int]]) -> dict[str, ColumnTy
         if isinstance(values, pa.Array):
             types[name] = ColumnType(values.type, cells < total or values.null_count > 0)
         elif isinstance(values, list):
-            seen = value_types(values)
-            types[name] = ColumnType(column_type(seen), cells < total or NoneType in seen)
+            kind, classes = column_type(value_types(values)), set(map(type, values))
+            types[name] = ColumnType(
+                kind,
+                nullable=cells < total or NoneType in classes,
+                mixed=int in classes and kind == pa.float64(),
+                one_shape=classes == {np.ndarray} and len({cell.shape for cell in values}) == 1,
+            )
     return types

@@ -127,14 +127,9 @@ class Transform(ABC):
         self.checked, self.ordinal = schema.names is not None, ordinal
 
     def schema(self, before: Schema) -> Schema:
-        written = frozenset() if self.drops_only else self.writes
-        types = {} if written is None else before.types
-        return Schema(
-            self.columns(before.names),
-            self.token_columns(before.tokens),
-            {name: each for name, each in types.items() if name not in (written or ())},
-            before.filtered or not self.one_to_one,
-        )
+        reads = frozenset() if self.one_to_one else self.reads
+        types = before.types_after(reads, frozenset() if self.drops_only else self.writes)
+        return Schema(self.columns(before.names), self.token_columns(before.tokens), types)
 
     def columns(self, known: ColumnNames) -> ColumnNames:
         """The columns that come out, given those that go in."""

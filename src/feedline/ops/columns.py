@@ -33,7 +33,7 @@ class Select(Transform):
     def schema(self, before: Schema) -> Schema:
         tokens = {name: pad for name, pad in before.tokens.items() if name in self._names}
         types = {name: before.types[name] for name in self._names if name in before.types}
-        return Schema(self._names, tokens, types, before.filtered)
+        return Schema(self._names, tokens, types)
 
 
 class Rename(Transform):
@@ -61,7 +61,7 @@ class Rename(Transform):
             for row, cells in enumerate(block.rows()):
                 if clash := self._clash(tuple(cells)):
                     return self.stop_at(block, row, clash)
-            block = Block(block.present(), block.origins)
+            block = block.only(block.present())
         return Outcome(block.renamed(self._mapping))
 
     def columns(self, known: ColumnNames) -> ColumnNames:
@@ -70,7 +70,7 @@ class Rename(Transform):
     def schema(self, before: Schema) -> Schema:
         tokens = {self._mapping.get(name, name): pad for name, pad in before.tokens.items()}
         types = {self._mapping.get(name, name): each for name, each in before.types.items()}
-        return Schema(self.columns(before.names), tokens, types, before.filtered)
+        return Schema(self.columns(before.names), tokens, types)
 
     def _clash(self, names: tuple[str, ...]) -> str:
         twice = [name for name, count in Counter(self.columns(names)).items() if count > 1]

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from feedline.data.block import Block
+from feedline.data.block import Block, with_row_keys
 from feedline.data.column import ABSENT, Column, cells
 from feedline.data.origin import Origins
 from feedline.data.refs import LazyBlock, RowRefs
@@ -119,7 +119,7 @@ class Zip(NaryOp):
     def analyze(self) -> Properties:
         below = self.input_properties()
         return Properties(
-            schema=Schema.union(each.schema for each in below),
+            schema=Schema.side_by_side([each.schema for each in below]),
             pending=tuple(chain for each in below for chain in each.pending),
             endless=all(each.endless for each in below),
             counted=all(each.counted for each in below),
@@ -208,6 +208,9 @@ class _Sides(LazyBlock):
         columns: dict[str, Column] = {}
         for name, values in (item for block in blocks for item in block.present().items()):
             columns[name] = _either(name, columns[name], values) if name in columns else values
+        if not all(block.uniform for block in blocks):
+            each = zip(*(block.row_keys() for block in blocks), strict=True)
+            columns = with_row_keys(columns, [sum(keys, ()) for keys in each])
         origins = self._run.combine(
             blocks[0].origins,
             lambda row: Origins.concat([b.origins[row : row + 1] for b in blocks]),

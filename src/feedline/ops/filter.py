@@ -1,8 +1,11 @@
 """`filter` by a `pyarrow.compute` expression."""
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
+from difflib import get_close_matches
+from types import NoneType
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,16 +16,19 @@ from feedline.data import column
 from feedline.data.block import Block
 from feedline.data.column import Column
 from feedline.data.inference import REFUSALS
-from feedline.data.row_types import arrow_types, as_arrow, groups, guesses
-from feedline.data.schema import ColumnType, Projection, Schema
+from feedline.data.row_types import RowTypes, arrow_guesses, arrow_types, as_arrow, groups
+from feedline.data.schema import UNKNOWN, ColumnType, Projection, Schema
 from feedline.data.transform import Identity, Outcome, Transform
-from feedline.errors import warn
+from feedline.errors import listed, warn
 from feedline.order.indices import Indices
 
 FieldPath: TypeAlias = tuple[str, ...]
 """A column, and the fields within it."""
 
 _INDEX = "\0index"
+_AS_NULL = "It counts as null."
+_ALIKE = 0.7
+"""From this similarity on, one name is taken for a misspelling of another."""
 _NULL_TYPES = (
     pa.string(),
     pa.bool_(),
@@ -45,6 +51,8 @@ class Where(Transform):
         self._expression, self._paths = expression, _paths(expression)
         self.reads = None if self._paths is None else frozenset(path[0] for path in self._paths)
         self._types: Mapping[str, ColumnType] = {}
+        self._unknown: list[FieldPath] = []
+        """Nested fields that only a function can have made."""
 
     def identity(self) -> Identity:
         return Identity("filter", {"expression": self._expression}, None)
@@ -57,19 +65,28 @@ class Where(Transform):
         super().bind(schema, ordinal)
         reads, paths = self.reads or schema.types.keys(), self._paths or ()
         self._types = {name: schema.types[name] for name in reads if name in schema.types}
-        self.checked |= self._types.keys() == reads or any(len(path) > 1 for path in paths)
-        for path in paths:
-            if len(path) > 1 and schema.types and self._planned(path) is None:
-                warn(f"{self.name}: the first rows have no {'.'.join(path)!r}. It counts as null.")
+        known = {name for name, each in self._types.items() if not each.hint}
+        sampled = not all(each.hint for each in schema.types.values())
+        for path in (path for path in paths if len(path) > 1):
+            plan, planned = self._types.get(path[0], UNKNOWN), self._planned(path)
+            if not plan.hint or (sampled and plan is UNKNOWN):
+                known.add(path[0])
+                if planned is None:
+                    warn(f"{self.name}: the first rows have no {'.'.join(path)!r}. {_AS_NULL}")
+                continue
+            if plan.nullable:
+                known.add(path[0])
+            if planned is None or pa.types.is_null(planned):
+                self._unknown.append(path)
+        self.checked |= known == set(reads)
 
     def apply(self, block: Block) -> Outcome:
-        if self._paths is None and not block.uniform:
-            block = Block(block.present(), block.origins)
-        paths = self._paths or [(name,) for name in block.columns]
+        paths = self._paths or [(name,) for name in block.present()]
+        for path in self._unknown:
+            if misspelt := self._misspelt(block.get(path[0]), path):
+                return self.stop_at(block, *misspelt)
         tested = dict(_tested(block.get(path[0]), path) for path in paths)
-        types = {
-            path: arrow_types(v, self._planned(path) or pa.null()) for path, v in tested.items()
-        }
+        types = {path: self._row_types(path, values) for path, values in tested.items()}
         kept, failures = [np.empty(0, np.int64)], []
         for rows, chosen in groups(types, len(block)):
             try:
@@ -81,6 +98,34 @@ class Where(Transform):
             return self.stop_at(block, row, str(cause).splitlines()[0], cause)
         rows = np.sort(np.concatenate(kept))
         return Outcome(block.take(rows), rows, events={"filtered": len(block) - len(rows)})
+
+    def _misspelt(self, values: Column, path: FieldPath) -> tuple[int, str] | None:
+        """The first row that has a field of nearly this name in its place, and what to say."""
+        found = lacking = False
+        for row, cell in enumerate(values if isinstance(values, list) else ()):
+            for name in path[1:]:
+                if not isinstance(cell, Mapping) or not cell:
+                    break
+                if name not in cell:
+                    if close := _alike(name, tuple(map(str, cell))):
+                        return row, (
+                            f"there is no field {'.'.join(path)!r}. Did you mean {listed(close)}? "
+                            "If only some rows have it, give the others None there"
+                        )
+                    lacking = True
+                    break
+                cell = cell[name]
+            else:
+                found = True
+        if lacking and not found:
+            warn(f"{self.name}: some rows have no {'.'.join(path)!r}. {_AS_NULL}")
+        return None
+
+    def _row_types(self, path: FieldPath, values: Column) -> RowTypes:
+        plan, planned = self._types.get(path[0], UNKNOWN), self._planned(path)
+        planned = pa.null() if planned is None else planned
+        widen = not plan.hint or plan.mixed or pa.types.is_nested(planned)
+        return arrow_types(values, planned, widen=widen)
 
     def _planned(self, path: FieldPath) -> "pa.DataType | None":
         """None if the plan does not know of the field."""
@@ -98,11 +143,20 @@ class Where(Transform):
             path: as_arrow(v if len(v) == len(rows) else column.take(v, rows), types[path])
             for path, v in tested.items()
         }
-        untyped = [path for path, array in arrays.items() if pa.types.is_null(array.type)]
+        blank: dict[FieldPath, type] = {}
+        for path, array in arrays.items():
+            hint = self._types.get(path[0], UNKNOWN).hint
+            if pa.types.is_null(array.type) or (hint and array.null_count == len(array)):
+                blank[path] = NoneType
+            elif array.type == pa.list_(pa.null()):
+                blank[path] = list
         errors = []
-        for guess in guesses(untyped, _NULL_TYPES):
-            nulls = {path: pa.nulls(len(rows), kind) for path, kind in guess.items()}
-            table = pa.table({**_nested(arrays | nulls), _INDEX: rows})
+        for guess in arrow_guesses(blank, _NULL_TYPES):
+            typed = {
+                path: arrays[path].cast(to) if blank[path] is list else pa.nulls(len(rows), to)
+                for path, to in guess.items()
+            }
+            table = pa.table({**_nested(arrays | typed), _INDEX: rows})
             try:
                 kept: Indices = table.filter(self._expression)[_INDEX].to_numpy()
             except REFUSALS as error:
@@ -126,6 +180,11 @@ class Where(Transform):
             except REFUSALS as earlier:
                 rows, error = first, earlier
         return int(rows[0]), error
+
+
+@functools.lru_cache(maxsize=1024)
+def _alike(name: str, others: tuple[str, ...]) -> list[str]:
+    return get_close_matches(name, others, n=1, cutoff=_ALIKE)
 
 
 def _tested(values: Column, path: FieldPath) -> tuple[FieldPath, Column]:

@@ -3,29 +3,33 @@
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import chain
+from types import NoneType
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
 from feedline.data import column
 from feedline.data.block import Block, Columns, by_name
-from feedline.data.column import ABSENT, Column
+from feedline.data.column import Column
 from feedline.data.inference import REFUSALS
 from feedline.data.refs import RowRefs
 from feedline.data.row_types import (
-    UNTYPED,
+    OBJECTS,
     RowTypes,
+    arrow_guesses,
     arrow_types,
     as_arrow,
     as_numpy,
+    blanks,
     groups,
     guesses,
     numpy_types,
 )
-from feedline.data.schema import Schema
+from feedline.data.schema import UNKNOWN, Schema
 from feedline.data.transform import Chain, Identity, Outcome, Transform
 from feedline.data.views import ViewCopier
 from feedline.errors import check_choice, check_int, warn
@@ -39,7 +43,19 @@ from feedline.runtime.gather import join
 from feedline.runtime.run import Run
 from feedline.runtime.task import UserCall, check_still_wanted, seed_global_generators, watched
 
+Types: TypeAlias = dict[str, Any]
+"""The columns of one call in their order, each with the type to give it in."""
+
 _MANY_GROUPS = 48
+_SIZED_INTEGERS = (
+    pa.int8(),
+    pa.int16(),
+    pa.int32(),
+    pa.uint8(),
+    pa.uint16(),
+    pa.uint32(),
+    pa.uint64(),
+)
 _FEW_ROWS_A_CALL = (
     "the rows differ so much in their types, nulls or shapes that each call gets only a few of "
     "them. It is faster with read(types=...), before any filter or map, or without rowwise=True."
@@ -63,6 +79,7 @@ class BatchFunction(Transform):
 
     series = FUNCTION_SERIES
     one_to_one = False
+    _schema: Schema
 
     def __init__(self, function: Callable[..., Any], form: str, batch_rows: int) -> None:
         self.name = step_name("map_batches", function)
@@ -85,43 +102,52 @@ class BatchFunction(Transform):
         }
         return Identity("map_batches", {"fn": self._function, **arguments}, None)
 
+    def bind(self, schema: Schema, ordinal: int) -> None:
+        super().bind(schema, ordinal)
+        self._schema = schema
+
     def apply(self, block: Block) -> Outcome:
-        return self._outcome(block, [dict.fromkeys(block.present())])
+        return self._call(block, dict.fromkeys(self._in_order(block.present())))[0]
 
     def run_in_slices(self, block: Block) -> Iterator[Outcome]:
         yield self.apply(block)
 
-    def _outcome(self, batch: Block, attempts: Iterable[Mapping[str, Any]]) -> Outcome:
-        """Each attempt gives the columns' types. If the function takes none, the first error."""
-        errors = []
-        for types in attempts:
-            check_still_wanted()
-            try:
-                with watched(UserCall(self.label, batch.origins.place, len(batch))):
-                    result = self._call(batch, types)
-            except Exception as error:
-                errors.append(error)
-            else:
-                return Outcome(result, np.arange(len(result)) * self.one_to_one)
-        reason = f"in the batch that starts here, {type(errors[0]).__name__}: {errors[0]}"
-        return self.stop_at(batch, 0, reason, errors[0])
+    def _in_order(self, names: Collection[str]) -> tuple[str, ...]:
+        """The columns that the plan knows take its order, and the others keep their places."""
+        known = {n: None for n, each in self._schema.types.items() if n in names and not each.hint}
+        places = iter(known)
+        return tuple(next(places) if name in known else name for name in names)
 
-    def _call(self, batch: Block, types: Mapping[str, Any]) -> Block:
-        function = self._instance()
-        columns = {name: self._given(name, batch.columns[name], to) for name, to in types.items()}
-        seed_global_generators(
-            int(batch.origins[:1].seeds(derive(FUNCTION_SERIES, self.ordinal))[0])
-        )
-        data, rows = batch_columns(
-            function(pa.table(columns) if self._form == "arrow" else columns)
-        )
-        if rows == len(batch):
+    def _call(self, batch: Block, types: Types) -> tuple[Outcome, dict[str, str]]:
+        """Also gives the columns that came back as the very arrays given, with their old names."""
+        check_still_wanted()
+        try:
+            with watched(UserCall(self.label, batch.origins.place, len(batch))):
+                function = self._instance()
+                given = {name: self._given(name, batch, to) for name, to in types.items()}
+                seed_global_generators(
+                    int(batch.origins[:1].seeds(derive(FUNCTION_SERIES, self.ordinal))[0])
+                )
+                result = function(pa.table(given) if self._form == "arrow" else dict(given))
+                block = self._block(batch, result)
+        except Exception as error:
+            reason = f"in the batch that starts here, {type(error).__name__}: {error}"
+            return self.stop_at(batch, 0, reason, error), {}
+        names = {id(values): name for name, values in given.items()}
+        back = result.items() if isinstance(result, dict) else ()
+        passed = {name: names[id(values)] for name, values in back if id(values) in names}
+        return Outcome(block, np.arange(len(block)) * self.one_to_one), passed
+
+    def _block(self, batch: Block, result: Any) -> Block:
+        data, rows = batch_columns(result)
+        if rows == len(batch) or (self.one_to_one and not data and not batch.present()):
             return Block(data, batch.origins)
         if self.one_to_one:
             raise ValueError(f"rowwise=True promises {len(batch)} rows, but {rows} came back")
         return Block(data, batch.origins.children(np.zeros(rows, np.int64), np.arange(rows)))
 
-    def _given(self, name: str, values: Column, kind: Any) -> Any:
+    def _given(self, name: str, batch: Block, kind: Any) -> Any:
+        values = batch.get(name)
         try:
             return as_arrow(values, kind) if self._form == "arrow" else as_numpy(values, kind)
         except REFUSALS as error:
@@ -142,64 +168,158 @@ class RowwiseFunction(BatchFunction):
     """Its batches are cut by the clock, so a call gets only rows that have the same types."""
 
     one_to_one = True
-    _schema: Schema
-
-    def bind(self, schema: Schema, ordinal: int) -> None:
-        super().bind(schema, ordinal)
-        self._schema = schema
-        nullable = (name for name, each in schema.types.items() if each.nullable)
-        self._nullable = frozenset(() if schema.filtered else nullable)
 
     def run_in_slices(self, block: Block) -> Iterator[Outcome]:
-        """A slice is one call of the function."""
+        filled = [name for name, each in self._schema.types.items() if not each.partial]
         for first, some in block.narrow_slices():
-            given = self._with_nullable(some)
-            types = {name: self._types(name, values) for name, values in given.columns.items()}
-            found = groups(types, len(given))
+            keys = RowTypes([tuple(some.columns)]) if some.uniform else RowTypes.of(some.row_keys())
+            keys = keys.replaced(
+                [self._in_order(dict.fromkeys([*k, *filled])) for k in keys.distinct]
+            )
+            names = dict.fromkeys(chain.from_iterable(keys.distinct))
+            if not some.uniform or len(names) > some.width:
+                some = Block({name: some.get(name) for name in names}, some.origins)
+            for name in names:
+                self._check_nulls(name, some.get(name))
+            types = {name: self._types(name, some.get(name)) for name in names}
+            found = groups({None: keys} | types, len(some))
             if len(found) > _MANY_GROUPS:
                 warn(f"{self.name}: {_FEW_ROWS_A_CALL}")
             for rows, chosen in found:
-                present = {name: kind for name, kind in chosen.items() if kind is not ABSENT}
-                alike = given if len(rows) == len(given) else given.only(present).take(rows)
+                own = {name: chosen[name] for name in chosen[None]}
+                alike = some if len(rows) == len(some) else some.only(own).take(rows)
                 for start in range(0, len(rows), self.batch_rows):
                     batch = alike.slice(start, min(start + self.batch_rows, len(rows)))
-                    outcome = self._outcome(batch, self._attempts(present))
-                    yield outcome.within(first + rows[start : start + self.batch_rows])
-                    if outcome.row_errors:
+                    outcomes = self._outcomes(batch, own)
+                    if outcomes[0].row_errors:
+                        outcomes = self._apart(batch, own, outcomes)
+                    places = first + rows[start : start + self.batch_rows]
+                    yield from (each.within(places) for each in outcomes)
+                    if any(each.row_errors for each in outcomes):
                         break
 
-    def _with_nullable(self, block: Block) -> Block:
-        """With the columns that the plan knows some rows to lack, in the order that it has."""
-        if not self._nullable:
-            return block if block.uniform else Block(dict(block.columns), block.origins)
-        types = self._schema.types
-        known = [name for name in types if name in self._nullable or name in block.columns]
-        places = iter(known)
-        names = [next(places) if name in types else name for name in block.columns]
-        return Block({name: block.get(name) for name in [*names, *places]}, block.origins)
-
-    def _types(self, name: str, values: Column) -> RowTypes:
-        """`ABSENT` is the type of a cell that a row lacks, unless the plan makes a null of it."""
-        planned = self._schema.types[name].arrow if name in self._schema.types else pa.null()
-        widen, nullable = not self._schema.filtered, name in self._nullable
+    def _types(self, name: str, values: Column, *, again: bool = False) -> RowTypes:
+        """Where the plan may be out of date, the types to try `again` differ from the first."""
+        plan = self._schema.types.get(name, UNKNOWN)
+        widen = pa.types.is_nested(plan.arrow) if again and plan.partial else not plan.hint
         if self._form == "arrow":
-            types = arrow_types(values, planned, widen=widen)
-        else:
-            types = numpy_types(values, planned, widen=widen, nullable=nullable)
-        if nullable or not isinstance(values, list) or type(ABSENT) not in map(type, values):
-            return types
-        absent = np.array([cell is ABSENT for cell in values])
-        codes = np.where(absent, len(types.distinct), 0 if types.codes is None else types.codes)
-        return RowTypes([*types.distinct, ABSENT], codes)
+            return arrow_types(values, plan.arrow, widen=widen)
+        nullable = plan.nullable and not plan.partial
+        return numpy_types(values, plan.arrow, widen=widen, nullable=nullable)
 
-    def _attempts(self, types: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    def _in_doubt(self, name: str) -> bool:
+        plan = self._schema.types.get(name, UNKNOWN)
+        return plan.hint or pa.types.is_null(plan.arrow)
+
+    def _check_nulls(self, name: str, values: Column) -> None:
+        """The other rows must not decide the type of a null, but may show that it is wrong."""
+        if not (isinstance(values, list) and self._in_doubt(name)):
+            return
+        kind, classes = self._schema.types.get(name, UNKNOWN).arrow, set(map(type, values))
+        if NoneType not in classes or (self._form == "arrow" and pa.types.is_null(kind)):
+            return
+        if pa.types.is_floating(kind) and str in classes:
+            warn(f"{self.name}: {name!r} was floats, so None counts as one. Rename the text.")
+        elif not pa.types.is_floating(kind) and float in classes:
+            warn(
+                f"{self.name}: {name!r} has None among floats, but is not known to be floats, so "
+                'None is not taken for one. Give float("nan") in its place, or read(types=...).'
+            )
+
+    def _apart(self, batch: Block, types: Types, failed: list[Outcome]) -> list[Outcome]:
+        """The function has refused `types`. Each set of like rows tries them, and then others."""
+        others = {("type", n): self._types(n, batch.get(n), again=True) for n in types}
+        others |= {("blank", n): blanks(batch.get(n)) for n in types if self._in_doubt(n)}
+        outcomes = []
+        for rows, found in groups(others, len(batch)):
+            blank = {name: kind for name in types if (kind := found.get(("blank", name)))}
+            choices = [types, {name: found["type", name] for name in types}]
+            tried = {str(types): failed} if len(rows) == len(batch) else {}
+            own = self._first_taken(batch.take(rows), choices, blank, tried)
+            outcomes += [each.within(rows) for each in own]
+        return outcomes
+
+    def _first_taken(
+        self, batch: Block, choices: list[Types], blank: Types, tried: dict[str, list[Outcome]]
+    ) -> list[Outcome]:
+        """With a guess for each `blank`, and nulls for a key that is asked for.
+
+        If the function takes no choice, the error is that of the first.
+        """
+        for types in (each | guess for each in choices for guess in self._guesses(each, blank)):
+            if (key := str(types)) not in tried:  # To NumPy, float64 equals None.
+                tried[key] = self._outcomes(batch, types)
+            if not (errors := tried[key][0].row_errors):
+                return tried[key]
+            if (name := self._asked_for(errors[0].cause, types)) is not None:
+                nulls = {name: self._types(name, batch.get(name)).distinct[0]}
+                blank = blank | ({name: NoneType} if self._in_doubt(name) else {})
+                return self._first_taken(batch, [each | nulls for each in choices], blank, tried)
+        return tried[str(choices[0])]
+
+    def _guesses(self, types: Types, blank: Types) -> Iterator[Types]:
         if self._form == "arrow":
-            untyped = [name for name, kind in types.items() if kind == pa.null()]
-            others = [pa.float64(), pa.large_string()]
-        else:
-            untyped = [name for name, kind in types.items() if kind is UNTYPED]
-            others = [np.dtype(np.float64)]
-        return ({**types, **guess} for guess in guesses(untyped, others))
+            return arrow_guesses(blank, [pa.float64(), pa.large_string()])
+        nulls = [name for name in blank if blank[name] is NoneType]
+        other = {n: np.dtype(np.float64) if types[n] is OBJECTS else OBJECTS for n in nulls}
+        return ({name: other[name] for name in guess} for guess in guesses(nulls, [None]))
+
+    def _asked_for(self, error: BaseException | None, given: Collection[str]) -> str | None:
+        """A key that all rows had before a function, and these lack, was probably removed by it."""
+        key = error.args[0] if isinstance(error, KeyError) and error.args else None
+        for name, each in self._schema.types.items() if isinstance(key, str) else ():
+            if name not in given and key in (name, f'Field "{name}" does not exist in schema'):
+                return name if each.nullable or not each.hint else None
+        return None
+
+    def _outcomes(self, batch: Block, types: Types) -> list[Outcome]:
+        """One call. What a column was given as only for the call's sake is undone."""
+        outcome, passed = self._call(batch, types)
+        if outcome.row_errors or self._form == "arrow":
+            return [outcome]
+        data, widths = dict(outcome.block.columns), {}
+        for name, values in data.items():
+            if (old := passed.get(name, name)) not in types:
+                continue
+            before, kind = batch.get(old), types[old]
+            plan = self._schema.types.get(old, UNKNOWN)
+            if isinstance(kind, tuple):  # Sequences that were stacked for their equal lengths.
+                stacked = isinstance(values, np.ndarray) and values.shape[1:] == kind[-1]
+                if stacked and len(kind[-1]) in (1, 2) and not plan.one_shape:
+                    data[name] = list(values)
+            elif isinstance(kind, np.dtype):
+                guessed = not pa.types.is_floating(plan.arrow) and _first_is_null(before)
+                if guessed and (name in passed or pa.types.is_integer(plan.arrow)):
+                    data[name] = _without_nan(values)
+            elif kind is OBJECTS and name in passed and column.kind(before) in _SIZED_INTEGERS:
+                widths[name] = _fitting(values, column.kind(before))
+        if not widths:
+            return [Outcome(Block(data, batch.origins))]
+        outcomes = []
+        for rows, chosen in groups(widths, len(batch)):
+            block = Block(data, batch.origins).take(rows)
+            narrow = {n: pa.array(column.cells(block.get(n)), to) for n, to in chosen.items() if to}
+            outcomes.append(Outcome(Block(block.columns_with(narrow), block.origins), rows))
+        return outcomes
+
+
+def _first_is_null(values: Column) -> bool:
+    return blanks(values[:1]).distinct[0] is NoneType
+
+
+def _without_nan(values: Column) -> Column:
+    if not (isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind == "f"):
+        return values
+    return column.compact([None if cell != cell else cell for cell in values.tolist()])
+
+
+def _fitting(values: Column, kind: pa.DataType) -> RowTypes:
+    """`kind` for each cell that this integer type holds, and None for the others."""
+    limits = np.iinfo(kind.to_pandas_dtype())
+    low, high = limits.min, limits.max
+    fit = [v is None or (type(v) is int and low <= v <= high) for v in column.cells(values)]
+    found = RowTypes.of(fit)
+    return found.replaced([kind if each else None for each in found.distinct])
 
 
 def batch_columns(result: Any) -> tuple[Columns, int]:

@@ -25,7 +25,7 @@ class Take(UnaryOp):
     def analyze(self) -> Properties:
         below = self.input.properties
         return Properties(
-            schema=below.schema.with_fewer_rows(),
+            schema=below.schema,
             pending=below.pending,
             endless=False,
             counted=below.counted,
@@ -81,7 +81,7 @@ class Skip(UnaryOp):
     def analyze(self) -> Properties:
         below = self.input.properties
         return Properties(
-            schema=below.schema.with_fewer_rows(),
+            schema=below.schema,
             pending=below.pending,
             endless=below.endless,
             counted=below.counted,

@@ -10,7 +10,7 @@ import numpy as np
 
 from feedline.data import column
 from feedline.data.block import Block
-from feedline.data.schema import Projection, Schema
+from feedline.data.schema import Projection
 from feedline.data.transform import Identity, Outcome, Transform
 from feedline.errors import ArgumentError
 from feedline.order.hashing import Hashes, derive, scramble
@@ -52,10 +52,6 @@ class _SplitPart(Transform):
         low, high, by = self._low / 2**_BITS, self._high / 2**_BITS, self._by
         signature = f"split({low:.9g} to {high:.9g}{'' if by is None else f', by {by}'})"
         return Identity("split", {"low": self._low, "high": self._high, "by": by}, signature)
-
-    def schema(self, before: Schema) -> Schema:
-        """A part that chance decides is like the whole."""
-        return before if self._by is None else super().schema(before)
 
     def apply(self, block: Block) -> Outcome:
         if self._by is None:
