@@ -1,8 +1,10 @@
 import datetime
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
 import pytest
+from contract import LARGE, cut_by
 
 import feedline as fl
 
@@ -183,3 +185,22 @@ def test_bad_options_are_refused(options, message):
 def test_values_that_fit_no_arrow_type_are_named():
     with pytest.raises(fl.DataError, match="'x' fits no Arrow type"):
         batch_of([{"x": 1}, {"x": "a"}], format="arrow")
+
+
+def first_length(rows):
+    return len(rows[0]["x"]) + rows[0]["x"][0]
+
+
+@pytest.mark.parametrize("options", [{"collate": first_length}, {"format": "arrow"}, {}])
+def test_the_batches_before_one_that_cannot_be_collated_are_delivered(options):
+    rows = [{"x": [1], "x_length": 1}] * 6 + [{"x": [None], "x_length": 1}, {"x": [{}, 1]}]
+    if not options:
+        rows[6:] = [{"x": [1], "x_length": 2}] * 2
+    with cut_by(LARGE):
+        loader = fl.Loader(fl.source(rows), 2, **options)
+        batches = iter(loader)
+        assert len(list(islice(batches, 3))) == 3
+        state = loader.state_dict()
+        with pytest.raises(fl.DataError):
+            next(batches)
+    assert loader.state_dict() == state

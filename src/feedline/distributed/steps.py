@@ -3,7 +3,7 @@
 import time
 from bisect import bisect_left
 from collections import UserDict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
@@ -18,7 +18,7 @@ from feedline.data.refs import RowRefs, ungrouped
 from feedline.data.stream import Position, Span, Stream
 from feedline.data.transform import RowError
 from feedline.distributed.ranks import RankSlice
-from feedline.errors import DataError
+from feedline.errors import DataError, FeedlineError
 from feedline.runtime.evaluate import Evaluated, task_cost
 from feedline.runtime.gather import join
 from feedline.runtime.queue import PrefetchQueue
@@ -30,8 +30,11 @@ _MOST_MASKED_FIRST = 10_000
 
 
 class Collate(Protocol):
-    def __call__(self, block: Block, edges: Sequence[int]) -> list[Any]:
-        """A batch for each run of the block's rows between two `edges`."""
+    def __call__(self, block: Block, edges: Sequence[int]) -> Iterable[Any]:
+        """A batch for each run of the block's rows between two `edges`.
+
+        A call that fails is repeated for each batch, so a user's code runs only as they are taken.
+        """
 
 
 @dataclass(slots=True)
@@ -47,6 +50,8 @@ class Step:
     """The sum of the `LazyBlock.keys` of those rows."""
     row_errors: Sequence[RowError] = ()
     events: Mapping[tuple[str, str], int] = field(default_factory=dict)
+    error: FeedlineError | None = None
+    """Why its batch could not be collated."""
 
 
 class Steps(NamedTuple):
@@ -174,27 +179,36 @@ class StepBuilder:
             return Steps(steps, result.nbytes)
 
         start = time.perf_counter()
-        batches = self._batches(*_stand_ins(result, real, edges), edges)
+        batches: list[Any] = []
+        try:
+            for batch in self._batches(*_stand_ins(result, real, edges), edges):
+                steps[len(batches)].batch = batch
+                batches.append(batch)
+        except FeedlineError as error:
+            steps = steps[: len(batches) + 1]
+            steps[-1].error = error
         seconds = time.perf_counter() - start
         run.metrics.meter("batch", rows=edges[-1], nbytes=result.nbytes, seconds=seconds)
         if cost := task_cost.get():
             cost.seconds += seconds
-        for step, batch in zip(steps, batches, strict=False):
-            step.batch = batch
         good_row = join(result.rows[-1:]) if self.flagged else None
         # Padding, or the user's `collate`, may make batches far larger than their rows.
         made = column.nbytes([dict(b) if isinstance(b, UserDict) else b for b in batches])
         return Steps(steps, max(result.nbytes, made), good_row)
 
-    def _batches(self, rows: RowRefs, valid: NDArray[np.bool_], edges: list[int]) -> list[Any]:
-        batches = []
+    def _batches(self, rows: RowRefs, valid: NDArray[np.bool_], edges: list[int]) -> Iterator[Any]:
         for cuts in _runs(rows, edges) if len(rows) else ():
             block = join(rows[cuts[0] : cuts[-1]])
             if self.flagged:
                 flags = {VALID: valid[cuts[0] : cuts[-1]]}
                 block = Block(block.columns_with(flags), block.origins)
-            batches += self.collate(block, [cut - cuts[0] for cut in cuts])
-        return batches
+            own = [cut - cuts[0] for cut in cuts]
+            try:
+                batches = self.collate(block, own)
+            except FeedlineError:  # The batches before the one at fault are still good.
+                each = (block.slice(start, stop) for start, stop in pairwise(own))
+                batches = (batch for some in each for batch in self.collate(some, [0, len(some)]))
+            yield from batches
 
     def _filled(self, result: Steps, good_row: Block | None) -> Steps:
         for step in result.steps:
@@ -222,6 +236,8 @@ class StepQueue:
         for row_error in step.row_errors:
             if error := self._run.report(row_error):
                 raise error
+        if step.error is not None:
+            raise step.error
         for (name, event), rows in step.events.items():
             self._run.metrics.count(name, event, rows)
         return step

@@ -1,7 +1,7 @@
 """From a block to batches that the user owns."""
 
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -73,19 +73,19 @@ class Collator:
         """For use in this process, and with the GPU that the calling thread has chosen."""
         return self if self.device is None else replace(self, device=self.device.here())
 
-    def __call__(self, block: Block, edges: Sequence[int]) -> list[Any]:
+    def __call__(self, block: Block, edges: Sequence[int]) -> Iterable[Any]:
         """Runs on a worker thread. Each result must go through `deliver`."""
         batches = self._on_host(block, edges)
-        return batches if self.device is None else list(map(self.device.send, batches))
+        return batches if self.device is None else map(self.device.send, batches)
 
     def deliver(self, batch: Any) -> Any:
         """Runs on the user's thread."""
         return batch if self.device is None else self.device.receive(batch)
 
-    def _on_host(self, block: Block, edges: Sequence[int]) -> list[Any]:
+    def _on_host(self, block: Block, edges: Sequence[int]) -> Iterable[Any]:
         if self.collate is not None:
             rows = block.with_objects(partial(owned, keep_tensors=True))[0].rows()
-            return [self._collated(rows, block, *each) for each in pairwise(edges)]
+            return (self._collated(rows, block, *each) for each in pairwise(edges))
         if self.form == "arrow":
             return [_arrow(block.slice(start, stop)) for start, stop in pairwise(edges)]
 
