@@ -79,7 +79,10 @@ def owned(value: Any, keep_tensors: bool = False) -> Any:
         plain = _IMMUTABLE.issuperset(map(type, value))
         return kind(value if plain else map(owned, value, repeat(keep_tensors)))
     if kind is dict:
-        return {key: owned(item, keep_tensors) for key, item in value.items()}
+        return {
+            key: item if type(item) in _IMMUTABLE else owned(item, keep_tensors)
+            for key, item in value.items()
+        }
     if isinstance(value, np.ndarray):
         return np.array(value) if kind is np.memmap else value.copy()
     return _from_tensor(value) if not keep_tensors and hasattr(value, "detach") else value
