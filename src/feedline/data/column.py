@@ -7,10 +7,10 @@ objects. It keeps its kind until a step asks for another.
 import enum
 import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import chain
-from operator import itemgetter
+from operator import itemgetter, length_hint
 from types import NoneType
 from typing import Any, TypeAlias
 
@@ -27,6 +27,8 @@ Column: TypeAlias = "pa.Array | NDArray[Any] | list[Any]"
 
 _TAKE, _UNCHECKED, _INT64 = pc.get_function("take"), pc.TakeOptions(boundscheck=False), pa.int64()
 _SCALARS = frozenset([int, float, bool, NoneType])
+PLAIN = _SCALARS | {str, bytes}
+"""The classes whose values are immutable, and hold no other."""
 _SCALAR_BYTES, _LIST_BYTES = 32, 56
 _LONG = 256
 
@@ -253,6 +255,14 @@ def to_numpy(column: Column) -> NDArray[Any] | None:
 def nbytes(column: Column) -> int:
     """The column's size in memory. Every cell counts, since one may be larger than all the rest."""
     return _objects_bytes(column, 6) if isinstance(column, list) else int(column.nbytes)
+
+
+def rows_bytes(rows: Iterable[dict[str, Any]]) -> int:
+    """The size of a few rows' cells. It runs between the calls of a function, so it is quick."""
+    values = list(chain.from_iterable(map(dict.values, rows)))
+    if PLAIN.issuperset(map(type, values)):
+        return _SCALAR_BYTES * len(values) + sum(map(length_hint, values))
+    return nbytes(values)
 
 
 def _objects_bytes(values: list[Any], depth: int) -> int:

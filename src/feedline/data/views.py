@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-_PLAIN = frozenset([str, int, float, bool, bytes, type(None)])
+from feedline.data.column import PLAIN
+
 _DEPTH = 4
 _ALL_SEARCHED, _MOST_SKIPPED = 8, 32
 _MOST_KEYS = 256
@@ -39,7 +40,7 @@ class ViewCopier:
         kind = type(value)
         if kind is dict and depth < _DEPTH and (not depth or len(value) <= _MOST_KEYS):
             for key, item in value.items():
-                if type(item) in _PLAIN:
+                if type(item) in PLAIN:
                     continue
                 if (copy := self._copied(item, alike, depth + 1)) is not item:
                     value = value | {key: copy}

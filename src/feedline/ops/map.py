@@ -6,6 +6,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import CancelledError
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from feedline.errors import ArgumentError
 from feedline.order.hashing import Hashes, derive
 from feedline.order.indices import Indices, ramps
 from feedline.order.spec import FUNCTION_SERIES, RANDOM_SERIES
+from feedline.runtime import task
 from feedline.runtime.task import UserCall, seed_global_generators, stopping, watched
 
 _KEEP_GOING = 'Pass on_error="skip" to leave such rows out.'
@@ -39,6 +41,8 @@ class WrongResult(Exception):
 
 class RowFunction(Transform):
     step: str
+    check: Callable[[Any], Any]
+    """What to keep of the function's result."""
 
     def __init__(
         self, function: Callable[..., Any], *, rng: bool, on_error: Any, max_errors: int | None
@@ -61,10 +65,6 @@ class RowFunction(Transform):
 
     def seeds(self, origins: Origins) -> Hashes:
         return origins.seeds(derive(str(self.series), self.ordinal))
-
-    @abstractmethod
-    def check(self, result: Any) -> Any:
-        """What to keep of the function's result."""
 
     @abstractmethod
     def collect(self, block: Block, good: Indices, results: list[Any]) -> Outcome: ...
@@ -91,16 +91,21 @@ class RowFunction(Transform):
         """The outcome of the next rows, until it fills `room`; and whether more rows follow."""
         good, results, more = [], [], False
         errors: list[RowError] = []
-        views = ViewCopier()
-        stopped = stopping.get()
+        function, check, copied = self._function, self.check, ViewCopier().copied
+        stopped, seeding = stopping.get(), task.owns_generators
         for index, (row, seed) in rows:
             call.row = index
             if stopped is not None and stopped.is_set():
                 raise CancelledError
-            seed_global_generators(seed)
-            arguments = (row, np.random.Generator(np.random.PCG64(seed))) if self._rng else (row,)
+            if seeding:
+                seed_global_generators(seed)
             try:
-                results.append(views.copied(self.check(self._function(*arguments))))
+                if self._rng:
+                    results.append(
+                        copied(check(function(row, np.random.Generator(np.random.PCG64(seed)))))
+                    )
+                else:
+                    results.append(copied(check(function(row))))
                 good.append(index)
             except WrongResult as wrong:
                 errors.append(
@@ -123,11 +128,11 @@ class RowFunction(Transform):
         return replace(outcome, row_errors=errors), more
 
     def nbytes(self, results: list[Any]) -> int:
-        return column.nbytes(results)
+        return column.rows_bytes(results)
 
 
 def _row(result: Any) -> Mapping[str, Any]:
-    if not isinstance(result, Mapping):
+    if type(result) is not dict and not isinstance(result, Mapping):
         hint = " Return the row, or drop rows with filter." if result is None else ""
         raise WrongResult(f"a row must be a dict, but the function gave {result!r:.60}.{hint}")
     return dict(result)  # The function may fill the same dict again for the next row.
@@ -136,11 +141,7 @@ def _row(result: Any) -> Mapping[str, Any]:
 class Map(RowFunction):
     step = "map"
 
-    def check(self, result: Any) -> Any:
-        return _row(result)
-
-    def nbytes(self, results: list[Any]) -> int:
-        return column.nbytes([cell for row in results for cell in row.values()])  # It is faster.
+    check = staticmethod(_row)
 
     def collect(self, block: Block, good: Indices, results: list[Any]) -> Outcome:
         return Outcome(Block(columns_of(results), block.origins[good]), good)
@@ -150,8 +151,7 @@ class Filter(RowFunction):
     step = "filter"
     drops_only = True
 
-    def check(self, result: Any) -> Any:
-        return bool(result)
+    check = staticmethod(bool)
 
     def collect(self, block: Block, good: Indices, results: list[Any]) -> Outcome:
         kept = good[np.array(results, bool)]
@@ -162,9 +162,14 @@ class FlatMap(RowFunction):
     step = "flat_map"
 
     def check(self, result: Any) -> Any:
-        if isinstance(result, Mapping | str) or not isinstance(result, Iterable):
+        if type(result) is not list and (
+            isinstance(result, Mapping | str) or not isinstance(result, Iterable)
+        ):
             raise WrongResult(f"the function must give a list of rows, but it gave {result!r:.60}")
-        return [_row(row) for row in result]
+        return list(map(_row, result))
+
+    def nbytes(self, results: list[Any]) -> int:
+        return column.rows_bytes(chain.from_iterable(results))
 
     def collect(self, block: Block, good: Indices, results: list[Any]) -> Outcome:
         lengths = np.array([len(rows) for rows in results], np.int64)

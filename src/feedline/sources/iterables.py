@@ -111,7 +111,7 @@ class Replayed(PythonSource):
                 if done >= skip:
                     rows.append(as_row(item, names))
                     if not len(rows) % _ROWS_BETWEEN_CHECKS:
-                        room -= column.nbytes(rows[-_ROWS_BETWEEN_CHECKS:])
+                        room -= column.rows_bytes(rows[-_ROWS_BETWEEN_CHECKS:])
                 call.row = done = done + 1
                 if room <= 0 or len(rows) >= _MOST_ROWS or time.monotonic() > deadline:
                     yield _Items(columns_of(rows), done - len(rows), len(rows))

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from feedline.data.block import Row
-from feedline.data.column import without_views
+from feedline.data.column import PLAIN, without_views
 from feedline.data.origin import Origin
 from feedline.data.schema import ColumnNames
 from feedline.data.transform import Identity
@@ -19,7 +19,6 @@ from feedline.plan.read import Source
 
 DataLocation: TypeAlias = Literal["here", "behind code", "in an engine"]
 
-_IMMUTABLE = frozenset([str, int, float, bool, bytes, type(None)])
 _AS_IN_PYTHON = (np.dtype(np.int64), np.dtype(np.float64), np.dtype(np.bool_))
 
 
@@ -73,14 +72,14 @@ def is_a(obj: object, library: str, *names: str) -> bool:
 def owned(value: Any, keep_tensors: bool = False) -> Any:
     """A copy that shares no list, dict or array. Tensors become NumPy arrays, unless kept."""
     kind = type(value)
-    if kind in _IMMUTABLE:
+    if kind in PLAIN:
         return value
     if kind is list or kind is tuple:
-        plain = _IMMUTABLE.issuperset(map(type, value))
+        plain = PLAIN.issuperset(map(type, value))
         return kind(value if plain else map(owned, value, repeat(keep_tensors)))
     if kind is dict:
         return {
-            key: item if type(item) in _IMMUTABLE else owned(item, keep_tensors)
+            key: item if type(item) in PLAIN else owned(item, keep_tensors)
             for key, item in value.items()
         }
     if isinstance(value, np.ndarray):
@@ -100,6 +99,8 @@ def _from_tensor(tensor: Any) -> Any:
 
 def as_row(item: Any, names: ColumnNames) -> Row:
     """A dataset's item as a row. `names` chooses among a dict's columns, and names a tuple's."""
+    if not names and type(item) is dict and PLAIN.issuperset(map(type, item.values())):
+        return item.copy()
     if isinstance(item, Mapping):
         return {name: owned(item.get(name)) for name in names or item}
     fields: ColumnNames = getattr(item, "_fields", None)
