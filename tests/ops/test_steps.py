@@ -24,8 +24,8 @@ def running_total(batch):
     return {"total": batch["id"].cumsum()[::2]}
 
 
-def without_text(row, **others):
-    return {name: value for name, value in row.items() if name != "text"} | others
+def text_as(row, new, value):
+    return dict((new, value) if name == "text" else (name, cell) for name, cell in row.items())
 
 
 def steps(rows):
@@ -54,7 +54,7 @@ def steps(rows):
         "select": (lambda p: p.select("id"), [{"id": n} for n in range(45)]),
         "rename": (
             lambda p: p.rename({"text": "t"}),
-            [without_text(r, t=r["text"]) for r in rows],
+            [text_as(r, "t", r["text"]) for r in rows],
         ),
         "take": (lambda p: p.take(17), rows[:17]),
         "skip": (lambda p: p.skip(17), rows[17:]),
@@ -64,7 +64,7 @@ def steps(rows):
         "split": (lambda p: p.split([0.6, 0.4])[0].shuffle(8), None),
         "tokenize": (
             lambda p: p.tokenize("bytes"),
-            [without_text(r, input_ids=[*r["text"].encode(), 256]) for r in rows],
+            [text_as(r, "input_ids", [*r["text"].encode(), 256]) for r in rows],
         ),
         "pack": (lambda p: p.shuffle(8).tokenize("bytes").pack(10), None),
         "pack whole": (

@@ -197,9 +197,11 @@ class Block:
 
     def present(self) -> dict[str, Column]:
         """The columns that at least one row has, in the order in which the rows first name them."""
-        if self.uniform:
-            return dict(self.columns)
-        names = dict.fromkeys(chain.from_iterable(dict.fromkeys(self.row_keys())))
+        if self._sparse:
+            names = list(chain.from_iterable(dict.fromkeys(self.row_keys())))
+        else:
+            first = {name: _first_filled(values) for name, values in self.columns.items()}
+            names = sorted((name for name in first if first[name] >= 0), key=first.__getitem__)
         return {name: self.columns[name] for name in names}
 
     def rows(self) -> list[Row]:
@@ -231,7 +233,7 @@ class Block:
             name: column.concat(
                 [column_in(own, name, len(b)) for own, b in zip(each, blocks, strict=True)]
             )
-            for name in dict.fromkeys(chain.from_iterable(each))
+            for name in merged_order(each)
         }
         if not alike and any(
             b._sparse or [name for name in data if name in b.columns] != list(b.columns)
@@ -241,10 +243,31 @@ class Block:
         return Block(data, origins)
 
 
+def merged_order(orders: Iterable[Iterable[str]]) -> list[str]:
+    """All the names. A new one goes before the one that follows it in its own order."""
+    merged: list[str] = []
+    for order in dict.fromkeys(map(tuple, orders)):
+        seen, new = set(merged), []
+        for name in order:
+            if name not in seen:
+                new.append(name)
+            elif new:
+                at = merged.index(name)
+                merged[at:at], new = new, []
+        merged += new
+    return merged
+
+
 def with_row_keys(data: Mapping[str, Column], keys: Sequence[tuple[str, ...]]) -> dict[str, Column]:
     """The columns, of rows that have these keys in this order."""
     places = {each: dict.fromkeys(each) for each in set(keys)}
     return {SPARSE: list(map(places.__getitem__, keys)), **data}
+
+
+def _first_filled(values: Column) -> int:
+    """-1 if all cells are absent."""
+    cells = values if isinstance(values, list) else [None]
+    return next((row for row, cell in enumerate(cells) if cell is not ABSENT), -1)
 
 
 def _gaps(values: Column) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from feedline.data import column
-from feedline.data.block import Columns, filled_cells, names_in
+from feedline.data.block import Columns, filled_cells, merged_order, names_in
 from feedline.data.column import Column
 from feedline.data.inference import column_type, value_types
 
@@ -84,19 +84,12 @@ class Schema:
     def union(cls, schemas: Iterable["Schema"]) -> "Schema":
         """Of rows that each come from one of several pipelines."""
         each = list(schemas)
-        order: list[str] = []
-        for schema in each:  # A new column goes before the one that follows it in its pipeline.
-            seen, following = set(order), None
-            for name in reversed(list(schema.types)):
-                if name not in seen:
-                    order.insert(len(order) if following is None else order.index(following), name)
-                following = name
         lacking = [schema._for_other_columns() for schema in each]
         types = {
             name: _merged(
                 [s.types.get(name, other) for s, other in zip(each, lacking, strict=True)]
             )
-            for name in order
+            for name in merged_order(schema.types for schema in each)
         }
         return replace(cls.side_by_side(each), types=types)
 
