@@ -112,6 +112,12 @@ def test_sequences_of_equal_length_keep_their_mask_and_length():
         assert [*batch] == ["input_ids", "attention_mask", "v", "v_length", "w"]
 
 
+def test_arrays_that_a_function_computes_from_those_of_a_map_gain_no_length():
+    arrays = fl.source([{"id": 0}, {"id": 1}]).map(lambda _: {"v": np.ones(2), "w": np.ones(2)})
+    (batch,) = fl.Loader(arrays.map_batches(lambda b: b | {"w": b["w"] * 2}, rowwise=True), 2)
+    assert [*batch] == ["v", "v_length", "w"]
+
+
 @pytest.mark.parametrize("kind", ["table", "parquet"])
 def test_integers_beside_a_null_keep_their_width(kind, tmp_path):
     def fill(batch):

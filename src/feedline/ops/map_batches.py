@@ -285,7 +285,8 @@ class RowwiseFunction(BatchFunction):
             plan = self._schema.types.get(old, UNKNOWN)
             if isinstance(kind, tuple):  # Sequences that were stacked for their equal lengths.
                 stacked = isinstance(values, np.ndarray) and values.shape[1:] == kind[-1]
-                if stacked and len(kind[-1]) in (1, 2) and not plan.one_shape:
+                ragged = not plan.one_shape and (name in passed or not plan.hint)
+                if stacked and ragged and len(kind[-1]) in (1, 2):
                     data[name] = list(values)
             elif isinstance(kind, np.dtype):
                 guessed = not pa.types.is_floating(plan.arrow) and _first_is_null(before)
