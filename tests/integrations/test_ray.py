@@ -13,6 +13,7 @@ from itertools import islice, takewhile
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from clusters import NODES, add_ray_node, kill_ray_node, ray_cluster  # noqa: F401
 from contract import TINY, check_ranks, cut_by, joined, loader, plain
@@ -148,6 +149,25 @@ def test_the_executor_behaves_as_the_standard_ones_do(ray):
     nowhere.shutdown(cancel_futures=True)
     assert waiting.cancelled()
     assert wait([waiting], timeout=30).done
+
+
+def test_a_task_that_is_cancelled_ends_with_its_worker_and_is_not_interrupted(ray, tmp_path):
+    def hang():
+        try:
+            (tmp_path / "pid").symlink_to(str(os.getpid()))
+            time.sleep(200)
+        finally:
+            (tmp_path / "interrupted").touch()
+
+    with executor() as tasks:
+        running = tasks.submit(hang)
+        while not (tmp_path / "pid").is_symlink():
+            time.sleep(0.05)
+        worker = psutil.Process(int(os.readlink(tmp_path / "pid")))
+        assert running.cancel()
+        while worker.is_running() and not (tmp_path / "interrupted").exists():
+            time.sleep(0.05)
+    assert not (tmp_path / "interrupted").exists()
 
 
 def test_a_task_that_keeps_killing_its_worker_is_an_error(ray):

@@ -22,6 +22,7 @@ from feedline.pipeline import Pipeline, op_of
 from feedline.plan.apply import check_whole_pass
 from feedline.plan.passes import order_of
 from feedline.runtime.run import RunOptions
+from feedline.runtime.task import GRACE_SECONDS
 from feedline.scan import blocks
 
 P = ParamSpec("P")
@@ -92,8 +93,15 @@ class RayExecutor(Executor):
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         with self._lock:
             self._shut_down = True
-            futures = list(self._running)
+            futures, references = list(self._running), list(self._running.values())
         if cancel_futures:
+            if references and self._ray.is_initialized():  # This spares most workers their end.
+                self._ray.wait(
+                    references,
+                    num_returns=len(references),
+                    timeout=GRACE_SECONDS,
+                    fetch_local=False,
+                )
             for future in futures:
                 future.cancel()
         elif wait:
@@ -105,7 +113,9 @@ class RayExecutor(Executor):
         if future.cancelled():
             future.set_running_or_notify_cancel()  # Wakes `concurrent.futures.wait`.
             if self._ray.is_initialized():
-                self._ray.cancel(reference)
+                # Without force, Ray raises KeyboardInterrupt in the worker and then uses it again.
+                # One that lands in an import can leave Python's import lock held for good.
+                self._ray.cancel(reference, force=True)
 
     def _settle(self, future: Future[T], outcome: Future[T]) -> None:
         error = outcome.exception()

@@ -16,7 +16,7 @@ import numpy as np
 
 from feedline.errors import warn
 
-_GRACE_SECONDS = 2.0
+GRACE_SECONDS = 2.0
 """How long a run that is stopping waits for the user's code."""
 
 log = logging.getLogger(__name__)
@@ -149,7 +149,7 @@ class Watchdog:
 
     def wait(self, finished: Callable[[float], bool]) -> bool:
         """Wait until `finished(timeout)`. Gives up if the user's code does not return in time."""
-        self._deadline = self._deadline or time.monotonic() + _GRACE_SECONDS
+        self._deadline = self._deadline or time.monotonic() + GRACE_SECONDS
         while not finished(0.05):
             if time.monotonic() > self._deadline and (calls := self.calls.copy()):
                 log.warning("%s has not returned, and is left behind.", calls.pop().step)
