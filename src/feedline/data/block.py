@@ -76,7 +76,7 @@ class Block:
     def width(self) -> int:
         return len(self._data) if isinstance(self._data, dict) else int(self._data.num_columns)
 
-    @property
+    @CachedProperty
     def layout(self) -> object:
         """Equal for blocks that can be joined without changing a value or its type."""
         if isinstance(self._data, dict):

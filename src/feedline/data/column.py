@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import chain
-from operator import itemgetter, length_hint
+from operator import attrgetter, itemgetter, length_hint
 from types import NoneType
 from typing import Any, TypeAlias
 
@@ -40,6 +40,8 @@ class _Absent(enum.Enum):
 ABSENT = _Absent.CELL
 """The cell of a row that lacks the column. With None instead, a row's keys would depend on the
 rows that happen to share its block."""
+NULLS = frozenset([NoneType, _Absent])
+"""The classes of cells that hold no value."""
 
 
 def on_device(values: object) -> bool:
@@ -275,6 +277,8 @@ def _objects_bytes(values: list[Any], depth: int) -> int:
             size += _SCALAR_BYTES * len(own)
         elif kind in (str, bytes) or not depth:
             size += sum(map(kind.__sizeof__ if depth else sys.getsizeof, own))
+        elif kind is np.ndarray:
+            size += sum(map(attrgetter("nbytes"), own))
         elif issubclass(kind, dict | list | tuple) and (uses := _long_and_shared(own)):
             # Each use counts, since a batch and a spill file make a copy for each.
             distinct = dict(zip(map(id, own), own, strict=True))

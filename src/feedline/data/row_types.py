@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from feedline.data import column
-from feedline.data.column import ABSENT, Column, absent_as_none
+from feedline.data.column import ABSENT, NULLS, Column, absent_as_none
 from feedline.data.inference import ValueType, column_type, holds, holds_all, value_type
 from feedline.order.indices import Indices, by_key
 
@@ -25,7 +25,6 @@ OBJECTS = "objects"
 _MOST_GUESSED = 3
 _DTYPES = {bool: "?", float: "f8", "unsigned": "u8", object: None}
 _NO_NUMBERS = frozenset([str, bytes, list, dict])
-_NULLS = frozenset([NoneType, type(ABSENT)])
 _NUMBERS = (pa.float64(), pa.uint64())
 """The types that the plan may give to integers."""
 
@@ -138,9 +137,9 @@ def numpy_types(values: Column, planned: pa.DataType, *, widen: bool, nullable: 
     if not isinstance(values, list):
         return RowTypes([None])
     floats, classes = pa.types.is_floating(planned), set(map(type, values))
-    if _NO_NUMBERS.issuperset(classes if floats else classes - _NULLS):
+    if _NO_NUMBERS.issuperset(classes if floats else classes - NULLS):
         return RowTypes([OBJECTS])
-    if planned == pa.float64() and classes - _NULLS <= {float}:
+    if planned == pa.float64() and classes - NULLS <= {float}:
         return RowTypes([np.dtype(np.float64)])
 
     def chosen(own: ValueType) -> Any:

@@ -102,7 +102,7 @@ class _Stacked(Block):
     def width(self) -> int:
         return len(self._layout.schema) // 4  # Laying out columns costs less than taking from them.
 
-    @property
+    @CachedProperty
     def layout(self) -> object:
         return (self._layout.schema,)
 

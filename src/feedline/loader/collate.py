@@ -123,10 +123,11 @@ class Collator:
         for name, values in block.columns.items():
             is_ids = has_tokens and (name in self.tokens or name in ("input_ids", *_BESIDE_TOKENS))
             array = column.dense(values)
+            all_fit = is_ids and array is not None and _fit_ids([array])
             for batch, (start, stop) in zip(batches, pairwise(edges), strict=True):
                 if array is None:
                     self._add(batch, name, is_ids, block, slice(start, stop))
-                elif is_ids and _fit_ids([array[start:stop]]):
+                elif all_fit or (is_ids and _fit_ids([array[start:stop]])):
                     batch[name] = array[start:stop].astype(np.int64)
                 else:
                     batch[name] = _copied(array[start:stop])

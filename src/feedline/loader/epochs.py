@@ -22,7 +22,7 @@ _QUIET_SECONDS = 2.0
 _CHECKSUMS = 1 << 64
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Place:
     """Where the next step starts."""
 
@@ -120,7 +120,16 @@ class RankPlan:
             return Place(
                 place.epoch + 1, carried=carried, weight_history=history, checksum=checksum
             )
-        place = replace(place, rows=rows, position=step.after(), checksum=checksum)
+        place = Place(  # `replace` takes three times as long.
+            place.epoch,
+            rows,
+            place.earlier,
+            step.after(),
+            place.carried,
+            place.reweighted,
+            place.weight_history,
+            checksum,
+        )
         if self.steps and rows // self.step_rows >= self.steps:
             return replace(place, epoch=place.epoch + 1, rows=0, earlier=place.earlier + rows)
         return place

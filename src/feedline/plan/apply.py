@@ -1,11 +1,10 @@
 """The two ways in which a transform runs: deferred, for a rank's own rows, or as shared work."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from feedline.data.refs import RowRefs
 from feedline.data.stream import Before, Position, Span, Stream, is_at
@@ -179,5 +178,7 @@ class SharedOperator(Operator[Op]):
 
 
 def _before(before: Before, parents: Indices, row: int) -> Position:
+    """This runs on the trainer's thread at each step, so it avoids calls that give up the GIL."""
     parent = int(parents[row])
-    return [before(parent), row - int(np.searchsorted(parents, parent))]
+    is_first = not row or parents[row - 1] != parent
+    return [before(parent), 0 if is_first else row - bisect_left(parents, parent)]

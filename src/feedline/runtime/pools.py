@@ -4,8 +4,8 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import CancelledError, Future, wait
-from contextlib import closing, contextmanager
+from concurrent.futures import CancelledError, Future
+from contextlib import closing, contextmanager, suppress
 from contextvars import copy_context
 from functools import partial
 from queue import SimpleQueue
@@ -98,11 +98,17 @@ def result_of(future: Future[T]) -> T:
     """`future.result()`, unless the run that the calling thread works for stops meanwhile."""
     if not future.done():
         with waiting():
-            while not (wait([future], POLL_SECONDS).done or future.done()):
+            while not _finishes(future):
                 check_still_wanted()
                 if not on_own_thread() and (watching := watchdog.get()):
                     watching.check()
     return future.result()
+
+
+def _finishes(future: Future[Any]) -> bool:
+    with suppress(TimeoutError):
+        future.exception(POLL_SECONDS)
+    return future.done()
 
 
 class _SharedPool:

@@ -86,7 +86,7 @@ class TaskEstimate:
         in_time = max(rows / 2, rows * sizes.task_seconds / max(cost.seconds, 1e-6))
         # Each block and each column costs a task the same however few rows it gives.
         worthwhile = max(sizes.task_bytes, cost.gathered * sizes.bytes_an_array)
-        running = min(worthwhile, sizes.max_bytes / 2) / self.row_bytes
+        running = min(worthwhile * rows / max(cost.nbytes, 1), sizes.max_bytes / 2 / self.row_bytes)
         waiting = max(limit.nbytes / limit.tasks, _LEAST_RESULT_BYTES) * rows / max(kept, 1)
         self.rows = int(min(sizes.growth * rows, in_time, running, waiting, sizes.task_rows))
 

@@ -10,9 +10,11 @@ one go, and the allocator keeps some of the old one, so the peak is up to 512 Mi
 
 import logging
 import math
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
@@ -21,7 +23,7 @@ _CACHE_BYTES = 192 << 20
 _INSTANCE_BYTES_PER_JSON_BYTE = 20
 _LEAST_TEXT_BYTES = 8 << 20
 """For each instance. Less cannot have filled a cache, so something else has taken the memory."""
-_CHECK_EVERY_BYTES = 1 << 20
+_CHECK_EVERY_BYTES = 4 << 20
 
 log = logging.getLogger(__name__)
 
@@ -83,9 +85,14 @@ class GigatokenPool:
         )
 
 
-def _private_memory() -> int:
-    """The resident bytes of this process, without mapped files where the system tells those."""
+@cache
+def _process(pid: int) -> Any:
     import psutil
 
-    info = psutil.Process().memory_info()
+    return psutil.Process(pid)
+
+
+def _private_memory() -> int:
+    """The resident bytes of this process, without mapped files where the system tells those."""
+    info = _process(os.getpid()).memory_info()
     return int(info.rss - getattr(info, "shared", 0))

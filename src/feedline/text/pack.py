@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from feedline.data import column
 from feedline.data.block import Block
-from feedline.data.column import ABSENT, Column
+from feedline.data.column import NULLS, Column
 from feedline.data.inference import REFUSALS
 from feedline.data.origin import Origins
 from feedline.data.refs import Groups, LazyBlock, RowRefs
@@ -91,7 +91,7 @@ class PrepareDocuments(Transform):
     def apply(self, block: Block) -> Outcome:
         lists = {"labels": pa.nulls(len(block), _IDS)}
         labels = block.get("labels")
-        unlabelled = isinstance(labels, list) and all(c is None or c is ABSENT for c in labels)
+        unlabelled = isinstance(labels, list) and NULLS.issuperset(map(type, labels))
         for name in ["input_ids"] if unlabelled else ["input_ids", "labels"]:
             values, required = block.get(name), name == "input_ids"
             if (converted := _as_ids(values, required)) is None:
