@@ -66,7 +66,6 @@ def unpacked(commit, folder):
     archive = subprocess.check_output(["git", "-C", ROOT, "archive", commit, "src"])
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(folder, filter="data")
-    compileall.compile_dir(folder, quiet=1)
     return Path(folder, "src")
 
 
@@ -91,6 +90,8 @@ def main(commit, *chosen):
     DATA.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         earlier = unpacked(commit, stack.enter_context(tempfile.TemporaryDirectory()))
+        for source in (ROOT / "src", earlier):  # Else PYTHONDONTWRITEBYTECODE would slow one side.
+            compileall.compile_dir(source, quiet=1)
         server = stack.enter_context(Server(DATA, latency=remote.LATENCY))
         print(f"As multiples of {commit} (medians of {ROUNDS})\n")
         print("| Job | Rate | CPU time | Peak memory |\n|---|--:|--:|--:|")

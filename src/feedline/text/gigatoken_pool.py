@@ -18,6 +18,8 @@ from functools import cache
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
+import pyarrow as pa
+
 _CACHE_BYTES = 192 << 20
 """For each instance. That is 3 million words. A new one takes 0.1 s, and 0.6 s a million words."""
 _INSTANCE_BYTES_PER_JSON_BYTE = 20
@@ -93,6 +95,9 @@ def _process(pid: int) -> Any:
 
 
 def _private_memory() -> int:
-    """The resident bytes of this process, without mapped files where the system tells those."""
+    """The resident bytes of this process, without mapped files where the system tells those.
+
+    Arrow's peak is left out too: windows and downloads fill at the same time as the first caches.
+    """
     info = _process(os.getpid()).memory_info()
-    return int(info.rss - getattr(info, "shared", 0))
+    return int(info.rss - getattr(info, "shared", 0) - pa.default_memory_pool().max_memory())
