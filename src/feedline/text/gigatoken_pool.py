@@ -25,7 +25,7 @@ _CACHE_BYTES = 192 << 20
 _INSTANCE_BYTES_PER_JSON_BYTE = 20
 _LEAST_TEXT_BYTES = 8 << 20
 """For each instance. Less cannot have filled a cache, so something else has taken the memory."""
-_CHECK_EVERY_BYTES = 4 << 20
+_CHECK_EVERY_BYTES = 1 << 20
 
 log = logging.getLogger(__name__)
 
