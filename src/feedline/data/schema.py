@@ -121,6 +121,14 @@ def _merged(types: Sequence[ColumnType]) -> ColumnType:
     return merged._replace(arrow=common).as_hint()
 
 
+def _joined(columns: Sequence[Column]) -> "Column | pa.ChunkedArray":
+    """Without a copy where that can be, since a sample has whole rows, however long they are."""
+    first = columns[0]
+    if isinstance(first, pa.Array) and all(column.kind(each) == first.type for each in columns):
+        return pa.chunked_array(columns)
+    return first if len(columns) == 1 else column.concat(columns)
+
+
 def sampled_types(sample: Collection[tuple[Columns, int]]) -> dict[str, ColumnType]:
     """The types that some blocks show, each of which is given with its number of rows."""
     found: dict[str, list[Column]] = defaultdict(list)
@@ -132,8 +140,8 @@ def sampled_types(sample: Collection[tuple[Columns, int]]) -> dict[str, ColumnTy
     for name, columns in found.items():
         if (cells := sum(map(len, columns))) * _RARE < total:
             continue
-        values = columns[0] if len(columns) == 1 else column.concat(columns)
-        if isinstance(values, pa.Array):
+        values = _joined(columns)
+        if isinstance(values, pa.Array | pa.ChunkedArray):
             types[name] = ColumnType(values.type, cells < total or values.null_count > 0)
         elif isinstance(values, list):
             kind, classes = column_type(value_types(values)), set(map(type, values))
