@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import feedline as fl
-from feedline.order.spec import ORDER_1
+from feedline.order.spec import ORDER_1, ORDER_2
 
 KINDS = ("dicts", "table", "jsonl", "gzip", "parquet")
 
@@ -23,6 +23,12 @@ def small(pipeline):
     """The pipeline in an order where a few dozen rows span many rounds, windows and fragments."""
     windows = {"first_window": 2, "first_pack_window": 3, "first_length_window": 4}
     return in_order(pipeline, round_rows=10, pack_window=11, text_fragment_bytes=400, **windows)
+
+
+def by_bytes(pipeline, **constants):
+    """The pipeline in the order of large data, with fragments so small that a few rows fill one."""
+    sizes = {"small_bytes": None, "least_fragment_bytes": 150, "strata": 8, "round_rows": 10}
+    return pipeline.with_order(replace(ORDER_2, **sizes | constants))
 
 
 def documents(count, first=0):

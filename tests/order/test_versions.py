@@ -9,9 +9,9 @@ import feedline as fl
 def test_naming_the_order_changes_neither_the_rows_nor_the_state():
     plain = numbers(50).shuffle(9).filter(bool).filter(bool)
     for named in (
-        plain.with_order(1),
-        numbers(50).with_order(1).shuffle(9).filter(bool).filter(bool),
-        numbers(50).shuffle(9).filter(bool).with_order(1).filter(bool),
+        plain.with_order(2),
+        numbers(50).with_order(2).shuffle(9).filter(bool).filter(bool),
+        numbers(50).shuffle(9).filter(bool).with_order(2).filter(bool),
     ):
         assert ids(named) == ids(plain)
         first, second = fl.Loader(named, 4), fl.Loader(plain, 4)
@@ -33,7 +33,7 @@ def test_pipelines_of_two_orders_cannot_be_joined():
 
 def test_a_state_of_another_order_is_refused():
     state = fl.Loader(in_order(numbers(5), version=7), 2).state_dict()
-    with pytest.raises(fl.StateError, match="saved in order 7, but this pipeline has order 1"):
+    with pytest.raises(fl.StateError, match="saved in order 7, but this pipeline has order 2"):
         fl.Loader(numbers(5), 2).load_state_dict(state)
 
 

@@ -17,7 +17,7 @@ from feedline.ops.slice import Skip, Take
 from feedline.order.indices import Indices, inverse
 from feedline.order.spec import OrderSpec
 from feedline.plan.logical import Op, Properties, Size, UnaryOp
-from feedline.plan.passes import order_of
+from feedline.plan.passes import WithOrder, order_of
 from feedline.plan.physical import Operator, Scope
 
 MOST_LANES = 4096
@@ -42,7 +42,10 @@ def check_lanes(op: Op, lanes: int) -> None:
 
 
 def in_lanes(op: Op, lanes: int, own: Sequence[int]) -> Op:
-    return op if lanes == 1 else Lanes(shard_by_lane(op, lanes, order_of(op)), lanes, own)
+    if lanes == 1:
+        return op
+    order = order_of(op, lanes)
+    return WithOrder(Lanes(shard_by_lane(op, lanes, order), lanes, own), order)
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from feedline.errors import ArgumentError, check_rank
 from feedline.order.indices import Indices, inverse
+from feedline.order.slots import by_slot
 
 _LOST = ...
 """Stands for a group that could not be pickled."""
@@ -115,6 +116,12 @@ class RankSlice:
     rank: int
     world_size: int
     last: str
+    by_range: bool = False
+    """It gets one range of the slots, as `OrderSpec.by_bytes` has it."""
+
+    @property
+    def ranks(self) -> tuple[int, int]:
+        return self.rank, self.world_size
 
     @property
     def step_rows(self) -> int:
@@ -147,6 +154,8 @@ class RankSlice:
         """
         if self.world_size == 1 or not slots.any():
             return np.broadcast_to(np.arange(slots.shape[1]), slots.shape)
+        if self.by_range:
+            return by_slot(slots)
         turns = inverse(self._in_turn(int(slots.max()) + 1)).astype(np.uint16)
         return np.argsort(turns[slots], axis=1, kind="stable")
 

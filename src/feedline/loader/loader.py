@@ -31,6 +31,7 @@ from feedline.ops.slice import Repeat
 from feedline.pipeline import Pipeline, op_of
 from feedline.plan.apply import masking
 from feedline.plan.logical import Op, is_io_bound
+from feedline.plan.passes import order_of
 from feedline.runtime.budget import checked_memory
 from feedline.runtime.run import RunOptions
 from feedline.runtime.workers import ExecutorChoice
@@ -118,7 +119,7 @@ class Loader:
         self.batch_size = batch_size
         self.lanes = check_int("lanes", lanes, least=1)
         self.seed = check_int("seed", seed, least=0)
-        op = op_of(pipeline, "Loader")
+        op = self._one_pass = op_of(pipeline, "Loader")
         _check_batch_size(op, batch_size)
         if self.lanes > 1:
             check_lanes(op, self.lanes)
@@ -187,7 +188,15 @@ class Loader:
 
         The weights and sources of a mix may have changed. With lanes, pass all ranks' states.
         """
-        self._move(self._format.read(state, self._rank_plan, self._context.options))
+        one_pass = self._format.in_order_of(state, op_of(self.pipeline, "Loader"))
+        plan, states = self._rank_plan, self._format
+        if order_of(one_pass) == order_of(self._one_pass, self.lanes):
+            one_pass = self._one_pass
+        else:
+            plan = self._plan_of(one_pass, (self.rank, self.world_size))
+            states = StateFormat(plan.op, self.seed, self.lanes)
+        self._move(states.read(state, plan, self._context.options))
+        self._one_pass, self._settled, self._op, self._format = one_pass, plan, plan.op, states
         log.info("Resuming in epoch %d, after %d rows.", self.epoch, self._place.rows)
         self._just_loaded = True
 
@@ -247,7 +256,9 @@ class Loader:
 
     @cached_property
     def _op(self) -> Op:
-        op = op_of(self.pipeline, "Loader")
+        return self._in_epochs(self._one_pass)
+
+    def _in_epochs(self, op: Op) -> Op:
         return Repeat(op, None, as_epochs=True) if self._steps and not op.properties.endless else op
 
     @cached_property
@@ -264,17 +275,20 @@ class Loader:
         plan = self._settled
         if plan is not None and self._progress.steps:
             return plan
-        rank_slice = RankSlice(int(self.batch_size or 1), *self._ranks.find(), self._last)
-        if plan is None or rank_slice != plan.builder.rank_slice:
-            collator, grouped = self._collator.here(), self.batch_size is None
-            # A counted pipeline's rows follow from its position, and a rank has its own lanes only.
-            summed = self.lanes == 1 and not self._op.properties.counted
-            builder = StepBuilder(rank_slice, self._flagged, collator, grouped, summed)
-            one_pass = op_of(self.pipeline, "Loader")
-            count = partial(scan.count, one_pass, self.seed, self._context.options)
-            plan = RankPlan(self._op, self.seed, self.lanes, self._steps, count, builder, collator)
-        self._settled = plan
+        ranks = self._ranks.find()
+        if plan is None or ranks != plan.builder.rank_slice.ranks:
+            plan = self._settled = self._plan_of(self._one_pass, ranks)
         return plan
+
+    def _plan_of(self, one_pass: Op, ranks: tuple[int, int]) -> RankPlan:
+        op, collator = self._in_epochs(one_pass), self._collator.here()
+        by_range = order_of(op, self.lanes).by_bytes and self.lanes == 1
+        rank_slice = RankSlice(int(self.batch_size or 1), *ranks, self._last, by_range)
+        # A counted pipeline's rows follow from its position, and a rank has its own lanes only.
+        summed = self.lanes == 1 and not op.properties.counted
+        builder = StepBuilder(rank_slice, self._flagged, collator, self.batch_size is None, summed)
+        count = partial(scan.count, one_pass, self.seed, self._context.options)
+        return RankPlan(op, self.seed, self.lanes, self._steps, count, builder, collator)
 
     def _diagnosis(self) -> Diagnosis:
         context = self._context

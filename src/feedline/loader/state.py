@@ -17,8 +17,9 @@ from feedline.errors import StateError, listed, unknown_format
 from feedline.loader.epochs import Place, RankPlan
 from feedline.ops.mix.reweighting import BranchPath, mixes, reweight
 from feedline.order.hashing import derive
+from feedline.order.spec import ORDERS
 from feedline.plan.logical import Op
-from feedline.plan.passes import Plan, fuse_transforms, order_of
+from feedline.plan.passes import Plan, fuse_transforms, in_saved_order, order_of
 from feedline.runtime.run import Run, RunOptions
 
 FORMAT = 2
@@ -51,8 +52,20 @@ class StateFormat:
     def digest(self, place: Place) -> str:
         return _check({"state": self.write(place, ())["check"]})
 
+    def in_order_of(self, saved: object, op: Op) -> Op:
+        """A run keeps its order, even if it has gained a source or the default has changed."""
+        version, small = _saved_order(self._checked(_as_list(saved)[0]))
+        op = in_saved_order(op, version, small=small)
+        if version != (own := order_of(op).version):
+            remedy = "Leave with_order out" if version in ORDERS else "Upgrade feedline"
+            raise StateError(
+                f"The state was saved in order {version}, but this pipeline has order {own}. "
+                f"{remedy}."
+            )
+        return op
+
     def read(self, saved: object, rank: RankPlan, options: RunOptions) -> Place:
-        states: Sequence[Any] = saved if isinstance(saved, list | tuple) and saved else [saved]
+        states = _as_list(saved)
         state = self._checked(states[0])
         if any(self._checked(other)["check"] != state["check"] for other in states[1:]):
             raise StateError("The states in the list were saved at different steps.")
@@ -106,7 +119,10 @@ class StateFormat:
     @cached_property
     def _plan(self) -> dict[str, str]:
         weights = {_key(found.path, FORMAT): found.mix.weights for found in mixes(self.op)}
-        pipeline = {"order": order_of(self.op).version, "branches": self._signatures(FORMAT)}
+        order = order_of(self.op, self.lanes)
+        pipeline: dict[str, Any] = {"order": order.version, "branches": self._signatures(FORMAT)}
+        if order.version > 1:
+            pipeline["small"] = not order.by_bytes
         return {"weights": _compact(weights), "pipeline": _compact(pipeline)}
 
     def _signatures(self, number: int) -> dict[str, str]:
@@ -139,13 +155,7 @@ class StateFormat:
         return state
 
     def _check_pipeline(self, pipeline: Any, mixed: Mapping[str, Any], number: int) -> None:
-        order, saved = (1, pipeline) if number == 1 else (pipeline["order"], pipeline["branches"])
-        if order != (own := order_of(self.op).version):
-            raise StateError(
-                f"The state was saved in order {order}, but this pipeline has order {own}. "
-                "Use the version of feedline that saved it, or a later one."
-            )
-        current = self._signatures(number)
+        saved, current = pipeline if number == 1 else pipeline["branches"], self._signatures(number)
         for branch in sorted(saved.keys() | current.keys(), key=len, reverse=True):
             other = current if branch in saved else saved
             if saved.get(branch) == current.get(branch) or _comes_or_goes(branch, other, mixed):
@@ -157,6 +167,16 @@ class StateFormat:
                 f"{current.get(branch, 'absent')}. Files may move, but must keep their relative "
                 "names and their sizes."
             )
+
+
+def _as_list(saved: object) -> Sequence[Any]:
+    return saved if isinstance(saved, list | tuple) and saved else [saved]
+
+
+def _saved_order(state: Mapping[str, Any]) -> tuple[int, bool]:
+    """Its version, and whether the plan was too small for that to change a row."""
+    pipeline = {"order": 1} if state["format"] == 1 else json.loads(state["pipeline"])
+    return pipeline["order"], bool(pipeline.get("small"))
 
 
 def _comes_or_goes(branch: str, other: Mapping[str, str], mixed: Mapping[str, Any]) -> bool:

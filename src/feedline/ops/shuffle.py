@@ -1,6 +1,6 @@
 """`shuffle`: tumbling windows, over sources that read their fragments in random order."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -10,9 +10,10 @@ from feedline.data.stream import Position, Span, Stream, StreamReader, numbered
 from feedline.data.transform import Identity
 from feedline.errors import check_int, warn
 from feedline.order.hashing import derive, permutation
-from feedline.order.spec import OrderSpec
+from feedline.order.spec import ORDER_1, OrderSpec
 from feedline.plan.logical import Op, Properties, Size, UnaryOp
 from feedline.plan.physical import Operator, Scope
+from feedline.plan.read import sources_of
 
 _SERIES = "shuffle"
 _USUAL_SEEDS = (42, 123, 1234, 1337)
@@ -67,6 +68,11 @@ class Shuffle(UnaryOp):
 
     def series(self) -> Iterable[str]:
         return [_SERIES]
+
+    def shuffled_bytes(self) -> Mapping[object, float]:
+        rows, row_bytes = self.input.size(ORDER_1)
+        nbytes = rows * (row_bytes + ORDER_1.row_overhead)
+        return {each: min(nbytes, each.shuffled_bytes()) for each in sources_of(self)}
 
     def windows(self, order: OrderSpec, share: float) -> Windows:
         """What fits the window is permuted whole."""

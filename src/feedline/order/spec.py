@@ -4,12 +4,17 @@ Saved states, caches and journals rely on these, so a released version never cha
 of `OrderSpec` are order 1, and a later order replaces some of them.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True, kw_only=True)
 class OrderSpec:
     version: int
+    small_bytes: int | None = None
+    """A plan that shuffles no more than this, and has no lanes, has the rows of order 1."""
+    by_bytes: bool = False
+    """Sources are permuted in small fragments and sharded by bytes, and ranks get ranges of slots.
+    Without it, fragments are large, and they and the slots are handed out in turn."""
 
     # Words that enter the hash, to keep each use of it apart from the others.
     seed_key: str = "seed"
@@ -21,6 +26,8 @@ class OrderSpec:
     fragments_key: str = "pieces"
     rows_key: str = "rows"
     rotation_key: str = "turn"
+    shards_key: str = "shards"
+    laps_key: str = "laps"
 
     # Permutations. A Feistel network on a few bits mixes poorly, so short ones come from a sort.
     sorted_up_to: int = 4096
@@ -38,6 +45,16 @@ class OrderSpec:
     """The rows that `batch_by_length` sorts at a time."""
     first_length_window: int = 1024
 
+    # Windows under `by_bytes`. They have their full size from the start.
+    window_fragments: int = 1024
+    """Fragments are cut so that the default window, or one that is given, holds this many."""
+    strata: int = 1024
+    """A window is cut into this many parts, which take turns. A power of two."""
+    lap_orders: int = 64
+    """The orders in which they do so."""
+    disk_window_margin: int = 4
+    """A window on disk that seems to hold all the data takes this many times its rows."""
+
     # Mixes. The tasks are those that rebuild the windows in hand after a change of weights.
     round_rows: int = 1024
     replay_task_rows: int = 256
@@ -49,15 +66,24 @@ class OrderSpec:
     """The default window is divided among at most this many lanes."""
     fragments_a_group: int = 8
     """With this many fragments each, groups of lanes may differ by one fragment."""
+    fragments_a_shard: int = 16
+    """Under `by_bytes`. A file that is a smaller part of a shard than this is never divided."""
+    shard_excess: float = 0.1
+    """A shard may have this much more than its share, to keep a compressed file whole."""
 
     # Fragments: what a source can read by itself.
     text_fragment_bytes: int = 8 << 20
+    least_fragment_bytes: int = 32 << 10
+    """Under `by_bytes`, a fragment of text has between this size and the one above."""
     arrow_fragment_bytes: int = 4 << 20
     zip_fragment_bytes: int = 1 << 20
     cache_fragment_bytes: int = 128 << 10
     """About what a disk reads ahead."""
     table_group_files: int = 128
     """Table files are taken this many at a time, so that starting needs only their footers."""
+    most_table_group_files: int = 1024
+    table_group_windows: int = 8
+    """Under `by_bytes`, a group of small files grows to hold this many windows."""
 
     # Interleave slots: the places that a source reads at once when a shuffle follows.
     max_slots: int = 64
@@ -99,10 +125,26 @@ class OrderSpec:
     parquet_repetition: int = 4
     """A column of strings repeats itself if it decodes to this many times its pages."""
 
+    def settled(self, *, small: bool) -> "OrderSpec":
+        """The constants for one plan."""
+        if small and self.small_bytes is not None:
+            return replace(ORDER_1, version=self.version)
+        return replace(self, small_bytes=None)
+
 
 ORDER_1 = OrderSpec(version=1)
-ORDERS = {1: ORDER_1}
-DEFAULT_ORDER = ORDER_1
+ORDER_2 = OrderSpec(
+    version=2,
+    small_bytes=ORDER_1.window_bytes,
+    by_bytes=True,
+    window_bytes=256 << 20,
+    lanes_a_window=64,
+    arrow_fragment_bytes=128 << 10,
+    max_compressed_slots=128,
+    window_bytes_a_slot=2 << 20,
+)
+ORDERS = {1: ORDER_1, 2: ORDER_2}
+DEFAULT_ORDER = ORDER_2
 
 # The rest decides each row's origin, its random numbers and its part of a split. Those are the
 # same in every order.

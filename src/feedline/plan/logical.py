@@ -112,6 +112,10 @@ class Op(ABC):
         """The series that it adds a step to, once for each step."""
         return [each.series for each in self.transforms if each.series is not None]
 
+    def shuffled_bytes(self) -> Mapping[object, float]:
+        """For each source, how much of it this operation shuffles. See `OrderSpec.small_bytes`."""
+        return {}
+
     @cached_property
     def ordinals(self) -> Counter[str]:
         """For each series, the steps up to and including this one: the number of the next."""

@@ -1,5 +1,6 @@
 """From the plan that the user wrote to the one that runs: named passes, and then operators."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -79,9 +80,26 @@ def with_order(op: Op, version: object) -> Op:
     return WithOrder(op, version if isinstance(version, OrderSpec) else ORDERS[version])
 
 
-def order_of(op: Op) -> OrderSpec:
+def order_of(op: Op, lanes: int = 1) -> OrderSpec:
     """The order of a whole plan."""
-    return asked_order(op) or DEFAULT_ORDER
+    order = asked_order(op) or DEFAULT_ORDER
+    if order.small_bytes is None:
+        return order
+    return order.settled(small=lanes == 1 and sum(_shuffled(op).values()) <= order.small_bytes)
+
+
+def in_saved_order(op: Op, version: int, *, small: bool) -> Op:
+    """The plan in the order that a saved run has, unless it asks for another."""
+    order = asked_order(op) or ORDERS.get(version, DEFAULT_ORDER)
+    return WithOrder(op, order.settled(small=small))
+
+
+def _shuffled(op: Op) -> Counter[object]:
+    """A source of a mix counts even with the weight 0, so that no weight changes the order."""
+    found = Counter(op.shuffled_bytes())
+    for each in op.branches.values():
+        found |= _shuffled(each)
+    return found
 
 
 def asked_order(op: Op) -> OrderSpec | None:

@@ -33,6 +33,10 @@ class Scope:
     The plan says which sources may. Whether a shuffle asks is in its position, as is `share` in a
     mix's, since a resume may have added sources to the mix.
     """
+    fragment_bytes: int = 0
+    """Under `OrderSpec.by_bytes`, the size of fragment that suits the shuffle that asks."""
+    own_slots: tuple[float, float] = (0, 0)
+    """The part of all slots whose rows this rank is going to read. It only guides prefetching."""
     lane: int = 0
     shard: tuple[int, int] = (0, 1)
     """A source divides its fragments into `shard[1]` shards, and reads number `shard[0]`."""

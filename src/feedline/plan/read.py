@@ -1,5 +1,6 @@
 """The leaves of a plan: what a source must be able to do, and the operation that reads one."""
 
+import math
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,7 +12,7 @@ from feedline.data.origin import FILE_BITS, Origin
 from feedline.data.schema import Projection, Schema
 from feedline.data.stream import Position, Stream
 from feedline.data.transform import Chain, Identity
-from feedline.order.spec import OrderSpec
+from feedline.order.spec import ORDER_1, OrderSpec
 from feedline.plan.logical import Op, Properties, Size
 from feedline.plan.physical import Operator, Scope
 
@@ -23,6 +24,8 @@ class Source(ABC):
     """Whether it has `locate`."""
     scatters: bool
     """Whether it obeys `Scope.scatter`."""
+    shards_by_bytes = False
+    """Whether, under `OrderSpec.by_bytes`, it obeys `Scope.shard` for any number of shards."""
     pending: Chain = ()
     """The transforms that its rows leave it with."""
     series: Sequence[str] = ()
@@ -50,6 +53,11 @@ class Source(ABC):
 
     def locate(self, scope: Scope, row: int) -> Position:
         raise AssertionError(f"{self.describe()} is not counted")
+
+    def shuffled_bytes(self) -> float:
+        """What it counts for towards `OrderSpec.small_bytes`. 0 if order 1 is as good for it."""
+        rows, row_bytes = self.size(ORDER_1)
+        return rows * (row_bytes + ORDER_1.row_overhead) if rows < math.inf else 0
 
     def fragments(self, order: OrderSpec) -> int:
         """For a source that obeys `Scope.shard`, how many things it has to divide."""

@@ -61,3 +61,8 @@ def _before(taken: Sequence[_Taken], turn: int, filled: Indices, row: int) -> Po
         slot.position(lap + ((index - turn) % count < place)) for index, slot in enumerate(taken)
     ]
     return [(turn + place) % count, positions]
+
+
+def shares(total: int, among: int) -> Indices:
+    """How many of `total` things each gets when they are handed out in turn."""
+    return (total - np.arange(among) + among - 1) // among

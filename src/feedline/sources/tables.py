@@ -26,7 +26,7 @@ from feedline.order.spec import DEFAULT_ORDER, ORDER_1, OrderSpec
 from feedline.plan.logical import Size
 from feedline.plan.physical import Scope
 from feedline.sources.files import Files, spread, unknown_column
-from feedline.sources.interleave import interleave
+from feedline.sources.interleave import interleave, shares
 from feedline.sources.table_reader import FragmentReader, TargetSchema, read_layout, unify
 
 _BLOCKS_IN_ONE_GO = 8
@@ -126,9 +126,9 @@ class TableFiles(Files):
             starts = np.cumsum([0, *(each.layout.rows[each.number] for each in fragments)])
             slots = slots or _slots(scope, fragments)
             # Slots are equal to within a row, and `row` rows have gone to them in turn.
-            edges = np.append(0, np.cumsum(_shares(int(starts[-1]), slots)))
+            edges = np.append(0, np.cumsum(shares(int(starts[-1]), slots)))
             bounds = zip(
-                (edges[:-1] + _shares(row, slots)).tolist(), edges[1:].tolist(), strict=True
+                (edges[:-1] + shares(row, slots)).tolist(), edges[1:].tolist(), strict=True
             )
             streams = [
                 self._slot(scope, needed, fragments, starts, slot, range(*rows))
@@ -205,7 +205,7 @@ class TableFiles(Files):
             files = files[permutation(derive(scope.pass_seed, order.files_key), len(files))]
         files = files[shard::shards]
         groups = max(1, -(-len(files) // order.table_group_files))
-        return np.split(files, np.cumsum(_shares(len(files), groups))[:-1])
+        return np.split(files, np.cumsum(shares(len(files), groups))[:-1])
 
     def _fragments(self, scope: Scope, group: int, files: Indices) -> list[_TableFragment]:
         found, order = [], scope.order
@@ -256,8 +256,3 @@ def _slots(scope: Scope, fragments: list[_TableFragment]) -> int:
 
 
 _keeping = threading.Lock()
-
-
-def _shares(total: int, among: int) -> Indices:
-    """How many of `total` things each gets when they are handed out in turn."""
-    return (total - np.arange(among) + among - 1) // among

@@ -1,0 +1,64 @@
+"""Arithmetic on slots under `OrderSpec.by_bytes`.
+
+A row that has not been read has a slot from 1 to 65,535, and rows of near slots are cheap to read
+together. A rank's slice of a step is one range of slots, so it reads its own share and little more.
+"""
+
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.order.hashing import derive, permutation, scramble
+from feedline.order.indices import Indices
+from feedline.order.spec import OrderSpec
+
+Slots: TypeAlias = NDArray[np.uint16]
+
+LAST_SLOT = 65_535
+
+
+def slots_of(parts: Indices, count: int) -> Slots:
+    """The slot in the middle of each of these parts, out of `count` equal ones."""
+    return (1 + (2 * parts + 1) * LAST_SLOT // (2 * count)).astype(np.uint16)
+
+
+def by_slot(slots: Slots) -> Indices:
+    """The places of each line in the order of their slots. Rows of slot 0 are spread evenly."""
+    order = np.argsort(slots, axis=-1, kind="stable")
+    width = slots.shape[-1]
+    loose = width - np.count_nonzero(slots, axis=-1, keepdims=True)
+    if not (loose % max(1, width)).any():
+        return order
+    place = np.arange(width)
+    before = place * loose // width
+    is_loose = (place + 1) * loose // width > before
+    return np.take_along_axis(order, np.where(is_loose, before, loose + place - before), axis=-1)
+
+
+def stratified(key: int, size: int, order: OrderSpec) -> tuple[Indices, Slots]:
+    """A random order of `range(size)` in which every run draws evenly on all of it, and its slots.
+
+    The range is cut into equal strata. Each is permuted, and then they take turns. In a lap, any
+    two rows in a row come from different halves, any four from different quarters, and so on.
+    """
+    strata = min(order.strata, 1 << max(0, size.bit_length() - 1))
+    laps = -(-size // strata)
+    turns = _turns(derive(key, order.laps_key), strata, min(laps, order.lap_orders))
+    stratum = turns[np.arange(laps) % len(turns)].reshape(-1)[:size].astype(np.uint16)
+    # The rows of a stratum, in random order, go to its places.
+    home = np.repeat(np.arange(strata, dtype=np.uint16), np.bincount(stratum, minlength=strata))
+    mixed = permutation(key, size)
+    result = np.empty(size, np.int64)
+    result[np.argsort(stratum, kind="stable")] = mixed[np.argsort(home[mixed], kind="stable")]
+    return result, slots_of(np.arange(strata), strata)[stratum]
+
+
+def _turns(key: int, strata: int, count: int) -> Indices:
+    """`count` orders of the strata: van der Corput's sequence under Owen's scrambling."""
+    turns = np.zeros((count, 1), np.int64)
+    while turns.shape[1] < strata:
+        drawn = scramble(derive(key, turns.shape[1]), np.arange(turns.size)) >> np.uint64(63)
+        half = drawn.astype(np.int64).reshape(turns.shape)
+        turns = np.hstack([2 * turns + half, 2 * turns + 1 - half])
+    return turns
