@@ -39,6 +39,16 @@ class Fragment(NamedTuple):
     stop: int | None = None
     resume: int | None = None
     """The offset of the record to begin with, if not the first."""
+    slack: int | None = None
+    """How far past `stop` to read at first, for the record that straddles it. It changes no row.
+    The default is a small part of the fragment."""
+    exact: bool = False
+    """`stop` is the offset of a record, so it holds in any file, and nothing past it is read."""
+
+    @classmethod
+    def between(cls, file: File, first: int, stop: int | None) -> "Fragment":
+        """From one of `Parsed.offsets`, or 0, up to another, or with None to the file's end."""
+        return cls(file, 0, stop, first, exact=True)
 
 
 class Parsed(NamedTuple):

@@ -17,8 +17,9 @@ from feedline.io.formats.base import Chunk, Fragment, Options, Parsed
 from feedline.io.formats.csv_header import Header, read_header
 from feedline.io.formats.csv_records import after_last_record, find_records
 from feedline.io.formats.csv_types import CellType, convert, infer
-from feedline.io.formats.encoding import NOT_UTF8
-from feedline.io.formats.records import TextFormat, after_last_line, arrow_source, cut, undecodable
+from feedline.io.formats.cursor import PerFile
+from feedline.io.formats.encoding import NOT_UTF8, TextStream
+from feedline.io.formats.records import Head, TextFormat, arrow_source, undecodable
 from feedline.io.stores.file import File
 
 _SAMPLE_BYTES = 1 << 20
@@ -32,6 +33,7 @@ class Csv(TextFormat):
         self.splittable = not options.multiline
         self._usual = usual
         self._selected: ColumnNames = None
+        self._further = PerFile[dict[str, CellType]](1024)
         self._types = {
             name: CellType(arrow, options.decimal or ".", bool(options.decimal), inferred=False)
             for name, arrow in options.types.items()
@@ -44,35 +46,32 @@ class Csv(TextFormat):
     def chunks(
         self, fragment: Fragment, sizes: Iterator[int], projection: Projection
     ) -> Iterator[Chunk]:
-        header, chunks = self._cut(fragment, sizes)
-        types = self._types
+        head, chunks = self.cut(fragment, sizes)
+        header, types = head.details, self._types
         for offset, data in chunks:
             if not types.keys() >= set(header.names):
-                types = self._infer([fragment.file], _SAMPLE_BYTES) | types
+                types = self._further.get(fragment.file, self._infer_further) | types
             yield partial(_parse, offset, data, header, types, self.options)
 
-    def _cut(
-        self, fragment: Fragment, sizes: Iterator[int]
-    ) -> tuple[Header, Iterator[tuple[int, bytes]]]:
-        text = self.open(fragment)
+    def read_head(self, text: TextStream) -> Head:
         header = read_header(text, self.options, self._usual)
-        by_line = not self.options.multiline
-        boundary = partial(after_last_record, delimiter=header.delimiter)
-        return header, cut(
-            text,
-            fragment,
-            sizes,
-            self.options,
-            first=header.first,
-            boundary=boundary if header.quotes and not by_line else after_last_line,
-            by_line=by_line,
-        )
+        return Head(text.direct, header.first, not self.options.multiline, header)
+
+    def after_last_record(self, data: bytes, head: Head) -> int:
+        if head.by_line or not head.details.quotes:
+            return super().after_last_record(data, head)
+        return after_last_record(data, head.details.delimiter)
+
+    def _infer_further(self, file: File) -> dict[str, CellType]:
+        """The types of the columns that this file has, and the sample lacks."""
+        return self._infer([file], _SAMPLE_BYTES)
 
     def _infer(self, files: Sequence[File], size: int) -> dict[str, CellType]:
         samples: dict[str, list[pa.Array]] = {}
         delimiter = self._usual
         for file in files:
-            header, chunks = self._cut(Fragment(file), repeat(size))
+            head, chunks = self.cut(Fragment(file), repeat(size))
+            header = head.details
             # The second chunk is the last line, if the file is small and lacks a final break.
             for _, (offset, data) in zip(range(2), chunks, strict=False):
                 delimiter = header.delimiter

@@ -1,14 +1,29 @@
-"""An open file that knows where it stands, and moves forward by the cheapest means."""
+"""Entering a file midway, and moving forward in it, by the cheapest means."""
 
 import io
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
 
 from feedline.io.stores.file import File
-from feedline.runtime.task import check_still_wanted
+from feedline.runtime.task import check_still_wanted, files_in_use
+
+T = TypeVar("T")
 
 _SKIP_BYTES = 1 << 20
 _NEAR = 16 << 10
 """Less than this is read through, since opening a remote file again takes a request."""
+_WHOLE_BYTES = 2 << 20
+"""A range up to this size is read at once, which frees its connection."""
+_LEAST_MORE = 16 << 10
+
+
+class _Readable(Protocol):
+    def read(self, size: int, /) -> bytes: ...
 
 
 @dataclass
@@ -20,8 +35,10 @@ class Cursor:
     """The first bytes, where they were read already to be looked at."""
     direct: bool
     """Offsets are those of the stored file, so that it can be entered anywhere."""
-    _stream: io.BufferedReader
+    _stream: _Readable
     offset: int = 0
+    end: int | None = None
+    """Where the file is taken to end."""
 
     @classmethod
     def at(cls, file: File, start: int, stop: int) -> "Cursor":
@@ -29,6 +46,7 @@ class Cursor:
 
     def read(self, size: int) -> bytes:
         """`size` bytes, unless the file ends."""
+        size = size if self.end is None else max(0, min(size, self.end - self.offset))
         data = self.head[self.offset : self.offset + size]
         if len(data) < size:
             data += self._stream.read(size - len(data))
@@ -47,3 +65,64 @@ class Cursor:
             self._stream, self.offset = self.file.stream(offset, stop), offset
         while self.offset < offset and self.read(min(_SKIP_BYTES, offset - self.offset)):
             check_still_wanted()  # A resume may have gigabytes to inflate.
+
+
+class Ranges:
+    """The bytes `start:stop` in one request, and whatever is read past them in small, growing ones.
+
+    A read ends where its request does, so that none is made before its bytes are needed.
+    """
+
+    def __init__(self, file: File, start: int, stop: int) -> None:
+        self._file, self._more = file, max(_LEAST_MORE, min(stop - start, _WHOLE_BYTES) // 4)
+        self._request(start, stop)
+
+    def read(self, size: int) -> bytes:
+        if self._at == self._stop:
+            self._request(self._at, self._at + self._more)
+            self._more = min(2 * self._more, _WHOLE_BYTES)
+        data = self._stream.read(min(size, self._stop - self._at))
+        self._at += len(data)
+        return data
+
+    def _request(self, start: int, stop: int) -> None:
+        file = self._file
+        self._at, self._stop = start, max(start, min(stop, file.size))
+        whole = self._stop - start <= _WHOLE_BYTES
+        self._stream = io.BytesIO(file.read(start, stop)) if whole else file.stream(start, stop)
+
+
+class PerFile(Generic[T]):
+    """A small value for each of the latest files, which threads that ask together find once.
+
+    It pickles empty.
+    """
+
+    def __init__(self, most: int = 1 << 16) -> None:
+        self._most = most
+        self._values: OrderedDict[object, T] = OrderedDict()
+        self._finding: dict[object, threading.Lock] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PerFile, (self._most,)
+
+    def get(self, file: File, find: Callable[[File], T]) -> T:
+        # A local file may be written anew between runs. A remote one would be refused.
+        in_use = None if file.store.remote else files_in_use.get()
+        key = file, in_use and in_use.since_ns
+        with suppress(KeyError):
+            return self._values[key]
+        claim = key, os.getpid()  # A lock that was held at a fork is never released in the child.
+        lock = self._finding.setdefault(claim, threading.Lock())
+        while not lock.acquire(timeout=0.1):
+            check_still_wanted()
+        try:
+            with suppress(KeyError):
+                return self._values[key]
+            self._values[key] = value = find(file)
+            if len(self._values) > self._most:
+                self._values.popitem(last=False)
+            return value
+        finally:
+            self._finding.pop(claim, None)
+            lock.release()

@@ -22,7 +22,7 @@ from feedline.data.schema import Projection
 from feedline.errors import DataError
 from feedline.io.formats.base import Chunk, Fragment, Parsed
 from feedline.io.formats.encoding import NOT_UTF8, TextStream
-from feedline.io.formats.records import TextFormat, arrow_source, cut, line_bounds
+from feedline.io.formats.records import Head, TextFormat, arrow_source, line_bounds
 from feedline.order.indices import Indices
 
 _INDENTED = re.compile(rb"\s*\{[ \t]*\r?\n")
@@ -41,38 +41,39 @@ class Json(TextFormat):
     def chunks(
         self, fragment: Fragment, sizes: Iterator[int], projection: Projection
     ) -> Iterator[Chunk]:
-        text = self.open(fragment)
+        head, chunks = self.cut(fragment, sizes)
         parse = partial(_parse, projection=projection, max_depth=self.options.max_depth)
-        if self.has_a_record_a_line(text):
-            for offset, data in cut(text, fragment, sizes, self.options, first=text.first):
+        if head.by_line:
+            for offset, data in chunks:
                 yield partial(parse, offset, data)
             return
-        array = _ARRAY.match(text.head, text.first)
-
-        def boundary(data: bytes) -> int:
-            return int(_ends(data, in_array=bool(array))[-1:].sum())
-
-        first = array.end() if array else text.first
+        array, end = head.details, fragment.resume or head.first
         closed = not array or fragment.start > 0
-        for offset, data in cut(
-            text, fragment, sizes, self.options, first=first, boundary=boundary, by_line=False
-        ):
+        for offset, data in chunks:
             if array and closed and data.strip():
                 raise self._broken(
                     fragment, offset, "something follows the array's closing bracket"
                 )
-            ends = _ends(data, in_array=bool(array))
+            ends, end = _ends(data, in_array=array), offset + len(data)
             if not array:
                 starts = np.append(0, ends)
                 yield partial(parse, offset, data, starts, np.append(ends, len(data)))
             elif len(ends):
                 closed = data.endswith(b"]")
                 yield partial(parse, offset, data, np.append(0, ends[:-1]), ends - 1)
-        if not closed:
-            raise self._broken(fragment, text.offset, "the file ends before its array is closed")
+        if not closed and not (fragment.exact and fragment.stop is not None):
+            raise self._broken(fragment, end, "the file ends before its array is closed")
 
-    def has_a_record_a_line(self, text: TextStream) -> bool:
-        return not any(start.match(text.head, text.first) for start in (_ARRAY, _INDENTED))
+    def read_head(self, text: TextStream) -> Head:
+        """Its details are whether the file is one array."""
+        if array := _ARRAY.match(text.head, text.first):
+            return Head(text.direct, array.end(), False, True)
+        return Head(text.direct, text.first, not _INDENTED.match(text.head, text.first), False)
+
+    def after_last_record(self, data: bytes, head: Head) -> int:
+        if head.by_line:
+            return super().after_last_record(data, head)
+        return int(_ends(data, in_array=head.details)[-1:].sum())
 
     def _broken(self, fragment: Fragment, offset: int, problem: str) -> DataError:
         where = f"{fragment.file.path}, {self.describe(fragment.file, [offset])[0]}"

@@ -18,7 +18,7 @@ from feedline.data.schema import ColumnNames, Projection
 from feedline.errors import DataError
 from feedline.io.formats.base import Chunk, Fragment, Options, Parsed
 from feedline.io.formats.encoding import open_text
-from feedline.io.formats.records import TextFormat, cut, line_bounds, slices
+from feedline.io.formats.records import TextFormat, line_bounds, slices
 from feedline.io.formats.types import cast
 from feedline.io.stores.file import File, for_each
 from feedline.order.indices import Indices
@@ -118,7 +118,8 @@ class LibSvm(TextFormat):
                 yield partial(_parse, offset, data, self._optional, None)
             return
         ends, row = queries.ends(), 0
-        for offset, data in self._cut(Fragment(fragment.file), sizes):
+        stop = fragment.stop if fragment.exact else None
+        for offset, data in self._cut(Fragment.between(fragment.file, 0, stop), sizes):
             starts = _row_starts(data)
             first, row = row, row + len(starts)
             if row > ends[-1]:
@@ -127,12 +128,11 @@ class LibSvm(TextFormat):
                 ids = np.searchsorted(ends, np.arange(first, row), "right")[-len(rest) :]
                 ids += queries.first - 1
                 yield partial(_parse, offset + int(rest[0]), data[rest[0] :], self._optional, ids)
-        if row < ends[-1]:
+        if row < ends[-1] and stop is None:
             raise queries.mismatch(fragment.file, ends, f"{row:,}")
 
     def _cut(self, fragment: Fragment, sizes: Iterator[int]) -> Iterator[tuple[int, bytes]]:
-        text = self.open(fragment)
-        for offset, data in cut(text, fragment, sizes, self.options, first=text.first):
+        for offset, data in self.cut(fragment, sizes)[1]:
             # Comments become spaces, so that offsets hold.
             yield offset, _COMMENT.sub(lambda comment: b" " * len(comment[0]), data)
 

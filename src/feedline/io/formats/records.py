@@ -1,39 +1,140 @@
 """Cutting a text file into chunks of whole records."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from feedline.errors import DataError
 from feedline.io.formats.base import Fragment, Options, StreamedFormat
+from feedline.io.formats.compression import is_sequential
+from feedline.io.formats.cursor import Cursor, PerFile, Ranges
 from feedline.io.formats.encoding import HEAD_BYTES, TextStream, open_text
 from feedline.io.stores.file import File
 from feedline.order.indices import Indices
 
 _SCAN_BYTES = 4 << 20
 _LONG_LINE = 512
-_SLACK = 64 << 10
-"""How far past a fragment's end to read at first, for the record that straddles it."""
+_LEAST_SLACK, _MOST_SLACK, _SLACKS_A_FRAGMENT = 4 << 10, 64 << 10, 16
+
+
+class Head(NamedTuple):
+    """What the start of a file says about all of it."""
+
+    direct: bool
+    """It is stored as UTF-8, so that it can be entered at any record."""
+    first: int
+    """The offset of its first record."""
+    by_line: bool = True
+    """Every line break ends a record."""
+    details: Any = None
+    """The format's own. Hashable."""
 
 
 class TextFormat(StreamedFormat):
     """A format whose records a person finds by line number."""
 
-    def open(self, fragment: Fragment) -> TextStream:
-        skips = fragment.start or fragment.resume
-        stop = HEAD_BYTES if skips else None if fragment.stop is None else fragment.stop + _SLACK
-        return open_text(fragment.file, self.options.encoding, stop)
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._heads = PerFile[Head]()
+
+    def read_head(self, text: TextStream) -> Head:
+        return Head(text.direct, text.first)
+
+    def after_last_record(self, data: bytes, head: Head) -> int:
+        """Where the last whole record ends, in data that starts with one. 0 if none is whole."""
+        return data.rfind(b"\n") + 1
 
     def can_split(self, file: File) -> bool:
-        text = open_text(file, self.options.encoding, HEAD_BYTES)
-        return text.direct and self.has_a_record_a_line(text)
+        head = self._heads.get(file, self._fetch_head)
+        return head.direct and head.by_line
 
-    def has_a_record_a_line(self, text: TextStream) -> bool:
-        return True
+    def cut(
+        self, fragment: Fragment, sizes: Iterator[int]
+    ) -> tuple[Head, Iterator[tuple[int, bytes]]]:
+        """The file's head, and the offsets and bytes of the fragment's chunks of whole records.
+
+        Unless the file can be entered at any line, its first fragment is all of it.
+        """
+        file, text = fragment.file, None
+        if fragment.start or fragment.resume or fragment.stop is not None:
+            head = self._heads.get(file, self._fetch_head)
+        else:
+            head = self.read_head(text := open_text(file, self.options.encoding))
+        if not (fragment.exact or (head.direct and head.by_line)):
+            if fragment.start:
+                return head, iter(())
+            fragment = fragment._replace(stop=None)
+        return head, self._chunks(fragment, head, sizes, text)
+
+    def _fetch_head(self, file: File) -> Head:
+        return _shared(self.read_head(open_text(file, self.options.encoding, HEAD_BYTES)))
+
+    def _chunks(
+        self, fragment: Fragment, head: Head, sizes: Iterator[int], text: Cursor | None
+    ) -> Iterator[tuple[int, bytes]]:
+        file, start, stop, resume, _, exact = fragment
+        # A fragment's first line starts after the first line break at or after the byte before it.
+        partial_line = resume is None and start > head.first
+        offset, held = start - 1 if partial_line else resume or head.first, b""
+        if stop is not None and offset >= stop:
+            return
+        slack = _slack(fragment)
+        if text is None:
+            text = self._enter(file, head, offset, None if stop is None else stop + slack)
+        text.skip_to(offset)
+        text.end = stop if exact else None
+        while stop is None or offset < stop:
+            size = next(sizes)
+            # A short last chunk costs nearly as much to parse as a full one.
+            if stop is not None and 0 < stop - text.offset <= size + size // 4:
+                size = stop + slack - text.offset
+            room = self.options.max_record_bytes + 1 - len(held)
+            if room <= 0:
+                raise too_long(file, offset, self.options)
+            before = len(held)
+            held += text.read(min(max(size, before), room))
+            ended = len(held) == before
+            begin = 0
+            if partial_line:
+                begin = held.find(b"\n") + 1
+                partial_line, begin = not begin, begin or len(held)
+            if stop is not None and offset + begin >= stop:
+                return
+            last = 0 if stop is None or exact else held.find(b"\n", stop - offset - 1) + 1
+            end = last or (len(held) if ended else max(begin, self.after_last_record(held, head)))
+            # Every interleave slot waits at this yield, so it must not hold a second copy.
+            chunk, held = held[begin:end], held[end:]
+            if chunk:
+                yield offset + begin, chunk
+            offset += end
+            if ended:
+                return
+
+    def _enter(self, file: File, head: Head, offset: int, stop: int | None) -> Cursor:
+        """A cursor at or before `offset`, for a caller that expects to read up to `stop`."""
+        if not head.direct or is_sequential(file):
+            return open_text(file, self.options.encoding)
+        ranges = Ranges(file, offset, file.size if stop is None else stop)
+        return Cursor(file, b"", True, ranges, offset)
 
     def describe(self, file: File, offsets: Sequence[int]) -> list[str]:
         return [f"line {line}" for line in lines_at(file, offsets, self.options)]
+
+
+@lru_cache(64)
+def _shared(head: Head) -> Head:
+    """One copy for all the files that have this head, since a header may name many columns."""
+    return head
+
+
+def _slack(fragment: Fragment) -> int:
+    if fragment.exact or fragment.stop is None:
+        return 0
+    usual = (fragment.stop - fragment.start) // _SLACKS_A_FRAGMENT
+    return min(max(usual, _LEAST_SLACK), _MOST_SLACK) if fragment.slack is None else fragment.slack
 
 
 def lines_at(file: File, offsets: Sequence[int], options: Options) -> Iterator[int]:
@@ -52,60 +153,6 @@ def too_long(file: File, offset: int, options: Options) -> DataError:
         f"than max_record_bytes={options.max_record_bytes:,}. Raise that limit, unless the file "
         "is in another format or has a quote that is never closed."
     )
-
-
-def after_last_line(data: bytes) -> int:
-    return data.rfind(b"\n") + 1
-
-
-def cut(
-    text: TextStream,
-    fragment: Fragment,
-    sizes: Iterator[int],
-    options: Options,
-    *,
-    first: int,
-    boundary: Callable[[bytes], int] = after_last_line,
-    by_line: bool = True,
-) -> Iterator[tuple[int, bytes]]:
-    """The offsets and bytes of chunks that end where `boundary` says a record ends.
-
-    `first` is the offset of the file's first record. Unless every line break ends a record
-    (`by_line`) and the file can be entered midway, its first fragment is all of it.
-    """
-    divided = by_line and text.direct
-    if fragment.start and not divided:
-        return
-    stop = fragment.stop if divided else None
-    hint = None if stop is None else stop + _SLACK
-    # A fragment's first line starts after the first line break at or after the byte before it.
-    partial_line = fragment.resume is None and fragment.start > first
-    text.skip_to(fragment.start - 1 if partial_line else fragment.resume or first, hint)
-
-    offset, held = text.offset, b""
-    while stop is None or offset < stop:
-        size = next(sizes) if stop is None else min(next(sizes), stop - offset + _SLACK)
-        room = options.max_record_bytes + 1 - len(held)
-        if room <= 0:
-            raise too_long(fragment.file, offset, options)
-        before = len(held)
-        held += text.read(min(max(size, before), room))
-        ended = len(held) == before
-        if partial_line:
-            end = held.find(b"\n") + 1
-            partial_line, end = not end, end or len(held)
-            held = held[end:]
-        else:
-            end = len(held) if ended else boundary(held)
-            if stop is not None and offset + end > stop:
-                end = held.find(b"\n", stop - offset - 1) + 1 or end
-            # Every interleave slot waits at this yield, so it must not hold a second copy.
-            chunk, held = held[:end], held[end:]
-            if chunk:
-                yield offset, chunk
-        offset += end
-        if ended:
-            return
 
 
 def line_bounds(data: bytes) -> Indices:

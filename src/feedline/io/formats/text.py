@@ -9,7 +9,7 @@ import pyarrow as pa
 from feedline.data.schema import Projection
 from feedline.io.formats.base import Chunk, Fragment, Parsed
 from feedline.io.formats.encoding import NOT_UTF8
-from feedline.io.formats.records import TextFormat, cut, line_bounds, slices, undecodable
+from feedline.io.formats.records import TextFormat, line_bounds, slices, undecodable
 
 
 class Text(TextFormat):
@@ -18,8 +18,7 @@ class Text(TextFormat):
     def chunks(
         self, fragment: Fragment, sizes: Iterator[int], projection: Projection
     ) -> Iterator[Chunk]:
-        text = self.open(fragment)
-        for offset, data in cut(text, fragment, sizes, self.options, first=text.first):
+        for offset, data in self.cut(fragment, sizes)[1]:
             yield partial(_parse, offset, data)
 
 

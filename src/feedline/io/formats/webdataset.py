@@ -20,8 +20,8 @@ from feedline.data.column import is_text
 from feedline.data.schema import Projection
 from feedline.errors import DataError
 from feedline.io.formats.base import Chunk, Fragment, Options, Parsed, StreamedFormat
-from feedline.io.formats.compression import open_inflated
-from feedline.io.formats.cursor import Cursor
+from feedline.io.formats.compression import codec_of, is_sequential, open_inflated
+from feedline.io.formats.cursor import Cursor, PerFile, Ranges
 from feedline.io.formats.json import parse_value
 from feedline.io.stores.file import File
 from feedline.io.stores.patterns import is_ignored_member
@@ -77,7 +77,7 @@ def _tar_members(stream: Cursor) -> Iterator[_TarMember]:
             offset, extended = stop, {}
         while stream.offset < stop:
             _content(stream, min(stop - stream.offset, 1 << 20))
-    if not closed:
+    if not closed and stream.offset != stream.end:
         raise _damaged(stream, "the archive is cut short")
 
 
@@ -144,12 +144,16 @@ class _Example(NamedTuple):
 class WebDataset(StreamedFormat):
     splittable = False
 
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._direct = PerFile[bool]()
+
     def chunks(
         self, fragment: Fragment, sizes: Iterator[int], projection: Projection
     ) -> Iterator[Chunk]:
         samples: list[_Example] = []
         size = next(sizes)
-        for sample, end in self._samples(_open(fragment.file, fragment.resume or 0), projection):
+        for sample, end in self._samples(self._enter(fragment), projection):
             samples.append(sample)
             if end - samples[0].offset >= size:
                 yield partial(_parse, samples, projection, self.options)
@@ -162,6 +166,16 @@ class WebDataset(StreamedFormat):
             stream.skip_to(offset, offset + _PEEK_BYTES)
             names[offset] = next(_tar_members(stream)).name
         return [f"sample {_split(names[offset])[0]!r}" for offset in offsets]
+
+    def _enter(self, fragment: Fragment) -> Cursor:
+        file, offset = fragment.file, fragment.resume or 0
+        stop = fragment.stop if fragment.exact else None
+        if (offset or stop) and not is_sequential(file) and self._direct.get(file, _is_direct):
+            ranges = Ranges(file, offset, file.size if stop is None else stop)
+            return Cursor(file, b"", True, ranges, offset, stop)
+        stream = _open(file, offset)
+        stream.end = stop
+        return stream
 
     def _samples(self, stream: Cursor, projection: Projection) -> Iterator[tuple[_Example, int]]:
         """Each sample, and the offset at which it ends."""
@@ -194,6 +208,10 @@ def _open(file: File, offset: int) -> Cursor:
     stream = Cursor(file, b"", not compressed, raw)
     stream.skip_to(offset)
     return stream
+
+
+def _is_direct(file: File) -> bool:
+    return codec_of(file.read(0, _BLOCK)) is None
 
 
 def _split(name: str) -> tuple[str, str]:
