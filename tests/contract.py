@@ -155,6 +155,18 @@ def check_ranks(pipeline, rows, world_size, batch_size, limit=None, seed=0, stat
     return each.state_dict()
 
 
+def job(pipeline, lanes, world_size, batch_size, steps, states=None):
+    """The rows of each step, and every rank's state after the last."""
+    ranks = [
+        loader(pipeline, batch_size, lanes=lanes, rank=rank, world_size=world_size)
+        for rank in range(world_size)
+    ]
+    for each in ranks if states else ():
+        each.load_state_dict(json.loads(json.dumps(states)))
+    shares = zip(*(list(islice(each, steps)) for each in ranks), strict=True)
+    return [sorted(joined(step)) for step in shares], [each.state_dict() for each in ranks]
+
+
 def check_resume(pipeline, epochs, limit, seed, resumes):
     rows = epochs[0]
     first = loader(pipeline, 1, seed=seed)

@@ -1,25 +1,12 @@
 """Lanes divide the shared work, and keep the stream the same on any number of ranks."""
 
-import json
 from itertools import islice
 
 import pytest
-from contract import joined, loader
+from contract import job, joined, loader
 from data import documents, ids_of, numbers, small, stored
 
 import feedline as fl
-
-
-def job(pipeline, lanes, world_size, batch_size, steps, states=None):
-    """The rows of each step, and every rank's state after the last."""
-    ranks = [
-        loader(pipeline, batch_size, lanes=lanes, rank=rank, world_size=world_size)
-        for rank in range(world_size)
-    ]
-    for each in ranks if states else ():
-        each.load_state_dict(json.loads(json.dumps(states)))
-    shares = zip(*(list(islice(each, steps)) for each in ranks), strict=True)
-    return [sorted(joined(step)) for step in shares], [each.state_dict() for each in ranks]
 
 
 @pytest.mark.parametrize("kind", ["dicts", "jsonl", "parquet"])

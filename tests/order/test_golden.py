@@ -96,7 +96,7 @@ PIPELINES = {
     "never": lambda f: mix(f, "never").shuffle(700),
     "round_robin": lambda _: fl.round_robin([numbers(900), numbers(70).shuffle()]),
     "concat and zip": lambda _: fl.concat([numbers(900).skip(5), fl.zip([numbers(800).shuffle()])]),
-    "lanes": lambda f: mix(f, "never"),
+    "lanes": lambda f: mix(f, "never").with_order(1),
     "groups": lambda _: numbers(3000, 1).shuffle().batch_by_length("id", max_total=90_000),
 }
 

@@ -10,9 +10,11 @@ from feedline.data.block import Block
 from feedline.data.refs import LazyBlock, RowRefs
 from feedline.data.stream import Before, Position, Span, Stream, StreamReader
 from feedline.data.transform import Identity
+from feedline.distributed.ranks import listed_lanes
 from feedline.distributed.shards import shard_by_lane
 from feedline.errors import ArgumentError
 from feedline.ops.combine import Zip
+from feedline.ops.mix.reweighting import reweighted_at_once
 from feedline.ops.slice import Skip, Take
 from feedline.order.indices import Indices, inverse
 from feedline.order.spec import OrderSpec
@@ -41,11 +43,12 @@ def check_lanes(op: Op, lanes: int) -> None:
         )
 
 
-def in_lanes(op: Op, lanes: int, own: Sequence[int]) -> Op:
+def in_lanes(op: Op, lanes: int, own: Sequence[int], step_rows: int) -> Op:
     if lanes == 1:
         return op
     order = order_of(op, lanes)
-    return WithOrder(Lanes(shard_by_lane(op, lanes, order), lanes, own), order)
+    op = shard_by_lane(reweighted_at_once(op) if order.by_bytes else op, lanes, order)
+    return WithOrder(Lanes(op, lanes, own, step_rows), order)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +57,8 @@ class Lanes(UnaryOp):
 
     lanes: int
     own: Sequence[int]
+    step_rows: int
+    """It decides which rank gets which lane, and never the order."""
 
     def identity(self) -> Identity:
         return Identity("lanes", {"lanes": self.lanes}, None)
@@ -92,6 +97,10 @@ class LanesOperator(Operator[Lanes]):
     def open(self, scope: Scope, position: Position) -> Stream:
         row, starts = position or (0, dict.fromkeys(map(str, self.op.own)))
         scope = replace(scope, share=scope.share / min(self.op.lanes, scope.order.lanes_a_window))
+        slots = np.arange(self.op.lanes)
+        if scope.order.by_bytes:
+            scope = replace(scope, lanes=self.op.lanes, own_slots=(0, 1))
+            slots = 1 + inverse(listed_lanes(self.op.lanes, self.op.step_rows))
         readers = {
             lane: StreamReader(self.input.open(replace(scope, lane=lane), starts[str(lane)]))
             for lane in self.op.own
@@ -106,7 +115,8 @@ class LanesOperator(Operator[Lanes]):
             own = np.isin(lanes, self.op.own)
             blanks = RowRefs.of(_Blank(), np.arange(len(lanes) - turns * len(taken)))
             order = inverse(np.argsort(np.where(own, lanes, self.op.lanes), kind="stable"))
-            rows = replace(RowRefs.concat([*taken, blanks])[order], slot=lanes.astype(np.uint16))
+            rows = RowRefs.concat([*taken, blanks])[order]
+            rows = replace(rows, slot=slots[lanes].astype(np.uint16))
             yield Span(rows, partial(_before, befores, row, self.op.lanes))
             row, turns = row + len(lanes), min(2 * turns, _MOST_TURNS)
 

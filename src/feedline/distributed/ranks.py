@@ -1,5 +1,6 @@
 """Finding this process's data-parallel rank, and which rows of a step go to it."""
 
+import math
 import os
 import sys
 from dataclasses import dataclass
@@ -164,6 +165,10 @@ class RankSlice:
 
     def lanes(self, count: int) -> list[int]:
         """The lanes that this rank's share comes from, at whichever row a step starts."""
+        if self.by_range:
+            first, beyond = (count * rank / self.world_size for rank in (self.rank, self.rank + 1))
+            mine = listed_lanes(count, self.step_rows)[math.floor(first) : math.ceil(beyond)]
+            return sorted(mine.tolist())
         order = self._in_turn(count)
         each, more = divmod(self.step_rows, count)
         low, own = self.rank * self.batch_size, np.zeros(count, bool)
@@ -172,6 +177,18 @@ class RankSlice:
             ends = np.cumsum(sizes)
             own |= (sizes > 0) & (ends > low) & (ends - sizes < low + self.batch_size)
         return sorted(order[own].tolist())
+
+
+def listed_lanes(count: int, step_rows: int) -> Indices:
+    """The lanes in the order in which ranks get their rows, under `OrderSpec.by_bytes`.
+
+    The list follows the cycles of `lane -> (lane + step_rows) % count`. Wherever a step starts, the
+    first `k` lanes then hold `k * step_rows / count` of its rows, rounded up or down. So a rank's
+    range of rows lies in the same range of lanes at every step.
+    """
+    cycle, turn = np.divmod(np.arange(count), count // math.gcd(count, step_rows))
+    lanes: Indices = (cycle + turn * step_rows) % count
+    return lanes
 
 
 ROW_BY_ROW = RankSlice(1, 0, 1, "keep")

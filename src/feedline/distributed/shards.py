@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from feedline.data.stream import Before, Position, Span, Stream
+from feedline.data.stream import Before, Position, Span, Stream, numbered
 from feedline.data.transform import Identity
 from feedline.errors import DataError
 from feedline.ops.combine import Concat
@@ -26,13 +26,20 @@ from feedline.plan.read import Read
 
 _STRIPE_ROWS = 256
 _FRAGMENTS_A_RANK = 4
+_ROW_BY_ROW = (Apply, Shuffle, Concat, WithOrder)
+"""They give the same rows from the shards of their input as from all of it."""
 
 
 def shard_of(op: Op, index: int, shards: int, order: OrderSpec | None = None) -> Op:
     """The plan of one shard of a pass. All of them together hold each row once."""
     if shards == 1:
         return op
-    order = order or order_of(op)
+    whole, order = order is None, order or order_of(op)
+    if order.by_bytes and not whole:  # Only a whole plan's ranges keep the stream's order.
+        if isinstance(op, Read) and op.source.shards_by_bytes:
+            return Shard(op, shards, index, groups=shards)
+        if isinstance(op, _ROW_BY_ROW):
+            return op.rewritten(lambda each: shard_of(each, index, shards, order))
     if _has_length(op):
         return Shard(op, shards, index, groups=None)
     if isinstance(op, MapBatches):  # Its runs of rows stay whole.
@@ -41,7 +48,7 @@ def shard_of(op: Op, index: int, shards: int, order: OrderSpec | None = None) ->
             return replace(op, input=Shard(op.input, shards, index, groups=None, stripe=unit))
         stripe = -(-_STRIPE_ROWS // unit) * unit
         return replace(op, input=Shard(op.input, shards, index, groups=1, stripe=stripe))
-    if isinstance(op, Apply | Shuffle | Concat | WithOrder):
+    if isinstance(op, _ROW_BY_ROW):
         return op.rewritten(lambda each: shard_of(each, index, shards, order))
     fragments = op.source.fragments(order) if isinstance(op, Read) else 0
     even = fragments and (fragments % shards == 0 or fragments >= _FRAGMENTS_A_RANK * shards)
@@ -49,9 +56,17 @@ def shard_of(op: Op, index: int, shards: int, order: OrderSpec | None = None) ->
 
 
 def shard_by_lane(op: Op, lanes: int, order: OrderSpec) -> Op:
-    """Each source gives each lane a shard, from as many groups as come out even, or nearly."""
+    """Each source gives each lane a shard.
+
+    One that can be divided neither by bytes nor by rows has as many groups as come out even, or
+    nearly.
+    """
     if not isinstance(op, Read):
         return op.rewritten(lambda each: shard_by_lane(each, lanes, order))
+    if order.by_bytes and op.source.shards_by_bytes:
+        return Shard(op, lanes, None, groups=lanes)
+    if order.by_bytes and _has_length(op):
+        return Shard(op, lanes, None, groups=None)
     fragments = max(1, op.source.fragments(order))
     most = min(lanes, fragments // order.fragments_a_group)
     fair = [groups for groups in range(1, most + 1) if lanes % groups == 0]
@@ -105,35 +120,51 @@ class Shard(UnaryOp):
 
 
 class ShardOperator(Operator[Shard]):
-    """A position is `[row of its group, input position]`. A range is run once, from its start."""
+    """A position is `[row of its group, input position]`, or `[row of the pass]` for a range."""
 
     def open(self, scope: Scope, position: Position) -> Stream:
         op = self.op
-        index = scope.lane if op.index is None else op.index
+        if op.index is not None:
+            return self._shard(scope, op.index, scope.number, position)
+        if not scope.order.by_bytes:
+            # Groups go round from pass to pass, so that an unshuffled source's largest does too.
+            return self._shard(scope, scope.lane, scope.number, position)
+        if scope.lanes == 1:
+            return self.input.open(scope, position)
+        # A shuffle sees the lane's rows only, so they must be drawn at random however few they are.
+        fragment_bytes = scope.fragment_bytes or scope.order.least_fragment_bytes
+        scope = replace(scope, scatter=True, fragment_bytes=fragment_bytes)
+        return self._shard(scope, (scope.lane + scope.number) % op.shards, 0, position)
+
+    def _shard(self, scope: Scope, index: int, rotation: int, position: Position) -> Stream:
+        op = self.op
         if op.groups is None:
-            yield from self._range(scope, index)
+            yield from self._range(scope, index, position)
             return
         row, start = position or (0, None)
         (turn, group), sharing = divmod(index, op.groups), op.shards // op.groups
-        # Groups go round from pass to pass, so that an unshuffled source's largest does too.
-        shard = ((group + scope.number) % op.groups, op.groups)
+        shard = ((group + rotation) % op.groups, op.groups)
         for span in self.input.open(replace(scope, shard=shard), start):
-            stripes = np.arange(row, row + len(span.rows)) // op.stripe
-            mine = np.flatnonzero(stripes % sharing == turn)
-            yield Span(span.rows[mine], partial(_among, span.counting(row).before, mine))
+            counted = span.counting(row)
+            if sharing > 1:
+                stripes = np.arange(row, row + len(span.rows)) // op.stripe
+                mine = np.flatnonzero(stripes % sharing == turn)
+                counted = Span(span.rows[mine], partial(_among, counted.before, mine))
+            yield counted
             row += len(span.rows)
-        if op.index is None and row <= turn:
+        if op.index is None and row <= turn and not scope.order.by_bytes:
             raise DataError(
                 f"{op.input.describe()} has too few rows for lanes={op.shards}. Use fewer lanes."
             )
 
-    def _range(self, scope: Scope, index: int) -> Stream:
+    def _range(self, scope: Scope, index: int, position: Position) -> Stream:
         op = self.op
         stripes = -(-(op.input.count() or 0) // op.stripe)
         start, stop = (stripes * each // op.shards * op.stripe for each in (index, index + 1))
-        spans = self.input.from_row(scope, start)
+        start = position[0] if position else start
+        spans = self.input.from_row(scope, start) if start < stop else iter(())
         while start < stop and (span := next(spans, None)) is not None:
-            yield span.cut(0, stop - start)
+            yield numbered(span.rows[: stop - start], first=start)
             start += len(span.rows)
 
 

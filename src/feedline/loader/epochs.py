@@ -71,7 +71,11 @@ class RankPlan:
 
     @cached_property
     def plan(self) -> Plan:
-        return compile_plan(in_lanes(self.op, self.lanes, self.own_lanes))
+        return compile_plan(self._in_lanes)
+
+    @cached_property
+    def _in_lanes(self) -> Op:
+        return in_lanes(self.op, self.lanes, self.own_lanes, self.step_rows)
 
     @cached_property
     def steps(self) -> int | None:
@@ -141,7 +145,7 @@ class RankPlan:
         if start.reweighted and not passed:
             raise ArgumentError("That step came before the resume that changed the mix.")
         # No column is needed: only the shared work that decides on rows has to run.
-        root = compile_plan(in_lanes(self.op, self.lanes, self.own_lanes), frozenset()).root
+        root = compile_plan(self._in_lanes, frozenset()).root
         scope, checksum = self.scope(run, start), start.checksum if passed else 0
 
         def add(skipped: RowRefs) -> None:

@@ -282,7 +282,7 @@ class Loader:
 
     def _plan_of(self, one_pass: Op, ranks: tuple[int, int]) -> RankPlan:
         op, collator = self._in_epochs(one_pass), self._collator.here()
-        by_range = order_of(op, self.lanes).by_bytes and self.lanes == 1
+        by_range = order_of(op, self.lanes).by_bytes
         rank_slice = RankSlice(int(self.batch_size or 1), *ranks, self._last, by_range)
         # A counted pipeline's rows follow from its position, and a rank has its own lanes only.
         summed = self.lanes == 1 and not op.properties.counted

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from itertools import count
+from typing import Any
 
 from feedline.data.stream import Position, Stream
 from feedline.data.transform import Identity
@@ -10,6 +11,12 @@ from feedline.errors import ArgumentError, DataError, check_int
 from feedline.order.spec import OrderSpec
 from feedline.plan.logical import Op, Properties, Size, UnaryOp
 from feedline.plan.physical import Operator, Scope
+from feedline.runtime.task import check_still_wanted
+
+_EMPTY_PASSES = 4
+"""After so many in a row, a lane makes sure that there are rows at all."""
+_EMPTY_ROTATIONS = 32
+"""A lane meets even a single row about once in as many passes as there are lanes."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,16 +177,24 @@ class Repeat(UnaryOp):
 class RepeatOperator(Operator[Repeat]):
     """A position is `[pass, input position]`."""
 
+    def __init__(self, op: Repeat) -> None:
+        super().__init__(op)
+        message = f"{op.describe()}: the pipeline has no rows to go on with."
+        self._empty = EmptyPasses(self.input, message)
+
     def open(self, scope: Scope, position: Position) -> Stream:
         first, start = position or (0, None)
         times, scope = self.op.times, self._first_pass(scope)
+        filled = first - 1
         for number in count(first) if times is None else range(first, times):
             rows = 0
             for span in self.input.open(scope.later(number), start):
                 rows += len(span.rows)
                 yield span.within(number)
-            if not rows and start is None and times is None:
-                raise DataError(f"{self.op.describe()}: the pipeline has no rows to go on with.")
+            if rows or start is not None:
+                filled, self._empty.has_rows = number, True
+            elif times is None:
+                self._empty.check(scope.later(number), number - filled)
             start = None
 
     def locate(self, scope: Scope, row: int) -> Position:
@@ -194,3 +209,29 @@ class RepeatOperator(Operator[Repeat]):
         if self.op.times is None:
             return scope.anew().branch(scope.order.repeat_key)
         return replace(scope.branch(scope.order.repeat_key), number=scope.number * self.op.times)
+
+
+class EmptyPasses:
+    """Tells a lane whose shard is empty in this pass from a pipeline that has no rows."""
+
+    def __init__(self, source: Operator[Any], message: str) -> None:
+        self._source, self._message = source, message
+        self.has_rows = False
+        """Whether a row has been seen, in any lane."""
+
+    def check(self, scope: Scope, passes: int, *, last: bool = False) -> None:
+        """Raise if no row is going to come, after `passes` empty ones in a row."""
+        check_still_wanted()
+        if scope.lanes == 1:
+            raise DataError(self._message)
+        if not self.has_rows and (last or passes >= _EMPTY_PASSES):
+            run = scope.run.unmetered()
+            whole = replace(scope, run=run, lane=0, lanes=1, carried={}, weight_history={})
+            if not any(len(span.rows) for span in self._source.open(whole, None)):
+                raise DataError(self._message)
+            self.has_rows = True
+        if passes > _EMPTY_ROTATIONS * scope.lanes:
+            raise DataError(
+                f"lanes is {scope.lanes}, and {self._source.op.describe()} gives no rows from so "
+                "small a part of the data. Use fewer lanes, or cache the pipeline up to there."
+            )

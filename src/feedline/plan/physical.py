@@ -38,6 +38,8 @@ class Scope:
     own_slots: tuple[float, float] = (0, 0)
     """The part of all slots whose rows this rank is going to read. It only guides prefetching."""
     lane: int = 0
+    lanes: int = 1
+    """Under `OrderSpec.by_bytes`, how many there are. With several, a pass may be empty."""
     shard: tuple[int, int] = (0, 1)
     """A source divides its fragments into `shard[1]` shards, and reads number `shard[0]`."""
     weight_history: dict[str, Any] = field(default_factory=dict)

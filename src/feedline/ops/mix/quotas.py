@@ -3,6 +3,9 @@
 Row `k` of a source with weight `w` is due at the time `(k + 1/2) / w`, and rows are counted off in
 order of time. So quotas are exact, remainders carry over, a tiny weight gets its turn, and any
 point can be found without visiting those before it.
+
+Lanes on one timetable would all draw on the same source in the same step, and give a rare source's
+rows in bursts. So each lane has, for each source, a phase of its own in place of the half.
 """
 
 import heapq
@@ -41,13 +44,14 @@ def checked_weights(weights: Weights) -> dict[str, float]:
 
 
 class Quotas:
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: Weights, lane: int | None = None) -> None:
         exact = [Fraction(repr(weight)) for weight in weights.values()]
         total = sum(exact)
         self.names = list(weights)
         self._shares = [weight / total for weight in exact]
         self.weights = [float(share) for share in self._shares]
         """As shares of 1."""
+        self._phases = [0.5] * len(exact) if lane is None else _phases(lane, len(exact))
 
     def caps(self, until: str, lengths: Caps) -> Caps:
         """Where each source stops, given the lengths that are known."""
@@ -64,7 +68,7 @@ class Quotas:
 
     def counts(self, rows: int, limits: Caps) -> list[int]:
         """Each source's part of the first `rows` rows."""
-        weights = self.weights
+        weights, phases = self.weights, self._phases
         caps = [math.inf if limit is None else limit for limit in limits]
         # Start from a time that is safely too early, and count off the few rows that remain.
         spare, going = float(rows - len(caps)), list(range(len(caps)))
@@ -81,7 +85,7 @@ class Quotas:
             for source in range(len(caps))
         ]
         counts = [int(min(count, cap)) for count, cap in zip(counts, caps, strict=True)]
-        due = [((n + 0.5) / weights[i], i) for i, n in enumerate(counts) if n < caps[i]]
+        due = [((n + phases[i]) / weights[i], i) for i, n in enumerate(counts) if n < caps[i]]
         heapq.heapify(due)
         for _ in range(rows - sum(counts)):
             if not due:
@@ -89,10 +93,17 @@ class Quotas:
             source = heapq.heappop(due)[1]
             counts[source] += 1
             if counts[source] < caps[source]:
-                heapq.heappush(due, ((counts[source] + 0.5) / weights[source], source))
+                heapq.heappush(due, ((counts[source] + phases[source]) / weights[source], source))
         return counts
 
     def in_turn(self, taken: Indices, quotas: Indices) -> Indices:
         """The order by time of the next rows, when they are listed source by source."""
         numbers = ramps(quotas) + np.repeat(taken, quotas)
-        return np.argsort((numbers + 0.5) / np.repeat(self.weights, quotas), kind="stable")
+        times = (numbers + np.repeat(self._phases, quotas)) / np.repeat(self.weights, quotas)
+        return np.argsort(times, kind="stable")
+
+
+def _phases(lane: int, sources: int) -> list[float]:
+    """They are evenly spread over the sources, and over any run of lanes, by reversing its bits."""
+    start = sum((lane >> bit & 1) / (2 << bit) for bit in range(lane.bit_length()))
+    return [(start + (source + 0.5) / sources) % 1 for source in range(sources)]

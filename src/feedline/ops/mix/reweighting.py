@@ -86,6 +86,13 @@ def reweight(
     return True, history
 
 
+def reweighted_at_once(op: Op) -> Op:
+    """The plan with `Mix.at_once` set on each mix whose rows no later window holds."""
+    if isinstance(op, Mix):
+        return replace(op, at_once=True)
+    return op if op.properties.windowed else op.rewritten(reweighted_at_once)
+
+
 def _with_former(op: Op, former: Mapping[Op, Weights]) -> Op:
     rewritten = op.rewritten(lambda each: _with_former(each, former))
     return replace(rewritten, former=former.get(op)) if isinstance(rewritten, Mix) else rewritten

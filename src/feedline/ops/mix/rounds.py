@@ -19,8 +19,9 @@ from feedline.data.refs import RowRefs
 from feedline.data.schema import Schema
 from feedline.data.stream import Position, Span, Stream, StreamReader, without_first
 from feedline.data.transform import Identity
-from feedline.errors import ArgumentError, DataError, check_choice
+from feedline.errors import ArgumentError, check_choice
 from feedline.ops.mix.quotas import Caps, Quotas, Weights, alike, checked_weights
+from feedline.ops.slice import EmptyPasses
 from feedline.order.hashing import derive, permutation
 from feedline.order.indices import Indices, inverse
 from feedline.order.spec import OrderSpec
@@ -50,6 +51,8 @@ class Mix(NaryOp):
     until: str
     former: Weights | None = None
     """While the windows in hand are being rebuilt: the weights that the state was saved with."""
+    at_once: bool = False
+    """New weights end the round in hand. For lanes, each of which takes many steps over a round."""
 
     @property
     def inputs(self) -> Mapping[str, Op]:
@@ -126,6 +129,13 @@ class Mark(NamedTuple):
 class MixOperator(Operator[Mix]):
     """A position is `[round, first round under its weights, {name: mark}, offset]`."""
 
+    def __init__(self, op: Mix) -> None:
+        super().__init__(op)
+        self._empty = {
+            name: EmptyPasses(source, _EMPTY.format(step=op.step, name=name))
+            for name, source in self.branches.items()
+        }
+
     def open(self, scope: Scope, position: Position) -> Stream:
         op = self.op
         number, first, saved, offset = position or (0, 0, self._start(scope), 0)
@@ -136,12 +146,14 @@ class MixOperator(Operator[Mix]):
         }
         key = scope.key(scope.order.mix_key)
         weights: Weights = {name: mark.weight for name, mark in marks.items() if mark.weight}
-        quotas = Quotas(weights) if position else op.quotas
+        lane = scope.lane if scope.lanes > 1 else None
+        quotas = Quotas(weights, lane) if position else op.quotas
         while True:
             due = self._weights(scope.weight_history, f"{scope.lane}:{key:x}", number)
-            if position is None:  # The round in hand stays as it was, whatever is due.
+            stop = offset + 1 if position and op.at_once and not alike(due, weights) else None
+            if position is None:  # The round in hand keeps its weights, whatever is due.
                 if not alike(due, weights):
-                    first, weights, quotas = number, due, Quotas(due)
+                    first, weights, quotas = number, due, Quotas(due, lane)
                     for cursor in cursors.values():
                         cursor.earlier = cursor.taken
                 rows_by_then = (number - first + 1) * scope.order.round_rows
@@ -152,7 +164,7 @@ class MixOperator(Operator[Mix]):
                     zip(weights, zip(weights.values(), counts, strict=True), strict=True)
                 )
                 marks = {name: c.mark(*planned.get(name, ())) for name, c in cursors.items()}
-            rows, places = self._round(scope, quotas, cursors, marks, derive(key, number))
+            rows, places = self._round(scope, quotas, cursors, marks, derive(key, number), stop)
             span = Span(rows, places.item).within(number, first, _listed(marks, weights))
             yield span.cut(int(np.searchsorted(places, offset)))
             number, offset, position = number + 1, 0, None
@@ -186,8 +198,9 @@ class MixOperator(Operator[Mix]):
 
     def _cursor(self, scope: Scope, name: str, mark: Mark) -> "_MixInput":
         source, first = self.branches[name], self._first_pass(scope, name, mark.among)
-        empty = _EMPTY.format(step=self.op.step, name=name)
-        return _MixInput(mark, source, first, self.op.until == "once", empty)
+        found = _Length(mark.length, mark.next[0] if mark.next else 0)
+        passes = _passes(mark, source, first, self.op.until == "once", self._empty[name], found)
+        return _MixInput(mark, passes, found)
 
     def _counts(self, quotas: Quotas, cursors: list["_MixInput"], rows_by_then: int) -> list[int]:
         """Each source's quota. Looking one row past it may find the source's end, and change it."""
@@ -207,8 +220,9 @@ class MixOperator(Operator[Mix]):
         cursors: Mapping[str, "_MixInput"],
         marks: Mapping[str, Mark],
         key: int,
+        stop: int | None,
     ) -> tuple[RowRefs, Indices]:
-        """A round's rows, and their offsets in it. A source that was removed leaves gaps."""
+        """A round's rows up to `stop`, and their offsets. A source that was removed leaves gaps."""
         given = [marks[name] for name in quotas.names]
         counts = np.array([mark.quota for mark in given])
         if self.op.step == "round_robin":
@@ -216,11 +230,15 @@ class MixOperator(Operator[Mix]):
         else:
             sources = np.repeat(np.arange(len(counts), dtype=np.uint16), counts)
             order = inverse(np.argsort(sources[permutation(key, len(sources))], kind="stable"))
+        if stop is not None:  # Each source gives the first rows of its quota.
+            owners = np.repeat(np.arange(len(counts)), counts)[order[:stop]]
+            counts = np.bincount(owners, minlength=len(counts))
+            order = inverse(np.argsort(owners, kind="stable"))
         present = np.repeat([name in cursors for name in quotas.names], counts)
         places = np.flatnonzero(present[order])
         taken = [
-            self._take(scope, name, cursors[name], marks[name].quota)
-            for name in quotas.names
+            self._take(scope, name, cursors[name], quota)
+            for name, quota in zip(quotas.names, counts.tolist(), strict=True)
             if name in cursors
         ]
         return RowRefs.concat(taken)[(np.cumsum(present) - 1)[order[places]]], places
@@ -276,21 +294,26 @@ def _listed(marks: Mapping[str, Mark], weights: Weights) -> dict[str, Position]:
     return {name: list(marks[name]) for name in (*weights, *marks)}
 
 
+@dataclass
+class _Length:
+    rows: int | None
+    number: int
+    """The pass whose end showed it."""
+
+
 class _MixInput:
     """One source of a mix: where it stands, and reading on from there, pass after pass."""
 
-    def __init__(
-        self, mark: Mark, source: Operator[Any], first: Scope, once: bool, empty: str
-    ) -> None:
+    def __init__(self, mark: Mark, passes: Stream, found: _Length) -> None:
         self.taken, self.earlier = mark.taken, mark.earlier
         # The stream must not refer to the cursor, or its windows would wait for the collector.
-        self._began, self._found = mark, [mark.length]
-        self.reader = StreamReader(_passes(mark, source, first, once, empty, self._found))
+        self._began, self._found = mark, found
+        self.reader = StreamReader(passes)
         self._awake = False
 
     @property
     def length(self) -> int | None:
-        return self._found[0]
+        return self._found.rows
 
     @property
     def left(self) -> int | None:
@@ -314,24 +337,27 @@ class _MixInput:
             return mark._replace(next=None, length=self.length)
         number, (row, position) = before(0)
         # A length that was only read ahead to stays out, so that every rank has the same state.
-        length = self.length if number > mark.next[0] else mark.length
+        length = self.length if number > self._found.number else mark.length
         return mark._replace(next=[number, row, position], length=length)
 
 
 def _passes(
-    mark: Mark, source: Operator[Any], scope: Scope, once: bool, empty: str, found: list[int | None]
+    mark: Mark, source: Operator[Any], scope: Scope, once: bool, empty: EmptyPasses, found: _Length
 ) -> Stream:
     if mark.next is None:
         return
     first, row, start = mark.next
+    filled = first - 1
     for number in count(first):
         for span in source.open(scope.later(number), start):
             yield span.counting(row).within(number)
             row += len(span.rows)
-        if not row:
-            raise DataError(empty)
-        if found[0] is None:
-            found[0] = row
+        if row:
+            filled, empty.has_rows = number, True
+        else:
+            empty.check(scope.later(number), number - filled, last=once)
+        if found.rows is None and (row or once):
+            found.rows, found.number = row, number
         if once:
             return
         row, start = 0, None
