@@ -2,11 +2,12 @@
 
 import threading
 import weakref
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -128,7 +129,7 @@ def read_layout(reader: TableFormat, kind: str, order: OrderSpec, file: File) ->
 class _Unread(LazyBlock):
     """Some consecutive rows of a fragment."""
 
-    def __init__(self, reader: "FragmentReader", row_bytes: float) -> None:
+    def __init__(self, reader: "SequentialReader", row_bytes: float) -> None:
         self._reader, self.row_bytes = reader, row_bytes
         self._requested = False
         self.loaded: LazyBlock | None = None
@@ -145,7 +146,7 @@ class _Unread(LazyBlock):
         return (self.loaded or self._reader.load(self)).take(index)
 
 
-class FragmentReader:
+class SequentialReader(ABC):
     """A fragment decodes from its start only, so loading a block loads those before it.
 
     It holds its blocks weakly. One that nothing points to any more belonged to other ranks or was
@@ -153,24 +154,17 @@ class FragmentReader:
     on to the fragment's end at once, and the blocks spill.
     """
 
-    def __init__(
-        self,
-        scope: Scope,
-        file: File,
-        file_number: int,
-        first_row: int,
-        batches: Iterator[pa.RecordBatch],
-        target: TargetSchema,
-    ) -> None:
-        self._run, self._pass_seed = scope.run, scope.pass_seed
-        self._as_block = stacked if scope.scatter else Block
-        self._file, self._file_number, self._first_row = file, file_number, first_row
-        self._batches, self._target = batches, target
+    def __init__(self, scope: Scope, file: File, batches: Iterator[Any]) -> None:
+        """`batches` is the open file."""
+        self._run, self._file, self._batches = scope.run, file, batches
         self._lock = threading.Lock()
         self._waiting: deque[tuple[weakref.ref[_Unread], int, int]] = deque()
-        self._held: pa.RecordBatch | None = None
         self._row = self._stop = self._resident = self._block_bytes = 0
         self._error: Exception | None = None
+
+    @abstractmethod
+    def _block(self, start: int, stop: int) -> Block:
+        """These rows of the fragment, which come after those of any earlier call."""
 
     def blocks(
         self, start: int, stop: int, size: int, row_bytes: float, resident: int
@@ -215,6 +209,22 @@ class FragmentReader:
                 waiting.row_bytes = waiting.loaded.row_bytes
         except Exception as error:
             self._error = error
+
+
+class FragmentReader(SequentialReader):
+    def __init__(
+        self,
+        scope: Scope,
+        file: File,
+        file_number: int,
+        first_row: int,
+        batches: Iterator[pa.RecordBatch],
+        target: TargetSchema,
+    ) -> None:
+        super().__init__(scope, file, batches)
+        self._pass_seed, self._as_block = scope.pass_seed, stacked if scope.scatter else Block
+        self._file_number, self._first_row, self._target = file_number, first_row, target
+        self._held: pa.RecordBatch | None = None
 
     def _block(self, start: int, stop: int) -> Block:
         first = self._first_row + start
