@@ -44,11 +44,13 @@ class Fragment(NamedTuple):
     The default is a small part of the fragment."""
     exact: bool = False
     """`stop` is the offset of a record, so it holds in any file, and nothing past it is read."""
+    head: Any = None
+    """`StreamedFormat.head` of the file, if it is known. That saves reading the file's start."""
 
     @classmethod
-    def between(cls, file: File, first: int, stop: int | None) -> "Fragment":
+    def between(cls, file: File, first: int, stop: int | None, head: Any = None) -> "Fragment":
         """From one of `Parsed.offsets`, or 0, up to another, or with None to the file's end."""
-        return cls(file, 0, stop, first, exact=True)
+        return cls(file, 0, stop, first, exact=True, head=head)
 
 
 class Parsed(NamedTuple):
@@ -94,6 +96,13 @@ class StreamedFormat(ABC):
     def can_split(self, file: File) -> bool:
         """Whether the content of this file allows what `splittable` says of the format."""
         return self.splittable
+
+    def head(self, file: File) -> Any:
+        """What entering the file at a record needs to know of its start. An index keeps it as JSON.
+
+        None if the file can only be read from its start.
+        """
+        return None
 
     @abstractmethod
     def chunks(

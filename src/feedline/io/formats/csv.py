@@ -7,6 +7,7 @@ where a block ends. A later cell that does not fit is an error, not a silent cha
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import repeat
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -56,6 +57,10 @@ class Csv(TextFormat):
     def read_head(self, text: TextStream) -> Head:
         header = read_header(text, self.options, self._usual)
         return Head(text.direct, header.first, not self.options.multiline, header)
+
+    def head_from_json(self, head: Any) -> Head:
+        *common, (delimiter, names, *rest) = head
+        return Head._make([*common, Header(delimiter, tuple(names), *rest)])
 
     def after_last_record(self, data: bytes, head: Head) -> int:
         if head.by_line or not head.details.quotes:

@@ -18,7 +18,7 @@ from feedline.data.schema import ColumnNames, Projection
 from feedline.errors import DataError
 from feedline.io.formats.base import Chunk, Fragment, Options, Parsed
 from feedline.io.formats.encoding import open_text
-from feedline.io.formats.records import TextFormat, line_bounds, slices
+from feedline.io.formats.records import Head, TextFormat, line_bounds, slices
 from feedline.io.formats.types import cast
 from feedline.io.stores.file import File, for_each
 from feedline.order.indices import Indices
@@ -109,6 +109,9 @@ class LibSvm(TextFormat):
 
     def companions(self) -> Sequence[File]:
         return [queries.file for queries in self._queries.values()]
+
+    def head(self, file: File) -> Head | None:
+        return None if self._queries else super().head(file)
 
     def chunks(
         self, fragment: Fragment, sizes: Iterator[int], projection: Projection

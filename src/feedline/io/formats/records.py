@@ -51,6 +51,13 @@ class TextFormat(StreamedFormat):
         head = self._heads.get(file, self._fetch_head)
         return head.direct and head.by_line
 
+    def head(self, file: File) -> Head | None:
+        head = self._heads.get(file, self._fetch_head)
+        return head if head.direct else None
+
+    def head_from_json(self, head: Any) -> Head:
+        return Head(*head)
+
     def cut(
         self, fragment: Fragment, sizes: Iterator[int]
     ) -> tuple[Head, Iterator[tuple[int, bytes]]]:
@@ -59,7 +66,9 @@ class TextFormat(StreamedFormat):
         Unless the file can be entered at any line, its first fragment is all of it.
         """
         file, text = fragment.file, None
-        if fragment.start or fragment.resume or fragment.stop is not None:
+        if fragment.head is not None:
+            head = self.head_from_json(fragment.head)
+        elif fragment.start or fragment.resume or fragment.stop is not None:
             head = self._heads.get(file, self._fetch_head)
         else:
             head = self.read_head(text := open_text(file, self.options.encoding))
@@ -75,7 +84,7 @@ class TextFormat(StreamedFormat):
     def _chunks(
         self, fragment: Fragment, head: Head, sizes: Iterator[int], text: Cursor | None
     ) -> Iterator[tuple[int, bytes]]:
-        file, start, stop, resume, _, exact = fragment
+        file, start, stop, resume, _, exact, _ = fragment
         # A fragment's first line starts after the first line break at or after the byte before it.
         partial_line = resume is None and start > head.first
         offset, held = start - 1 if partial_line else resume or head.first, b""

@@ -148,6 +148,9 @@ class WebDataset(StreamedFormat):
         super().__init__(options)
         self._direct = PerFile[bool]()
 
+    def head(self, file: File) -> bool | None:
+        return (not is_sequential(file) and self._direct.get(file, _is_direct)) or None
+
     def chunks(
         self, fragment: Fragment, sizes: Iterator[int], projection: Projection
     ) -> Iterator[Chunk]:
@@ -170,7 +173,7 @@ class WebDataset(StreamedFormat):
     def _enter(self, fragment: Fragment) -> Cursor:
         file, offset = fragment.file, fragment.resume or 0
         stop = fragment.stop if fragment.exact else None
-        if (offset or stop) and not is_sequential(file) and self._direct.get(file, _is_direct):
+        if (offset or stop) and (fragment.head or self.head(file)):
             ranges = Ranges(file, offset, file.size if stop is None else stop)
             return Cursor(file, b"", True, ranges, offset, stop)
         stream = _open(file, offset)
