@@ -4,6 +4,7 @@ A quote opens a quoted field only at the field's start, so the inch mark in `5" 
 """
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +29,7 @@ def after_last_record(data: bytes, delimiter: str) -> int:
     if b'"' not in data:
         return data.rfind(b"\n") + 1
     codes = np.frombuffer(data, np.uint8)
-    ends = _unquoted(codes, _LINE_FEED, _quote_edges(data, delimiter, multiline=True))
+    ends = _unquoted(codes, _LINE_FEED, _quote_edges(data, delimiter, None))
     return int(ends[-1]) + 1 if len(ends) else 0
 
 
@@ -36,15 +37,15 @@ def find_records(
     data: bytes, delimiter: str, *, quotes: bool = True, multiline: bool = True
 ) -> Records:
     codes = np.frombuffer(data, np.uint8)
-    edges = _quote_edges(data, delimiter, multiline) if quotes else np.empty(0, np.int64)
-    if multiline:
+    lines = None if multiline else line_bounds(data)
+    edges = _quote_edges(data, delimiter, lines) if quotes else np.empty(0, np.int64)
+    bounds = lines
+    if bounds is None:
         bounds = bounds_from(_unquoted(codes, _LINE_FEED, edges) + 1, len(data))
-    else:
-        bounds = line_bounds(data)
     fields = np.diff(np.searchsorted(_unquoted(codes, ord(delimiter), edges), bounds)) + 1
 
     filler = b" \t\r\n" + delimiter.encode()
-    blank = np.isin(codes[bounds[:-1]], list(filler))
+    blank = _among(filler)[codes[bounds[:-1]]]
     for record in np.flatnonzero(blank).tolist():
         blank[record] = not data[bounds[record] : bounds[record + 1]].strip(filler)
 
@@ -56,12 +57,19 @@ def find_records(
 
     if b"\r" in data:
         returns = _unquoted(codes[:-1], _RETURN, edges)
-        stray = returns[~np.isin(codes[returns + 1], [_LINE_FEED, _RETURN])]
+        stray = returns[~_among(b"\r\n")[codes[returns + 1]]]
         mark(stray, "a carriage return stands within the row, outside quotes")
-    closing = np.append(codes, _LINE_FEED)[edges[1::2]] if len(edges) else edges
-    where = "" if multiline else " on its line, and multiline is False"
-    mark(edges[::2][closing != _QUOTE], f"a quote is never closed{where}")
+    closing = edges[1::2]
+    if (unclosed := (closing == len(data)) | (codes.take(closing, mode="clip") != _QUOTE)).any():
+        where = "" if multiline else " on its line, and multiline is False"
+        mark(edges[::2][unclosed], f"a quote is never closed{where}")
     return Records(bounds, fields, blank, broken)
+
+
+@lru_cache(16)
+def _among(some: bytes) -> NDArray[np.bool_]:
+    """For each code, whether it is one of these. `np.isin` takes far longer to begin."""
+    return np.array([code in some for code in range(256)])
 
 
 def _unquoted(codes: NDArray[np.uint8], code: int, edges: Indices) -> Indices:
@@ -69,20 +77,24 @@ def _unquoted(codes: NDArray[np.uint8], code: int, edges: Indices) -> Indices:
     return places[np.searchsorted(edges, places) % 2 == 0] if len(edges) else places
 
 
-def _quote_edges(data: bytes, delimiter: str, multiline: bool) -> Indices:
-    """Where quotes open and close, in turn. One that is never closed ends where it must."""
+def _quote_edges(data: bytes, delimiter: str, lines: Indices | None) -> Indices:
+    """Where quotes open and close, in turn. One that is never closed ends where it must.
+
+    `lines` are the bounds of the lines, if each is a record.
+    """
     codes = np.frombuffer(data, np.uint8)
     quotes = np.flatnonzero(codes == _QUOTE)
     opening = quotes[::2]
     edges = np.append(quotes, np.full(len(quotes) % 2, len(data)))
-    stray = ~np.isin(codes[opening[opening > 0] - 1], [ord(delimiter), _LINE_FEED, _QUOTE])
-    if not stray.any() and (multiline or not _spans_lines(codes, edges)):
+    stray = ~_among(b'\n"' + delimiter.encode())[codes[opening[opening > 0] - 1]]
+    if not stray.any() and (lines is None or not _spans_lines(codes, edges, lines)):
         return edges
-    inside = b'[^"]' if multiline else b'[^"\n]'
+    inside = b'[^"]' if lines is None else b'[^"\n]'
     field = rb'(?<![^\n%b])"(?:%b++|"")*+()"?' % (re.escape(delimiter.encode()), inside)
     found = [edge for match in re.finditer(field, data) for edge in (match.start(), match.start(1))]
     return np.array(found, np.int64)
 
 
-def _spans_lines(codes: NDArray[np.uint8], edges: Indices) -> bool:
-    return bool((np.searchsorted(edges, np.flatnonzero(codes == _LINE_FEED)) % 2).any())
+def _spans_lines(codes: NDArray[np.uint8], edges: Indices, lines: Indices) -> bool:
+    ends = lines[1:] - 1
+    return bool((np.searchsorted(edges, ends[codes[ends] == _LINE_FEED]) % 2).any())
