@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 
 from feedline.data.transform import Transform
-from feedline.ops.combine import Concat
+from feedline.mixing import Mixing, mixing_of
 from feedline.ops.shuffle import Shuffle
-from feedline.order.spec import OrderSpec
 from feedline.plan.logical import Op
 from feedline.plan.passes import fuse_transforms, order_of
 
@@ -14,7 +13,7 @@ def explain(op: Op) -> str:
     order, root = order_of(op), fuse_transforms(op)
     own = [transform for chain in root.properties.pending for transform in chain]
     # Reading is deferred too, unless something needs the rows before the ranks get theirs.
-    lines = list(_lines(root, order, own, share=1.0, lazy=True))
+    lines = list(_lines(root, mixing_of(root, order), own, lazy=True))
     if root.properties.endless:
         length = "It never ends."
     elif (rows := root.count()) is not None:
@@ -26,17 +25,14 @@ def explain(op: Op) -> str:
     return "\n".join([*lines, "", f"{length} seek {seek}.", legend])
 
 
-def _lines(
-    op: Op, order: OrderSpec, own: list[Transform], share: float, lazy: bool
-) -> Iterator[str]:
+def _lines(op: Op, shuffles: Iterator[Mixing], own: list[Transform], lazy: bool) -> Iterator[str]:
     lazy_below = lazy and all(transform.one_to_one for transform in op.transforms)
     for name, below in op.inputs.items():
         if not name:
-            yield from _lines(below, order, own, share, lazy_below)
+            yield from _lines(below, shuffles, own, lazy_below)
             continue
         yield f"{'':8}{name}:"
-        part = share if isinstance(op, Concat) else share / len(op.inputs)
-        for line in _lines(below, order, own, part, lazy_below):
+        for line in _lines(below, shuffles, own, lazy_below):
             yield f"{line[:8]}  {line[8:]}"
 
     if op.transforms:
@@ -44,9 +40,7 @@ def _lines(
             _line(each in own, each.describe()) for each in op.transforms if not each.hidden
         )
     elif isinstance(op, Shuffle):
-        windows = op.windows(order, share)
-        how = f"in windows of {windows.rows:,} rows" if windows.scatter else "whole"
-        yield _line(False, f"shuffle, {how}")
+        yield _line(False, f"shuffle, {next(shuffles)}")
     else:
         yield _line(lazy and op.properties.counted and not op.inputs, op.describe())
 

@@ -137,17 +137,22 @@ class Pipeline:
         """Several passes as one, or endlessly many. Each has its own order and random numbers."""
         return Pipeline(repeat(self._op, times))
 
-    def shuffle(self, window: int | None = None) -> "Pipeline":
-        """A new order each pass. Memory holds about `window` rows, by default 48 MiB of them.
+    def shuffle(
+        self, window: int | str | None = None, *, spill: str | os.PathLike[str] | None = None
+    ) -> "Pipeline":
+        """A new order each pass. Rows mix within a window, which draws on all parts of the data.
 
-        What fits the window is permuted whole. Larger files are read from many places at once.
+        `window` is a number of rows, or a size such as "20GB"; by default 256 MiB. What fits it
+        is permuted whole. A size above the default lies on local disk, in the folder `spill` or
+        else in the Loader's.
         """
-        return Pipeline(shuffle(self._op, window))
+        return Pipeline(shuffle(self._op, window, spill))
 
     def with_order(self, version: int) -> "Pipeline":
-        """The same pipeline, in the order of rows that has this version. Today that is 1.
+        """The same pipeline, in the order of rows that has this version. That is 1 or 2.
 
-        A later release may shuffle better by default. With this call, the rows never change.
+        The default is 2, and a later release may have a better one. With this call, the rows
+        never change.
         """
         return Pipeline(with_order(self._op, version))
 

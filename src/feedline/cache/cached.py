@@ -21,11 +21,12 @@ from feedline.data.transform import Identity
 from feedline.errors import ArgumentError, warn
 from feedline.order.hashing import derive, permute
 from feedline.order.indices import Indices, by_key, inverse
+from feedline.order.slots import slots_of
 from feedline.order.spec import DEFAULT_ORDER, OrderSpec
 from feedline.plan.logical import Op, Size, is_io_bound
 from feedline.plan.passes import WithOrder, asked_order, fuse_transforms
 from feedline.plan.physical import Scope
-from feedline.plan.read import Read, Source, folders_of
+from feedline.plan.read import Read, Source, Window, folders_of
 
 _PREFIX = "_cache-"
 """`read` ignores names that start with an underscore, so a cache may lie among its source."""
@@ -119,6 +120,8 @@ class Cached(Source):
             slots = np.zeros(len(index), np.int64)
             if scope.scatter:
                 index, slots = self._scattered(scope, index)
+                if scope.order.by_bytes:
+                    slots = slots_of(slots, scope.order.max_slots).astype(np.int64)
             rows = self._rows(scope, projection, index)
             yield numbered(replace(rows, slot=slots.astype(np.uint16)), first=start)
 
@@ -128,8 +131,7 @@ class Cached(Source):
         Fragments are permuted and laid end to end, and each slot is an equal part of that.
         """
         order, total = scope.order, self.count()
-        length = max(1, order.cache_fragment_bytes // self._row_bytes)
-        length = min(length, max(1, total // order.max_slots**2))
+        length = self._fragment_rows(order)
         turn, slots = np.divmod(places, order.max_slots)
         each, longer = divmod(total, order.max_slots)
         fragment, offset = np.divmod(slots * each + np.minimum(slots, longer) + turn, length)
@@ -153,6 +155,13 @@ class Cached(Source):
 
     def locate(self, scope: Scope, row: int) -> Position:
         return [row]
+
+    def reach(self, order: OrderSpec, window: Window) -> float:
+        return window.reach(-(-self.count() // self._fragment_rows(order)), order.max_slots)
+
+    def _fragment_rows(self, order: OrderSpec) -> int:
+        length = max(1, order.cache_fragment_bytes // self._row_bytes)
+        return min(length, max(1, self.count() // order.max_slots**2))
 
     def count(self) -> int:
         return int(self._starts[-1])

@@ -125,6 +125,11 @@ class RankSlice:
         return self.rank, self.world_size
 
     @property
+    def slots(self) -> tuple[float, float]:
+        """The part of all slots that it gets, if it gets a range."""
+        return self.rank / self.world_size, (self.rank + 1) / self.world_size
+
+    @property
     def step_rows(self) -> int:
         return self.batch_size * self.world_size
 

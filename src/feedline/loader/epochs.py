@@ -103,6 +103,7 @@ class RankPlan:
     def scope(self, run: Run, place: Place) -> Scope:
         scope = self.plan.scope(run, self.seed, 0 if self.op.properties.endless else place.epoch)
         history = dict(place.weight_history)
+        scope = replace(scope, own_slots=self.builder.rank_slice.slots)
         return replace(scope, carried=dict(place.carried), weight_history=history)
 
     def open(self, scope: Scope, place: Place, plan: Plan | None = None) -> Stream:
@@ -146,7 +147,8 @@ class RankPlan:
             raise ArgumentError("That step came before the resume that changed the mix.")
         # No column is needed: only the shared work that decides on rows has to run.
         root = compile_plan(self._in_lanes, frozenset()).root
-        scope, checksum = self.scope(run, start), start.checksum if passed else 0
+        scope = replace(self.scope(run, start), own_slots=(0, 0))
+        checksum = start.checksum if passed else 0
 
         def add(skipped: RowRefs) -> None:
             nonlocal checksum

@@ -27,12 +27,13 @@ from feedline.loader.state import State, StateFormat
 from feedline.loader.stats import Diagnosis, Setting, Stats, diagnose
 from feedline.loader.wrapping import Wrapping
 from feedline.media.image.options import Normalize
+from feedline.mixing import warn_if_weak
 from feedline.ops.slice import Repeat
 from feedline.pipeline import Pipeline, op_of
 from feedline.plan.apply import masking
 from feedline.plan.logical import Op, is_io_bound
 from feedline.plan.passes import order_of
-from feedline.runtime.budget import checked_memory
+from feedline.runtime.budget import checked_folder, checked_memory
 from feedline.runtime.run import RunOptions
 from feedline.runtime.workers import ExecutorChoice
 
@@ -136,9 +137,14 @@ class Loader:
         if steps_per_epoch == "count" and op.properties.endless:
             raise ArgumentError('steps_per_epoch is "count", but the pipeline never ends.')
 
+        if self.lanes == 1:  # Lanes are that many more places.
+            warn_if_weak(op)
+
         self._last, self._steps = last, steps_per_epoch
         self._collator = Collator.checked(op, format, pad, collate, device, normalize)
-        options = RunOptions(executor, workers, checked_memory(memory), _folder(spill), warn_after)
+        options = RunOptions(
+            executor, workers, checked_memory(memory), checked_folder(spill), warn_after
+        )
         self._context = RunContext(options, is_io_bound(op))
         self._settled: RankPlan | None = None
         self._progress = _Progress()
@@ -395,12 +401,6 @@ class _Batches(Iterator[Any]):
     def __del__(self) -> None:
         if self._token is not None and self._loader._active is self._token and not self._ended:
             self._loader._abandon()
-
-
-def _folder(spill: str | os.PathLike[str] | None) -> str | None:
-    if spill is not None and not (isinstance(spill, str | os.PathLike) and os.path.isdir(spill)):
-        raise ArgumentError(f"spill must be a local folder that exists, but it is {spill!r}.")
-    return None if spill is None else os.path.abspath(spill)
 
 
 def _check_batch_size(op: Op, batch_size: int | None) -> None:

@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from statistics import fmean
+from typing import Self
 
 import numpy as np
 
@@ -16,6 +18,8 @@ from feedline.data.schema import Schema
 from feedline.data.stream import Before, Position, Span, Stream, StreamReader
 from feedline.data.transform import Identity
 from feedline.errors import ArgumentError, DataError, listed
+from feedline.ops.interleave import ENDED, in_proportion
+from feedline.ops.mix.quotas import Quotas
 from feedline.order.hashing import Hashes
 from feedline.order.indices import Indices, by_key
 from feedline.order.spec import OrderSpec
@@ -37,7 +41,12 @@ def concat(sources: Mapping[str, Op]) -> Op:
 
 @dataclass(frozen=True, eq=False)
 class Concat(NaryOp):
-    """Each input can be read at random, and so it `scatters`, but they still come in turn."""
+    """Before a shuffle, all inputs are read at once. In order 1 they still come in turn."""
+
+    may_interleave: bool = False
+
+    def in_random_order(self) -> Self:
+        return replace(self, may_interleave=not self.properties.endless)
 
     def identity(self) -> Identity:
         return Identity("concat", {}, "concat")
@@ -74,9 +83,34 @@ class Concat(NaryOp):
 
 
 class ConcatOperator(Operator[Concat]):
-    """A position is `[which input, what earlier ones left for their next pass, its position]`."""
+    """A position is `[which input, what earlier ones left for their next pass, its position]`.
+
+    If the inputs are read at once, it is `[their weights, a position of in_proportion]`.
+    """
 
     def open(self, scope: Scope, position: Position) -> Stream:
+        opened = self._at_once if self._interleaves(scope) else self._in_turn
+        return opened(scope, position)
+
+    def _interleaves(self, scope: Scope) -> bool:
+        return scope.order.by_bytes and scope.scatter and self.op.may_interleave
+
+    def _at_once(self, scope: Scope, position: Position) -> Stream:
+        def open_input(index: int, start: Position) -> Stream:
+            name = list(self.branches)[index]
+            return self.branches[name].open(scope.branch(name, len(self.branches)), start)
+
+        sizes, start = position or (self._sizes(scope), None)
+        rates, span_bytes = _quotas(sizes).weights, 32 * scope.run.sizes.chunk_bytes
+        return (span.within(sizes) for span in in_proportion(open_input, rates, start, span_bytes))
+
+    def _sizes(self, scope: Scope) -> list[int]:
+        """A generator's size is unknown, and it gets the mean of the others'."""
+        sizes = [op.size(scope.order).rows for op in self.op.sources.values()]
+        known = [rows for rows in sizes if rows < math.inf] or [1]
+        return [max(1, int(rows if rows < math.inf else fmean(known))) for rows in sizes]
+
+    def _in_turn(self, scope: Scope, position: Position) -> Stream:
         first, left, start = position or (0, {}, None)
         scope.carried.update(left)
         for index, (name, source) in list(enumerate(self.branches.items()))[first:]:
@@ -88,12 +122,26 @@ class ConcatOperator(Operator[Concat]):
             start = None
 
     def locate(self, scope: Scope, row: int) -> Position:
+        if self._interleaves(scope):
+            sizes, counts = self._sizes(scope), [op.count() for op in self.op.sources.values()]
+            each = zip(
+                self.branches.items(), _quotas(sizes).counts(row, counts), counts, strict=True
+            )
+            starts = [
+                [n, source.locate(scope.branch(name, len(sizes)), n)] if n != rows else [0, ENDED]
+                for (name, source), n, rows in each
+            ]
+            return [sizes, starts]
         for index, (name, source) in enumerate(self.branches.items()):
             rows = source.op.count()
             if rows is None or row < rows:
                 return [index, {}, source.locate(scope.branch(name), row)]
             row -= rows
         raise AssertionError("the row does not exist")
+
+
+def _quotas(sizes: Sequence[int]) -> Quotas:
+    return Quotas({str(index): rows for index, rows in enumerate(sizes)})
 
 
 def zipped(sources: Mapping[str, Op]) -> Op:

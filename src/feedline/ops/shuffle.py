@@ -1,29 +1,44 @@
 """`shuffle`: tumbling windows, over sources that read their fragments in random order."""
 
+import math
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 
+from feedline.data.refs import RowRefs
 from feedline.data.stream import Position, Span, Stream, StreamReader, numbered
 from feedline.data.transform import Identity
 from feedline.errors import check_int, warn
+from feedline.ops.combine import Concat
+from feedline.ops.disk_window import DiskWindow
 from feedline.order.hashing import derive, permutation
+from feedline.order.slots import LAST_SLOT, by_slot, stratified
 from feedline.order.spec import ORDER_1, OrderSpec
 from feedline.plan.logical import Op, Properties, Size, UnaryOp
+from feedline.plan.passes import push_down_projection
 from feedline.plan.physical import Operator, Scope
 from feedline.plan.read import sources_of
+from feedline.runtime.budget import as_size, checked_folder, parse_size
 
 _SERIES = "shuffle"
+_SLICES, _LEAST_SLICE_BYTES = 32, 2 << 20
 _USUAL_SEEDS = (42, 123, 1234, 1337)
 """In Hugging Face Datasets, the first argument of `shuffle` is the seed."""
 
 
-def shuffle(op: Op, window: int | None) -> Op:
+def shuffle(op: Op, window: int | str | None, spill: str | os.PathLike[str] | None) -> Op:
+    folder = checked_folder(spill)
+    if isinstance(window, str) and (nbytes := parse_size(window)):
+        return Shuffle(op, None, nbytes, folder)
     if window in _USUAL_SEEDS:
         warn(f"shuffle({window}) holds {window} rows at a time. A seed goes to the Loader.")
-    return Shuffle(op, None if window is None else check_int("window", window, least=1))
+    name = 'window, unless it is a size such as "20GB",'
+    return Shuffle(op, None if window is None else check_int(name, window, least=1), None, folder)
 
 
 class Windows(NamedTuple):
@@ -31,19 +46,31 @@ class Windows(NamedTuple):
 
     rows: int
     first: int
+    """The rows of the first window. If there are fewer, windows double up to `rows`."""
     scatter: bool
     ordinal: int
+    fragment_bytes: int = 0
+    part_rows: int = 0
+    """For a window on disk, the rows that are in memory at a time."""
+
+    def listed(self) -> list[int]:
+        return list(self if self.fragment_bytes or self.part_rows else self[:4])
 
 
 @dataclass(frozen=True, eq=False)
 class Shuffle(UnaryOp):
     window: int | None
+    nbytes: int | None = None
+    """In place of `window`."""
+    spill: str | None = None
 
     def identity(self) -> Identity:
-        return Identity("shuffle", {"window": self.window}, f"shuffle({self.window or ''})")
+        arguments = {"window": self.window} | ({"bytes": self.nbytes} if self.nbytes else {})
+        size = f"{self.nbytes} bytes" if self.nbytes else self.window or ""
+        return Identity("shuffle", arguments, f"shuffle({size})")
 
     def describe(self) -> str:
-        return f"shuffle({self.window or ''})"
+        return f"shuffle({as_size(self.nbytes) if self.nbytes else self.window or ''})"
 
     def analyze(self) -> Properties:
         below = self.input.properties
@@ -70,19 +97,57 @@ class Shuffle(UnaryOp):
         return [_SERIES]
 
     def shuffled_bytes(self) -> Mapping[object, float]:
+        if self.nbytes or any(isinstance(op, Concat) for op in self.walk()):
+            return {self: math.inf}
         rows, row_bytes = self.input.size(ORDER_1)
         nbytes = rows * (row_bytes + ORDER_1.row_overhead)
-        return {each: min(nbytes, each.shuffled_bytes()) for each in sources_of(self)}
+        sizes = {source: source.shuffled_bytes() for source in sources_of(self)}
+        total = sum(sizes.values())
+        part = nbytes / total if nbytes < total < math.inf else 1
+        return {source: part * size for source, size in sizes.items()}
 
-    def windows(self, order: OrderSpec, share: float) -> Windows:
+    def input_size(self, order: OrderSpec) -> Size:
+        """In the columns that reach the shuffle, whichever of them later steps use."""
+        if order not in self._sizes:
+            below = push_down_projection(self.input, None) if order.by_bytes else self.input
+            self._sizes[order] = below.size(order)
+        return self._sizes[order]
+
+    @cached_property
+    def _sizes(self) -> dict[OrderSpec, Size]:
+        return {}
+
+    def windows(self, order: OrderSpec, share: float, lanes: int = 1) -> Windows:
         """What fits the window is permuted whole."""
-        rows, row_bytes = self.input.size(order)
+        (rows, row_bytes), ordinal = self.input_size(order), self.input.ordinals[_SERIES]
         fitting = max(2, int(order.window_bytes * share / (row_bytes + order.row_overhead)))
-        window = self.window or fitting
-        scatter = bool(rows > window)
-        grows = scatter and self.input.properties.scatters
-        first = min(window, order.first_window) if grows else window
-        return Windows(window, first, scatter, self.input.ordinals[_SERIES])
+        window, part_rows = self.window or fitting, 0
+        if self.nbytes:
+            window = max(2, int(self.nbytes / lanes / max(1, row_bytes)))
+        # A window of rows over counted data stays lazy, so that a rank reads only its part of it.
+        lazy = not self.nbytes and (self.input.properties.counted or not order.by_bytes)
+        if window > fitting and not lazy:
+            nbytes = max(
+                order.disk_part_bytes * share, (window * row_bytes * order.disk_read_bytes) ** 0.5
+            )
+            part_rows = max(2, int(nbytes / (row_bytes + order.row_overhead)))
+        if not order.by_bytes:
+            scatter = bool(rows > window)
+            grows = scatter and self.input.properties.scatters and not part_rows
+            first = min(window, order.first_window) if grows else window
+            return Windows(window, first, scatter, ordinal, 0, part_rows)
+
+        nbytes = window * row_bytes / (1 if self.window or self.nbytes else share)
+        nbytes = min(nbytes / order.window_fragments, order.most_fragment_bytes)
+        fragment_bytes = int(max(nbytes, order.least_fragment_bytes, row_bytes))
+        if self.nbytes and rows <= window * lanes:
+            window *= order.disk_window_margin
+        elif rows == math.inf and not (self.window or self.nbytes):
+            # Before the first batch, a small source must not be read over and over to fill it.
+            once = sum(source.size(order).rows for source in sources_of(self)) / lanes
+            first = int(min(window, max(once, order.first_window / lanes, 2)))
+            return Windows(window, first, True, ordinal, fragment_bytes, part_rows)
+        return Windows(window, window, True, ordinal, fragment_bytes, part_rows)
 
     def lower(self) -> "ShuffleOperator":
         return ShuffleOperator(self)
@@ -92,32 +157,105 @@ class ShuffleOperator(Operator[Shuffle]):
     """A position is `[windows, window's number, input position at its start, offset]`."""
 
     def open(self, scope: Scope, position: Position) -> Stream:
-        position = position or (self.op.windows(scope.order, scope.share), 0, None, 0)
-        saved, number, start, offset = position
+        saved, number, start, offset = position or (self._windows(scope), 0, None, 0)
         windows = Windows(*saved)
-        reader = StreamReader(self.input.open(replace(scope, scatter=windows.scatter), start))
+        scope.run.budget.folder = scope.run.budget.folder or self.op.spill
+        reader = StreamReader(self.input.open(_below(scope, windows), start))
         key = scope.key(scope.order.shuffle_key, windows.ordinal)
+        if windows.part_rows:
+            yield from self._on_disk(scope, reader, key, windows, number, offset)
         while reader.available(1):
-            size = min(windows.rows, windows.first << min(number, 64))
-            yield _shuffled(reader.take(size), key, windows, number).cut(offset)
+            span = reader.take(_size(windows, number))
+            rows = _shuffled(span.rows, derive(key, number), windows, scope.order)
+            span = numbered(rows, windows.listed(), number, span.before(0)).cut(offset)
             number, offset = number + 1, 0
+            del rows
+            if scope.order.by_bytes and scope.run.workers.count:
+                yield from _reading_ahead(scope, span, reader, _size(windows, number))
+            else:
+                yield span
+            del span  # Its rows must go while the next window is read.
 
     def locate(self, scope: Scope, row: int) -> Position:
-        windows = self.op.windows(scope.order, scope.share)
+        windows = self._windows(scope)
         number, offset, size = 0, row, windows.first
         while size < windows.rows and offset >= size:
             number, offset, size = number + 1, offset - size, 2 * size
         if size >= windows.rows:
             number, offset = number + offset // windows.rows, offset % windows.rows
-        start = self.input.locate(replace(scope, scatter=windows.scatter), row - offset)
-        return [list(windows), number, start, offset]
+        start = self.input.locate(_below(scope, windows), row - offset)
+        return [windows.listed(), number, start, offset]
+
+    def _windows(self, scope: Scope) -> Windows:
+        return self.op.windows(scope.order, scope.share, scope.lanes)
+
+    def _on_disk(
+        self,
+        scope: Scope,
+        reader: StreamReader,
+        key: int,
+        windows: Windows,
+        first: int,
+        offset: int,
+    ) -> Stream:
+        """The next window is written while this one is read, so that the stream never pauses."""
+        run, coming = scope.run, None
+        keep = None if self.op.properties.grouped else partial(run.budget.store, self.op.spill)
+
+        def begin(number: int) -> DiskWindow:
+            rows = _size(windows, number)
+            return DiskWindow(run, reader, derive(key, number), rows, windows.part_rows, keep)
+
+        for number in count(first):
+            if coming is None and not reader.available(1):
+                return
+            window, coming = coming or begin(number), None
+            for rows in window.parts(offset):
+                yield numbered(rows, windows.listed(), number, window.start, first=offset)
+                offset += len(rows)
+                if run.workers.count and reader.fill(windows.part_rows + 1) > windows.part_rows:
+                    (coming := coming or begin(number + 1)).grow()
+            offset = 0
 
 
-def _shuffled(span: Span, key: int, windows: Windows, number: int) -> Span:
-    """Rows move only among the places of their own slot, so that slots still take turns."""
-    rows = span.rows
-    order = permutation(derive(key, number), len(rows))
-    if rows.slot.any():
-        grouped = order[np.argsort(rows.slot[order], kind="stable")]
-        order[np.argsort(rows.slot, kind="stable")] = grouped
-    return numbered(rows[order], list(windows), number, span.before(0))
+def _size(windows: Windows, number: int) -> int:
+    return min(windows.rows, windows.first << min(number, 64))
+
+
+def _below(scope: Scope, windows: Windows) -> Scope:
+    return replace(
+        scope,
+        scatter=windows.scatter,
+        fragment_bytes=windows.fragment_bytes,
+        window_rows=windows.rows / scope.share,
+        own_slots=(0, 1) if windows.part_rows else scope.own_slots,
+    )
+
+
+def _shuffled(rows: RowRefs, key: int, windows: Windows, order: OrderSpec) -> RowRefs:
+    unread = rows.slot.any()
+    if order.by_bytes and unread:
+        places, slots = stratified(key, len(rows), order)
+        return replace(rows[by_slot(rows.slot)[places]], slot=slots)
+    if order.by_bytes and len(rows) == windows.rows:
+        return rows[stratified(key, len(rows), order)[0]]
+    places = permutation(key, len(rows))
+    if unread:  # Rows move only among the places of their own slot, so that slots still take turns.
+        grouped = places[np.argsort(rows.slot[places], kind="stable")]
+        places[np.argsort(rows.slot, kind="stable")] = grouped
+    return rows[places]
+
+
+def _reading_ahead(scope: Scope, span: Span, reader: StreamReader, coming: int) -> Stream:
+    """The window in slices. Between them, as much of the next is read as memory has room for."""
+    size, (low, high), begun = len(span.rows), scope.own_slots, 0
+    row_bytes = span.rows[:1].nbytes
+    slices = max(1, min(_SLICES, size, int(size * row_bytes) // _LEAST_SLICE_BYTES))
+    for done in range(1, slices + 1):
+        yield span.cut(size * (done - 1) // slices, size * done // slices)
+        wanted = coming * done // slices
+        if done < slices and scope.run.budget.spare > 2 * (wanted - begun) * row_bytes:
+            rows = reader.look(min(wanted, reader.fill(wanted))).rows[begun:]
+            own = (rows.slot > low * LAST_SLOT) & (rows.slot <= high * LAST_SLOT)
+            rows[np.flatnonzero(own)].prefetch()
+            begun += len(rows)

@@ -52,6 +52,9 @@ class OrderSpec:
     """A window is cut into this many parts, which take turns. A power of two."""
     lap_orders: int = 64
     """The orders in which they do so."""
+    disk_part_bytes: int = 64 << 20
+    disk_read_bytes: int = 128 << 10
+    """A window on disk is taken in parts of the first size, or larger to allow reads of this."""
     disk_window_margin: int = 4
     """A window on disk that seems to hold all the data takes this many times its rows."""
 
@@ -74,7 +77,8 @@ class OrderSpec:
     # Fragments: what a source can read by itself.
     text_fragment_bytes: int = 8 << 20
     least_fragment_bytes: int = 32 << 10
-    """Under `by_bytes`, a fragment of text has between this size and the one above."""
+    most_fragment_bytes: int = 1 << 20
+    """Of text that is shuffled under `by_bytes`."""
     arrow_fragment_bytes: int = 4 << 20
     zip_fragment_bytes: int = 1 << 20
     cache_fragment_bytes: int = 128 << 10
@@ -89,6 +93,8 @@ class OrderSpec:
     max_slots: int = 64
     max_compressed_slots: int = 16
     window_bytes_a_slot: int = 1 << 20
+    window_bytes_a_costly_slot: int = 8 << 20
+    """Under `by_bytes`, for zstd, xz and bz2, whose decoders hold megabytes."""
     partition_slots: int = 4
     few_table_slots: int = 16
     few_table_slots_bytes: int = 512 << 20

@@ -108,6 +108,10 @@ class Op(ABC):
         """For an operation that makes columns: one that need make only these."""
         return self
 
+    def in_random_order(self) -> Self:
+        """For an operation that has a choice: one that gives its rows in any order, if asked."""
+        return self
+
     def series(self) -> Iterable[str]:
         """The series that it adds a step to, once for each step."""
         return [each.series for each in self.transforms if each.series is not None]

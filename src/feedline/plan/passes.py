@@ -13,7 +13,6 @@ from feedline.order.spec import DEFAULT_ORDER, ORDERS, OrderSpec
 from feedline.plan.apply import Apply
 from feedline.plan.logical import Op, Properties, Size, UnaryOp
 from feedline.plan.physical import Operator, Scope
-from feedline.plan.read import Read
 from feedline.runtime.run import Run
 
 
@@ -67,8 +66,7 @@ def push_down_projection(op: Op, projection: Projection) -> Op:
 
 def choose_read_order(op: Op, random: bool = False) -> Op:
     """A source may be read in random order if a shuffle follows, and no step between minds."""
-    if isinstance(op, Read):
-        return replace(op, may_scatter=random)
+    op = op.in_random_order() if random else op
     random = {"any": random, "fixed": False, "random": True}[op.properties.input_order]
     return op.rewritten(lambda each: choose_read_order(each, random))
 

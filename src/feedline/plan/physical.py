@@ -35,6 +35,8 @@ class Scope:
     """
     fragment_bytes: int = 0
     """Under `OrderSpec.by_bytes`, the size of fragment that suits the shuffle that asks."""
+    window_rows: float = 0
+    """With `share`, about how many of an operator's rows that shuffle holds at a time."""
     own_slots: tuple[float, float] = (0, 0)
     """The part of all slots whose rows this rank is going to read. It only guides prefetching."""
     lane: int = 0

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 from feedline.data.origin import FILE_BITS, Origin
 from feedline.data.schema import Projection, Schema
@@ -15,6 +15,19 @@ from feedline.data.transform import Chain, Identity
 from feedline.order.spec import ORDER_1, OrderSpec
 from feedline.plan.logical import Op, Properties, Size
 from feedline.plan.physical import Operator, Scope
+
+
+class Window(NamedTuple):
+    """A shuffle's window, as one of its sources sees it."""
+
+    part: float
+    """Of the source that it holds."""
+    share: float
+    fragment_bytes: int
+
+    def reach(self, fragments: int, slots: int) -> float:
+        """The places that it draws on, if the source is read in this many slots."""
+        return min(fragments, max(slots, self.part * fragments))
 
 
 class Source(ABC):
@@ -54,10 +67,22 @@ class Source(ABC):
     def locate(self, scope: Scope, row: int) -> Position:
         raise AssertionError(f"{self.describe()} is not counted")
 
+    def size_of(self, order: OrderSpec, projection: Projection) -> Size:
+        """`size`, if only these columns are needed."""
+        return self.size(order)
+
     def shuffled_bytes(self) -> float:
         """What it counts for towards `OrderSpec.small_bytes`. 0 if order 1 is as good for it."""
         rows, row_bytes = self.size(ORDER_1)
         return rows * (row_bytes + ORDER_1.row_overhead) if rows < math.inf else 0
+
+    def reach(self, order: OrderSpec, window: Window) -> float:
+        """From how many places a shuffle's window gets its rows. Infinite if from everywhere."""
+        return 1
+
+    def finer(self) -> str | None:
+        """What would let it be read from more places."""
+        return None
 
     def fragments(self, order: OrderSpec) -> int:
         """For a source that obeys `Scope.shard`, how many things it has to divide."""
@@ -96,6 +121,9 @@ class Read(Op):
     def with_projection(self, projection: Projection) -> Self:
         return replace(self, projection=projection)
 
+    def in_random_order(self) -> Self:
+        return replace(self, may_scatter=True)
+
     def identity(self) -> Identity:
         return self.source.identity()
 
@@ -120,7 +148,7 @@ class Read(Op):
         return self.source.count()
 
     def size(self, order: OrderSpec) -> Size:
-        return self.source.size(order)
+        return self.source.size_of(order, self.projection)
 
     def series(self) -> Iterable[str]:
         return self.source.series

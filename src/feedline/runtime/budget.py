@@ -5,6 +5,8 @@ each interleave slot. All of those are references to lazy blocks, so one rule bo
 block that does not fit the budget is written to local disk, and its rows are taken from there.
 """
 
+import math
+import os
 import re
 import tempfile
 import threading
@@ -17,17 +19,20 @@ import numpy as np
 
 from feedline.data.block import Block
 from feedline.data.refs import InMemory, LazyBlock, RowRefs
-from feedline.errors import StorageError, check_int, warn
+from feedline.errors import ArgumentError, StorageError, check_int, warn
+from feedline.order.hashing import Hashes
 from feedline.runtime.metrics import Metrics
-from feedline.runtime.spill import Serialized, Spilled, SpillFile, announce, serialized
+from feedline.runtime.spill import Cause, Spilled, SpillFile, announce, serialized
 
 _TASK_BYTES = 64 << 20
-_BLOCK_BYTES = _READER_BYTES = 512 << 20
+_BLOCK_BYTES, _READER_BYTES = 640 << 20, 512 << 20
 """One shuffled source stays within these under the default window, and so never spills."""
 _LEAST_FILE_BYTES = 32 << 20
 _FILES = 16
 """A spill file takes about this fraction of all that is spilled, so few are open at a time."""
 _ALIGNMENT = 64
+_OVER_BUDGET = Cause("Rows that exceed memory=", "raise memory=")
+_WINDOW = Cause("The rows of a shuffle's window", "start again with a smaller window")
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?([KMGT])(i?)B", re.IGNORECASE)
 
 
@@ -49,12 +54,29 @@ class Limits(NamedTuple):
 
 
 def checked_memory(memory: int | str | None) -> int | None:
-    if isinstance(memory, str) and (size := _SIZE.fullmatch(memory)):
-        unit = (1024 if size[3] else 1000) ** ("KMGT".index(size[2].upper()) + 1)
-        memory = int(float(size[1]) * unit)
     if memory is None:
         return None
-    return check_int('memory, unless it is a size such as "512MB",', memory, least=1)
+    nbytes = parse_size(memory) if isinstance(memory, str) else None
+    name = 'memory, unless it is a size such as "512MB",'
+    return check_int(name, memory if nbytes is None else nbytes, least=1)
+
+
+def parse_size(text: str) -> int | None:
+    if not (size := _SIZE.fullmatch(text)):
+        return None
+    return int(float(size[1]) * (1024 if size[3] else 1000) ** ("KMGT".index(size[2].upper()) + 1))
+
+
+def as_size(nbytes: float) -> str:
+    """As `parse_size` takes it, to three digits."""
+    power = min(4, max(1, int(math.log10(max(1, nbytes * 1.001))) // 3))
+    return f"{float(f'{nbytes / 1000**power:.3g}'):g}{'KMGT'[power - 1]}B"
+
+
+def checked_folder(spill: str | os.PathLike[str] | None) -> str | None:
+    if spill is not None and not (isinstance(spill, str | os.PathLike) and os.path.isdir(spill)):
+        raise ArgumentError(f"spill must be a local folder that exists, but it is {spill!r}.")
+    return None if spill is None else os.path.abspath(spill)
 
 
 class _Account:
@@ -83,9 +105,9 @@ class _Account:
 
 class Budget:
     def __init__(self, limits: Limits, folder: str | None, metrics: Metrics) -> None:
-        self.limits, self._folder, self._metrics = limits, folder, metrics
+        self.limits, self.folder, self._metrics = limits, folder, metrics
         self._blocks, self._readers, self._spilled = _Account(), _Account(), _Account()
-        self._file: weakref.ref[SpillFile] | None = None
+        self._files: dict[str, weakref.ref[SpillFile]] = {}
         self._all: weakref.WeakSet[_Held | SpillFile] = weakref.WeakSet()
         self._lock = threading.RLock()  # The collector may close a loader at any point.
 
@@ -95,6 +117,11 @@ class Budget:
             for each in list(self._all):
                 each.close()
 
+    @property
+    def spare(self) -> float:
+        """The bytes of blocks that memory has room for."""
+        return self.limits.blocks - self._blocks.used
+
     def hold(self, block: Block) -> LazyBlock:
         """The block, for as long as rows refer to it: in memory if it fits, and else on disk."""
         held = _Held(block)
@@ -102,15 +129,11 @@ class Budget:
             with self._lock:
                 self._all.add(held)
             return held
-        start = time.thread_time()
-        try:
-            stored = serialized(block)
-        except Exception as error:
-            warn(f"Rows that exceed memory= stay in memory, since they cannot be pickled: {error}")
-            return held
-        spilled = self._spill(block, stored)
-        self._metrics.meter("spill", len(block), block.nbytes, time.thread_time() - start)
-        return spilled
+        return self._spill(block, self.folder, _OVER_BUDGET, block.origins.keys.copy()) or held
+
+    def store(self, folder: str | None, block: Block) -> LazyBlock:
+        """The block on disk, with nothing of its rows in memory, for a shuffle's window."""
+        return self._spill(block, folder or self.folder, _WINDOW, None) or _Held(block)
 
     def held(self, rows: RowRefs) -> RowRefs:
         """`hold`, for the rows that a task has made."""
@@ -120,12 +143,19 @@ class Budget:
         """Whether a file may stay open, with this much in its buffers, until `reader` is gone."""
         return self._readers.charge(reader, nbytes, self.limits.readers, first_free=True)
 
-    def _spill(self, block: Block, stored: Serialized) -> LazyBlock:
+    def _spill(
+        self, block: Block, folder: str | None, cause: Cause, keys: Hashes | None
+    ) -> LazyBlock | None:
+        began, folder = time.thread_time(), folder or tempfile.gettempdir()
+        try:
+            stored = serialized(block)
+        except Exception as error:
+            warn(f"{cause.rows} stay in memory, since they cannot be pickled: {error}")
+            return None
         buffers = stored.buffers
         sizes = [len(buffer) + -len(buffer) % _ALIGNMENT for buffer in buffers]
-        folder = self._folder or tempfile.gettempdir()
         try:
-            file, start = self._allocate(folder, sum(sizes))
+            file, start = self._allocate(folder, cause, sum(sizes))
             extents = []
             for buffer, size in zip(buffers, sizes, strict=True):
                 file.write(start, buffer)
@@ -133,23 +163,24 @@ class Budget:
                 start += size
         except OSError as error:
             raise StorageError(
-                f"Rows that exceed memory= cannot be spilled to {folder}: {error.strerror}. "
+                f"{cause.rows} cannot be spilled to {folder}: {error.strerror}. "
                 f"{self._spilled.used / 1e6:,.0f} MB are there now. Make room, pass another folder "
-                "as spill= or TMPDIR, or raise memory=. The loader's state is still good."
+                f"as spill= or TMPDIR, or {cause.remedy}. The loader's state is still good."
             ) from error
-        spilled = Spilled(block, file, extents, stored)
+        spilled = Spilled(block, file, extents, stored, keys)
         self._spilled.charge(spilled, sum(sizes), np.inf)
+        self._metrics.meter("spill", len(block), block.nbytes, time.thread_time() - began)
         return spilled
 
-    def _allocate(self, folder: str, nbytes: int) -> "tuple[SpillFile, int]":
+    def _allocate(self, folder: str, cause: Cause, nbytes: int) -> "tuple[SpillFile, int]":
         """Files are only appended to. Each is gone once none of its blocks is referred to."""
         with self._lock:
-            if self._file is None:
-                announce(folder)
-            file = self._file() if self._file else None
+            if folder not in self._files:
+                announce(folder, cause)
+            file = self._files[folder]() if folder in self._files else None
             if file is None or file.size > max(_LEAST_FILE_BYTES, self._spilled.used // _FILES):
                 file = SpillFile(folder)
-                self._file = weakref.ref(file)
+                self._files[folder] = weakref.ref(file)
                 self._all.add(file)
             file.size += nbytes
             return file, file.size - nbytes

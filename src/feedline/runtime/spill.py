@@ -26,8 +26,15 @@ from feedline.order.indices import Indices
 log = logging.getLogger(__name__)
 
 
-def announce(folder: str) -> None:
-    log.info("The rows at hand exceed the memory budget, and are spilled to %s.", folder)
+class Cause(NamedTuple):
+    """Why rows are spilled, for messages."""
+
+    rows: str
+    remedy: str
+
+
+def announce(folder: str, cause: Cause) -> None:
+    log.info("%s are spilled to %s.", cause.rows, folder)
     mounts = []
     with suppress(OSError):
         mounts = [line.split()[1:3] for line in Path("/proc/mounts").read_text().splitlines()]
@@ -35,7 +42,7 @@ def announce(folder: str) -> None:
     kinds = {point: kind for point, kind in mounts if real.is_relative_to(point)}
     if kinds and kinds[max(kinds, key=len)] in ("tmpfs", "ramfs"):
         warn(
-            f"Rows that exceed memory= are spilled to {folder}, which is itself in memory. "
+            f"{cause.rows} are spilled to {folder}, which is itself in memory. "
             "Pass a folder on a disk as spill=, or set TMPDIR."
         )
 
@@ -91,9 +98,14 @@ def serialized(block: Block) -> Serialized:
 
 class Spilled(LazyBlock):
     def __init__(
-        self, block: Block, file: SpillFile, extents: list[tuple[int, int]], stored: Serialized
+        self,
+        block: Block,
+        file: SpillFile,
+        extents: list[tuple[int, int]],
+        stored: Serialized,
+        keys: Hashes | None,
     ) -> None:
-        self.row_bytes, self._keys = block.nbytes / len(block), block.origins.keys.copy()
+        self.row_bytes, self._keys = block.nbytes / len(block), keys
         self._file, self._extents = file, extents
         self._objects, self._loads = stored.objects, stored.originals.loads
 
@@ -110,8 +122,8 @@ class Spilled(LazyBlock):
         objects = {n: list(map(self._loads, stored[n].to_pylist())) for n in self._objects}
         return Block({**stored, **objects}, block.origins)
 
-    def keys(self, index: Indices) -> Hashes:
-        return self._keys[index]
+    def keys(self, index: Indices) -> Hashes | None:
+        return None if self._keys is None else self._keys[index]
 
 
 class _Originals:

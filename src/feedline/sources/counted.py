@@ -14,13 +14,14 @@ import numpy as np
 from feedline.data.refs import LazyBlock, RowRefs
 from feedline.data.schema import Projection
 from feedline.data.stream import Position, Stream, numbered
-from feedline.order.hashing import derive, permutation
+from feedline.ops.interleave import interleave, shares
+from feedline.order.hashing import derive, permutation, scramble
 from feedline.order.indices import Indices
 from feedline.order.slots import slots_of
 from feedline.order.spec import OrderSpec
 from feedline.plan.physical import Scope
+from feedline.plan.read import Window
 from feedline.sources.files import Files
-from feedline.sources.interleave import interleave, shares
 
 _SPAN_CHUNKS = 32
 
@@ -74,9 +75,11 @@ class CountedFiles(Files):
     def groups(self, scope: Scope, first: int = 0) -> Iterator[Fragments]:
         """The shard's fragments, in groups that are read one after another, from `first` on."""
         if not first:
-            fragments, (shard, shards) = self.all_fragments(scope.order), scope.shard
-            fragments = permuted(scope, fragments, 0)
-            yield from fragments.between([fragments.rows * n // shards for n in (shard, shard + 1)])
+            yield in_shard(scope, permuted(scope, self.all_fragments(scope.order), 0))
+
+    def reach(self, order: OrderSpec, window: Window) -> float:
+        fragments = self.all_fragments(order)
+        return window.reach(len(fragments.file), slot_count(order, window.share, 1, fragments))
 
     def locate(self, scope: Scope, row: int) -> Position:
         for group, fragments in enumerate(self.groups(scope)):
@@ -92,20 +95,47 @@ class CountedFiles(Files):
             count = slot_count(scope.order, scope.share, scope.shard[1], fragments)
             count = count if scope.scatter else 1
             # Slots are equal to within a row, and `row` rows have gone to them in turn.
-            ends = np.cumsum(sizes := shares(fragments.rows, count))
-            edges = np.stack([ends - sizes + shares(row, count), ends], axis=1).reshape(-1)
-            slots = (slots_of(np.arange(count), count) * scope.scatter).tolist()
-            parts = zip(fragments.between(edges.tolist())[::2], slots, strict=True)
-            streams = [self._slot(scope, needed, *each) for each in parts]
+            parts = fragments.between([0, *np.cumsum(shares(fragments.rows, count)).tolist()])
+            streams = [
+                self._slot(scope, needed, parts[slot], (slot, count), given)
+                for slot, given in enumerate(shares(row, count).tolist())
+            ]
             for span in streams[0] if count == 1 else interleave(streams, row % count, span_bytes):
                 yield numbered(span.rows, group, first=row)
                 row += len(span.rows)
             row = 0
 
-    def _slot(self, scope: Scope, needed: Projection, fragments: Fragments, slot: int) -> Stream:
-        for file, number, start, stop in zip(*(map(int, a) for a in fragments[:4]), strict=True):
-            for lazy, length in self.blocks(scope, needed, file, number, range(start, stop)):
-                yield numbered(RowRefs.of(lazy, np.arange(length), slot=slot))
+    def _slot(
+        self,
+        scope: Scope,
+        needed: Projection,
+        fragments: Fragments,
+        slot: tuple[int, int],
+        row: int,
+    ) -> Stream:
+        """A window's worth of its rows is spread over its range of slots, a fragment at a time.
+
+        So ranks that share the range get fragments of their own, or random rows of a large one.
+        """
+        ends = np.cumsum(fragments.stop - fragments.start)
+        period = max(1, int(min(fragments.rows, scope.window_rows * scope.share / slot[1])))
+        key = derive(scope.pass_seed, scope.order.rows_key)
+        for which in range(int(np.searchsorted(ends, row, "right")), len(ends)):
+            file, number, start, stop, end = (int(each[which]) for each in (*fragments[:4], ends))
+            rows = range(stop - (end - row), stop)
+            for lazy, length in self.blocks(scope, needed, file, number, rows):
+                refs = RowRefs.of(lazy, np.arange(length))
+                if scope.scatter:
+                    drawn = scramble(key, refs.index + row) % np.uint64(stop - start)
+                    places = (end - 1 - drawn.view(np.int64)) % period
+                    refs.slot[:] = slots_of(slot[0] * period + places, slot[1] * period)
+                row += length
+                yield numbered(refs)
+
+
+def in_shard(scope: Scope, fragments: Fragments) -> Fragments:
+    shard, shards = scope.shard
+    return fragments.between([fragments.rows * n // shards for n in (shard, shard + 1)])[0]
 
 
 def permuted(scope: Scope, fragments: Fragments, group: int) -> Fragments:
@@ -125,4 +155,6 @@ def slot_count(order: OrderSpec, share: float, shards: int, fragments: Fragments
         for nbytes in (order.few_table_slots_bytes, order.many_table_slots_bytes)
     )
     most = max(1, min(order.max_slots, useful, max(min(for_few, few), for_many)))
+    if most < few and not order.by_bytes:
+        return most
     return most - most % order.table_slots_multiple or most

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from feedline.data.origin import FILE_BITS
@@ -14,6 +15,7 @@ from feedline.data.transform import Identity
 from feedline.errors import ArgumentError, no_such_column
 from feedline.io.stores.file import File, total_size
 from feedline.order.hashing import derive
+from feedline.order.indices import Indices
 from feedline.plan.read import Source
 
 
@@ -45,6 +47,10 @@ class Files(Source):
     @abstractmethod
     def arguments(self) -> dict[str, Any]:
         """Those of `read` that this kind of source adds to its `identity`."""
+
+    @cached_property
+    def sizes(self) -> Indices:
+        return np.array([file.size for file in self.files], np.int64)
 
     @cached_property
     def stored_bytes(self) -> int:

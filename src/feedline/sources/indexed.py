@@ -1,5 +1,6 @@
 """Sources that can be read by index, and so are shuffled whole."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
@@ -23,6 +24,7 @@ from feedline.order.indices import Indices, by_key, inverse, is_run
 from feedline.order.spec import DATASET_SERIES, PYTHON_FILE, OrderSpec
 from feedline.plan.logical import Size
 from feedline.plan.physical import Scope
+from feedline.plan.read import Window
 from feedline.sources.python import (
     PythonSource,
     as_row,
@@ -89,6 +91,12 @@ class Indexed(PythonSource):
 
     def locate(self, scope: Scope, row: int) -> Position:
         return [row]
+
+    def shuffled_bytes(self) -> float:
+        return 0
+
+    def reach(self, order: OrderSpec, window: Window) -> float:
+        return math.inf
 
 
 class _Fetched(LazyBlock):

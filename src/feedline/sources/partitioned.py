@@ -14,14 +14,15 @@ from feedline.data.refs import LazyBlock, RowRefs
 from feedline.data.schema import ColumnNames, Projection, Schema
 from feedline.data.stream import Position, Stream, numbered
 from feedline.errors import DataError, StateError, check_columns
+from feedline.ops.interleave import ENDED, interleave
 from feedline.order.hashing import derive, permutation
 from feedline.order.spec import PARTITION_FILE, OrderSpec
 from feedline.plan.logical import Size
 from feedline.plan.physical import Scope
+from feedline.plan.read import Window
 from feedline.runtime.pools import result_of
 from feedline.runtime.task import UserCall, watched
 from feedline.sources.frames import frame_columns
-from feedline.sources.interleave import ENDED, interleave
 from feedline.sources.python import PythonSource, mean_bytes
 
 _SPAN_ROWS = 1 << 14
@@ -141,6 +142,12 @@ class Partitioned(PythonSource):
 
     def count(self) -> None:
         return None
+
+    def reach(self, order: OrderSpec, window: Window) -> float:
+        return window.reach(self._partitions, order.partition_slots)
+
+    def finer(self) -> str:
+        return "give the frame smaller partitions"
 
     def fragments(self, order: OrderSpec) -> int:
         return self._partitions

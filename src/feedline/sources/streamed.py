@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice, repeat
+from itertools import compress, islice, repeat
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from feedline.data.block import Block, Columns, by_name, column_in, names_in
 from feedline.data.column import ABSENT
@@ -22,15 +23,18 @@ from feedline.io.formats.base import Chunk, Fragment, Parsed, StreamedFormat
 from feedline.io.formats.compression import is_sequential, looks_compressed
 from feedline.io.formats.types import cast
 from feedline.io.stores.file import File, for_each
-from feedline.order.hashing import derive, permute
+from feedline.ops.interleave import ENDED, in_proportion, interleave
+from feedline.order.hashing import derive, permute, scramble
 from feedline.order.indices import Indices
+from feedline.order.shards import Part
 from feedline.order.spec import ORDER_1, OrderSpec
 from feedline.plan.logical import Size
 from feedline.plan.physical import Scope
+from feedline.plan.read import Window
 from feedline.runtime.pools import OrderedMap, Task
 from feedline.runtime.run import Run
+from feedline.sources.byte_ranges import Assigned, ByteRanges, Slot
 from feedline.sources.files import Files, spread, unknown_column
-from feedline.sources.interleave import ENDED, interleave
 
 T = TypeVar("T")
 
@@ -55,17 +59,17 @@ class Sample(NamedTuple):
 class _Extent(NamedTuple):
     """Where the records of a block lie."""
 
-    ordinal: int
+    place: tuple[int, ...]
     file: int
     offsets: Indices
     bad: Sequence[tuple[int, str]]
 
 
 class StreamedFiles(Files):
-    """A position is `[fragment's ordinal, offset]`, for each slot if a shuffle follows."""
+    """A position is `[*the fragment's place, offset]`, for each slot if there are slots."""
 
     counted = False
-    scatters = True
+    scatters = shards_by_bytes = True
 
     def __init__(
         self,
@@ -81,11 +85,11 @@ class StreamedFiles(Files):
         self._nonempty = [file for file in files if file.size] or files[:1]
         self._chosen = slice(0, len(files))
         self._compressed = np.array([looks_compressed(file) for file in files])
-        self._sizes = np.array([file.size for file in files])
         # Columns and types are the same in every order, so they come from the first one's sample.
         reader.learn(_some_of(self._nonempty, ORDER_1.sample_files), self._nonempty, selected)
         self._samples: dict[tuple[int, int], Sample] = {}
         self._firsts: dict[OrderSpec, Indices] = {}
+        self._ranges: dict[tuple[OrderSpec, range], ByteRanges] = {}
         self._first_fragments(ORDER_1)
         sample = _sample(reader, self._nonempty, ORDER_1.sample_files, ORDER_1.sample_bytes)
         self._types = self._column_types(sample)
@@ -110,26 +114,54 @@ class StreamedFiles(Files):
     def size(self, order: OrderSpec) -> Size:
         seen = self._sampled(order.sample_files, order.sample_bytes)
         row_bytes = max(1, seen.nbytes // max(1, seen.rows))
-        nbytes = int((self._sizes * np.where(self._compressed, order.compression_ratio, 1)).sum())
+        nbytes = int(self._inflated(order).sum())
         rows = seen.rows if seen.all_rows else max(seen.rows + 1, nbytes // row_bytes)
         return Size(rows, row_bytes)
 
     def fragments(self, order: OrderSpec) -> int:
         return len(self._numbers(order))
 
+    def reach(self, order: OrderSpec, window: Window) -> float:
+        if order.by_bytes:
+            return self._byte_ranges(order).reach(order, window)
+        return window.reach(self.fragments(order), self._slot_count(order, window.share, 1))
+
+    def finer(self) -> str | None:
+        if any(map(is_sequential, self.files)):
+            return "decompress the files, or write more of them"
+        if self.kind in ("csv", "tsv") and not self._format.splittable:
+            return "pass index= to read, or multiline=False if no cell holds a line break"
+        return "pass index= to read" if self._whole(ORDER_1, 0).any() else None
+
     def open(self, scope: Scope, projection: Projection, position: Position) -> Stream:
+        order, chunk_bytes = scope.order, scope.run.sizes.chunk_bytes
+        if order.by_bytes and (scope.scatter or scope.shard[1] > 1):
+            slots, weights = self._byte_ranges(order).slots(scope, self.size(order).row_bytes)
+
+            def open_slot(slot: int, start: Position) -> Stream:
+                part = weights[slot] / sum(weights)
+                return self._slot(scope, projection, slots[slot], part, start)
+
+            if len(slots) == 1:
+                return open_slot(0, position)
+            return in_proportion(open_slot, weights, position, 32 * chunk_bytes)
         if not scope.scatter:
-            return self._slot(scope, projection, (0, 1), position)
-        order = scope.order
-        most = order.max_compressed_slots if self._compressed.any() else order.max_slots
-        affordable = max(2, int(order.window_bytes * scope.share) // order.window_bytes_a_slot)
-        count = max(1, min(most, affordable, self.fragments(order) // scope.shard[1]))
+            return self._slot(scope, projection, partial(self._assigned, scope, 0, 1), 1, position)
+        count = self._slot_count(order, scope.share, scope.shard[1])
         turn, starts = position or (0, [None] * count)
-        slots = [
-            iter(()) if at == ENDED else self._slot(scope, projection, (slot, len(starts)), at)
-            for slot, at in enumerate(starts)
+        streams = [
+            iter(())
+            if at == ENDED
+            else self._slot(
+                scope,
+                projection,
+                partial(self._assigned, scope, n, len(starts)),
+                1 / len(starts),
+                at,
+            )
+            for n, at in enumerate(starts)
         ]
-        return interleave(slots, turn, 4 * scope.run.sizes.chunk_bytes)
+        return interleave(streams, turn, 4 * chunk_bytes)
 
     def origins(self, file: int, offsets: Sequence[int]) -> list[Origin]:
         rows, ends = np.zeros(len(offsets), np.int64), np.array(offsets)
@@ -151,26 +183,29 @@ class StreamedFiles(Files):
         one._chosen = slice(file, file + 1)
         return one
 
+    def _slot_count(self, order: OrderSpec, share: float, shards: int) -> int:
+        """In order 1."""
+        most = order.max_compressed_slots if self._compressed.any() else order.max_slots
+        affordable = max(2, int(order.window_bytes * share) // order.window_bytes_a_slot)
+        return max(1, min(most, affordable, self.fragments(order) // shards))
+
     def _slot(
-        self, scope: Scope, projection: Projection, slot: tuple[int, int], position: Position
+        self, scope: Scope, projection: Projection, slot: Slot, part: float, position: Position
     ) -> Stream:
         """Not a generator itself, so that every slot is reading before any is waited for."""
-        run = scope.run
+        run, share = scope.run, scope.share * part
 
         def hold(parsed: tuple[Block, _Extent]) -> tuple[LazyBlock, _Extent]:
             block, extent = parsed
             run.metrics.meter("read", len(block), block.nbytes)
             return run.budget.hold(block), extent
 
-        chunks = partial(self._chunks, scope, self.needed(projection), slot, position)
-        share = scope.share / (2 * slot[1])
-        return self._spans(run, run.read_ahead(chunks, hold, share=share, io_bound=self.remote))
+        chunks = partial(self._chunks, scope, self.needed(projection), slot, share, position)
+        return self._spans(run, run.read_ahead(chunks, hold, share=share / 2, io_bound=self.remote))
 
     def _spans(self, run: Run, reads: Iterator[tuple[LazyBlock, _Extent]]) -> Stream:
-        for lazy, (ordinal, file, offsets, bad) in reads:
-            span = Span(
-                RowRefs.of(lazy, np.arange(len(offsets))), partial(_before, ordinal, offsets)
-            )
+        for lazy, (place, file, offsets, bad) in reads:
+            span = Span(RowRefs.of(lazy, np.arange(len(offsets))), partial(_before, place, offsets))
             for offset, reason in sorted(bad):
                 if error := run.report(RowError(0, (file, offset), "read", reason, self._policy)):
                     yield span.cut(0, int(np.searchsorted(offsets, offset)))
@@ -181,49 +216,70 @@ class StreamedFiles(Files):
         self,
         scope: Scope,
         needed: Projection,
-        slot: tuple[int, int],
+        slot: Slot,
+        share: float,
         position: Position,
         sizes: Iterator[int],
     ) -> Iterator[Callable[[], tuple[Block, _Extent]]]:
-        first, resume = position or (0, None)
+        *first, resume = position or [None]
         types = self._format.options.types
         # Rows that `types` refuses must be the same whichever columns are needed.
         parsed = None if needed is None else needed | frozenset(types)
         always = tuple(n for n in self.selected or () if needed is None or n in needed)
 
         def read(
-            ordinal: int, index: int, fragment: Fragment, sizes: Iterator[int]
+            each: Assigned, sizes: Iterator[int]
         ) -> Iterator[Callable[[], tuple[Block, _Extent]]]:
+            place, index, fragment, part = each
             file, constants = self.first_file + index, self.constants(index, parsed)
-            parse = _Parse(ordinal, file, fragment.file.name, scope.pass_seed, types, constants)
-            fragment = fragment._replace(resume=resume if ordinal == first else None)
+            name, seed = fragment.file.name, scope.pass_seed
+            parse = _Parse(place, file, name, seed, types, constants, part)
+            fragment = fragment._replace(resume=resume if list(place) == first else None)
             for chunk in self._format.chunks(fragment, sizes, parsed):
                 yield partial(parse, chunk, needed, always)
 
-        readers = (
-            ((each.stop or each.file.size) - each.start, partial(read, ordinal, index, each))
-            for ordinal, (index, each) in enumerate(self._assigned(scope, slot, first), first)
-        )
+        readers = ((_length(each.fragment), partial(read, each)) for each in slot(first))
         if self.remote and scope.run.workers.count:
-            return _opened_ahead(scope.run, readers, sizes, scope.share / slot[1])
+            return _opened_ahead(scope.run, readers, sizes, share)
         return (chunk for _, chunks in readers for chunk in chunks(sizes))
 
+    def _byte_ranges(self, order: OrderSpec) -> ByteRanges:
+        chosen = range(len(self.files))[self._chosen]
+        if (order, chosen) not in self._ranges:
+            sizes = np.zeros_like(self.sizes)
+            sizes[self._chosen] = self.sizes[self._chosen]
+            whole = self._whole(order, order.least_fragment_bytes)
+            self._ranges[order, chosen] = ByteRanges(
+                self.files, sizes, whole, self._inflated(order)
+            )
+        return self._ranges[order, chosen]
+
+    def _inflated(self, order: OrderSpec) -> Indices:
+        return self.sizes * np.where(self._compressed, order.compression_ratio, 1)
+
+    def _whole(self, order: OrderSpec, size: int) -> NDArray[np.bool_]:
+        """The files that cannot be cut into fragments of `size`, as far as a sample shows."""
+        reader, some = self._format, _some_of(self._nonempty, order.sample_files)
+        large = [file for file in some if file.size > size and not is_sequential(file)]
+        splits = reader.splittable and (not large or any(for_each(reader.can_split, large)))
+        return np.array([not splits or is_sequential(file) for file in self.files])
+
     def _assigned(
-        self, scope: Scope, slot: tuple[int, int], first: int
-    ) -> Iterator[tuple[int, Fragment]]:
-        """A slot's fragments from its `first` on, each with the index of its file."""
+        self, scope: Scope, slot: int, slots: int, place: Sequence[int]
+    ) -> Iterator[Assigned]:
+        """As `Slot`, in order 1 or unshuffled. A place is the fragment's ordinal in the slot."""
         order, (shard, shards) = scope.order, scope.shard
         firsts, numbers = self._first_fragments(order), self._numbers(order)
-        own, stride = shard + shards * slot[0], shards * slot[1]
+        own, stride, first = shard + shards * slot, shards * slots, place[0] if place else 0
         key, size = derive(scope.pass_seed, order.fragments_key), order.text_fragment_bytes
         for at in range(own + first * stride, len(numbers), stride * _FRAGMENTS_AT_A_TIME):
             some = np.arange(at, min(at + stride * _FRAGMENTS_AT_A_TIME, len(numbers)), stride)
             some = permute(key, len(numbers), some, order) if scope.scatter else some
-            for number in (numbers.start + some).tolist():
+            for ordinal, number in enumerate((numbers.start + some).tolist(), at // stride):
                 index = int(np.searchsorted(firsts, number, "right")) - 1
                 start = (number - int(firsts[index])) * size
                 stop = None if number + 1 == firsts[index + 1] else start + size
-                yield index, Fragment(self.files[index], start, stop)
+                yield Assigned((ordinal,), index, Fragment(self.files[index], start, stop))
 
     def _numbers(self, order: OrderSpec) -> range:
         firsts = self._first_fragments(order)
@@ -232,12 +288,8 @@ class StreamedFiles(Files):
     def _first_fragments(self, order: OrderSpec) -> Indices:
         """The number of each file's first fragment, and last the number of fragments."""
         if order not in self._firsts:
-            reader, size = self._format, order.text_fragment_bytes
-            some = _some_of(self._nonempty, order.sample_files)
-            large = [file for file in some if file.size > size and not is_sequential(file)]
-            splits = reader.splittable and (not large or any(for_each(reader.can_split, large)))
-            whole = np.array([is_sequential(file) for file in self.files]) | (not splits)
-            fragments = np.where(whole, self._sizes > 0, -(-self._sizes // size))
+            size = order.text_fragment_bytes
+            fragments = np.where(self._whole(order, size), self.sizes > 0, -(-self.sizes // size))
             self._firsts[order] = np.append(0, np.cumsum(fragments))
         return self._firsts[order]
 
@@ -274,8 +326,12 @@ class StreamedFiles(Files):
                 raise unknown_column(name, known, certain=self._sample_is_complete or seen.all_rows)
 
 
-def _before(ordinal: int, offsets: Indices, row: int) -> Position:
-    return [ordinal, int(offsets[row])]
+def _before(place: tuple[int, ...], offsets: Indices, row: int) -> Position:
+    return [*place, int(offsets[row])]
+
+
+def _length(fragment: Fragment) -> int:
+    return (fragment.stop or fragment.file.size) - fragment.start
 
 
 def _some_of(files: Sequence[File], most: int) -> list[File]:
@@ -314,22 +370,33 @@ def _sample_file(reader: StreamedFormat, most_bytes: int, file: File) -> Sample:
 class _Parse:
     """Turns the chunks of one fragment into blocks, on whichever worker is free."""
 
-    ordinal: int
+    place: tuple[int, ...]
     file: int
     name: str
     pass_seed: int
     types: Mapping[str, pa.DataType]
     constants: Mapping[str, pa.Scalar]
+    part: Part = (0, 1)
 
     def __call__(
         self, chunk: Chunk, needed: Projection, always: tuple[str, ...]
     ) -> tuple[Block, _Extent]:
-        parsed = self._typed(self._with_constants(chunk()))
+        parsed = self._typed(self._with_constants(self._own(chunk())))
         origins = Origins.of(self.file, self.name, parsed.offsets, self.pass_seed)
         block = Block(parsed.data, origins).only(needed)
         if always:
             block = block.select(always)
-        return block, _Extent(self.ordinal, self.file, parsed.offsets, parsed.bad)
+        return block, _Extent(self.place, self.file, parsed.offsets, parsed.bad)
+
+    def _own(self, parsed: Parsed) -> Parsed:
+        if self.part == (0, 1):
+            return parsed
+        offsets = np.append(parsed.offsets, np.array([at for at, _ in parsed.bad], np.int64))
+        point = (scramble(self.pass_seed, offsets) >> np.uint64(11)) / 2**53
+        good, bad = np.split(
+            (self.part[0] <= point) & (point < self.part[1]), [len(parsed.offsets)]
+        )
+        return parsed.take(np.flatnonzero(good))._replace(bad=list(compress(parsed.bad, bad)))
 
     def _with_constants(self, parsed: Parsed) -> Parsed:
         if not self.constants:

@@ -6,44 +6,51 @@ taken a group at a time, so that starting needs the footers of one group and not
 
 import copy
 import threading
-from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+import weakref
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import starmap
+from typing import Any
 
 import numpy as np
 
 from feedline.data.origin import Origin
-from feedline.data.refs import RowRefs
+from feedline.data.refs import LazyBlock, RowRefs
 from feedline.data.schema import ColumnType, Projection, Schema
 from feedline.data.stream import Position, Stream, numbered
 from feedline.errors import check_columns
 from feedline.io.formats.base import TableFormat, TableLayout
 from feedline.io.stores.file import File, for_each
+from feedline.ops.interleave import interleave, shares
 from feedline.order.hashing import derive, permutation
 from feedline.order.indices import Indices
-from feedline.order.spec import DEFAULT_ORDER, ORDER_1, OrderSpec
+from feedline.order.shards import Parts, end_to_end
+from feedline.order.spec import ORDER_1, OrderSpec
 from feedline.plan.logical import Size
 from feedline.plan.physical import Scope
-from feedline.sources.files import Files, spread, unknown_column
-from feedline.sources.interleave import interleave, shares
+from feedline.plan.read import Window
+from feedline.sources.counted import CountedFiles, Fragments, in_shard, permuted, slot_count
+from feedline.sources.files import spread, unknown_column
 from feedline.sources.table_reader import FragmentReader, TargetSchema, read_layout, unify
 
 _BLOCKS_IN_ONE_GO = 8
-_KEPT_LAYOUTS = 256
+_KEPT_FOOTERS = 256
+_MEASURED_FRAGMENTS = 4
 
 
-class _TableFragment(NamedTuple):
-    file: int
+@dataclass
+class _Footer:
+    """It is kept while a group refers to it, and a few are kept for longer."""
+
     layout: TableLayout
-    number: int
-    first_row: int
+    starts: Indices
+    """The first row of each fragment, and last the number of rows."""
 
 
-class TableFiles(Files):
-    """A position is `[group, slots, row in the group]`."""
-
-    counted = scatters = True
+class TableFiles(CountedFiles):
+    """In order 1, a position is `[group, slots, row in the group]`."""
 
     def __init__(
         self,
@@ -57,8 +64,8 @@ class TableFiles(Files):
         self._format = reader
         self._chosen = np.arange(len(files))
         self._rows = np.full(len(files), -1)
-        self._kept: OrderedDict[tuple[OrderSpec, int], TableLayout] = OrderedDict()
-        self._sizes: dict[OrderSpec, Size] = {}
+        self._forget()
+        self._sizes: dict[tuple[OrderSpec, Projection], Size] = {}
         # Columns and types are the same in every order, so they come from the first one's sample.
         self._all_sampled = len(files) <= ORDER_1.table_group_files
         layouts = self._layouts(self._sampled(ORDER_1), ORDER_1)
@@ -81,7 +88,16 @@ class TableFiles(Files):
         self.size(ORDER_1)
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_kept": OrderedDict()}
+        return self.__dict__ | {"_recent": None, "_kept": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._forget()
+
+    def _forget(self) -> None:
+        self._recent: deque[_Footer] = deque(maxlen=_KEPT_FOOTERS)
+        self._kept: weakref.WeakValueDictionary[tuple[Any, int], _Footer]
+        self._kept = weakref.WeakValueDictionary()
 
     def arguments(self) -> dict[str, Any]:
         return vars(self._format.options)
@@ -92,53 +108,95 @@ class TableFiles(Files):
         return Schema(names, types=self._types)
 
     def count(self) -> int:
-        return self._count(self._chosen, DEFAULT_ORDER)
+        return self._count(self._chosen, ORDER_1)
 
     def size(self, order: OrderSpec) -> Size:
-        if order not in self._sizes:
+        return self.size_of(order, None)
+
+    def size_of(self, order: OrderSpec, projection: Projection) -> Size:
+        needed = self.needed(projection) if order.by_bytes else None
+        if (order, needed) not in self._sizes:
             layouts = self._layouts(sampled := self._sampled(order), order)
             rows = sum(sum(layout.rows) for layout in layouts)
-            nbytes = sum(sum(layout.nbytes) for layout in layouts)
+            nbytes = sum(int(sum(each.nbytes) * self._part(each, needed)) for each in layouts)
             stored = max(1, sum(self.files[index].size for index in sampled))
             row_bytes = max(1, nbytes // max(1, rows))
-            self._sizes[order] = Size(rows * self.stored_bytes // stored, row_bytes)
-        return self._sizes[order]
+            self._sizes[order, needed] = Size(rows * self.stored_bytes // stored, row_bytes)
+        return self._sizes[order, needed]
 
     def fragments(self, order: OrderSpec) -> int:
         """Many files are divided whole, so that a shard needs the footers of its own only."""
-        if not self._one_group(order):
+        if len(self._chosen) > order.table_group_files:
             return len(self.files)
         layouts = self._layouts(self._chosen.tolist(), order)
         return sum(rows > 0 for layout in layouts for rows in layout.rows)
 
+    def all_fragments(self, order: OrderSpec) -> Fragments:
+        return self._fragments(self._chosen, self._footers(self._chosen.tolist(), order), order)
+
+    def reach(self, order: OrderSpec, window: Window) -> float:
+        """From the footers that were sampled."""
+        files = self._sampled(order)
+        some = self._fragments(np.array(files), self._footers(files, order), order)
+        count = len(some.file) * len(self.files) // len(files)
+        return window.reach(count, slot_count(order, window.share, 1, some))
+
+    def finer(self) -> str | None:
+        return f"write smaller {'row groups' if self.kind == 'parquet' else 'record batches'}"
+
+    def groups(self, scope: Scope, first: int = 0) -> Iterator[Fragments]:
+        order, (shard, shards) = scope.order, scope.shard
+        for group, (files, parts) in enumerate(self._file_groups(scope)[first:], first):
+            footers = self._footers(files.tolist(), order)  # They stay while the group is read.
+            fragments = permuted(scope, self._fragments(files, footers, order, parts), group)
+            if not self._one_group(order, shards):
+                yield fragments
+            elif order.by_bytes:
+                yield in_shard(scope, fragments)
+            else:
+                own = fragments.take(np.arange(len(fragments.file))[shard::shards])
+                layouts = self._layouts(np.unique(own.file).tolist(), order)
+                yield own._replace(resident=max((each.resident for each in layouts), default=0))
+
     def locate(self, scope: Scope, row: int) -> Position:
-        for group, files in enumerate(self._groups(scope)):
+        for group, (files, _) in enumerate(self._file_groups(scope)):
             if row < (rows := self._count(files, scope.order)):
-                return [group, _slots(scope, self._fragments(scope, group, files)), row]
+                if scope.order.by_bytes:
+                    return [group, row]
+                return [group, _slots(scope, next(self.groups(scope, group))), row]
             row -= rows
         raise AssertionError("the row does not exist")
 
     def open(self, scope: Scope, projection: Projection, position: Position) -> Stream:
-        first, slots, row = position or (0, None, 0)
-        needed = self.needed(projection)
-        for group, files in enumerate(self._groups(scope)[first:], first):
-            fragments = self._fragments(scope, group, files)
-            starts = np.cumsum([0, *(each.layout.rows[each.number] for each in fragments)])
-            slots = slots or _slots(scope, fragments)
-            # Slots are equal to within a row, and `row` rows have gone to them in turn.
-            edges = np.append(0, np.cumsum(shares(int(starts[-1]), slots)))
-            bounds = zip(
-                (edges[:-1] + shares(row, slots)).tolist(), edges[1:].tolist(), strict=True
-            )
-            streams = [
-                self._slot(scope, needed, fragments, starts, slot, range(*rows))
-                for slot, rows in enumerate(bounds)
-            ]
-            span_bytes = 8 * scope.run.sizes.chunk_bytes
-            for span in streams[0] if slots == 1 else interleave(streams, row % slots, span_bytes):
-                yield numbered(span.rows, group, slots, first=row)
-                row += len(span.rows)
-            slots, row = None, 0
+        opened = super().open if scope.order.by_bytes else self._open_in_turn
+        return opened(scope, projection, position)
+
+    def blocks(
+        self, scope: Scope, needed: Projection, file: int, number: int, rows: range
+    ) -> Iterator[tuple[LazyBlock, int]]:
+        (footer,) = self._footers([file], scope.order)
+        layout, first_row = footer.layout, int(footer.starts[number])
+        names = [*(self.selected or self._found), *([] if self.selected else layout.schema.names)]
+        target = TargetSchema(
+            [name for name in dict.fromkeys(names) if needed is None or name in needed],
+            self._schema,
+            self._format.options.types,
+            self.constants(file, needed),
+        )
+        present = set(layout.schema.names)
+        stored = [name for name in target.names if name in present]
+        nbytes = self._format.projected_bytes(layout, number, stored)
+        row_bytes = max(1, nbytes / layout.rows[number])
+        size = max(1, int(2 * scope.run.sizes.chunk_bytes / row_bytes))
+        # An open reader holds several times its pages, so a small fragment is read in one go.
+        if layout.rows[number] <= _BLOCKS_IN_ONE_GO * size:
+            size = layout.rows[number]
+        batches = self._format.batches(self.files[file], layout, number, stored, size)
+        reader = FragmentReader(
+            scope, self.files[file], self.first_file + file, first_row, batches, target
+        )
+        resident = layout.resident * nbytes // max(1, layout.nbytes[number])
+        return reader.blocks(rows.start, rows.stop, size, row_bytes, resident)
 
     def origins(self, file: int, offsets: Sequence[int]) -> list[Origin]:
         return [Origin(self.files[file].path, offset) for offset in offsets]
@@ -149,75 +207,81 @@ class TableFiles(Files):
         one._chosen = np.array([file])
         return one
 
-    def _slot(
-        self,
-        scope: Scope,
-        needed: Projection,
-        fragments: list[_TableFragment],
-        starts: Indices,
-        slot: int,
-        rows: range,
-    ) -> Stream:
-        """These rows of the fragments laid end to end."""
-        names = [n for n in self.selected or self._found if needed is None or n in needed]
-        row = rows.start
-        while row < rows.stop:
-            which = int(np.searchsorted(starts, row, "right")) - 1
-            (index, layout, number, first_row), start = fragments[which], int(starts[which])
-            end, file = min(rows.stop, int(starts[which + 1])), self.files[index]
-            extra = [] if self.selected else layout.schema.names
-            target = TargetSchema(
-                list(dict.fromkeys([*names, *(n for n in extra if needed is None or n in needed)])),
-                self._schema,
-                self._format.options.types,
-                self.constants(index, needed),
-            )
-            present = set(layout.schema.names)
-            stored = [name for name in target.names if name in present]
-            nbytes = self._format.projected_bytes(layout, number, stored)
-            row_bytes = max(1, nbytes / layout.rows[number])
-            size = max(1, int(2 * scope.run.sizes.chunk_bytes / row_bytes))
-            # An open reader holds several times its pages, so a small fragment is read in one go.
-            if layout.rows[number] <= _BLOCKS_IN_ONE_GO * size:
-                size = layout.rows[number]
-            batches = self._format.batches(file, layout, number, stored, size)
-            reader = FragmentReader(
-                scope, file, self.first_file + index, first_row, batches, target
-            )
-            del batches  # Its buffers must go once it is read, while this slot waits its turn.
-            resident = layout.resident * nbytes // max(1, layout.nbytes[number])
-            for lazy, length in reader.blocks(row - start, end - start, size, row_bytes, resident):
-                yield numbered(RowRefs.of(lazy, np.arange(length), slot=slot))
-            row = end
+    def _open_in_turn(self, scope: Scope, projection: Projection, position: Position) -> Stream:
+        """Order 1, in which all rows of a slot have its number."""
 
-    def _one_group(self, order: OrderSpec) -> bool:
-        return len(self._chosen) <= order.table_group_files
+        def stream(slot: int, fragments: Fragments) -> Stream:
+            for file, number, start, stop in zip(*(a.tolist() for a in fragments[:4]), strict=True):
+                for lazy, length in self.blocks(scope, needed, file, number, range(start, stop)):
+                    yield numbered(RowRefs.of(lazy, np.arange(length), slot=slot))
+
+        first, slots, row = position or (0, None, 0)
+        needed, span_bytes = self.needed(projection), 8 * scope.run.sizes.chunk_bytes
+        for group, fragments in enumerate(self.groups(scope, first), first):
+            slots = slots or _slots(scope, fragments)
+            # Slots are equal to within a row, and `row` rows have gone to them in turn.
+            ends = np.cumsum(sizes := shares(fragments.rows, slots))
+            edges = np.stack([ends - sizes + shares(row, slots), ends], axis=1).reshape(-1)
+            streams = list(starmap(stream, enumerate(fragments.between(edges.tolist())[::2])))
+            for span in streams[0] if slots == 1 else interleave(streams, row % slots, span_bytes):
+                yield numbered(span.rows, group, slots, first=row)
+                row += len(span.rows)
+            slots, row = None, 0
+
+    def _part(self, layout: TableLayout, needed: Projection) -> float:
+        """The part of a file's bytes that these columns take."""
+        if needed is None or not layout.rows:
+            return 1
+        some = spread(len(layout.rows), _MEASURED_FRAGMENTS)
+        stored = [name for name in layout.schema.names if name in needed]
+        own = sum(self._format.projected_bytes(layout, number, stored) for number in some)
+        return own / max(1, sum(layout.nbytes[number] for number in some))
+
+    def _group_files(self, order: OrderSpec, shards: int) -> int:
+        if not order.by_bytes or shards > 1:
+            return order.table_group_files
+        nbytes = order.table_group_windows * order.window_bytes
+        files = nbytes * len(self.files) // max(1, self.stored_bytes)
+        return min(max(files, order.table_group_files), order.most_table_group_files)
+
+    def _one_group(self, order: OrderSpec, shards: int) -> bool:
+        return len(self._chosen) <= self._group_files(order, shards)
 
     def _sampled(self, order: OrderSpec) -> list[int]:
         few = len(self.files) <= order.table_group_files
         return spread(len(self.files), order.table_group_files if few else order.table_sample_files)
 
-    def _groups(self, scope: Scope) -> list[Indices]:
+    def _file_groups(self, scope: Scope) -> list[tuple[Indices, Parts]]:
+        """The files of each group, and the parts of them that are not whole."""
         order, files, (shard, shards) = scope.order, self._chosen, scope.shard
-        if self._one_group(order):
-            return [files]
+        parts: Parts = {}
+        if self._one_group(order, shards):
+            return [(files, parts)]
         if scope.scatter:
             files = files[permutation(derive(scope.pass_seed, order.files_key), len(files))]
-        files = files[shard::shards]
-        groups = max(1, -(-len(files) // order.table_group_files))
-        return np.split(files, np.cumsum(shares(len(files), groups))[:-1])
+        if order.by_bytes and shards > 1:
+            files, parts = end_to_end(files, self.sizes[files], shard, shards)
+        else:
+            files = files[shard::shards]
+        groups = max(1, -(-len(files) // self._group_files(order, shards)))
+        return [(each, parts) for each in np.array_split(files, groups)]
 
-    def _fragments(self, scope: Scope, group: int, files: Indices) -> list[_TableFragment]:
-        found, order = [], scope.order
-        for file, layout in zip(files.tolist(), self._layouts(files.tolist(), order), strict=True):
-            firsts = np.cumsum([0, *layout.rows]).tolist()
-            numbers = [number for number, rows in enumerate(layout.rows) if rows]
-            found += [_TableFragment(file, layout, number, firsts[number]) for number in numbers]
-        if scope.scatter:
-            key = derive(scope.pass_seed, order.fragments_key, group)
-            found = [found[index] for index in permutation(key, len(found))]
-        shard, shards = scope.shard
-        return found[shard::shards] if self._one_group(order) else found
+    def _fragments(
+        self, files: Indices, footers: list[_Footer], order: OrderSpec, parts: Parts | None = None
+    ) -> Fragments:
+        arrays, resident = [np.empty((4, 0), np.int64)], 0
+        needed = self.needed(None) if order.by_bytes else None
+        for file, footer in zip(files.tolist(), footers, strict=True):
+            firsts, rows, total = footer.starts[:-1], np.diff(footer.starts), footer.starts[-1]
+            low, high = (int(total * edge) for edge in (parts or {}).get(file, (0, 1)))
+            edges = [np.clip(edge - firsts, 0, rows) for edge in (low, high)]
+            arrays.append(np.stack([np.full(len(rows), file), np.arange(len(rows)), *edges]))
+            if total and footer.layout.resident > resident:
+                resident = max(
+                    resident, int(footer.layout.resident * self._part(footer.layout, needed))
+                )
+        file_of, number, start, stop = np.hstack(arrays)
+        return Fragments(file_of, number, start, stop, resident)
 
     def _count(self, files: Indices, order: OrderSpec) -> int:
         unknown = files[self._rows[files] < 0].tolist()
@@ -226,33 +290,26 @@ class TableFiles(Files):
         return int(self._rows[files].sum())
 
     def _layouts(self, files: list[int], order: OrderSpec) -> list[TableLayout]:
+        return [footer.layout for footer in self._footers(files, order)]
+
+    def _footers(self, files: list[int], order: OrderSpec) -> list[_Footer]:
+        key = self._format.layout_key(order)
         with _keeping:
-            layouts = {i: kept for i in files if (kept := self._kept.get((order, i))) is not None}
-        missing = [index for index in files if index not in layouts]
+            footers = {i: kept for i in files if (kept := self._kept.get((key, i))) is not None}
+        missing = [index for index in files if index not in footers]
         read = partial(read_layout, self._format, self.kind, order)
-        layouts.update(zip(missing, for_each(read, [self.files[i] for i in missing]), strict=True))
+        layouts = for_each(read, [self.files[index] for index in missing])
         with _keeping:
-            for index in missing:
-                self._kept[order, index] = layouts[index]
-                self._rows[index] = sum(layouts[index].rows)
-            while len(self._kept) > _KEPT_LAYOUTS:
-                self._kept.popitem(last=False)
-        return [layouts[index] for index in files]
+            for index, layout in zip(missing, layouts, strict=True):
+                footer = _Footer(layout, np.cumsum([0, *layout.rows]))
+                footers[index] = self._kept[key, index] = footer
+                self._rows[index] = footer.starts[-1]
+                self._recent.append(footer)
+        return [footers[index] for index in files]
 
 
-def _slots(scope: Scope, fragments: list[_TableFragment]) -> int:
-    if not scope.scatter or not fragments:
-        return 1
-    order = scope.order
-    few = order.few_table_slots
-    useful = max(min(len(fragments), few), len(fragments) // order.table_fragments_a_slot)
-    resident = max(1, *(fragment.layout.resident for fragment in fragments))
-    for_few, for_many = (
-        int(nbytes * scope.share / resident)
-        for nbytes in (order.few_table_slots_bytes, order.many_table_slots_bytes)
-    )
-    most = max(1, min(order.max_slots, useful, max(min(for_few, few), for_many)))
-    return most if most < few else most - most % order.table_slots_multiple
+def _slots(scope: Scope, fragments: Fragments) -> int:
+    return slot_count(scope.order, scope.share, 1, fragments) if scope.scatter else 1
 
 
 _keeping = threading.Lock()

@@ -1,5 +1,6 @@
 """`read(format="files")`: a row for each file of a tree, with its class."""
 
+import math
 import posixpath
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ from feedline.order.indices import Indices
 from feedline.order.spec import OrderSpec
 from feedline.plan.logical import Size
 from feedline.plan.physical import Scope
+from feedline.plan.read import Window
 from feedline.sources.files import Files
 from feedline.sources.indexed import by_index
 
@@ -71,6 +73,12 @@ class Tree(Files):
 
     def locate(self, scope: Scope, row: int) -> Position:
         return [row]
+
+    def shuffled_bytes(self) -> float:
+        return 0
+
+    def reach(self, order: OrderSpec, window: Window) -> float:
+        return math.inf
 
     def count(self) -> int:
         return len(self.files)

@@ -2,7 +2,7 @@
 state how many rows they hold."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -66,11 +66,14 @@ class Parsed(NamedTuple):
             return self
         good = np.delete(np.arange(len(self.offsets)), list(invalid))
         bad = [*self.bad, *((int(self.offsets[row]), why) for row, why in invalid.items())]
+        return self.take(good)._replace(bad=bad)
+
+    def take(self, rows: Indices) -> "Parsed":
         if isinstance(self.data, dict):
-            data = {name: take(values, good) for name, values in self.data.items()}
+            data = {name: take(values, rows) for name, values in self.data.items()}
         else:
-            data = self.data.take(good)
-        return Parsed(data, self.offsets[good], bad)
+            data = self.data.take(rows)
+        return Parsed(data, self.offsets[rows], self.bad)
 
 
 Chunk: TypeAlias = Callable[[], Parsed]
@@ -134,6 +137,10 @@ class TableFormat(ABC):
 
     @abstractmethod
     def layout(self, file: File, order: OrderSpec) -> TableLayout: ...
+
+    def layout_key(self, order: OrderSpec) -> Hashable:
+        """Equal for orders under which `layout` gives the same, so that a footer is read once."""
+        return order
 
     def nullable(self, layout: TableLayout) -> Collection[str]:
         """The columns in which the file's first rows often have a null, if it says."""

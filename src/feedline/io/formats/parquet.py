@@ -1,6 +1,6 @@
 """Parquet. A fragment is a row group, decoded a little at a time, in the columns needed."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -40,6 +40,9 @@ class Parquet(TableFormat):
         resident = min(max(nbytes, default=0), metadata.num_columns * order.parquet_column_bytes)
         rows = [group.num_rows for group in groups]
         return TableLayout(footer.schema_arrow, rows, nbytes, resident, metadata)
+
+    def layout_key(self, order: OrderSpec) -> Hashable:
+        return tuple(value for name, value in vars(order).items() if name.startswith("parquet"))
 
     def nullable(self, layout: TableLayout) -> Collection[str]:
         group = layout.details.row_group(next(n for n, rows in enumerate(layout.rows) if rows))

@@ -1,0 +1,115 @@
+"""How well each shuffle of a plan is going to mix, as far as the sizes of files foretell."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from feedline.errors import warn
+from feedline.ops.combine import Concat
+from feedline.ops.shuffle import Shuffle, Windows
+from feedline.order.spec import OrderSpec
+from feedline.plan.logical import Op
+from feedline.plan.passes import order_of
+from feedline.plan.read import Read, Source, Window, sources_of
+from feedline.runtime.budget import as_size
+
+_WEAK_PART, _WEAK_PLACES = 0.5, 8
+_MOST_ADVISED_BYTES = 50e9
+
+
+class Mixing(NamedTuple):
+    shuffle: Shuffle
+    windows: Windows
+    part: float | None
+    """Of the data that one window holds. None if the size of the data is unknown."""
+    places: float
+    """That a window draws on. Infinite if the sources are permuted whole."""
+    remedy: str
+    """What would mix better, as a sentence. Empty if nothing would."""
+
+    @property
+    def whole(self) -> bool:
+        return self.part == 1 or self.places == math.inf
+
+    @property
+    def weak(self) -> bool:
+        return self.part is not None and self.part < _WEAK_PART and self.places < _WEAK_PLACES
+
+    def __str__(self) -> str:
+        if self.whole:
+            return "whole"
+        text = (
+            f"in windows of {self.windows.rows:,} rows{' on disk' * bool(self.windows.part_rows)}"
+        )
+        if self.part is None:
+            return text
+        places = f"{self.places:,.0f} place{'s' * (round(self.places) != 1)}"
+        return f"{text}: {float(f'{100 * self.part:.2g}'):g}% of the data, from {places}"
+
+
+def mixing_of(op: Op, order: OrderSpec | None = None, share: float = 1) -> Iterator[Mixing]:
+    """For each shuffle of the plan, sources first."""
+    order = order or order_of(op)
+    for below in op.inputs.values():
+        yield from mixing_of(below, order, _share(op, share))
+    if isinstance(op, Shuffle):
+        yield _mixing(op, order, share)
+
+
+def warn_if_weak(op: Op) -> None:
+    """Of data that is small, a window is as small as the user wanted it."""
+    order = order_of(op)
+    found = list(mixing_of(op, order)) if order.by_bytes else []
+    for each in found:
+        later = any(other is not each and each.shuffle in other.shuffle.walk() for other in found)
+        if each.weak and not later:
+            warn(
+                f"{each.shuffle.describe()} mixes little if the data is sorted. It works {each}. "
+                f"{each.remedy} `feedline check --shuffle` measures the result."
+            )
+
+
+def _mixing(op: Shuffle, order: OrderSpec, share: float) -> Mixing:
+    windows, (rows, row_bytes) = op.windows(order, share), op.input_size(order)
+    if rows == math.inf:  # One pass over each source stands for all the data.
+        rows = sum(source.size(order).rows for source in sources_of(op))
+    if rows == math.inf:
+        return Mixing(op, windows, None, 1, "")
+    part = min(1, windows.rows / max(1, rows))
+    window = Window(part, share, windows.fragment_bytes)
+    reached = list(_reached(op.input, order, window, fixed_by=None))
+    places = sum(places for _, places, _ in reached)
+    if math.inf in (each := [places for _, places, _ in reached]) and min(each) < math.inf:
+        places = sum(places for places in each if places < math.inf)
+    if part == 1 or places == math.inf:
+        return Mixing(op, windows, part, places, "")
+    source, _, fixed_by = min(reached, key=lambda each: each[1])
+    nbytes = min(1.1 * rows * row_bytes, max(_MOST_ADVISED_BYTES, 4 * windows.rows * row_bytes))
+    other = f"shuffle before {fixed_by.describe()} too" if fixed_by else source and source.finer()
+    if not order.by_bytes and order.version == 1:
+        other = "leave out with_order(1)"
+    remedy = (
+        f'For a window on disk, use shuffle("{as_size(nbytes)}"){f", or {other}" if other else ""}.'
+    )
+    return Mixing(op, windows, part, places, remedy)
+
+
+def _reached(
+    op: Op, order: OrderSpec, window: Window, fixed_by: Op | None
+) -> Iterator[tuple[Source | None, float, Op | None]]:
+    """For each source, the places that the window draws on, and any step that fixes its order."""
+    if isinstance(op, Read):
+        yield op.source, 1 if fixed_by else op.source.reach(order, window), fixed_by
+    elif isinstance(op, Shuffle):
+        earlier = _mixing(op, order, window.share)
+        windows = max(1, window.part / (earlier.part or 1))
+        yield None, math.inf if earlier.whole else earlier.places * windows, None
+    else:
+        fixed_by = op if op.properties.input_order == "fixed" else fixed_by
+        window = window._replace(share=_share(op, window.share))
+        for below in op.inputs.values():
+            yield from _reached(below, order, window, fixed_by)
+
+
+def _share(op: Op, share: float) -> float:
+    return share if isinstance(op, Concat) else share / len(op.inputs)
