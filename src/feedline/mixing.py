@@ -7,7 +7,7 @@ from typing import NamedTuple
 from feedline.errors import warn
 from feedline.ops.combine import Concat
 from feedline.ops.shuffle import Shuffle, Windows
-from feedline.order.spec import OrderSpec
+from feedline.order.spec import ORDER_1, OrderSpec
 from feedline.plan.logical import Op
 from feedline.plan.passes import order_of
 from feedline.plan.read import Read, Source, Window, sources_of
@@ -57,12 +57,13 @@ def mixing_of(op: Op, order: OrderSpec | None = None, share: float = 1) -> Itera
 
 
 def warn_if_weak(op: Op) -> None:
-    """Of data that is small, a window is as small as the user wanted it."""
+    """Over small data, a window is as small as the user wanted it, and there is no warning."""
     order = order_of(op)
     found = list(mixing_of(op, order)) if order.by_bytes else []
     for each in found:
         later = any(other is not each and each.shuffle in other.shuffle.walk() for other in found)
-        if each.weak and not later:
+        nbytes = sum(source.shuffled_bytes() for source in sources_of(each.shuffle))
+        if each.weak and not later and nbytes > ORDER_1.window_bytes:
             warn(
                 f"{each.shuffle.describe()} mixes little if the data is sorted. It works {each}. "
                 f"{each.remedy} `feedline check --shuffle` measures the result."

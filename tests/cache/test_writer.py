@@ -57,13 +57,14 @@ def test_each_order_has_its_own_cache_and_the_steps_after_it_keep_that_order(tmp
     assert found[0] != found[1]
 
 
-def test_rows_of_an_earlier_default_order_are_found_and_bring_their_order(tmp_path, monkeypatch):
+def test_rows_of_an_earlier_default_order_are_found_and_bring_their_order(tmp_path):
     pipeline = fl.source(ROWS).shuffle()
-    before = list(pipeline.cache(tmp_path, part_bytes=90).shuffle().rows())
+    joined = fl.concat([pipeline.with_order(1).cache(tmp_path, part_bytes=90)] * 2).shuffle(4)
+    before = list(joined.rows())
+    assert before != list(joined.with_order(2).rows())
     sorted(tmp_path.glob("*/part-*"))[2].unlink()
-    for module in ("plan.passes", "cache.cached"):
-        monkeypatch.setattr(f"feedline.{module}.DEFAULT_ORDER", replace(OTHER_ORDER, version=2))
-    assert list(pipeline.cache(tmp_path, part_bytes=90).shuffle().rows()) == before
+    found = pipeline.cache(tmp_path, part_bytes=90)
+    assert list(fl.concat([found] * 2).shuffle(4).rows()) == before
     assert header(tmp_path)["order"] == 1
 
 
