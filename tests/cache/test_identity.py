@@ -188,6 +188,7 @@ CHANGES = {
 FETCHING = {"concurrency": 3, "storage_options": {"retries": 1}}
 HARMLESS = {
     "read": {"storage_options": {"retries": 1}, "cache": "downloads", "max_cache_bytes": 1 << 20},
+    "shuffle": {"spill": "."},
     "read_bytes": FETCHING,
     "decode_image": FETCHING,
     "decode_audio": FETCHING,
