@@ -233,6 +233,40 @@ def test_bench_runs_an_epoch_and_prints_the_stats(module):
     assert found["rows_per_second"] == pytest.approx(40 / found["seconds"])
 
 
+def test_bench_plays_one_rank_of_a_job(module, tmp_path):
+    size = save(tmp_path / "a.jsonl", jsonl(people(40))).stat().st_size
+    name = module("rows = fl.read('a.jsonl')")
+    options = ("bench", f"{name}:rows", "--world-size", 4, "--rank", 3, "--batch-size", 2)
+    found = report(*options)
+    assert (found["rank"], found["world_size"], found["steps"]) == (3, 4, 5)
+    assert found["bytes_read"] > found["stats"]["bytes_read"] == size
+    assert found["requests"] > found["stats"]["requests"] > 0
+    assert found["job_rows_per_second"] == pytest.approx(4 * found["rows_per_second"])
+    assert found["cpu_seconds"] > 0 < found["peak_memory_bytes"]
+    assert "Rank 3 of 4" in run(*options).stdout
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "lanes", "recommended", "advice"),
+    [
+        ("text.repeat()", 1, 6, "shared work for all of them. Use lanes=6."),
+        ("text.repeat()", 4, 6, "up to 3.0 times its share. Use lanes=6."),
+        ("text.repeat()", 12, 12, "The work is divided"),
+        ("text", 1, 1, "Pass index= to read, or add repeat() and use lanes=6."),
+        ("text.filter(bool).take(9)", 1, 1, "Run it once with cache()."),
+        ("text.map_batches(lambda b: b, batch_rows=4)", 1, 1, "Run it once with cache(), or add"),
+        ("fl.source([{'n': 1}] * 9)", 1, 1, "without lanes"),
+    ],
+)
+def test_bench_says_what_would_divide_a_job(module, tmp_path, pipeline, lanes, recommended, advice):
+    save(tmp_path / "a.jsonl", jsonl(people(40)))
+    name = module(f"text = fl.read('a.jsonl')\nrows = {pipeline}")
+    options = ("--world-size=6", f"--lanes={lanes}", "--steps=1", "--batch-size=1")
+    found = report("bench", f"{name}:rows", *options)
+    assert found["recommended_lanes"] == recommended
+    assert advice in found["recommendation"]
+
+
 def test_bench_stops_an_endless_pipeline(module):
     name = module(JOB)
     assert report("bench", f"{name}:endless", "--steps", 7)["steps"] == 7
@@ -248,6 +282,9 @@ def test_bench_stops_an_endless_pipeline(module):
         (["{}:number"], "but it gives int"),
         (["{}:loader", "--workers=1"], "has its own 'workers'"),
         (["{}:rows", "--executor=fibres"], "executor must be"),
+        (["{}:rows", "--rank=1"], "--rank needs --world-size"),
+        (["{}:rows", "--world-size=2", "--rank=2"], "rank"),
+        (["{}:rows", "--world-size=2", "--lanes=2"], "the pipeline ends"),
     ],
 )
 def test_bench_says_what_is_wrong_with_its_target(module, arguments, message):

@@ -32,6 +32,7 @@ from feedline.data.schema import Projection
 from feedline.errors import DataError
 from feedline.order.hashing import Hashes
 from feedline.order.indices import Indices, is_run
+from feedline.runtime.metrics import count_read
 from feedline.sources.python import is_a
 
 _STORED_AS = b"feedline"
@@ -206,6 +207,7 @@ class PartFile:
         if not batch.num_columns:
             return {}
         batch = batch.slice(index[0], len(index)) if is_run(index) else batch.take(index)
+        count_read(batch.nbytes, requests=0)
         if not any(field.metadata for field in batch.schema):
             return batch
         try:

@@ -12,6 +12,7 @@ from rich.filesize import decimal as in_units
 from rich.live import Live
 
 from feedline.cli.arguments import load_target
+from feedline.cli.job import Usage, job_report
 from feedline.cli.output import Json, Output, counted, shown
 from feedline.errors import ArgumentError, listed
 from feedline.loader.loader import Loader
@@ -37,6 +38,11 @@ def bench(
     memory: Annotated[
         str | None, typer.Option(help="The limit on prefetching, as in 512MB.")
     ] = None,
+    world_size: Annotated[
+        int | None, typer.Option(help="Play one rank of a job of so many.")
+    ] = None,
+    rank: Annotated[int | None, typer.Option(help="The rank to play.", show_default="0")] = None,
+    lanes: Annotated[int | None, typer.Option(help="As for Loader.", show_default="1")] = None,
     as_json: Json = False,
 ) -> None:
     """Run a pipeline for up to an epoch, then show its rate and what each step cost."""
@@ -45,8 +51,15 @@ def bench(
         "workers": workers,
         "executor": executor,
         "memory": memory,
+        "world_size": world_size,
+        "rank": rank,
+        "lanes": lanes,
     }
-    with Output(as_json).reporting_errors() as output, _loader(target, settings) as loader:
+    with (
+        Output(as_json).reporting_errors() as output,
+        Usage.measured() as usage,
+        _loader(target, settings) as loader,
+    ):
         throughput = _Throughput()
         live = Live(console=output.status, transient=True, get_renderable=lambda: shown(throughput))
         with live if output.status.is_terminal else nullcontext(), suppress(KeyboardInterrupt):
@@ -56,11 +69,15 @@ def bench(
                     break
                 if step_seconds:
                     time.sleep(step_seconds)
+        figures, stats = throughput.figures(), loader.stats()
+        job = job_report(loader, stats, usage, figures["steps_per_second"])
         if as_json:
-            output.json({**throughput.figures(), "stats": loader.stats().as_dict()})
+            output.json({**figures, **job._asdict(), "stats": stats.as_dict()})
             return
         output.line(throughput, "bold")
-        for line in str(loader.stats()).splitlines():
+        for line in str(stats).splitlines():
+            output.line(line)
+        for line in job.lines() if job.world_size > 1 else ():
             output.line(line)
 
 
@@ -68,6 +85,10 @@ def _loader(target: str, settings: Mapping[str, Any]) -> Loader:
     found = load_target(target)
     given = {name: value for name, value in settings.items() if value is not None}
     if not isinstance(found, Loader):
+        if "rank" in given and "world_size" not in given:
+            raise ArgumentError("--rank needs --world-size.")
+        if "world_size" in given:
+            given.setdefault("rank", 0)
         return Loader(found, **{"batch_size": _BATCH_SIZE, **given})
     if given:
         raise ArgumentError(

@@ -241,7 +241,8 @@ class Loader:
         """Rows, bytes, time and errors by step. Printed, it names the bottleneck and a remedy."""
         context, metrics, (_, _, steps, rows) = self._context, self._context.metrics, self._progress
         counts = (metrics.events(), metrics.errors(), metrics.work(), metrics.drawn())
-        return Stats(steps, rows, *counts, context.waited, context.elapsed, self._diagnosis())
+        times, read = (context.waited, context.elapsed), metrics.traffic
+        return Stats(steps, rows, *counts, *times, self._diagnosis(), read.nbytes, read.requests)
 
     def close(self) -> None:
         """End all threads and processes. The position stays, and using the loader starts anew."""

@@ -91,6 +91,10 @@ class Stats:
     elapsed: float
     """The seconds from asking for the first batch to getting the latest."""
     diagnosis: Diagnosis
+    bytes_read: int = 0
+    """From files on this rank, as they are stored."""
+    requests: int = 0
+    """To servers, and reads of local files."""
 
     def total(self, event: str) -> int:
         """The rows that were, say, "filtered" or "truncated", over all steps."""
@@ -119,7 +123,8 @@ class Stats:
 
     def as_dict(self) -> dict[str, float]:
         """Flat, for loggers."""
-        flat = {name: getattr(self, name) for name in ("steps", "rows", "waited", "elapsed")}
+        names = ("steps", "rows", "waited", "elapsed", "bytes_read", "requests")
+        flat = {name: getattr(self, name) for name in names}
         for step, work in self.work.items():
             flat |= {f"{step}/{name}": value for name, value in work._asdict().items()}
         flat |= {f"{step}/{event}": rows for (step, event), rows in self.events.items()}
@@ -140,6 +145,8 @@ class Stats:
             f"\n{self.steps:,} steps and {self.rows:,} rows in {self.elapsed:,.1f} s, "
             f"of which the caller waited {self.waited:,.1f} s."
         )
+        if self.bytes_read:
+            lines.append(f"Read: {self.bytes_read / 1e6:,.1f} MB in {self.requests:,} requests.")
         if drawn := sum(self.mix.values()):
             lines.append("Mix: " + ", ".join(f"{k} {v / drawn:.1%}" for k, v in self.mix.items()))
         lines += [f"{step}: {rows:,} {event}" for (step, event), rows in self.events.items()]

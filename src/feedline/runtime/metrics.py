@@ -3,6 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from itertools import groupby
 from operator import itemgetter
@@ -24,6 +25,28 @@ class Work(NamedTuple):
     rows: int = 0
     nbytes: int = 0
     seconds: float = 0
+
+
+class Traffic:
+    """The bytes read from files as they are stored, and the requests or reads that fetched them."""
+
+    def __init__(self) -> None:
+        self.nbytes = self.requests = 0
+        self._lock = threading.Lock()
+
+    def add(self, nbytes: int, requests: int) -> None:
+        with self._lock:
+            self.nbytes += nbytes
+            self.requests += requests
+
+
+traffic: ContextVar[Traffic | None] = ContextVar("traffic", default=None)
+"""That of the run that the calling thread works for."""
+
+
+def count_read(nbytes: int = 0, *, requests: int = 1) -> None:
+    if (counts := traffic.get()) is not None:
+        counts.add(nbytes, requests)
 
 
 class HasOrigins(Protocol):
@@ -90,7 +113,7 @@ class Metrics:
     """Counts by step, and the log of the row errors that `on_error` let pass."""
 
     def __init__(self) -> None:
-        self.origins = OriginIndex()
+        self.origins, self.traffic = OriginIndex(), Traffic()
         self._lock = threading.Lock()
         self._events: Counter[tuple[str, str]] = Counter()
         self._work: dict[str, Work] = {}

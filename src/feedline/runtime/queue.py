@@ -36,7 +36,7 @@ class PrefetchQueue(Generic[S]):
     def get(self) -> S | None:
         """The next result. None at the end."""
         if self._thread is None and not self._finished:
-            self._advance()
+            self._run.as_own(self._advance)
         while True:
             with self._changed:
                 if self._changed.wait_for(self._has_answer, POLL_SECONDS):

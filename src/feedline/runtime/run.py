@@ -26,7 +26,7 @@ from feedline.runtime import prefetch, task
 from feedline.runtime.budget import Budget, Limits
 from feedline.runtime.evaluate import Evaluated, evaluate, task_cost
 from feedline.runtime.gather import join
-from feedline.runtime.metrics import Metrics
+from feedline.runtime.metrics import Metrics, traffic
 from feedline.runtime.pools import Task, on_own_thread
 from feedline.runtime.prefetch import (
     InFlight,
@@ -126,12 +126,14 @@ class Run:
         """Do `work` for this run: it learns when the run stops, and the watchdog sees it."""
         stopping, watchdog = task.stopping.set(self.stopping), task.watchdog.set(self.watchdog)
         files = task.files_in_use.set(self.workers.files_in_use)
+        counts = traffic.set(self.metrics.traffic)
         try:
             return work()
         finally:
             task.stopping.reset(stopping)
             task.watchdog.reset(watchdog)
             task.files_in_use.reset(files)
+            traffic.reset(counts)
 
     def each_as_own(self, items: Iterator[T]) -> Iterator[T]:
         """`as_own`, for a caller that runs the order operations on its own thread."""

@@ -66,7 +66,7 @@ class Parquet(TableFormat):
         import pyarrow.parquet as pq
 
         metadata = layout.details
-        ranges = _ranges(metadata.row_group(fragment), columns) if file.store.remote else []
+        ranges = _ranges(metadata.row_group(fragment), columns)
         with file.store.table_source(file, ranges) as source:
             whole = rows >= layout.rows[fragment]
             reader = pq.ParquetFile(

@@ -26,6 +26,7 @@ from feedline.io.stores.client import (
 )
 from feedline.io.stores.credentials import Login, find_login
 from feedline.io.stores.urls import scrubbed
+from feedline.runtime.metrics import count_read
 
 T = TypeVar("T")
 
@@ -94,6 +95,7 @@ class BucketClient(Client):
                 page, pages = self._call(folder, partial(begin, last))
                 while page:
                     backoff.progressed()
+                    count_read()
                     yield from map(self._entry, page)
                     last = page[-1]["path"]
                     page = next(self._guarded(folder, pages), [])

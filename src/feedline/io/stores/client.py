@@ -12,6 +12,7 @@ from http import HTTPStatus
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from feedline.errors import DeniedError, NotFoundError, StorageError
+from feedline.runtime.metrics import count_read
 from feedline.runtime.task import check_still_wanted, sleep
 
 T = TypeVar("T")
@@ -101,6 +102,7 @@ class Backoff:
     def run(self, attempt: Callable[[], T]) -> T:
         while True:
             try:
+                count_read()
                 return attempt()
             except TransientError as failure:
                 self.pause(failure)
@@ -184,6 +186,7 @@ def download(
     while stop is None or at < stop:
         body = None
         try:
+            count_read()
             body = client.open(path, at, None if stop == size else stop)
             size, version = _same(path, size, version, body)
             stop = size if stop is None else stop
@@ -194,6 +197,7 @@ def download(
             offset = body.start
             for chunk in body.chunks:
                 check_still_wanted()
+                count_read(len(chunk), requests=0)
                 part = memoryview(chunk)[at - offset : None if stop is None else stop - offset]
                 offset += len(chunk)
                 if size is not None and offset > size:

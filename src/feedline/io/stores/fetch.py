@@ -21,6 +21,7 @@ from feedline.errors import ArgumentError, BadFile, DataError, NotFoundError
 from feedline.io.stores.client import TIMEOUT, Admit
 from feedline.io.stores.context import StorageContext
 from feedline.io.stores.urls import is_url
+from feedline.runtime.metrics import count_read, traffic
 from feedline.runtime.pools import OrderedMap, Task, io_pool
 from feedline.runtime.task import stopping, waiting
 
@@ -77,13 +78,14 @@ class ParallelReader:
 
         def work(number: int) -> Fetched:
             stopping.set(limit.closed)
+            traffic.set(counts)
             return self._one(addresses[number], partial(admit, number), sites)
 
         def has_room(files: int, _: float) -> bool:
             # Requests that only wait for room would time out, so large files get fewer.
             return files < min(at_once, 1 + math.ceil(AHEAD_BYTES / max(1.0, self._usual_bytes)))
 
-        limit = _ByteLimit()
+        limit, counts = _ByteLimit(), traffic.get()
         sites = _busy_sites(addresses)
         tasks = (Task(partial(Context().run, work, number)) for number in range(len(addresses)))
         with (
@@ -160,6 +162,7 @@ def _read(path: str, admit: Admit) -> bytes:
         if not stat.S_ISREG(status.st_mode):  # A pipe or a device might never end.
             raise BadFile("not a regular file")
         admit(status.st_size)
+        count_read(status.st_size)
         with open(path, "rb", buffering=0) as file:
             data = file.read(status.st_size + 1)  # `readall` gives up the GIL four times.
             return data if len(data) == status.st_size else data + file.readall()
@@ -209,6 +212,7 @@ class _Site:
         try:
             answer = self._connected().get(path)
             admit(answer.meta["size"])
+            count_read(answer.meta["size"])
             return bytes(answer.bytes())
         except (BadFile, CancelledError):
             raise

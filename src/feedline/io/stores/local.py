@@ -18,6 +18,7 @@ from feedline.errors import ArgumentError, DataError, NotFoundError, StorageErro
 from feedline.io.stores.context import StorageContext
 from feedline.io.stores.file import File
 from feedline.io.stores.patterns import OUTPUT_PLAN, Listing, is_ignored, split_glob
+from feedline.runtime.metrics import count_read
 from feedline.runtime.task import files_in_use
 
 T = TypeVar("T")
@@ -46,6 +47,7 @@ class LocalStore:
             with open(file.path, "rb") as handle:
                 handle.seek(start)
                 data = handle.read(stop - start)
+                count_read(len(data))
                 # Afterwards, so that a write during the read shows too.
                 self._compare(file, os.fstat(handle.fileno()))
                 return data
@@ -57,6 +59,7 @@ class LocalStore:
 
     def table_source(self, file: File, ranges: list[tuple[int, int]]) -> pa.NativeFile:
         self.check_unchanged(file)
+        count_read(sum(stop - start for start, stop in ranges))
         return pa.OSFile(file.path)
 
     def check_unchanged(self, file: File) -> None:
