@@ -4,8 +4,8 @@ import importlib
 import os
 import re
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from inspect import Parameter, Signature, signature
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import Annotated, Any, TypeAlias
 import typer
 
 from feedline.cli.output import Json, Output
+from feedline.data.transform import ErrorPolicy
 from feedline.errors import ArgumentError, listed
 from feedline.io.formats.base import Options
 from feedline.io.formats.types import declared_types
@@ -22,7 +23,9 @@ from feedline.io.stores.listing import spelled_out
 from feedline.io.stores.patterns import Listing
 from feedline.loader.loader import Loader
 from feedline.pipeline import Pipeline
+from feedline.sources.files import Files
 from feedline.sources.hub import find_data, splits_of
+from feedline.sources.read import open_files
 
 _Text: TypeAlias = str | None
 _Texts: TypeAlias = list[str] | None
@@ -50,6 +53,21 @@ class ReadArguments:
         context = StorageContext(self.storage_options, sites=locations)
         return find_data(locations, context, self.config, self.split, self.revision)
 
+    def one_split(self, splits: Mapping[str, list[str]]) -> "ReadArguments":
+        """Of a data set that has `splits`: the one asked for, or `train`, or else the first."""
+        if not splits:
+            return self
+        config = self.config or next(iter(splits))
+        names = splits.get(config) or ["train"]
+        usual = "train" if "train" in names else names[0]
+        return replace(self, config=config, split=self.split or usual)
+
+    def source(self) -> Files:
+        policy = ErrorPolicy(remedy="Run feedline check to list all such records.")
+        source = open_files(self.listings(), self.format, self.columns, self.options, policy, None)
+        assert isinstance(source, Files)
+        return source
+
 
 def _read_arguments(
     location: Annotated[str, typer.Argument(help="A file, a folder, a glob or a URL.")],
@@ -64,6 +82,7 @@ def _read_arguments(
     delimiter: Annotated[_Text, _how(help=r"Of CSV. \t stands for a tab.")] = None,
     decimal: Annotated[_Text, _how(help="Of CSV: the decimal mark.")] = None,
     header: Annotated[_Text, _how(metavar="LINE|A,B", help="Of CSV: its line, or names.")] = None,
+    multiline: Annotated[bool, _how(help="Of CSV: whether a cell may hold a line break.")] = True,
     max_record_bytes: Annotated[int, _how(help="Of one record.")] = Options.max_record_bytes,
     max_depth: Annotated[int, _how(help="Of nesting in JSON.")] = Options.max_depth,
 ) -> ReadArguments:
@@ -73,6 +92,7 @@ def _read_arguments(
         "\t" if delimiter == r"\t" else delimiter,
         decimal,
         None if header is None else int(header) if header.isdecimal() else tuple(header.split(",")),
+        multiline=multiline,
         max_record_bytes=max_record_bytes,
         max_depth=max_depth,
     )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import groupby
 from threading import Event
 from typing import Annotated, Any, NamedTuple
@@ -12,6 +13,7 @@ from rich import progress
 
 from feedline import scan
 from feedline.cli.arguments import ReadArguments, with_read_arguments
+from feedline.cli.check_shuffle import BATCH_SIZE, SECONDS, ShuffleCheck
 from feedline.cli.output import FOUND_PROBLEMS, Output, counted, escaped
 from feedline.data.transform import ErrorPolicy, RowError
 from feedline.errors import ArgumentError, DataError
@@ -31,6 +33,7 @@ from feedline.sources.tables import TableFiles
 _THUMBNAIL = 8
 """An image is decoded whole, but need not be kept."""
 _REMOTE_FILES_AT_ONCE = 8
+_mixing = partial(typer.Option, rich_help_panel="How well it is shuffled")
 
 
 class _Problem(NamedTuple):
@@ -62,8 +65,27 @@ def check(
         list[str] | None, typer.Option(metavar="COLUMN", help="Decode this column's sounds too.")
     ] = None,
     most: Annotated[int, typer.Option(min=0, help="The bad rows to list for each file.")] = 10_000,
+    shuffle: Annotated[
+        bool, _mixing("--shuffle", help="Measure the shuffle instead. --column names the classes.")
+    ] = False,
+    window: Annotated[str | None, _mixing(help="Rows, or a size such as 20GB.")] = None,
+    batch_size: Annotated[int | None, _mixing(min=1, show_default=str(BATCH_SIZE))] = None,
+    seed: Annotated[int | None, _mixing(min=0, show_default="0")] = None,
+    world_size: Annotated[int | None, _mixing(min=1, show_default="1")] = None,
+    seconds: Annotated[float | None, _mixing(min=0, show_default=str(SECONDS))] = None,
 ) -> None:
-    """Read everything, and list each bad file and line. The status is 1 if there are any."""
+    """Read everything, and list each bad file and line. The status is 1 if there are any.
+
+    With --shuffle, measure how well a location, or module:pipeline, is shuffled.
+    """
+    measure = ShuffleCheck(window, batch_size, seed, world_size, seconds)
+    if shuffle and (images or audio):
+        raise ArgumentError("--shuffle decodes nothing. Leave out --images and --audio.")
+    if shuffle:
+        raise typer.Exit(0 if measure.run(output, arguments) else FOUND_PROBLEMS)
+    for name, value in vars(measure).items():
+        if value is not None:
+            raise ArgumentError(f"--{name.replace('_', '-')} is for --shuffle. Add that.")
 
     def decoded(pipeline: Pipeline) -> Pipeline:
         for column in images or ():

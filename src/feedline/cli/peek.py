@@ -1,7 +1,6 @@
 """`feedline peek`: what a location holds, from its first rows alone."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,7 +14,6 @@ from feedline.cli.arguments import ReadArguments, is_target, load_target, with_r
 from feedline.cli.output import Output, counted, shown, summary
 from feedline.data.block import Block, Row
 from feedline.data.column import ABSENT, Column
-from feedline.data.transform import ErrorPolicy
 from feedline.errors import ArgumentError, check_columns, listed
 from feedline.loader.loader import Loader
 from feedline.media.image.contact_sheet import contact_sheet, is_images
@@ -23,8 +21,6 @@ from feedline.order.spec import DEFAULT_ORDER
 from feedline.pipeline import Pipeline, op_of
 from feedline.plan.read import Read
 from feedline.runtime.run import RunOptions
-from feedline.sources.files import Files
-from feedline.sources.read import open_files
 from feedline.sources.tree import is_media
 
 _ROWS_FOR_TYPES = 16
@@ -71,18 +67,8 @@ def _imported(target: str) -> tuple[Pipeline, dict[str, Any]]:
 
 
 def _opened(arguments: ReadArguments) -> tuple[Pipeline, dict[str, Any]]:
-    splits = arguments.splits()
-    if splits:
-        config = arguments.config or next(iter(splits))
-        names = splits.get(config) or ["train"]
-        usual = "train" if "train" in names else names[0]
-        arguments = replace(arguments, config=config, split=arguments.split or usual)
-    policy = ErrorPolicy(remedy="Run feedline check to list all such records.")
-    listings = arguments.listings()
-    source = open_files(
-        listings, arguments.format, arguments.columns, arguments.options, policy, None
-    )
-    assert isinstance(source, Files)
+    arguments = arguments.one_split(splits := arguments.splits())
+    source = arguments.source()
     # Counting more tables than that would read a footer for each.
     exact = (
         source.count()

@@ -54,6 +54,10 @@ class Origins:
         """The file's number, and the offset in it: bytes for text formats, rows for tables."""
         return int(self.words[row, _FILE]), int(self.words[row, _OFFSET])
 
+    def places(self) -> tuple[Hashes, Hashes]:
+        """`place`, for all rows."""
+        return self.words[:, _FILE], self.words[:, _OFFSET]
+
     @property
     def keys(self) -> Hashes:
         """A hash of each row's file name, offset and child index: the same in every epoch."""

@@ -6,6 +6,7 @@ import lzma
 import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from feedline.errors import DataError, FeedlineError
@@ -13,6 +14,7 @@ from feedline.io.formats.zip import Zipped
 from feedline.io.stores.file import File
 
 _SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$", re.IGNORECASE)
+_MEASURED_BYTES = 2 << 20
 
 
 def without_compression_suffix(path: str) -> str:
@@ -73,6 +75,18 @@ class _Inflated(io.RawIOBase):
                 f"read: {self._file.path}: the {self._codec} stream {problem}. "
                 "Fetch or write the file again."
             ) from error
+
+
+def inflation(file: File) -> float:
+    """How many bytes of content a stored byte gives, as far as the file's start shows."""
+    stored = io.BytesIO(head := file.read(0, _MEASURED_BYTES))
+    if (codec := codec_of(head)) is None:
+        return 1
+    stream, size = _Inflated(file, codec, _CODECS[codec][1](stored)), 0
+    with suppress(DataError):  # It is cut short.
+        while size < 64 * _MEASURED_BYTES and (more := stream.read(_MEASURED_BYTES)):
+            size += len(more)
+    return size / stored.tell()
 
 
 def open_inflated(file: File, stop: int | None = None) -> tuple[io.BufferedReader, bool]:
