@@ -88,6 +88,8 @@ class OrderSpec:
     most_table_group_files: int = 1024
     table_group_windows: int = 8
     """Under `by_bytes`, a group of small files grows to hold this many windows."""
+    short_footer_fragments: int = 16
+    """With an index, any number of files with up to this many fragments each are one group."""
 
     # Interleave slots: the places that a source reads at once when a shuffle follows.
     max_slots: int = 64

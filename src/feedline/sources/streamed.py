@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress, islice, repeat
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -177,6 +177,15 @@ class StreamedFiles(Files):
         path = self.files[file].path
         return [(path, each) for each in self._format.describe(self.files[file], offsets)]
 
+    def parser(self, file: int, needed: Projection, pass_seed: int) -> "Parser":
+        types = self._format.options.types
+        # Rows that `types` refuses must be the same whichever columns are needed.
+        columns = None if needed is None else needed | frozenset(types)
+        always = tuple(n for n in self.selected or () if needed is None or n in needed)
+        name, constants = self.files[file].name, self.constants(file, columns)
+        number = self.first_file + file
+        return Parser(number, name, pass_seed, types, constants, columns, needed, always)
+
     def only(self, file: int) -> "StreamedFiles":
         """One of the files, with the types of them all."""
         one = copy.copy(self)
@@ -222,21 +231,15 @@ class StreamedFiles(Files):
         sizes: Iterator[int],
     ) -> Iterator[Callable[[], tuple[Block, _Extent]]]:
         *first, resume = position or [None]
-        types = self._format.options.types
-        # Rows that `types` refuses must be the same whichever columns are needed.
-        parsed = None if needed is None else needed | frozenset(types)
-        always = tuple(n for n in self.selected or () if needed is None or n in needed)
 
         def read(
             each: Assigned, sizes: Iterator[int]
         ) -> Iterator[Callable[[], tuple[Block, _Extent]]]:
             place, index, fragment, part = each
-            file, constants = self.first_file + index, self.constants(index, parsed)
-            name, seed = fragment.file.name, scope.pass_seed
-            parse = _Parse(place, file, name, seed, types, constants, part)
+            parse = replace(self.parser(index, needed, scope.pass_seed), place=place, part=part)
             fragment = fragment._replace(resume=resume if list(place) == first else None)
-            for chunk in self._format.chunks(fragment, sizes, parsed):
-                yield partial(parse, chunk, needed, always)
+            for chunk in self._format.chunks(fragment, sizes, parse.columns):
+                yield partial(parse, chunk)
 
         readers = ((_length(each.fragment), partial(read, each)) for each in slot(first))
         if self.remote and scope.run.workers.count:
@@ -367,25 +370,27 @@ def _sample_file(reader: StreamedFormat, most_bytes: int, file: File) -> Sample:
 
 
 @dataclass(frozen=True)
-class _Parse:
+class Parser:
     """Turns the chunks of one fragment into blocks, on whichever worker is free."""
 
-    place: tuple[int, ...]
     file: int
     name: str
     pass_seed: int
     types: Mapping[str, pa.DataType]
     constants: Mapping[str, pa.Scalar]
+    columns: Projection
+    """Those to ask the format for."""
+    needed: Projection
+    always: tuple[str, ...]
+    place: tuple[int, ...] = ()
     part: Part = (0, 1)
 
-    def __call__(
-        self, chunk: Chunk, needed: Projection, always: tuple[str, ...]
-    ) -> tuple[Block, _Extent]:
+    def __call__(self, chunk: Chunk) -> tuple[Block, _Extent]:
         parsed = self._typed(self._with_constants(self._own(chunk())))
         origins = Origins.of(self.file, self.name, parsed.offsets, self.pass_seed)
-        block = Block(parsed.data, origins).only(needed)
-        if always:
-            block = block.select(always)
+        block = Block(parsed.data, origins).only(self.needed)
+        if self.always:
+            block = block.select(self.always)
         return block, _Extent(self.place, self.file, parsed.offsets, parsed.bad)
 
     def _own(self, parsed: Parsed) -> Parsed:
