@@ -19,7 +19,10 @@ from feedline.pipeline import Pipeline, Skippable, op_of
 from feedline.plan.apply import apply
 from feedline.plan.logical import Op
 from feedline.plan.read import Read
+from feedline.runtime.run import RunOptions
+from feedline.runtime.workers import ExecutorChoice
 from feedline.sources.hub import find_data
+from feedline.sources.index.read import IndexedRead, index_path
 from feedline.sources.objects import open_object
 from feedline.sources.read import open_files
 
@@ -39,6 +42,9 @@ def read(
     storage_options: Mapping[str, Any] | None = None,
     cache: str | os.PathLike[str] | None = None,
     max_cache_bytes: int = CACHE_BYTES,
+    index: str | os.PathLike[str] | None = None,
+    index_executor: ExecutorChoice = "threads",
+    index_workers: int | None = None,
     on_error: Skippable = "raise",
     max_errors: int | None = None,
     classes: Sequence[str] | None = None,
@@ -68,6 +74,9 @@ def read(
         storage_options: Credentials and an endpoint, if the usual ones will not do; the
             `timeout` in seconds of silence; and the number of `retries` in a row.
         cache: A folder that keeps what is downloaded, up to `max_cache_bytes`. Ranks may share it.
+        index: The path of a small file that pins the files and counts their rows. With it nothing
+            is listed, `len` is exact, and each rank reads only its share. It is built if absent.
+        index_executor, index_workers: What builds it, as `executor` and `workers` of a Loader.
         on_error: "skip" leaves out malformed records and counts them, up to `max_errors`.
         classes: For "files": the folders' names, in the order of their labels.
         encoding: Of text formats. By default UTF-8, or what a byte-order mark says.
@@ -91,6 +100,11 @@ def read(
     )
     selected, locations = _selected(columns), spelled_out(location)
     context = StorageContext(storage_options, cache, max_cache_bytes, sites=locations)
+    if index is not None:
+        building = RunOptions(index_executor, index_workers)
+        where = (locations, context, config, split, revision)
+        call = IndexedRead(index_path(index), *where, format, selected, options, policy, classes)
+        return Pipeline(Read(call.open(call.load(storage_options) or call.build(building))))
     listings = find_data(locations, context, config, split, revision)
     return Pipeline(Read(open_files(listings, format, selected, options, policy, classes)))
 

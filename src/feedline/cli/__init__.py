@@ -1,4 +1,4 @@
-"""The `feedline` command: `peek`, `check` and `bench`."""
+"""The `feedline` command: `peek`, `check`, `index` and `bench`."""
 
 from typing import Annotated
 
@@ -7,11 +7,12 @@ import typer
 import feedline
 from feedline.cli.bench import bench
 from feedline.cli.check import check
+from feedline.cli.index import index
 from feedline.cli.peek import peek
 
 # Locals may hold credentials, so a traceback must not show them.
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (peek, check, bench):
+for command in (peek, check, index, bench):
     app.command(no_args_is_help=True)(command)
 
 
@@ -27,7 +28,7 @@ def _feedline(
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
-    """Look at data, find its bad records, and time a pipeline."""
+    """Look at data, find its bad records, index it, and time a pipeline."""
 
 
 def main() -> None:

@@ -7,14 +7,16 @@ from functools import partial
 
 
 @contextmanager
-def counting(title: str, done: int, total: int | None = None) -> Iterator[Callable[[int], None]]:
-    """Gives the function to tell of more rows. The line is gone at the end."""
+def counting(
+    title: str, done: int, total: int | None = None, unit: str = "rows"
+) -> Iterator[Callable[[int], None]]:
+    """Gives the function to tell of more of the `unit`. The line is gone at the end."""
     if not (sys.stderr and sys.stderr.isatty()):
         yield lambda rows: None
         return
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TimeElapsedColumn
 
-    columns = (f"{title}: {{task.completed:,.0f}} rows", BarColumn(), TimeElapsedColumn())
+    columns = (f"{title}: {{task.completed:,.0f}} {unit}", BarColumn(), TimeElapsedColumn())
     with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
         yield partial(progress.advance, progress.add_task(title, total=total, completed=done))

@@ -4,6 +4,7 @@ import codecs
 import re
 from collections import Counter
 from collections.abc import Sequence
+from itertools import islice
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -11,17 +12,19 @@ import pyarrow as pa
 from feedline.data.transform import ErrorPolicy
 from feedline.errors import ArgumentError, check_choice, check_int, listed, warn
 from feedline.io.formats import ALIASES, FORMATS, format_of
-from feedline.io.formats.base import Options, StreamedFormat
+from feedline.io.formats.base import Format, Options, StreamedFormat
 from feedline.io.formats.listing import unpacked
 from feedline.io.stores.file import File, total_size
 from feedline.io.stores.listing import with_relative_names
 from feedline.io.stores.patterns import Listing, is_about_the_data, shared_folder
 from feedline.plan.read import Source
+from feedline.sources.files import Files
+from feedline.sources.index.file import without_indexes
 from feedline.sources.streamed import StreamedFiles
 from feedline.sources.tables import TableFiles
 from feedline.sources.tree import Tree, is_media
 
-_TREE = "files"
+TREE = "files"
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -34,14 +37,26 @@ def open_files(
     classes: Sequence[str] | None,
 ) -> Source:
     listings, kind = choose_files(listings, kind)
-    _check(options, kind)
-    partitions = _partitions(listings)
-    if kind == _TREE:
+    check_options(options, kind, classes)
+    files = iter(with_relative_names([file for found in listings for file in found.files]))
+    named = [found._replace(files=list(islice(files, len(found.files)))) for found in listings]
+    reader = None if kind == TREE else FORMATS[kind].make(options)
+    return open_named(named, kind, selected, reader, policy, classes)
+
+
+def open_named(
+    listings: Sequence[Listing],
+    kind: str,
+    selected: tuple[str, ...] | None,
+    reader: Format | None,
+    policy: ErrorPolicy,
+    classes: Sequence[str] | None,
+) -> Files:
+    """The files have been chosen and named. A tree has no `reader`."""
+    partitions = partitions_of(listings)
+    if reader is None:
         return Tree(listings, selected, partitions, classes)
-    if classes is not None:
-        raise ArgumentError('read: classes is for format="files", whose folders are the classes.')
-    files = with_relative_names([file for found in listings for file in found.files])
-    reader = FORMATS[kind].make(options)
+    files = [file for found in listings for file in found.files]
     if isinstance(reader, StreamedFormat):
         return StreamedFiles(files, kind, selected, partitions, reader, policy)
     return TableFiles(files, kind, selected, partitions, reader)
@@ -50,9 +65,10 @@ def open_files(
 def choose_files(listings: Sequence[Listing], kind: str | None) -> tuple[list[Listing], str]:
     """The files that are meant, and their format."""
     if kind is not None:
-        check_choice("format", kind := ALIASES.get(kind, kind), [*FORMATS, _TREE])
-    if kind == _TREE or (kind is None and _mostly_media(listings)):
-        return [found._replace(files=_tree_files(found, kind)) for found in listings], _TREE
+        check_choice("format", kind := ALIASES.get(kind, kind), [*FORMATS, TREE])
+    listings = list(map(without_indexes, listings))
+    if kind == TREE or (kind is None and _mostly_media(listings)):
+        return [found._replace(files=_tree_files(found, kind)) for found in listings], TREE
     listings = [unpacked(found, kind) for found in listings]
     listings = [found._replace(files=_data_files(found, kind)) for found in listings]
     return listings, kind or _common_format([file for found in listings for file in found.files])
@@ -103,7 +119,7 @@ def _common_format(files: Sequence[File]) -> str:
         unknown = next(file.path for file in files if format_of(file.path) is None)
         raise ArgumentError(
             f"read: the extension of {unknown} stands for no format. "
-            f"Pass format= with one of {listed(FORMATS)}, or {_TREE!r} for a row a file."
+            f"Pass format= with one of {listed(FORMATS)}, or {TREE!r} for a row a file."
         )
     if len(formats) > 1:
         counts = ", ".join(f"{count} {kind}" for kind, count in formats.items())
@@ -114,7 +130,9 @@ def _common_format(files: Sequence[File]) -> str:
     return str(next(iter(formats)))
 
 
-def _check(options: Options, kind: str) -> None:
+def check_options(options: Options, kind: str, classes: Sequence[str] | None) -> None:
+    if classes is not None and kind != TREE:
+        raise ArgumentError('read: classes is for format="files", whose folders are the classes.')
     check_int("max_record_bytes", options.max_record_bytes, least=1)
     check_int("max_depth", options.max_depth, least=1)
     for name in ("delimiter", "decimal", "header"):
@@ -133,9 +151,11 @@ def _check(options: Options, kind: str) -> None:
         raise ArgumentError(f"encoding is {options.encoding!r}, which Python lacks.") from error
 
 
-def _partitions(listings: Sequence[Listing]) -> dict[str, pa.Array]:
+def partitions_of(listings: Sequence[Listing]) -> dict[str, pa.Array]:
     """The columns that `key=value` folders give. For named files, those that tell them apart."""
     shared = len(shared_folder([f"{found.root}/" for found in listings]))
+    if not any("=" in file.path for found in listings for file in found.files):
+        return {}
     values = [
         {
             unquote(folder.partition("=")[0]): unquote(folder.partition("=")[2])

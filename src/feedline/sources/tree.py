@@ -14,7 +14,6 @@ from feedline.data.refs import LazyBlock
 from feedline.data.schema import ColumnNames, Projection, Schema
 from feedline.data.stream import Position, Stream
 from feedline.errors import ArgumentError, DataError, check_columns, listed
-from feedline.io.stores.listing import with_relative_names
 from feedline.io.stores.patterns import Listing
 from feedline.order.hashing import Hashes, derive
 from feedline.order.indices import Indices
@@ -47,7 +46,7 @@ class Tree(Files):
         partitions: Mapping[str, pa.Array],
         classes: Sequence[str] | None = None,
     ) -> None:
-        files = with_relative_names([file for found in listings for file in found.files])
+        files = [file for found in listings for file in found.files]
         super().__init__(files, "files", selected, partitions)
         folders = [_class_of(file.path, found.root) for found in listings for file in found.files]
         numbers = _numbers(folders, classes)

@@ -45,6 +45,10 @@ class TransientError(Exception):
         self.unreachable = unreachable
 
 
+class ChangedError(StorageError):
+    """A file is no longer what its listing said."""
+
+
 def refusal(path: str, status: int, *, code: str = "", wait: float = 0, remedy: str) -> Exception:
     """What an HTTP status means. `remedy` says how to give credentials."""
     phrase = next((known.phrase for known in HTTPStatus if known == status), "")
@@ -222,7 +226,7 @@ def download(
 
 
 def changed(path: str) -> StorageError:
-    return StorageError(
+    return ChangedError(
         f"read: {path} changed while it was in use, so its parts may not fit together. "
         "Build the pipeline again once nothing writes to it."
     )

@@ -14,7 +14,8 @@ from typing import IO, Any, TypeAlias, TypeVar
 
 import pyarrow as pa
 
-from feedline.errors import ArgumentError, DataError, NotFoundError, StorageError
+from feedline.errors import ArgumentError, DataError, NotFoundError
+from feedline.io.stores.client import ChangedError
 from feedline.io.stores.context import StorageContext
 from feedline.io.stores.file import File
 from feedline.io.stores.patterns import OUTPUT_PLAN, Listing, is_ignored, split_glob
@@ -27,7 +28,7 @@ LocalPath: TypeAlias = str | os.PathLike[str]
 UNFINISHED = ".unfinished"
 
 
-class FileChangedError(StorageError, DataError):
+class FileChangedError(ChangedError, DataError):
     """It is caught by the handler for a remote file that changed, and by the one for a bad file."""
 
 
@@ -79,7 +80,7 @@ class LocalStore:
             first = in_use.firsts.setdefault(self, file.path)
             # A change before the run began mixes nothing, and another machine may have a copy.
             earlier = status.st_ctime_ns < in_use.since_ns
-            versions.setdefault(file.path, now if earlier else file.version)
+            versions.setdefault(file.path, now if earlier else file.version or now)
             if earlier and now != file.version and first in versions:
                 # The files of a folder that takes another's place keep their old times.
                 with suppress(FileNotFoundError):

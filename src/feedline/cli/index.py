@@ -1,0 +1,67 @@
+"""`feedline index`: the file for `read(index=)`, built ahead of a job."""
+
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+
+from feedline.cli.arguments import ReadArguments, with_read_arguments
+from feedline.cli.output import Output, counted
+from feedline.data.transform import ErrorPolicy
+from feedline.io.stores.context import StorageContext
+from feedline.io.stores.listing import spelled_out
+from feedline.io.stores.urls import public
+from feedline.runtime.run import RunOptions
+from feedline.sources.index.read import IndexedRead, index_path
+
+
+@with_read_arguments
+def index(
+    output: Output,
+    arguments: ReadArguments,
+    path: Annotated[str, typer.Argument(help="The file to write.")],
+    update: Annotated[
+        bool, typer.Option("--update", help="Build it again. Rows keep their parts of a split.")
+    ] = False,
+    skip: Annotated[bool, typer.Option("--skip", help="Leave bad records out.")] = False,
+    multiline: Annotated[bool, typer.Option(help="Of CSV: as for read.")] = True,
+    workers: Annotated[int | None, typer.Option(show_default="the CPUs")] = None,
+    executor: Annotated[str, typer.Option(help="threads, processes or ray.")] = "threads",
+) -> None:
+    """Count the rows of a source, and write its index."""
+    locations = spelled_out(arguments.location)
+    remedy = 'Pass --skip, and on_error="skip" to read, to leave such records out.'
+    read = IndexedRead(
+        index_path(path),
+        locations,
+        StorageContext(arguments.storage_options, sites=locations),
+        arguments.config,
+        arguments.split,
+        arguments.revision,
+        arguments.format,
+        arguments.columns,
+        replace(arguments.options, multiline=multiline),
+        ErrorPolicy("skip" if skip else "raise", remedy=remedy),
+    )
+    options = RunOptions(executor, workers)
+    kept = None if update else read.load(arguments.storage_options)
+    found = kept or read.build(options, update=update)
+    if kept:
+        read.open(kept)
+    report = {
+        "built": not kept,
+        "format": found.kind,
+        "files": len(found.files.names),
+        "bytes": sum(found.files.sizes),
+        "rows": found.rows,
+        "bad_records": len(found.counts.bad_row),
+    }
+    if output.as_json:
+        output.json(report)
+        return
+    sizes = [counted(len(found.files.names), "file"), counted(found.rows, "row")]
+    if bad := len(found.counts.bad_row):
+        sizes.append(f"{counted(bad, 'bad record')} left out")
+    output.line(f"{public(path)}: {', '.join(sizes)}.")
+    if kept:
+        output.line("It was there already. Pass --update to take in new and changed files.")

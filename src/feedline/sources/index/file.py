@@ -1,0 +1,167 @@
+"""What an index holds, and its bytes.
+
+The first line names the kind of file and its format. The rest is one zlib stream, whose checksum
+shows any damage: a line of JSON, and then the arrays, each in the narrowest type that holds it.
+"""
+
+import json
+import re
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline.errors import DataError, StorageError, unknown_format
+from feedline.io.formats import format_of
+from feedline.io.stores.file import File, for_each
+from feedline.io.stores.patterns import Listing, is_about_the_data
+from feedline.order.indices import Indices
+from feedline.order.spec import ORDER_2
+from feedline.sources.tree import is_media
+
+FORMAT = 1
+LAYOUT_ORDER = ORDER_2
+"""It says how tables are cut into the fragments that this format counts."""
+MAGIC = b"feedline index "
+_FIRST_LINE = re.compile(MAGIC + rb"(\d{1,9})\n")
+_MOST_SUSPECTS = 8
+
+
+class FileList(NamedTuple):
+    """The files, location after location. Paths are relative to their location."""
+
+    locations: int
+    """A hash of what the locations say that stays the same when the data moves."""
+    site: int
+    """A hash of where they were. Elsewhere, the `versions` mean nothing."""
+    commits: dict[str, str]
+    """For each `owner/name@revision` on the Hub."""
+    roots: list[str]
+    counts: list[int]
+    """These two are for each location, and the others for each file."""
+    paths: list[str]
+    names: list[str]
+    sizes: list[int]
+    versions: list[str]
+    zipped: list[list[Any]]
+    """For each member of a zip archive: its number, the archive, and its entry there."""
+
+
+class Counts(NamedTuple):
+    """What a pass over the files found."""
+
+    head: Indices
+    """For each file, an index into `Index.heads`."""
+    resident: Indices
+    """For each file, the most that reading one fragment holds."""
+    total: Indices
+    """For each file, its rows."""
+    fragments: Indices
+    """For each file, how many of `rows` and `nbytes` are its own."""
+    rows: Indices
+    nbytes: Indices
+    """Decoded. Where a file is entered at its records, its fragments' bytes add up to its size."""
+    ranges: Indices
+    """For each file, how many of `lengths` and `checksums` are its own. They end where it does."""
+    lengths: Indices
+    checksums: Indices
+    bad: Indices
+    """For each file, how many of `bad_offset` and `bad_row` are its own."""
+    bad_offset: Indices
+    bad_row: Indices
+    """The number of rows of its file that come before it."""
+
+
+@dataclass(frozen=True)
+class Index:
+    kind: str
+    arguments: dict[str, Any]
+    """Those of `read` that decide which rows exist."""
+    files: FileList
+    spacing: int
+    """About how many bytes lie between entry points."""
+    heads: list[Any]
+    """What the starts of files say, once each: `StreamedFormat.head`, or a table's schema."""
+    reasons: list[str]
+    """Of the first bad records."""
+    counts: Counts
+
+    @cached_property
+    def first_fragments(self) -> Indices:
+        return edges(self.counts.fragments)
+
+    @cached_property
+    def first_rows(self) -> Indices:
+        """Of each fragment, in the whole source."""
+        return edges(self.counts.rows)
+
+    @cached_property
+    def rows(self) -> int:
+        return len(self.files.paths) if self.kind == "files" else int(self.counts.total.sum())
+
+    def to_bytes(self) -> bytes:
+        narrow = [np.min_scalar_type(each.max(initial=0)).newbyteorder("<") for each in self.counts]
+        arrays = dict(zip(Counts._fields, map(np.asarray, self.counts, narrow), strict=True))
+        header = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        header["files"] = self.files._asdict()
+        header["counts"] = {name: (each.dtype.str, len(each)) for name, each in arrays.items()}
+        body = [json.dumps(header).encode(), b"\n", *(each.tobytes() for each in arrays.values())]
+        return b"%b%d\n%b" % (MAGIC, FORMAT, zlib.compress(b"".join(body)))
+
+    @classmethod
+    def from_bytes(cls, content: bytes, path: str) -> "Index":
+        if not (first := _FIRST_LINE.match(content)):
+            raise DataError(
+                f"read: {path} is cut short, or is no index. Give index= a path of its own, "
+                "where one is built if there is none."
+            )
+        if int(first[1]) != FORMAT:
+            raise DataError(unknown_format(f"read: the index {path}", int(first[1]), FORMAT))
+        try:
+            body = zlib.decompress(content[first.end() :])
+            header, arrays = json.loads(body[: (at := body.index(b"\n") + 1)]), {}
+            for name, (kind, count) in header["counts"].items():
+                # There may be tens of millions of row groups, so theirs stay narrow.
+                wide = kind if name in ("rows", "nbytes") else np.int64
+                arrays[name] = np.frombuffer(body, kind, count, at).astype(wide)
+                at += count * np.dtype(kind).itemsize
+            parts = {"files": FileList(**header["files"]), "counts": Counts(**arrays)}
+            return cls(**header | parts)
+        except (zlib.error, ValueError, TypeError, KeyError) as error:
+            raise DataError(
+                f"read: the index {path} is damaged or cut short. Copy it again, or delete it, "
+                "and it is built anew."
+            ) from error
+
+
+def edges(lengths: Indices) -> Indices:
+    """Where each starts when they are laid end to end, and last their sum."""
+    return np.append(0, np.cumsum(lengths, dtype=np.int64))
+
+
+def without_indexes(found: Listing) -> Listing:
+    """An index may lie among its data. A file is looked into if its name or its oddness says so."""
+    if found.how == "file":
+        return found
+    named = [file for file in found.files if "index" in file.name.lower()]
+    odd = [file for file in found.files if not _is_known(file.name)]
+    suspects: Sequence[File] = list(
+        dict.fromkeys(file for few in (named, odd) if len(few) <= _MOST_SUSPECTS for file in few)
+    )
+    starts = for_each(_start, suspects)
+    indexes = {file.path for file, start in zip(suspects, starts, strict=True) if start == MAGIC}
+    return found._replace(files=[f for f in found.files if f.path not in indexes] or found.files)
+
+
+def _is_known(name: str) -> bool:
+    return is_media(name) or format_of(name) is not None or is_about_the_data(name)
+
+
+def _start(file: File) -> bytes:
+    try:
+        return file.read(0, len(MAGIC))
+    except (DataError, StorageError):  # It matters only if the file turns out to be data.
+        return b""
