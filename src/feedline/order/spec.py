@@ -80,6 +80,9 @@ class OrderSpec:
     most_fragment_bytes: int = 1 << 20
     """Of text that is shuffled under `by_bytes`."""
     arrow_fragment_bytes: int = 4 << 20
+    """Small batches are joined up to this size. Under `by_bytes`, those over twice it are cut."""
+    arrow_column_bytes: int = 8 << 10
+    """A piece of a batch has at least this much for each column."""
     zip_fragment_bytes: int = 1 << 20
     cache_fragment_bytes: int = 128 << 10
     """About what a disk reads ahead."""
@@ -124,8 +127,11 @@ class OrderSpec:
     dataset_row_bytes: int = 64 << 10
     """An item of a map-style dataset cannot be measured: it may be cropped at random."""
     zip_row_overhead: int = 256
+    arrow_measured_batches: int = 8
     parquet_column_bytes: int = 2 << 20
     """What an open column holds: a data page and a dictionary, as most writers size them."""
+    parquet_measured_chunks: int = 1024
+    """The sizes of a file's columns come from row groups that have about this many chunks."""
     parquet_offset_bytes: int = 4
     parquet_long_string: int = 64
     parquet_longest_statistic: int = 4096

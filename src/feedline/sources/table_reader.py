@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -21,14 +22,17 @@ from feedline.errors import DataError, FeedlineError
 from feedline.io.formats.base import TableFormat, TableLayout
 from feedline.io.formats.compression import codec_of
 from feedline.io.formats.types import cast
-from feedline.io.stores.file import File
+from feedline.io.stores.file import File, for_each
 from feedline.order.indices import Indices
 from feedline.order.spec import OrderSpec
 from feedline.plan.physical import Scope
+from feedline.runtime.pools import io_map
 from feedline.runtime.task import check_still_wanted
 
 _COPIES = 6
 """Of a remote fragment while it is read: fetched, joined, decompressed, decoded and spilled."""
+_BLOCKS_IN_ONE_GO = 8
+_LARGE_LAYOUTS_AT_ONCE = 4
 
 
 def unify(schemas: Sequence[pa.Schema]) -> dict[str, pa.DataType]:
@@ -108,22 +112,37 @@ def _as_data_error(file: File, problem: str) -> Iterator[None]:
         raise DataError(f"read: {file.path}: {problem} ({str(error).strip()}).") from error
 
 
-def read_layout(reader: TableFormat, kind: str, order: OrderSpec, file: File) -> TableLayout:
-    if not file.size:
-        return TableLayout(pa.schema([]), [], [], 0, None)
-    with _as_data_error(file, f"not a readable {kind} file"):
-        try:
-            layout = reader.layout(file, order)
-        except ValueError as error:
-            if codec := codec_of(file.read(0, 10)):
-                raise DataError(
-                    f"read: {file.path}: a {kind} file cannot be entered midway while it is "
-                    f"inside {codec}. Decompress it first."
-                ) from error
-            raise
-        if len(set(layout.schema.names)) < len(layout.schema):
-            raise ValueError("two columns have the same name")
-    return layout
+def read_layouts(
+    reader: TableFormat, kind: str, order: OrderSpec, files: Sequence[File]
+) -> list[TableLayout]:
+    """Large ones are made by few threads, since an allocator keeps what each thread has freed."""
+    problem = f"not a readable {kind} file"
+
+    def begin(file: File) -> TableLayout | Callable[[], TableLayout]:
+        if not file.size:
+            return TableLayout(pa.schema([]), [], [], 0, None)
+        with _as_data_error(file, problem):
+            try:
+                return reader.layout(file, order)
+            except ValueError as error:
+                if codec := codec_of(file.read(0, 10)):
+                    raise DataError(
+                        f"read: {file.path}: a {kind} file cannot be entered midway while it is "
+                        f"inside {codec}. Decompress it first."
+                    ) from error
+                raise
+
+    def finish(number: int) -> TableLayout:
+        with _as_data_error(files[number], problem):
+            layout = found() if callable(found := begun[number]) else found
+            if len(set(layout.schema.names)) < len(layout.schema):
+                raise ValueError("two columns have the same name")
+        return layout
+
+    begun = for_each(begin, files)
+    if any(file.store.remote for file in files) and sum(map(callable, begun)) > 1:
+        return list(io_map(finish, range(len(files)), _LARGE_LAYOUTS_AT_ONCE))
+    return list(map(finish, range(len(files))))
 
 
 class _Unread(LazyBlock):
@@ -211,20 +230,45 @@ class SequentialReader(ABC):
             self._error = error
 
 
+class TableFragment(NamedTuple):
+    format: TableFormat
+    file: File
+    layout: TableLayout
+    number: int
+    file_number: int
+    """In origins, as is the number of its first row."""
+    first_row: int
+
+
 class FragmentReader(SequentialReader):
-    def __init__(
-        self,
-        scope: Scope,
-        file: File,
-        file_number: int,
-        first_row: int,
-        batches: Iterator[pa.RecordBatch],
-        target: TargetSchema,
-    ) -> None:
+    def __init__(self, scope: Scope, fragment: TableFragment, target: TargetSchema) -> None:
+        reader, file, layout, number, self._file_number, self._first_row = fragment
+        present = set(layout.schema.names)
+        stored = [name for name in target.names if name in present]
+        nbytes, rows = reader.projected_bytes(layout, number, stored), layout.rows[number]
+        self._row_bytes = max(1, nbytes / rows)
+        self._size = max(1, int(2 * scope.run.sizes.chunk_bytes / self._row_bytes))
+        self._part = None
+        batches: Iterator[pa.RecordBatch] = iter(())
+        if layout.least_rows and layout.least_rows[number]:
+            self._part = partial(reader.part, file, layout, number, stored)
+        else:
+            # An open reader holds several times its pages, so a small fragment is read in one go.
+            if rows <= _BLOCKS_IN_ONE_GO * self._size:
+                self._size = rows
+            batches = reader.batches(file, layout, number, stored, self._size)
         super().__init__(scope, file, batches)
+        self._resident = (
+            0 if self._part else layout.resident * nbytes // max(1, layout.nbytes[number])
+        )
         self._pass_seed, self._as_block = scope.pass_seed, stacked if scope.scatter else Block
-        self._file_number, self._first_row, self._target = file_number, first_row, target
+        self._target = target
         self._held: pa.RecordBatch | None = None
+
+    def rows(self, rows: range) -> Iterator[tuple[LazyBlock, int]]:
+        """As blocks, with their lengths."""
+        size = rows.stop if self._part and len(rows) <= self._size else self._size
+        return self.blocks(rows.start, rows.stop, size, self._row_bytes, self._resident)
 
     def _block(self, start: int, stop: int) -> Block:
         first = self._first_row + start
@@ -238,7 +282,7 @@ class FragmentReader(SequentialReader):
             return Block({}, origins)
         with _as_data_error(self._file, f"the rows from {first} on cannot be read"):
             try:
-                batch = self._decode(start, stop)
+                batch = self._part(range(start, stop)) if self._part else self._decode(start, stop)
             finally:  # A file that was overwritten may also look damaged.
                 self._run.as_own(lambda: self._file.store.check_unchanged(self._file))
 

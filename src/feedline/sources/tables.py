@@ -10,7 +10,6 @@ import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import starmap
 from typing import Any
 
@@ -22,10 +21,10 @@ from feedline.data.schema import ColumnType, Projection, Schema
 from feedline.data.stream import Position, Stream, numbered
 from feedline.errors import check_columns
 from feedline.io.formats.base import TableFormat, TableLayout
-from feedline.io.stores.file import File, for_each
+from feedline.io.stores.file import File
 from feedline.ops.interleave import interleave, shares
 from feedline.order.hashing import derive, permutation
-from feedline.order.indices import Indices
+from feedline.order.indices import Indices, ramps
 from feedline.order.shards import Parts, end_to_end
 from feedline.order.spec import ORDER_1, OrderSpec
 from feedline.plan.logical import Size
@@ -33,9 +32,14 @@ from feedline.plan.physical import Scope
 from feedline.plan.read import Window
 from feedline.sources.counted import CountedFiles, Fragments, in_shard, permuted, slot_count
 from feedline.sources.files import spread, unknown_column
-from feedline.sources.table_reader import FragmentReader, TargetSchema, read_layout, unify
+from feedline.sources.table_reader import (
+    FragmentReader,
+    TableFragment,
+    TargetSchema,
+    read_layouts,
+    unify,
+)
 
-_BLOCKS_IN_ONE_GO = 8
 _KEPT_FOOTERS = 256
 _MEASURED_FRAGMENTS = 4
 
@@ -137,7 +141,8 @@ class TableFiles(CountedFiles):
     def reach(self, order: OrderSpec, window: Window) -> float:
         """From the footers that were sampled."""
         files = self._sampled(order)
-        some = self._fragments(np.array(files), self._footers(files, order), order)
+        rows = window.part * self.size(order).rows / window.share
+        some = self._fragments(np.array(files), self._footers(files, order), order, None, rows)
         count = len(some.file) * len(self.files) // len(files)
         return window.reach(count, slot_count(order, window.share, 1, some))
 
@@ -148,7 +153,9 @@ class TableFiles(CountedFiles):
         order, (shard, shards) = scope.order, scope.shard
         for group, (files, parts) in enumerate(self._file_groups(scope)[first:], first):
             footers = self._footers(files.tolist(), order)  # They stay while the group is read.
-            fragments = permuted(scope, self._fragments(files, footers, order, parts), group)
+            window_rows = scope.window_rows * scope.scatter
+            fragments = self._fragments(files, footers, order, parts, window_rows)
+            fragments = permuted(scope, fragments, group)
             if not self._one_group(order, shards):
                 yield fragments
             elif order.by_bytes:
@@ -175,7 +182,7 @@ class TableFiles(CountedFiles):
         self, scope: Scope, needed: Projection, file: int, number: int, rows: range
     ) -> Iterator[tuple[LazyBlock, int]]:
         (footer,) = self._footers([file], scope.order)
-        layout, first_row = footer.layout, int(footer.starts[number])
+        layout = footer.layout
         names = [*(self.selected or self._found), *([] if self.selected else layout.schema.names)]
         target = TargetSchema(
             [name for name in dict.fromkeys(names) if needed is None or name in needed],
@@ -183,20 +190,9 @@ class TableFiles(CountedFiles):
             self._format.options.types,
             self.constants(file, needed),
         )
-        present = set(layout.schema.names)
-        stored = [name for name in target.names if name in present]
-        nbytes = self._format.projected_bytes(layout, number, stored)
-        row_bytes = max(1, nbytes / layout.rows[number])
-        size = max(1, int(2 * scope.run.sizes.chunk_bytes / row_bytes))
-        # An open reader holds several times its pages, so a small fragment is read in one go.
-        if layout.rows[number] <= _BLOCKS_IN_ONE_GO * size:
-            size = layout.rows[number]
-        batches = self._format.batches(self.files[file], layout, number, stored, size)
-        reader = FragmentReader(
-            scope, self.files[file], self.first_file + file, first_row, batches, target
-        )
-        resident = layout.resident * nbytes // max(1, layout.nbytes[number])
-        return reader.blocks(rows.start, rows.stop, size, row_bytes, resident)
+        place = (self.first_file + file, int(footer.starts[number]))
+        fragment = TableFragment(self._format, self.files[file], layout, number, *place)
+        return FragmentReader(scope, fragment, target).rows(rows)
 
     def origins(self, file: int, offsets: Sequence[int]) -> list[Origin]:
         return [Origin(self.files[file].path, offset) for offset in offsets]
@@ -267,15 +263,24 @@ class TableFiles(CountedFiles):
         return [(each, parts) for each in np.array_split(files, groups)]
 
     def _fragments(
-        self, files: Indices, footers: list[_Footer], order: OrderSpec, parts: Parts | None = None
+        self,
+        files: Indices,
+        footers: list[_Footer],
+        order: OrderSpec,
+        parts: Parts | None = None,
+        window_rows: float = 0,
     ) -> Fragments:
+        """Those that can be entered anywhere are cut, so that a window holds many."""
         arrays, resident = [np.empty((4, 0), np.int64)], 0
         needed = self.needed(None) if order.by_bytes else None
         for file, footer in zip(files.tolist(), footers, strict=True):
             firsts, rows, total = footer.starts[:-1], np.diff(footer.starts), footer.starts[-1]
             low, high = (int(total * edge) for edge in (parts or {}).get(file, (0, 1)))
             edges = [np.clip(edge - firsts, 0, rows) for edge in (low, high)]
-            arrays.append(np.stack([np.full(len(rows), file), np.arange(len(rows)), *edges]))
+            whole = np.stack([np.full(len(rows), file), np.arange(len(rows)), *edges])
+            least = footer.layout.least_rows if window_rows else ()
+            most = int(window_rows / order.window_fragments)
+            arrays.append(_cut(whole, np.array(least), most) if any(least) else whole)
             if total and footer.layout.resident > resident:
                 resident = max(
                     resident, int(footer.layout.resident * self._part(footer.layout, needed))
@@ -297,8 +302,7 @@ class TableFiles(CountedFiles):
         with _keeping:
             footers = {i: kept for i in files if (kept := self._kept.get((key, i))) is not None}
         missing = [index for index in files if index not in footers]
-        read = partial(read_layout, self._format, self.kind, order)
-        layouts = for_each(read, [self.files[index] for index in missing])
+        layouts = read_layouts(self._format, self.kind, order, [self.files[i] for i in missing])
         with _keeping:
             for index, layout in zip(missing, layouts, strict=True):
                 footer = _Footer(layout, np.cumsum([0, *layout.rows]))
@@ -306,6 +310,16 @@ class TableFiles(CountedFiles):
                 self._rows[index] = footer.starts[-1]
                 self._recent.append(footer)
         return [footers[index] for index in files]
+
+
+def _cut(fragments: Indices, least: Indices, most: int) -> Indices:
+    """Each in equal pieces of up to `most` rows, or of about `least` if that is more."""
+    rows = fragments[3] - fragments[2]
+    counts = np.minimum(-(-rows // max(1, most)), rows // np.maximum(1, least)) * (least > 0)
+    counts = np.maximum(1, counts)
+    file, number, start, rows, count = np.repeat([*fragments[:3], rows, counts], counts, axis=1)
+    edges = (start + rows * (ramps(counts) + end) // count for end in (0, 1))
+    return np.stack([file, number, *edges])
 
 
 def _slots(scope: Scope, fragments: Fragments) -> int:

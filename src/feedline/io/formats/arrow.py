@@ -4,23 +4,30 @@ Arrow's own readers load a batch to learn its length. To count rows, only the me
 read here, which are FlatBuffers tables of a few hundred bytes.
 """
 
+import math
 import struct
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack
+from itertools import starmap
 from typing import NamedTuple
 
 import pyarrow as pa
 
+from feedline.io.formats.arrow_rows import FlatBuffer, Header, excerpt, framed, is_divisible
 from feedline.io.formats.base import TableFormat, TableLayout
 from feedline.io.stores.file import File
 from feedline.order.spec import OrderSpec
 
 _FILE_MAGIC = b"ARROW1"
 _CONTINUATION = b"\xff\xff\xff\xff"
-_RECORD_BATCH = 3
+_SCHEMA, _RECORD_BATCH = 1, 3
+_COMPRESSION_FIELD = 3
 _BLOCK = struct.Struct("<qi4xq")
 _HEADER_GUESS = 4 << 10
 _WORTH_A_REQUEST = 2 << 20
 """About what a remote store delivers in the time that one more request would take."""
+_WORTH_THE_FOOTER = 1 << 20
+"""Arrow's reader of files spares a copy and the unused columns, but reads the footer each time."""
 
 
 class _Message(NamedTuple):
@@ -28,6 +35,7 @@ class _Message(NamedTuple):
     stop: int
     rows: int | None
     """None for what the batches need besides themselves: the schema, and dictionaries."""
+    header: bytes
 
 
 def _messages_in_stream(file: File) -> Iterator[_Message]:
@@ -43,8 +51,8 @@ def _messages_in_file(file: File) -> Iterator[_Message]:
     start = file.size - 10 - int.from_bytes(tail[:4], "little")
     if not tail.endswith(_FILE_MAGIC) or start < 0:
         raise ValueError("it is cut short")
-    yield _Message(start, file.size, None)
-    footer, headers = _FlatBuffer.root(file.read(start, file.size)), _Headers(file)
+    footer, headers = FlatBuffer.root(file.read(start, file.size - 10)), _Headers(file)
+    yield _Message(start, file.size, None, footer.data)
     for dictionaries_or_batches in (2, 3):
         for at, _, _ in footer.structs(dictionaries_or_batches, _BLOCK):
             if at < 0 or (message := headers.message(at)) is None:
@@ -67,7 +75,7 @@ class _Headers:
             raise ValueError(f"there is no Arrow message at byte {at:,}")
         if not (length := int.from_bytes(prefix[4:], "little")):
             return None
-        header = _FlatBuffer.root(self._read(at + 8, length))
+        header = FlatBuffer.root(self._read(at + 8, length))
         body = header.number(3, "q")
         rows = header.table(2).number(0, "q") if header.number(1, "B") == _RECORD_BATCH else None
         if not 0 <= body <= self._file.size - at - 8 - length or (rows or 0) < 0:
@@ -75,7 +83,7 @@ class _Headers:
         if rows is not None:
             small = self._file.store.remote and 2 * body < _WORTH_A_REQUEST
             self._ahead = 4 * _WORTH_A_REQUEST if small else _HEADER_GUESS
-        return _Message(at, at + 8 + length + body, rows)
+        return _Message(at, at + 8 + length + body, rows, header.data)
 
     def _read(self, at: int, size: int) -> bytes:
         if at + size > self._file.size:
@@ -85,104 +93,169 @@ class _Headers:
         return self._held[at - self._start : at - self._start + size]
 
 
-class _FlatBuffer(NamedTuple):
-    data: bytes
-    at: int
-
-    @classmethod
-    def root(cls, data: bytes) -> "_FlatBuffer":
-        return cls(data, cls(data, 0)._unpack("I", 0))
-
-    def number(self, field: int, code: str) -> int:
-        at = self._find(field)
-        return at and self._unpack(code, at)
-
-    def table(self, field: int) -> "_FlatBuffer":
-        return _FlatBuffer(self.data, self._find(field) + self.number(field, "I"))
-
-    def structs(self, field: int, layout: struct.Struct) -> Iterator[tuple[int, ...]]:
-        at = self.table(field).at
-        size = at and self._unpack("I", at) * layout.size
-        if at + 4 + size > len(self.data):
-            raise ValueError("a header is damaged")
-        return layout.iter_unpack(self.data[at + 4 : at + 4 + size])
-
-    def _find(self, field: int) -> int:
-        """Where a field lies, or 0 if it has its default."""
-        fields = self.at - self._unpack("i", self.at)
-        present = 4 + 2 * field < self._unpack("H", fields)
-        offset = self._unpack("H", fields + 4 + 2 * field) if present else 0
-        return offset and self.at + offset
-
-    def _unpack(self, code: str, at: int) -> int:
-        if not 0 <= at <= len(self.data) - struct.calcsize(code):
-            raise ValueError("a header is damaged")
-        return int(struct.unpack_from(f"<{code}", self.data, at)[0])
-
-
 class _BatchRun(NamedTuple):
     start: int
     stop: int
     rows: int
     batches: range
+    dictionaries: Sequence[tuple[int, int]]
+    """Where those lie that its batches use."""
+    header: bytes
+    """That of a single large batch, if it can be read in part."""
 
 
 class _Details(NamedTuple):
-    has_footer: bool
-    context: list[_Message]
+    head: bytes
+    """The schema, as a stream begins with it."""
+    footer: tuple[int, int] | None
     runs: list[_BatchRun]
+    types: list[pa.DataType]
+    numbers: dict[str, int]
+    shares: list[float]
+    """Each column's part of the bytes, if that is known."""
 
 
 class Arrow(TableFormat):
     def layout(self, file: File, order: OrderSpec) -> TableLayout:
         has_footer = file.read(0, len(_FILE_MAGIC)) == _FILE_MAGIC
         messages = list(_messages_in_file(file) if has_footer else _messages_in_stream(file))
-        context = [message for message in messages if message.rows is None]
-        first = file.read(context[0].start, context[0].stop) if context else b""
+        if not messages or messages[0].rows is not None:
+            raise ValueError("it does not begin with a schema")
+        first, *messages = messages
+        stated = FlatBuffer.root(first.header).table(1 if has_footer else 2)
+        little_endian = not stated.number(0, "h")
         if has_footer:
-            schema = pa.ipc.open_file(_FILE_MAGIC + b"\0\0" + first).schema
+            tail = len(first.header).to_bytes(4, "little") + _FILE_MAGIC
+            schema = pa.ipc.open_file(_FILE_MAGIC + b"\0\0" + first.header + tail).schema
+            plain = little_endian and all(message.rows is not None for message in messages)
+            head = schema.serialize().to_pybytes() if plain else _as_message(stated)
         else:
-            schema = pa.ipc.open_stream(first).schema
-        runs = _runs(messages, order.arrow_fragment_bytes)
+            schema = pa.ipc.open_stream(head := framed(first.header)).schema
+        types = schema.types
+        in_part = order.by_bytes and little_endian and all(map(is_divisible, types))
+        runs = list(_runs(messages, order, has_footer=has_footer, in_part=in_part))
+        footer = (first.start, first.stop) if has_footer else None
+        numbers = {name: number for number, name in enumerate(schema.names)}
+        shares = _shares(messages, types, order) if in_part else []
+
         nbytes = [run.stop - run.start for run in runs]
-        details = _Details(has_footer, context, runs)
-        return TableLayout(
-            schema, [run.rows for run in runs], nbytes, max(nbytes, default=0), details
+        least = [_least_rows(run, len(types), order) for run in runs]
+        held = (
+            size * min(part, run.rows) // run.rows if part else size
+            for size, part, run in zip(nbytes, least, runs, strict=True)
         )
+        details = _Details(head, footer, runs, types, numbers, shares)
+        rows = [run.rows for run in runs]
+        return TableLayout(schema, rows, nbytes, max(held, default=0), details, least)
+
+    def projected_bytes(self, layout: TableLayout, fragment: int, columns: Collection[str]) -> int:
+        details: _Details = layout.details
+        if not details.shares or len(columns) == len(details.shares):
+            return layout.nbytes[fragment]
+        share = sum(details.shares[details.numbers[name]] for name in columns)
+        return math.ceil(layout.nbytes[fragment] * share)
 
     def batches(
         self, file: File, layout: TableLayout, fragment: int, columns: Collection[str], rows: int
     ) -> Iterator[pa.RecordBatch]:
-        fields = [index for index, name in enumerate(layout.schema.names) if name in columns]
-        options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
-        for batch in _read(file, layout.details, layout.details.runs[fragment], options):
-            batch.validate(full=True)  # Offsets come straight from the file.
-            yield batch
+        return _read(file, layout.details, fragment, columns, None)
+
+    def part(
+        self, file: File, layout: TableLayout, fragment: int, columns: Collection[str], rows: range
+    ) -> pa.RecordBatch:
+        return next(_read(file, layout.details, fragment, columns, rows))
 
 
-def _runs(messages: list[_Message], nbytes: int) -> list[_BatchRun]:
-    runs: list[_BatchRun] = []
-    batches = [(start, stop, rows) for start, stop, rows in messages if rows is not None]
-    for number, (start, stop, rows) in enumerate(batches):
-        if runs and runs[-1].stop == start and start - runs[-1].start < nbytes:
-            last = runs.pop()
-            runs.append(
-                _BatchRun(last.start, stop, last.rows + rows, range(last.batches[0], number + 1))
-            )
+def _as_message(schema: FlatBuffer) -> bytes:
+    """A footer's schema, with its dictionaries' ids: a message's table, that points into it."""
+    version = FlatBuffer.root(schema.data).number(0, "h")
+    table = struct.pack("<I5H2xihBxI4x", 16, 10, 12, 4, 6, 8, 12, version, _SCHEMA, 8 + schema.at)
+    return framed(table + schema.data)
+
+
+def _runs(
+    messages: list[_Message], order: OrderSpec, *, has_footer: bool, in_part: bool
+) -> Iterator[_BatchRun]:
+    run, number, nbytes = None, 0, order.arrow_fragment_bytes
+    by_id: dict[int, list[tuple[int, int]]] = {}
+    dictionaries: list[tuple[int, int]] | None = None
+    for start, stop, rows, header in messages:
+        if rows is None:
+            dictionary = FlatBuffer.root(header).table(2)
+            earlier = by_id.setdefault(dictionary.number(0, "q"), [])
+            if earlier and not dictionary.number(2, "B"):
+                if has_footer:
+                    raise ValueError("it replaces a dictionary, which only a stream may do")
+                earlier.clear()
+            earlier.append((start, stop))
+            dictionaries = None
+            continue
+        if dictionaries is None:
+            # A stream must begin with one for each id.
+            dictionaries = sorted(each[0] for each in by_id.values())
+            dictionaries += sorted(delta for each in by_id.values() for delta in each[1:])
+            if order.by_bytes:  # Each fragment reads them again.
+                nbytes = max(order.arrow_fragment_bytes, _size(dictionaries))
+        most = 2 * nbytes if order.by_bytes else math.inf
+        if run and run.stop == start and start - run.start < nbytes and stop - run.start <= most:
+            batches = range(run.batches.start, number + 1)
+            run = _BatchRun(run.start, stop, run.rows + rows, batches, dictionaries, b"")
         else:
-            runs.append(_BatchRun(start, stop, rows, range(number, number + 1)))
-    return runs
+            if run:
+                yield run
+            large = in_part and rows and stop - start > max(most, 8 + len(header))
+            header = header if large else b""
+            run = _BatchRun(start, stop, rows, range(number, number + 1), dictionaries, header)
+        number += 1
+    if run:
+        yield run
+
+
+def _size(ranges: Sequence[tuple[int, int]]) -> int:
+    return sum(stop - start for start, stop in ranges)
+
+
+def _least_rows(run: _BatchRun, columns: int, order: OrderSpec) -> int:
+    """Each column takes a read of its own."""
+    if not run.header or FlatBuffer.root(run.header).table(2).find(_COMPRESSION_FIELD):
+        return 0
+    nbytes = max(order.least_fragment_bytes, columns * order.arrow_column_bytes)
+    return max(1, run.rows * max(nbytes, _size(run.dictionaries)) // (run.stop - run.start))
+
+
+def _shares(messages: list[_Message], types: list[pa.DataType], order: OrderSpec) -> list[float]:
+    batches = [message for message in messages if message.rows]
+    some = batches[:: max(1, -(-len(batches) // order.arrow_measured_batches))]
+    each = [Header(message.header, range(0), types).column_bytes() for message in some]
+    sizes = [max(1, sum(column)) for column in zip(*each, strict=True)]
+    total = sum(sizes)
+    return [size / total for size in sizes]
 
 
 def _read(
-    file: File, details: _Details, run: _BatchRun, options: pa.ipc.IpcReadOptions
+    file: File, details: _Details, fragment: int, columns: Collection[str], rows: range | None
 ) -> Iterator[pa.RecordBatch]:
-    needed = [each for each in details.context if details.has_footer or each.start < run.start]
-    ranges = [*((each.start, each.stop) for each in needed), (run.start, run.stop)]
-    if details.has_footer:
-        with file.store.table_source(file, ranges) as source:
-            yield from map(pa.ipc.open_file(source, options=options).get_batch, run.batches)
-    else:
-        yield from pa.ipc.open_stream(
-            b"".join(file.read(*each) for each in ranges), options=options
-        )
+    run, fields = details.runs[fragment], sorted(map(details.numbers.__getitem__, columns))
+    if not fields:  # To Arrow, that means all.
+        yield pa.record_batch({"": pa.nulls(run.rows if rows is None else len(rows))}).select([])
+        return
+    options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
+    projected = len(fields) < len(details.types)
+    in_part = run.header and (projected or rows is not None)
+    ranges = [*run.dictionaries, *([] if in_part else [(run.start, run.stop)])]
+    with ExitStack() as stack:
+        if details.footer and not in_part and run.stop - run.start > _WORTH_THE_FOOTER:
+            source = stack.enter_context(file.store.table_source(file, [details.footer, *ranges]))
+            batches = map(pa.ipc.open_file(source, options=options).get_batch, run.batches)
+        else:
+            parts = [details.head, *starmap(file.read, ranges)]
+            if in_part:
+                body = range(run.start + 8 + len(run.header), run.stop)
+                parts += excerpt(file, Header(run.header, body, details.types), fields, rows)
+            batches = pa.ipc.open_stream(b"".join(parts), options=options)
+            del parts
+        for batch in batches:
+            batch.validate(full=True)  # Offsets come straight from the file.
+            # Its columns would keep the memory of the others.
+            copied = projected and not in_part
+            yield batch.copy_to(pa.default_cpu_memory_manager()) if copied else batch

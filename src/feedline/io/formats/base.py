@@ -129,6 +129,8 @@ class TableLayout(NamedTuple):
     resident: int
     """The most bytes that reading one fragment holds at a time."""
     details: Any
+    least_rows: Sequence[int] = ()
+    """For each fragment, the fewest rows that are worth reading as a `part`. 0 if it has none."""
 
 
 class TableFormat(ABC):
@@ -136,7 +138,8 @@ class TableFormat(ABC):
         self.options = options
 
     @abstractmethod
-    def layout(self, file: File, order: OrderSpec) -> TableLayout: ...
+    def layout(self, file: File, order: OrderSpec) -> TableLayout | Callable[[], TableLayout]:
+        """One that takes much memory to make is left to a call, of which few run at a time."""
 
     def layout_key(self, order: OrderSpec) -> Hashable:
         """Equal for orders under which `layout` gives the same, so that a footer is read once."""
@@ -155,6 +158,12 @@ class TableFormat(ABC):
         self, file: File, layout: TableLayout, fragment: int, columns: Collection[str], rows: int
     ) -> Iterator[pa.RecordBatch]:
         """The fragment's `columns`, about `rows` rows at a time if the format has a choice."""
+
+    def part(
+        self, file: File, layout: TableLayout, fragment: int, columns: Collection[str], rows: range
+    ) -> pa.RecordBatch:
+        """Some rows of a fragment that has `least_rows`, without reading the others."""
+        raise AssertionError("its fragments are read from their start")
 
 
 Format: TypeAlias = StreamedFormat | TableFormat
