@@ -127,7 +127,7 @@ def sources(megabytes):
 
 
 def delivered(pipeline, name, world_size):
-    """The labels of rank 0's first whole batches. One of several ranks covers as much of the epoch."""
+    """The labels of rank 0's first whole batches, over the same part of the epoch for any ranks."""
     column = "text" if name == "text" else "cls" if name.endswith("tar") else "label"
     options = {"rank": 0, "world_size": world_size, "last": "drop", "format": "arrow"}
     with fl.Loader(pipeline.select(column), BATCH, **options) as loader:
@@ -164,9 +164,8 @@ def main():
     for setting in given.settings or settings:
         title, shuffle = settings[setting]
         print(f"\n{title} of {given.megabytes:,} MB in {FILES} files: a batch / ten batches\n")
-        print(
-            f"| Source | All batches | The first ten | One of {WORLD_SIZE} ranks |\n|---|--:|--:|--:|"
-        )
+        print(f"| Source | All batches | The first ten | One of {WORLD_SIZE} ranks |")
+        print("|---|--:|--:|--:|")
         for name in given.formats or every:
             title, source = every[name]
             pipeline = shuffle(source())

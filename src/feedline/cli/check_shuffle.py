@@ -170,7 +170,7 @@ def _extents(source: Source, rows: NDArray[np.float64], seen: Indices) -> NDArra
         rows[large] = together(lambda file: source.only(file).count(), large.tolist())
     elif isinstance(source, Files) and not isinstance(source, Tree):
         some = [source.files[index] for index in spread(len(source.files), _SAMPLED_FILES)]
-        return source.sizes * float(np.median(for_each(inflation, some)))
+        return source.sizes.astype(np.float64) * float(np.median(for_each(inflation, some)))
     return rows
 
 

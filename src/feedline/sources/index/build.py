@@ -25,7 +25,7 @@ from feedline.scan import running
 from feedline.sources.files import Files
 from feedline.sources.index.file import LAYOUT_ORDER, Counts
 from feedline.sources.streamed import Parser, StreamedFiles
-from feedline.sources.table_reader import read_layout
+from feedline.sources.table_reader import read_layouts
 
 _LEAST_SPACING, _USUAL_SPACING = 4 << 10, 128 << 10
 _FEW_ENTRIES, _MOST_ENTRIES = 1 << 12, 1 << 22
@@ -156,8 +156,9 @@ def _ranges(source: Files, reader: Format, spacing: int) -> Iterator[_Range]:
         large = [file for file in source.files if file.size > size and not is_sequential(file)]
         divided = set(compress(large, for_each(reader.can_split, large)))
     for number, file in enumerate(source.files):
-        streamed = isinstance(source, StreamedFiles)
-        parser = source.parser(number, frozenset(), 0) if streamed else None
+        parser = None
+        if isinstance(source, StreamedFiles):
+            parser = source.parser(number, frozenset(), 0)
         for start, stop in pairwise(
             [0, *range(size, file.size * (file in divided), size), file.size]
         ):
@@ -186,7 +187,7 @@ def _scan_all(
 
 def _scan_table(reader: TableFormat, kind: str, part: _Range) -> _Scanned:
     file = part.file
-    layout = read_layout(reader, kind, LAYOUT_ORDER, file)
+    (layout,) = read_layouts(reader, kind, LAYOUT_ORDER, [file])
     schema = base64.b64encode(layout.schema.remove_metadata().serialize()).decode()
     tail = file.read(max(0, file.size - _TABLE_TAIL), file.size)
     nbytes, rows = (list(accumulate(each, initial=0)) for each in (layout.nbytes, layout.rows))

@@ -154,7 +154,7 @@ class IndexedRead:
         )
         if earlier is not None and locations.digest != earlier.files.locations:
             raise self._other("for another location, glob or list of files")
-        files = locations.file_list(listings, earlier and earlier.files)
+        files = locations.file_list(listings, earlier.files if earlier else None)
         source = open_named(listings, kind, self.selected, reader, self.policy, self.classes)
         arguments = self._arguments(kind)
         # What a read without `format` would take the files for.

@@ -1,4 +1,4 @@
-"""Text, JSON, CSV and tar as counted sources, whose fragments are read only when they are needed."""
+"""Text, JSON, CSV and tar as counted sources, whose fragments are read when they are needed."""
 
 import threading
 from abc import abstractmethod
@@ -56,10 +56,10 @@ class WithIndex(CountedFiles):
         return inf
 
     def identity(self) -> Identity:
-        name, arguments, signature = super().identity()
-        entries, content = self._digests
-        return Identity(
-            name, {**arguments, "index": (entries, content)}, f"{signature} indexed {entries:016x}"
+        plain, (entries, content) = super().identity(), self._digests
+        return plain._replace(
+            arguments={**plain.arguments, "index": (entries, content)},
+            signature=f"{plain.signature} indexed {entries:016x}",
         )
 
     def all_fragments(self, order: OrderSpec) -> Fragments:

@@ -18,7 +18,7 @@ from feedline.plan.physical import Scope
 from feedline.sources.counted import CountedFiles, Fragments
 from feedline.sources.index.file import LAYOUT_ORDER, Index
 from feedline.sources.index.source import WithIndex
-from feedline.sources.table_reader import read_layout
+from feedline.sources.table_reader import read_layouts
 from feedline.sources.tables import TableFiles
 
 _KEPT_FOOTERS = 1024
@@ -100,7 +100,7 @@ class _FromIndex(TableFormat):
         yield from self._reader.batches(file, footer, fragment, columns, rows)
 
     def _read_footer(self, file: File) -> TableLayout:
-        footer = read_layout(self._reader, self._index.kind, LAYOUT_ORDER, file)
+        (footer,) = read_layouts(self._reader, self._index.kind, LAYOUT_ORDER, [file])
         if list(footer.rows) != self.layout(file, LAYOUT_ORDER).rows:
             raise DataError(
                 f"read: {file.path} has other rows than its index says. "
