@@ -71,7 +71,7 @@ def test_the_lanes_hold_each_row_of_a_pass_once(kind, rows, lanes, shuffled, tmp
         source = stored(kind, documents(rows), tmp_path)
     marked = fl.concat([source.shuffle() if shuffled else source, numbers(lanes, -lanes)])
     passes = [[], []]
-    for ids in by_lane(by_bytes(marked.select("id").repeat()), lanes, 14 if rows > lanes else 8):
+    for ids in by_lane(by_bytes(marked.select("id").repeat()), lanes, 24 if rows > lanes else 8):
         for ours, part in zip(passes, np.split(ids, np.flatnonzero(ids < 0) + 1), strict=False):
             ours += part[:-1].tolist()
     assert sorted(passes[0]) == sorted(passes[1]) == list(range(rows))

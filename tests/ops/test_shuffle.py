@@ -173,7 +173,8 @@ def test_a_weak_shuffle_warns_once_and_names_a_remedy(tmp_path):
         with pytest.warns(fl.FeedlineWarning, match=remedy) as caught:
             list(fl.Loader(weak, 5000))
         assert len(caught) == 1
-    fl.Loader(source.shuffle(), 1), fl.Loader(source.shuffle(500).shuffle("66MB"), 1)
+    for good in (source.shuffle(), source.shuffle(500).shuffle("66MB")):
+        assert len(list(fl.Loader(good, 5000))) == 3
 
 
 def test_many_tar_shards_are_read_at_once(tmp_path):

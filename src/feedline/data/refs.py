@@ -41,8 +41,15 @@ class LazyBlock(ABC):
     def prefetch(self, index: Indices) -> None:  # noqa: B027
         """Start to get these rows ready. Returns at once."""
 
+    def preload(self, work: Callable[[], object]) -> None:  # noqa: B027
+        """`prefetch`, by `work` that takes rows of this block. It need not be done."""
+
     def whole(self) -> Block | None:
         """All rows, if that takes no copy."""
+        return None
+
+    def only(self, columns: frozenset[str], rows: int) -> "LazyBlock | None":
+        """The block in these columns, if that is far less to read. `rows` are going to be taken."""
         return None
 
     def keys(self, index: Indices) -> Hashes | None:
@@ -80,7 +87,7 @@ class RowRefs:
     serial: Indices
     index: Indices
     slot: NDArray[np.uint16]
-    """Rows of one interleave slot are cheap to read together. It is 0 once they have been read."""
+    """Rows of one interleave slot are cheap to read together. 0 if it does not matter who does."""
 
     @classmethod
     def of(cls, lazy: LazyBlock, index: Indices, pending: Chain = (), slot: int = 0) -> "RowRefs":
@@ -142,11 +149,13 @@ class RowRefs:
             ref.lazy.prefetch(self.index[places])
 
     def keys(self) -> Hashes:
-        """As `LazyBlock.keys`, with 0 for a row that has not been read."""
+        """As `LazyBlock.keys`, with 0 for a row that some ranks may not have read."""
         keys = np.zeros(len(self), np.uint64)
-        for ref, places in self.by_block():
-            if (known := ref.lazy.keys(self.index[places])) is not None:
-                keys[places] = known
+        if not self.slot.all():
+            for ref, places in self.by_block():
+                if (known := ref.lazy.keys(self.index[places])) is not None:
+                    keys[places] = known
+            keys[self.slot > 0] = 0
         return keys
 
     def fitting(self, nbytes: float) -> tuple[int, float]:

@@ -29,14 +29,16 @@ from feedline.loader.wrapping import Wrapping
 from feedline.media.image.options import Normalize
 from feedline.mixing import warn_if_weak
 from feedline.ops.slice import Repeat
+from feedline.order.spec import OrderSpec
 from feedline.pipeline import Pipeline, op_of
 from feedline.plan.apply import masking
 from feedline.plan.logical import Op, is_io_bound
-from feedline.plan.passes import order_of
+from feedline.plan.passes import order_of, with_order
 from feedline.runtime.budget import checked_folder, checked_memory
 from feedline.runtime.run import RunOptions
 from feedline.runtime.workers import ExecutorChoice
 
+_DERIVED = ("_one_pass", "_op", "_format")
 _RESTARTS_ALLOWED = 2
 _ADVISE_AFTER_SECONDS = 30
 
@@ -120,7 +122,7 @@ class Loader:
         self.batch_size = batch_size
         self.lanes = check_int("lanes", lanes, least=1)
         self.seed = check_int("seed", seed, least=0)
-        op = self._one_pass = op_of(pipeline, "Loader")
+        op = op_of(pipeline, "Loader")
         _check_batch_size(op, batch_size)
         if self.lanes > 1:
             check_lanes(op, self.lanes)
@@ -137,15 +139,13 @@ class Loader:
         if steps_per_epoch == "count" and op.properties.endless:
             raise ArgumentError('steps_per_epoch is "count", but the pipeline never ends.')
 
-        if self.lanes == 1:  # Lanes are that many more places.
-            warn_if_weak(op)
-
         self._last, self._steps = last, steps_per_epoch
         self._collator = Collator.checked(op, format, pad, collate, device, normalize)
         options = RunOptions(
             executor, workers, checked_memory(memory), checked_folder(spill), warn_after
         )
         self._context = RunContext(options, is_io_bound(op))
+        self._saved_order: OrderSpec | None = None
         self._settled: RankPlan | None = None
         self._progress = _Progress()
         self._active: object = None
@@ -202,6 +202,7 @@ class Loader:
             plan = self._plan_of(one_pass, (self.rank, self.world_size))
             states = StateFormat(plan.op, self.seed, self.lanes)
         self._move(states.read(state, plan, self._context.options))
+        self._saved_order = order_of(one_pass, self.lanes)
         self._one_pass, self._settled, self._op, self._format = one_pass, plan, plan.op, states
         log.info("Resuming in epoch %d, after %d rows.", self.epoch, self._place.rows)
         self._just_loaded = True
@@ -258,8 +259,13 @@ class Loader:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {k: v for k, v in self.__dict__.items() if k not in ("_format", "_op")}
+        state = {k: v for k, v in self.__dict__.items() if k not in _DERIVED}
         return state | {"_settled": None}  # Ranks are found again wherever the copy runs.
+
+    @cached_property
+    def _one_pass(self) -> Op:
+        op = op_of(self.pipeline, "Loader")
+        return with_order(op, self._saved_order) if self._saved_order else op
 
     @cached_property
     def _op(self) -> Op:
@@ -353,6 +359,8 @@ class Loader:
         if step is None:
             self._progress = _Progress(place, start, steps, rows)
             return [], True
+        if not steps and self.lanes == 1:  # Lanes are that many more places.
+            warn_if_weak(self._one_pass)
         if step.events.get(("last", "repeated")):
             warn(
                 f"The last step has {step.rows} rows for {self.world_size} ranks, so rank "

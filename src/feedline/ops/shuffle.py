@@ -13,7 +13,7 @@ import numpy as np
 from feedline.data.refs import RowRefs
 from feedline.data.stream import Position, Span, Stream, StreamReader, numbered
 from feedline.data.transform import Identity
-from feedline.errors import check_int, warn
+from feedline.errors import ArgumentError, check_int, warn
 from feedline.ops.combine import Concat
 from feedline.ops.disk_window import DiskWindow
 from feedline.order.hashing import derive, permutation
@@ -33,12 +33,14 @@ _USUAL_SEEDS = (42, 123, 1234, 1337)
 
 def shuffle(op: Op, window: int | str | None, spill: str | os.PathLike[str] | None) -> Op:
     folder = checked_folder(spill)
-    if isinstance(window, str) and (nbytes := parse_size(window)):
+    if isinstance(window, str):
+        if not (nbytes := parse_size(window)):
+            raise ArgumentError(f'window must be rows, or a size such as "20GB", not {window!r}.')
         return Shuffle(op, None, nbytes, folder)
     if window in _USUAL_SEEDS:
         warn(f"shuffle({window}) holds {window} rows at a time. A seed goes to the Loader.")
-    name = 'window, unless it is a size such as "20GB",'
-    return Shuffle(op, None if window is None else check_int(name, window, least=1), None, folder)
+    rows = None if window is None else check_int("window", window, least=1)
+    return Shuffle(op, rows, None, folder)
 
 
 class Windows(NamedTuple):
@@ -99,11 +101,11 @@ class Shuffle(UnaryOp):
     def shuffled_bytes(self) -> Mapping[object, float]:
         if self.nbytes or any(isinstance(op, Concat) for op in self.walk()):
             return {self: math.inf}
+        sizes: dict[object, float] = {each: each.shuffled_bytes() for each in sources_of(self)}
+        if not all(0 < size < math.inf for size in sizes.values()):
+            return sizes  # Sizing a generator would run it.
         rows, row_bytes = self.input.size(ORDER_1)
-        nbytes = rows * (row_bytes + ORDER_1.row_overhead)
-        sizes = {source: source.shuffled_bytes() for source in sources_of(self)}
-        total = sum(sizes.values())
-        part = nbytes / total if nbytes < total < math.inf else 1
+        part = min(1, rows * (row_bytes + ORDER_1.row_overhead) / sum(sizes.values()))
         return {source: part * size for source, size in sizes.items()}
 
     def input_size(self, order: OrderSpec) -> Size:

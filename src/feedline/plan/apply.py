@@ -12,6 +12,7 @@ from feedline.data.transform import Chain, Identity, Transform, split_chain
 from feedline.errors import ArgumentError
 from feedline.order.indices import Indices
 from feedline.order.spec import OrderSpec
+from feedline.plan.late import Narrowed, compacted, tested_columns
 from feedline.plan.logical import Op, Properties, Size, UnaryOp
 from feedline.plan.physical import Operator, Scope
 from feedline.plan.read import sources_of
@@ -130,10 +131,7 @@ class DeferredOperator(Operator[Apply]):
 class _Done(NamedTuple):
     result: Evaluated
     before: Before
-
-    @property
-    def nbytes(self) -> int:
-        return int(self.result.rows.nbytes)
+    nbytes: int
 
 
 class SharedOperator(Operator[Op]):
@@ -148,24 +146,43 @@ class SharedOperator(Operator[Op]):
         codes = (each.code for op in self.op.walk() for each in op.transforms)
         return (*sources_of(self.op), *codes)
 
+    @cached_property
+    def _tested(self) -> frozenset[str] | None:
+        return tested_columns(self.op)
+
     def evaluate(self, run: Run, rows: RowRefs) -> Evaluated:
         return run.evaluate(rows, self.op.transforms, defer=True)
 
     def open(self, scope: Scope, position: Position) -> Stream:
         run = scope.run
         start, skip = position or (None, 0)
+        tested = self._tested if scope.order.by_bytes else None
+        late = tested is not None and 0 < scope.own_slots[1] - scope.own_slots[0] < 1
 
-        def work(span: Span) -> _Done:
-            result = self.evaluate(run, span.rows)
-            return _Done(replace(result, rows=run.budget.held(result.rows)), span.before)
+        def work(span: Span, narrowed: Narrowed | None) -> _Done:
+            if narrowed:
+                result = run.evaluate(narrowed.tested)
+                rows, nbytes = narrowed.whole[result.parents], result.nbytes
+                # A shuffle's window would hold the rows that were dropped too.
+                if scope.scatter and 0 < 2 * len(rows) < len(span.rows):
+                    rows = compacted(run, rows)
+            else:
+                result = self.evaluate(run, span.rows)
+                rows, nbytes = run.budget.held(result.rows), int(result.rows.nbytes)
+            if tested is not None:  # Slots shape the order, so they stay whoever has read the rows.
+                rows = replace(rows, slot=span.rows.slot[result.parents])
+            return _Done(replace(result, rows=rows), span.before, nbytes)
 
         def make_task(span: Span, _: Span | None) -> Callable[[], _Done]:
-            span.rows.prefetch()
-            return partial(work, span)
+            narrowed = None
+            if late and tested is not None:
+                narrowed = Narrowed.of(span.rows, self.op.transforms, tested)
+            (narrowed.tested if narrowed else span.rows).prefetch()
+            return partial(work, span, narrowed)
 
-        spans = self.input.open(scope, start)
+        spans = self.input.open(scope if late else replace(scope, own_slots=(0, 1)), start)
         share = scope.share / 4
-        for result, before in run.map_spans(
+        for result, before, _ in run.map_spans(
             spans, make_task, share=share, unit=self.unit, work=self._work
         ):
             good, error = run.settle(result)

@@ -167,6 +167,9 @@ class Replayed(PythonSource):
     def count(self) -> None:
         return None
 
+    def shuffled_bytes(self) -> float:
+        return 0
+
     def size(self, order: OrderSpec) -> Size:
         rows = self.first_rows
         # A power of two, so that ranks agree even if the iterator augments its rows at random.

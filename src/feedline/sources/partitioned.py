@@ -56,7 +56,7 @@ class Partitioned(PythonSource):
         check_columns("source", selected or (), names)
         self._name, self._compute, self._names = name, compute, selected or tuple(names)
         self._partitions = partitions
-        self._sizes: dict[OrderSpec, Size] = {}
+        self._sizes: dict[int, Size] = {}
 
     def open(self, scope: Scope, projection: Projection, position: Position) -> Stream:
         slot, shard = (
@@ -154,12 +154,12 @@ class Partitioned(PythonSource):
 
     def size(self, order: OrderSpec) -> Size:
         """From the first partition that has rows."""
-        if order not in self._sizes:
+        if (most := order.sample_rows) not in self._sizes:
             with watched(UserCall(self.describe())):
                 block = next(filter(len, map(self._block, range(self._partitions))), None)
-            sample = block.slice(0, min(len(block), order.sample_rows)).rows() if block else []
-            self._sizes[order] = Size(len(block or ()) * self._partitions, mean_bytes(sample))
-        return self._sizes[order]
+            sample = block.slice(0, min(len(block), most)).rows() if block else []
+            self._sizes[most] = Size(len(block or ()) * self._partitions, mean_bytes(sample))
+        return self._sizes[most]
 
     @property
     def schema(self) -> Schema:

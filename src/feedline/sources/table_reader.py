@@ -33,6 +33,8 @@ _COPIES = 6
 """Of a remote fragment while it is read: fetched, joined, decompressed, decoded and spilled."""
 _BLOCKS_IN_ONE_GO = 8
 _LARGE_LAYOUTS_AT_ONCE = 4
+_NARROW = 0.4
+"""Columns that take a larger part of a row are not worth reading twice."""
 
 
 def unify(schemas: Sequence[pa.Schema]) -> dict[str, pa.DataType]:
@@ -148,15 +150,21 @@ def read_layouts(
 class _Unread(LazyBlock):
     """Some consecutive rows of a fragment."""
 
-    def __init__(self, reader: "SequentialReader", row_bytes: float) -> None:
-        self._reader, self.row_bytes = reader, row_bytes
+    def __init__(self, reader: "SequentialReader", start: int, row_bytes: float) -> None:
+        self._reader, self._start, self.row_bytes = reader, start, row_bytes
         self._requested = False
         self.loaded: LazyBlock | None = None
 
     def prefetch(self, index: Indices) -> None:
         if not self._requested:
             self._requested = True
-            self._reader.start_loading(self)
+            self.preload(partial(self._reader.load, self))
+
+    def preload(self, work: Callable[[], object]) -> None:
+        self._reader.preload(work)
+
+    def only(self, columns: frozenset[str], rows: int) -> LazyBlock | None:
+        return self._reader.only(self._start, columns, rows)
 
     def whole(self) -> Block | None:
         return (self.loaded or self._reader.load(self)).whole()
@@ -194,14 +202,18 @@ class SequentialReader(ABC):
         """
         self._stop, self._resident, self._block_bytes = stop, resident, int(size * row_bytes)
         edges = [start, *range((start // size + 1) * size, stop, size), stop]
-        coming = deque(_Unread(self, row_bytes) for _ in edges[1:])
+        coming = deque(_Unread(self, first, row_bytes) for first in edges[:-1])
         self._waiting.extend(zip(map(weakref.ref, coming), edges, edges[1:], strict=False))
         for first, beyond in pairwise(edges):
             yield coming.popleft(), beyond - first
 
-    def start_loading(self, block: _Unread) -> None:
+    def only(self, start: int, columns: frozenset[str], rows: int) -> LazyBlock | None:
+        """`LazyBlock.only`, for the block that begins at `start`."""
+        return None
+
+    def preload(self, work: Callable[[], object]) -> None:
         def preload() -> None:
-            self.load(block)
+            work()  # Its result must not stay with the task.
 
         nbytes = _COPIES * max(self._resident, self._block_bytes)
         self._run.preload(preload, nbytes, io_bound=self._file.store.remote)
@@ -262,13 +274,32 @@ class FragmentReader(SequentialReader):
             0 if self._part else layout.resident * nbytes // max(1, layout.nbytes[number])
         )
         self._pass_seed, self._as_block = scope.pass_seed, stacked if scope.scatter else Block
-        self._target = target
+        self._target, self._with_target = target, partial(FragmentReader, scope, fragment)
         self._held: pa.RecordBatch | None = None
+        self._cut = (0, 0, 0)
+        self._narrow: dict[frozenset[str], dict[int, tuple[LazyBlock, int]]] = {}
+        """The blocks of `only` by their starts, each with the rows that are yet to be taken."""
 
     def rows(self, rows: range) -> Iterator[tuple[LazyBlock, int]]:
         """As blocks, with their lengths."""
         size = rows.stop if self._part and len(rows) <= self._size else self._size
-        return self.blocks(rows.start, rows.stop, size, self._row_bytes, self._resident)
+        self._cut = (rows.start, rows.stop, size)
+        return self.blocks(*self._cut, self._row_bytes, self._resident)
+
+    def only(self, start: int, columns: frozenset[str], rows: int) -> LazyBlock | None:
+        if start not in self._narrow.get(columns, ()):
+            names = [name for name in self._target.names if name in columns]
+            other = self._with_target(self._target._replace(names=names))
+            if names and other._row_bytes > _NARROW * self._row_bytes:
+                return None
+            blocks = other.blocks(*self._cut, other._row_bytes, other._resident)
+            self._narrow[columns], at = {}, self._cut[0]
+            for lazy, length in blocks:
+                self._narrow[columns][at], at = (lazy, length), at + length
+        lazy, left = self._narrow[columns].pop(start)
+        if left > rows:
+            self._narrow[columns][start] = (lazy, left - rows)
+        return lazy
 
     def _block(self, start: int, stop: int) -> Block:
         first = self._first_row + start

@@ -1,0 +1,84 @@
+"""Late materialisation: a filter reads the columns that it tests, and leaves its rows unread.
+
+Every rank must run a filter for all rows. This way it reads the other columns for its own only.
+"""
+
+import threading
+from typing import NamedTuple
+
+import numpy as np
+
+from feedline.data.block import Block
+from feedline.data.refs import BlockRef, LazyBlock, RowRefs
+from feedline.data.transform import Chain, split_chain
+from feedline.order.indices import Indices, by_key, inverse
+from feedline.plan.logical import Op
+from feedline.runtime.run import Run
+
+
+def tested_columns(op: Op) -> frozenset[str] | None:
+    """Those that a shared step needs, if all that it must do now is to test them."""
+    chains = (split_chain(each + op.transforms)[0] for each in op.branches[""].properties.pending)
+    steps = [step for chain in chains for step in chain]
+    if not all(step.drops_only and step.reads is not None and not step.hidden for step in steps):
+        return None
+    return frozenset(name for step in steps for name in step.reads or ())
+
+
+class Narrowed(NamedTuple):
+    """The same rows twice."""
+
+    tested: RowRefs
+    """In the tested columns, with the tests pending."""
+    whole: RowRefs
+    """With the transforms pending that can wait."""
+
+    @classmethod
+    def of(cls, rows: RowRefs, chain: Chain, columns: frozenset[str]) -> "Narrowed | None":
+        """None unless that saves reading for all of them."""
+        if not rows.slot.all():
+            return None
+        tested, whole = {}, {}
+        for serial, places in by_key(rows.serial):
+            lazy, pending = rows.blocks[serial]
+            if (narrow := lazy.only(columns, len(places))) is None:
+                return None
+            now, later = split_chain(pending + chain)
+            tested[serial], whole[serial] = BlockRef(narrow, now), BlockRef(lazy, later)
+        return cls(*(RowRefs(each, rows.serial, rows.index, rows.slot) for each in (tested, whole)))
+
+
+def compacted(run: Run, rows: RowRefs) -> RowRefs:
+    """The same rows, in blocks that keep no others in memory once they have been read."""
+    groups = rows.by_block()
+    parts = [
+        RowRefs.of(_Selected(run, ref.lazy, rows.index[own]), np.arange(len(own)), ref.pending)
+        for ref, own in groups
+    ]
+    places = np.concatenate([own for _, own in groups])
+    return RowRefs.concat(parts)[inverse(places)]
+
+
+class _Selected(LazyBlock):
+    def __init__(self, run: Run, lazy: LazyBlock, index: Indices) -> None:
+        self._run, self._lazy, self.row_bytes = run, lazy, lazy.row_bytes
+        self._index: Indices | None = index
+        self._lock, self._requested = threading.Lock(), False
+
+    def take(self, index: Indices) -> Block:
+        return self._load().take(index)
+
+    def whole(self) -> Block | None:
+        return self._load().whole()
+
+    def prefetch(self, index: Indices) -> None:
+        if not self._requested:
+            self._requested = True
+            self._lazy.preload(self._load)
+
+    def _load(self) -> LazyBlock:
+        with self._lock:
+            if self._index is not None:
+                self._lazy = self._run.budget.hold(self._lazy.take(self._index))
+                self._index = None
+            return self._lazy
