@@ -1,6 +1,5 @@
 """`feedline index`: the file for `read(index=)`, built ahead of a job."""
 
-from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -24,7 +23,6 @@ def index(
         bool, typer.Option("--update", help="Build it again. Rows keep their parts of a split.")
     ] = False,
     skip: Annotated[bool, typer.Option("--skip", help="Leave bad records out.")] = False,
-    multiline: Annotated[bool, typer.Option(help="Of CSV: as for read.")] = True,
     workers: Annotated[int | None, typer.Option(show_default="the CPUs")] = None,
     executor: Annotated[str, typer.Option(help="threads, processes or ray.")] = "threads",
 ) -> None:
@@ -40,7 +38,7 @@ def index(
         arguments.revision,
         arguments.format,
         arguments.columns,
-        replace(arguments.options, multiline=multiline),
+        arguments.options,
         ErrorPolicy("skip" if skip else "raise", remedy=remedy),
     )
     options = RunOptions(executor, workers)

@@ -280,7 +280,7 @@ class TableFiles(CountedFiles):
             whole = np.stack([np.full(len(rows), file), np.arange(len(rows)), *edges])
             least = footer.layout.least_rows if window_rows else ()
             most = int(window_rows / order.window_fragments)
-            arrays.append(_cut(whole, np.array(least), most) if any(least) else whole)
+            arrays.append(cut(whole, np.array(least), most) if any(least) else whole)
             if total and footer.layout.resident > resident:
                 resident = max(
                     resident, int(footer.layout.resident * self._part(footer.layout, needed))
@@ -312,7 +312,7 @@ class TableFiles(CountedFiles):
         return [footers[index] for index in files]
 
 
-def _cut(fragments: Indices, least: Indices, most: int) -> Indices:
+def cut(fragments: Indices, least: Indices, most: int) -> Indices:
     """Each in equal pieces of up to `most` rows, or of about `least` if that is more."""
     rows = fragments[3] - fragments[2]
     counts = np.minimum(-(-rows // max(1, most)), rows // np.maximum(1, least)) * (least > 0)

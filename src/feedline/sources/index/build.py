@@ -43,6 +43,7 @@ class Found(NamedTuple):
 
     spacing: int
     heads: list[Any]
+    columns: dict[str, tuple[float, bool]]
     reasons: list[str]
     counts: Counts
 
@@ -68,6 +69,7 @@ class _Scanned:
     """Decoded, up to the end of the range."""
     entries: list[tuple[int, int]] = field(default_factory=list)
     """The offset of each fragment, and the rows before it."""
+    least_rows: Sequence[int] = ()
     ranges: list[tuple[int, int]] = field(default_factory=list)
     """The length and the checksum of each."""
     bad: list[tuple[int, int, str]] = field(default_factory=list)
@@ -78,7 +80,7 @@ class _Scanned:
         self.bad += [(offset, self.rows + rows, reason) for offset, rows, reason in more.bad]
         self.ranges += more.ranges
         self.head, self.resident, self.nbytes = more.head, more.resident, more.nbytes
-        self.rows += more.rows
+        self.rows, self.least_rows = self.rows + more.rows, more.least_rows
 
 
 def scan_files(
@@ -105,7 +107,20 @@ def scan_files(
                 reasons += [each[2] for each in whole.bad[: _KEPT_REASONS - len(reasons)]]
                 whole = _Scanned()
     counts = Counts(*(np.frombuffer(each, np.int64) for each in columns.values()))
-    return Found(spacing, list(map(json.loads, heads)), reasons, counts)
+    measured = {}
+    if isinstance(reader, TableFormat) and counts.total.any():
+        measured = _measure_columns(reader, source.kind, source.files[np.argmax(counts.total > 0)])
+    return Found(spacing, list(map(json.loads, heads)), measured, reasons, counts)
+
+
+def _measure_columns(reader: TableFormat, kind: str, file: File) -> dict[str, tuple[float, bool]]:
+    (layout,) = read_layouts(reader, kind, LAYOUT_ORDER, [file])
+    number, nullable = int(np.argmax(layout.rows)), reader.nullable(layout)
+    nbytes, total = partial(reader.projected_bytes, layout, number), max(1, layout.nbytes[number])
+    return {
+        name: ((nbytes([name]) - nbytes([])) / total, name in nullable)
+        for name in layout.schema.names
+    }
 
 
 def _append(columns: dict[str, "array[int]"], file: _Scanned, head: int) -> None:
@@ -118,6 +133,7 @@ def _append(columns: dict[str, "array[int]"], file: _Scanned, head: int) -> None
         "fragments": [len(spans)],
         "nbytes": [end[0] - start[0] for start, end in spans],
         "rows": [end[1] - start[1] for start, end in spans],
+        "least_rows": file.least_rows or [0] * len(spans),
         "ranges": [len(file.ranges)],
         "lengths": [length for length, _ in file.ranges],
         "checksums": [value for _, value in file.ranges],
@@ -193,7 +209,8 @@ def _scan_table(reader: TableFormat, kind: str, part: _Range) -> _Scanned:
     nbytes, rows = (list(accumulate(each, initial=0)) for each in (layout.nbytes, layout.rows))
     entries = list(zip(nbytes[:-1], rows[:-1], strict=True))
     ranges = [(len(tail), checksum(tail))] if tail else []
-    return _Scanned(schema, layout.resident, rows[-1], nbytes[-1], entries, ranges)
+    least = layout.least_rows
+    return _Scanned(schema, layout.resident, rows[-1], nbytes[-1], entries, least, ranges)
 
 
 def _scan_records(

@@ -60,10 +60,12 @@ class Counts(NamedTuple):
     total: Indices
     """For each file, its rows."""
     fragments: Indices
-    """For each file, how many of `rows` and `nbytes` are its own."""
+    """For each file, how many of `rows`, `nbytes` and `least_rows` are its own."""
     rows: Indices
     nbytes: Indices
     """Decoded. Where a file is entered at its records, its fragments' bytes add up to its size."""
+    least_rows: Indices
+    """As in `TableLayout`."""
     ranges: Indices
     """For each file, how many of `lengths` and `checksums` are its own. They end where it does."""
     lengths: Indices
@@ -85,6 +87,8 @@ class Index:
     """About how many bytes lie between entry points."""
     heads: list[Any]
     """What the starts of files say, once each: `StreamedFormat.head`, or a table's schema."""
+    columns: dict[str, tuple[float, bool]]
+    """Of the first table that has rows: each one's part of the bytes, and if it has nulls."""
     reasons: list[str]
     """Of the first bad records."""
     counts: Counts
@@ -125,7 +129,7 @@ class Index:
             header, arrays = json.loads(body[: (at := body.index(b"\n") + 1)]), {}
             for name, (kind, count) in header["counts"].items():
                 # There may be tens of millions of row groups, so theirs stay narrow.
-                wide = kind if name in ("rows", "nbytes") else np.int64
+                wide = kind if name in ("rows", "nbytes", "least_rows") else np.int64
                 arrays[name] = np.frombuffer(body, kind, count, at).astype(wide)
                 at += count * np.dtype(kind).itemsize
             parts = {"files": FileList(**header["files"]), "counts": Counts(**arrays)}

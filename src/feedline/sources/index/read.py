@@ -17,12 +17,11 @@ from feedline.io.formats import ALIASES, FORMATS, format_of
 from feedline.io.formats.base import Format, Options, StreamedFormat, TableFormat
 from feedline.io.stores.checksums import Checksums
 from feedline.io.stores.context import StorageContext
-from feedline.io.stores.file import for_each
 from feedline.io.stores.listing import spelled_out
 from feedline.io.stores.local import local_path, read_whole, write_whole
 from feedline.io.stores.urls import is_url, public
 from feedline.runtime.run import RunOptions
-from feedline.sources.files import Files, spread
+from feedline.sources.files import Files
 from feedline.sources.hub import find_data
 from feedline.sources.index.build import scan_files
 from feedline.sources.index.file import Index, edges
@@ -32,7 +31,6 @@ from feedline.sources.index.tables import IndexedTables
 from feedline.sources.read import TREE, check_options, choose_files, open_named, partitions_of
 from feedline.sources.streamed import StreamedFiles
 
-_CHECKED_FILES = 4
 _CSV = ("csv", "tsv")
 
 
@@ -78,7 +76,7 @@ class IndexedRead:
             return index
 
     def open(self, index: Index) -> Files:
-        """It lists nothing. A few files are looked into, which shows an index of other data."""
+        """It lists nothing. A file is looked into, which shows an index of other data."""
         self.check(index)
         kind, counts, reader = index.kind, index.counts, self._reader(index.kind)
         firsts = (
@@ -88,14 +86,14 @@ class IndexedRead:
             public(self.path), index.files.names, firsts, edges(counts.lengths), counts.checksums
         )
         listings = self._locations(index).listings(index.files, checksums)
+        files = [file for found in listings for file in found.files]
+        if not isinstance(reader, StreamedFormat):  # Else a sample is read anyway.
+            files[0].read(0, 1)
         if isinstance(reader, TableFormat):
-            files = [file for found in listings for file in found.files]
             return IndexedTables(files, self.selected, partitions_of(listings), reader, index)
         source = open_named(listings, kind, self.selected, reader, self.policy, self.classes)
         if isinstance(source, StreamedFiles) and reader is not None:
             return IndexedRecords(source, reader, self.policy, index)
-        some = [source.files[number] for number in spread(len(source.files), _CHECKED_FILES)]
-        for_each(lambda file: file.read(0, 1), some)
         return source
 
     def check(self, index: Index) -> None:

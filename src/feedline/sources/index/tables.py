@@ -15,11 +15,12 @@ from feedline.io.formats.cursor import PerFile
 from feedline.io.stores.file import File
 from feedline.order.spec import OrderSpec
 from feedline.plan.physical import Scope
-from feedline.sources.counted import CountedFiles, Fragments
+from feedline.plan.read import Window
+from feedline.sources.counted import Fragments, in_shard, permuted, slot_count
 from feedline.sources.index.file import LAYOUT_ORDER, Index
 from feedline.sources.index.source import WithIndex
 from feedline.sources.table_reader import read_layouts
-from feedline.sources.tables import TableFiles
+from feedline.sources.tables import TableFiles, cut
 
 _KEPT_FOOTERS = 1024
 
@@ -43,8 +44,25 @@ class IndexedTables(WithIndex, TableFiles):
         return TableFiles.blocks(self, scope, needed, file, number, rows)
 
     def groups(self, scope: Scope, first: int = 0) -> Iterator[Fragments]:
-        whole = scope.order.by_bytes and self._one_group(scope.order, scope.shard[1])
-        return (CountedFiles if whole else TableFiles).groups(self, scope, first)
+        if not (scope.order.by_bytes and self._one_group(scope.order, scope.shard[1])):
+            yield from TableFiles.groups(self, scope, first)
+        elif not first:
+            fragments = self._pieces(scope.order, scope.window_rows * scope.scatter)
+            yield in_shard(scope, permuted(scope, fragments, 0))
+
+    def reach(self, order: OrderSpec, window: Window) -> float:
+        fragments = self._pieces(order, window.part * self.count() / window.share)
+        return window.reach(len(fragments.file), slot_count(order, window.share, 1, fragments))
+
+    def _pieces(self, order: OrderSpec, window_rows: float) -> Fragments:
+        """Fragments that can be entered anywhere are cut, as they are without an index."""
+        index, whole = self._index, self.all_fragments(order)
+        if not (window_rows and index.counts.least_rows.any()):
+            return whole
+        least = index.counts.least_rows[index.first_fragments[whole.file] + whole.number]
+        most = int(window_rows / order.window_fragments)
+        file, number, start, stop = cut(np.stack(whole[:4]), least.astype(np.int64), most)
+        return Fragments(file, number, start, stop, whole.resident)
 
     def _one_group(self, order: OrderSpec, shards: int) -> bool:
         """Unless that would have a long footer read again for each of its file's fragments."""
@@ -55,16 +73,12 @@ class IndexedTables(WithIndex, TableFiles):
 
 
 class _FromIndex(TableFormat):
-    """The `details` of a layout are its file."""
-
     def __init__(self, reader: TableFormat, files: Sequence[File], index: Index) -> None:
         super().__init__(reader.options)
         self._reader, self._index = reader, index
         self._numbers = dict(zip(index.files.names, range(len(files)), strict=True))
-        self._sample = files[int(np.argmax(index.counts.total > 0))]
         self._footers = PerFile[TableLayout](_KEPT_FOOTERS)
         self._schemas: dict[int, pa.Schema] = {}
-        self._parts: dict[tuple[str, ...], float] = {}
 
     def layout(self, file: File, order: OrderSpec) -> TableLayout:
         index, counts, number = self._index, self._index.counts, self._numbers[file.name]
@@ -74,24 +88,28 @@ class _FromIndex(TableFormat):
             )
         own = slice(*index.first_fragments[number : number + 2])
         rows, nbytes = counts.rows[own].tolist(), counts.nbytes[own].tolist()
-        return TableLayout(self._schemas[head], rows, nbytes, int(counts.resident[number]), file)
+        resident, least = int(counts.resident[number]), counts.least_rows[own].tolist()
+        return TableLayout(self._schemas[head], rows, nbytes, resident, None, least)
 
     def layout_key(self, order: OrderSpec) -> Hashable:
         return None
 
     def nullable(self, layout: TableLayout) -> Collection[str]:
-        return self._reader.nullable(self._footers.get(layout.details, self._read_footer))
+        return [name for name, (_, nulls) in self._index.columns.items() if nulls]
 
     def projected_bytes(self, layout: TableLayout, fragment: int, columns: Collection[str]) -> int:
         """The columns are taken to have the part that they have in the first file."""
-        if len(columns) == len(layout.schema) or not self._index.rows:
+        known, wanted = self._index.columns, set(columns)
+        if len(wanted) == len(layout.schema) or not wanted <= known.keys():
             return layout.nbytes[fragment]
-        if (key := tuple(columns)) not in self._parts:
-            sample = self._footers.get(self._sample, self._read_footer)
-            number, known = int(np.argmax(sample.rows)), set(columns) <= set(sample.schema.names)
-            own = self._reader.projected_bytes(sample, number, columns)
-            self._parts[key] = own / max(1, sample.nbytes[number]) if known else 1
-        return int(layout.nbytes[fragment] * self._parts[key])
+        saved = sum(part for name, (part, _) in known.items() if name not in wanted)
+        return int(layout.nbytes[fragment] * max(0, 1 - saved))
+
+    def part(
+        self, file: File, layout: TableLayout, fragment: int, columns: Collection[str], rows: range
+    ) -> pa.RecordBatch:
+        footer = self._footers.get(file, self._read_footer)
+        return self._reader.part(file, footer, fragment, columns, rows)
 
     def batches(
         self, file: File, layout: TableLayout, fragment: int, columns: Collection[str], rows: int

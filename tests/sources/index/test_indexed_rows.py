@@ -1,0 +1,187 @@
+"""An index changes how rows are found, and never the rows."""
+
+import json
+import shutil
+
+import pytest
+from contract import LARGE, TINY, batches, check_contract, cut_by, job, joined, loader, plain, stream
+from data import ids
+from format_files import jsonl, people, save, tar
+from indexed_files import KINDS, indexed, one_batch, padded, write
+
+import feedline as fl
+from feedline.sources.index import build
+
+ALL = [*KINDS, "tree"]
+
+
+def rows(pipeline):
+    return list(map(plain, pipeline.rows(workers=0)))
+
+
+@pytest.mark.parametrize("kind", ALL)
+def test_rows_types_origins_and_splits_are_those_without_an_index(kind, tmp_path):
+    data = write(kind, tmp_path)
+    without, with_index = fl.read(data), indexed(data)
+    expected = rows(without)
+    assert rows(with_index) == expected
+    assert len(fl.Loader(with_index, 1)) == len(expected)
+    assert batches(with_index, 7, format="arrow") == batches(without, 7, format="arrow")
+    for steps in (
+        lambda p: p.split([0.7, 0.3])[1],
+        lambda p: p.map(lambda row, rng: {"drawn": rng.integers(1 << 30)}, rng=True),
+        lambda p: p.with_origin("origin"),
+    ):
+        assert rows(steps(with_index)) == rows(steps(without))
+
+
+@pytest.mark.parametrize("kind", ALL)
+def test_the_contract_holds_under_a_shuffle(kind, tmp_path):
+    data = write(kind, tmp_path)
+    check_contract(indexed(data).shuffle(16), list(fl.read(data).rows()), resumes=3)
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "gzip", "tar", "parquet"])
+def test_the_contract_holds_in_order_and_in_the_first_order(kind, tmp_path):
+    data = write(kind, tmp_path, (3, 0, 22, 1))
+    check_contract(indexed(data), resumes=3, processes=kind == "tar")
+    check_contract(indexed(data).shuffle(8).with_order(1), list(fl.read(data).rows()), resumes=2)
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "gzip", "csv", "tar", "parquet"])
+def test_many_small_files_give_each_row_once(kind, tmp_path):
+    data = write(kind, tmp_path, [1, 2, 0, 1] * 35)
+    expected = rows(fl.read(data))
+    assert rows(indexed(data)) == expected
+    first, second = stream(indexed(data).shuffle(30))
+    assert sorted(first) == sorted(second) == sorted(expected)
+    assert first != second
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "gzip", "csv", "tar", "parquet", "zip"])
+def test_columns_are_chosen_as_without_an_index(kind, tmp_path):
+    data, name = write(kind, tmp_path), {"tar": "cls", "zip": "path"}.get(kind, "id")
+    assert rows(indexed(data).select(name)) == rows(fl.read(data).select(name))
+    assert rows(indexed(data, columns=[name])) == rows(fl.read(data, columns=[name]))
+
+
+@pytest.mark.parametrize("extension", ["jsonl", "parquet"])
+def test_folders_give_their_columns(extension, tmp_path):
+    for year in (2023, 2024):
+        save(tmp_path / f"data/year={year}/a.{extension}", people(3, year))
+    assert rows(indexed(tmp_path / "data")) == rows(fl.read(tmp_path / "data"))
+
+
+def test_libsvm_keeps_its_query_file(tmp_path):
+    data = write("libsvm", tmp_path, [40])
+    save(data / "0.libsvm.query", "15\n25\n")
+    assert sorted(rows(indexed(data).shuffle(8))) == sorted(rows(fl.read(data)))
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.jsonl.gz", "a.tar", "a.parquet"])
+def test_a_source_without_rows_has_none(name, tmp_path):
+    pipeline = indexed(save(tmp_path / "data" / name, b"").parent)
+    assert pipeline.count() == 0
+    assert rows(pipeline) == rows(pipeline.shuffle()) == []
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "crlf", "text", "libsvm", "csv", "array"])
+def test_a_file_that_several_tasks_scan_gets_the_same_index(kind, tmp_path, monkeypatch):
+    data = write(kind, tmp_path, [150])
+    with data.joinpath(f"0.{KINDS[kind][0]}").open("ab") as file:
+        file.write(b"\n" * 20_000 * (kind != "array"))
+    fl.read(data, index=tmp_path / "whole")
+    monkeypatch.setattr(build, "_TASK_BYTES", 9000)
+    monkeypatch.setattr(build, "_CHUNK_BYTES", 1000)
+    divided = indexed(data)
+    assert rows(divided) == rows(fl.read(data))
+    assert stream(divided.shuffle(9)) == stream(fl.read(data, index=tmp_path / "whole").shuffle(9))
+
+
+def spoiled(folder, extension):
+    """Bad records at the start, in a run that spans entry points, at the end, and alone."""
+    lines = jsonl(padded(people(40))).splitlines(keepends=True)
+    bad = [b"{oops" + b"s" * 900 + b"\n"]
+    save(folder / f"data/a.{extension}", b"".join(bad + lines[:20] + bad * 12 + lines[20:] + bad))
+    save(folder / f"data/b.{extension}", bad[0])
+    return folder / "data"
+
+
+@pytest.mark.parametrize("extension", ["jsonl", "jsonl.gz"])
+def test_bad_records_are_left_out_and_reported(extension, tmp_path):
+    data = spoiled(tmp_path, extension)
+    outcomes = []
+    for pipeline in (fl.read(data, on_error="skip"), indexed(data, on_error="skip")):
+        with loader(pipeline, 4) as each:
+            outcomes.append((joined(each), each.stats().skipped, list(each.stats().errors)))
+    assert outcomes[0] == outcomes[1]
+    assert len(fl.Loader(pipeline, 1)) == 40
+    check_contract(pipeline.shuffle(8), padded(people(40)), resumes=2)
+
+
+def test_a_bad_sample_of_tar_is_left_out(tmp_path):
+    members = [(f"{n}.cls", b"%d" % n if n % 7 else b"x") for n in range(50)]
+    pipeline = indexed(save(tmp_path / "data/a.tar", tar(members)), on_error="skip")
+    assert sorted(row["cls"] for row in pipeline.shuffle().rows()) == [n for n in range(50) if n % 7]
+
+
+def test_a_bad_record_is_refused_by_line_before_any_batch(tmp_path):
+    data = spoiled(tmp_path, "jsonl")
+    with pytest.raises(fl.DataError, match=r"a\.jsonl, line 1:.*on_error"):
+        indexed(data)
+    assert not (tmp_path / "data.index").exists()
+    indexed(data, on_error="skip")
+    with pytest.raises(fl.DataError, match=r"a\.jsonl, line 1:.*on_error"):
+        indexed(data)
+    with pytest.raises(fl.DataError, match="max_errors=3"):
+        indexed(data, on_error="skip", max_errors=3)
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "gzip", "tar", "parquet"])
+def test_lanes_divide_the_rows_and_resume_on_other_ranks(kind, tmp_path):
+    data = write(kind, tmp_path)
+    pipeline = indexed(data).shuffle(4).repeat()
+    whole, _ = job(pipeline, 4, 4, 1, 26)
+    assert set(joined(whole)) == set(rows(fl.read(data)))
+    begun, states = job(pipeline, 4, 2, 2, 9)
+    assert begun + job(pipeline, 4, 1, 4, 17, states)[0] == whole
+
+
+@pytest.mark.parametrize("kind", ["tar", "gzip", "parquet"])
+def test_a_cache_holds_the_rows_and_follows_the_index(kind, tmp_path):
+    data = write(kind, tmp_path)
+    for _ in range(2):
+        assert rows(indexed(data).cache(tmp_path / "cache")) == rows(indexed(data))
+    assert len(list((tmp_path / "cache").glob("_cache-*"))) == 1
+
+
+def test_a_cache_is_not_found_for_other_content_of_the_same_size(tmp_path):
+    for word in ("old", "new"):
+        shutil.rmtree(tmp_path / "place", ignore_errors=True)
+        pipeline = indexed(save(tmp_path / "place/a.txt", word))
+        assert list(pipeline.cache(tmp_path / "cache").rows()) == [{"text": word}]
+
+
+def test_write_parquet_writes_each_row(tmp_path):
+    indexed(write("csv", tmp_path)).shuffle().write_parquet(tmp_path / "out")
+    assert sorted(ids(fl.read(tmp_path / "out"))) == list(range(52))
+
+
+def test_a_large_arrow_batch_is_shuffled_in_parts(tmp_path):
+    one_batch(tmp_path / "data/a.arrow", 40_000)
+    order = [n for b in fl.Loader(indexed(tmp_path / "data").shuffle(8000), 1000) for n in b["id"]]
+    assert sorted(order) == list(range(40_000))
+    # Sixteen slots that each read on from one place would reach about 30 of these stretches.
+    assert len({n // 400 for n in order[:8000]}) > 35
+
+
+def test_a_default_window_draws_on_a_thousand_places_of_tar(tmp_path):
+    """The window is scaled down with the data: it holds a quarter of it."""
+    from dataclasses import replace
+
+    from feedline.order.spec import ORDER_2
+
+    content = tar([(f"{n}.cls", b"%d" % n) for n in range(20_000)])
+    pipeline = indexed(save(tmp_path / "data/a.tar", content)).shuffle(5000)
+    first = set(next(iter(fl.Loader(pipeline, 5000)))["cls"].tolist())
+    assert sum(n - 1 not in first for n in first) > 700
