@@ -46,6 +46,9 @@ def _csv(encoding):
 
 
 def _table(rows):
+    """Parquet cannot hold the struct without fields that a few rows may give."""
+    if len(rows) < 5:
+        rows = [row | {"meta": {"lang": "en"}} for row in rows]
     return as_table(rows) if rows else b""
 
 

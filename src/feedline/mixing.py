@@ -10,7 +10,7 @@ from feedline.ops.shuffle import Shuffle, Windows
 from feedline.order.spec import ORDER_1, OrderSpec
 from feedline.plan.logical import Op
 from feedline.plan.passes import order_of
-from feedline.plan.read import Read, Source, Window, sources_of
+from feedline.plan.read import Source, Read, Source, Window, sources_of
 from feedline.runtime.budget import as_size
 
 _WEAK_PART, _WEAK_PLACES = 0.5, 8
@@ -62,12 +62,17 @@ def warn_if_weak(op: Op) -> None:
     found = list(mixing_of(op, order)) if order.by_bytes else []
     for each in found:
         later = any(other is not each and each.shuffle in other.shuffle.walk() for other in found)
-        nbytes = sum(source.shuffled_bytes() for source in sources_of(each.shuffle))
+        nbytes = sum(map(_bytes_to_mix, sources_of(each.shuffle)))
         if each.weak and not later and nbytes > ORDER_1.window_bytes:
             warn(
                 f"{each.shuffle.describe()} mixes little if the data is sorted. It works {each}. "
                 f"{each.remedy} `feedline check --shuffle` measures the result."
             )
+
+
+def _bytes_to_mix(source: Source) -> float:
+    """A source with an index counts as endlessly large, so that it never has order 1."""
+    return min(source.shuffled_bytes(), Source.shuffled_bytes(source))
 
 
 def _mixing(op: Shuffle, order: OrderSpec, share: float) -> Mixing:

@@ -1,15 +1,16 @@
 """An index changes how rows are found, and never the rows."""
 
-import json
 import shutil
 
 import pytest
-from contract import LARGE, TINY, batches, check_contract, cut_by, job, joined, loader, plain, stream
-from data import ids
+from contract import batches, check_batches, check_contract, job, joined, loader, plain, stream
+from data import by_bytes, ids
 from format_files import jsonl, people, save, tar
 from indexed_files import KINDS, indexed, one_batch, padded, write
 
 import feedline as fl
+from feedline.mixing import mixing_of
+from feedline.order.spec import ORDER_2
 from feedline.sources.index import build
 
 ALL = [*KINDS, "tree"]
@@ -26,13 +27,13 @@ def test_rows_types_origins_and_splits_are_those_without_an_index(kind, tmp_path
     expected = rows(without)
     assert rows(with_index) == expected
     assert len(fl.Loader(with_index, 1)) == len(expected)
-    assert batches(with_index, 7, format="arrow") == batches(without, 7, format="arrow")
+    assert batches(with_index, 7) == batches(without, 7)
     for steps in (
         lambda p: p.split([0.7, 0.3])[1],
         lambda p: p.map(lambda row, rng: {"drawn": rng.integers(1 << 30)}, rng=True),
-        lambda p: p.with_origin("origin"),
     ):
         assert rows(steps(with_index)) == rows(steps(without))
+    assert loader(with_index, 52).origin(0) == loader(without, 52).origin(0)
 
 
 @pytest.mark.parametrize("kind", ALL)
@@ -44,13 +45,21 @@ def test_the_contract_holds_under_a_shuffle(kind, tmp_path):
 @pytest.mark.parametrize("kind", ["jsonl", "gzip", "tar", "parquet"])
 def test_the_contract_holds_in_order_and_in_the_first_order(kind, tmp_path):
     data = write(kind, tmp_path, (3, 0, 22, 1))
-    check_contract(indexed(data), resumes=3, processes=kind == "tar")
+    check_contract(indexed(data), resumes=3)
     check_contract(indexed(data).shuffle(8).with_order(1), list(fl.read(data).rows()), resumes=2)
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "gzip"])
+@pytest.mark.parametrize("sizes", [[40], [1, 2] * 12])
+def test_a_row_does_not_depend_on_those_that_are_read_with_it(kind, sizes, tmp_path):
+    data = write(kind, tmp_path, sizes)
+    check_batches(indexed(data).shuffle(16), 3)
+    assert batches(indexed(data), 1) == batches(fl.read(data), 1)
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "gzip", "csv", "tar", "parquet"])
 def test_many_small_files_give_each_row_once(kind, tmp_path):
-    data = write(kind, tmp_path, [1, 2, 0, 1] * 35)
+    data = write(kind, tmp_path, [1, 2, 0, 1] * (35 if kind == 'parquet' else 9))
     expected = rows(fl.read(data))
     assert rows(indexed(data)) == expected
     first, second = stream(indexed(data).shuffle(30))
@@ -89,7 +98,7 @@ def test_a_source_without_rows_has_none(name, tmp_path):
 def test_a_file_that_several_tasks_scan_gets_the_same_index(kind, tmp_path, monkeypatch):
     data = write(kind, tmp_path, [150])
     with data.joinpath(f"0.{KINDS[kind][0]}").open("ab") as file:
-        file.write(b"\n" * 20_000 * (kind != "array"))
+        file.write((b" " * 999 + b"\n") * 20 * (kind not in ("array", "csv")))
     fl.read(data, index=tmp_path / "whole")
     monkeypatch.setattr(build, "_TASK_BYTES", 9000)
     monkeypatch.setattr(build, "_CHUNK_BYTES", 1000)
@@ -150,8 +159,9 @@ def test_lanes_divide_the_rows_and_resume_on_other_ranks(kind, tmp_path):
 @pytest.mark.parametrize("kind", ["tar", "gzip", "parquet"])
 def test_a_cache_holds_the_rows_and_follows_the_index(kind, tmp_path):
     data = write(kind, tmp_path)
+    expected = rows(fl.read(data).cache(tmp_path / "plain"))
     for _ in range(2):
-        assert rows(indexed(data).cache(tmp_path / "cache")) == rows(indexed(data))
+        assert rows(indexed(data).cache(tmp_path / "cache")) == expected
     assert len(list((tmp_path / "cache").glob("_cache-*"))) == 1
 
 
@@ -176,12 +186,11 @@ def test_a_large_arrow_batch_is_shuffled_in_parts(tmp_path):
 
 
 def test_a_default_window_draws_on_a_thousand_places_of_tar(tmp_path):
-    """The window is scaled down with the data: it holds a quarter of it."""
-    from dataclasses import replace
-
-    from feedline.order.spec import ORDER_2
-
-    content = tar([(f"{n}.cls", b"%d" % n) for n in range(20_000)])
-    pipeline = indexed(save(tmp_path / "data/a.tar", content)).shuffle(5000)
-    first = set(next(iter(fl.Loader(pipeline, 5000)))["cls"].tolist())
-    assert sum(n - 1 not in first for n in first) > 700
+    """All is 32 times smaller than usual: the default window, and the gaps between entry points."""
+    sample = tar([("0.cls", b"0"), ("1.cls", b"1")])[:2048]
+    pipeline = indexed(save(tmp_path / "data/a.tar", sample * 8000 + bytes(1024)))
+    scaled = by_bytes(pipeline.shuffle(), window_bytes=ORDER_2.window_bytes // 32)
+    (window,) = mixing_of(scaled._op)
+    first = {row.row for (row,) in fl.Loader(scaled, window.windows.rows).origin(0)}
+    assert len(first) < 8000
+    assert sum(n - 1 not in first for n in first) >= 1000

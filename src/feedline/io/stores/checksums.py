@@ -178,6 +178,10 @@ class Checked(_Before):
         with self._explaining(file):
             return super().table_source(file, ranges)
 
+    def check_unchanged(self, file: File) -> None:
+        with self._explaining(file):
+            super().check_unchanged(file)
+
     def _ranges(self, file: File, start: int, stop: int) -> tuple[list[int], list[int]]:
         """The offsets and checksums of those that `start:stop` touches."""
         edges, values = self.checksums.of(file, start)
