@@ -41,6 +41,11 @@ def _libsvm(rows):
     )
 
 
+def _from_windows(rows):
+    """A byte-order mark, blank lines, and no break after the last."""
+    return b"\xef\xbb\xbf" + jsonl(rows).replace(b"\n", b"\r\n\r\n")[:-4]
+
+
 def _csv(encoding):
     return lambda rows: delimited(rows).decode().encode(encoding) if rows else b""
 
@@ -55,7 +60,7 @@ def _table(rows):
 # The extension, where the rows come from, and what is saved of them.
 KINDS = {
     "jsonl": ("jsonl", untidy, list),
-    "crlf": ("jsonl", untidy, lambda r: b"\xef\xbb\xbf" + jsonl(r).replace(b"\n", b"\r\n\r\n")[:-4]),
+    "crlf": ("jsonl", untidy, _from_windows),
     "array": ("array.json", untidy, list),
     "indented": ("indented.json", untidy, list),
     "gzip": ("jsonl.gz", untidy, list),

@@ -10,7 +10,7 @@ from feedline.ops.shuffle import Shuffle, Windows
 from feedline.order.spec import ORDER_1, OrderSpec
 from feedline.plan.logical import Op
 from feedline.plan.passes import order_of
-from feedline.plan.read import Source, Read, Source, Window, sources_of
+from feedline.plan.read import Read, Source, Window, sources_of
 from feedline.runtime.budget import as_size
 
 _WEAK_PART, _WEAK_PLACES = 0.5, 8

@@ -17,6 +17,7 @@ import psutil
 import pytest
 from clusters import NODES, add_ray_node, kill_ray_node, ray_cluster  # noqa: F401
 from contract import TINY, check_ranks, cut_by, joined, loader, plain
+from indexed_files import write
 
 import feedline as fl
 from feedline.integrations.ray import executor
@@ -57,6 +58,14 @@ def test_ray_gives_the_stream_and_the_states_that_threads_give(ray, packed):
         with loader(packed, 4, **options) as each:
             runs.append([(batch, each.state_dict()) for batch in each])
     assert runs[0] == runs[1]
+
+
+def test_ray_builds_the_index_that_threads_build(ray, tmp_path):
+    data = write("tar", tmp_path)
+    on_ray = fl.read(data, index=tmp_path / "ray", index_executor="ray", index_workers=1).shuffle()
+    on_threads = fl.read(data, index=tmp_path / "threads").shuffle()
+    assert (tmp_path / "ray").read_bytes() == (tmp_path / "threads").read_bytes()
+    assert list(on_ray.rows(**ON_RAY)) == list(on_threads.rows())
 
 
 def test_work_is_spread_over_the_nodes_even_when_all_cpus_are_held(ray):

@@ -22,7 +22,7 @@ from feedline.plan.physical import Scope
 from feedline.plan.read import Window
 
 _RANGES_AT_A_TIME = 256
-_LARGE_DECODERS = (".zst", ".zstd", ".xz", ".bz2")
+LARGE_DECODERS = (".zst", ".zstd", ".xz", ".bz2")
 
 
 class Assigned(NamedTuple):
@@ -48,7 +48,7 @@ class ByteRanges:
         self._files = files
         self._starts = np.append(0, np.cumsum(sizes * ~whole))
         self._whole = inflated * (whole & (sizes > 0))
-        self._costly = any(file.path.endswith(_LARGE_DECODERS) for file in compress(files, whole))
+        self._costly = any(file.path.endswith(LARGE_DECODERS) for file in compress(files, whole))
 
     def slots(self, scope: Scope, row_bytes: float) -> tuple[list[Slot], list[float]]:
         """Those of the scope's shard, and the bytes of each."""

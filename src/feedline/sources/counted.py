@@ -97,7 +97,7 @@ class CountedFiles(Files):
             # Slots are equal to within a row, and `row` rows have gone to them in turn.
             parts = fragments.between([0, *np.cumsum(shares(fragments.rows, count)).tolist()])
             streams = [
-                self._slot(scope, needed, parts[slot], (slot, count), given)
+                self.slot(scope, needed, parts[slot], (slot, count), given)
                 for slot, given in enumerate(shares(row, count).tolist())
             ]
             for span in streams[0] if count == 1 else interleave(streams, row % count, span_bytes):
@@ -105,7 +105,7 @@ class CountedFiles(Files):
                 row += len(span.rows)
             row = 0
 
-    def _slot(
+    def slot(
         self,
         scope: Scope,
         needed: Projection,

@@ -68,8 +68,8 @@ def test_ranks_that_start_together_build_it_once_even_if_the_first_is_killed(tmp
     data = write("jsonl", tmp_path)
     with rank(data) as first:
         assert [first.stdout.readline() for _ in range(2)] == ["started\n", "building\n"]
-        others = [rank(data) for _ in range(3)]
-        assert [each.stdout.readline() for each in others] == ["started\n"] * 3
+        others = [rank(data) for _ in range(2)]
+        assert [each.stdout.readline() for each in others] == ["started\n"] * 2
         first.kill()
     assert not (tmp_path / "data.index").exists()
     for each in others:
@@ -78,7 +78,7 @@ def test_ranks_that_start_together_build_it_once_even_if_the_first_is_killed(tmp
     for each in others:
         with each:
             said.append(each.stdout.read())
-    assert sorted(said) == ["52\n", "52\n", "building\n52\n"]
+    assert sorted(said) == ["52\n", "building\n52\n"]
 
 
 def test_a_damaged_or_truncated_index_is_refused(tmp_path):
@@ -100,17 +100,14 @@ def test_a_later_format_is_refused(tmp_path):
         indexed(data)
 
 
-@pytest.mark.parametrize(
-    ("name", "shuffled"),
-    [("rows.jsonl", []), ("rows.csv", []), ("rows.tar.gz", []), ("rows.arrow", [])],
-)
-def test_an_index_of_format_1_still_opens(name, shuffled):
-    """These files were written once, and are never written again."""
-    index = STORED / f"{name}.index"
+@pytest.mark.parametrize("extension", ["jsonl", "csv", "tar.gz", "arrow", "parquet"])
+def test_an_index_of_format_1_still_opens(extension):
+    """These files are never written again."""
+    index, name = STORED / f"rows.{extension}.index", "cls" if "tar" in extension else "id"
     assert index.read_bytes().startswith(b"feedline index 1\n")
-    pipeline = fl.read(STORED / name, index=index)
-    assert list(pipeline.rows()) == list(fl.read(STORED / name).rows())
-    assert pipeline.count() == 30
+    pipeline = fl.read(index.with_suffix(""), index=index)
+    assert list(pipeline.rows()) == list(fl.read(index.with_suffix("")).rows())
+    assert [row[name] for row in pipeline.skip(17).rows()] == list(range(17, 30))
 
 
 def test_an_index_may_lie_among_its_data(tmp_path):

@@ -58,9 +58,9 @@ def test_len_and_seek_read_no_footer_of_another_file(server, folder, tmp_path):
 
 @pytest.mark.parametrize(("extension", "files"), [("tar", 2), ("jsonl", 1), ("jsonl.gz", 64)])
 def test_each_of_eight_ranks_reads_at_most_a_fifth(extension, files, server, folder, tmp_path):
-    draw, each = random.Random(0), 2048 // files
+    draw, each = random.Random(0), 512 // files
     for number in range(files):
-        rows = [(n, draw.randbytes(1000).hex()) for n in range(number * each, (number + 1) * each)]
+        rows = [(n, draw.randbytes(4000).hex()) for n in range(number * each, (number + 1) * each)]
         content = [{"id": n, "txt": text} for n, text in rows]
         if extension == "tar":
             content = tar([(f"{n}.{k}", v.encode()) for n, t in rows for k, v in _members(n, t)])
@@ -68,14 +68,14 @@ def test_each_of_eight_ranks_reads_at_most_a_fifth(extension, files, server, fol
     read = reader(server, folder, "s3", tmp_path / "index")
     total, seen = sum(path.stat().st_size for path in (folder / "data").iterdir()), []
     for rank in range(8):
-        pipeline = read().shuffle(512)
+        pipeline = read().shuffle(128)
         server.requests()  # The sample is of a fixed size, which is large beside so little data.
-        with fl.Loader(pipeline, 16, rank=rank, world_size=8, workers=rank % 2) as batches:
+        with fl.Loader(pipeline, 4, rank=rank, world_size=8, workers=rank % 2) as batches:
             own = [int(n) for b in batches for n in b["cls" if extension == "tar" else "id"]]
-        assert len(own) == 256
+        assert len(own) == 64
         assert sum(request.size for request in server.requests()) <= total / 5
         seen += own
-    assert sorted(seen) == list(range(2048))
+    assert sorted(seen) == list(range(512))
 
 
 def _members(n, text):

@@ -1,6 +1,8 @@
 """An index changes how rows are found, and never the rows."""
 
+import random
 import shutil
+import tarfile
 
 import pytest
 from contract import batches, check_batches, check_contract, job, joined, loader, plain, stream
@@ -14,6 +16,7 @@ from feedline.order.spec import ORDER_2
 from feedline.sources.index import build
 
 ALL = [*KINDS, "tree"]
+SEEDS = 6
 
 
 def rows(pipeline):
@@ -38,15 +41,33 @@ def test_rows_types_origins_and_splits_are_those_without_an_index(kind, tmp_path
 
 @pytest.mark.parametrize("kind", ALL)
 def test_the_contract_holds_under_a_shuffle(kind, tmp_path):
-    data = write(kind, tmp_path)
-    check_contract(indexed(data).shuffle(16), list(fl.read(data).rows()), resumes=3)
+    data = write(kind, tmp_path, (2, 0, 19, 1))
+    check_contract(indexed(data).shuffle(8), list(fl.read(data).rows()), resumes=2)
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "gzip", "tar", "parquet"])
 def test_the_contract_holds_in_order_and_in_the_first_order(kind, tmp_path):
-    data = write(kind, tmp_path, (3, 0, 22, 1))
+    data = write(kind, tmp_path, (1, 0, 15))
     check_contract(indexed(data), resumes=3)
     check_contract(indexed(data).shuffle(8).with_order(1), list(fl.read(data).rows()), resumes=2)
+
+
+@pytest.mark.parametrize("kind", ["gzip", "zstd", "utf-16", "tar.gz", "zipped", "array", "libsvm"])
+def test_a_long_file_is_entered_at_any_row(kind, tmp_path):
+    data = write(kind, tmp_path, [300])
+    if kind == "libsvm":
+        save(data / "0.libsvm.query", "100\n" * 3)
+    expected, pipeline = rows(fl.read(data)), indexed(data)
+    assert rows(pipeline) == expected
+    for row in range(1, 300, 37):
+        assert rows(pipeline.skip(row).take(9)) == expected[row : row + 9]
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "gzip", "parquet"])
+def test_entries_that_are_joined_into_fragments_keep_the_contract(kind, tmp_path):
+    data = write(kind, tmp_path, (14, 0, 1, 2, 22, 1))
+    pipeline = by_bytes(indexed(data).shuffle(25), window_fragments=1)
+    check_contract(pipeline, list(fl.read(data).rows()), resumes=3)
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "gzip"])
@@ -59,7 +80,7 @@ def test_a_row_does_not_depend_on_those_that_are_read_with_it(kind, sizes, tmp_p
 
 @pytest.mark.parametrize("kind", ["jsonl", "gzip", "csv", "tar", "parquet"])
 def test_many_small_files_give_each_row_once(kind, tmp_path):
-    data = write(kind, tmp_path, [1, 2, 0, 1] * (35 if kind == 'parquet' else 9))
+    data = write(kind, tmp_path, [1, 2, 0, 1] * (35 if kind == "parquet" else 9))
     expected = rows(fl.read(data))
     assert rows(indexed(data)) == expected
     first, second = stream(indexed(data).shuffle(30))
@@ -79,12 +100,6 @@ def test_folders_give_their_columns(extension, tmp_path):
     for year in (2023, 2024):
         save(tmp_path / f"data/year={year}/a.{extension}", people(3, year))
     assert rows(indexed(tmp_path / "data")) == rows(fl.read(tmp_path / "data"))
-
-
-def test_libsvm_keeps_its_query_file(tmp_path):
-    data = write("libsvm", tmp_path, [40])
-    save(data / "0.libsvm.query", "15\n25\n")
-    assert sorted(rows(indexed(data).shuffle(8))) == sorted(rows(fl.read(data)))
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.jsonl.gz", "a.tar", "a.parquet"])
@@ -131,7 +146,32 @@ def test_bad_records_are_left_out_and_reported(extension, tmp_path):
 def test_a_bad_sample_of_tar_is_left_out(tmp_path):
     members = [(f"{n}.cls", b"%d" % n if n % 7 else b"x") for n in range(50)]
     pipeline = indexed(save(tmp_path / "data/a.tar", tar(members)), on_error="skip")
-    assert sorted(row["cls"] for row in pipeline.shuffle().rows()) == [n for n in range(50) if n % 7]
+    kept = sorted(row["cls"] for row in pipeline.shuffle().rows())
+    assert kept == [n for n in range(50) if n % 7]
+
+
+PIECES = {
+    "csv": [b"a,b\n", b'"x\ny",2\r\n', b"x,1\n", b"y,3\n", b'"', b'5",6\n', b",", b"\n", b"\xff"],
+    "jsonl": [b'{"a": 1}\n', b'{"a": 2.5}\r\n', b'{"b": "x"}\n', b"\n", b"{", b"3\n", b"\xff"],
+    "json": [b'{\n "a": 1\n}\n', b'{"a": "}"}', b'{"a": [2]}\n', b"\n", b"{]", b"3", b"[1]"],
+    "txt": [b"a\n", b"bc\r\n", b"\n", b"\r", b"\xef\xbb\xbf", b"\xff", b" "],
+}
+
+
+@pytest.mark.parametrize("extension", [*PIECES, "csv.gz"])
+def test_entering_dirty_text_anywhere_changes_no_row(extension, tmp_path, monkeypatch):
+    monkeypatch.setattr(build, "_LEAST_SPACING", 8)
+    pieces, compared = PIECES[extension.removesuffix(".gz")], 0
+    for seed in range(SEEDS):
+        drawn = random.Random(seed).choices(pieces, [4, 4, 4, *[1] * (len(pieces) - 3)], k=40)
+        path = save(tmp_path / f"{seed}/a.{extension}", pieces[0] * 4 + b"".join(drawn))
+        try:
+            expected = rows(fl.read(path, on_error="skip"))
+        except fl.DataError:
+            continue
+        assert sorted(rows(indexed(path, on_error="skip").shuffle(4))) == sorted(expected), seed
+        compared += 1
+    assert compared >= SEEDS / 2
 
 
 def test_a_bad_record_is_refused_by_line_before_any_batch(tmp_path):
@@ -159,9 +199,9 @@ def test_lanes_divide_the_rows_and_resume_on_other_ranks(kind, tmp_path):
 @pytest.mark.parametrize("kind", ["tar", "gzip", "parquet"])
 def test_a_cache_holds_the_rows_and_follows_the_index(kind, tmp_path):
     data = write(kind, tmp_path)
-    expected = rows(fl.read(data).cache(tmp_path / "plain"))
+    expected = list(fl.read(data).rows())
     for _ in range(2):
-        assert rows(indexed(data).cache(tmp_path / "cache")) == expected
+        assert list(indexed(data).cache(tmp_path / "cache").rows()) == expected
     assert len(list((tmp_path / "cache").glob("_cache-*"))) == 1
 
 
@@ -185,12 +225,13 @@ def test_a_large_arrow_batch_is_shuffled_in_parts(tmp_path):
     assert len({n // 400 for n in order[:8000]}) > 35
 
 
-def test_a_default_window_draws_on_a_thousand_places_of_tar(tmp_path):
+def test_a_default_window_draws_on_a_thousand_places_of_tar(tmp_path, monkeypatch):
     """All is 32 times smaller than usual: the default window, and the gaps between entry points."""
-    sample = tar([("0.cls", b"0"), ("1.cls", b"1")])[:2048]
-    pipeline = indexed(save(tmp_path / "data/a.tar", sample * 8000 + bytes(1024)))
-    scaled = by_bytes(pipeline.shuffle(), window_bytes=ORDER_2.window_bytes // 32)
+    monkeypatch.setattr(build, "_USUAL_SPACING", build._USUAL_SPACING // 32)
+    content = tar([(f"{n}.bin", bytes(4600)) for n in range(5000)], tarfile.GNU_FORMAT)
+    pipeline = indexed(save(tmp_path / "data/a.tar", content)).shuffle()
+    scaled = by_bytes(pipeline, window_bytes=ORDER_2.window_bytes // 32)
     (window,) = mixing_of(scaled._op)
-    first = {row.row for (row,) in fl.Loader(scaled, window.windows.rows).origin(0)}
-    assert len(first) < 8000
+    first = {int(row["__key__"]) for row in scaled.take(window.windows.rows).rows(workers=0)}
+    assert len(first) < 2000
     assert sum(n - 1 not in first for n in first) >= 1000

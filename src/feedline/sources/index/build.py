@@ -22,6 +22,7 @@ from feedline.runtime.pools import OrderedMap, Task
 from feedline.runtime.progress import counting
 from feedline.runtime.run import Run, RunOptions
 from feedline.scan import running
+from feedline.sources.byte_ranges import LARGE_DECODERS
 from feedline.sources.files import Files
 from feedline.sources.index.file import LAYOUT_ORDER, Counts
 from feedline.sources.streamed import Parser, StreamedFiles
@@ -33,8 +34,10 @@ _TASK_BYTES, _TASK_FILES = 16 << 20, 64
 _CHUNK_BYTES = 1 << 20
 _TABLE_TAIL = 64 << 10
 """Of a table, only the end has a checksum, so that neither pass needs more than its footer."""
-_OPEN_FILE_BYTES = 1 << 20
+_OPEN_FILE_BYTES, _LARGE_DECODER_BYTES = 1 << 20, 8 << 20
 """About what a compressed file holds between its blocks."""
+_SPARSE = 8
+"""In a compressed file, entry points are this many times rarer: they only save parsing."""
 _KEPT_REASONS = 1000
 
 
@@ -68,7 +71,7 @@ class _Scanned:
     nbytes: int = 0
     """Decoded, up to the end of the range."""
     entries: list[tuple[int, int]] = field(default_factory=list)
-    """The offset of each fragment, and the rows before it."""
+    """The offset of each entry point, and the rows before it."""
     least_rows: Sequence[int] = ()
     ranges: list[tuple[int, int]] = field(default_factory=list)
     """The length and the checksum of each."""
@@ -109,7 +112,8 @@ def scan_files(
     counts = Counts(*(np.frombuffer(each, np.int64) for each in columns.values()))
     measured = {}
     if isinstance(reader, TableFormat) and counts.total.any():
-        measured = _measure_columns(reader, source.kind, source.files[np.argmax(counts.total > 0)])
+        first = source.files[int(np.argmax(counts.total > 0))]
+        measured = _measure_columns(reader, source.kind, first)
     return Found(spacing, list(map(json.loads, heads)), measured, reasons, counts)
 
 
@@ -130,7 +134,7 @@ def _append(columns: dict[str, "array[int]"], file: _Scanned, head: int) -> None
         "head": [head],
         "resident": [file.resident],
         "total": [file.rows],
-        "fragments": [len(spans)],
+        "entries": [len(spans)],
         "nbytes": [end[0] - start[0] for start, end in spans],
         "rows": [end[1] - start[1] for start, end in spans],
         "least_rows": file.least_rows or [0] * len(spans),
@@ -233,20 +237,20 @@ def _scan_records(
                 found.bad.append((offset, found.rows + int(offsets.searchsorted(offset)), reason))
             if found.bad and stop_at_bad:
                 return found
+            stretches = np.append(last, offsets) // (spacing * (1 if found.head else _SPARSE))
+            for row in np.flatnonzero(np.diff(stretches)).tolist():
+                if found.head and (start or found.entries):  # The first range has the head too.
+                    recorder.cut(int(offsets[row]))
+                found.entries.append((int(offsets[row]), found.rows + row))
             if found.head is None:
                 recorder.cut_every(spacing)
-            else:
-                for row in np.flatnonzero(np.diff(np.append(last, offsets) // spacing)).tolist():
-                    if start or found.entries:  # The first range has the head of the file too.
-                        recorder.cut(int(offsets[row]))
-                    found.entries.append((int(offsets[row]), found.rows + row))
             found.rows, last = found.rows + len(offsets), int(offsets.max(initial=last))
         if found.head is None:
             recorder.cut_every(spacing)
         recorder.cut(stop)
     found.ranges = recorder.ranges
     if found.head is None and found.rows:
-        found.entries = [(0, 0)]
-        found.nbytes = max(file.size, last * found.rows // max(1, found.rows - 1))
-    found.resident = spacing if found.head else min(found.nbytes, _OPEN_FILE_BYTES)
+        found.nbytes = max(file.size, 1 + last * found.rows // max(1, found.rows - 1))
+    held = _LARGE_DECODER_BYTES if file.path.endswith(LARGE_DECODERS) else _OPEN_FILE_BYTES
+    found.resident = spacing if found.head else min(found.nbytes, held)
     return found

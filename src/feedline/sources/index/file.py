@@ -54,16 +54,16 @@ class Counts(NamedTuple):
     """What a pass over the files found."""
 
     head: Indices
-    """For each file, an index into `Index.heads`."""
+    """For each file, an index into `Index.heads`. 0 if it is read from its start only."""
     resident: Indices
     """For each file, the most that reading one fragment holds."""
     total: Indices
     """For each file, its rows."""
-    fragments: Indices
+    entries: Indices
     """For each file, how many of `rows`, `nbytes` and `least_rows` are its own."""
     rows: Indices
     nbytes: Indices
-    """Decoded. Where a file is entered at its records, its fragments' bytes add up to its size."""
+    """Decoded. In a file of records, those before an entry add up to its offset."""
     least_rows: Indices
     """As in `TableLayout`."""
     ranges: Indices
@@ -94,12 +94,18 @@ class Index:
     counts: Counts
 
     @cached_property
-    def first_fragments(self) -> Indices:
-        return edges(self.counts.fragments)
+    def first_entries(self) -> Indices:
+        """Of each file."""
+        return edges(self.counts.entries)
+
+    @cached_property
+    def first_bytes(self) -> Indices:
+        """Of each entry, in the whole source."""
+        return edges(self.counts.nbytes)
 
     @cached_property
     def first_rows(self) -> Indices:
-        """Of each fragment, in the whole source."""
+        """Of each entry, in the whole source."""
         return edges(self.counts.rows)
 
     @cached_property

@@ -9,24 +9,27 @@ from math import inf
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline.data.block import Block
 from feedline.data.origin import Origin
 from feedline.data.refs import LazyBlock, RowRefs
 from feedline.data.schema import Projection, Schema
+from feedline.data.stream import Stream
 from feedline.data.transform import ErrorPolicy, Identity, RowError
 from feedline.errors import DataError
 from feedline.io.formats.base import Chunk, Fragment, StreamedFormat
 from feedline.io.stores.checksums import checksum
 from feedline.io.stores.file import File
 from feedline.order.hashing import derive
-from feedline.order.indices import Indices, by_key, inverse
+from feedline.order.indices import Indices, by_key, inverse, ramps
 from feedline.order.spec import OrderSpec
 from feedline.plan.logical import Size
 from feedline.plan.physical import Scope
+from feedline.plan.read import Window
 from feedline.runtime.gather import join
 from feedline.runtime.task import check_still_wanted
-from feedline.sources.counted import CountedFiles, Fragments
+from feedline.sources.counted import CountedFiles, Fragments, in_shard, permuted, slot_count
 from feedline.sources.index.file import Index, edges
 from feedline.sources.streamed import Parser, StreamedFiles
 from feedline.sources.table_reader import SequentialReader
@@ -36,18 +39,27 @@ _UNKEPT_REASON = "the index has it as a bad record. `feedline check` says why"
 
 
 class WithIndex(CountedFiles):
-    """Small fragments that follow one another are permuted as one, though each is read by itself.
+    """An entry is the rows from one entry point to the next: for a table, one of its fragments.
 
-    So a window of very many small files costs no more to lay out than one of a few large files.
+    A fragment is a run of entries, perhaps of several files. So a window of very many small files
+    costs no more to lay out than one of a few large files.
     """
 
     _index: Index
 
     @abstractmethod
     def own_blocks(
-        self, scope: Scope, needed: Projection, file: int, number: int, rows: range
+        self, scope: Scope, needed: Projection, file: int, entries: range, rows: range
     ) -> Iterator[tuple[LazyBlock, int]]:
-        """`blocks`, for rows that lie within the one fragment."""
+        """`blocks`, for entries that one reader reads. `rows` count from the first of them."""
+
+    @abstractmethod
+    def reader_starts(self, entries: range) -> Sequence[int]:
+        """Those of the entries after the first that take a reader of their own."""
+
+    def enterable(self) -> NDArray[np.bool_] | bool:
+        """For each entry, whether it can be read without those before it."""
+        return True
 
     def count(self) -> int:
         return self._index.rows
@@ -63,60 +75,78 @@ class WithIndex(CountedFiles):
         )
 
     def all_fragments(self, order: OrderSpec) -> Fragments:
-        return self._joined
+        return self.fragments_for(order, 0)
+
+    def groups(self, scope: Scope, first: int = 0) -> Iterator[Fragments]:
+        if not first:
+            fragments = self.fragments_for(scope.order, scope.window_rows * scope.scatter)
+            yield in_shard(scope, permuted(scope, fragments, 0))
+
+    def reach(self, order: OrderSpec, window: Window) -> float:
+        fragments = self.fragments_for(order, window.part * self.count() / window.share)
+        return window.reach(len(fragments.file), slot_count(order, window.share, 1, fragments))
+
+    def fragments_for(self, order: OrderSpec, window_rows: float) -> Fragments:
+        """As large as they can be, if a window of these rows is to hold many."""
+        nbytes = window_rows * self.size(order).row_bytes / order.window_fragments
+        return self.joined(int(min(nbytes, order.most_fragment_bytes)))
+
+    def joined(self, nbytes: int) -> Fragments:
+        """Runs of entries that have about this size."""
+        index, counts = self._index, self._index.counts
+        nbytes = max(nbytes, index.spacing)
+        large = counts.nbytes > nbytes / 2
+        further = np.diff(index.first_bytes[:-1] // nbytes, prepend=-1) > 0
+        firsts = np.flatnonzero((further | large | np.roll(large, 1)) & self.enterable())
+        file = index.first_entries.searchsorted(firsts, "right") - 1
+        rows = np.diff(index.first_rows[firsts], append=index.rows)
+        number, resident = firsts - index.first_entries[file], counts.resident.max(initial=0)
+        return Fragments(file, number, np.zeros_like(rows), rows, int(resident))
 
     def blocks(
         self, scope: Scope, needed: Projection, file: int, number: int, rows: range
     ) -> Iterator[tuple[LazyBlock, int]]:
         index = self._index
-        first = int(index.first_fragments[file]) + number
-        if rows.stop <= index.counts.rows[first]:
-            return self.own_blocks(scope, needed, file, number, rows)
-        start = index.first_rows[first]
-        stop = int(index.first_rows.searchsorted(start + rows.stop))
-        bounds = index.first_rows[first : stop + 1] - start
-        row_bytes = int(index.counts.nbytes[first:stop].sum()) / bounds[-1]
-        refer = partial(self._refer, scope, needed, first)
-        return iter([(_Several(refer, bounds - rows.start, row_bytes), len(rows))])
+        start = int(index.first_rows[index.first_entries[file] + number]) + rows.start
+        stop = start + len(rows)
+        first, last = (index.first_rows.searchsorted([start, stop - 1], "right") - 1).tolist()
+        readers = [first, *self.reader_starts(range(first, last + 1)), last + 1]
+        bounds = index.first_rows[readers]
 
-    def _refer(self, scope: Scope, needed: Projection, first: int, later: int) -> RowRefs:
-        """All rows of a fragment."""
-        index, fragment = self._index, first + later
-        file = int(index.first_fragments.searchsorted(fragment, "right")) - 1
-        number, rows = fragment - int(index.first_fragments[file]), int(index.counts.rows[fragment])
-        blocks = self.own_blocks(scope, needed, file, number, range(rows))
-        return RowRefs.concat([RowRefs.of(lazy, np.arange(length)) for lazy, length in blocks])
+        def own(reader: int) -> Iterator[tuple[LazyBlock, int]]:
+            entries, (low, high) = range(*readers[reader : reader + 2]), bounds[reader : reader + 2]
+            its = int(index.first_entries.searchsorted(entries.start, "right")) - 1
+            wanted = range(max(0, start - low), min(stop, high) - low)
+            return self.own_blocks(scope, needed, its, entries, wanted)
 
-    @cached_property
-    def _joined(self) -> Fragments:
-        index, counts = self._index, self._index.counts
-        stretch, large = (
-            edges(counts.nbytes)[:-1] // index.spacing,
-            counts.nbytes > index.spacing / 2,
-        )
-        firsts = np.flatnonzero(large | np.roll(large, 1) | (np.diff(stretch, prepend=-1) > 0))
-        file = index.first_fragments.searchsorted(firsts, "right") - 1
-        rows = np.diff(index.first_rows[firsts], append=index.rows)
-        number, resident = firsts - index.first_fragments[file], counts.resident.max(initial=0)
-        return Fragments(file, number, np.zeros_like(rows), rows, int(resident))
+        if len(readers) == 2:
+            return own(0)
+        nbytes = index.first_bytes[last + 1] - index.first_bytes[first]
+        several = _Several(own, np.maximum(0, bounds - start), nbytes / (bounds[-1] - bounds[0]))
+        return iter([(several, len(rows))])
 
     @cached_property
     def _digests(self) -> tuple[int, int]:
         """Of what positions rely on, and of the content."""
         counts = self._index.counts
-        fragments, rows, content = (
+        entries, rows, content = (
             checksum(each.astype("<u4").data)
-            for each in (counts.fragments, counts.rows, counts.checksums)
+            for each in (counts.entries, counts.rows, counts.checksums)
         )
-        return derive(self._index.spacing, fragments, rows), content
+        return derive(self._index.spacing, entries, rows), content
 
 
 class _Several(LazyBlock):
-    """The rows of small fragments, which start at `bounds`."""
+    """The rows of several readers, which start at `bounds`. Each is made when it is needed."""
 
-    def __init__(self, refer: Callable[[int], RowRefs], bounds: Indices, row_bytes: float) -> None:
-        self._refer, self._bounds, self.row_bytes = refer, bounds, row_bytes
-        self._fragments: dict[int, RowRefs] = {}
+    def __init__(
+        self,
+        blocks: Callable[[int], Iterator[tuple[LazyBlock, int]]],
+        bounds: Indices,
+        row_bytes: float,
+    ) -> None:
+        self._blocks, self._bounds, self.row_bytes = blocks, bounds, float(row_bytes)
+        self._made: dict[int, RowRefs] = {}
         self._lock = threading.Lock()
 
     def take(self, index: Indices) -> Block:
@@ -131,8 +161,10 @@ class _Several(LazyBlock):
     def _rows(self, index: Indices) -> RowRefs:
         groups = by_key(self._bounds.searchsorted(index, "right") - 1)
         with self._lock:
-            self._fragments |= {n: self._refer(n) for n, _ in groups if n not in self._fragments}
-        parts = [self._fragments[n][index[places] - self._bounds[n]] for n, places in groups]
+            for n in {n for n, _ in groups} - self._made.keys():
+                refs = [RowRefs.of(lazy, np.arange(length)) for lazy, length in self._blocks(n)]
+                self._made[n] = RowRefs.concat(refs)
+        parts = [self._made[n][index[places] - self._bounds[n]] for n, places in groups]
         if len(parts) == 1:
             return parts[0]
         return RowRefs.concat(parts)[inverse(np.concatenate([places for _, places in groups]))]
@@ -147,7 +179,6 @@ class IndexedRecords(WithIndex):
         super().__init__(plain.files, plain.kind, plain.selected, plain.partitions)
         self._plain, self._format, self._policy, self._index = plain, reader, policy, index
         counts = index.counts
-        self._offsets = edges(counts.nbytes)
         self._bad_file = np.repeat(np.arange(len(self.files)), counts.bad)
         # A bad record is counted with the row that follows it, or with the last.
         self._bad_row = np.minimum(
@@ -170,10 +201,10 @@ class IndexedRecords(WithIndex):
 
     def size(self, order: OrderSpec) -> Size:
         rows = self._index.rows
-        return Size(rows, max(1, int(self._offsets[-1]) // max(1, rows)))
+        return Size(rows, max(1, int(self._index.first_bytes[-1]) // max(1, rows)))
 
     def fragments(self, order: OrderSpec) -> int:
-        return len(self._joined.file)
+        return len(self.all_fragments(order).file)
 
     def origins(self, file: int, offsets: Sequence[int]) -> list[Origin]:
         return self._plain.origins(file, offsets)
@@ -181,41 +212,72 @@ class IndexedRecords(WithIndex):
     def whereabouts(self, file: int, offsets: Sequence[int]) -> list[tuple[str, str | None]]:
         return self._plain.whereabouts(file, offsets)
 
+    def finer(self) -> str | None:
+        return None if np.all(self.enterable()) else "decompress the files, or write more of them"
+
+    def enterable(self) -> NDArray[np.bool_]:
+        counts = self._index.counts
+        return np.where(ramps(counts.entries), np.repeat(counts.head > 0, counts.entries), True)
+
+    def reader_starts(self, entries: range) -> Sequence[int]:
+        firsts = self._index.first_entries
+        low, high = firsts.searchsorted([entries.start + 1, entries.stop])
+        return list(dict.fromkeys(firsts[low:high].tolist()))
+
+    def groups(self, scope: Scope, first: int = 0) -> Iterator[Fragments]:
+        """Long fragments are cheaper to parse, and in order they change no row's place."""
+        low, high = scope.own_slots
+        if first or scope.scatter or 0 < high - low < 1:
+            return super().groups(scope, first)
+        return iter([in_shard(scope, self.joined(scope.run.sizes.chunk_bytes))])
+
+    def slot(
+        self,
+        scope: Scope,
+        needed: Projection,
+        fragments: Fragments,
+        slot: tuple[int, int],
+        row: int,
+    ) -> Stream:
+        """The rest of a compressed file comes last, so that no first batch waits for its start."""
+        if scope.scatter and fragments.start[:1].any():
+            fragments = fragments.take(np.roll(np.arange(len(fragments.file)), -1))
+        return super().slot(scope, needed, fragments, slot, row)
+
     def blocks(
         self, scope: Scope, needed: Projection, file: int, number: int, rows: range
     ) -> Iterator[tuple[LazyBlock, int]]:
         if len(self._bad_row):
-            start = self._index.first_rows[self._index.first_fragments[file] + number]
+            start = self._index.first_rows[self._index.first_entries[file] + number]
             for bad in range(*self._bad_row.searchsorted([start + rows.start, start + rows.stop])):
                 if error := scope.run.report(self._row_error(bad)):
                     raise error
         return super().blocks(scope, needed, file, number, rows)
 
     def own_blocks(
-        self, scope: Scope, needed: Projection, file: int, number: int, rows: range
+        self, scope: Scope, needed: Projection, file: int, entries: range, rows: range
     ) -> Iterator[tuple[LazyBlock, int]]:
-        counts, own = self._index.counts, int(self._index.first_fragments[file]) + number
-        total, nbytes = int(counts.rows[own]), int(counts.nbytes[own])
+        index = self._index
+        total = int(index.first_rows[entries.stop] - index.first_rows[entries.start])
+        nbytes = int(index.first_bytes[entries.stop] - index.first_bytes[entries.start])
         chunk_bytes = 2 * scope.run.sizes.chunk_bytes
         if nbytes <= _BLOCKS_IN_ONE_GO * chunk_bytes:
             chunk_bytes = nbytes + 1
         parser = partial(self._plain.parser, file, needed, scope.pass_seed)
-        chunks = self._chunks(file, own, parser, chunk_bytes)
+        chunks = self._chunks(file, entries, parser, chunk_bytes)
         reader = _RecordReader(scope, self.files[file], chunks, total)
-        size, resident = max(1, total * chunk_bytes // nbytes), int(counts.resident[file])
+        size, resident = max(1, total * chunk_bytes // nbytes), int(index.counts.resident[file])
         return reader.blocks(rows.start, rows.stop, size, nbytes / total, resident)
 
     def _chunks(
-        self, file: int, own: int, make_parser: Callable[[], Parser], size: int
+        self, file: int, entries: range, make_parser: Callable[[], Parser], size: int
     ) -> Iterator[tuple[Parser, Chunk]]:
         """A generator, so that a fragment of another rank costs next to nothing."""
-        index, fragment, parser = self._index, Fragment(self.files[file]), make_parser()
-        if (head := index.heads[index.counts.head[file]]) is not None:
-            start, stop = (
-                self._offsets[own : own + 2] - self._offsets[index.first_fragments[file]]
-            ).tolist()
-            end = stop if stop < fragment.file.size else None
-            fragment = Fragment.between(fragment.file, start, end, head)
+        index, parser = self._index, make_parser()
+        first, beyond = index.first_entries[file : file + 2].tolist()
+        zero, start, stop = index.first_bytes[[first, entries.start, entries.stop]].tolist()
+        end, head = None if entries.stop == beyond else stop - zero, index.counts.head[file]
+        fragment = Fragment.between(self.files[file], start - zero, end, index.heads[head])
         for chunk in self._format.chunks(fragment, repeat(size), parser.columns):
             yield parser, chunk
 

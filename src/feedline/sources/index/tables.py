@@ -15,8 +15,7 @@ from feedline.io.formats.cursor import PerFile
 from feedline.io.stores.file import File
 from feedline.order.spec import OrderSpec
 from feedline.plan.physical import Scope
-from feedline.plan.read import Window
-from feedline.sources.counted import Fragments, in_shard, permuted, slot_count
+from feedline.sources.counted import Fragments
 from feedline.sources.index.file import LAYOUT_ORDER, Index
 from feedline.sources.index.source import WithIndex
 from feedline.sources.table_reader import read_layouts
@@ -39,27 +38,24 @@ class IndexedTables(WithIndex, TableFiles):
         self._rows = index.counts.total.copy()
 
     def own_blocks(
-        self, scope: Scope, needed: Projection, file: int, number: int, rows: range
+        self, scope: Scope, needed: Projection, file: int, entries: range, rows: range
     ) -> Iterator[tuple[LazyBlock, int]]:
+        number = entries.start - int(self._index.first_entries[file])
         return TableFiles.blocks(self, scope, needed, file, number, rows)
 
+    def reader_starts(self, entries: range) -> Sequence[int]:
+        return entries[1:]
+
     def groups(self, scope: Scope, first: int = 0) -> Iterator[Fragments]:
-        if not (scope.order.by_bytes and self._one_group(scope.order, scope.shard[1])):
-            yield from TableFiles.groups(self, scope, first)
-        elif not first:
-            fragments = self._pieces(scope.order, scope.window_rows * scope.scatter)
-            yield in_shard(scope, permuted(scope, fragments, 0))
+        whole = scope.order.by_bytes and self._one_group(scope.order, scope.shard[1])
+        return (WithIndex if whole else TableFiles).groups(self, scope, first)
 
-    def reach(self, order: OrderSpec, window: Window) -> float:
-        fragments = self._pieces(order, window.part * self.count() / window.share)
-        return window.reach(len(fragments.file), slot_count(order, window.share, 1, fragments))
-
-    def _pieces(self, order: OrderSpec, window_rows: float) -> Fragments:
-        """Fragments that can be entered anywhere are cut, as they are without an index."""
-        index, whole = self._index, self.all_fragments(order)
+    def fragments_for(self, order: OrderSpec, window_rows: float) -> Fragments:
+        """Those that can be entered anywhere are cut, as they are without an index."""
+        index, whole = self._index, super().fragments_for(order, window_rows)
         if not (window_rows and index.counts.least_rows.any()):
             return whole
-        least = index.counts.least_rows[index.first_fragments[whole.file] + whole.number]
+        least = index.counts.least_rows[index.first_entries[whole.file] + whole.number]
         most = int(window_rows / order.window_fragments)
         file, number, start, stop = cut(np.stack(whole[:4]), least.astype(np.int64), most)
         return Fragments(file, number, start, stop, whole.resident)
@@ -86,7 +82,7 @@ class _FromIndex(TableFormat):
             self._schemas[head] = pa.ipc.read_schema(
                 pa.py_buffer(base64.b64decode(index.heads[head]))
             )
-        own = slice(*index.first_fragments[number : number + 2])
+        own = slice(*index.first_entries[number : number + 2])
         rows, nbytes = counts.rows[own].tolist(), counts.nbytes[own].tolist()
         resident, least = int(counts.resident[number]), counts.least_rows[own].tolist()
         return TableLayout(self._schemas[head], rows, nbytes, resident, None, least)
