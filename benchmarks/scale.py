@@ -9,7 +9,7 @@ from itertools import islice
 import pyarrow as pa
 import pyarrow.parquet as pq
 from corpus import built, text_folder
-from harness import measure
+from harness import ROUNDS, measure
 from text import loader as text_loader
 
 FILES, RANKS = 100_000, 1024
@@ -49,6 +49,39 @@ def one_rank(folder, rank, lanes, state):
         yield len(batch["input_ids"])
 
 
+def with_index(folder, world_size):
+    """The last rank's shuffled rows."""
+    import feedline as fl
+
+    pipeline = fl.read(folder, index=f"{folder}.index").shuffle()
+    for batch in fl.Loader(pipeline, 32, rank=world_size - 1, world_size=world_size):
+        yield len(batch["text"])
+
+
+def imports_only():
+    import feedline  # noqa: F401
+
+    yield 0
+
+
+def first_batch_with_index():
+    import feedline as fl
+
+    def median(function, *args):
+        return statistics.median(
+            measure(function, *args, seconds=0.01).first for _ in range(ROUNDS)
+        )
+
+    print(f"\nWith an index. Of each time, {median(imports_only):.1f} s is `import feedline`.\n")
+    print("| Files | Index, kB | First batch, s | As one of 8 ranks, s |\n|---|--:|--:|--:|")
+    for kind in ("parquet", "jsonl"):
+        folder = many_files(kind)
+        fl.read(folder, index=f"{folder}.index")
+        alone, among = (median(with_index, folder, world_size) for world_size in (1, 8))
+        size = os.path.getsize(f"{folder}.index") / 1e3
+        print(f"| {kind} | {size:,.0f} | {alone:.1f} | {among:.1f} |", flush=True)
+
+
 def cost_of_stats():
     """The calls that the text job makes to keep its stats, times what one costs."""
     from feedline.runtime.metrics import Metrics
@@ -80,4 +113,5 @@ if __name__ == "__main__":
             figures.append((fresh.first, resumed.first, len(json.dumps(state)), resumed.peak_mb))
         start, resume, size, peak = map(statistics.median, zip(*figures, strict=True))
         print(f"| {kind}, lanes={lanes} | {start:.1f} | {resume:.1f} | {size:,} | {peak:.0f} |")
+    first_batch_with_index()
     cost_of_stats()

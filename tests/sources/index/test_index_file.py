@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from contract import joined, loader, plain, stream
 from data import ids
-from format_files import people, save, shards
+from format_files import jsonl, people, save, shards, zipped
 from indexed_files import indexed, write
 from typer.testing import CliRunner
 
@@ -177,6 +177,40 @@ def test_a_format_that_was_given_need_not_be_the_usual_one(tmp_path):
         indexed(data)
     save(tmp_path / "odd/data/a.log", "one\ntwo\n")
     assert indexed(tmp_path / "odd/data", format="text").count() == 2
+
+
+def test_a_split_of_a_data_set_has_an_index_of_its_own(tmp_path):
+    for name, first in (("train-0", 0), ("train-1", 2), ("test-0", 9)):
+        save(tmp_path / f"set/data/{name}.jsonl", people(2, first))
+    for _ in range(2):
+        assert ids(indexed(tmp_path / "set", split="train")) == [0, 1, 2, 3]
+    for other in ("test", None):
+        with pytest.raises(fl.ArgumentError, match="split="):
+            indexed(tmp_path / "set", split=other)
+
+
+@pytest.mark.parametrize("inside", ["a.jsonl", "*.jsonl"])
+def test_members_of_an_archive_may_be_named(inside, tmp_path):
+    save(tmp_path / "d.zip", zipped({"a.jsonl": jsonl(people(3)), "b.csv": "id\n7\n"}))
+    assert ids(fl.read(tmp_path / "d.zip" / inside, index=tmp_path / "i")) == [0, 1, 2]
+    with pytest.raises(fl.FeedlineError):
+        ids(fl.read(tmp_path / "d.zip/b.csv", index=tmp_path / "i"))
+
+
+def test_a_single_file_may_be_renamed_but_is_never_taken_for_another(tmp_path):
+    shards(tmp_path, "jsonl", [2, 2])
+    fl.read(tmp_path / "part-000.jsonl", index=tmp_path / "i")
+    with pytest.raises(fl.FeedlineError, match="other data"):
+        fl.read(tmp_path / "part-001.jsonl", index=tmp_path / "i")
+    renamed = (tmp_path / "part-000.jsonl").rename(tmp_path / "rows.jsonl")
+    assert ids(fl.read(renamed, index=tmp_path / "i")) == [0, 1]
+
+
+def test_a_path_in_a_row_starts_at_the_folder_of_its_file(tmp_path):
+    save(tmp_path / "data/a/rows.jsonl", [{"path": "x.bin"}])
+    save(tmp_path / "data/a/x.bin", b"content")
+    pipeline = fl.read(tmp_path / "data/*/*.jsonl", index=tmp_path / "i").read_bytes("path")
+    assert b"content" in next(pipeline.rows()).values()
 
 
 def test_another_glob_is_refused(tmp_path):

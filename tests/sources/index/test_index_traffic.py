@@ -91,6 +91,17 @@ def test_the_hub_stays_at_the_commit_of_the_index(server, folder, tmp_path):
     assert ids(read()) == list(range(7))
 
 
+def test_a_split_on_the_hub_is_listed_once(server, folder, tmp_path):
+    for name, first in (("train-0", 0), ("train-1", 2), ("test-0", 9)):
+        save(folder / f"data/{name}.parquet", people(2, first))
+    save(folder / "README.md", "About the data.")
+    server.publish(f"owner/{folder.name}", folder)
+    options = {"split": "train", "index": tmp_path / "i", "storage_options": server.options("hf")}
+    for listings in (True, False):
+        assert ids(fl.read(f"hf://datasets/owner/{folder.name}", **options)) == [0, 1, 2, 3]
+        assert any(each.path.startswith("/api/") for each in server.requests()) == listings
+
+
 def test_an_index_from_a_disk_serves_a_bucket_and_may_lie_in_it(server, folder, tmp_path):
     shards(tmp_path / "data", "jsonl", [3, 4])
     fl.read(tmp_path / "data", index=tmp_path / "data.index")

@@ -212,6 +212,11 @@ def test_a_cache_is_not_found_for_other_content_of_the_same_size(tmp_path):
         assert list(pipeline.cache(tmp_path / "cache").rows()) == [{"text": word}]
 
 
+def test_indexed_sources_are_mixed_and_shuffled_together(tmp_path):
+    parts = [indexed(write(kind, tmp_path / kind, [9, 3])) for kind in ("gzip", "parquet")]
+    check_contract(fl.sample(parts, [3, 1], until="once").shuffle(6), resumes=2)
+
+
 def test_write_parquet_writes_each_row(tmp_path):
     indexed(write("csv", tmp_path)).shuffle().write_parquet(tmp_path / "out")
     assert sorted(ids(fl.read(tmp_path / "out"))) == list(range(52))

@@ -140,7 +140,7 @@ class Checksums:
         return (
             f"read: {path} {problem} the index {self.index} has. If that index is of other data, "
             "give index= another path. Else put the file back, or run `feedline index --update`, "
-            "after which saved states do not resume."
+            "after which saved states may not resume."
         )
 
 

@@ -79,9 +79,7 @@ class IndexedRead:
         """It lists nothing. A file is looked into, which shows an index of other data."""
         self.check(index)
         kind, counts, reader = index.kind, index.counts, self._reader(index.kind)
-        firsts = (
-            edges(counts.ranges) if reader else edges(np.zeros(len(index.files.names), np.int64))
-        )
+        firsts = edges(counts.ranges if reader else np.zeros(len(index.files.names), np.int64))
         checksums = Checksums(
             public(self.path), index.files.names, firsts, edges(counts.lengths), counts.checksums
         )
@@ -108,9 +106,10 @@ class IndexedRead:
             if value != built.get(name):
                 raise self._other(f"with {name}={built.get(name)!r}, but here it is {value!r}")
 
-    def _locations(self, index: Index) -> Locations:
-        locations = Locations(self.locations, self.context, self.revision, index.files)
-        if locations.digest != index.files.locations:
+    def _locations(self, index: Index | None, *, pinned: bool = True) -> Locations:
+        files = index.files if index and pinned else None
+        locations = Locations(self.locations, self.context, self.revision, files)
+        if index and locations.digest != index.files.locations:
             raise self._other("for another location, glob or list of files")
         return locations
 
@@ -146,12 +145,7 @@ class IndexedRead:
         own = os.path.abspath(os.path.expanduser(self.path))
         found = [each._replace(files=[f for f in each.files if f.path != own]) for each in found]
         listings, kind = choose_files(found, self.format)
-        reader, locations = (
-            self._reader(kind),
-            Locations(self.locations, self.context, self.revision),
-        )
-        if earlier is not None and locations.digest != earlier.files.locations:
-            raise self._other("for another location, glob or list of files")
+        reader, locations = self._reader(kind), self._locations(earlier, pinned=False)
         files = locations.file_list(listings, earlier.files if earlier else None)
         source = open_named(listings, kind, self.selected, reader, self.policy, self.classes)
         arguments = self._arguments(kind)

@@ -328,7 +328,7 @@ class _RecordReader(SequentialReader):
     def _miscounted(self, which: str) -> DataError:
         return DataError(
             f"read: {self._file.path} has {which} rows than its index says. "
-            "Run `feedline index --update`, after which saved states do not resume."
+            "Run `feedline index --update`, after which saved states may not resume."
         )
 
 

@@ -37,6 +37,9 @@ class IndexedTables(WithIndex, TableFiles):
         super().__init__(files, index.kind, selected, partitions, _FromIndex(reader, files, index))
         self._rows = index.counts.total.copy()
 
+    def count(self) -> int:
+        return TableFiles.count(self)  # It knows of `only`.
+
     def own_blocks(
         self, scope: Scope, needed: Projection, file: int, entries: range, rows: range
     ) -> Iterator[tuple[LazyBlock, int]]:
@@ -118,6 +121,6 @@ class _FromIndex(TableFormat):
         if list(footer.rows) != self.layout(file, LAYOUT_ORDER).rows:
             raise DataError(
                 f"read: {file.path} has other rows than its index says. "
-                "Run `feedline index --update`, after which saved states do not resume."
+                "Run `feedline index --update`, after which saved states may not resume."
             )
         return footer
