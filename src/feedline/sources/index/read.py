@@ -26,7 +26,7 @@ from feedline.sources.hub import find_data
 from feedline.sources.index.build import scan_files
 from feedline.sources.index.file import Index, edges
 from feedline.sources.index.locations import Locations
-from feedline.sources.index.source import IndexedRecords
+from feedline.sources.index.records import IndexedRecords
 from feedline.sources.index.tables import IndexedTables
 from feedline.sources.read import TREE, check_options, choose_files, open_named, partitions_of
 from feedline.sources.streamed import StreamedFiles

@@ -1,41 +1,27 @@
-"""Text, JSON, CSV and tar as counted sources, whose fragments are read when they are needed."""
+"""What sources with an index have in common: fragments, by arithmetic on its counts."""
 
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
-from itertools import repeat
+from functools import cached_property
 from math import inf
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feedline.data.block import Block
-from feedline.data.origin import Origin
 from feedline.data.refs import LazyBlock, RowRefs
-from feedline.data.schema import Projection, Schema
-from feedline.data.stream import Stream
-from feedline.data.transform import ErrorPolicy, Identity, RowError
-from feedline.errors import DataError
-from feedline.io.formats.base import Chunk, Fragment, StreamedFormat
+from feedline.data.schema import Projection
+from feedline.data.transform import Identity
 from feedline.io.stores.checksums import checksum
-from feedline.io.stores.file import File
 from feedline.order.hashing import derive
-from feedline.order.indices import Indices, by_key, inverse, ramps
+from feedline.order.indices import Indices, by_key, inverse
 from feedline.order.spec import OrderSpec
-from feedline.plan.logical import Size
 from feedline.plan.physical import Scope
 from feedline.plan.read import Window
 from feedline.runtime.gather import join
-from feedline.runtime.task import check_still_wanted
 from feedline.sources.counted import CountedFiles, Fragments, in_shard, permuted, slot_count
-from feedline.sources.index.file import Index, edges
-from feedline.sources.streamed import Parser, StreamedFiles
-from feedline.sources.table_reader import SequentialReader
-
-_BLOCKS_IN_ONE_GO = 2
-_UNKEPT_REASON = "the index has it as a bad record. `feedline check` says why"
+from feedline.sources.index.file import Index
 
 
 class WithIndex(CountedFiles):
@@ -168,169 +154,3 @@ class _Several(LazyBlock):
         if len(parts) == 1:
             return parts[0]
         return RowRefs.concat(parts)[inverse(np.concatenate([places for _, places in groups]))]
-
-
-class IndexedRecords(WithIndex):
-    """Columns, types and origins are those of the same files without an index."""
-
-    def __init__(
-        self, plain: StreamedFiles, reader: StreamedFormat, policy: ErrorPolicy, index: Index
-    ) -> None:
-        super().__init__(plain.files, plain.kind, plain.selected, plain.partitions)
-        self._plain, self._format, self._policy, self._index = plain, reader, policy, index
-        counts = index.counts
-        self._bad_file = np.repeat(np.arange(len(self.files)), counts.bad)
-        # A bad record is counted with the row that follows it, or with the last.
-        self._bad_row = np.minimum(
-            edges(counts.total)[self._bad_file] + counts.bad_row, index.rows - 1
-        )
-        most = 0 if policy.on_error == "raise" else policy.max_errors
-        if most is not None and len(self._bad_row) > most:
-            error = self._row_error(most)
-            (place,) = self.places(int(self._bad_file[most]), [error.place[1]])
-            limit = f"That is more bad rows than max_errors={most} allows."
-            remedy = policy.remedy if policy.on_error == "raise" else limit
-            raise DataError(f"read: {place}: {error.reason.rstrip('.')}. {remedy}")
-
-    @property
-    def schema(self) -> Schema:
-        return self._plain.schema
-
-    def arguments(self) -> dict[str, Any]:
-        return self._plain.arguments()
-
-    def size(self, order: OrderSpec) -> Size:
-        rows = self._index.rows
-        return Size(rows, max(1, int(self._index.first_bytes[-1]) // max(1, rows)))
-
-    def fragments(self, order: OrderSpec) -> int:
-        return len(self.all_fragments(order).file)
-
-    def origins(self, file: int, offsets: Sequence[int]) -> list[Origin]:
-        return self._plain.origins(file, offsets)
-
-    def whereabouts(self, file: int, offsets: Sequence[int]) -> list[tuple[str, str | None]]:
-        return self._plain.whereabouts(file, offsets)
-
-    def finer(self) -> str | None:
-        return None if np.all(self.enterable()) else "decompress the files, or write more of them"
-
-    def enterable(self) -> NDArray[np.bool_]:
-        counts = self._index.counts
-        return np.where(ramps(counts.entries), np.repeat(counts.head > 0, counts.entries), True)
-
-    def reader_starts(self, entries: range) -> Sequence[int]:
-        firsts = self._index.first_entries
-        low, high = firsts.searchsorted([entries.start + 1, entries.stop])
-        return list(dict.fromkeys(firsts[low:high].tolist()))
-
-    def groups(self, scope: Scope, first: int = 0) -> Iterator[Fragments]:
-        """Long fragments are cheaper to parse, and in order they change no row's place."""
-        low, high = scope.own_slots
-        if first or scope.scatter or 0 < high - low < 1:
-            return super().groups(scope, first)
-        return iter([in_shard(scope, self.joined(scope.run.sizes.chunk_bytes))])
-
-    def slot(
-        self,
-        scope: Scope,
-        needed: Projection,
-        fragments: Fragments,
-        slot: tuple[int, int],
-        row: int,
-    ) -> Stream:
-        """The rest of a compressed file comes last, so that no first batch waits for its start."""
-        if scope.scatter and fragments.start[:1].any():
-            fragments = fragments.take(np.roll(np.arange(len(fragments.file)), -1))
-        return super().slot(scope, needed, fragments, slot, row)
-
-    def blocks(
-        self, scope: Scope, needed: Projection, file: int, number: int, rows: range
-    ) -> Iterator[tuple[LazyBlock, int]]:
-        if len(self._bad_row):
-            start = self._index.first_rows[self._index.first_entries[file] + number]
-            for bad in range(*self._bad_row.searchsorted([start + rows.start, start + rows.stop])):
-                if error := scope.run.report(self._row_error(bad)):
-                    raise error
-        return super().blocks(scope, needed, file, number, rows)
-
-    def own_blocks(
-        self, scope: Scope, needed: Projection, file: int, entries: range, rows: range
-    ) -> Iterator[tuple[LazyBlock, int]]:
-        index = self._index
-        total = int(index.first_rows[entries.stop] - index.first_rows[entries.start])
-        nbytes = int(index.first_bytes[entries.stop] - index.first_bytes[entries.start])
-        chunk_bytes = 2 * scope.run.sizes.chunk_bytes
-        if nbytes <= _BLOCKS_IN_ONE_GO * chunk_bytes:
-            chunk_bytes = nbytes + 1
-        parser = partial(self._plain.parser, file, needed, scope.pass_seed)
-        chunks = self._chunks(file, entries, parser, chunk_bytes)
-        reader = _RecordReader(scope, self.files[file], chunks, total)
-        size, resident = max(1, total * chunk_bytes // nbytes), int(index.counts.resident[file])
-        return reader.blocks(rows.start, rows.stop, size, nbytes / total, resident)
-
-    def _chunks(
-        self, file: int, entries: range, make_parser: Callable[[], Parser], size: int
-    ) -> Iterator[tuple[Parser, Chunk]]:
-        """A generator, so that a fragment of another rank costs next to nothing."""
-        index, parser = self._index, make_parser()
-        first, beyond = index.first_entries[file : file + 2].tolist()
-        zero, start, stop = index.first_bytes[[first, entries.start, entries.stop]].tolist()
-        end, head = None if entries.stop == beyond else stop - zero, index.counts.head[file]
-        fragment = Fragment.between(self.files[file], start - zero, end, index.heads[head])
-        for chunk in self._format.chunks(fragment, repeat(size), parser.columns):
-            yield parser, chunk
-
-    def _row_error(self, bad: int) -> RowError:
-        index = self._index
-        place = (self.first_file + int(self._bad_file[bad]), int(index.counts.bad_offset[bad]))
-        reason = index.reasons[bad] if bad < len(index.reasons) else _UNKEPT_REASON
-        return RowError(0, place, "read", reason, self._policy)
-
-
-class _RecordReader(SequentialReader):
-    def __init__(
-        self, scope: Scope, file: File, chunks: Iterator[tuple[Parser, Chunk]], rows: int
-    ) -> None:
-        super().__init__(scope, file, chunks)
-        self._rows = rows
-        self._held: Block | None = None
-        """It starts with the row `_row`."""
-
-    def _block(self, start: int, stop: int) -> Block:
-        slices = []
-        while self._row < stop:
-            if (block := self._next()) is None:
-                raise self._miscounted("fewer")
-            used = min(len(block), stop - self._row)
-            if (skipped := max(0, start - self._row)) < used:
-                slices.append(block.slice(skipped, used))
-            self._held = block.slice(used, len(block)) if used < len(block) else None
-            self._row += used
-        if stop == self._rows and self._next() is not None:
-            raise self._miscounted("more")
-        if stop == self._stop:
-            self._batches, self._held = iter(()), None  # Closes the file.
-        block = Block.concat(slices)
-        self._run.metrics.meter("read", len(block), block.nbytes)
-        return block
-
-    def _next(self) -> Block | None:
-        """The next rows, if there are any."""
-        if self._held is not None:
-            return self._held
-        for parser, chunk in self._batches:
-            check_still_wanted()
-            if len(block := self._run.workers.compute(_parse, (), parser, chunk)):
-                return block
-        return None
-
-    def _miscounted(self, which: str) -> DataError:
-        return DataError(
-            f"read: {self._file.path} has {which} rows than its index says. "
-            "Run `feedline index --update`, after which saved states may not resume."
-        )
-
-
-def _parse(_: tuple[()], parser: Parser, chunk: Chunk) -> Block:
-    return parser(chunk)[0]
