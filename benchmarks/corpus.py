@@ -37,7 +37,7 @@ def documents():
 
 
 def text_folder(kind, nbytes=TEXT_BYTES, shards=SHARDS):
-    """Text as "json.gz" or "parquet": the distinct documents, several times over."""
+    """Text as "json.gz", "jsonl" or "parquet": the distinct documents, several times over."""
 
     def build(folder):
         import pyarrow as pa
@@ -56,8 +56,8 @@ def text_folder(kind, nbytes=TEXT_BYTES, shards=SHARDS):
             if kind == "parquet":
                 pq.write_table(pa.Table.from_pylist(rows), path, row_group_size=1000)
             else:
-                lines = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-                path.write_bytes(igzip.compress(lines.encode(), 3))
+                lines = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()
+                path.write_bytes(igzip.compress(lines, 3) if kind == "json.gz" else lines)
 
     return built(f"text-{kind}" if nbytes == TEXT_BYTES else f"text-{kind}-{nbytes}", build)
 

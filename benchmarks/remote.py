@@ -59,8 +59,8 @@ def small_files(kind):
 
 
 def rate(server):
-    """The main job should keep 70% of its local rate: a ratio of at most 1.43."""
-    for kind in ("json.gz", "parquet"):
+    """The main job should keep 80% of its local rate."""
+    for kind in ("jsonl", "json.gz", "parquet"):
         places = places_of(server, text_folder(kind))
         results = compare(f"The text job from {kind}", "tokens", [local, s3, hub], places)
         if len({result.amount for result in results.values()}) > 1:
