@@ -96,7 +96,8 @@ class LanesOperator(Operator[Lanes]):
 
     def open(self, scope: Scope, position: Position) -> Stream:
         row, starts = position or (0, dict.fromkeys(map(str, self.op.own)))
-        scope = replace(scope, share=scope.share / min(self.op.lanes, scope.order.lanes_a_window))
+        share = scope.share / min(self.op.lanes, scope.order.lanes_a_window)
+        scope = replace(scope, share=share, task_share=max(share, 1 / len(self.op.own)))
         slots = np.arange(self.op.lanes)
         if scope.order.by_bytes:
             scope = replace(scope, lanes=self.op.lanes, own_slots=(0, 1))

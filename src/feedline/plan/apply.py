@@ -157,7 +157,7 @@ class SharedOperator(Operator[Op]):
         run = scope.run
         start, skip = position or (None, 0)
         tested = self._tested if scope.order.by_bytes else None
-        late = tested is not None and 0 < scope.own_slots[1] - scope.own_slots[0] < 1
+        late = tested is not None and scope.ranks > 1
 
         def work(span: Span, narrowed: Narrowed | None) -> _Done:
             if narrowed:
@@ -181,7 +181,7 @@ class SharedOperator(Operator[Op]):
             return partial(work, span, narrowed)
 
         spans = self.input.open(scope if late else replace(scope, own_slots=(0, 1)), start)
-        share = scope.share / 4
+        share = scope.task_share / 4
         for result, before, _ in run.map_spans(
             spans, make_task, share=share, unit=self.unit, work=self._work
         ):

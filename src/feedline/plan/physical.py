@@ -26,7 +26,9 @@ class Scope:
     carried: dict[str, Any] = field(default_factory=dict)
     """What operators leave for the next pass of the series. It only saves working that out."""
     share: float = 1.0
-    """The operator's part of the default window and of the budget for tasks."""
+    """The operator's part of the default window."""
+    task_share: float = 1.0
+    """Its part of the budget for tasks. That is larger where a rank runs few of the lanes."""
     scatter: bool = False
     """A shuffle asks its sources to read their fragments in random order.
 
@@ -38,7 +40,7 @@ class Scope:
     window_rows: float = 0
     """With `share`, about how many of an operator's rows that shuffle holds at a time."""
     own_slots: tuple[float, float] = (0, 0)
-    """The part of all slots whose rows this rank is going to read. It only guides prefetching."""
+    """The part of all slots whose rows this rank is going to read. It shapes no order."""
     lane: int = 0
     lanes: int = 1
     """Under `OrderSpec.by_bytes`, how many there are. With several, a pass may be empty."""
@@ -46,6 +48,12 @@ class Scope:
     """A source divides its fragments into `shard[1]` shards, and reads number `shard[0]`."""
     weight_history: dict[str, Any] = field(default_factory=dict)
     """See `ops.mix.rounds`."""
+
+    @property
+    def ranks(self) -> float:
+        """Among about how many the reading of the operator's rows is divided."""
+        low, high = self.own_slots
+        return 1 / (high - low) if high > low else 1
 
     @property
     def pass_seed(self) -> int:
@@ -64,7 +72,8 @@ class Scope:
         return replace(self, number=self.number + passes)
 
     def branch(self, name: str, among: int = 1) -> "Scope":
-        return replace(self, base_seed=derive(self.base_seed, name), share=self.share / among)
+        seed, share = derive(self.base_seed, name), self.share / among
+        return replace(self, base_seed=seed, share=share, task_share=self.task_share / among)
 
 
 class Operator(ABC, Generic[Logical]):

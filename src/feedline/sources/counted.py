@@ -72,6 +72,12 @@ class CountedFiles(Files):
     ) -> Iterator[tuple[LazyBlock, int]]:
         """These rows of a fragment, as blocks that have not been read yet, with their lengths."""
 
+    def blocks_of(
+        self, scope: Scope, needed: Projection, fragments: Fragments
+    ) -> Iterator[tuple[LazyBlock, int]]:
+        for file, number, start, stop in zip(*(map(int, a) for a in fragments[:4]), strict=True):
+            yield from self.blocks(scope, needed, file, number, range(start, stop))
+
     def groups(self, scope: Scope, first: int = 0) -> Iterator[Fragments]:
         """The shard's fragments, in groups that are read one after another, from `first` on."""
         if not first:
@@ -90,7 +96,8 @@ class CountedFiles(Files):
 
     def open(self, scope: Scope, projection: Projection, position: Position) -> Stream:
         first, row = position or (0, 0)
-        needed, span_bytes = self.needed(projection), _SPAN_CHUNKS * scope.run.sizes.chunk_bytes
+        needed = self.needed(projection)
+        span_bytes = _SPAN_CHUNKS * scope.run.sizes.chunk_bytes * scope.ranks
         for group, fragments in enumerate(self.groups(scope, first), first):
             count = slot_count(scope.order, scope.share, scope.shard[1], fragments)
             count = count if scope.scatter else 1
@@ -117,20 +124,21 @@ class CountedFiles(Files):
 
         So ranks that share the range get fragments of their own, or random rows of a large one.
         """
-        ends = np.cumsum(fragments.stop - fragments.start)
+        ends = np.cumsum(sizes := fragments.stop - fragments.start)
         period = max(1, int(min(fragments.rows, scope.window_rows * scope.share / slot[1])))
         key = derive(scope.pass_seed, scope.order.rows_key)
-        for which in range(int(np.searchsorted(ends, row, "right")), len(ends)):
-            file, number, start, stop, end = (int(each[which]) for each in (*fragments[:4], ends))
-            rows = range(stop - (end - row), stop)
-            for lazy, length in self.blocks(scope, needed, file, number, rows):
-                refs = RowRefs.of(lazy, np.arange(length))
-                if scope.scatter:
-                    drawn = scramble(key, refs.index + row) % np.uint64(stop - start)
-                    places = (end - 1 - drawn.view(np.int64)) % period
-                    refs.slot[:] = slots_of(slot[0] * period + places, slot[1] * period)
-                row += length
-                yield numbered(refs)
+        (rest,) = fragments.between([row, fragments.rows])
+        for lazy, length in self.blocks_of(scope, needed, rest):
+            refs = RowRefs.of(lazy, np.arange(length))
+            if scope.scatter:
+                rows = refs.index + row
+                first, last = ends.searchsorted(rows[[0, -1]], "right")
+                which = first if first == last else ends.searchsorted(rows, "right")
+                drawn = scramble(key, rows) % sizes[which].astype(np.uint64)
+                places = (ends[which] - 1 - drawn.view(np.int64)) % period
+                refs.slot[:] = slots_of(slot[0] * period + places, slot[1] * period)
+            row += length
+            yield numbered(refs)
 
 
 def in_shard(scope: Scope, fragments: Fragments) -> Fragments:

@@ -202,7 +202,7 @@ class StreamedFiles(Files):
         self, scope: Scope, projection: Projection, slot: Slot, part: float, position: Position
     ) -> Stream:
         """Not a generator itself, so that every slot is reading before any is waited for."""
-        run, share = scope.run, scope.share * part
+        run, share = scope.run, scope.task_share * part
 
         def hold(parsed: tuple[Block, _Extent]) -> tuple[LazyBlock, _Extent]:
             block, extent = parsed

@@ -207,9 +207,8 @@ class TableFiles(CountedFiles):
         """Order 1, in which all rows of a slot have its number."""
 
         def stream(slot: int, fragments: Fragments) -> Stream:
-            for file, number, start, stop in zip(*(a.tolist() for a in fragments[:4]), strict=True):
-                for lazy, length in self.blocks(scope, needed, file, number, range(start, stop)):
-                    yield numbered(RowRefs.of(lazy, np.arange(length), slot=slot))
+            for lazy, length in self.blocks_of(scope, needed, fragments):
+                yield numbered(RowRefs.of(lazy, np.arange(length), slot=slot))
 
         first, slots, row = position or (0, None, 0)
         needed, span_bytes = self.needed(projection), 8 * scope.run.sizes.chunk_bytes

@@ -17,18 +17,19 @@ from feedline.data.transform import ErrorPolicy, RowError
 from feedline.errors import DataError
 from feedline.io.formats.base import Chunk, Fragment, StreamedFormat
 from feedline.io.stores.file import File
-from feedline.order.indices import ramps
+from feedline.order.indices import Indices, ramps
 from feedline.order.spec import OrderSpec
 from feedline.plan.logical import Size
 from feedline.plan.physical import Scope
 from feedline.runtime.task import check_still_wanted
 from feedline.sources.counted import Fragments, in_shard
 from feedline.sources.index.file import Index, edges
-from feedline.sources.index.source import WithIndex
+from feedline.sources.index.source import Chained, WithIndex
 from feedline.sources.streamed import Parser, StreamedFiles
 from feedline.sources.table_reader import SequentialReader
 
 _BLOCKS_IN_ONE_GO = 2
+_MANY_RANKS, _FEW_ROWS, _CHAINED_FRAGMENTS = 6, 64, 32
 _UNKEPT_REASON = "the index has it as a bad record. `feedline check` says why"
 
 
@@ -88,8 +89,7 @@ class IndexedRecords(WithIndex):
 
     def groups(self, scope: Scope, first: int = 0) -> Iterator[Fragments]:
         """Long fragments are cheaper to parse, and in order they change no row's place."""
-        low, high = scope.own_slots
-        if first or scope.scatter or 0 < high - low < 1:
+        if first or scope.scatter or scope.ranks > 1:
             return super().groups(scope, first)
         return iter([in_shard(scope, self.joined(scope.run.sizes.chunk_bytes))])
 
@@ -104,17 +104,38 @@ class IndexedRecords(WithIndex):
         """The rest of a compressed file comes last, so that no first batch waits for its start."""
         if scope.scatter and fragments.start[:1].any():
             fragments = fragments.take(np.roll(np.arange(len(fragments.file)), -1))
-        return super().slot(scope, needed, fragments, slot, row)
-
-    def blocks(
-        self, scope: Scope, needed: Projection, file: int, number: int, rows: range
-    ) -> Iterator[tuple[LazyBlock, int]]:
-        if len(self._bad_row):
-            start = self._index.first_rows[self._index.first_entries[file] + number]
-            for bad in range(*self._bad_row.searchsorted([start + rows.start, start + rows.stop])):
-                if error := scope.run.report(self._row_error(bad)):
+        bad, places = self._bad_in(fragments)
+        for span in super().slot(scope, needed, fragments, slot, row):
+            for each in bad[slice(*places.searchsorted([row, row := row + len(span.rows)]))]:
+                if error := scope.run.report(self._row_error(each)):
                     raise error
-        return super().blocks(scope, needed, file, number, rows)
+            yield span
+
+    def blocks_of(
+        self, scope: Scope, needed: Projection, fragments: Fragments
+    ) -> Iterator[tuple[LazyBlock, int]]:
+        """A fragment may be one image. Those of other ranks must not cost a reader each."""
+        count, each = len(fragments.file), partial(super().blocks_of, scope, needed)
+        if scope.ranks < _MANY_RANKS or fragments.rows > _FEW_ROWS * count:
+            yield from each(fragments)
+            return
+
+        def one(first: int, number: int) -> Iterator[tuple[LazyBlock, int]]:
+            return each(fragments.take(np.array([first + number])))
+
+        sizes, row_bytes = fragments.stop - fragments.start, self.size(scope.order).row_bytes
+        for first in range(0, count, _CHAINED_FRAGMENTS):
+            bounds = edges(sizes[first : first + _CHAINED_FRAGMENTS])
+            yield Chained(partial(one, first), bounds, row_bytes), int(bounds[-1])
+
+    def _bad_in(self, fragments: Fragments) -> tuple[Indices, Indices]:
+        """The numbers of their bad records, and the places of those among their rows."""
+        index, (file, number, start, stop, _) = self._index, fragments
+        firsts = index.first_rows[index.first_entries[file] + number]
+        low, high = (self._bad_row.searchsorted(firsts + edge) for edge in (start, stop))
+        bad = np.repeat(low, high - low) + ramps(high - low)
+        shifts = edges(stop - start)[:-1] - firsts - start
+        return bad, self._bad_row[bad] + np.repeat(shifts, high - low)
 
     def own_blocks(
         self, scope: Scope, needed: Projection, file: int, entries: range, rows: range

@@ -108,7 +108,7 @@ class WithIndex(CountedFiles):
         if len(readers) == 2:
             return own(0)
         nbytes = index.first_bytes[last + 1] - index.first_bytes[first]
-        several = _Several(own, np.maximum(0, bounds - start), nbytes / (bounds[-1] - bounds[0]))
+        several = Chained(own, np.maximum(0, bounds - start), nbytes / (bounds[-1] - bounds[0]))
         return iter([(several, len(rows))])
 
     @cached_property
@@ -122,7 +122,7 @@ class WithIndex(CountedFiles):
         return derive(self._index.spacing, entries, rows), content
 
 
-class _Several(LazyBlock):
+class Chained(LazyBlock):
     """The rows of several readers, which start at `bounds`. Each is made when it is needed."""
 
     def __init__(
