@@ -1,18 +1,15 @@
 import io
-import json
 import os
 import subprocess
 import sys
-import uuid
 import wave
 
 import pytest
+from commands import report, run
 from format_files import jsonl, parquet, people, save, shards, tar
 from PIL import Image
-from typer.testing import CliRunner
 
 import feedline as fl
-from feedline.cli import app
 
 CARD = """---
 configs:
@@ -24,21 +21,6 @@ configs:
 """
 
 
-def run(*arguments, status=0):
-    result = CliRunner().invoke(
-        app, list(map(str, arguments)), catch_exceptions=False, env={"COLUMNS": "100"}
-    )
-    assert result.exit_code == status, result.output
-    return result
-
-
-def report(*arguments, status=0):
-    def refuse(constant):
-        pytest.fail(f"{constant} is not JSON")
-
-    return json.loads(run(*arguments, "--json", status=status).stdout, parse_constant=refuse)
-
-
 def png(colour):
     out = io.BytesIO()
     Image.new("RGB", (12, 12), colour).save(out, "PNG")
@@ -48,16 +30,6 @@ def png(colour):
 def colours(path):
     with Image.open(path) as sheet:
         return {colour for count, colour in sheet.getcolors(1 << 20) if count > 10_000}
-
-
-@pytest.fixture
-def module(tmp_path, monkeypatch):
-    """Saves Python as a module in the working folder, and gives its name."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    name = f"job_{uuid.uuid4().hex}"
-    yield lambda code: save(tmp_path / f"{name}.py", f"import feedline as fl\n{code}").stem
-    sys.modules.pop(name, None)
 
 
 def test_peek_shows_sizes_schema_and_first_rows(tmp_path):

@@ -78,6 +78,24 @@ def test_the_lanes_hold_each_row_of_a_pass_once(kind, rows, lanes, shuffled, tmp
     assert passes[0] != passes[1] or rows < lanes
 
 
+def test_fifteen_compressed_files_on_eight_lanes_give_each_rank_about_an_eighth(tmp_path):
+    pipeline = stored("gzip", documents(15_000, 10**5), tmp_path, [1] * 15).shuffle(100).repeat()
+    for rank in range(8):
+        with fl.Loader(pipeline, 375, lanes=8, rank=rank, world_size=8, workers=0) as each:
+            assert len(list(islice(each, 100))) == 100
+            passes = each.stats().bytes_read / sum(p.stat().st_size for p in tmp_path.iterdir())
+        assert passes < 1.5 * 20 / 8
+
+
+@pytest.mark.parametrize("kind", ["gzip", "jsonl", "parquet"])
+def test_an_epoch_of_rows_covers_files_of_very_different_sizes(kind, tmp_path):
+    draw = random.Random(0)
+    rows = [{"id": n, "text": draw.randbytes(40).hex()} for n in range(10**4, 10**4 + 5200 * 2)]
+    source = stored(kind, rows, tmp_path, [10] * 4 + [1] * 12)
+    seen = by_lane(source.shuffle(50).repeat(), 16, len(rows) // 16)
+    assert len(np.unique(seen)) >= 0.95 * len(rows)
+
+
 def test_a_lane_fetches_only_its_own_rows_and_they_are_drawn_from_all():
     fetched = []
     source = numbers(800).map(lambda row: fetched.append(row["id"]) or row)

@@ -10,6 +10,7 @@ import json
 import tarfile
 import tempfile
 import zipfile
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from data import numbers
 
 import feedline as fl
 from feedline.order.hashing import derive, permutation, permute, scramble
-from feedline.order.spec import ORDER_1
+from feedline.order.spec import ORDER_1, ORDER_2
 
 GOLDEN = Path(__file__).with_name("golden.json")
 BATCH, STEPS, SAVED_AFTER = 100, 30, 13
@@ -101,12 +102,32 @@ PIPELINES = {
 }
 
 
+def as_large(build):
+    return lambda folder: build(folder).with_order(replace(ORDER_2, small_bytes=None))
+
+
+SHUFFLED = ("long list", "jsonl", "jsonl whole", "compressed", "csv", "tar", "zip", "pieces")
+SHUFFLED += ("parquet", "parquet groups", "pack", "shortest", "never")
+PIPELINES |= {
+    f"{name}, order 2": as_large(build)
+    for name, build in {
+        **{name: PIPELINES[name] for name in SHUFFLED},
+        "lanes": lambda f: mix(f, "never"),
+        "lanes of compressed": lambda f: fl.read(f / "gz").shuffle(300).repeat(),
+        "concat": lambda f: fl.concat([fl.read(f / "text"), fl.read(f / "csv")]).shuffle(500),
+        "on disk": lambda f: fl.read(f / "gz").shuffle("100KB"),
+        "index": lambda f: fl.read(f / "tar", index=f / "tar.index").shuffle(200).select("txt"),
+        "parquet split": lambda f: fl.read(f / "few").split([0.7, 0.3])[0].shuffle(1500),
+    }.items()
+}
+
+
 def digest(batches):
     return hashlib.sha256(json.dumps(batches, default=repr).encode()).hexdigest()[:16]
 
 
 def loader(name, pipeline, **options):
-    lanes, size = 4 if name == "lanes" else 1, None if name == "groups" else BATCH
+    lanes, size = 4 if name.startswith("lanes") else 1, None if name == "groups" else BATCH
     return fl.Loader(pipeline, size, seed=7, lanes=lanes, collate=list, workers=0, **options)
 
 

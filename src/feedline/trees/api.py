@@ -21,7 +21,7 @@ from feedline.trees.matrices.columns import SPARSE, Roles
 from feedline.trees.model import Model
 from feedline.trees.training.boosting import BoostingPlan, plain_name
 from feedline.trees.training.job import Data, Placeholder, TrainingJob, WorkerSlot, operation
-from feedline.trees.training.monitor import Monitor, run_identity
+from feedline.trees.training.monitor import Monitor, in_checkpoint_order, run_identity
 
 
 def train(
@@ -118,6 +118,7 @@ def train(
     job = TrainingJob(plan, data, roles, storage, device, check_int("seed", seed, least=0), start)
     job = _placed(job, executor, check_int("workers", workers, least=1), remote, bool(frames))
 
+    job = in_checkpoint_order(job, path)
     monitor = Monitor(path, run_identity(job) if path else {}, start)
     model = monitor.latest
     if plan.remaining(model):

@@ -164,6 +164,19 @@ def test_a_finished_run_reads_nothing_and_can_be_given_more_rounds(houses, tmp_p
         assert (model.rounds, len(calls)) == (rounds, reads)
 
 
+def test_a_run_keeps_the_order_of_its_checkpoint(houses, tmp_path):
+    def run(pipeline, rounds, path=None):
+        return trees(fl.trees.train({}, pipeline, label="price", rounds=rounds, checkpoint=path))
+
+    some = fl.concat([fl.source(houses(100)), fl.source(houses(100, 1))]).shuffle(20).take(60)
+    run(some.with_order(1), 2, tmp_path / "first")
+    assert run(some, 4, tmp_path / "first") == run(some.with_order(1), 4) != run(some, 4)
+    run(some, 2, tmp_path / "second")
+    with pytest.raises(fl.StateError, match="the order of the training data was 2"):
+        run(some.with_order(1), 4, tmp_path / "second")
+    assert run(some, 4, tmp_path / "second") == run(some, 4)
+
+
 def test_another_runs_checkpoint_is_refused_and_kept(houses, stored, tmp_path):
     data, path = stored(houses(50)), tmp_path / "run.json"
     model = fl.trees.train({}, data, label="price", rounds=2, checkpoint=path)

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from rich import progress as bars
@@ -12,7 +12,7 @@ from rich.console import Console
 from feedline.errors import StateError
 from feedline.order.hashing import derive
 from feedline.plan.logical import Op
-from feedline.plan.passes import WithOrder, fuse_transforms
+from feedline.plan.passes import WithOrder, asked_order, fuse_transforms, order_of, with_order
 from feedline.trees.model import Model, read_model, write_model
 from feedline.trees.training.job import TrainingJob
 
@@ -32,7 +32,24 @@ def run_identity(job: TrainingJob) -> dict[str, str]:
         ops = fuse_transforms(_without_order(data)).walk() if isinstance(data, Op) else ()
         steps = [op.describe() if op.inputs else str(op.identity().signature) for op in ops]
         identity[f"the digest of {name or 'the training data'}"] = f"{derive(*steps):016x}"
+        if isinstance(data, Op) and (order := order_of(data)).by_bytes:
+            identity[_order_key(name)] = str(order.version)
     return identity
+
+
+def in_checkpoint_order(job: TrainingJob, path: Path | None) -> TrainingJob:
+    """A run keeps the order of rows that it began in. A checkpoint names any but the first."""
+    if path is None or not path.exists():
+        return job
+    found, data = read_model("train", path)[1], dict(job.data)
+    for name, each in data.items():
+        if isinstance(each, Op) and not asked_order(each) and _order_key(name) not in found:
+            data[name] = with_order(each, 1)
+    return replace(job, data=data)
+
+
+def _order_key(name: str | None) -> str:
+    return f"the order of {name or 'the training data'}"
 
 
 def _without_order(op: Op) -> Op:
@@ -51,8 +68,8 @@ class Monitor:
         self.latest = start
         if path is not None and path.exists():
             self.latest, found = read_model("train", path)
-            if changed := [key for key in identity if found.get(key) != identity[key]]:
-                was = f"{changed[0]} was {found.get(changed[0])} and is {identity[changed[0]]}"
+            if changed := [k for k in {**identity, **found} if found.get(k) != identity.get(k)]:
+                was = f"{changed[0]} was {found.get(changed[0])} and is {identity.get(changed[0])}"
                 raise StateError(
                     f"train: {path} is not this run's checkpoint: "
                     f"{was if found else 'it is a saved model'}. Give another path, or pass "
