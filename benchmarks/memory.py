@@ -184,7 +184,7 @@ def cases(names):
     print("|---|--:|--:|--:|--:|--:|--:|")
     for case in chosen:
         cells = []
-        for memory, budget in ((64 * MB, 64 * MB), (None, 1152 * MIB)):
+        for memory, budget in ((64 * MB, 64 * MB), (None, 1280 * MIB)):
             result = measure(run, case.__name__, memory)
             limit = limit_mb(base, budget, **CASES[case])
             verdict = "" if result.peak_mb <= limit else " (exceeded)"

@@ -14,7 +14,7 @@ TOKENIZER, EOS = "openai-community/gpt2", 50256
 LENGTH, BATCH = 2048, 8
 SECONDS = 10
 WINDOW = 23_000
-"""In documents: what feedline's default of 48 MiB comes to."""
+"""The peers' window, in documents. It is 48 MiB, a fifth of feedline's default."""
 
 
 def loader(folder, **options):
