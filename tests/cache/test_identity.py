@@ -93,6 +93,7 @@ CHANGES = {
             *variants(delimiter=[";"], header=[2, ["a", "b"]]),
             *variants(multiline=[False], max_record_bytes=[999], max_depth=[9]),
             {"delimiter": ";", "decimal": ","},
+            {"location": "a.jsonl", "index": "a.index"},
             {"location": "a.parquet", "columns": ["id"]},
             {"location": "a.parquet", "types": {"id": "int8"}},
             {"location": "splits", "split": "train"},
@@ -187,7 +188,8 @@ CHANGES = {
 # The same for arguments that decide no row.
 FETCHING = {"concurrency": 3, "storage_options": {"retries": 1}}
 HARMLESS = {
-    "read": {"storage_options": {"retries": 1}, "cache": "downloads", "max_cache_bytes": 1 << 20},
+    "read": {"storage_options": {"retries": 1}, "cache": "downloads", "max_cache_bytes": 1 << 20}
+    | {"index_executor": "processes", "index_workers": 1},
     "shuffle": {"spill": "."},
     "read_bytes": FETCHING,
     "decode_image": FETCHING,

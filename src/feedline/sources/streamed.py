@@ -2,46 +2,41 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from itertools import compress, islice, repeat
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from itertools import chain, repeat
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
-from feedline.data.block import Block, Columns, by_name, column_in, names_in
-from feedline.data.column import ABSENT
-from feedline.data.origin import Origin, Origins
-from feedline.data.refs import LazyBlock, RowRefs
+from feedline.data.block import Columns, names_in
+from feedline.data.origin import Origin
+from feedline.data.refs import RowRefs
 from feedline.data.schema import ColumnNames, ColumnType, Projection, Schema, sampled_types
 from feedline.data.stream import Position, Span, Stream
 from feedline.data.transform import ErrorPolicy, RowError
-from feedline.io.formats.base import Chunk, Fragment, Parsed, StreamedFormat
+from feedline.io.formats.base import Fragment, StreamedFormat
 from feedline.io.formats.compression import is_sequential, looks_compressed
-from feedline.io.formats.types import cast
 from feedline.io.stores.file import File, for_each
 from feedline.ops.interleave import ENDED, in_proportion, interleave
-from feedline.order.hashing import derive, permute, scramble
+from feedline.order.hashing import derive, permute
 from feedline.order.indices import Indices
-from feedline.order.shards import Part
 from feedline.order.spec import ORDER_1, OrderSpec
 from feedline.plan.logical import Size
 from feedline.plan.physical import Scope
 from feedline.plan.read import Window
-from feedline.runtime.pools import OrderedMap, Task
 from feedline.runtime.run import Run
 from feedline.sources.byte_ranges import Assigned, ByteRanges, Slot
+from feedline.sources.chunks import Blocks, Extent, Parser, Unparsed, opened_ahead, together
 from feedline.sources.files import Files, spread, unknown_column
-
-T = TypeVar("T")
 
 _SEARCH_FILES, _SEARCH_BYTES = 32, 2 << 20
 """How far to look for a column that was asked for, if the sample lacks it."""
 _FRAGMENTS_AT_A_TIME = 256
-_AHEAD_FRAGMENTS, _AHEAD_BYTES, _AHEAD_CHUNK_BYTES = 48, 32 << 20, 64 << 10
+
+
+_Held: TypeAlias = list[tuple[RowRefs, Sequence[Extent]]]
 
 
 class Sample(NamedTuple):
@@ -54,15 +49,6 @@ class Sample(NamedTuple):
     all_rows: bool
     blocks: Sequence[tuple[Columns, int]]
     """The rows themselves, which are not kept."""
-
-
-class _Extent(NamedTuple):
-    """Where the records of a block lie."""
-
-    place: tuple[int, ...]
-    file: int
-    offsets: Indices
-    bad: Sequence[tuple[int, str]]
 
 
 class StreamedFiles(Files):
@@ -177,7 +163,7 @@ class StreamedFiles(Files):
         path = self.files[file].path
         return [(path, each) for each in self._format.describe(self.files[file], offsets)]
 
-    def parser(self, file: int, needed: Projection, pass_seed: int) -> "Parser":
+    def parser(self, file: int, needed: Projection, pass_seed: int) -> Parser:
         types = self._format.options.types
         # Rows that `types` refuses must be the same whichever columns are needed.
         columns = None if needed is None else needed | frozenset(types)
@@ -204,22 +190,25 @@ class StreamedFiles(Files):
         """Not a generator itself, so that every slot is reading before any is waited for."""
         run, share = scope.run, scope.task_share * part
 
-        def hold(parsed: tuple[Block, _Extent]) -> tuple[LazyBlock, _Extent]:
-            block, extent = parsed
-            run.metrics.meter("read", len(block), block.nbytes)
-            return run.budget.hold(block), extent
+        def hold(blocks: Blocks) -> _Held:
+            for block, _ in blocks:
+                run.metrics.meter("read", len(block), block.nbytes)
+            return [(RowRefs.of(run.budget.hold(b), np.arange(len(b))), own) for b, own in blocks]
 
         chunks = partial(self._chunks, scope, self.needed(projection), slot, share, position)
         return self._spans(run, run.read_ahead(chunks, hold, share=share / 2, io_bound=self.remote))
 
-    def _spans(self, run: Run, reads: Iterator[tuple[LazyBlock, _Extent]]) -> Stream:
-        for lazy, (place, file, offsets, bad) in reads:
-            span = Span(RowRefs.of(lazy, np.arange(len(offsets))), partial(_before, place, offsets))
-            for offset, reason in sorted(bad):
-                if error := run.report(RowError(0, (file, offset), "read", reason, self._policy)):
-                    yield span.cut(0, int(np.searchsorted(offsets, offset)))
-                    raise error
-            yield span
+    def _spans(self, run: Run, reads: Iterator[_Held]) -> Stream:
+        for rows, extents in chain.from_iterable(reads):
+            for place, file, offsets, bad in extents:
+                span = Span(rows[: len(offsets)], partial(_before, place, offsets))
+                for offset, reason in sorted(bad):
+                    row_error = RowError(0, (file, offset), "read", reason, self._policy)
+                    if error := run.report(row_error):
+                        yield span.cut(0, int(np.searchsorted(offsets, offset)))
+                        raise error
+                rows = rows[len(offsets) :]
+                yield span
 
     def _chunks(
         self,
@@ -229,22 +218,20 @@ class StreamedFiles(Files):
         share: float,
         position: Position,
         sizes: Iterator[int],
-    ) -> Iterator[Callable[[], tuple[Block, _Extent]]]:
+    ) -> Iterator[Callable[[], Blocks]]:
         *first, resume = position or [None]
 
-        def read(
-            each: Assigned, sizes: Iterator[int]
-        ) -> Iterator[Callable[[], tuple[Block, _Extent]]]:
+        def read(each: Assigned, sizes: Iterator[int]) -> Iterator[Unparsed]:
             place, index, fragment, part = each
-            parse = replace(self.parser(index, needed, scope.pass_seed), place=place, part=part)
+            parser = replace(self.parser(index, needed, scope.pass_seed), place=place, part=part)
             fragment = fragment._replace(resume=resume if list(place) == first else None)
-            for chunk in self._format.chunks(fragment, sizes, parse.columns):
-                yield partial(parse, chunk)
+            for chunk in self._format.chunks(fragment, sizes, parser.columns):
+                yield Unparsed(parser, chunk, _length(fragment))
 
         readers = ((_length(each.fragment), partial(read, each)) for each in slot(first))
         if self.remote and scope.run.workers.count:
-            return _opened_ahead(scope.run, readers, sizes, share)
-        return (chunk for _, chunks in readers for chunk in chunks(sizes))
+            return together(opened_ahead(scope.run, readers, sizes, share), sizes)
+        return together((chunk for _, chunks in readers for chunk in chunks(sizes)), sizes)
 
     def _byte_ranges(self, order: OrderSpec) -> ByteRanges:
         chosen = range(len(self.files))[self._chosen]
@@ -367,102 +354,3 @@ def _sample_file(reader: StreamedFormat, most_bytes: int, file: File) -> Sample:
             break
     nbytes = last * rows // (rows - 1) if rows > 1 else file.size
     return Sample(tuple(names), rows, nbytes, True, last < most_bytes // 2, blocks)
-
-
-@dataclass(frozen=True)
-class Parser:
-    """Turns the chunks of one fragment into blocks, on whichever worker is free."""
-
-    file: int
-    name: str
-    pass_seed: int
-    types: Mapping[str, pa.DataType]
-    constants: Mapping[str, pa.Scalar]
-    columns: Projection
-    """Those to ask the format for."""
-    needed: Projection
-    always: tuple[str, ...]
-    place: tuple[int, ...] = ()
-    part: Part = (0, 1)
-
-    def __call__(self, chunk: Chunk) -> tuple[Block, _Extent]:
-        parsed = self._typed(self._with_constants(self._own(chunk())))
-        origins = Origins.of(self.file, self.name, parsed.offsets, self.pass_seed)
-        block = Block(parsed.data, origins).only(self.needed)
-        if self.always:
-            block = block.select(self.always)
-        return block, _Extent(self.place, self.file, parsed.offsets, parsed.bad)
-
-    def _own(self, parsed: Parsed) -> Parsed:
-        if self.part == (0, 1):
-            return parsed
-        offsets = np.append(parsed.offsets, np.array([at for at, _ in parsed.bad], np.int64))
-        point = (scramble(self.pass_seed, offsets) >> np.uint64(11)) / 2**53
-        good, bad = np.split(
-            (self.part[0] <= point) & (point < self.part[1]), [len(parsed.offsets)]
-        )
-        return parsed.take(np.flatnonzero(good))._replace(bad=list(compress(parsed.bad, bad)))
-
-    def _with_constants(self, parsed: Parsed) -> Parsed:
-        if not self.constants:
-            return parsed
-        rows = len(parsed.offsets)
-        columns = dict(parsed.data if isinstance(parsed.data, dict) else by_name(parsed.data))
-        for name, value in self.constants.items():
-            own = column_in(columns, name, rows)
-            if isinstance(own, list) and all(cell is ABSENT for cell in own):
-                columns[name] = pa.repeat(value, rows)
-            elif isinstance(own, list):  # A row's own value comes before its folder's.
-                columns[name] = [value.as_py() if cell is ABSENT else cell for cell in own]
-        return parsed._replace(data=columns)
-
-    def _typed(self, parsed: Parsed) -> Parsed:
-        if not isinstance(parsed.data, dict):  # The format has applied the types itself.
-            return parsed
-        columns = dict(parsed.data)
-        invalid: dict[int, str] = {}
-        for name, arrow_type in self.types.items():
-            values = column_in(columns, name, len(parsed.offsets))
-            columns[name], reasons = cast(name, values, arrow_type)
-            invalid = reasons | invalid
-        return parsed._replace(data=columns).without(invalid)
-
-
-_ChunkReader: TypeAlias = Callable[[Iterator[int]], Iterator[T]]
-"""Given the sizes of chunks, those of one fragment. It does nothing until one is asked for."""
-
-
-def _opened_ahead(
-    run: Run, readers: Iterator[tuple[int, _ChunkReader[T]]], sizes: Iterator[int], share: float
-) -> Iterator[T]:
-    """The chunks of one fragment after another, with the next few opened to hide their latency.
-
-    A waiting fragment holds one small chunk, and the rest of its answer waits in the socket.
-    """
-
-    def open_fragment(read: _ChunkReader[T]) -> Iterator[T]:
-        # `sizes` is one generator, which only the fragment whose turn it is may advance.
-        current: list[Iterator[int]] = [repeat(_AHEAD_CHUNK_BYTES)]
-        chunks = read(iter(lambda: next(current[0]), None))
-        first = list(islice(chunks, 1))
-
-        def in_its_turn() -> Iterator[T]:
-            current[0] = sizes
-            yield from first
-            yield from chunks
-
-        return in_its_turn()
-
-    def has_room(fragments: int, nbytes: float) -> bool:
-        return begun and fragments < _AHEAD_FRAGMENTS * share and nbytes < _AHEAD_BYTES * share
-
-    begun = False
-    tasks = (Task(partial(open_fragment, read), nbytes) for nbytes, read in readers)
-    with closing(OrderedMap(partial(run.submit_read, io_bound=True), tasks, has_room)) as opened:
-        for chunks in opened:
-            with closing(chunks):  # type: ignore[type-var]
-                # Only then look ahead, so that the first batch does not queue behind later ones.
-                yield from islice(chunks, 1)
-                begun = True
-                opened.fill()
-                yield from chunks

@@ -23,9 +23,10 @@ from feedline.runtime.progress import counting
 from feedline.runtime.run import Run, RunOptions
 from feedline.scan import running
 from feedline.sources.byte_ranges import LARGE_DECODERS
+from feedline.sources.chunks import Parser
 from feedline.sources.files import Files
 from feedline.sources.index.file import LAYOUT_ORDER, Counts
-from feedline.sources.streamed import Parser, StreamedFiles
+from feedline.sources.streamed import StreamedFiles
 from feedline.sources.table_reader import read_layouts
 
 _LEAST_SPACING, _USUAL_SPACING = 4 << 10, 128 << 10

@@ -22,10 +22,11 @@ from feedline.order.spec import OrderSpec
 from feedline.plan.logical import Size
 from feedline.plan.physical import Scope
 from feedline.runtime.task import check_still_wanted
+from feedline.sources.chunks import Parser
 from feedline.sources.counted import Fragments, in_shard
 from feedline.sources.index.file import Index, edges
 from feedline.sources.index.source import Chained, WithIndex
-from feedline.sources.streamed import Parser, StreamedFiles
+from feedline.sources.streamed import StreamedFiles
 from feedline.sources.table_reader import SequentialReader
 
 _BLOCKS_IN_ONE_GO = 2
