@@ -99,7 +99,8 @@ class Parser:
 class Unparsed(NamedTuple):
     parser: Parser
     chunk: Chunk
-    fragment_bytes: int
+    most_bytes: int | None
+    """What the chunk holds at most. None if only the size that was asked for bounds it."""
 
 
 Blocks: TypeAlias = list[tuple[Block, Sequence[Extent]]]
@@ -111,13 +112,17 @@ def together(chunks: Generator[Unparsed], sizes: Iterator[int]) -> Iterator[Call
     Gathering rows costs the same for each block of a window, however small it is.
     """
     some: list[Unparsed] = []
-    size = next(sizes)
+    room = 0
     try:
         for each in chunks:
+            if each.most_bytes is None:
+                room = 0
+            else:
+                room = (room if some else next(sizes)) - each.most_bytes
             some.append(each)
-            if len(some) == _MOST_TOGETHER or sum(c.fragment_bytes for c in some) >= size:
+            if room <= 0 or len(some) == _MOST_TOGETHER:
                 yield partial(_parse, some)
-                some, size = [], next(sizes)
+                some = []
     except Exception:
         if some:  # The rows before an error are still good.
             yield partial(_parse, some)

@@ -225,8 +225,10 @@ class StreamedFiles(Files):
             place, index, fragment, part = each
             parser = replace(self.parser(index, needed, scope.pass_seed), place=place, part=part)
             fragment = fragment._replace(resume=resume if list(place) == first else None)
+            most = None if is_sequential(fragment.file) else _length(fragment)
             for chunk in self._format.chunks(fragment, sizes, parser.columns):
-                yield Unparsed(parser, chunk, _length(fragment))
+                yield Unparsed(parser, chunk, most)
+                most = None  # There is more than one, so they are as large as they should be.
 
         readers = ((_length(each.fragment), partial(read, each)) for each in slot(first))
         if self.remote and scope.run.workers.count:
