@@ -127,6 +127,18 @@ def test_parts_of_a_batch_hold_what_the_whole_does(tmp_path, new, compression):
     assert [row["map"] for row in read(path)] == table["map"].to_pylist()
 
 
+@pytest.mark.parametrize(
+    "arrange", [lambda source: source, lambda source: finely(source.shuffle())]
+)
+def test_empty_arrays_may_come_without_offsets(tmp_path, arrange):
+    nothing, zeros = pa.py_buffer(b""), pa.py_buffer(bytes(4 * 61))
+    words = pa.Array.from_buffers(pa.string(), 0, [None, nothing, nothing])
+    inner = pa.Array.from_buffers(pa.list_(words.type), 0, [None, nothing], children=[words])
+    outer = pa.Array.from_buffers(pa.list_(inner.type), 60, [None, zeros], children=[inner])
+    source = fl.read(written(tmp_path / "a.arrow", pa.table({"id": range(60), "x": outer})))
+    assert by_id(arrange(source)) == repr([{"id": n, "x": []} for n in range(60)])
+
+
 def test_types_whose_rows_lie_anywhere_stay_in_whole_batches(tmp_path):
     table = pa.table({"id": range(60), "x": pa.array([[1, 2]] * 60, pa.list_view(pa.int64()))})
     source = fl.read(written(tmp_path / "a.arrow", table))

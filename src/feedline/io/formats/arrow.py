@@ -232,6 +232,15 @@ def _shares(messages: list[_Message], types: list[pa.DataType], order: OrderSpec
     return [size / total for size in sizes]
 
 
+def _with_first_offsets(batch: pa.RecordBatch, nested: Sequence[int]) -> pa.RecordBatch:
+    """An empty list array may come without offsets. Arrow reads one all the same, and crashes."""
+    for number in nested:
+        column = batch.column(number)
+        if any(buffer is not None and not buffer.size for buffer in column.buffers()):
+            batch = batch.set_column(number, batch.field(number), pa.concat_arrays([column]))
+    return batch
+
+
 def _read(
     file: File, details: _Details, fragment: int, columns: Collection[str], rows: range | None
 ) -> Iterator[pa.RecordBatch]:
@@ -241,6 +250,8 @@ def _read(
         return
     options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
     projected = len(fields) < len(details.types)
+    types = (getattr(details.types[n], "storage_type", details.types[n]) for n in fields)
+    nested = [number for number, kind in enumerate(types) if kind.num_fields]
     in_part = run.header and (projected or rows is not None)
     ranges = [*run.dictionaries, *([] if in_part else [(run.start, run.stop)])]
     with ExitStack() as stack:
@@ -256,6 +267,7 @@ def _read(
             del parts
         for batch in batches:
             batch.validate(full=True)  # Offsets come straight from the file.
+            batch = _with_first_offsets(batch, nested)
             # Its columns would keep the memory of the others.
             copied = projected and not in_part
             yield batch.copy_to(pa.default_cpu_memory_manager()) if copied else batch

@@ -158,7 +158,10 @@ class _Excerpt:
         if nulls and buffers and rows:
             valid = partial(self._valid, node, start, rows)
             self.want(buffers[0], start // 8, (stop + 7) // 8, valid)
-        if rows and (code := _OFFSETS.get(kind.id)):
+        code = _OFFSETS.get(kind.id)
+        if code and not rows:  # Arrow reads the first offset even of an empty array.
+            self.parts[buffers[1]] = [bytes(int(code[-1]))]
+        if code and rows:
             width, rebased = int(code[-1]), partial(self._offsets, array, code)
             self.want(buffers[1], width * start, width * (stop + 1), rebased)
         elif children or not rows or len(buffers) < 2:
