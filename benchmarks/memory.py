@@ -123,6 +123,21 @@ def wide_table(fl):
     return fl.read(large_row_groups()).shuffle(), 4096, None
 
 
+def narrow_table(fl):
+    def build(folder):
+        import numpy as np
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        pq.write_table(pa.table({"x": np.arange(16 * MB)}), folder / "0.parquet", 100_000)
+
+    return fl.read(built("memory-narrow", build)).shuffle(), 4096, None
+
+
+def short_lines(fl):
+    return fl.read(lines("words", (400_000, 8), files=25)).shuffle(), 4096, None
+
+
 def decoded_images(fl):
     images = fl.read(resized(photographs(), 12_000))
     return images.decode_image("path", size=224, on_error="skip").shuffle(), 64, None
@@ -142,11 +157,13 @@ CASES = {
     ten_tables: {"row_group": 10 * MB},
     ten_remote_tables: {"row_group": 10 * MB},
     ten_remote_texts: {"streams": 40},
-    wide_table: {"row_group": 40 * 2 * MB},
+    wide_table: {"row_group": 40 * 2 * MB, "window": 1_091_201},
+    narrow_table: {"window": 3_627_506},
+    short_lines: {"window": 2_796_202},
     decoded_images: {"batch": 64 * 224 * 224 * 3},
     short_then_long: {},
 }
-"""Each case, with its terms of the formula."""
+"""Each case, with its terms of the formula. Windows of long rows add too little to count."""
 
 
 def run(name, memory):
@@ -166,10 +183,10 @@ def libraries():
     import pyarrow.parquet  # noqa: F401
 
 
-def limit_mb(base, budget, batch=0, row_group=0, streams=0, workers=2):
+def limit_mb(base, budget, batch=0, row_group=0, streams=0, window=0, workers=2):
     """The manual's formula."""
     each = 4 * max(batch, 8 * MB) + row_group
-    return base + (1.5 * budget + (workers + 2) * each + streams * 2 * MB) / MB
+    return base + (1.5 * budget + (workers + 2) * each + streams * 2 * MB + window * 128) / MB
 
 
 def cases(names):

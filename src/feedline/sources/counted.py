@@ -17,7 +17,7 @@ from feedline.data.stream import Position, Stream, numbered
 from feedline.ops.interleave import interleave, shares
 from feedline.order.hashing import derive, permutation, scramble
 from feedline.order.indices import Indices
-from feedline.order.slots import slots_of
+from feedline.order.slots import Slots, slots_of
 from feedline.order.spec import OrderSpec
 from feedline.plan.physical import Scope
 from feedline.plan.read import Window
@@ -127,16 +127,19 @@ class CountedFiles(Files):
         ends = np.cumsum(sizes := fragments.stop - fragments.start)
         period = max(1, int(min(fragments.rows, scope.window_rows * scope.share / slot[1])))
         key = derive(scope.pass_seed, scope.order.rows_key)
+
+        def slots(rows: Indices) -> Slots:
+            first, last = ends.searchsorted(rows[[0, -1]], "right")
+            which = first if first == last else ends.searchsorted(rows, "right")
+            drawn = scramble(key, rows) % sizes[which].astype(np.uint64)
+            places = (ends[which] - 1 - drawn.view(np.int64)) % period
+            return slots_of(slot[0] * period + places, slot[1] * period)
+
         (rest,) = fragments.between([row, fragments.rows])
         for lazy, length in self.blocks_of(scope, needed, rest):
             refs = RowRefs.of(lazy, np.arange(length))
             if scope.scatter:
-                rows = refs.index + row
-                first, last = ends.searchsorted(rows[[0, -1]], "right")
-                which = first if first == last else ends.searchsorted(rows, "right")
-                drawn = scramble(key, rows) % sizes[which].astype(np.uint64)
-                places = (ends[which] - 1 - drawn.view(np.int64)) % period
-                refs.slot[:] = slots_of(slot[0] * period + places, slot[1] * period)
+                refs.slot[:] = slots(refs.index + row)
             row += length
             yield numbered(refs)
 
