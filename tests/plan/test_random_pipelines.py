@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 import pytest
 import vectorised
 from contract import ALONE, check_batches, check_ranks, cut_by, joined, loader
-from data import KINDS, small, stored, untidy
+from data import KINDS, by_bytes, small, stored, untidy
 from hypothesis import Phase, assume, example, given, settings
 from hypothesis import strategies as st
 
@@ -46,6 +46,7 @@ STEPS = {
     "flat_map": lambda p, n: p.flat_map(lambda row: [row] * (row["id"] % 3)),
     "runs": lambda p, n: p.map_batches(lambda b: b | {"id": b["id"].cumsum()}, batch_rows=n),
     "shuffle": lambda p, n: p.shuffle(n if n < 9 else None),
+    "on disk": lambda p, n: p.shuffle(f"{n / 2}KB"),
     "take": lambda p, n: p.take(4 * n),
     "skip": lambda p, n: p.skip(n),
     "repeat": lambda p, n: p.repeat(2 if n < 7 else None),
@@ -128,7 +129,13 @@ SHORTEST = (
 )
 
 
+def as_large(pipeline):
+    windows = {"window_bytes": 900, "disk_part_bytes": 500, "first_window": 4}
+    return by_bytes(pipeline, pack_window=8, first_pack_window=2, **windows)
+
+
 @pytest.mark.slow
+@pytest.mark.parametrize("ordered", [small, as_large])
 @pytest.mark.filterwarnings("ignore:filter.*the first rows have no")
 @settings(max_examples=60, phases=[Phase.explicit, Phase.generate])
 @given(plan=PLANS, seed=st.integers(0, 3), cut=CUTS, workers=st.integers(0, 3), stages=STAGES)
@@ -139,9 +146,9 @@ SHORTEST = (
     2,
     [(3, 2, 2), (7, 1, 1)],
 )
-def test_a_random_pipeline_keeps_the_promises(sources, plan, seed, cut, workers, stages):
+def test_a_random_pipeline_keeps_the_promises(sources, ordered, plan, seed, cut, workers, stages):
     try:
-        pipeline = small(build(plan, sources))
+        pipeline = ordered(build(plan, sources))
         with cut_by(ALONE):
             rows, states = unbroken(pipeline, seed)
     except fl.FeedlineError as error:
