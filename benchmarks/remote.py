@@ -72,7 +72,7 @@ def rate(server):
 
 
 def opening(server):
-    """The first batch of the main job waits for the files of one window, and for no others."""
+    """The first batch of the main job waits for a window. The requests include reading ahead."""
     print(f"\nFrom the start of the program to the first batch of {FILES:,} files\n")
     print("| format | place | first batch, s | requests |\n|---|---|--:|--:|")
     for kind in ("jsonl", "parquet"):
