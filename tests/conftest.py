@@ -1,3 +1,5 @@
+import gc
+import threading
 from pathlib import Path
 
 import pytest
@@ -28,6 +30,24 @@ def pytest_collection_modifyitems(items):
         needs = [*getattr(item, "fixturenames", ()), *(p for p in parameters if isinstance(p, str))]
         cluster = next((CLUSTERS[name] for name in needs if name in CLUSTERS), None)
         item.add_marker(pytest.mark.xdist_group(cluster or item.path.stem))
+
+
+@pytest.fixture
+def own_threads():
+    """Lists feedline's threads, of which there are none when the test begins.
+
+    All loaders share the I/O threads, so one that an earlier test dropped without closing would
+    keep them alive until the collector finds it.
+    """
+
+    def running():
+        return [thread for thread in threading.enumerate() if thread.name.startswith("feedline")]
+
+    gc.collect()
+    for thread in running():
+        thread.join(10)
+    assert not running(), "An earlier test has left a loader open."
+    return running
 
 
 @pytest.fixture(scope="session")

@@ -154,9 +154,10 @@ def test_tasks_overlap_their_waits_but_only_workers_of_them_compute(server, conc
     assert max(most) == 1
 
 
-def test_no_fetching_thread_outlives_a_loader_that_is_left_early(server):
+def test_no_fetching_thread_outlives_a_loader_that_is_left_early(server, own_threads):
     (server.folder / "small").write_bytes(b"x")
     rows = fl.source([{"x": f"{server.url}/small"}] * 2000).read_bytes("x")
     with fl.Loader(rows, 40) as loader:
         next(iter(loader))
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("feedline")]
+        assert any(thread.name == "feedline-io" for thread in own_threads())
+    assert not own_threads()

@@ -4,7 +4,6 @@ import gc
 import os
 import signal
 import sys
-import threading
 import time
 from itertools import islice
 
@@ -17,10 +16,6 @@ from interpreter import start
 
 import feedline as fl
 from feedline.runtime.workers import default_workers
-
-
-def own_threads():
-    return [thread for thread in threading.enumerate() if thread.name.startswith("feedline")]
 
 
 @pytest.mark.slow
@@ -46,15 +41,13 @@ def test_a_kept_batch_pins_neither_a_descriptor_nor_its_block(tmp_path):
     assert all(array.base is None for array in kept)
 
 
-def test_breaking_off_with_full_queues_leaves_no_thread():
-    gc.collect()
-    before = set(own_threads())
+def test_breaking_off_with_full_queues_leaves_no_thread(own_threads):
     for _ in range(100):
         for _ in fl.Loader(numbers(20).filter(bool).shuffle().repeat(), 4, memory=2000):
             break
-    for thread in set(own_threads()) - before:
+    for thread in own_threads():
         thread.join(10)
-    assert set(own_threads()) <= before
+    assert not own_threads()
 
 
 def test_a_closed_loader_goes_on_from_its_position():

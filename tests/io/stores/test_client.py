@@ -5,7 +5,6 @@ import random
 import socket
 import subprocess
 import sys
-import threading
 import time
 from email.utils import formatdate
 
@@ -269,7 +268,7 @@ def test_a_later_fragment_fails_at_its_turn_and_not_when_it_is_opened_ahead(tmp_
 
 
 @both
-def test_closing_a_loader_ends_a_long_pause(tmp_path, server, at, scheme, monkeypatch):
+def test_closing_a_loader_ends_a_long_pause(tmp_path, server, at, scheme, monkeypatch, own_threads):
     monkeypatch.setattr(client, "FIRST_PAUSE", 500)
     monkeypatch.setattr(client, "LONGEST_PAUSE", 2000)
     for number in range(3):
@@ -281,7 +280,7 @@ def test_closing_a_loader_ends_a_long_pause(tmp_path, server, at, scheme, monkey
         while all(request.status != 503 for request in server.requests()):
             time.sleep(0.01)
     del batches
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("feedline")]
+    assert not own_threads()
 
 
 @both

@@ -26,11 +26,11 @@ ONE_THREAD = {"nthread": 1}
 
 
 @pytest.fixture(params=["ray", "spark"])
-def cluster(request):
+def cluster(request, own_threads):
     """The arguments for two workers."""
     started = request.getfixturevalue("ray_cluster" if request.param == "ray" else "spark")
     yield {"executor": "ray" if request.param == "ray" else started, "workers": 2}
-    assert not [each for each in threading.enumerate() if each.name.startswith("feedline")]
+    assert not own_threads()
 
 
 @pytest.fixture
