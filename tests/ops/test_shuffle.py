@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import tarfile
 from collections import Counter
 from io import BytesIO
@@ -9,6 +10,7 @@ from itertools import islice
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.feather as feather
 import pyarrow.parquet as pq
 import pytest
 from contract import check_contract
@@ -161,6 +163,22 @@ def test_explain_says_how_much_a_window_holds_and_from_where(tmp_path):
     source = sorted_classes("jsonl", tmp_path)
     text = by_bytes(source.shuffle(4000), window_fragments=200).explain()
     assert "shuffle, in windows of 4,000 rows: 10% of the data, from 200 places" in text
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "txt", "csv", "arrow"])
+def test_a_default_window_draws_on_a_thousand_places(kind, tmp_path):
+    """The order's constants are the real ones. The data is 2 GB of links to one file."""
+    first, texts = tmp_path / f"0.{kind}", ["x" * 1000] * 32_000
+    if kind == "arrow":
+        feather.write_feather(pa.table({"text": texts}), first, "uncompressed")
+    else:
+        lines = [json.dumps({"text": text}) for text in texts] if kind == "jsonl" else texts
+        first.write_text("\n".join(["text", *lines] if kind == "csv" else lines))
+    for number in range(1, 64):
+        (tmp_path / f"{number}.{kind}").hardlink_to(first)
+    source = fl.read(tmp_path, multiline=False) if kind == "csv" else fl.read(tmp_path)
+    places = re.search(r"from ([\d,]+) places", source.shuffle().explain())[1]
+    assert int(places.replace(",", "")) >= 1000
 
 
 def test_a_weak_shuffle_warns_once_and_names_a_remedy(tmp_path):
