@@ -163,7 +163,10 @@ CASES = {
     decoded_images: {"batch": 64 * 224 * 224 * 3},
     short_then_long: {},
 }
-"""Each case, with its terms of the formula. Windows of long rows add too little to count."""
+"""Each case, with its terms of the formula.
+
+`window` is the rows that `explain()` gives. Windows of long rows add too little to count.
+"""
 
 
 def run(name, memory):

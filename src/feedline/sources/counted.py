@@ -129,6 +129,7 @@ class CountedFiles(Files):
         key = derive(scope.pass_seed, scope.order.rows_key)
 
         def slots(rows: Indices) -> Slots:
+            """A function, so that its arrays are freed while the generator waits."""
             first, last = ends.searchsorted(rows[[0, -1]], "right")
             which = first if first == last else ends.searchsorted(rows, "right")
             drawn = scramble(key, rows) % sizes[which].astype(np.uint64)
