@@ -6,10 +6,12 @@ import re
 import runpy
 import signal
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -191,6 +193,48 @@ def test_an_error_on_one_worker_reaches_the_caller_as_it_is(cluster, houses, sto
     with pytest.raises(fl.DataError, match=r"row 99: column 'price' is the label, but is null"):
         fl.trees.train(ONE_THREAD, stored(gap), label="price", scratch=tmp_path, **cluster)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("stage", ["starting", "reading"])
+def test_a_worker_that_lags_behind_a_failure_leaves_no_folder(spark, houses, tmp_path, stage):
+    scratch = tmp_path / "scratch"
+
+    def wait_for(condition):
+        deadline = time.monotonic() + 60
+        while not condition():
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+    def lag():
+        """The first worker to come here goes on only when the run has been given up."""
+        with suppress(FileExistsError):
+            (tmp_path / str(os.getpid())).touch()
+            (tmp_path / "lagging").mkdir()
+            wait_for((tmp_path / "failed").exists)
+            wait_for(lambda: not any(scratch.iterdir()))
+            time.sleep(0.3)
+            (tmp_path / "lagging" / str(os.getpid())).touch()
+
+    def fail_unless_lagging(batch):
+        lag()
+        if not (tmp_path / "lagging" / str(os.getpid())).exists():
+            (tmp_path / "failed").touch()
+            raise ValueError("no such house")
+        return batch
+
+    class LagsWhenUnpickled(xgboost.callback.TrainingCallback):
+        def __reduce__(self):
+            return lag, ()
+
+    data = fl.source(houses(2)).map_batches(fail_unless_lagging, rowwise=True)
+    options = {"label": "price", "evals": {"valid": fl.source(houses(2))}, "scratch": scratch}
+    options["callbacks"] = [LagsWhenUnpickled()] if stage == "starting" else []
+    with pytest.raises(fl.DataError, match="no such house"):
+        fl.trees.train(ONE_THREAD, data, executor=spark, workers=2, **options)
+    pids = [int(path.name) for path in tmp_path.glob("[0-9]*")]
+    assert len(pids) == 2
+    wait_for(lambda: not any(map(psutil.pid_exists, pids)))
+    assert not list(scratch.iterdir())
 
 
 def test_a_failure_within_the_collective_keeps_its_cause(on_ray, houses):

@@ -25,7 +25,9 @@ import cloudpickle
 import xgboost
 from xgboost.tracker import RabitTracker
 
+from feedline.errors import WorkerError
 from feedline.runtime.processes import portable
+from feedline.trees.matrices.build import ScratchOptions
 from feedline.trees.matrices.scratch import make_scratch
 from feedline.trees.model import Model
 from feedline.trees.training.job import TrainingJob, WorkerSlot
@@ -102,6 +104,7 @@ class _Worker:
         self._inbox: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
         self._finished = threading.Event()
         self._scratch: str | None = None
+        self._cleaned, self._cleaning = False, threading.Lock()
         self._tracker: RabitTracker | None = None
 
     def run(self, pickled: bytes) -> None:
@@ -110,10 +113,7 @@ class _Worker:
         heartbeat.start()
         try:
             job: TrainingJob = pickle.loads(pickled)
-            if job.storage.scratch is not None:
-                make_scratch(job.storage.scratch)
-            self._scratch = tempfile.mkdtemp(prefix="feedline-", dir=job.storage.scratch)
-            job = replace(job, storage=replace(job.storage, scratch=Path(self._scratch)))
+            job = replace(job, storage=self._in_own_folder(job.storage))
             model = job.run(self._slot, self, lambda: self._communicator(job.world_size))
             self._clean()
             self._finished.set()
@@ -170,6 +170,17 @@ class _Worker:
             time.sleep(_GRACE_SECONDS)  # For the executor to end it, which it does more quietly.
             os._exit(1)  # Nothing else interrupts a wait in the collective.
 
+    def _in_own_folder(self, storage: ScratchOptions) -> ScratchOptions:
+        with self._cleaning:
+            if self._cleaned:  # Nothing would remove a folder that was made now.
+                raise WorkerError("train: the run ended before this worker had started.")
+            if storage.scratch is not None:
+                make_scratch(storage.scratch)
+            self._scratch = tempfile.mkdtemp(prefix="feedline-", dir=storage.scratch)
+        return replace(storage, scratch=Path(self._scratch), borrowed=True)
+
     def _clean(self) -> None:
-        if self._scratch is not None:
-            shutil.rmtree(self._scratch, ignore_errors=True)
+        with self._cleaning:
+            self._cleaned = True
+            if self._scratch is not None:
+                shutil.rmtree(self._scratch, ignore_errors=True)

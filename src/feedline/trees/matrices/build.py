@@ -57,6 +57,8 @@ class ScratchOptions:
     external_memory: bool = False
     scratch: Path | None = None
     batch_rows: int | None = None
+    borrowed: bool = False
+    """A worker made the folder, and may remove it at any time. It must not be made again."""
 
     @classmethod
     def checked(
@@ -149,7 +151,7 @@ class PendingMatrix:
         self._kept: list[Callable[[], PreparedBlock]] = []
         self._bytes = 0
         self._ordered = False
-        if storage.scratch is not None:
+        if storage.scratch is not None and not storage.borrowed:
             make_scratch(storage.scratch)
 
     def close(self) -> None:
