@@ -6,7 +6,7 @@ import logging
 import os
 import resource
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 
 import numpy as np
@@ -37,7 +37,10 @@ def table(path):
 
 
 def spill_files():
-    paths = (os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd"))
+    paths = []
+    for name in os.listdir("/proc/self/fd"):
+        with suppress(FileNotFoundError):  # A worker may have closed it since.
+            paths.append(os.readlink(f"/proc/self/fd/{name}"))
     return [path for path in paths if "/spill/" in path]
 
 
