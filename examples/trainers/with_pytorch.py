@@ -14,7 +14,6 @@ import feedline as fl
 
 
 def main(options):
-    dist.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(tiny.Model())
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     batch_size = tiny.GLOBAL_BATCH // dist.get_world_size()
@@ -43,8 +42,11 @@ def main(options):
             step += 1
             if step % tiny.SAVE_EVERY == 0:
                 dcp.save(checkpoint(step), checkpoint_id=options.folder / f"step-{step:08}")
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(tiny.parser(__doc__).parse_args())
+    options = tiny.parser(__doc__).parse_args()
+    dist.init_process_group("gloo")
+    main(options)
+    # The model is gone by now. If it outlives the group, freeing it can deadlock with gloo.
+    dist.destroy_process_group()
