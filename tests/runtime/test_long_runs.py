@@ -5,7 +5,6 @@ import os
 import signal
 import sys
 import time
-from itertools import islice
 
 import numpy as np
 import psutil
@@ -33,12 +32,20 @@ def test_memory_is_flat_over_many_shards_with_a_slow_consumer(tmp_path):
 
 
 def test_a_kept_batch_pins_neither_a_descriptor_nor_its_block(tmp_path):
-    pipeline = stored("parquet", documents(100), tmp_path).select("id").repeat()
-    before = psutil.Process().num_fds()
-    with fl.Loader(pipeline, 1) as loader:
-        kept = [batch["id"] for batch in islice(loader, 5000)]
-    assert psutil.Process().num_fds() <= before
-    assert all(array.base is None for array in kept)
+    """In a process of its own, where nothing else opens a descriptor meanwhile."""
+    stored("parquet", documents(100), tmp_path)
+    process = start(
+        "import itertools, psutil\n"
+        f"pipeline = fl.read({str(tmp_path)!r}).select('id').repeat()\n"
+        "before = psutil.Process().num_fds()\n"
+        "with fl.Loader(pipeline, 1) as loader:\n"
+        "    kept = [batch['id'] for batch in itertools.islice(loader, 5000)]\n"
+        "assert len(kept) == 5000\n"
+        "assert psutil.Process().num_fds() <= before\n"
+        "assert all(array.base is None for array in kept)\n"
+    )
+    _, errors = process.communicate()
+    assert process.returncode == 0, errors
 
 
 def test_breaking_off_with_full_queues_leaves_no_thread(own_threads):
