@@ -5,15 +5,9 @@ python benchmarks/baseline.py COMMIT [JOB ...]
 The two run in turn. A job is chosen by any part of its name.
 """
 
-import compileall
-import io
 import statistics
 import subprocess
 import sys
-import tarfile
-import tempfile
-from contextlib import ExitStack
-from pathlib import Path
 
 import audio
 import images
@@ -23,7 +17,7 @@ import tables
 import text
 import trees
 from corpus import table_folder, text_folder
-from harness import DATA, ROOT, ROUNDS, measure
+from harness import DATA, ROOT, ROUNDS, measure, variant
 from photographs import photographs, write_table
 
 
@@ -62,20 +56,13 @@ def first_batch(folder):
     yield len(next(iter(scale.loader(folder, 517, 1)))["input_ids"])
 
 
-def unpacked(commit, folder):
-    archive = subprocess.check_output(["git", "-C", ROOT, "archive", commit, "src"])
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(folder, filter="data")
-    return Path(folder, "src")
-
-
-def compare(name, job, earlier):
+def compare(name, job, commit):
     """The ratios are medians over pairs of runs, since the machine's speed drifts."""
-    pairs, sources = [], [ROOT / "src", earlier]
-    for _ in range(ROUNDS):
-        results = {source: measure(*job, source=source) for source in sources}
-        pairs.append((results[ROOT / "src"], results[earlier]))
-        sources.reverse()
+    ours, *args = job
+    theirs, pairs = variant(ours, commit, commit), []
+    for number in range(ROUNDS):
+        results = {each: measure(each, *args) for each in (ours, theirs)[:: (-1) ** number]}
+        pairs.append((results[ours], results[theirs]))
     assert all(now.amount == then.amount for now, then in pairs)
     rate, cpu, peak = (
         statistics.median(getattr(now, field) / getattr(then, field) for now, then in pairs)
@@ -88,16 +75,14 @@ def main(commit, *chosen):
     from servers import Server
 
     DATA.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as stack:
-        earlier = unpacked(commit, stack.enter_context(tempfile.TemporaryDirectory()))
-        for source in (ROOT / "src", earlier):  # Else PYTHONDONTWRITEBYTECODE would slow one side.
-            compileall.compile_dir(source, quiet=1)
-        server = stack.enter_context(Server(DATA, latency=remote.LATENCY))
+    named = ["git", "-C", ROOT, "rev-parse", "--short", commit]  # A branch would move on.
+    commit = subprocess.check_output(named, text=True).strip()
+    with Server(DATA, latency=remote.LATENCY) as server:
         print(f"As multiples of {commit} (medians of {ROUNDS})\n")
         print("| Job | Rate | CPU time | Peak memory |\n|---|--:|--:|--:|")
         for name, build in jobs(server).items():
             if not chosen or any(word in name for word in chosen):
-                compare(name, build(), earlier)
+                compare(name, build(), commit)
 
 
 if __name__ == "__main__":

@@ -4,16 +4,20 @@ A contender is a module-level generator function that yields the size of each ba
 It does its imports itself, because peers run in an environment of their own, without feedline.
 """
 
+import compileall
 import importlib
 import inspect
+import io
 import json
 import os
 import resource
 import statistics
 import subprocess
 import sys
+import tarfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +25,7 @@ ROOT = Path(__file__).resolve().parents[1]
 DATA = Path(os.environ.get("FEEDLINE_BENCH_DATA", ROOT / "benchmarks/data"))
 PEERS = Path(os.environ.get("FEEDLINE_BENCH_PEERS", ROOT / ".venv-peers")) / "bin/python"
 ROUNDS = int(os.environ.get("FEEDLINE_BENCH_ROUNDS", "3"))
+RELEASE = "4d3a595"
 _MARK = "result: "
 
 sys.path.append(str(ROOT / "tests"))
@@ -45,18 +50,46 @@ def peer(function):
     return function
 
 
-def measure(function, *args, seconds=None, source=None):
-    """One run, cut off `seconds` after its first batch. `args` go through JSON.
+def variant(function, name, commit=None, **options):
+    """The contender with keyword arguments, or on feedline as it was at `commit`."""
+    changed = partial(function, **options)
+    vars(changed).update(vars(function), __name__=name, commit=commit)
+    return changed
 
-    `source` is a folder to import feedline from, in place of the installed one.
-    """
+
+def released(function):
+    return variant(function, f"feedline {RELEASE}", RELEASE)
+
+
+@cache
+def source_at(commit):
+    """The folder to import that commit's feedline from. None stands for this checkout."""
+    source = ROOT / "src"
+    if commit and not (source := DATA / f"feedline-{commit}/src").exists():
+        archive = subprocess.check_output(["git", "-C", ROOT, "archive", commit, "src"])
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            files.extractall(source.parent, filter="data")
+    compileall.compile_dir(source, quiet=1)  # Else PYTHONDONTWRITEBYTECODE would slow one side.
+    return source
+
+
+def command(contender, *args, seconds=None):
+    """What runs a contender, and its environment. `args` go through JSON."""
     from offline import stay_local
 
     stay_local()
-    job = json.dumps([inspect.getfile(function), function.__name__, args, seconds], default=str)
-    python = getattr(function, "python", sys.executable)
-    variables = os.environ | ({"PYTHONPATH": str(source)} if source else {})
-    done = subprocess.run([python, __file__, job], capture_output=True, text=True, env=variables)
+    function, options = getattr(contender, "func", contender), getattr(contender, "keywords", {})
+    job = [inspect.getfile(function), function.__name__, args, options, seconds]
+    python, variables = getattr(contender, "python", sys.executable), dict(os.environ)
+    if python == sys.executable:
+        variables["PYTHONPATH"] = str(source_at(getattr(contender, "commit", None)))
+    return [python, __file__, json.dumps(job, default=str)], variables
+
+
+def measure(function, *args, seconds=None):
+    """One run, cut off `seconds` after its first batch."""
+    arguments, variables = command(function, *args, seconds=seconds)
+    done = subprocess.run(arguments, capture_output=True, text=True, env=variables)
     lines = [line for line in done.stdout.splitlines() if line.startswith(_MARK)]
     if not lines:
         raise RuntimeError(f"{function.__name__} failed:\n{done.stderr[-4000:]}")
@@ -100,9 +133,9 @@ def _peak_mb():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
 
 
-def _run(path, name, args, seconds):
+def _run(path, name, args, options, seconds):
     sys.path.insert(0, str(Path(path).parent))
-    batches = getattr(importlib.import_module(Path(path).stem), name)(*args)
+    batches = getattr(importlib.import_module(Path(path).stem), name)(*args, **options)
     start = time.perf_counter()
     head = next(batches)
     first, rest = (now := time.perf_counter()), 0
