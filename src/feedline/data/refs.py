@@ -29,6 +29,8 @@ class LazyBlock(ABC):
 
     row_bytes: float
     """The mean size of a row: measured if the rows have been read, else as the source states it."""
+    unrequested = False
+    """Whether `prefetch` has anything left to do."""
 
     @abstractmethod
     def take(self, index: Indices) -> Block:
@@ -133,6 +135,11 @@ class RowRefs:
         blocks = {serial: change(ref) for serial, ref in self.blocks.items()}
         return RowRefs(blocks, self.serial, self.index, self.slot)
 
+    def pruned(self) -> "RowRefs":
+        """The same rows, which keep only their own blocks alive."""
+        blocks = {serial: self.blocks[serial] for serial in np.unique(self.serial).tolist()}
+        return RowRefs(blocks, self.serial, self.index, self.slot)
+
     def by_block(self) -> list[tuple[BlockRef, Indices]]:
         """Each block that is pointed into, with the places in this sequence that do so."""
         if len(self.blocks) == 1 and len(self):
@@ -145,8 +152,10 @@ class RowRefs:
             yield ref.lazy.take(self.index[places]), places
 
     def prefetch(self) -> None:
-        for ref, places in self.by_block():
-            ref.lazy.prefetch(self.index[places])
+        if any(ref.lazy.unrequested for ref in self.blocks.values()):
+            for ref, places in self.by_block():
+                if ref.lazy.unrequested:
+                    ref.lazy.prefetch(self.index[places])
 
     def keys(self) -> Hashes:
         """As `LazyBlock.keys`, with 0 for a row that some ranks may not have read."""

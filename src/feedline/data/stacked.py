@@ -6,7 +6,9 @@ Here it is one short copy. To all else it is the block that it was made from.
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import repeat
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,10 +21,10 @@ from feedline.data.origin import Origins
 from feedline.order.indices import Indices
 
 _LEAST_COLUMNS = 8
-_ROWS_IN_CACHE = 2048
-_TILE_ROWS = 128
+_ROWS_IN_CACHE = 6000
+_TILE_ROWS = 256
 _UNSIGNED = {1: pa.uint8(), 2: pa.uint16(), 4: pa.uint32(), 8: pa.uint64()}
-_ORIGIN = slice(0, 32)
+_ORIGIN, _ORIGIN_WORDS = slice(0, 32), np.dtype("V32")
 
 
 class _RowLayout(NamedTuple):
@@ -31,44 +33,60 @@ class _RowLayout(NamedTuple):
     schema: pa.Schema
     runs: dict[int, slice]
     """For each width of value, the bytes of the columns that have it."""
-    numbers: list[tuple[str, np.dtype[Any]]] | None
-    """Each column's name and its type for NumPy, unless there are times among them."""
+    numbers: dict[str, np.dtype[Any]] | None
+    """Each column's type for NumPy, unless there are times among them."""
+    alike: np.dtype[Any] | None
+    """The type of all columns, if they have one."""
 
 
 def stacked(batch: pa.RecordBatch, origins: Origins) -> Block:
     """The block, stacked if it has many columns and all are numbers or times without a null."""
-    arrays = batch.columns
-    if len(arrays) < _LEAST_COLUMNS or not all(map(_is_plain, arrays)):
+    schema = batch.schema
+    if len(schema) < _LEAST_COLUMNS or (layout := _row_layout(bytes(schema.serialize()))) is None:
         return Block(batch, origins)
-    layout = _row_layout(batch)
+    arrays = batch.columns
+    # An extension type that is not registered comes back from `_row_layout` as its storage.
+    if any(map(attrgetter("null_count"), arrays)) or layout.schema != schema:
+        return Block(batch, origins)
     words = -(-max(run.stop for run in layout.runs.values()) // 8)  # So that values are aligned.
     lines = np.empty((len(batch), 8 * words), np.uint8)
-    lines[:, _ORIGIN].view(np.uint64)[...] = origins.words
+    lines[:, _ORIGIN].view(_ORIGIN_WORDS)[...] = origins.words.view(_ORIGIN_WORDS)
     for width, run in layout.runs.items():
-        group = [array.view(_UNSIGNED[width]) for array in arrays if array.type.byte_width == width]
-        side_by_side(group, lines[:, run].view(f"u{width}"))
+        if layout.alike is not None:
+            _side_by_side(batch, lines[:, run].view(layout.alike))
+        else:
+            group = [a.view(_UNSIGNED[width]) for a in arrays if a.type.byte_width == width]
+            side_by_side(group, lines[:, run].view(f"u{width}"))
     return _Stacked(layout, lines)
 
 
 def side_by_side(columns: Sequence[Any], matrix: NDArray[Any]) -> None:
-    """Fill the matrix, a few rows at a time: a whole column would cross all of its memory."""
-    table = pa.record_batch(list(columns), [""] * len(columns))
+    """Fill the matrix with the columns, which are of its type."""
+    _side_by_side(pa.record_batch(list(columns), [""] * len(columns)), matrix)
+
+
+def _side_by_side(table: pa.RecordBatch, matrix: NDArray[Any]) -> None:
+    """A few rows at a time: a whole column would cross all of the matrix's memory."""
     for start in range(0, len(matrix), _ROWS_IN_CACHE):
         some = table.slice(start, _ROWS_IN_CACHE)
-        matrix[start : start + _ROWS_IN_CACHE] = some.to_tensor().to_numpy()
+        matrix[start : start + _ROWS_IN_CACHE] = some.to_tensor(row_major=False).to_numpy()
 
 
-def _is_plain(array: pa.Array) -> bool:
-    kind = array.type
-    return pa.types.is_primitive(kind) and not array.null_count and kind.bit_width / 8 in _UNSIGNED
-
-
-def _row_layout(batch: pa.RecordBatch) -> _RowLayout:
-    schema, runs, at = batch.schema, {}, _ORIGIN.stop
-    for width, count in sorted(Counter(kind.byte_width for kind in schema.types).items())[::-1]:
+@lru_cache(64)
+def _row_layout(serialized: bytes) -> _RowLayout | None:
+    """A schema itself is slow to hash, and has no hash if it holds an extension type."""
+    schema = pa.ipc.read_schema(pa.py_buffer(serialized)).remove_metadata()
+    kinds = schema.types
+    if not all(pa.types.is_primitive(kind) and kind.bit_width / 8 in _UNSIGNED for kind in kinds):
+        return None
+    runs, at = {}, _ORIGIN.stop
+    for width, count in sorted(Counter(kind.byte_width for kind in kinds).items())[::-1]:
         runs[width], at = slice(at, at + width * count), at + width * count
-    numbers = [(f.name, batch[f.name].to_numpy().dtype) for f in schema if is_number(f.type)]
-    return _RowLayout(schema, runs, numbers if len(numbers) == len(schema) else None)
+    if not all(map(is_number, kinds)):
+        return _RowLayout(schema, runs, None, None)
+    numbers = {field.name: pa.nulls(0, field.type).to_numpy().dtype for field in schema}
+    alike = numbers[schema.names[0]] if len({*kinds}) == 1 else None
+    return _RowLayout(schema, runs, numbers, alike)
 
 
 class _Stacked(Block):
@@ -87,10 +105,14 @@ class _Stacked(Block):
         return pa.RecordBatch.from_arrays(arrays, schema=schema)
 
     def as_new_arrays(self) -> dict[str, NDArray[Any]] | None:
-        if self._layout.numbers is None:
+        _, runs, numbers, alike = self._layout
+        if numbers is None:
             return None
+        if alike is not None:
+            values = _transposed(self._lines[:, runs[alike.itemsize]].view(f"u{alike.itemsize}"))
+            return dict(zip(numbers, values.view(alike), strict=True))
         columns = self._new_columns()
-        return {name: next(columns[to.itemsize]).view(to) for name, to in self._layout.numbers}
+        return {name: next(columns[to.itemsize]).view(to) for name, to in numbers.items()}
 
     def _new_columns(self) -> dict[int, Iterator[NDArray[Any]]]:
         return {

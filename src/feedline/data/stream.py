@@ -151,6 +151,14 @@ class StreamReader:
         before = partial(_joined, starts[:-1], [span.before for span in seen])
         return Span(RowRefs.concat([span.rows for span in seen]), before)
 
+    def ahead(self, start: int, stop: int) -> Iterator[RowRefs]:
+        """The rows `start:stop` from here on, as far as they come, and without joining spans."""
+        self.fill(stop)
+        for rows, _ in self._spans:
+            if start < len(rows) and stop > 0:
+                yield rows[max(0, start) : stop]
+            start, stop = start - len(rows), stop - len(rows)
+
     def drop(self, rows: int) -> None:
         """Move past rows that are held."""
         self._held -= rows

@@ -101,6 +101,8 @@ class Transform(ABC):
     """Each row gives one row, from that row alone. Such a transform is deferred."""
     drops_only: bool = False
     """It leaves rows out, and changes none."""
+    keeps_data: bool = False
+    """It only chooses or names columns, so joining blocks for it would cost more than it does."""
     hidden: bool = False
     """It is part of another step, which `explain` shows in its place."""
     io_bound: bool = False

@@ -12,6 +12,8 @@ from feedline.errors import ArgumentError, check_columns, listed
 
 
 class Select(Transform):
+    keeps_data = True
+
     def __init__(self, names: Sequence[str], known: ColumnNames) -> None:
         if not names:
             raise ArgumentError("select needs at least one column.")
@@ -38,6 +40,7 @@ class Select(Transform):
 
 class Rename(Transform):
     name = "rename"
+    keeps_data = True
 
     def __init__(self, mapping: Mapping[str, str], known: ColumnNames) -> None:
         if not isinstance(mapping, Mapping) or not all(

@@ -230,6 +230,8 @@ def _clash(columns: Iterable[Iterable[str]]) -> str:
 
 
 class _Sides(LazyBlock):
+    unrequested = True
+
     def __init__(self, run: Run, sides: Sequence[RowRefs]) -> None:
         self._run, self._sides = run, sides
         self.row_bytes = sum(rows.nbytes / len(rows) for rows in sides)

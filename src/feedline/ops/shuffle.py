@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import count
@@ -11,11 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from feedline.data.refs import RowRefs
-from feedline.data.stream import Position, Span, Stream, StreamReader, numbered
+from feedline.data.stream import Position, Stream, StreamReader, numbered
 from feedline.data.transform import Identity
 from feedline.errors import ArgumentError, check_int, warn
 from feedline.ops.combine import Concat
 from feedline.ops.disk_window import DiskWindow
+from feedline.ops.memory_window import in_parts
 from feedline.order.hashing import derive, permutation
 from feedline.order.slots import LAST_SLOT, by_slot, stratified
 from feedline.order.spec import ORDER_1, OrderSpec
@@ -167,16 +168,8 @@ class ShuffleOperator(Operator[Shuffle]):
         if windows.part_rows:
             yield from self._on_disk(scope, reader, key, windows, number, offset)
         while reader.available(1):
-            span = reader.take(_size(windows, number))
-            rows = _shuffled(span.rows, derive(key, number), windows, scope.order)
-            span = numbered(rows, windows.listed(), number, span.before(0)).cut(offset)
+            yield from self._in_memory(scope, reader, key, windows, number, offset)
             number, offset = number + 1, 0
-            del rows
-            if scope.order.by_bytes and scope.run.workers.count:
-                yield from _reading_ahead(scope, span, reader, _size(windows, number))
-            else:
-                yield span
-            del span  # Its rows must go while the next window is read.
 
     def locate(self, scope: Scope, row: int) -> Position:
         windows = self._windows(scope)
@@ -190,6 +183,29 @@ class ShuffleOperator(Operator[Shuffle]):
 
     def _windows(self, scope: Scope) -> Windows:
         return self.op.windows(scope.order, scope.share, scope.lanes)
+
+    def _in_memory(
+        self,
+        scope: Scope,
+        reader: StreamReader,
+        key: int,
+        windows: Windows,
+        number: int,
+        offset: int,
+    ) -> Stream:
+        """One window. Its rows must go while the next one is read."""
+        run, order, start = scope.run, scope.order, reader.look(1).before(0)
+        rows = reader.take(_size(windows, number)).rows
+        rows = _shuffled(rows, derive(key, number), windows, order)[offset:]
+        parts, size = iter([rows]), len(rows)
+        if order.by_bytes and run.workers.count and size:
+            if scope.own_slots == (0, 1) and not self.op.properties.grouped:
+                parts = in_parts(run, rows)
+            coming = _size(windows, number + 1)
+            parts = _reading_ahead(scope, parts, Size(size, rows[:1].nbytes), reader, coming)
+        for rows in parts:
+            yield numbered(rows, windows.listed(), number, start, first=offset)
+            offset += len(rows)
 
     def _on_disk(
         self,
@@ -248,16 +264,23 @@ def _shuffled(rows: RowRefs, key: int, windows: Windows, order: OrderSpec) -> Ro
     return rows[places]
 
 
-def _reading_ahead(scope: Scope, span: Span, reader: StreamReader, coming: int) -> Stream:
+def _reading_ahead(
+    scope: Scope, parts: Iterator[RowRefs], window: Size, reader: StreamReader, coming: int
+) -> Iterator[RowRefs]:
     """The window in slices. Between them, as much of the next is read as memory has room for."""
-    size, (low, high), begun = len(span.rows), scope.own_slots, 0
-    row_bytes = span.rows[:1].nbytes
+    size, row_bytes, (low, high) = int(window.rows), window.row_bytes, scope.own_slots
     slices = max(1, min(_SLICES, size, int(size * row_bytes) // _LEAST_SLICE_BYTES))
-    for done in range(1, slices + 1):
-        yield span.cut(size * (done - 1) // slices, size * done // slices)
-        wanted = coming * done // slices
-        if done < slices and scope.run.budget.spare > 2 * (wanted - begun) * row_bytes:
-            rows = reader.look(min(wanted, reader.fill(wanted))).rows[begun:]
-            own = (rows.slot > low * LAST_SLOT) & (rows.slot <= high * LAST_SLOT)
-            rows[np.flatnonzero(own)].prefetch()
-            begun += len(rows)
+    step, done, begun = max(1, -(-size // slices)), 0, 0
+    for part in parts:
+        for start in range(0, len(part), step):
+            yield part[start : start + step]
+            done += min(step, len(part) - start)
+            wanted = coming * done // size
+            if done < size and scope.run.budget.spare > 2 * (wanted - begun) * row_bytes:
+                for rows in reader.ahead(begun, wanted):
+                    if (low, high) != (0, 1):
+                        own = (rows.slot > low * LAST_SLOT) & (rows.slot <= high * LAST_SLOT)
+                        rows[np.flatnonzero(own)].prefetch()
+                    else:
+                        (rows if rows.slot.all() else rows[np.flatnonzero(rows.slot)]).prefetch()
+                    begun += len(rows)

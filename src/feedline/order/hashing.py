@@ -41,13 +41,20 @@ def scramble(key: int | Hashes, counters: Indices | Hashes) -> Hashes:
 
 def permutation(key: int, size: int) -> Indices:
     """A random order of `range(size)`."""
-    # With the index in the low bits there are no ties, so every sorting algorithm agrees, and
-    # sorting values is several times faster than `argsort`.
+    ranked, low = ranks(key, size)
+    ranked.sort()
+    return (ranked & low).view(np.int64)
+
+
+def ranks(key: int, size: int) -> tuple[Hashes, np.uint64]:
+    """A random number for each of `range(size)`, and the mask of the low bits that hold it.
+
+    So there are no ties, and every sorting algorithm agrees. Sorting values is also several times
+    faster than `argsort`.
+    """
     low = np.uint64((1 << size.bit_length()) - 1)
     index = np.arange(size, dtype=np.uint64)
-    ranked = (scramble(key, index) & ~low) | index
-    ranked.sort()
-    return (ranked & low).astype(np.int64)
+    return (scramble(key, index) & ~low) | index, low
 
 
 def permute(key: int, size: int, index: Indices, order: OrderSpec) -> Indices:

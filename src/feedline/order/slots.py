@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.order.hashing import derive, permutation, scramble
+from feedline.order.hashing import derive, ranks, scramble
 from feedline.order.indices import Indices
 from feedline.order.spec import OrderSpec
 
@@ -45,13 +45,17 @@ def stratified(key: int, size: int, order: OrderSpec) -> tuple[Indices, Slots]:
     strata = min(order.strata, 1 << max(0, size.bit_length() - 1))
     laps = -(-size // strata)
     turns = _turns(derive(key, order.laps_key), strata, min(laps, order.lap_orders))
-    stratum = turns[np.arange(laps) % len(turns)].reshape(-1)[:size].astype(np.uint16)
-    # The rows of a stratum, in random order, go to its places.
-    home = np.repeat(np.arange(strata, dtype=np.uint16), np.bincount(stratum, minlength=strata))
-    mixed = permutation(key, size)
-    result = np.empty(size, np.int64)
-    result[np.argsort(stratum, kind="stable")] = mixed[np.argsort(home[mixed], kind="stable")]
-    return result, slots_of(np.arange(strata), strata)[stratum]
+    stratum = turns[np.arange(laps) % len(turns)].reshape(-1)[:size]
+    # A line for each stratum, with its rows in random order. Those of the last lap have one more.
+    filled = np.ones((strata, laps), bool)
+    filled[:, -1:] = False
+    filled[stratum[(laps - 1) * strata :], -1:] = True
+    lines = np.full(filled.shape, np.iinfo(np.uint64).max, np.uint64)
+    lines[filled], low = ranks(key, size)
+    lines.sort(axis=1)
+    lap = np.repeat(np.arange(laps), strata)[:size]
+    result = lines.take(stratum * laps + lap) & low
+    return result.view(np.int64), slots_of(np.arange(strata), strata).take(stratum)
 
 
 def _turns(key: int, strata: int, count: int) -> Indices:

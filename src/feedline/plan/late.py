@@ -63,7 +63,7 @@ class _Selected(LazyBlock):
     def __init__(self, run: Run, lazy: LazyBlock, index: Indices) -> None:
         self._run, self._lazy, self.row_bytes = run, lazy, lazy.row_bytes
         self._index: Indices | None = index
-        self._lock, self._requested = threading.Lock(), False
+        self._lock, self.unrequested = threading.Lock(), True
 
     def take(self, index: Indices) -> Block:
         return self._load().take(index)
@@ -72,8 +72,8 @@ class _Selected(LazyBlock):
         return self._load().whole()
 
     def prefetch(self, index: Indices) -> None:
-        if not self._requested:
-            self._requested = True
+        if self.unrequested:
+            self.unrequested = False
             self._lazy.preload(self._load)
 
     def _load(self) -> LazyBlock:

@@ -15,7 +15,7 @@ from feedline.order.indices import Indices, inverse, is_run
 
 _FEW_BLOCKS = 3
 _RECENT_GROUPS = 64
-_LEAST_CELL_BYTES = 512
+LONG_ROW_BYTES = 512
 _INLINE_BYTES = 12
 """A view holds a string of up to this length in itself."""
 _STRINGS = {
@@ -42,6 +42,10 @@ class _Group(NamedTuple):
     blocks: list[Block]
     places: list[Indices]
 
+    @property
+    def computes(self) -> bool:
+        return not all(transform.keeps_data for transform in self.pending)
+
     def joined(self) -> Gathered:
         """The rows as one block, in the order of the stream."""
         block, places = Block.concat(self.blocks), np.concatenate(self.places)
@@ -64,7 +68,7 @@ def gather(
 ) -> tuple[list[Gathered], int]:
     """The rows, apart where their types or pending transforms differ; and the arrays touched.
 
-    Unless they must be `joined`, rows with nothing pending may stay in several blocks.
+    Unless they must be `joined`, rows with nothing to compute may stay in several blocks.
     """
     if long := _gather_long(rows):
         return [long], 0
@@ -73,10 +77,10 @@ def gather(
     for ref, places in rows.by_block():
         for block, own in ref.lazy.take_apart(rows.index[places]):
             arrays += block.width
-            if ref.lazy.row_bytes >= _LEAST_CELL_BYTES:  # Short rows were counted well enough.
+            if ref.lazy.row_bytes >= LONG_ROW_BYTES:  # Short rows were counted well enough.
                 check_size(nbytes := nbytes + block.nbytes)
             _add(groups, ref.pending, block, places[own])
-    each = ([g.joined()] if g.pending or joined else g.in_runs() for g in groups)
+    each = ([g.joined()] if joined or g.computes else g.in_runs() for g in groups)
     return [gathered for some in each for gathered in some], arrays
 
 
@@ -166,7 +170,7 @@ def _by_views(arrays: list[pa.Array], which: Indices, index: Indices) -> pa.Arra
 
 
 def _is_long(block: Block) -> bool:
-    if not block.width or block.nbytes < _LEAST_CELL_BYTES * block.width * len(block):
+    if not block.width or block.nbytes < LONG_ROW_BYTES * block.width * len(block):
         return False
     return all(
         isinstance(values, pa.Array) and not pa.types.is_dictionary(values.type)

@@ -165,6 +165,8 @@ class TaskQueue(Generic[T]):
         return bool(self._started) and self._started[0][1].done()
 
     def put(self, task: Task[T]) -> None:
+        unstarted = [task.work]  # Once it has run, its input must go, though its result waits.
+        task = Task(lambda: unstarted.pop()(), task.nbytes)
         self._started.append((task, self._submit(task.work)))
         self.nbytes += task.nbytes
 

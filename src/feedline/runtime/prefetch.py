@@ -42,7 +42,7 @@ MakeTask: TypeAlias = Callable[[Span, Span | None], Callable[[], S]]
 class TaskSizes:
     """How finely work is cut. Tests vary it to show that it never matters."""
 
-    task_bytes: int = 4 << 20
+    task_bytes: int = 8 << 20
     max_bytes: float = 32 << 20
     """A task that grows past this is cut up and run again."""
     max_media_bytes: float = math.inf

@@ -189,8 +189,8 @@ class Run:
         estimate = TaskEstimate(self.sizes.first_task_rows)
         if work is not None and self.sizes.remembered:
             estimate = self._estimates.setdefault(work, estimate)
-        # Enough that workers do not run dry while an operator lays out its next window.
-        tasks = max(1, 2 * self.workers.tasks, 4 * self.workers.count)
+        # More and smaller ones were slower: each task holds the GIL for about as long.
+        tasks = max(1, 2 * self.workers.tasks)
         # Under the default budget, large steps must not leave CPUs idle.
         exempt = 1 if self.options.memory else self.workers.count
         limit = InFlight(tasks, self.budget.limits.tasks * share, exempt)

@@ -83,6 +83,9 @@ class TargetSchema(NamedTuple):
     def conform(
         self, batch: pa.RecordBatch, where: Callable[[int], str], rows: int
     ) -> pa.RecordBatch:
+        schema = batch.schema
+        if schema.names == self.names and schema.types == list(map(self.types.get, self.names)):
+            return pa.RecordBatch.from_arrays(batch.columns, self.names)
         found = by_name(batch)
         arrays = []
         for name in self.names:
@@ -152,12 +155,12 @@ class _Unread(LazyBlock):
 
     def __init__(self, reader: "SequentialReader", start: int, row_bytes: float) -> None:
         self._reader, self._start, self.row_bytes = reader, start, row_bytes
-        self._requested = False
+        self.unrequested = True
         self.loaded: LazyBlock | None = None
 
     def prefetch(self, index: Indices) -> None:
-        if not self._requested:
-            self._requested = True
+        if self.unrequested:
+            self.unrequested = False
             self.preload(partial(self._reader.load, self))
 
     def preload(self, work: Callable[[], object]) -> None:

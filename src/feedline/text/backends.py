@@ -45,6 +45,7 @@ _PROBE = (
 """A tokenizer for which the back ends differ on any of these runs on the reference alone."""
 
 _UNTRIED, _AGREED, _DISPUTED = range(3)
+_LINE_BYTES = 512
 
 
 class Tokens(NamedTuple):
@@ -260,8 +261,7 @@ class _CharacterProbe:
 
     def disputed(self, utf8: NDArray[np.uint8], edges: Indices) -> list[int]:
         """The texts, laid end to end in `utf8`, that hold a character on which they differ."""
-        beyond_ascii = utf8[utf8 >= 0x80].tobytes()
-        points = np.frombuffer(beyond_ascii.decode().encode("utf-32-le"), np.uint32)
+        points = np.frombuffer(_beyond_ascii(utf8).decode().encode("utf-32-le"), np.uint32)
         verdicts = self._verdicts[points]
         if (verdicts == _AGREED).all():
             return []
@@ -271,6 +271,14 @@ class _CharacterProbe:
         places = np.flatnonzero(utf8 >= 0xC0)[self._verdicts[points] == _DISPUTED]
         texts: list[int] = np.unique(np.searchsorted(edges, places, "right") - 1).tolist()
         return texts
+
+
+def _beyond_ascii(utf8: NDArray[np.uint8]) -> bytes:
+    """Lines of bytes that have none are passed over first, which is most lines of most text."""
+    whole = len(utf8) // _LINE_BYTES * _LINE_BYTES
+    highest = np.maximum.reduceat(utf8[:whole], np.arange(0, whole, _LINE_BYTES))
+    some = np.append(utf8[:whole].reshape(-1, _LINE_BYTES)[highest >= 0x80], utf8[whole:])
+    return some[some >= 0x80].tobytes()
 
 
 def _in_context(character: str) -> str:

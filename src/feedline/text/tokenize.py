@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from feedline.data import column
 from feedline.data.block import Block
@@ -243,12 +244,16 @@ def _checked(text: str) -> str:
 
 def _wrapped(tokens: Tokens, prefix: Sequence[int], suffix: Sequence[int]) -> pa.Array:
     """A list of ids for each document, between the special tokens."""
-    edges = np.append(0, np.cumsum(tokens.lengths + len(prefix) + len(suffix)))
-    ids = tokens.ids
+    edges, ids = tokens.edges(), np.ascontiguousarray(tokens.ids)
     if prefix or suffix:
-        ids, body = np.empty(edges[-1], np.int32), np.ones(edges[-1], bool)
-        for anchors, special, first in ((edges[:-1], prefix, 0), (edges[1:], suffix, -len(suffix))):
-            for shift, token in enumerate(special, first):
-                ids[anchors + shift], body[anchors + shift] = token, False
-        ids[body] = tokens.ids
+        # As binary strings, each document is one copy. NumPy would go token by token.
+        kind, buffers = pa.large_binary(), [None, *map(pa.py_buffer, (edges * ids.itemsize, ids))]
+        before, after, between = (
+            pa.scalar(np.array(special, np.int32).tobytes(), kind)
+            for special in (prefix, suffix, ())
+        )
+        bodies = pa.Array.from_buffers(kind, len(tokens.lengths), buffers)
+        joined = pc.binary_join_element_wise(before, bodies, after, between)
+        edges = edges + np.arange(len(edges)) * (len(prefix) + len(suffix))
+        ids = np.frombuffer(joined.buffers()[2], np.int32, edges[-1])
     return pa.LargeListArray.from_arrays(edges, ids)

@@ -57,16 +57,24 @@ def codec_of(head: bytes) -> str | None:
     return next((codec for codec, (magic, _) in _CODECS.items() if magic.match(head)), None)
 
 
-class _Inflated(io.RawIOBase):
+class _Inflated(io.BufferedIOBase):
+    """Each codec has a buffer, and fills a large read without the GIL."""
+
     def __init__(self, file: File, codec: str, stream: Any) -> None:
         self._file, self._codec, self._stream = file, codec, stream
 
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: Any) -> int:
+    def read(self, size: int | None = -1) -> bytes:
+        return self._guarded(self._stream.read, size)
+
+    def read1(self, size: int = -1) -> bytes:
+        return self._guarded(self._stream.read1, size)
+
+    def _guarded(self, read: Callable[[Any], bytes], size: int | None) -> bytes:
         try:
-            return int(self._stream.readinto1(buffer))
+            return read(size)
         except FeedlineError:
             raise
         except Exception as error:  # Each codec has error classes of its own.
@@ -84,14 +92,14 @@ def inflation(file: File) -> float:
         return 1
     stream, size = _Inflated(file, codec, _CODECS[codec][1](stored)), 0
     with suppress(DataError):  # It is cut short.
-        while size < 64 * _MEASURED_BYTES and (more := stream.read(_MEASURED_BYTES)):
+        while size < 64 * _MEASURED_BYTES and (more := stream.read1(_MEASURED_BYTES)):
             size += len(more)
     return size / stored.tell()
 
 
-def open_inflated(file: File, stop: int | None = None) -> tuple[io.BufferedReader, bool]:
+def open_inflated(file: File, stop: int | None = None) -> tuple[io.BufferedIOBase, bool]:
     """The file's content from its start, and whether it is stored compressed."""
     stream = file.stream(0, stop)
     if (codec := codec_of(stream.peek(10))) is None:
         return stream, False
-    return io.BufferedReader(_Inflated(file, codec, _CODECS[codec][1](stream))), True
+    return _Inflated(file, codec, _CODECS[codec][1](stream)), True

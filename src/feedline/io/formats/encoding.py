@@ -75,7 +75,7 @@ def _is_western(head: bytes) -> bool:
 
 
 def _recoded(
-    file: File, head: bytes, rest: io.BufferedReader, encoding: str, old_mac: bool
+    file: File, head: bytes, rest: io.BufferedIOBase, encoding: str, old_mac: bool
 ) -> Generator[bytes]:
     errors = "surrogateescape" if encoding == "utf-8" else "strict"
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(errors), old_mac)

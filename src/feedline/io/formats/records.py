@@ -16,7 +16,6 @@ from feedline.io.stores.file import File
 from feedline.order.indices import Indices
 
 _SCAN_BYTES = 4 << 20
-_LONG_LINE = 512
 _LEAST_SLACK, _MOST_SLACK, _SLACKS_A_FRAGMENT = 4 << 10, 64 << 10, 16
 
 
@@ -166,13 +165,8 @@ def too_long(file: File, offset: int, options: Options) -> DataError:
 
 def line_bounds(data: bytes) -> Indices:
     """Where each line starts, and last where the data ends."""
-    # `find` passes over a long line many times faster than NumPy, which is better at short ones.
-    found: list[int] = []
-    at = 0
-    while len(found) * _LONG_LINE <= at + 16 * _LONG_LINE and (end := data.find(b"\n", at) + 1):
-        found.append(at := end)
-    rest = np.flatnonzero(np.frombuffer(data, np.uint8)[at:] == ord("\n")) + at + 1
-    return bounds_from(np.append(np.array(found, np.int64), rest), len(data))
+    # `find` is no faster even on long lines, and would hold the GIL.
+    return bounds_from(np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1, len(data))
 
 
 def bounds_from(ends: Indices, size: int) -> Indices:
@@ -193,8 +187,8 @@ def slices(data: bytes, starts: Indices, ends: Indices, large: pa.DataType) -> p
 def arrow_source(data: bytes, prefix: bytes = b"") -> pa.NativeFile:
     """A copy that Arrow owns, since the threads of its readers may outlive Python."""
     buffer = pa.allocate_buffer(len(prefix) + len(data))
-    view = memoryview(buffer).cast("B")
-    view[: len(prefix)], view[len(prefix) :] = prefix, data
+    parts = [np.frombuffer(each, np.uint8) for each in (prefix, data)]
+    np.concatenate(parts, out=np.frombuffer(buffer, np.uint8))  # NumPy gives up the GIL.
     return pa.BufferReader(buffer)
 
 

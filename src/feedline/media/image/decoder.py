@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from cykooz_resizer import (
@@ -46,7 +47,7 @@ Image.init()
 
 class _PerThread(threading.local):
     def __init__(self) -> None:
-        self.resizer = Resizer()
+        self.resizer, self.target = Resizer(), lru_cache(1)(ImageData)
 
 
 _own = _PerThread()
@@ -132,7 +133,7 @@ class ImageDecoder:
             return part
         kind = PixelType.U8 if self.gray else PixelType.U8x3
         source = ImageData(part.shape[1], part.shape[0], kind, part.tobytes())
-        target = ImageData(size[1], size[0], kind)
+        target = _own.target(size[1], size[0], kind)
         within = CropBox(box.left - left, box.top - top, box.width, box.height)
         options = ResizeOptions(_ALGORITHMS[self.interpolation], crop_box=within)
         _own.resizer.resize(source, target, options)

@@ -125,6 +125,8 @@ class WithIndex(CountedFiles):
 class Chained(LazyBlock):
     """The rows of several readers, which start at `bounds`. Each is made when it is needed."""
 
+    unrequested = True
+
     def __init__(
         self,
         blocks: Callable[[int], Iterator[tuple[LazyBlock, int]]],
