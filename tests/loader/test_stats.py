@@ -1,5 +1,6 @@
 """`stats` says where the time went. Sleeps stand for work, so nothing here depends on speed."""
 
+import hashlib
 import time
 import warnings
 from itertools import islice
@@ -49,3 +50,25 @@ def test_the_loader_says_once_when_shared_work_is_the_limit(monkeypatch):
     (warning,) = caught
     assert "filter(slow)" in str(warning.message)
     assert "lanes=" in str(warning.message)
+
+
+def in_python(row):
+    return row | {"sum": sum(n * n for n in range(20_000))}
+
+
+def in_native_code(row):
+    return row | {"key": hashlib.pbkdf2_hmac("sha256", b"", b"", 20_000)}
+
+
+@pytest.mark.parametrize("function", [in_python, in_native_code, slow])
+def test_a_function_that_holds_the_gil_is_named_even_while_the_loader_keeps_up(function):
+    step = f"map({function.__name__})"
+    with fl.Loader(numbers(50).repeat().map(function), 2, workers=1) as loader:
+        batches = iter(loader)
+        while loader._context.metrics.gil._wanted(step):
+            next(batches)
+        stats = loader.stats()
+    assert stats.hold_gil == ([step] if function is in_python else [])
+    assert ("holds Python's GIL" in str(stats)) == (function is in_python)
+    keeping_up = diagnose(Setting(None, 1, 1, True, stats.hold_gil), stats.work, 0, stats.elapsed)
+    assert ('pass executor="processes"' in keeping_up.advice) == (function is in_python)

@@ -103,6 +103,8 @@ class Transform(ABC):
     """It leaves rows out, and changes none."""
     keeps_data: bool = False
     """It only chooses or names columns, so joining blocks for it would cost more than it does."""
+    calls_user: bool = False
+    """It runs the user's code."""
     hidden: bool = False
     """It is part of another step, which `explain` shows in its place."""
     io_bound: bool = False

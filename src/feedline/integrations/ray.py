@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from feedline.data import column
 from feedline.data.block import Block
-from feedline.data.column import ABSENT, Column
+from feedline.data.column import Column
 from feedline.distributed.shards import shard_of
 from feedline.errors import check_int, require
 from feedline.pipeline import Pipeline, op_of
@@ -58,7 +58,7 @@ def executor(*, slots: int | None = None, **options: Any) -> "RayExecutor":
 
 
 class RayExecutor(Executor):
-    one_task_a_process = True
+    one_task_a_process = reads_files = True
 
     def __init__(self, slots: int | None, options: dict[str, Any]) -> None:
         self._arguments = (slots, options)
@@ -172,4 +172,4 @@ def _for_ray(values: Column) -> Any:
         return values
     if (array := column.dense(values)) is not None:
         return array
-    return [None if cell is ABSENT else cell for cell in column.cells(values)]
+    return column.absent_as_none(column.cells(values))

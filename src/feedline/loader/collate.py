@@ -137,7 +137,7 @@ class Collator:
         self, batch: dict[str, Any], name: str, is_ids: bool, block: Block, rows: slice
     ) -> None:
         values = block.columns[name][rows]
-        if isinstance(values, list):
+        if isinstance(values, list) and set(map(type, values)) != {np.ndarray}:
             if self.device is None:
                 check_needs_no_device(name, values)
             values = [_untensored(cell) for cell in values]

@@ -242,8 +242,10 @@ class Loader:
         """Rows, bytes, time and errors by step. Printed, it names the bottleneck and a remedy."""
         context, metrics, (_, _, steps, rows) = self._context, self._context.metrics, self._progress
         counts = (metrics.events(), metrics.errors(), metrics.work(), metrics.drawn())
-        times, read = (context.waited, context.elapsed), metrics.traffic
-        return Stats(steps, rows, *counts, *times, self._diagnosis(), read.nbytes, read.requests)
+        times, moved = (context.waited, context.elapsed), metrics.traffic
+        traffic = (moved.nbytes, moved.requests, moved.sent, moved.received)
+        holders = metrics.gil.holders()
+        return Stats(steps, rows, *counts, *times, self._diagnosis(), *traffic, holders)
 
     def close(self) -> None:
         """End all threads and processes. The position stays, and using the loader starts anew."""
@@ -306,7 +308,9 @@ class Loader:
     def _diagnosis(self) -> Diagnosis:
         context = self._context
         threads = context.options.executor == "threads"
-        setting = Setting(self._op, self.world_size, self.lanes, threads)
+        setting = Setting(
+            self._op, self.world_size, self.lanes, threads, context.metrics.gil.holders()
+        )
         return diagnose(setting, context.metrics.work(), context.waited, context.elapsed)
 
     def _find(self, step: int) -> Place:

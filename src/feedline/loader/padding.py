@@ -1,6 +1,7 @@
 """Ragged columns as rectangles."""
 
 from itertools import chain
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from feedline.order.indices import Indices
 
 _LONG = 256
 """From this length on, a copy for each row is faster than one masked assignment."""
+_SHAPE_AND_TYPE = attrgetter("shape", "dtype")
 
 
 class FlatSequences(NamedTuple):
@@ -56,7 +58,10 @@ class ArraySequences(NamedTuple):
         return [cell for cell in self.cells if cell is not None]
 
     def padded(self, fill: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
-        result = _filled((len(self.cells), *self.leading, self.lengths.max()), fill, dtype)
+        shape = (len(self.cells), *self.leading, int(self.lengths.max()))
+        if shape[-1] == self.lengths.min() > 0:
+            return np.array(self.cells, dtype)
+        result = _filled(shape, fill, dtype)
         for row, cell in zip(result, self.cells, strict=True):
             if cell is not None:
                 row[..., : cell.shape[-1]] = cell
@@ -83,6 +88,8 @@ def ragged(values: Column) -> Ragged | None:
         return FlatSequences(flat, values.value_lengths().fill_null(0).to_numpy().astype(np.int64))
     if not isinstance(values, list):
         return None
+    if set(map(type, values)) == {np.ndarray}:
+        return _of_arrays(values, values)
     cells = column.absent_as_none(values)
     given = [cell for cell in cells if cell is not None]
     if given and all(isinstance(cell, np.ndarray) for cell in given):
@@ -91,6 +98,10 @@ def ragged(values: Column) -> Ragged | None:
 
 
 def _of_arrays(cells: list[Any], given: list[NDArray[Any]]) -> ArraySequences | None:
+    model = given[0]
+    if len(cells) == len(given) and len(set(map(_SHAPE_AND_TYPE, cells))) == 1 and len(cells) > 1:
+        one = _of_arrays([model], [model])
+        return one and one._replace(cells=cells, lengths=one.lengths.repeat(len(cells)))
     # Three axes make an image, which has no one axis to pad.
     if not all(cell.ndim in (1, 2) and cell.dtype.kind in "biuf" for cell in given):
         return None

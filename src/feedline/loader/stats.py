@@ -4,12 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from feedline.ops.map import RowFunction
-from feedline.ops.map_batches import BatchFunction
 from feedline.plan.logical import Op
 from feedline.runtime.metrics import Work
 
-_TOLERATED_WAIT = 0.05
+_TOLERATED_WAIT, _TOLERATED_GIL = 0.05, 0.02
 _IDLE_BELOW = 0.5
 _MORE_CPUS = 'Give it more workers, or the CPUs of other machines with executor="ray".'
 _REMEDIES = {
@@ -32,9 +30,24 @@ class Setting(NamedTuple):
     world_size: int
     lanes: int
     threads: bool
+    hold_gil: Sequence[str] = ()
 
 
 def diagnose(
+    setting: Setting, work: Mapping[str, Work], waited: float, elapsed: float
+) -> Diagnosis:
+    found = _bottleneck(setting, work, waited, elapsed)
+    costly = [s for s in setting.hold_gil if work.get(s, Work()).seconds > _TOLERATED_GIL * elapsed]
+    advice = [
+        f"{step} holds Python's GIL, so it slows the training loop down and gains nothing from "
+        'more threads: pass executor="processes".'
+        for step in costly
+        if step != found.step or found.wants_lanes
+    ]
+    return found._replace(advice=" ".join([found.advice, *advice]))
+
+
+def _bottleneck(
     setting: Setting, work: Mapping[str, Work], waited: float, elapsed: float
 ) -> Diagnosis:
     if not work or waited <= _TOLERATED_WAIT * elapsed:
@@ -61,7 +74,9 @@ def diagnose(
         )
     elif transform is None:
         remedy = _REMEDIES.get(step, _MORE_CPUS)
-    elif setting.threads and isinstance(transform, RowFunction | BatchFunction):
+    elif step in setting.hold_gil:
+        remedy = 'It holds Python\'s GIL, so threads take turns: pass executor="processes".'
+    elif setting.threads and transform.calls_user:
         remedy = 'Python code runs on one thread at a time: pass executor="processes".'
     else:
         remedy = _MORE_CPUS
@@ -95,6 +110,12 @@ class Stats:
     """From files on this rank, as they are stored."""
     requests: int = 0
     """To servers, and reads of local files."""
+    bytes_sent: int = 0
+    """To workers in other processes."""
+    bytes_received: int = 0
+    """From those workers."""
+    hold_gil: Sequence[str] = ()
+    """The steps whose function was found to compute only while it holds Python's GIL."""
 
     def total(self, event: str) -> int:
         """The rows that were, say, "filtered" or "truncated", over all steps."""
@@ -125,6 +146,8 @@ class Stats:
         """Flat, for loggers."""
         names = ("steps", "rows", "waited", "elapsed", "bytes_read", "requests")
         flat = {name: getattr(self, name) for name in names}
+        if self.bytes_sent:
+            flat |= {"bytes_sent": self.bytes_sent, "bytes_received": self.bytes_received}
         for step, work in self.work.items():
             flat |= {f"{step}/{name}": value for name, value in work._asdict().items()}
         flat |= {f"{step}/{event}": rows for (step, event), rows in self.events.items()}
@@ -147,6 +170,9 @@ class Stats:
         )
         if self.bytes_read:
             lines.append(f"Read: {self.bytes_read / 1e6:,.1f} MB in {self.requests:,} requests.")
+        if self.bytes_sent:
+            sent, received = self.bytes_sent / 1e6, self.bytes_received / 1e6
+            lines.append(f"Workers: {sent:,.1f} MB sent, and {received:,.1f} MB received.")
         if drawn := sum(self.mix.values()):
             lines.append("Mix: " + ", ".join(f"{k} {v / drawn:.1%}" for k, v in self.mix.items()))
         lines += [f"{step}: {rows:,} {event}" for (step, event), rows in self.events.items()]

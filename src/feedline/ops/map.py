@@ -41,6 +41,7 @@ class WrongResult(Exception):
 
 class RowFunction(Transform):
     step: str
+    calls_user = True
     check: Callable[[Any], Any]
     """What to keep of the function's result."""
 

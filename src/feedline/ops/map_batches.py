@@ -78,6 +78,7 @@ class BatchFunction(Transform):
     """It is given one run of rows at a time, so it may take its types from them."""
 
     series = FUNCTION_SERIES
+    calls_user = True
     one_to_one = False
     _schema: Schema
 

@@ -89,7 +89,9 @@ def evaluate(
         now, later = split_chain(pending + chain) if defer else (pending + chain, ())
         made = [(block, places)]
         if now:
-            fused = _compute(workers, now, block, cost, nbytes)
+            on_threads = workers.in_process and workers.count
+            with metrics.gil.sampling([t.label for t in now if t.calls_user and on_threads]):
+                fused = _compute(workers, now, block, cost, nbytes)
             row_errors += [replace(each, row=int(places[each.row])) for each in fused.row_errors]
             events += fused.events
             for work in fused.work:

@@ -13,6 +13,7 @@ import numpy as np
 
 from feedline.data.origin import FILE_BITS, Origin, Origins
 from feedline.data.transform import RowError
+from feedline.runtime.gil import GilProbe
 
 T = TypeVar("T")
 
@@ -32,12 +33,19 @@ class Traffic:
 
     def __init__(self) -> None:
         self.nbytes = self.requests = 0
+        self.sent = self.received = 0
+        """The bytes that went to workers in other processes, and that came back."""
         self._lock = threading.Lock()
 
     def add(self, nbytes: int, requests: int) -> None:
         with self._lock:
             self.nbytes += nbytes
             self.requests += requests
+
+    def transfer(self, sent: int, received: int) -> None:
+        with self._lock:
+            self.sent += sent
+            self.received += received
 
 
 traffic: ContextVar[Traffic | None] = ContextVar("traffic", default=None)
@@ -47,6 +55,11 @@ traffic: ContextVar[Traffic | None] = ContextVar("traffic", default=None)
 def count_read(nbytes: int = 0, *, requests: int = 1) -> None:
     if (counts := traffic.get()) is not None:
         counts.add(nbytes, requests)
+
+
+def count_transfer(sent: int, received: int) -> None:
+    if (counts := traffic.get()) is not None:
+        counts.transfer(sent, received)
 
 
 class HasOrigins(Protocol):
@@ -114,6 +127,7 @@ class Metrics:
 
     def __init__(self) -> None:
         self.origins, self.traffic = OriginIndex(), Traffic()
+        self.gil = GilProbe()
         self._lock = threading.Lock()
         self._events: Counter[tuple[str, str]] = Counter()
         self._work: dict[str, Work] = {}

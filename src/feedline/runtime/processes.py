@@ -6,12 +6,16 @@ import threading
 import time
 import uuid
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from feedline.errors import WorkerError
-from feedline.runtime import task
+from feedline.runtime import task, transfer
+from feedline.runtime.metrics import count_transfer
+from feedline.runtime.transfer import Packed, Segment, Segments
 
 T = TypeVar("T")
 
@@ -25,9 +29,11 @@ def start_processes(count: int) -> Executor:
     import loky
 
     # loky takes growth of 300 MB for a leak, and restarts the worker. Importing torch is as much.
-    no_restarts = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
+    variables = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
+    # As in a DataLoader. With a thread a core in each, workers would spin while they wait for one.
+    variables["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", "1")
     executor: Executor = loky.ProcessPoolExecutor(
-        count, initializer=_start, initargs=(os.getpid(),), env=no_restarts
+        count, initializer=_start, initargs=(os.getpid(),), env=variables
     )
     return executor
 
@@ -63,8 +69,10 @@ class _Pickled(NamedTuple):
 class RemoteCaller:
     """Names an object by a token, and sends the object itself only to a worker that lacks it."""
 
-    def __init__(self, *, seed_globals: bool) -> None:
+    def __init__(self, *, seed_globals: bool, shared_memory: bool) -> None:
+        """`shared_memory` is for workers that are children of this process."""
         self._seed_globals = seed_globals
+        self._segments = Segments(enabled=shared_memory)
         self._pickles: dict[int, _Pickled] = {}
 
     def call(
@@ -74,17 +82,23 @@ class RemoteCaller:
         fixed: tuple[Any, ...],
         args: tuple[Any, ...],
     ) -> T:
-        import cloudpickle
-
         pickles = [self._pickled(item) for item in fixed]
         tokens = [each.token for each in pickles]
         call = _dumps((function, args), "the rows")
-        answer = executor.submit(_run, call, tokens, None, self._seed_globals).result()
-        if answer is None:
-            contents = [each.pickled for each in pickles]
-            answer = executor.submit(_run, call, tokens, contents, self._seed_globals).result()
-        result: T = cloudpickle.loads(answer)
+        with self._segments.borrow() as segment:
+            run = partial(_run, call, tokens, self._seed_globals, segment)
+            sent = len(call)
+            if (answer := executor.submit(run, None).result()) is None:
+                contents = [each.pickled for each in pickles]
+                answer = executor.submit(run, contents).result()
+                assert answer is not None
+                sent += sent + sum(map(len, contents))
+            count_transfer(sent, answer.nbytes)
+            result: T = transfer.unpacked(answer, segment)
         return result
+
+    def close(self) -> None:
+        self._segments.close()
 
     def _pickled(self, item: object) -> _Pickled:
         if id(item) not in self._pickles:
@@ -94,8 +108,12 @@ class RemoteCaller:
 
 
 def _run(
-    call: bytes, tokens: list[str], contents: list[bytes] | None, seed_globals: bool
-) -> bytes | None:
+    call: bytes,
+    tokens: list[str],
+    seed_globals: bool,
+    segment: Segment | None,
+    contents: list[bytes] | None,
+) -> Packed | None:
     import cloudpickle
 
     task.owns_generators = seed_globals
@@ -110,14 +128,22 @@ def _run(
         while len(_unpacked) > _KEPT:
             _unpacked.popitem(last=False)
     function, args = cloudpickle.loads(call)
-    return _dumps(function(fixed, *args), "the result")
+    result = function(fixed, *args)
+    with _sending("the result"):
+        return transfer.packed(result, segment)
 
 
 def _dumps(item: object, what: str) -> bytes:
     import cloudpickle
 
-    try:
+    with _sending(what):
         return bytes(cloudpickle.dumps(item))
+
+
+@contextmanager
+def _sending(what: str) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:
         raise WorkerError(
             f"Cannot send {what} to another process: {error}. Create what cannot be pickled "

@@ -64,6 +64,10 @@ class RunOptions:
             raise ArgumentError(f"warn_after must be seconds above 0, or None, not {seconds!r}.")
 
 
+class InCaller(partial[T]):
+    """Work for `Run.read_ahead` that must start in this process."""
+
+
 class Run:
     """Stopping a run ends its work, and leaves the workers for the next one."""
 
@@ -217,7 +221,8 @@ class Run:
                 self._readers.add(reader)
 
         def parse(chunk: Callable[[], C]) -> T:
-            return finish(self.workers.compute(_call, (), chunk))
+            here = isinstance(chunk, InCaller)
+            return finish(chunk() if here else self.workers.compute(_call, (), chunk))
 
         def parse_on_a_cpu(chunk: Callable[[], C]) -> T:
             return self.submit_read(partial(parse, chunk)).result()

@@ -100,6 +100,7 @@ class UserCall:
     row: int = 0
     seen: tuple[int, float] = field(default_factory=lambda: (0, time.monotonic()))
     """The row at which the watchdog last found it, and since when."""
+    thread: int = field(default_factory=threading.get_ident)
 
 
 @contextmanager

@@ -87,7 +87,9 @@ class Workers:
         self._owned = named() if named else None
         self._given = executor if isinstance(executor, Executor) else self._owned
         alone = executor == "processes" or getattr(self._given, "one_task_a_process", False)
-        self._caller = RemoteCaller(seed_globals=alone)
+        self._caller = RemoteCaller(seed_globals=alone, shared_memory=executor == "processes")
+        self.read_files: bool = getattr(self._given, "reads_files", False)
+        """Whether workers read fragments themselves. That ends with the first that cannot."""
         if count is None:
             count = getattr(self._given, "slots", None) or default_workers()
         self.count, self.io_bound = count, io_bound
@@ -146,6 +148,7 @@ class Workers:
     def close(self) -> None:
         self.interrupt()
         self._cpu.close()
+        self._caller.close()
         self._leases.close()
 
     def _start_threads(self) -> None:

@@ -12,8 +12,9 @@ from feedline.order.indices import Indices, is_run
 from feedline.order.spec import OrderSpec
 from feedline.plan.read import Source
 from feedline.sources.frames import frame_columns
-from feedline.sources.indexed import Indexed, MapStyle
+from feedline.sources.indexed import Indexed
 from feedline.sources.iterables import Replayed
+from feedline.sources.map_style import MapStyle
 from feedline.sources.python import is_a, mean_bytes
 
 _TABLE_FORMATS = ("arrow", "pandas", "polars")

@@ -3,31 +3,29 @@
 import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from feedline.data import column
-from feedline.data.block import Block, Columns, Row, columns_of, filled_cells
+from feedline.data.block import Block, Columns, columns_of, filled_cells
 from feedline.data.column import Column
 from feedline.data.origin import Origins
 from feedline.data.refs import LazyBlock, RowRefs
 from feedline.data.schema import ColumnNames, Projection, Schema, sampled_types
 from feedline.data.stream import Position, Stream, numbered
-from feedline.data.transform import Chain, ErrorPolicy
-from feedline.errors import ArgumentError, check_columns, no_such_column
-from feedline.ops.map import Map, WrongResult
-from feedline.order.hashing import Hashes, derive, permute
+from feedline.data.transform import Chain
+from feedline.errors import ArgumentError, check_columns
+from feedline.order.hashing import derive, permute
 from feedline.order.indices import Indices, by_key, inverse, is_run
-from feedline.order.spec import DATASET_SERIES, PYTHON_FILE, OrderSpec
+from feedline.order.spec import PYTHON_FILE, OrderSpec
 from feedline.plan.logical import Size
 from feedline.plan.physical import Scope
 from feedline.plan.read import Window
 from feedline.sources.python import (
     PythonSource,
-    as_row,
     mean_bytes,
     owned,
     plain_table,
@@ -217,56 +215,3 @@ def _taken(values: Column, index: Indices) -> Column:
     if isinstance(taken, np.ndarray):  # Neither a memory map's class nor its byte order travels.
         return np.asarray(taken, taken.dtype.newbyteorder("="))
     return taken
-
-
-_INDEX = "\0index"
-
-
-class MapStyle(Indexed):
-    """Anything with `__len__` and `__getitem__`.
-
-    Its rows are indices. Fetching is their first transform, so it is deferred as any other.
-    """
-
-    kind = "dataset"
-
-    def __init__(self, dataset: Any, selected: ColumnNames, known: ColumnNames = None) -> None:
-        super().__init__(len(dataset), selected or known)
-        self._dataset, self.pending = dataset, (_GetItem(dataset, selected),)
-        self.selected = selected
-        self.data_lies = "here" if type(dataset) is list else "behind code"
-
-    def content(self) -> object:
-        return self._dataset
-
-    def row_bytes(self, order: OrderSpec) -> int:
-        return order.dataset_row_bytes
-
-    def fetch(self, index: Indices, projection: Projection) -> Columns:
-        return {_INDEX: index}
-
-
-class _GetItem(Map):
-    hidden = True
-
-    def __init__(self, dataset: Any, selected: ColumnNames) -> None:
-        get = partial(_item, dataset, selected)
-        super().__init__(get, rng=False, on_error="raise", max_errors=None)
-        self.name, self.policy = f"source({type(dataset).__name__})", ErrorPolicy()
-
-    def seeds(self, origins: Origins) -> Hashes:
-        return origins.seeds(derive(DATASET_SERIES))
-
-    def check(self, result: Any) -> Any:
-        return result
-
-
-def _item(dataset: Any, selected: ColumnNames, row: Row) -> Row:
-    item = dataset[row[_INDEX]]
-    for name in (selected or ()) if isinstance(item, Mapping) else ():
-        if name not in item:
-            raise WrongResult(no_such_column(name, list(item)))
-    try:
-        return as_row(item, selected)
-    except ArgumentError as error:
-        raise WrongResult(str(error)) from None

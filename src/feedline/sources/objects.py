@@ -14,8 +14,9 @@ from feedline.plan.read import Source
 from feedline.sources.engines import open_engine_frame
 from feedline.sources.frames import columns_of_arrays, frame_data, is_frame, stream_table
 from feedline.sources.hf_datasets import open_hugging_face
-from feedline.sources.indexed import Arrays, Dicts, MapStyle, Table
+from feedline.sources.indexed import Arrays, Dicts, Table
 from feedline.sources.iterables import Replayed
+from feedline.sources.map_style import MapStyle
 from feedline.sources.python import is_a
 
 

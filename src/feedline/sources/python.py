@@ -19,7 +19,7 @@ from feedline.plan.read import Source
 
 DataLocation: TypeAlias = Literal["here", "behind code", "in an engine"]
 
-_AS_IN_PYTHON = (np.dtype(np.int64), np.dtype(np.float64), np.dtype(np.bool_))
+AS_IN_PYTHON = (np.dtype(np.int64), np.dtype(np.float64), np.dtype(np.bool_))
 
 
 class PythonSource(Source):
@@ -74,6 +74,8 @@ def owned(value: Any, keep_tensors: bool = False) -> Any:
     kind = type(value)
     if kind in PLAIN:
         return value
+    if kind.__name__ == "Tensor" and kind.__module__ == "torch":  # Most items of a dataset.
+        return value if keep_tensors else _from_tensor(value)
     if kind is list or kind is tuple:
         plain = PLAIN.issuperset(map(type, value))
         return kind(value if plain else map(owned, value, repeat(keep_tensors)))
@@ -89,12 +91,16 @@ def owned(value: Any, keep_tensors: bool = False) -> Any:
 
 def _from_tensor(tensor: Any) -> Any:
     try:
-        array = tensor.numpy(force=True)
+        array = tensor.numpy()  # Twice as fast as with `force`.
+    except (RuntimeError, TypeError):
+        array = None
+    try:
+        array = tensor.numpy(force=True) if array is None else array
     except TypeError:  # NumPy has no bfloat16, and no sparse arrays.
         return tensor.detach().clone()
     if array.ndim:
         return array.copy()
-    return array.item() if array.dtype in _AS_IN_PYTHON else array[()]
+    return array.item() if array.dtype in AS_IN_PYTHON else array[()]
 
 
 def as_row(item: Any, names: ColumnNames) -> Row:

@@ -4,7 +4,8 @@ import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain, repeat
+from itertools import chain, groupby, repeat
+from operator import methodcaller
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -28,7 +29,15 @@ from feedline.plan.physical import Scope
 from feedline.plan.read import Window
 from feedline.runtime.run import Run
 from feedline.sources.byte_ranges import Assigned, ByteRanges, Slot
-from feedline.sources.chunks import Blocks, Extent, Parser, Unparsed, opened_ahead, together
+from feedline.sources.chunks import (
+    Blocks,
+    Extent,
+    Parser,
+    Unread,
+    on_workers,
+    opened_ahead,
+    together,
+)
 from feedline.sources.files import Files, spread, unknown_column
 
 _SEARCH_FILES, _SEARCH_BYTES = 32, 2 << 20
@@ -200,7 +209,9 @@ class StreamedFiles(Files):
 
     def _spans(self, run: Run, reads: Iterator[_Held]) -> Stream:
         for rows, extents in chain.from_iterable(reads):
-            for place, file, offsets, bad in extents:
+            for place, file, offsets, bad, failure in extents:
+                if failure:
+                    raise failure
                 span = Span(rows[: len(offsets)], partial(_before, place, offsets))
                 for offset, reason in sorted(bad):
                     row_error = RowError(0, (file, offset), "read", reason, self._policy)
@@ -221,19 +232,21 @@ class StreamedFiles(Files):
     ) -> Iterator[Callable[[], Blocks]]:
         *first, resume = position or [None]
 
-        def read(each: Assigned, sizes: Iterator[int]) -> Iterator[Unparsed]:
+        def unread(each: Assigned) -> Unread:
             place, index, fragment, part = each
             parser = replace(self.parser(index, needed, scope.pass_seed), place=place, part=part)
-            fragment = fragment._replace(resume=resume if list(place) == first else None)
-            most = None if is_sequential(fragment.file) else _length(fragment)
-            for chunk in self._format.chunks(fragment, sizes, parser.columns):
-                yield Unparsed(parser, chunk, most)
-                most = None  # There is more than one, so they are as large as they should be.
+            return Unread(parser, fragment._replace(resume=resume if [*place] == first else None))
 
-        readers = ((_length(each.fragment), partial(read, each)) for each in slot(first))
-        if self.remote and scope.run.workers.count:
-            return together(opened_ahead(scope.run, readers, sizes, share), sizes)
-        return together((chunk for _, chunks in readers for chunk in chunks(sizes)), sizes)
+        run, reader = scope.run, self._format
+        suits = methodcaller("suits_a_worker", run, reader)
+        for suited, some in groupby(map(unread, slot(first)), suits):
+            if suited:
+                yield from on_workers(run, reader, some)
+            elif self.remote and run.workers.count:
+                readers = ((each.nbytes, partial(each.chunks, reader)) for each in some)
+                yield from together(opened_ahead(run, readers, sizes, share), sizes)
+            else:
+                yield from together((c for each in some for c in each.chunks(reader, sizes)), sizes)
 
     def _byte_ranges(self, order: OrderSpec) -> ByteRanges:
         chosen = range(len(self.files))[self._chosen]
@@ -320,10 +333,6 @@ class StreamedFiles(Files):
 
 def _before(place: tuple[int, ...], offsets: Indices, row: int) -> Position:
     return [*place, int(offsets[row])]
-
-
-def _length(fragment: Fragment) -> int:
-    return (fragment.stop or fragment.file.size) - fragment.start
 
 
 def _some_of(files: Sequence[File], most: int) -> list[File]:

@@ -27,12 +27,15 @@ from feedline.order.indices import Indices
 from feedline.order.spec import OrderSpec
 from feedline.plan.physical import Scope
 from feedline.runtime.pools import io_map
+from feedline.runtime.run import Run
 from feedline.runtime.task import check_still_wanted
+from feedline.sources.on_workers import read_on_a_worker, workers_may_read
 
 _COPIES = 6
 """Of a remote fragment while it is read: fetched, joined, decompressed, decoded and spilled."""
 _BLOCKS_IN_ONE_GO = 8
 _LARGE_LAYOUTS_AT_ONCE = 4
+_MOST_BYTES_FROM_A_WORKER = 256 << 20
 _NARROW = 0.4
 """Columns that take a larger part of a row are not worth reading twice."""
 
@@ -255,6 +258,21 @@ class TableFragment(NamedTuple):
     first_row: int
 
 
+def _from_a_worker(
+    run: Run, reader: TableFormat, file: File, *arguments: Any
+) -> Iterator[pa.RecordBatch]:
+    """`reader.batches`, of which a worker sends all at once."""
+    batches = run.as_own(lambda: read_on_a_worker(run, _batches, reader, [file], *arguments))
+    if batches is None:
+        yield from reader.batches(file, *arguments)
+    while batches:
+        yield batches.pop(0)
+
+
+def _batches(reader: TableFormat, files: list[File], *arguments: Any) -> list[pa.RecordBatch]:
+    return list(reader.batches(files[0], *arguments))
+
+
 class FragmentReader(SequentialReader):
     def __init__(self, scope: Scope, fragment: TableFragment, target: TargetSchema) -> None:
         reader, file, layout, number, self._file_number, self._first_row = fragment
@@ -263,7 +281,7 @@ class FragmentReader(SequentialReader):
         nbytes, rows = reader.projected_bytes(layout, number, stored), layout.rows[number]
         self._row_bytes = max(1, nbytes / rows)
         self._size = max(1, int(2 * scope.run.sizes.chunk_bytes / self._row_bytes))
-        self._part = None
+        self._part, resident = None, 0
         batches: Iterator[pa.RecordBatch] = iter(())
         if layout.least_rows and layout.least_rows[number]:
             self._part = partial(reader.part, file, layout, number, stored)
@@ -272,10 +290,13 @@ class FragmentReader(SequentialReader):
             if rows <= _BLOCKS_IN_ONE_GO * self._size:
                 self._size = rows
             batches = reader.batches(file, layout, number, stored, self._size)
+            resident = layout.resident * nbytes // max(1, layout.nbytes[number])
+            most = min(_MOST_BYTES_FROM_A_WORKER, scope.run.budget.limits.readers / 2)
+            if nbytes <= most and workers_may_read(scope.run, file):
+                arguments = (layout, number, stored, self._size)
+                batches, resident = _from_a_worker(scope.run, reader, file, *arguments), nbytes
         super().__init__(scope, file, batches)
-        self._resident = (
-            0 if self._part else layout.resident * nbytes // max(1, layout.nbytes[number])
-        )
+        self._resident = resident
         self._pass_seed, self._as_block = scope.pass_seed, stacked if scope.scatter else Block
         self._target, self._with_target = target, partial(FragmentReader, scope, fragment)
         self._held: pa.RecordBatch | None = None

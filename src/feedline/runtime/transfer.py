@@ -1,0 +1,132 @@
+"""A worker's result on its way back: a pickle, with its large arrays in shared memory.
+
+The memory is a file without a name, which the caller owns and a worker reaches through `/proc`. So
+nothing is left of it when both are gone, however they end, and a small `/dev/shm` does not limit
+it. Where a worker cannot reach it, the arrays travel in the pickle.
+"""
+
+import io
+import os
+import pickle
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+_LEAST_SHARED_BYTES = 16 << 10
+_MOST_KEPT_BYTES = 64 << 20
+"""A segment is used again, which saves its page faults, unless a result has made it this large."""
+
+
+class Segment(NamedTuple):
+    pid: int
+    descriptor: int
+    inode: int
+
+
+class Packed(NamedTuple):
+    pickled: bytes
+    sizes: list[int]
+    """Of the buffers that lie end to end in the segment."""
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.pickled) + sum(self.sizes)
+
+
+class Segments:
+    """One for each call that is under way."""
+
+    def __init__(self, *, enabled: bool) -> None:
+        self._enabled = enabled and hasattr(os, "memfd_create")
+        self._idle: list[io.FileIO] = []
+
+    @contextmanager
+    def borrow(self) -> Iterator[Segment | None]:
+        if (file := self._take()) is None:
+            yield None
+            return
+        try:
+            yield Segment(os.getpid(), file.fileno(), os.fstat(file.fileno()).st_ino)
+        except BaseException:
+            file.close()  # A worker may still be writing to it.
+            raise
+        self._idle.append(file)
+        if not self._enabled or os.fstat(file.fileno()).st_size > _MOST_KEPT_BYTES:
+            self._discard_idle()
+
+    def close(self) -> None:
+        self._enabled = False
+        self._discard_idle()
+
+    def _take(self) -> io.FileIO | None:
+        with suppress(IndexError):
+            return self._idle.pop()
+        with suppress(OSError):  # A sandbox may forbid it.
+            return io.FileIO(os.memfd_create("feedline"), "r+") if self._enabled else None
+        return None
+
+    def _discard_idle(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().close()
+
+
+def packed(result: object, segment: Segment | None) -> Packed:
+    if segment is not None:
+        with suppress(OSError), open(f"/proc/{segment.pid}/fd/{segment.descriptor}", "r+b") as file:
+            # A caller that has given up may have another file under that number by now.
+            if os.fstat(file.fileno()).st_ino == segment.inode:
+                return _packed(result, file)
+    return _packed(result, None)
+
+
+def _packed(result: object, file: io.BufferedIOBase | None) -> Packed:
+    sizes = []
+
+    def stays_in_band(buffer: pickle.PickleBuffer) -> bool:
+        if file is None or buffer.raw().nbytes < _LEAST_SHARED_BYTES:
+            return True
+        sizes.append(file.write(buffer.raw()))
+        return False
+
+    _pickler()(pickled := io.BytesIO(), 5, stays_in_band).dump(result)
+    return Packed(pickled.getvalue(), sizes)
+
+
+def unpacked(answer: Packed, segment: Segment | None) -> Any:
+    """Each array gets memory of its own, so that a row that is kept holds no other."""
+    buffers = [np.empty(size, np.uint8) for size in answer.sizes]
+    if segment is not None and buffers:
+        with open(segment.descriptor, "rb", closefd=False) as file:
+            file.seek(0)
+            for buffer in buffers:
+                file.readinto(buffer.data)
+    return pickle.loads(answer.pickled, buffers=buffers)
+
+
+@cache
+def _pickler() -> Any:
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: Any) -> Any:
+            """Torch would copy a tensor's whole storage into the pickle."""
+            if (torch := sys.modules.get("torch")) and type(value) is torch.Tensor:
+                with suppress(RuntimeError, TypeError):  # NumPy cannot hold every tensor.
+                    array = value.numpy()
+                    axes = np.argsort(array.strides, stable=True)[::-1]
+                    in_order = np.asarray(array.transpose(axes), order="C")
+                    return _tensor, (torch.from_numpy, in_order, axes.tolist())
+            return super().reducer_override(value)
+
+    return Pickler
+
+
+def _tensor(from_numpy: Callable[[Any], Any], array: NDArray[Any], axes: list[int]) -> Any:
+    """`axes` are in the order in which they lie in memory, as a decoded image has its channels."""
+    return from_numpy(array.transpose(np.argsort(axes)) if axes else array)
