@@ -23,7 +23,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.dev $(PEERS)/.peers
-	for name in text tables images audio media_table remote trees shuffle_quality ranks scale memory; do \
+	for name in text tables images user_code overhead workers on_ray audio media_table remote trees shuffle_quality ranks scale memory; do \
 		FEEDLINE_BENCH_PEERS=$(PEERS) $(BIN)/python benchmarks/$$name.py || exit; \
 	done
 

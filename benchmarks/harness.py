@@ -1,7 +1,7 @@
 """Runs feedline and its peers in turn, each in a fresh process, and prints medians and ratios.
 
 A contender is a module-level generator function that yields the size of each batch that it gets.
-It does its imports itself, because peers run in an environment of their own, without feedline.
+It does its imports itself, because peers run in an environment of their own.
 """
 
 import compileall
@@ -52,8 +52,10 @@ def peer(function):
 
 def variant(function, name, commit=None, **options):
     """The contender with keyword arguments, or on feedline as it was at `commit`."""
-    changed = partial(function, **options)
-    vars(changed).update(vars(function), __name__=name, commit=commit)
+    inner, given = getattr(function, "func", function), getattr(function, "keywords", {})
+    changed = partial(inner, **given | options)
+    vars(changed).update(vars(function), __name__=name)
+    changed.commit = commit or getattr(function, "commit", None)
     return changed
 
 
@@ -81,8 +83,7 @@ def command(contender, *args, seconds=None):
     function, options = getattr(contender, "func", contender), getattr(contender, "keywords", {})
     job = [inspect.getfile(function), function.__name__, args, options, seconds]
     python, variables = getattr(contender, "python", sys.executable), dict(os.environ)
-    if python == sys.executable:
-        variables["PYTHONPATH"] = str(source_at(getattr(contender, "commit", None)))
+    variables["PYTHONPATH"] = str(source_at(getattr(contender, "commit", None)))
     return [python, __file__, json.dumps(job, default=str)], variables
 
 

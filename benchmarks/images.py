@@ -12,18 +12,18 @@ import random
 from pathlib import Path
 from urllib.parse import quote
 
-from harness import compare, peer
+from harness import compare, peer, released
 from photographs import Getter, photographs, read_table, write_table
 
 SIZE, BATCH, LATENCY = 224, 64, 0.03
 
 
-def feedline(table):
+def feedline(table, workers=None):
     import feedline as fl
 
     images = fl.read(table).shuffle().decode_image("path", size=SIZE, crop="random", flip=True)
     yield 0
-    for batch in fl.Loader(images, BATCH):
+    for batch in fl.Loader(images, BATCH, workers=workers):
         assert batch["path"].shape[1:] == (SIZE, SIZE, 3)
         yield len(batch["label"])
 
@@ -104,11 +104,12 @@ def main():
         assert all(result.amount == arguments.rows for result in results.values())
 
     if arguments.job != "http":
-        run("Images from disk", [feedline, torchvision, daft], files)
+        run("Images from disk", [feedline, released(feedline), torchvision, daft], files)
     if arguments.job != "disk":
         with Server(folder, latency=LATENCY) as server:
             urls = [f"{server.url}/{quote(str(file.relative_to(folder)))}" for file in files]
-            contenders = [feedline, daft, torchvision_16_workers, torchvision_32_workers]
+            peers = [daft, torchvision_16_workers, torchvision_32_workers]
+            contenders = [feedline, released(feedline), *peers]
             run("Images over HTTP, 30 ms a request", contenders, urls)
 
 

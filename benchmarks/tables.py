@@ -5,23 +5,24 @@ So rates are those of a second epoch, from its start to its end.
 """
 
 from corpus import resized, table_folder
-from harness import compare, measure, peer
+from harness import compare, measure, peer, released
 
 WINDOW, BATCH = 200_000, 4096
 
 
-def second_epoch(epoch):
+def second_epoch(epoch, column="x39"):
     for _ in epoch():
         pass
     yield 0
     for batch in epoch():
-        yield len(batch["x39"])
+        yield len(batch[column])
 
 
-def feedline(folder):
+def feedline(folder, workers=None):
     import feedline as fl
 
-    yield from second_epoch(fl.Loader(fl.read(folder).shuffle(WINDOW), BATCH).__iter__)
+    rows = fl.read(folder).shuffle(WINDOW)
+    yield from second_epoch(fl.Loader(rows, BATCH, workers=workers).__iter__)
 
 
 @peer
@@ -40,9 +41,8 @@ def ray_data(folder):
 
 if __name__ == "__main__":
     folder = table_folder()
-    results = compare(
-        "Tables; the first batch is that of the second epoch", "rows", [feedline, ray_data], folder
-    )
+    title = "Tables; the first batch is that of the second epoch"
+    results = compare(title, "rows", [feedline, released(feedline), ray_data], folder)
     assert results["feedline"].amount == results["ray_data"].amount
     large = measure(feedline, resized(folder, 160))
     print(f"\nTen times the data: {large.peak_mb:.0f} MB peak, {large.seconds:.1f} s.")

@@ -1,4 +1,10 @@
-"""The main job: files of text, shuffled, tokenised for GPT-2, packed to 2,048, in batches of 8."""
+"""The main job: files of text, shuffled, tokenised for GPT-2, packed to 2,048, in batches of 8.
+
+python benchmarks/text.py [json.gz] [parquet] [tokenizers]
+
+Each run is timed from the end of its set-up. Timing from the first batch would leave out the
+reading of a whole window, and so flatter whoever has the largest.
+"""
 
 import json
 import statistics
@@ -8,24 +14,33 @@ from itertools import chain, islice
 from pathlib import Path
 
 from corpus import resized, text_folder
-from harness import check_amounts, compare, measure, peer
+from harness import check_amounts, compare, measure, peer, released, variant
 
 TOKENIZER, EOS = "openai-community/gpt2", 50256
+SLOW_TOKENIZERS = (
+    "google-bert/bert-base-uncased",
+    "google-t5/t5-small",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+)
+FILES = 64
 LENGTH, BATCH = 2048, 8
 SECONDS = 10
 WINDOW = 23_000
 """The peers' window, in documents. It is 48 MiB, a fifth of feedline's default."""
 
 
-def loader(folder, **options):
+def loader(folder, tokenizer=TOKENIZER, workers=None, batch=BATCH, **options):
     import feedline as fl
 
     documents = fl.read(folder, columns=["text"], **options).shuffle()
-    return fl.Loader(documents.tokenize(TOKENIZER).pack(LENGTH).select("input_ids"), BATCH)
+    packed = documents.tokenize(tokenizer).pack(LENGTH).select("input_ids")
+    return fl.Loader(packed, batch, workers=workers)
 
 
-def feedline(folder):
-    for batch in loader(folder):
+def feedline(folder, tokenizer=TOKENIZER, workers=None):
+    batches = loader(folder, tokenizer, workers)
+    yield 0
+    for batch in batches:
         yield batch["input_ids"].size
 
 
@@ -33,10 +48,10 @@ def files(folder):
     return sorted(map(str, Path(folder).iterdir()))
 
 
-def tokenizer_file():
+def tokenizer_file(name=TOKENIZER):
     from huggingface_hub import hf_hub_download
 
-    return hf_hub_download(TOKENIZER, "tokenizer.json", local_files_only=True)
+    return hf_hub_download(name, "tokenizer.json", local_files_only=True)
 
 
 def rows_of(ids):
@@ -46,10 +61,10 @@ def rows_of(ids):
 class Packer:
     """Tokenises a batch of documents and cuts it into rows, as the peers' own examples do."""
 
-    def __init__(self):
+    def __init__(self, name=TOKENIZER):
         from tokenizers import Tokenizer
 
-        loaded = Tokenizer.from_file(tokenizer_file())
+        loaded = Tokenizer.from_file(tokenizer_file(name))
         self.tokenizer = loaded.compile() if hasattr(loaded, "compile") else loaded  # From 1.0 on.
 
     def __call__(self, batch):
@@ -72,18 +87,21 @@ def streamed(folder, share=slice(None)):
 
 
 @peer
-def datasets_streaming(folder):
+def datasets_streaming(folder, tokenizer=TOKENIZER):
     from torch.utils.data import DataLoader
 
     data = streamed(folder).shuffle(seed=0, buffer_size=WINDOW // 2)
-    data = data.map(Packer(), batched=True, remove_columns=["text"]).with_format("torch")
+    data = data.map(Packer(tokenizer), batched=True, remove_columns=["text"]).with_format("torch")
+    yield 0
     for batch in DataLoader(data, BATCH, num_workers=2):
         yield batch["input_ids"].numel()
 
 
-def datasets_streaming_older_tokenizers(folder):
-    """In the development environment, where Transformers holds `tokenizers` below 1.0."""
-    yield from datasets_streaming(folder)
+def in_development_environment(contender, name):
+    """There, Transformers holds `tokenizers` below 1.0."""
+    changed = variant(contender, name)
+    changed.python = sys.executable
+    return changed
 
 
 def tuned(folder, workers):
@@ -112,6 +130,7 @@ def tuned(folder, workers):
                 rest = ids[whole:]
                 yield torch.from_numpy(ids[:whole].reshape(-1, BATCH, LENGTH))
 
+    yield 0
     for batches in torch.utils.data.DataLoader(Batches(), None, num_workers=workers):
         yield from (batch.numel() for batch in batches)
 
@@ -139,6 +158,7 @@ def ray_data(folder):
     data = data.map_batches(lambda batch: packer(batch), batch_size=1000)
     ray.data.DataContext.get_current().target_max_block_size = 8 << 20
     try:
+        yield 0
         for batch in data.iter_batches(batch_size=BATCH, local_shuffle_buffer_size=1000):
             yield batch["input_ids"].size
     finally:
@@ -164,24 +184,39 @@ def first_batches(folder, steps):
     print(f"\nResume at 90%: {seconds:.2f} s with imports. State: {len(json.dumps(state))} bytes.")
 
 
-def main(kinds):
+def slow_tokenizers(folder):
+    """Those that gigatoken does not run. Both sides have the same release of `tokenizers`."""
+    ours = variant(feedline, "feedline")
+    ours.python = datasets_streaming.python
+    older = [feedline, in_development_environment(datasets_streaming, "datasets_streaming")]
+    for name in SLOW_TOKENIZERS:
+        loader(folder, name)  # Downloads it, if need be.
+        for release, both in (("1.0", [ours, datasets_streaming]), ("0.23", older)):
+            compare(f"{name}, tokenizers {release}", "tokens", both, folder, name, seconds=SECONDS)
+
+
+def beside_peers(kind):
     tuned_peers = [datasets_gigatoken, datasets_gigatoken_workers]
-    stock = [datasets_streaming, datasets_streaming_older_tokenizers, ray_data]
-    for kind in kinds:
-        folder = text_folder(kind)
-        loader(folder)  # Downloads the tokenizer, if need be.
-        small = text_folder(kind, 4_000_000, shards=2)
-        # The peers drop the short end of each batch of documents.
-        check_amounts([feedline, *tuned_peers, *stock], small, tolerance=0.03)
-        ours = compare(f"{kind}, tuned peers", "tokens", [feedline, *tuned_peers], folder)[
-            "feedline"
-        ]
-        first_batches(folder, int(ours.amount) // (BATCH * LENGTH))
-        title = f"{kind}, stock peers, cut off after {SECONDS} s"
-        compare(title, "tokens", [feedline, *stock], folder, seconds=SECONDS)
-    large = measure(feedline, resized(folder, 160))
-    print(f"\nTen times the data, {kind}: {large.peak_mb:.0f} MB peak, {large.seconds:.1f} s.")
+    older = in_development_environment(datasets_streaming, "datasets_streaming, tokenizers 0.23")
+    stock, folder = [datasets_streaming, older, ray_data], text_folder(kind)
+    loader(folder)  # Downloads the tokenizer, if need be.
+    small = text_folder(kind, 4_000_000, shards=2)
+    # The peers drop the short end of each batch of documents.
+    check_amounts([feedline, *tuned_peers, *stock], small, tolerance=0.03)
+    fastest, large = [feedline, released(feedline), *tuned_peers], resized(folder, FILES)
+    ours = compare(f"{kind}, tuned peers", "tokens", fastest, large)["feedline"]
+    first_batches(large, int(ours.amount) // (BATCH * LENGTH))
+    title = f"{kind}, stock peers, cut off after {SECONDS} s"
+    compare(title, "tokens", [feedline, *stock], large, seconds=SECONDS)
+
+
+def main(jobs):
+    for job in jobs:
+        if job == "tokenizers":
+            slow_tokenizers(text_folder("parquet"))
+        else:
+            beside_peers(job)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["json.gz", "parquet"])
+    main(sys.argv[1:] or ["json.gz", "parquet", "tokenizers"])
