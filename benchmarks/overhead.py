@@ -47,7 +47,7 @@ def gil_share(contender, *args):
         assert child.poll() is None, "The job ended while it was sampled."
         child.kill()
         held = sum(int(line.split()[-1]) for line in samples.read_text().splitlines())
-    unreadable = int(report.rpartition("Errors:")[2])  # A stack that changed as it was read.
+    unreadable = int(report.split("Errors:")[1].split()[0])  # Stacks that changed meanwhile.
     return (held + unreadable) / SAMPLES_A_SECOND / SAMPLED_SECONDS / cores
 
 

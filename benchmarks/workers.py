@@ -1,4 +1,4 @@
-"""The rate of the text, table and image jobs on 1 worker thread, on 2, and so on up to the cores."""
+"""The rate of the text, table and image jobs on 1 worker thread, on 2, and so on."""
 
 import os
 

@@ -41,7 +41,7 @@ def test_it_keeps_the_contract_before_a_shared_step(tmp_path):
     check_contract(by_bytes(rows.filter(lambda row: row["id"] % 5)), resumes=3)
 
 
-@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+@pytest.mark.parametrize("kind", ["jsonl", "gzip"])
 def test_little_more_than_one_window_is_held_while_the_next_is_read(kind, tmp_path):
     window, most = 800, 0
     rows = by_bytes(stored(kind, long(documents(4 * window)), tmp_path).shuffle(window))

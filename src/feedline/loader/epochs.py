@@ -22,9 +22,9 @@ _QUIET_SECONDS = 2.0
 _CHECKSUMS = 1 << 64
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Place:
-    """Where the next step starts."""
+    """Where the next step starts. It is never changed, but a frozen class is slow to make."""
 
     epoch: int = 0
     rows: int = 0
@@ -116,7 +116,10 @@ class RankPlan:
         return Place(epoch, earlier=epoch * self.steps * self.step_rows if self.steps else 0)
 
     def after(self, place: Place, step: Step | None, carried: Mapping[str, Any]) -> Place:
-        """The place after a step. Without one, the pass has ended."""
+        """The place after a step, but for the position that `step.after` gives.
+
+        Without a step, the pass has ended.
+        """
         rows = place.rows + (step.rows if step else 0)
         so_far = place.checksum if place.earlier + place.rows else 0
         checksum = (so_far + (step.checksum if step else 0)) % _CHECKSUMS
@@ -129,7 +132,7 @@ class RankPlan:
             place.epoch,
             rows,
             place.earlier,
-            step.after(),
+            None,
             place.carried,
             place.reweighted,
             place.weight_history,

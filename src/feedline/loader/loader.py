@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, Self
 from feedline import scan
 from feedline.data.block import Row
 from feedline.data.origin import Origin
+from feedline.data.stream import Position
 from feedline.distributed.lanes import check_lanes
 from feedline.distributed.ranks import Ranks, RankSlice
 from feedline.distributed.steps import VALID, StepBuilder
@@ -53,6 +54,13 @@ class _Progress(NamedTuple):
     """Where a new iterator begins: the epoch's start, or the position last set."""
     steps: int = 0
     rows: int = 0
+    position: Callable[[], Position] | None = None
+    """That of `place`, if it is yet to be worked out. Most steps are never saved."""
+
+    def settled(self) -> "_Progress":
+        if self.position is None:
+            return self
+        return self._replace(place=replace(self.place, position=self.position()), position=None)
 
 
 class Loader:
@@ -163,7 +171,7 @@ class Loader:
     @property
     def epoch(self) -> int:
         """The epoch of the next batch."""
-        return self._place.epoch
+        return self._progress.place.epoch
 
     def __iter__(self) -> Iterator[Any]:
         """The rest of an epoch, from the position last set. An endless stream carries on."""
@@ -240,7 +248,8 @@ class Loader:
 
     def stats(self) -> Stats:
         """Rows, bytes, time and errors by step. Printed, it names the bottleneck and a remedy."""
-        context, metrics, (_, _, steps, rows) = self._context, self._context.metrics, self._progress
+        context, metrics = self._context, self._context.metrics
+        steps, rows = self._progress.steps, self._progress.rows
         counts = (metrics.events(), metrics.errors(), metrics.work(), metrics.drawn())
         times, moved = (context.waited, context.elapsed), metrics.traffic
         traffic = (moved.nbytes, moved.requests, moved.sent, moved.received)
@@ -261,8 +270,9 @@ class Loader:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
+        """Ranks are found again wherever the copy runs."""
         state = {k: v for k, v in self.__dict__.items() if k not in _DERIVED}
-        return state | {"_settled": None}  # Ranks are found again wherever the copy runs.
+        return state | {"_settled": None, "_progress": self._progress.settled()}
 
     @cached_property
     def _one_pass(self) -> Op:
@@ -282,7 +292,7 @@ class Loader:
 
     @property
     def _place(self) -> Place:
-        return self._progress.place
+        return self._progress.settled().place
 
     @property
     def _rank_plan(self) -> RankPlan:
@@ -328,7 +338,7 @@ class Loader:
 
     def _move(self, place: Place) -> None:
         self._context.stop()
-        self._progress = self._progress._replace(place=place, start=place)
+        self._progress = self._progress._replace(place=place, start=place, position=None)
         self._just_loaded = False
         self._restarts = 0
 
@@ -337,7 +347,7 @@ class Loader:
         if not self._rank_plan.has_epochs or self._place == self._progress.start:
             return
         self._context.stop()
-        self._progress = self._progress._replace(place=self._progress.start)
+        self._progress = self._progress._replace(place=self._progress.start, position=None)
         self._restarts += 1
         if self._restarts == _RESTARTS_ALLOWED + 1 and not self._op.properties.fixed_order:
             warn(
@@ -352,12 +362,15 @@ class Loader:
 
     def _step(self) -> tuple[list[Any], bool]:
         """The next batch, if there is one, and whether the epoch has ended."""
-        context, plan, (before, start, steps, rows) = self._context, self._rank_plan, self._progress
+        context, plan, progress = self._context, self._rank_plan, self._progress
+        before, start, steps, rows, _ = progress if context.running else progress.settled()
         step = context.next(plan, before)
         place = plan.after(before, step, context.carried)
         if step is None or step.after is None:
             context.stop()
+        position = step.after if step else None
         if ended := place.epoch != before.epoch:
+            place, position = _Progress(place, position=position).settled().place, None
             start, self._restarts = place, 0
             log.info("Epoch %d has ended.", before.epoch)
         if step is None:
@@ -374,7 +387,7 @@ class Loader:
             self._may_advise = False
             if (found := self._diagnosis()).wants_lanes:
                 warn(f"{found.advice} Lanes cannot be changed once a run has checkpoints.")
-        self._progress = _Progress(place, start, steps + 1, rows + step.rows)
+        self._progress = _Progress(place, start, steps + 1, rows + step.rows, position)
         return [plan.collator.deliver(step.batch)], ended
 
 

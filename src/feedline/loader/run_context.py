@@ -58,6 +58,10 @@ class RunContext:
     def __reduce__(self) -> tuple[Any, ...]:
         return RunContext, (self.options, self._io_bound)
 
+    @property
+    def running(self) -> bool:
+        return self._running.queue is not None
+
     def next(self, rank: RankPlan, place: Place) -> Step | None:
         """The next step. If nothing is running, that is the one at `place`."""
         asked = time.perf_counter()
