@@ -81,7 +81,7 @@ class Workers:
         check_workers(executor, count)
         # glibc keeps free memory up to twice the largest block ever freed. This one, which is never
         # touched, spares blocks of a few MB the page faults of being given back task after task.
-        pa.allocate_buffer(16 << 20, pa.system_memory_pool())
+        pa.allocate_buffer(31 << 20, pa.system_memory_pool())
         self.in_process = executor == "threads"
         named = EXECUTORS.get(executor) if isinstance(executor, str) else None
         self._owned = named() if named else None
