@@ -2,6 +2,9 @@
 
 Taking a row from 40 columns touches 40 cache lines, and Arrow pays for each column of each call.
 Here it is one short copy. To all else it is the block that it was made from.
+
+Permuting a whole window a column at a time takes a tenth less CPU, but a third more memory, and
+was no faster, since workers wait for it.
 """
 
 from collections import Counter

@@ -70,7 +70,9 @@ def _copied(run: Run, rows: RowRefs) -> RowRefs:
         return rows
     groups, _ = gather(rows, lambda _: None, joined=True)
     copies = [RowRefs.of(run.budget.hold(b), np.arange(len(b)), chain) for chain, b, _ in groups]
-    return replace(_in_order(copies, [each.places for each in groups]), slot=rows.slot)
+    copied = replace(_in_order(copies, [each.places for each in groups]), slot=rows.slot)
+    # A digest sums the keys that are known, and must not show whether rows were copied.
+    return copied if np.array_equal(copied.keys(), rows.keys()) else rows
 
 
 def _in_order(parts: list[RowRefs], places: list[Indices]) -> RowRefs:
