@@ -24,7 +24,7 @@ SLOW_TOKENIZERS = (
 )
 FILES = 64
 LENGTH, BATCH = 2048, 8
-SECONDS = 10
+SECONDS = 8
 WINDOW = 23_000
 """The peers' window, in documents. It is 48 MiB, a fifth of feedline's default."""
 

@@ -98,6 +98,19 @@ def test_the_caller_reads_what_workers_do_not_have(kind, there, tmp_path, monkey
         assert not each._context._running.workers.read_files
 
 
+def test_the_caller_reads_with_options_that_cannot_be_sent(server):
+    class Key(str):
+        def __reduce__(self):
+            raise TypeError("it stays in this process")
+
+    options = {
+        name: Key(v) if isinstance(v, str) else v for name, v in server.options("s3").items()
+    }
+    wide(server.folder / "unsent", "parquet")
+    rows = fl.read("s3://unsent", columns=["id"], storage_options=options)
+    assert [row["id"] for row in rows.rows(**ON_RAY)] == list(range(2000))
+
+
 @pytest.mark.parametrize("line", ["{broken", json.dumps({"text": "x" * 900_000})], ids=len)
 def test_an_error_comes_after_the_same_rows_as_on_threads(line, tmp_path):
     lines = [json.dumps({"text": f"{n:500}"}) for n in range(700)]

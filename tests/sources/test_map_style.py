@@ -11,7 +11,9 @@ from contract import LARGE, cut_by, plain
 from torch.utils.data import Dataset, StackDataset, Subset
 
 import feedline as fl
-from feedline.runtime import gil
+from feedline.data.block import Block
+from feedline.data.origin import Origins
+from feedline.sources.map_style import MapStyle
 from feedline.sources.python import as_row
 
 LENGTH = 900
@@ -33,11 +35,6 @@ class Items(Dataset):
 class Batched(Items):
     def __getitems__(self, indices):
         return [self.item(index) for index in indices]
-
-
-@pytest.fixture(autouse=True)
-def every_row_counts_as_quick(monkeypatch):
-    monkeypatch.setattr(gil, "_QUICK_ROW_SECONDS", 1)
 
 
 def rows(dataset, names=None):
@@ -75,7 +72,20 @@ def a_buffer_for_each_shard():
     return item
 
 
+def labels_for_each_shard():
+    """Most labels are the same in every shard, so the first item of a run shows no change."""
+    labels = torch.zeros(300, dtype=torch.int64)
+
+    def item(n):
+        labels.numpy()[::50] = n // 200
+        return X[n], labels[n % 300]
+
+    return item
+
+
 ITEMS = {
+    "labels for each shard": labels_for_each_shard,
+    "a row that comes twice": lambda: lambda n: (X[n // 2], Y[n]),
     "tuples": lambda: lambda n: (X[n], Y[n]),
     "dicts": lambda: lambda n: {"b": f"row {n}", "a": X[n, 0], "unused": None},
     "matrices and flags": lambda: lambda n: (X[n].reshape(1, 3), Y[n] % 2 == 0),
@@ -90,8 +100,21 @@ ITEMS = {
 
 
 @pytest.mark.parametrize("kind", ITEMS)
-def test_small_tensors_are_the_rows_that_copying_each_gives(kind):
+def test_items_are_copied_as_they_come(kind):
     assert rows(Items(ITEMS[kind]()), ["a", "b"]) == wanted(ITEMS[kind](), ("a", "b"))
+
+
+@pytest.mark.parametrize("kind", ["one buffer", "one label", "one dict"])
+def test_getitems_is_passed_over_if_its_items_share_a_buffer(kind):
+    assert rows(Batched(ITEMS[kind]()), ["a", "b"]) == wanted(ITEMS[kind](), ("a", "b"))
+
+
+def test_large_items_after_small_ones_come_in_small_slices():
+    dataset = Items(lambda n: {"x": np.zeros(1 if n < 700 else 1 << 17)})
+    (fetch,) = MapStyle(dataset, None).pending
+    block = Block({"\0index": np.arange(LENGTH)}, Origins.of(0, "", np.arange(LENGTH), 0))
+    sizes = [outcome.block.nbytes for outcome in fetch.run_in_slices(block)]
+    assert max(sizes) < 24e6 < sum(sizes) / 8
 
 
 def test_each_item_of_an_ordinary_dataset_is_asked_for_once():
@@ -102,8 +125,9 @@ def test_each_item_of_an_ordinary_dataset_is_asked_for_once():
 
 @pytest.mark.parametrize("kind", [Items, Batched])
 def test_an_error_names_its_row_and_comes_after_the_rows_before(kind):
-    given, source = [], fl.source(kind(lambda n: {"a": X[n], "n": n + 0 // (n - 700)}))
-    with cut_by(LARGE), pytest.raises(fl.DataError, match="row 700 of the source: ZeroDivision"):
+    source = fl.source(kind(lambda n: {"a": X[n], "n": next(m for m in [n] if m != 700)}))
+    given = []
+    with cut_by(LARGE), pytest.raises(fl.DataError, match="row 700 of the source: StopIteration"):
         given.extend(row["n"] for row in source.rows(workers=0))
     assert given == list(range(700))
 
@@ -155,8 +179,7 @@ def test_processes_seed_each_row_of_a_dataset_that_has_getitems():
     assert run(1) == run(20)
 
 
-def test_rows_that_wait_are_fetched_by_several_threads_at_once(monkeypatch):
-    monkeypatch.undo()
+def test_rows_that_wait_are_fetched_by_several_threads_at_once():
     running, counts = set(), []
 
     def item(n):

@@ -29,36 +29,33 @@ class Turns:
     def __init__(self) -> None:
         self._lock, self._began = threading.Lock(), 0.0
         self._rows, self._seconds = 0, 0.0
-        self._quick, self._free_calls, self._next_free_calls = False, 0, 4
+        self._free_calls, self._next_free_calls = 0, 4
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Turns, ()
 
     @contextmanager
-    def taken(self, rows: int) -> Iterator[bool]:
-        """Gives whether rows have been quick.
-
-        Only a thread that runs alone can tell that, so slow rows get ever rarer trials.
-        """
+    def taken(self, rows: int) -> Iterator[None]:
+        """Only a thread that runs alone can time rows, so slow ones get ever rarer trials."""
         while self._free_calls > 0 or not self._lock.acquire(timeout=_TRIAL_SECONDS):
             if self._free_calls > 0 or time.perf_counter() - self._began > _PATIENCE_SECONDS:
                 self._free_calls -= 1
-                yield False
+                yield
                 return
         self._began = time.perf_counter()
         try:
-            yield self._quick
+            yield
         finally:
             self._judge(rows, time.perf_counter() - self._began)
             self._lock.release()
 
     def _judge(self, rows: int, seconds: float) -> None:
         self._rows, self._seconds = self._rows + rows, self._seconds + seconds
-        self._quick = self._seconds < self._rows * _QUICK_ROW_SECONDS
         if self._seconds > _TRIAL_SECONDS:
+            quick = self._seconds < self._rows * _QUICK_ROW_SECONDS
             self._rows, self._seconds = 0, 0
-            self._free_calls = 0 if self._quick else self._next_free_calls
-            self._next_free_calls = 4 if self._quick else 4 * self._next_free_calls
+            self._free_calls = 0 if quick else self._next_free_calls
+            self._next_free_calls = 4 if quick else 4 * self._next_free_calls
 
 
 @dataclass

@@ -1,18 +1,16 @@
 """Map-style datasets: anything with `__len__` and `__getitem__`."""
 
 import math
-import sys
+import threading
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError
 from itertools import chain
-from numbers import Number
-from operator import attrgetter, itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from feedline.data import column
 from feedline.data.block import Block, Columns, Row, columns_of
-from feedline.data.column import PLAIN, Column
 from feedline.data.schema import ColumnNames, Projection
 from feedline.data.transform import SLICE_BYTES, Identity, Outcome, Transform
 from feedline.errors import ArgumentError, no_such_column
@@ -23,14 +21,15 @@ from feedline.runtime import task
 from feedline.runtime.gil import Turns
 from feedline.runtime.task import UserCall, check_still_wanted, seed_global_generators, watched
 from feedline.sources.indexed import Indexed
-from feedline.sources.python import AS_IN_PYTHON, as_row, is_a
+from feedline.sources.python import as_row, is_a, owned
+from feedline.sources.tensor_rows import stacked_cells
 
 _INDEX = "\0index"
-_LEAST_ROWS, _MOST_ROWS = 8, 4096
-"""Of a slice, and so of a call of `__getitems__`."""
+_ROWS_BETWEEN_CHECKS, _MOST_ROWS_A_SLICE = 16, 4096
+_LEAST_TOGETHER, _MOST_TOGETHER = 8, 256
+"""The rows of a call of `__getitems__`."""
 _STACKED_ROWS = 160
 """With more tensors alive at once, Python's collector starts to run, which takes longer."""
-_SMALL_ROW_BYTES = 8 << 10
 
 
 class MapStyle(Indexed):
@@ -58,178 +57,153 @@ class _WrongItem(Exception):
     """The dataset has not failed, but what it gave is no row."""
 
 
-class _Run(NamedTuple):
-    columns: dict[str, Any]
-    rows: int
-    error: Exception | None = None
-    """Of the row after these."""
-
-
 class _GetItem(Transform):
+    """An item is copied before the next is asked for, since a dataset may reuse a buffer."""
+
     hidden = calls_user = True
 
     def __init__(self, dataset: Any, selected: ColumnNames) -> None:
         self.name = f"source({type(dataset).__name__})"
-        self._dataset, self._selected = dataset, selected
-        self._batched, self._stackable, self._turns = _fetches_batches(dataset), True, Turns()
+        self._dataset, self._names = dataset, selected or ()
+        self._batched, self._turns = _fetches_batches(dataset), Turns()
+        self._stacks: bool | None = None
+        """Whether all items so far have been rows of tensors in memory."""
 
     def identity(self) -> Identity:
-        return Identity("source", {"obj": self._dataset, "selected": self._selected}, None)
+        return Identity("source", {"obj": self._dataset, "selected": self._names}, None)
 
     def apply(self, block: Block) -> Outcome:
-        (outcome,) = self._slices(block, math.inf)
-        return outcome
+        with watched(UserCall(self.label, block.origins.place)) as call:
+            return self._outcome(block, call, math.inf, together=False)
 
     def run_in_slices(self, block: Block) -> Iterator[Outcome]:
-        return self._slices(block, SLICE_BYTES)
-
-    def _slices(self, block: Block, max_bytes: float) -> Iterator[Outcome]:
-        start, size, small = 0, _LEAST_ROWS, False
+        start, size = 0, _LEAST_TOGETHER
         while start < len(block):
-            stop = len(block) if max_bytes == math.inf else min(len(block), start + size)
-            some = block.slice(start, stop)
+            some = block.slice(start, min(len(block), start + size))
             with (
-                self._turns.taken(len(some)) as quick,
+                self._turns.taken(len(some)),
                 watched(UserCall(self.label, some.origins.place)) as call,
             ):
-                columns, rows, error = self._run(some, call, quick and small, max_bytes)
-            made, errors = Block(columns, some.origins[:rows]), []
-            if isinstance(error, _WrongItem):
-                errors = [self.row_error(block, start + rows, str(error))]
-            elif error is not None:
-                reason = f"{type(error).__name__}: {error}"
-                errors = [self.row_error(block, start + rows, reason, error)]
-            row_bytes = max(1, made.nbytes) / max(1, rows)
-            yield Outcome(made, np.arange(start, start + rows), errors)
-            del made, columns  # They must be gone before the next are made.
-            start, small = len(block) if errors else start + rows, row_bytes < _SMALL_ROW_BYTES
-            size = max(_LEAST_ROWS, int(min(8 * size, _MOST_ROWS, max_bytes / row_bytes)))
+                outcome = self._of_stacks(some, call) or self._outcome(
+                    some, call, SLICE_BYTES, together=self._batched
+                )
+            rows, nbytes = len(outcome.block), outcome.block.nbytes
+            yield outcome.within(np.arange(start, start + len(some)))
+            if outcome.row_errors:
+                return
+            del outcome  # It must be gone before the next is made.
+            most = _MOST_TOGETHER if self._batched else _MOST_ROWS_A_SLICE
+            size = max(_LEAST_TOGETHER, min(8 * size, most, SLICE_BYTES * rows // nbytes))
+            start += rows
 
-    def _run(self, some: Block, call: UserCall, tiny: bool, room: float) -> _Run:
-        indices: list[int] = column.cells(some.columns[_INDEX])
-        if task.owns_generators:  # Seeding each row takes a call for each.
-            seeds = some.origins.seeds(derive(DATASET_SERIES)).tolist()
-            return self._copied(self._each(indices, call, seeds), room)
-        check_still_wanted()
-        if (items := self._together(indices, call)) is not None:
-            if columns := self._stacked(items):
-                return _Run(_compacted(columns), len(items))
-            return self._copied(iter(items), math.inf)
-        if tiny and self._stackable and (run := self._without_copies(indices, call)):
-            return run
-        return self._copied(self._each(indices, call, ()), room)
-
-    def _each(self, indices: list[int], call: UserCall, seeds: Sequence[int]) -> Iterator[Any]:
-        for call.row, index in enumerate(indices):
-            check_still_wanted()
-            if seeds:
-                seed_global_generators(seeds[call.row])
-            yield self._dataset[index]
-
-    def _together(self, indices: list[int], call: UserCall) -> list[Any] | None:
-        """The items by `__getitems__`. If that gives none, `__getitem__` finds the row at fault."""
-        if not self._batched or len(indices) < _LEAST_ROWS:
+    def _of_stacks(self, block: Block, call: UserCall) -> Outcome | None:
+        if not self._stacks or self._batched or task.owns_generators:
             return None
+        dataset, indices = self._dataset, column.cells(block.columns[_INDEX])
+        runs, call.rows = [], min(_STACKED_ROWS, len(indices))
+        for call.row in range(0, len(indices), _STACKED_ROWS):
+            check_still_wanted()
+            try:
+                items = [dataset[index] for index in indices[call.row : call.row + _STACKED_ROWS]]
+            except Exception:  # Fetching them singly finds the row at fault.
+                items = []
+            runs.append(stacked_cells(items, self._names, len(dataset)) or {})
+            del items
+            if not runs[-1] or list(runs[-1]) != list(runs[0]):
+                self._stacks, call.rows = False, 1
+                return None
+        columns = {name: list(chain.from_iterable(run[name] for run in runs)) for name in runs[0]}
+        return Outcome(Block({n: column.compact(c) for n, c in columns.items()}, block.origins))
+
+    def _outcome(self, block: Block, call: UserCall, room: float, *, together: bool) -> Outcome:
+        """Of the first rows, until they fill `room` or one fails."""
+        cells: list[Any] = []
+        width, errors = len(self._names) or 1, []
+        try:
+            self._fetch(block, call, cells, room, together)
+        except _WrongItem as wrong:
+            errors = [self.row_error(block, call.row, str(wrong))]
+        except Exception as error:
+            check_still_wanted()
+            errors = [self.row_error(block, call.row, f"{type(error).__name__}: {error}", error)]
+        rows = call.row if errors else len(cells) // width
+        columns = {
+            name: column.compact(cells[place : rows * width : width])
+            for place, name in enumerate(self._names)
+        }
+        return Outcome(Block(columns or columns_of(cells), block.origins[:rows]), None, errors)
+
+    def _fetch(
+        self, block: Block, call: UserCall, cells: list[Any], room: float, together: bool
+    ) -> None:
+        """Add the rows to `cells`. Named values go in singly, which spares a dict for each row."""
+        dataset, width = self._dataset, len(self._names)
+        indices: list[int] = column.cells(block.columns[_INDEX])
+        seeds = block.origins.seeds(derive(DATASET_SERIES)).tolist() if task.owns_generators else ()
+        items = self._together(indices, call) if together and not seeds else ()
+        stopped, measured = task.stopping.get() or threading.Event(), 0
+        for row, index in enumerate(indices):
+            call.row = row
+            if stopped.is_set():
+                raise CancelledError
+            if seeds:
+                seed_global_generators(seeds[row])
+            item = items[row] if items else dataset[index]
+            if self._stacks is None:
+                self._stacks = bool(stacked_cells([item], self._names, len(dataset)))
+            if type(item) is tuple and len(item) == width > 0:
+                cells += map(owned, item)
+            elif width:
+                cells += self._row(item).values()
+            else:
+                cells.append(self._row(item))
+            if not (row + 1) % _ROWS_BETWEEN_CHECKS and not items:
+                room, measured = room - column.nbytes(cells[measured:]), len(cells)
+                if room <= 0:
+                    return
+
+    def _together(self, indices: list[int], call: UserCall) -> Sequence[Any]:
+        """The items by `__getitems__`. If that gives none, `__getitem__` finds the row at fault."""
+        if len(indices) < _LEAST_TOGETHER:
+            return ()
         call.rows = len(indices)
         try:
             items = self._dataset.__getitems__(indices.copy())
         except Exception:
-            return None
+            return ()
         finally:
             call.rows = 1
         # Some datasets give a batch that is collated already, as a dict or a sequence of columns.
-        self._batched = type(items) is list and len(items) == len(indices)
-        return items if self._batched else None
-
-    def _copied(self, items: Iterator[Any], room: float) -> _Run:
-        """Each item is copied before the next is asked for, since a dataset may reuse a buffer."""
-        rows: list[Row] = []
-        try:
-            for item in items:
-                rows.append(self._row(item))
-                if len(rows) % _LEAST_ROWS == 0:
-                    room -= column.rows_bytes(rows[-_LEAST_ROWS:])
-                    if room <= 0:
-                        break
-        except Exception as error:
-            check_still_wanted()
-            return _Run(columns_of(rows), len(rows), error)
-        return _Run(columns_of(rows), len(rows))
-
-    def _without_copies(self, indices: list[int], call: UserCall) -> _Run | None:
-        """For small tensors, where a copy of each would take longer than the dataset does.
-
-        None if the dataset may have written over an item. From then on each is copied.
-        """
-        runs, get = [], self._dataset.__getitem__
-        for call.row in range(0, len(indices), _STACKED_ROWS):
-            check_still_wanted()
-            try:
-                items = [get(indices[call.row])]
-                first = self._row(items[0])
-                items += map(get, indices[call.row + 1 : call.row + _STACKED_ROWS])
-            except Exception:
-                return None
-            runs.append(run := self._stacked(items) or {})
-            del items
-            if list(run) != list(runs[0]) or not (run and _begins_with(run, first)):
-                self._stackable = False
-                return None
-        columns = {name: list(chain.from_iterable(run[name] for run in runs)) for name in runs[0]}
-        return _Run(_compacted(columns), len(indices))
-
-    def _stacked(self, items: list[Any]) -> dict[str, Any] | None:
-        """None unless the items are alike, and hold plain values and distinct tensors."""
-        names, kinds = self._selected or (), set(map(type, items))
-        if kinds == {tuple} and names and set(map(len, items)) == {len(names)}:
-            cells = list(zip(*items, strict=True))
-        elif kinds == {dict} and len(set(map(id, items))) == len(items):
-            keys, *others = set(map(tuple, items))
-            if others or not set(names := names or keys) <= set(keys):
-                return None
-            cells = [tuple(map(itemgetter(name), items)) for name in names]
-        else:
-            return None
-        columns = dict(zip(names, map(_owned, cells), strict=True))
-        return None if any(cells is None for cells in columns.values()) else columns
+        if type(items) is list and len(items) == len(indices) and not _share_memory(items):
+            return items
+        self._batched = False
+        return ()
 
     def _row(self, item: Any) -> Row:
-        for name in (self._selected or ()) if isinstance(item, Mapping) else ():
+        for name in self._names if isinstance(item, Mapping) else ():
             if name not in item:
                 raise _WrongItem(no_such_column(name, list(item)))
         try:
-            return as_row(item, self._selected)
+            return as_row(item, self._names or None)
         except ArgumentError as error:
             raise _WrongItem(str(error)) from None
 
 
-def _compacted(columns: Mapping[str, list[Any]]) -> dict[str, Column]:
-    return {name: column.compact(cells) for name, cells in columns.items()}
+def _share_memory(items: list[Any]) -> bool:
+    """Whether the first and the last item are in one buffer, which then holds only the last."""
 
+    def places(value: Any) -> Iterator[int]:
+        if isinstance(value, Mapping | list):
+            yield id(value)
+        if isinstance(value, Mapping | tuple):
+            for inner in value.values() if isinstance(value, Mapping) else value:
+                yield from places(inner)
+        elif isinstance(value, np.ndarray):
+            yield value.ctypes.data
+        elif is_a(value, "torch", "Tensor") and not value.is_sparse and value.numel():
+            yield value.data_ptr()
 
-def _begins_with(columns: Mapping[str, list[Any]], row: Row) -> bool:
-    def value(cell: Any) -> object:
-        return np.asarray(cell).tobytes() if isinstance(cell, np.ndarray | Number) else cell
-
-    return all(value(cells[0]) == value(row.get(name)) for name, cells in columns.items())
-
-
-def _owned(cells: Sequence[Any]) -> list[Any] | None:
-    """What `as_row` would make of each cell."""
-    kinds, torch = set(map(type, cells)), sys.modules.get("torch")
-    if kinds <= PLAIN:
-        return list(cells)
-    if torch is None or kinds != {torch.Tensor} or len(set(map(attrgetter("dtype"), cells))) > 1:
-        return None
-    try:
-        if len(set(map(torch.Tensor.data_ptr, cells))) < len(cells):
-            return None
-        array = torch.stack(cells).numpy()
-    except (RuntimeError, TypeError):  # They differ in shape, or NumPy cannot hold them.
-        return None
-    if array.ndim > 1:
-        return list(map(np.ndarray.copy, array))  # A view would keep the other rows alive.
-    return list(array.tolist() if array.dtype in AS_IN_PYTHON else array)
+    return not set(places(items[0])).isdisjoint(places(items[-1]))
 
 
 def _fetches_batches(dataset: Any) -> bool:

@@ -13,6 +13,7 @@ from feedline.io.stores.local import LocalStore
 from feedline.io.stores.remote import RemoteStore
 from feedline.runtime.metrics import Traffic, count_read, traffic
 from feedline.runtime.run import Run
+from feedline.runtime.task import check_still_wanted
 
 T = TypeVar("T")
 
@@ -48,7 +49,11 @@ def read_on_a_worker(
     except OSError:
         return None
     bare = [replace(file, store=None) for file in files]  # type: ignore[arg-type]
-    outcome = run.workers.compute(_read, (store, reader), read, bare, stamps, args)
+    try:
+        outcome = run.workers.compute(_read, (store, reader), read, bare, stamps, args)
+    except Exception as error:  # Storage options may hold what cannot be sent.
+        check_still_wanted()
+        outcome = str(error)
     if isinstance(outcome, str):
         log.info("A worker cannot read %s (%s), so this process reads.", files[0].path, outcome)
         run.workers.read_files = False

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from functools import cache
 from itertools import repeat
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -18,8 +19,6 @@ from feedline.order.spec import PYTHON_FILE
 from feedline.plan.read import Source
 
 DataLocation: TypeAlias = Literal["here", "behind code", "in an engine"]
-
-AS_IN_PYTHON = (np.dtype(np.int64), np.dtype(np.float64), np.dtype(np.bool_))
 
 
 class PythonSource(Source):
@@ -91,16 +90,20 @@ def owned(value: Any, keep_tensors: bool = False) -> Any:
 
 def _from_tensor(tensor: Any) -> Any:
     try:
-        array = tensor.numpy()  # Twice as fast as with `force`.
-    except (RuntimeError, TypeError):
-        array = None
-    try:
-        array = tensor.numpy(force=True) if array is None else array
+        if not tensor.ndim and is_as_in_python(tensor.dtype):
+            return tensor.item()
+        try:
+            array = tensor.numpy()  # Twice as fast as with `force`.
+        except (RuntimeError, TypeError):
+            array = tensor.numpy(force=True)
     except TypeError:  # NumPy has no bfloat16, and no sparse arrays.
         return tensor.detach().clone()
-    if array.ndim:
-        return array.copy()
-    return array.item() if array.dtype in AS_IN_PYTHON else array[()]
+    return array.copy() if array.ndim else array[()]
+
+
+@cache
+def is_as_in_python(dtype: object) -> bool:
+    return str(dtype).rpartition(".")[2] in ("int64", "float64", "bool")
 
 
 def as_row(item: Any, names: ColumnNames) -> Row:

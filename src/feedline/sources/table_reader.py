@@ -190,6 +190,8 @@ class SequentialReader(ABC):
     def __init__(self, scope: Scope, file: File, batches: Iterator[Any]) -> None:
         """`batches` is the open file."""
         self._run, self._file, self._batches = scope.run, file, batches
+        self._waits = file.store.remote
+        """Its bytes come from elsewhere, so the budget limits how many are on their way."""
         self._lock = threading.Lock()
         self._waiting: deque[tuple[weakref.ref[_Unread], int, int]] = deque()
         self._row = self._stop = self._resident = self._block_bytes = 0
@@ -222,7 +224,7 @@ class SequentialReader(ABC):
             work()  # Its result must not stay with the task.
 
         nbytes = _COPIES * max(self._resident, self._block_bytes)
-        self._run.preload(preload, nbytes, io_bound=self._file.store.remote)
+        self._run.preload(preload, nbytes, io_bound=self._waits)
 
     def load(self, block: _Unread) -> LazyBlock:
         with self._lock:
@@ -270,7 +272,12 @@ def _from_a_worker(
 
 
 def _batches(reader: TableFormat, files: list[File], *arguments: Any) -> list[pa.RecordBatch]:
-    return list(reader.batches(files[0], *arguments))
+    batches, nbytes = [], 0
+    for batch in reader.batches(files[0], *arguments):
+        if (nbytes := nbytes + batch.nbytes) > 2 * _MOST_BYTES_FROM_A_WORKER:
+            raise MemoryError("a row group is far larger than its footer suggests")
+        batches.append(batch)
+    return batches
 
 
 class FragmentReader(SequentialReader):
@@ -281,7 +288,7 @@ class FragmentReader(SequentialReader):
         nbytes, rows = reader.projected_bytes(layout, number, stored), layout.rows[number]
         self._row_bytes = max(1, nbytes / rows)
         self._size = max(1, int(2 * scope.run.sizes.chunk_bytes / self._row_bytes))
-        self._part, resident = None, 0
+        self._part, resident, on_a_worker = None, 0, False
         batches: Iterator[pa.RecordBatch] = iter(())
         if layout.least_rows and layout.least_rows[number]:
             self._part = partial(reader.part, file, layout, number, stored)
@@ -292,11 +299,11 @@ class FragmentReader(SequentialReader):
             batches = reader.batches(file, layout, number, stored, self._size)
             resident = layout.resident * nbytes // max(1, layout.nbytes[number])
             most = min(_MOST_BYTES_FROM_A_WORKER, scope.run.budget.limits.readers / 2)
-            if nbytes <= most and workers_may_read(scope.run, file):
+            if on_a_worker := nbytes <= most and workers_may_read(scope.run, file):
                 arguments = (layout, number, stored, self._size)
                 batches, resident = _from_a_worker(scope.run, reader, file, *arguments), nbytes
         super().__init__(scope, file, batches)
-        self._resident = resident
+        self._resident, self._waits = resident, self._waits or on_a_worker
         self._pass_seed, self._as_block = scope.pass_seed, stacked if scope.scatter else Block
         self._target, self._with_target = target, partial(FragmentReader, scope, fragment)
         self._held: pa.RecordBatch | None = None
