@@ -87,7 +87,8 @@ class Run:
         self.budget = Budget(Limits.of(options.memory, workers.tasks), options.spill, self.metrics)
         self.stopping = threading.Event()
         self.watchdog = Watchdog(options.warn_after, self.metrics.origins.places)
-        # Even a small task takes a while there. Elsewhere long ones leave workers idle at the end.
+        # Over a network even a small task takes a while. On this machine, long tasks would leave
+        # workers idle at the end of a pass.
         if workers.io_bound or options.executor not in ("threads", "processes"):
             self.sizes = replace(self.sizes, task_seconds=10 * self.sizes.task_seconds)
         if workers.io_bound:  # Each row is a file, whose size those before it do not foretell.
