@@ -217,7 +217,8 @@ class Run:
         """
         allowance = self.budget.limits.tasks * share
         depth = int(max(1, min(2 * self.workers.tasks, allowance / (2 * self.sizes.chunk_bytes))))
-        reader = chunks(chunk_sizes(self.sizes, allowance / (depth + 1)))
+        # The chunk in use is a block, which the budget has counted, unless it waits for a CPU.
+        reader = chunks(chunk_sizes(self.sizes, allowance / (depth + io_bound)))
         if isinstance(reader, Generator):
             with self._lock:
                 self._readers.add(reader)

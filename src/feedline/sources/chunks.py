@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import compress, groupby, islice, repeat
+from itertools import chain, compress, groupby, islice, repeat
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -126,9 +126,9 @@ def together(chunks: Generator[Unparsed], sizes: Iterator[int]) -> Iterator[Call
             else:
                 room = (room if some else next(sizes)) - each.most_bytes
             some.append(each)
+            del each
             if room <= 0 or len(some) == _MOST_TOGETHER:
-                yield partial(_parse, some)
-                some = []
+                yield partial(_parse, _emptied(some))
     except Exception:
         if some:  # The rows before an error are still good.
             yield partial(_parse, some)
@@ -137,6 +137,18 @@ def together(chunks: Generator[Unparsed], sizes: Iterator[int]) -> Iterator[Call
         chunks.close()
     if some:
         yield partial(_parse, some)
+
+
+def _emptied(items: list[T]) -> list[T]:
+    taken, items[:] = items.copy(), []
+    return taken
+
+
+def in_turn(
+    reader: StreamedFormat, fragments: Iterator["Unread"], sizes: Iterator[int]
+) -> Generator[Unparsed]:
+    for each in fragments:
+        yield from each.chunks(reader, sizes)
 
 
 def _parse(chunks: list[Unparsed]) -> Blocks:
@@ -156,9 +168,10 @@ class Unread(NamedTuple):
 
     def chunks(self, reader: StreamedFormat, sizes: Iterator[int]) -> Iterator[Unparsed]:
         most = None if is_sequential(self.fragment.file) else self.nbytes
-        for chunk in reader.chunks(self.fragment, sizes, self.parser.columns):
-            yield Unparsed(self.parser, chunk, most)
-            most = None  # There is more than one, so they are as large as they should be.
+        # If there is more than one, they are as large as they should be.
+        bounds = chain([most], repeat(None))
+        chunks = reader.chunks(self.fragment, sizes, self.parser.columns)
+        yield from map(Unparsed, repeat(self.parser), chunks, bounds)
 
     def suits_a_worker(self, run: Run, reader: StreamedFormat) -> bool:
         """A task's result must be small, so a large file must be one that can be cut."""

@@ -34,6 +34,7 @@ from feedline.sources.chunks import (
     Extent,
     Parser,
     Unread,
+    in_turn,
     on_workers,
     opened_ahead,
     together,
@@ -246,7 +247,7 @@ class StreamedFiles(Files):
                 readers = ((each.nbytes, partial(each.chunks, reader)) for each in some)
                 yield from together(opened_ahead(run, readers, sizes, share), sizes)
             else:
-                yield from together((c for each in some for c in each.chunks(reader, sizes)), sizes)
+                yield from together(in_turn(reader, some, sizes), sizes)
 
     def _byte_ranges(self, order: OrderSpec) -> ByteRanges:
         chosen = range(len(self.files))[self._chosen]

@@ -1,7 +1,7 @@
 """`pack`: documents into rows of one length."""
 
 from bisect import bisect_left, insort
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -286,11 +286,13 @@ class _CutRows(LazyBlock):
     def take(self, index: Indices) -> Block:
         block = self._tokens.take(index)
         tokens: Any = block.columns
-        length = tokens["input_ids"].shape[1]
+        starts = partial(self._starts_in, index, tokens["input_ids"].shape[1])
+        return Block(_columns(tokens, starts, self._filled[index], self._projection), block.origins)
+
+    def _starts_in(self, index: Indices, length: int) -> Indices:
         first, last = (np.searchsorted(self._starts, (index + i) * length) for i in (0, 1))
         starts = self._starts[np.repeat(first, last - first) + ramps(last - first)] % length
-        starts += np.repeat(np.arange(len(index)) * length, last - first)
-        return Block(_columns(tokens, starts, self._filled[index], self._projection), block.origins)
+        return starts + np.repeat(np.arange(len(index)) * length, last - first)
 
 
 class FitOperator(Operator[Pack]):
@@ -337,22 +339,22 @@ class _FittedRows(LazyBlock):
             documents.origins[first],
             lambda row: documents.origins[first[row] : first[row] + members[row]],
         )
-        return Block(_columns(tokens, starts, filled, op.projection), origins)
+        return Block(_columns(tokens, lambda: starts, filled, op.projection), origins)
 
 
 def _columns(
     tokens: Mapping[str, NDArray[np.int32]],
-    starts: Indices,
+    starts: Callable[[], Indices],
     filled: Indices,
     projection: Projection,
 ) -> dict[str, Column]:
-    """`starts` are those of the documents in the rows laid end to end. The rest is padding."""
+    """`starts()` are the documents' in the rows laid end to end. After `filled` is padding."""
     rows, length = tokens["input_ids"].shape
     names = [name for name in COLUMNS if projection is None or name in projection]
     arrays = {"input_ids": tokens["input_ids"]}
     if "position_ids" in names or "labels" in names:
         begins = np.arange(rows) * length
-        restarts = np.unique(np.concatenate([begins, starts, begins + filled % length]))
+        restarts = np.unique(np.concatenate([begins, starts(), begins + filled % length]))
         positions = np.arange(rows * length, dtype=np.int32)
         positions -= np.repeat(restarts.astype(np.int32), np.diff(restarts, append=rows * length))
         labels = np.array(tokens.get("labels", tokens["input_ids"]))

@@ -22,7 +22,7 @@ from feedline.data.schema import Projection
 from feedline.errors import DataError
 from feedline.io.formats.base import Chunk, Fragment, Parsed
 from feedline.io.formats.encoding import NOT_UTF8, TextStream
-from feedline.io.formats.records import Head, TextFormat, arrow_source, line_bounds
+from feedline.io.formats.records import Head, TextFormat, arrow_source, line_bounds, to_parse
 from feedline.order.indices import Indices
 
 _INDENTED = re.compile(rb"\s*\{[ \t]*\r?\n")
@@ -44,8 +44,7 @@ class Json(TextFormat):
         head, chunks = self.cut(fragment, sizes)
         parse = partial(_parse, projection=projection, max_depth=self.options.max_depth)
         if head.by_line:
-            for offset, data in chunks:
-                yield partial(parse, offset, data)
+            yield from to_parse(parse, chunks)
             return
         array, end = head.details, fragment.resume or head.first
         closed = not array or fragment.start > 0

@@ -1,14 +1,15 @@
 """Cutting a text file into chunks of whole records."""
 
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from feedline.errors import DataError
-from feedline.io.formats.base import Fragment, Options, StreamedFormat
+from feedline.io.formats.base import Chunk, Fragment, Options, Parsed, StreamedFormat
 from feedline.io.formats.compression import is_sequential
 from feedline.io.formats.cursor import Cursor, PerFile, Ranges
 from feedline.io.formats.encoding import HEAD_BYTES, TextStream, open_text
@@ -113,10 +114,10 @@ class TextFormat(StreamedFormat):
                 return
             last = 0 if stop is None or exact else held.find(b"\n", stop - offset - 1) + 1
             end = last or (len(held) if ended else max(begin, self.after_last_record(held, head)))
-            # Every interleave slot waits at this yield, so it must not hold a second copy.
-            chunk, held = held[begin:end], held[end:]
-            if chunk:
-                yield offset + begin, chunk
+            # Every interleave slot waits at this yield, so nothing here may keep the chunk.
+            chunk, held = [held[begin:end]], held[end:]
+            if chunk[0]:
+                yield offset + begin, chunk.pop()
             offset += end
             if ended:
                 return
@@ -130,6 +131,13 @@ class TextFormat(StreamedFormat):
 
     def describe(self, file: File, offsets: Sequence[int]) -> list[str]:
         return [f"line {line}" for line in lines_at(file, offsets, self.options)]
+
+
+def to_parse(
+    parse: Callable[[int, bytes], Parsed], chunks: Iterator[tuple[int, bytes]]
+) -> Iterator[Chunk]:
+    """A generator's loop would keep each chunk until the next is asked for."""
+    return starmap(partial(partial, parse), chunks)
 
 
 @lru_cache(64)

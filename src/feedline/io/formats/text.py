@@ -1,7 +1,6 @@
 """Plain text: a row a line, blank lines included, in the column `text`."""
 
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +8,7 @@ import pyarrow as pa
 from feedline.data.schema import Projection
 from feedline.io.formats.base import Chunk, Fragment, Parsed
 from feedline.io.formats.encoding import NOT_UTF8
-from feedline.io.formats.records import TextFormat, line_bounds, slices, undecodable
+from feedline.io.formats.records import TextFormat, line_bounds, slices, to_parse, undecodable
 
 
 class Text(TextFormat):
@@ -18,8 +17,7 @@ class Text(TextFormat):
     def chunks(
         self, fragment: Fragment, sizes: Iterator[int], projection: Projection
     ) -> Iterator[Chunk]:
-        for offset, data in self.cut(fragment, sizes)[1]:
-            yield partial(_parse, offset, data)
+        yield from to_parse(_parse, self.cut(fragment, sizes)[1])
 
 
 def _parse(offset: int, data: bytes) -> Parsed:
