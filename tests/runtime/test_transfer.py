@@ -14,6 +14,8 @@ from data import numbers
 from interpreter import start
 
 import feedline as fl
+from feedline.data.block import Block
+from feedline.data.origin import Origins
 from feedline.runtime.transfer import Segments, packed, unpacked
 
 LARGE = np.arange(60_000.0).reshape(100, 200, 3)
@@ -70,6 +72,39 @@ def test_unusual_tensors_come_back_as_they_were(segment):
     found = unpacked(packed(tensors, segment), segment)
     torch.testing.assert_close(found, tensors)
     assert found[4].requires_grad
+
+
+def block_of(cells):
+    return Block({"x": cells}, Origins.of(0, "file", np.arange(len(cells)), 0))
+
+
+def test_small_arrays_travel_as_one(segment):
+    cells = [np.arange(length, dtype=np.int16) for length in range(300)]
+    assert len(packed(block_of(cells), segment).pickled) < 12_000
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        [np.arange(3), np.arange(0), np.arange(5)],
+        [np.ones((2, 3)), np.zeros((4, 3))],
+        [np.ones((2, 3)), np.zeros((2, 4))],
+        [np.ones((2, 3)).T, np.zeros((2, 3)).T],
+        [np.ones(2, np.float32), np.ones(2, np.float64)],
+        [np.ones(2, ">u2"), np.zeros(2, ">u2")],
+        [np.array(1), np.array(2)],
+        [np.array([1]), np.array(2)],
+        [np.array(["a"]), np.array(["bc"])],
+        [np.ones(2), np.ma.masked_all(2)],
+    ],
+)
+def test_small_arrays_come_back_as_they_were(segment, cells):
+    found = unpacked(packed(block_of(cells), segment), segment).columns["x"]
+    assert type(found) is list
+    for ours, given in zip(found, cells, strict=True):
+        np.testing.assert_array_equal(ours, given, strict=True)
+        assert (type(ours), ours.flags.f_contiguous) == (type(given), given.flags.f_contiguous)
+    assert not np.may_share_memory(found[0], found[-1])
 
 
 def test_a_worker_writes_into_no_other_file_that_has_the_segments_number(segment, tmp_path):

@@ -12,14 +12,19 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any, NamedTuple
+from itertools import accumulate, pairwise
+from operator import attrgetter
+from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.data.block import Block
+
 _LEAST_SHARED_BYTES = 16 << 10
 _MOST_KEPT_BYTES = 64 << 20
 """A segment is used again, which saves its page faults, unless a result has made it this large."""
+_NBYTES = attrgetter("nbytes")
 
 
 class Segment(NamedTuple):
@@ -115,7 +120,9 @@ def _pickler() -> Any:
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, value: Any) -> Any:
-            """Torch would copy a tensor's whole storage into the pickle."""
+            if type(value) is Block:
+                return value.with_objects(_end_to_end)[0].__reduce__()
+            # Torch would copy a tensor's whole storage into the pickle.
             if (torch := sys.modules.get("torch")) and type(value) is torch.Tensor:
                 with suppress(RuntimeError, TypeError):  # NumPy cannot hold every tensor.
                     array = value.numpy()
@@ -125,6 +132,27 @@ def _pickler() -> Any:
             return super().reducer_override(value)
 
     return Pickler
+
+
+class _EndToEnd(list[NDArray[Any]]):
+    """Small arrays that are pickled as one, since each would take several microseconds."""
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return _apart, (np.concatenate(self), [0, *accumulate(map(len, self))])
+
+
+def _end_to_end(cells: list[Any]) -> list[Any]:
+    if set(map(type, cells)) != {np.ndarray} or max(map(_NBYTES, cells)) >= _LEAST_SHARED_BYTES:
+        return cells
+    (dtype, ndim, _, in_order), *others = {
+        (cell.dtype, cell.ndim, cell.shape[1:], cell.flags.c_contiguous) for cell in cells
+    }
+    plain = dtype.kind in "biufc" and dtype.isnative
+    return _EndToEnd(cells) if plain and ndim and in_order and not others else cells
+
+
+def _apart(joined: NDArray[Any], edges: list[int]) -> list[NDArray[Any]]:
+    return [joined[start:stop].copy() for start, stop in pairwise(edges)]
 
 
 def _tensor(from_numpy: Callable[[Any], Any], array: NDArray[Any], axes: list[int]) -> Any:
