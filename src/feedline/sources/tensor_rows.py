@@ -47,14 +47,14 @@ def _copies(cells: Sequence[Any], length: int) -> list[Any] | None:
     if torch is None or set(map(type, cells)) != {torch.Tensor}:
         return None
     try:
-        first, base = cells[0], cells[0]._base
-        if base is None or not 0 < first.nbytes <= min(_LARGEST_CELL_BYTES, base.nbytes / length):
+        first = cells[0]
+        room = (storage := first.untyped_storage()).nbytes()
+        if not 0 < first.nbytes <= min(_LARGEST_CELL_BYTES, room / length):
             return None
-        if set(map(id, map(attrgetter("_base"), cells))) != {id(base)}:
+        addresses = set(map(torch.Tensor.data_ptr, cells))
+        if not storage.data_ptr() <= min(addresses) <= max(addresses) < storage.data_ptr() + room:
             return None
-        if len(set(map(attrgetter("dtype"), cells))) > 1:
-            return None
-        if len(set(map(torch.Tensor.data_ptr, cells))) < len(cells):
+        if len(addresses) < len(cells) or len(set(map(attrgetter("dtype"), cells))) > 1:
             return None
         array = torch.stack(cells).numpy()
     except (RuntimeError, TypeError):  # They differ in shape, or NumPy cannot hold them.
