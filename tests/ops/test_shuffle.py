@@ -236,3 +236,14 @@ def test_shards_hold_each_byte_once_and_about_equally_many(seed):
         edges = [0, *(edge for part in sorted(parts) for edge in part), int(size > 0)]
         assert edges[::2] == edges[1::2]
     assert division.run_edges[[0, -1]].tolist() == [0, int(run > 0)]
+
+
+@pytest.mark.parametrize("rows", [120_000, 130_000])
+def test_long_windows_of_a_wide_table_are_the_same_when_workers_draw_them_ahead(tmp_path, rows):
+    table = pa.table({f"x{n}": np.arange(rows, dtype=np.int32) + n for n in range(9)})
+    pq.write_table(table, tmp_path / "wide.parquet", row_group_size=7000)
+    pipeline = by_bytes(fl.read(tmp_path).shuffle(40_000))
+    alone, ahead = (list(fl.Loader(pipeline, 5000, workers=workers)) for workers in (0, 2))
+    np.testing.assert_equal(ahead, alone)
+    assert sorted(np.concatenate([batch["x0"] for batch in ahead])) == list(range(rows))
+    assert all((batch["x8"] == batch["x0"] + 8).all() for batch in ahead)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from feedline.data import column
 from feedline.data.column import ABSENT, Column
 from feedline.data.origin import Origins
-from feedline.order.indices import Indices
+from feedline.order.indices import Indices, inverse
 
 Row: TypeAlias = dict[str, Any]
 Columns: TypeAlias = "pa.RecordBatch | dict[str, Column]"
@@ -221,6 +221,17 @@ class Block:
     def concat(blocks: Sequence["Block"]) -> "Block":
         """Join blocks by column name. A block that lacks a column has absent cells there."""
         return blocks[0] if len(blocks) == 1 else blocks[0]._joined(blocks)
+
+    @staticmethod
+    def merge(blocks: list["Block"], places: Indices) -> "Block":
+        """`concat`, with each row moved to its place. It empties the list, to free each in time."""
+        return type(blocks[0])._merged(blocks, places)
+
+    @classmethod
+    def _merged(cls, blocks: list["Block"], places: Indices) -> "Block":
+        joined = Block.concat(blocks)
+        blocks.clear()
+        return joined.take(inverse(places))
 
     def _joined(self, blocks: Sequence["Block"]) -> "Block":
         origins = Origins.concat([block.origins for block in blocks])

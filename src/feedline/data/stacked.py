@@ -143,11 +143,29 @@ class _Stacked(Block):
             self if stop - start == len(self) else _Stacked(self._layout, self._lines[start:stop])
         )
 
+    @classmethod
+    def _merged(cls, blocks: list[Block], places: Indices) -> Block:
+        """Each line goes straight to its place, which spares a copy."""
+        if not (alike := _alike(blocks)):
+            return super()._merged(blocks, places)
+        blocks.clear()
+        layout, width = alike[0]._layout, alike[0]._lines.shape[1]
+        lines, stop = np.empty(len(places), f"V{width}"), len(places)
+        while alike:
+            some = alike.pop()._lines.view(lines.dtype)[:, 0]
+            lines[places[stop - len(some) : stop]], stop = some, stop - len(some)
+        return _Stacked(layout, lines.view(np.uint8).reshape(-1, width))
+
     def _joined(self, blocks: Sequence[Block]) -> Block:
-        alike = [b for b in blocks if isinstance(b, _Stacked) and b.layout == self.layout]
-        if len(alike) < len(blocks):
+        if not (alike := _alike(blocks)):
             return super()._joined(blocks)
         return _Stacked(self._layout, np.concatenate([block._lines for block in alike]))
+
+
+def _alike(blocks: Sequence[Block]) -> list[_Stacked]:
+    """The blocks, if all are stacked in the same way. Else none."""
+    alike = [b for b in blocks if isinstance(b, _Stacked) and b.layout == blocks[0].layout]
+    return alike if len(alike) == len(blocks) else []
 
 
 def _transposed(matrix: NDArray[Any]) -> NDArray[Any]:

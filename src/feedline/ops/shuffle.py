@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import count
@@ -18,16 +19,19 @@ from feedline.ops.combine import Concat
 from feedline.ops.disk_window import DiskWindow
 from feedline.ops.memory_window import in_parts
 from feedline.order.hashing import derive, permutation
-from feedline.order.slots import LAST_SLOT, by_slot, stratified
+from feedline.order.indices import Indices
+from feedline.order.slots import LAST_SLOT, Slots, by_slot, stratified
 from feedline.order.spec import ORDER_1, OrderSpec
 from feedline.plan.logical import Op, Properties, Size, UnaryOp
 from feedline.plan.passes import push_down_projection
 from feedline.plan.physical import Operator, Scope
 from feedline.plan.read import sources_of
 from feedline.runtime.budget import as_size, checked_folder, parse_size
+from feedline.runtime.pools import result_of
 
 _SERIES = "shuffle"
 _SLICES, _LEAST_SLICE_BYTES = 32, 2 << 20
+_LEAST_DRAWN_AHEAD, _DRAWING_BYTES_A_ROW = 1 << 15, 48
 _USUAL_SEEDS = (42, 123, 1234, 1337)
 """In Hugging Face Datasets, the first argument of `shuffle` is the seed."""
 
@@ -167,8 +171,9 @@ class ShuffleOperator(Operator[Shuffle]):
         key = scope.key(scope.order.shuffle_key, windows.ordinal)
         if windows.part_rows:
             yield from self._on_disk(scope, reader, key, windows, number, offset)
+        permutations = _Permutations(scope, key)
         while reader.available(1):
-            yield from self._in_memory(scope, reader, key, windows, number, offset)
+            yield from self._in_memory(scope, reader, permutations, windows, number, offset)
             number, offset = number + 1, 0
 
     def locate(self, scope: Scope, row: int) -> Position:
@@ -188,7 +193,7 @@ class ShuffleOperator(Operator[Shuffle]):
         self,
         scope: Scope,
         reader: StreamReader,
-        key: int,
+        permutations: "_Permutations",
         windows: Windows,
         number: int,
         offset: int,
@@ -196,12 +201,14 @@ class ShuffleOperator(Operator[Shuffle]):
         """One window. Its rows must go while the next one is read."""
         run, order, start = scope.run, scope.order, reader.look(1).before(0)
         rows = reader.take(_size(windows, number)).rows
-        rows = _shuffled(rows, derive(key, number), windows, order)[offset:]
+        rows = permutations.shuffled(rows, number, windows)[offset:]
         parts, size = iter([rows]), len(rows)
         if order.by_bytes and run.workers.count and size:
             if scope.own_slots == (0, 1) and not self.op.properties.grouped:
                 parts = in_parts(run, rows)
             coming = _size(windows, number + 1)
+            if permutations.worth_preparing(coming) and reader.fill(1):
+                permutations.prepare(number + 1, coming)
             parts = _reading_ahead(scope, parts, Size(size, rows[:1].nbytes), reader, coming)
         for rows in parts:
             yield numbered(rows, windows.listed(), number, start, first=offset)
@@ -250,18 +257,31 @@ def _below(scope: Scope, windows: Windows) -> Scope:
     )
 
 
-def _shuffled(rows: RowRefs, key: int, windows: Windows, order: OrderSpec) -> RowRefs:
-    unread = rows.slot.any()
-    if order.by_bytes and unread:
-        places, slots = stratified(key, len(rows), order)
-        return replace(rows[by_slot(rows.slot)[places]], slot=slots)
-    if order.by_bytes and len(rows) == windows.rows:
-        return rows[stratified(key, len(rows), order)[0]]
-    places = permutation(key, len(rows))
-    if unread:  # Rows move only among the places of their own slot, so that slots still take turns.
-        grouped = places[np.argsort(rows.slot[places], kind="stable")]
-        places[np.argsort(rows.slot, kind="stable")] = grouped
-    return rows[places]
+class _Permutations:
+    """Of a shuffle's windows. A worker draws a long one ahead, or all workers would wait for it."""
+
+    def __init__(self, scope: Scope, key: int) -> None:
+        self._run, self._order, self._key = scope.run, scope.order, key
+        self._ahead: dict[tuple[int, int], Future[tuple[Indices, Slots]]] = {}
+
+    def worth_preparing(self, size: int) -> bool:
+        return _LEAST_DRAWN_AHEAD <= size < self._run.budget.spare / _DRAWING_BYTES_A_ROW
+
+    def prepare(self, number: int, size: int) -> None:
+        draw = partial(stratified, derive(self._key, number), size, self._order)
+        self._ahead = {(number, size): self._run.submit(draw)}
+
+    def shuffled(self, rows: RowRefs, number: int, windows: Windows) -> RowRefs:
+        key, unread = derive(self._key, number), rows.slot.any()
+        if self._order.by_bytes and (unread or len(rows) == windows.rows):
+            ahead = self._ahead.pop((number, len(rows)), None)
+            places, slots = result_of(ahead) if ahead else stratified(key, len(rows), self._order)
+            return replace(rows[by_slot(rows.slot)[places]], slot=slots) if unread else rows[places]
+        places = permutation(key, len(rows))
+        if unread:  # Rows move only among the places of their own slot, so slots still take turns.
+            grouped = places[np.argsort(rows.slot[places], kind="stable")]
+            places[np.argsort(rows.slot, kind="stable")] = grouped
+        return rows[places]
 
 
 def _reading_ahead(

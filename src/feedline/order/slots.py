@@ -45,17 +45,19 @@ def stratified(key: int, size: int, order: OrderSpec) -> tuple[Indices, Slots]:
     strata = min(order.strata, 1 << max(0, size.bit_length() - 1))
     laps = -(-size // strata)
     turns = _turns(derive(key, order.laps_key), strata, min(laps, order.lap_orders))
-    stratum = turns[np.arange(laps) % len(turns)].reshape(-1)[:size]
+    order_of_lap = np.arange(laps) % len(turns)
     # A line for each stratum, with its rows in random order. Those of the last lap have one more.
     filled = np.ones((strata, laps), bool)
     filled[:, -1:] = False
-    filled[stratum[(laps - 1) * strata :], -1:] = True
+    filled[turns[order_of_lap[-1:], : size - (laps - 1) * strata], -1:] = True
     lines = np.full(filled.shape, np.iinfo(np.uint64).max, np.uint64)
     lines[filled], low = ranks(key, size)
     lines.sort(axis=1)
-    lap = np.repeat(np.arange(laps), strata)[:size]
-    result = lines.take(stratum * laps + lap) & low
-    return result.view(np.int64), slots_of(np.arange(strata), strata).take(stratum)
+    places = (turns * laps)[order_of_lap]
+    places += np.arange(laps)[:, None]
+    result = lines.take(places.reshape(-1)[:size])
+    result &= low
+    return result.view(np.int64), slots_of(turns, strata)[order_of_lap].reshape(-1)[:size]
 
 
 def _turns(key: int, strata: int, count: int) -> Indices:

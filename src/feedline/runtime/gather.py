@@ -48,13 +48,13 @@ class _Group(NamedTuple):
 
     def joined(self) -> Gathered:
         """The rows as one block, in the order of the stream."""
-        block, places = Block.concat(self.blocks), np.concatenate(self.places)
-        self.blocks.clear()  # So that there are two copies at a time, and not three.
+        places = np.concatenate(self.places)
         if len(self.places) == 1 or is_run(places):
-            return Gathered(self.pending, block, places)
-        whole = places.max() == len(places) - 1
-        order = inverse(places) if whole else np.argsort(places)
-        return Gathered(self.pending, block.take(order), places[order])
+            return Gathered(self.pending, Block.concat(self.blocks), places)
+        if places.max() == len(places) - 1:
+            return Gathered(self.pending, Block.merge(self.blocks, places), np.arange(len(places)))
+        order = np.argsort(places)
+        return Gathered(self.pending, Block.merge(self.blocks, inverse(order)), places[order])
 
     def in_runs(self) -> list[Gathered]:
         """As `joined`, but a few blocks that follow one another are left uncopied."""
@@ -75,7 +75,7 @@ def gather(
     groups: list[_Group] = []
     arrays = nbytes = 0
     for ref, places in rows.by_block():
-        for block, own in ref.lazy.take_apart(rows.index[places]):
+        for block, own in ref.lazy.take_apart(rows.index.take(places)):
             arrays += block.width
             if ref.lazy.row_bytes >= LONG_ROW_BYTES:  # Short rows were counted well enough.
                 check_size(nbytes := nbytes + block.nbytes)
