@@ -1,11 +1,13 @@
 """One budget bounds what a run holds. The rest goes to disk, and the rows stay the same."""
 
 import gc
+import gzip
 import json
 import logging
 import os
 import resource
 import threading
+import tracemalloc
 from contextlib import contextmanager, suppress
 from itertools import islice
 
@@ -237,3 +239,20 @@ def test_rows_that_cannot_be_pickled_stay_in_memory_with_a_warning():
 def test_a_spill_folder_must_exist(tmp_path):
     with pytest.raises(fl.ArgumentError, match="spill must be a local folder that exists"):
         fl.Loader(numbers(4), 2, spill=tmp_path / "absent")
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "txt"])
+def test_slots_that_wait_keep_no_chunk_that_has_been_parsed(tmp_path, kind):
+    for number in range(8):
+        text = (json.dumps({"text": "a" * KB}) + "\n") * 8000
+        (tmp_path / f"{number}.{kind}.gz").write_bytes(gzip.compress(text.encode(), 1))
+    batches = iter(fl.Loader(fl.read(tmp_path).shuffle(20_000), 1, workers=0))
+    tracemalloc.start()
+    try:
+        next(batches)
+        traces = tracemalloc.take_snapshot().filter_traces(
+            [tracemalloc.Filter(True, "*records.py")]
+        )
+    finally:
+        tracemalloc.stop()
+    assert sum(trace.size for trace in traces.traces) < 500 * KB

@@ -1,11 +1,11 @@
 """From the fragments of streamed files to blocks: opening them ahead, and parsing their chunks."""
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, compress, groupby, islice, repeat
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -14,22 +14,19 @@ from feedline.data.block import Block, by_name, column_in
 from feedline.data.column import ABSENT
 from feedline.data.origin import Origins
 from feedline.data.schema import Projection
-from feedline.errors import FeedlineError
 from feedline.io.formats.base import Chunk, Fragment, Parsed, StreamedFormat
 from feedline.io.formats.compression import is_sequential
 from feedline.io.formats.types import cast
-from feedline.io.stores.file import File
 from feedline.order.hashing import scramble
 from feedline.order.indices import Indices
 from feedline.order.shards import Part
 from feedline.runtime.pools import OrderedMap, Task
-from feedline.runtime.run import InCaller, Run
-from feedline.sources.on_workers import read_on_a_worker, workers_may_read
+from feedline.runtime.run import Run
 
 T = TypeVar("T")
 
 _AHEAD_FRAGMENTS, _AHEAD_BYTES, _AHEAD_CHUNK_BYTES = 64, 32 << 20, 64 << 10
-_MOST_TOGETHER, _WHOLE_CHUNK_BYTES = 8, 2 << 20
+MOST_TOGETHER = 8
 
 
 class Extent(NamedTuple):
@@ -109,6 +106,30 @@ class Unparsed(NamedTuple):
     """What the chunk holds at most. None if only the size that was asked for bounds it."""
 
 
+class Unread(NamedTuple):
+    parser: Parser
+    fragment: Fragment
+
+    @property
+    def nbytes(self) -> int:
+        fragment = self.fragment
+        return (fragment.stop or fragment.file.size) - (fragment.resume or fragment.start)
+
+    def chunks(self, reader: StreamedFormat, sizes: Iterator[int]) -> Iterator[Unparsed]:
+        most = None if is_sequential(self.fragment.file) else self.nbytes
+        # If there is more than one, they are as large as they should be.
+        bounds = chain([most], repeat(None))
+        chunks = reader.chunks(self.fragment, sizes, self.parser.columns)
+        yield from map(Unparsed, repeat(self.parser), chunks, bounds)
+
+
+def in_turn(
+    reader: StreamedFormat, fragments: Iterator[Unread], sizes: Iterator[int]
+) -> Generator[Unparsed]:
+    for each in fragments:
+        yield from each.chunks(reader, sizes)
+
+
 Blocks: TypeAlias = list[tuple[Block, Sequence[Extent]]]
 
 
@@ -127,105 +148,28 @@ def together(chunks: Generator[Unparsed], sizes: Iterator[int]) -> Iterator[Call
                 room = (room if some else next(sizes)) - each.most_bytes
             some.append(each)
             del each
-            if room <= 0 or len(some) == _MOST_TOGETHER:
-                yield partial(_parse, _emptied(some))
+            if room <= 0 or len(some) == MOST_TOGETHER:
+                yield partial(parse_chunks, _emptied(some))
     except Exception:
         if some:  # The rows before an error are still good.
-            yield partial(_parse, some)
+            yield partial(parse_chunks, some)
         raise
     finally:
         chunks.close()
     if some:
-        yield partial(_parse, some)
+        yield partial(parse_chunks, some)
 
 
 def _emptied(items: list[T]) -> list[T]:
+    """Every interleave slot waits at a yield, and must not keep a chunk that has been parsed."""
     taken, items[:] = items.copy(), []
     return taken
 
 
-def in_turn(
-    reader: StreamedFormat, fragments: Iterator["Unread"], sizes: Iterator[int]
-) -> Generator[Unparsed]:
-    for each in fragments:
-        yield from each.chunks(reader, sizes)
-
-
-def _parse(chunks: list[Unparsed]) -> Blocks:
+def parse_chunks(chunks: list[Unparsed]) -> Blocks:
     parsed = (parser(chunk) for parser, chunk, _ in chunks)
     alike = (zip(*some, strict=True) for _, some in groupby(parsed, lambda each: each[0].layout))
     return [(Block.concat(blocks), extents) for blocks, extents in alike]
-
-
-class Unread(NamedTuple):
-    parser: Parser
-    fragment: Fragment
-
-    @property
-    def nbytes(self) -> int:
-        fragment = self.fragment
-        return (fragment.stop or fragment.file.size) - (fragment.resume or fragment.start)
-
-    def chunks(self, reader: StreamedFormat, sizes: Iterator[int]) -> Iterator[Unparsed]:
-        most = None if is_sequential(self.fragment.file) else self.nbytes
-        # If there is more than one, they are as large as they should be.
-        bounds = chain([most], repeat(None))
-        chunks = reader.chunks(self.fragment, sizes, self.parser.columns)
-        yield from map(Unparsed, repeat(self.parser), chunks, bounds)
-
-    def suits_a_worker(self, run: Run, reader: StreamedFormat) -> bool:
-        """A task's result must be small, so a large file must be one that can be cut."""
-        file = self.fragment.file
-        if not workers_may_read(run, file) or is_sequential(file):
-            return False
-        with suppress(FeedlineError):  # Reading meets it again, after the rows that come before.
-            small = file.size <= run.sizes.chunk_bytes
-            return small or (reader.splittable and reader.can_split(file))
-        return False
-
-    def cut(self, nbytes: int) -> Iterator["Unread"]:
-        fragment = self.fragment
-        while fragment.file.size > nbytes < Unread(self.parser, fragment).nbytes * 0.8:
-            stop = (fragment.resume or fragment.start) + nbytes
-            yield Unread(self.parser, fragment._replace(stop=stop))
-            fragment = fragment._replace(start=stop, resume=None)
-        yield Unread(self.parser, fragment)
-
-
-def on_workers(
-    run: Run, reader: StreamedFormat, fragments: Iterator[Unread]
-) -> Iterator[Callable[[], Blocks]]:
-    """As `together`, but each task also reads its bytes."""
-    some: list[Unread] = []
-    size = run.sizes.chunk_bytes
-    for each in (part for fragment in fragments for part in fragment.cut(size)):
-        full = len(some) == _MOST_TOGETHER or sum(s.nbytes for s in some) + each.nbytes > size
-        if some and (full or each.fragment.file.store is not some[0].fragment.file.store):
-            yield InCaller(_read_anywhere, run, reader, some)
-            some = []
-        some.append(each)
-    yield InCaller(_read_anywhere, run, reader, some)
-
-
-def _read_anywhere(run: Run, reader: StreamedFormat, some: list[Unread]) -> Blocks:
-    files = [each.fragment.file for each in some]
-    bare = [(parser, fragment[1:]) for parser, fragment in some]
-    if (blocks := read_on_a_worker(run, _read_all, reader, files, bare)) is not None:
-        return blocks
-    chunks: list[Unparsed] = []
-    try:
-        for each in some:
-            chunks.extend(each.chunks(reader, repeat(run.sizes.chunk_bytes)))
-    except FeedlineError as error:  # The rows before it are still good.
-        nothing = np.empty(0, np.int64)
-        failed = Block({}, Origins.of(0, "", nothing, 0)), [Extent((), 0, nothing, (), error)]
-        return [*_parse(chunks), failed]
-    return _parse(chunks)
-
-
-def _read_all(reader: StreamedFormat, files: list[File], bare: list[tuple[Parser, Any]]) -> Blocks:
-    some = (Unread(p, Fragment(file, *rest)) for file, (p, rest) in zip(files, bare, strict=True))
-    return _parse([c for each in some for c in each.chunks(reader, repeat(_WHOLE_CHUNK_BYTES))])
 
 
 _ChunkReader: TypeAlias = Callable[[Iterator[int]], Iterator[T]]

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain, groupby, repeat
-from operator import methodcaller
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -35,11 +34,11 @@ from feedline.sources.chunks import (
     Parser,
     Unread,
     in_turn,
-    on_workers,
     opened_ahead,
     together,
 )
 from feedline.sources.files import Files, spread, unknown_column
+from feedline.sources.worker_chunks import on_workers, suits_a_worker
 
 _SEARCH_FILES, _SEARCH_BYTES = 32, 2 << 20
 """How far to look for a column that was asked for, if the sample lacks it."""
@@ -239,7 +238,7 @@ class StreamedFiles(Files):
             return Unread(parser, fragment._replace(resume=resume if [*place] == first else None))
 
         run, reader = scope.run, self._format
-        suits = methodcaller("suits_a_worker", run, reader)
+        suits = partial(suits_a_worker, run, reader)
         for suited, some in groupby(map(unread, slot(first)), suits):
             if suited:
                 yield from on_workers(run, reader, some)
