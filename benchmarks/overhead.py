@@ -76,9 +76,9 @@ def batches_of(job, data):
 
     if job == "text":
         return text.loader(data, workers=1, batch=32)
-    if job == "images":
+    if job.startswith("images"):
         rows = fl.read(data).shuffle().decode_image("path", size=224, crop="random", flip=True)
-        return fl.Loader(rows, 32, workers=1)
+        return fl.Loader(rows, 32, workers=1, executor=job.split()[-1])
     numbers = [{"n": n} for n in range(100_000)]
     if job in ("threads", "processes"):
         return fl.Loader(fl.source(numbers).map(in_python), 32, workers=1, executor=job)
@@ -119,7 +119,8 @@ def slowdown(job, data):
 def loop():
     jobs = {
         "Text, 32 rows of 2,048 a step": ("text", resized(text_folder("json.gz"), 64)),
-        "Images, 32 a step": ("images", photos(40_000)),
+        "Images, 32 a step": ("images on threads", photos(40_000)),
+        "The same, decoded on a process": ("images on processes", photos(40_000)),
         "A Python map of 32 rows, on a thread": ("threads", None),
         "The same on a process": ("processes", None),
         "The same in a DataLoader's worker": ("DataLoader", None),
