@@ -370,8 +370,8 @@ class Loader:
             context.stop()
         position = step.after if step else None
         if ended := place.epoch != before.epoch:
-            place, position = _Progress(place, position=position).settled().place, None
-            start, self._restarts = place, 0
+            start = place = replace(place, position=position()) if position else place
+            position, self._restarts = None, 0
             log.info("Epoch %d has ended.", before.epoch)
         if step is None:
             self._progress = _Progress(place, start, steps, rows)

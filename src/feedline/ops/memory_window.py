@@ -13,7 +13,7 @@ from functools import partial
 
 import numpy as np
 
-from feedline.data.refs import RowRefs
+from feedline.data.refs import InMemory, RowRefs
 from feedline.order.indices import Indices, by_key
 from feedline.runtime.gather import LONG_ROW_BYTES, gather
 from feedline.runtime.pools import OrderedMap, Task, result_of
@@ -72,7 +72,8 @@ def _copied(run: Run, rows: RowRefs) -> RowRefs:
     copies = [RowRefs.of(run.budget.hold(b), np.arange(len(b)), chain) for chain, b, _ in groups]
     copied = replace(_in_order(copies, [each.places for each in groups]), slot=rows.slot)
     # A digest sums the keys that are known, and must not show whether rows were copied.
-    return copied if np.array_equal(copied.keys(), rows.keys()) else rows
+    known = all(isinstance(ref.lazy, InMemory) for ref in rows.blocks.values())
+    return copied if known or np.array_equal(copied.keys(), rows.keys()) else rows
 
 
 def _in_order(parts: list[RowRefs], places: list[Indices]) -> RowRefs:

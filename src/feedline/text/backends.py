@@ -268,7 +268,9 @@ class _CharacterProbe:
         if len(new := np.unique(points[verdicts == _UNTRIED])):
             agreed = self._agree([_in_context(chr(point)) for point in new.tolist()])
             self._verdicts[new] = np.where(agreed, _AGREED, _DISPUTED)
-        places = np.flatnonzero(utf8 >= 0xC0)[self._verdicts[points] == _DISPUTED]
+        if not (found := self._verdicts[points] == _DISPUTED).any():
+            return []
+        places = np.flatnonzero(utf8 >= 0xC0)[found]
         texts: list[int] = np.unique(np.searchsorted(edges, places, "right") - 1).tolist()
         return texts
 

@@ -291,8 +291,10 @@ class _CutRows(LazyBlock):
 
     def _starts_in(self, index: Indices, length: int) -> Indices:
         first, last = (np.searchsorted(self._starts, (index + i) * length) for i in (0, 1))
-        starts = self._starts[np.repeat(first, last - first) + ramps(last - first)] % length
-        return starts + np.repeat(np.arange(len(index)) * length, last - first)
+        starts: Indices = self._starts[np.repeat(first, last - first) + ramps(last - first)]
+        starts %= length
+        starts += np.repeat(np.arange(len(index)) * length, last - first)
+        return starts
 
 
 class FitOperator(Operator[Pack]):
