@@ -47,7 +47,7 @@ class TaskSizes:
     """A task that grows past this is cut up and run again."""
     max_media_bytes: float = math.inf
     """A further limit, for a task that fetches files."""
-    bytes_an_array: int = 24 << 10
+    bytes_an_array: int = 64 << 10
     task_rows: int = 1 << 17
     task_seconds: float = 0.1
     first_task_rows: int = 1
