@@ -72,6 +72,16 @@ def a_buffer_for_each_shard():
     return item
 
 
+def a_buffer_in_a_large_storage():
+    buffer = torch.empty(LENGTH, 3)[:300].detach()
+
+    def item(n):
+        buffer[:] = n // 200 * 1000 + torch.arange(300.0)[:, None]
+        return buffer[n % 300], n
+
+    return item
+
+
 def labels_for_each_shard():
     """Most labels are the same in every shard, so the first item of a run shows no change."""
     labels = torch.zeros(300, dtype=torch.int64)
@@ -96,6 +106,7 @@ ITEMS = {
     "one label": one_label,
     "one dict": one_dict,
     "a buffer for each shard": a_buffer_for_each_shard,
+    "a buffer in a large storage": a_buffer_in_a_large_storage,
 }
 
 

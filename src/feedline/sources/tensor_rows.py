@@ -47,12 +47,11 @@ def _copies(cells: Sequence[Any], length: int) -> list[Any] | None:
     if torch is None or set(map(type, cells)) != {torch.Tensor}:
         return None
     try:
-        first = cells[0]
-        room = (storage := first.untyped_storage()).nbytes()
-        if not 0 < first.nbytes <= min(_LARGEST_CELL_BYTES, room / length):
+        first, base = cells[0], cells[0]._base
+        if base is None or not 0 < first.nbytes <= min(_LARGEST_CELL_BYTES, base.nbytes / length):
             return None
         addresses = set(map(torch.Tensor.data_ptr, cells))
-        if not storage.data_ptr() <= min(addresses) <= max(addresses) < storage.data_ptr() + room:
+        if not base.data_ptr() <= min(addresses) <= max(addresses) < base.data_ptr() + base.nbytes:
             return None
         if len(addresses) < len(cells) or len(set(map(attrgetter("dtype"), cells))) > 1:
             return None
