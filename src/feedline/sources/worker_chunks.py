@@ -71,8 +71,7 @@ def _read_anywhere(run: Run, reader: StreamedFormat, some: list[Unread]) -> Bloc
         return blocks
     chunks: list[Unparsed] = []
     try:
-        for each in some:
-            chunks.extend(each.chunks(reader, repeat(run.sizes.chunk_bytes)))
+        chunks.extend(in_turn(reader, iter(some), repeat(run.sizes.chunk_bytes)))
     except FeedlineError as error:  # The rows before it are still good.
         nothing = np.empty(0, np.int64)
         failed = Block({}, Origins.of(0, "", nothing, 0)), [Extent((), 0, nothing, (), error)]

@@ -262,10 +262,7 @@ class _CharacterProbe:
     def disputed(self, utf8: NDArray[np.uint8], edges: Indices) -> list[int]:
         """The texts, laid end to end in `utf8`, that hold a character on which they differ."""
         points = np.frombuffer(_beyond_ascii(utf8).decode().encode("utf-32-le"), np.uint32)
-        verdicts = self._verdicts[points]
-        if (verdicts == _AGREED).all():
-            return []
-        if len(new := np.unique(points[verdicts == _UNTRIED])):
+        if len(new := np.unique(points[self._verdicts[points] == _UNTRIED])):
             agreed = self._agree([_in_context(chr(point)) for point in new.tolist()])
             self._verdicts[new] = np.where(agreed, _AGREED, _DISPUTED)
         if not (found := self._verdicts[points] == _DISPUTED).any():

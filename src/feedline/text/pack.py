@@ -350,7 +350,10 @@ def _columns(
     filled: Indices,
     projection: Projection,
 ) -> dict[str, Column]:
-    """`starts()` are the documents' in the rows laid end to end. After `filled` is padding."""
+    """`starts` gives where documents start in the rows laid end to end, if a column needs that.
+
+    Each row has `filled` tokens, and then padding.
+    """
     rows, length = tokens["input_ids"].shape
     names = [name for name in COLUMNS if projection is None or name in projection]
     arrays = {"input_ids": tokens["input_ids"]}
