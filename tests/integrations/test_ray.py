@@ -69,16 +69,21 @@ def test_ray_builds_the_index_that_threads_build(ray, tmp_path):
 
 
 def test_work_is_spread_over_the_nodes_even_when_all_cpus_are_held(ray):
+    """The stream is endless, as one node can finish a short one while another starts a worker."""
     cpus = int(ray.cluster_resources()["CPU"])
     trainers = ray.util.placement_group([{"CPU": 1}] * cpus)
+    nodes = set()
     try:
         assert trainers.wait(120)
-        with cut_by(TINY):
-            rows = list(with_node(fl.source(ROWS)).rows(**ON_RAY))
+        give_up = time.monotonic() + 60
+        with cut_by(TINY), closing(with_node(fl.source(ROWS).repeat()).rows(**ON_RAY)) as rows:
+            while len(nodes) < NODES and time.monotonic() < give_up:
+                one_pass = list(islice(rows, 60))
+                assert [row["n"] for row in one_pass] == list(range(60))
+                nodes.update(row["node"] for row in one_pass)
     finally:
         ray.util.remove_placement_group(trainers)
-    assert [row["n"] for row in rows] == list(range(60))
-    assert len({row["node"] for row in rows}) == NODES
+    assert len(nodes) == NODES
 
 
 def test_a_loader_inside_a_trainer_that_holds_every_cpu_is_not_starved(ray):
