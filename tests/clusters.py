@@ -78,6 +78,8 @@ def _ray():
     # On a busy machine a healthy worker or node can be slow to answer.
     os.environ["RAY_worker_register_timeout_seconds"] = "180"  # noqa: SIM112
     os.environ["RAY_raylet_start_wait_time_s"] = "120"  # noqa: SIM112
+    # Ray runs its workers at a niceness of 15, where the tests that run beside these starve them.
+    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
     import ray
     from ray.cluster_utils import Cluster
 
