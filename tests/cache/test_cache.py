@@ -162,8 +162,8 @@ def test_an_object_of_the_users_own_class_is_refused_by_column(tmp_path):
 
 
 def test_reading_a_cache_calls_nothing_but_the_builders_of_plain_data():
-    with pytest.raises(pickle.UnpicklingError, match=r"builtins\.print"):
-        unpickled(pickle.dumps(print))
+    with pytest.raises(pickle.UnpicklingError, match=r"builtins\.eval"):
+        unpickled(pickle.dumps(eval))
 
 
 @settings(max_examples=40)
