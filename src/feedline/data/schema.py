@@ -58,6 +58,8 @@ class Schema:
     """The columns that hold token ids, each with its padding id."""
     types: Mapping[str, ColumnType] = field(default_factory=dict)
     """For the columns that come from a source, in its order."""
+    shifted: bool = False
+    """Whether `labels` hold the next token, and not the token itself."""
 
     def types_after(self, tested: Projection, written: Projection) -> dict[str, ColumnType]:
         """After a step that leaves out rows by some columns, and writes others."""
