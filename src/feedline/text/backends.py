@@ -5,10 +5,10 @@ loads and for which it gives the reference's ids on a probe of hard strings. Eve
 to the reference if it holds a character that the two treat differently.
 """
 
-import re
+import json
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
@@ -21,9 +21,9 @@ from feedline.errors import ArgumentError
 from feedline.order.indices import Indices
 from feedline.text.definition import TokenizerDefinition
 from feedline.text.gigatoken_pool import GigatokenPool
+from feedline.text.pieces import BYTE_TOKEN, pieces_of
 
 _USUAL_EOS = ("<|end_of_text|>", "<|endoftext|>", "</s>", "<eos>")
-_BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 _WORTH_A_BATCH = 256 << 10
 """gigatoken's batch call imports awkward, which is slow, so the small first blocks do without."""
 _PROBE = (
@@ -89,8 +89,26 @@ class Tokenizer(ABC):
     def widths(self, ids: NDArray[np.int32]) -> Indices:
         """How much text each token stands for, in a unit of the tokenizer's own."""
 
+    @property
+    @abstractmethod
+    def vocabulary(self) -> Mapping[int, bytes]:
+        """The text of each id."""
+
     def token_id(self, token: str) -> int | None:
         return None
+
+    def pieces(self, ids: Iterable[int]) -> list[bytes]:
+        """Each token's own text, which may be part of a character. An unknown id gives `<id>`."""
+        known = self.vocabulary
+        return [known.get(each, b"<%d>" % each) for each in map(int, ids)]
+
+    def same_vocabulary(self, other: "Tokenizer") -> bool:
+        """Whether the ids that both have mean the same. A chat model's tokenizer often adds or
+        renames special tokens of its base model's, so those do not count."""
+        ours, theirs = self.vocabulary, other.vocabulary
+        added = {token.encode() for token in (*self.added, *other.added)}
+        differing = (n for n in ours.keys() & theirs.keys() if ours[n] != theirs[n])
+        return all(ours[n] in added and theirs[n] in added for n in differing)
 
 
 def _bytes_of(texts: pa.LargeStringArray) -> tuple[NDArray[np.uint8], Indices]:
@@ -115,6 +133,10 @@ class ByteTokenizer(Tokenizer):
 
     def widths(self, ids: NDArray[np.int32]) -> Indices:
         return np.ones(len(ids), np.int64)
+
+    @property
+    def vocabulary(self) -> Mapping[int, bytes]:
+        return {**{byte: bytes([byte]) for byte in range(256)}, 256: b"<eos>"}
 
 
 class PretrainedTokenizer(Tokenizer):
@@ -146,7 +168,7 @@ class PretrainedTokenizer(Tokenizer):
         self._characters = _CharacterProbe(self._agree)
 
     def __getstate__(self) -> dict[str, Any]:
-        local = ("_loaded", "_loading", "_fast", "_characters", "_widths")
+        local = ("_loaded", "_loading", "_fast", "_characters", "_widths", "vocabulary")
         return {name: value for name, value in self.__dict__.items() if name not in local}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -167,6 +189,14 @@ class PretrainedTokenizer(Tokenizer):
     def widths(self, ids: NDArray[np.int32]) -> Indices:
         return self._widths[ids]
 
+    @cached_property
+    def vocabulary(self) -> Mapping[int, bytes]:
+        return pieces_of(json.loads(self._json))
+
+    def same_vocabulary(self, other: Tokenizer) -> bool:
+        same_file = isinstance(other, PretrainedTokenizer) and other._json == self._json
+        return same_file or super().same_vocabulary(other)
+
     def encode(self, texts: pa.LargeStringArray) -> Tokens:
         if self.fallback_reason:
             return Tokens.of(self._reference_ids(texts.to_pylist()))
@@ -186,7 +216,7 @@ class PretrainedTokenizer(Tokenizer):
         widths = np.zeros(max(vocabulary.values()) + 1, np.int64)
         # A token such as <0x0A> stands for one byte, whatever the length of its name.
         widths[list(vocabulary.values())] = [
-            1 if _BYTE_TOKEN.fullmatch(token) else len(token) for token in vocabulary
+            1 if BYTE_TOKEN.fullmatch(token) else len(token) for token in vocabulary
         ]
         return widths
 

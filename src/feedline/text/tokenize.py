@@ -30,7 +30,7 @@ _BYTES = TokenizerDefinition("bytes", "", None, None, {}, {})
 
 class Tokenize(Transform):
     name = "tokenize"
-    _tokenizer: Tokenizer
+    tokenizer: Tokenizer
 
     def __init__(
         self,
@@ -53,28 +53,28 @@ class Tokenize(Transform):
 
         for_chat = any(x is not None for x in (loss_on, chat_template, template_variables, tools))
         if isinstance(tokenizer, str) and tokenizer == "bytes":
-            definition, self._tokenizer = _BYTES, ByteTokenizer()
+            definition, self.tokenizer = _BYTES, ByteTokenizer()
         else:
             likely = chat_template is None and (for_chat or text != "text")
             definition = find_definition(tokenizer, chat=likely)
-            self._tokenizer = PretrainedTokenizer(definition)
+            self.tokenizer = PretrainedTokenizer(definition)
         templates = definition.templates if chat_template is None else {"default": chat_template}
         variables = {**definition.special, **(template_variables or {})}
         self._chat = None
         if "default" in templates:
-            self._chat = Chat(templates, variables, self._tokenizer.added)
+            self._chat = Chat(templates, variables, self.tokenizer.added)
         if for_chat:
             if self._chat is None:
                 raise ArgumentError(f"tokenize: {self._no_template()}.")
             self._chat.check()
 
-        self._suffix = list(self._tokenizer.suffix)
-        if (end := _eos_id(self._tokenizer, eos)) is not None and self._suffix[-1:] != [end]:
+        self._suffix = list(self.tokenizer.suffix)
+        if (end := _eos_id(self.tokenizer, eos)) is not None and self._suffix[-1:] != [end]:
             self._suffix.append(end)
         # A template ends a chat in its own way, so only an explicit `eos` adds to that.
         self._chat_suffix = [] if eos is None or end is None else [end]
         if max_length is not None:
-            special = len(self._tokenizer.prefix) + len(self._suffix)
+            special = len(self.tokenizer.prefix) + len(self._suffix)
             max_length = check_int("max_length", max_length, least=special + 1)
         self._max_length = max_length
         self._arguments = {
@@ -90,7 +90,7 @@ class Tokenize(Transform):
         }
 
     def identity(self) -> Identity:
-        tokenizer = self._tokenizer
+        tokenizer = self.tokenizer
         found = {
             "name": tokenizer.name,
             "prefix": tokenizer.prefix,
@@ -103,13 +103,13 @@ class Tokenize(Transform):
         return Identity("tokenize", self._arguments, None, {"found": found})
 
     def describe(self) -> str:
-        return f"tokenize({self._tokenizer.name}; back end: {self._tokenizer.backend()})"
+        return f"tokenize({self.tokenizer.name}; back end: {self.tokenizer.backend()})"
 
     def columns(self, known: ColumnNames) -> ColumnNames:
         return known and tuple(self._names(known))
 
     def token_columns(self, before: Mapping[str, int]) -> Mapping[str, int]:
-        return {**before, self._into: self._tokenizer.pad}
+        return {**before, self._into: self.tokenizer.pad}
 
     def apply(self, block: Block) -> Outcome:
         values = block.select([self._text]).columns[self._text]
@@ -139,7 +139,7 @@ class Tokenize(Transform):
         return list(dict.fromkeys([*renamed, self._into, *self._labels]))
 
     def _no_template(self) -> str:
-        return f"{self._tokenizer.name} has no chat template. Pass one as chat_template"
+        return f"{self.tokenizer.name} has no chat template. Pass one as chat_template"
 
     def _read(self, cell: Any, tools: Any) -> str | RenderedChat:
         if isinstance(cell, str) and not self._labels:
@@ -172,15 +172,15 @@ class Tokenize(Transform):
         return [pa.concat_arrays([ids, *self._of_chats(chats, events)]).take(inverse(order))]
 
     def _of_texts(self, texts: pa.Array, events: Counter[str]) -> pa.Array:
-        tokens = self._tokenizer.encode(texts.cast(pa.large_string()))
-        return self._finished(tokens, self._tokenizer.prefix, self._suffix, events)
+        tokens = self.tokenizer.encode(texts.cast(pa.large_string()))
+        return self._finished(tokens, self.tokenizer.prefix, self._suffix, events)
 
     def _of_chats(self, chats: list[RenderedChat], events: Counter[str]) -> list[pa.Array]:
-        tokens = self._tokenizer.encode(pa.array([chat.text for chat in chats], pa.large_string()))
+        tokens = self.tokenizer.encode(pa.array([chat.text for chat in chats], pa.large_string()))
         ids = self._finished(tokens, (), self._chat_suffix, events)
         if not self._labels:
             return [ids]
-        learnt = np.where(in_replies(self._tokenizer, chats, tokens), tokens.ids, np.int32(IGNORED))
+        learnt = np.where(in_replies(self.tokenizer, chats, tokens), tokens.ids, np.int32(IGNORED))
         labels = self._finished(Tokens(learnt, tokens.lengths), (), self._chat_suffix, Counter())
         so_far = np.append(0, np.cumsum(labels.values.to_numpy() != IGNORED))
         events["without a reply"] += int((np.diff(so_far[labels.offsets.to_numpy()]) == 0).sum())
