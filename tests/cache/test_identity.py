@@ -154,7 +154,7 @@ CHANGES = {
     "pack": (
         {"length": 4},
         [
-            *variants(length=[5], pad_id=[9], mode=["whole"]),
+            *variants(length=[5], pad_id=[9], mode=["whole"], shift=[True], keep=[["id"]]),
             *({"mode": "whole", "too_long": how} for how in ("truncate", "split", "skip")),
         ],
     ),

@@ -1,7 +1,9 @@
 import random
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
-from contract import check_contract
+from contract import check_batches, check_contract
 
 import feedline as fl
 
@@ -65,3 +67,123 @@ def test_a_bad_document_is_named(document, message):
 
 def test_a_document_longer_than_many_rows_resumes_within_itself():
     check_contract(packed([list(range(1, 100)), [7], list(range(40))], 8))
+
+
+def untidy(seed, count=40):
+    """Documents with and without labels, masks and padding; and each as its real tokens."""
+    rng, rows, real = random.Random(seed), [], []
+    for number in range(count):
+        ids = [rng.randrange(1, 99) for _ in range(rng.randrange(12))]
+        row, loss = {"input_ids": ids, "number": number}, [True] * len(ids)
+        for name in ("labels", "completion_mask", "loss_mask", "assistant_masks"):
+            if rng.random() < 0.25:
+                mask = [rng.random() < 0.7 for _ in ids]
+                loss = [a and b for a, b in zip(loss, mask, strict=True)]
+                kind = rng.choice([bool, int, float])
+                labels = [token if on else X for token, on in zip(ids, mask, strict=True)]
+                row[name] = labels if name == "labels" else list(map(kind, mask))
+        row["weight"] = [token / 2 for token in ids]
+        real.append([(t, t if on else X, number) for t, on in zip(ids, loss, strict=True)])
+        if rng.random() < 0.4:
+            left, right = [0] * rng.randrange(3), [0] * rng.randrange(3)
+            row["attention_mask"] = [1] * len(ids)
+            for name in row.keys() - {"number"}:
+                kind = type(row[name][0]) if ids else int
+                row[name] = list(map(kind, left + row[name] + right))
+        rows.append(row)
+    return rows, real
+
+
+@pytest.mark.parametrize("shift", [False, True])
+@pytest.mark.parametrize("length", [1, 5, 16])
+def test_untidy_documents_are_cut_as_a_plain_loop_would(length, shift):
+    rows, real = untidy(length)
+    ids, labels, numbers = [], [], []
+    for document in filter(None, real):
+        targets = [label for _, label, _ in document[1:]]
+        labels += [*targets, X] if shift else [X, *targets]
+        ids += [token for token, _, _ in document]
+        numbers += [number for _, _, number in document]
+    if not shift:
+        labels[::length] = [X] * len(labels[::length])
+    pipeline = packed(rows, length, shift=shift, keep=["number", "weight"])
+    found = list(pipeline.rows())
+    padding = -len(ids) % length
+    assert flat(found, "input_ids") == ids + [0] * padding
+    assert flat(found, "labels") == labels + [X] * padding
+    assert flat(found, "number") == numbers + [0] * padding
+    assert flat(found, "weight") == [token / 2 for token in ids] + [0] * padding
+
+
+def flat(rows, name):
+    return [value for row in rows for value in row[name]]
+
+
+@pytest.mark.parametrize("too_long", ["split", "truncate"])
+def test_whole_rows_shift_within_documents_and_keep_columns_beside_their_tokens(too_long):
+    rows, real = untidy(3)
+    options = {"mode": "whole", "too_long": too_long, "keep": ["number", "weight"]}
+    plain, shifted = (packed(rows, 7, shift=each, **options).rows() for each in (False, True))
+    seen = []
+    for row, other in zip(plain, shifted, strict=True):
+        assert other == row | {"labels": [*row["labels"][1:], X]}
+        assert row["weight"] == [token / 2 for token in row["input_ids"]]
+        seen += [pair for pair in zip(row["input_ids"], row["number"], strict=True) if pair[0]]
+    most = 7 if too_long == "truncate" else None
+    assert sorted(seen) == sorted((t, n) for document in real for t, _, n in document[:most])
+
+
+@pytest.mark.parametrize("mode", ["concat", "whole"])
+def test_shifted_rows_with_kept_columns_keep_the_contract(mode):
+    rows = [row | {"some": [1, 0.5, True][row["number"] // 9]} for row in untidy(4, 25)[0]]
+    pipeline = packed(rows, 12, mode=mode, shift=True, keep=["weight", "some"])
+    check_contract(pipeline, resumes=4)
+    check_batches(pipeline, 2)
+
+
+def test_the_source_of_a_mix_is_kept_for_each_token():
+    a, b = (fl.source([{"input_ids": ids}]) for ids in ([1, 2], [3]))
+    (row,) = fl.concat({"web": a, "code": b}, into="from").pack(4, keep=["from"]).rows()
+    assert row["from"] == ["web", "web", "code", None]
+    (batch,) = fl.Loader(fl.concat([a, b], into="from").pack(4, keep=["from"]), 1)
+    assert batch["from"].tolist() == [[0, 0, 1, 0]]
+
+
+def test_a_kept_column_keeps_its_type_and_is_not_read_if_unused(tmp_path):
+    weights = pa.array([[0.5, 1], [2]], pa.list_(pa.float32()))
+    table = pa.table({"input_ids": [[1, 2], [3]], "weight": weights, "bad": [[1], [1, 2]]})
+    pq.write_table(table, tmp_path / "a.parquet")
+    pipeline = fl.read(tmp_path).pack(4, keep=["weight", "bad"])
+    (batch,) = fl.Loader(pipeline.select("weight"), 1)
+    assert (batch["weight"].dtype, batch["weight"].tolist()) == ("float32", [[0.5, 1, 2, 0]])
+    with pytest.raises(fl.DataError, match="row 0: to be kept, 'bad' must be"):
+        list(pipeline.rows())
+
+
+def test_a_mask_without_a_zero_may_be_of_any_length():
+    (row,) = packed([{"input_ids": [1, 2, 3], "attention_mask": [1, 1]}], 3).rows()
+    assert row["labels"] == [X, 2, 3]
+    with pytest.raises(fl.DataError, match="loss_mask has 2 values, but there are 3 ids"):
+        list(packed([{"input_ids": [1, 2, 3], "loss_mask": [0, 1]}], 3).rows())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"keep": "id"}, "keep must be a list"),
+        ({"keep": ["labels"]}, "pack makes 'labels' itself"),
+        ({"keep": ["idd"]}, "there is no column 'idd'"),
+        ({"shift": 1}, "shift must be True or False"),
+    ],
+)
+def test_bad_arguments_are_refused_at_once(options, message):
+    with pytest.raises(fl.ArgumentError, match=message):
+        packed([{"input_ids": [1], "id": 1}], 4, **options)
+
+
+def test_shifted_rows_are_not_packed_again_after_any_steps(tmp_path):
+    shifted = packed([[1, 2, 3]], 2, shift=True)
+    later = shifted.shuffle().map(dict).select("input_ids", "labels").cache(tmp_path)
+    with pytest.raises(fl.ArgumentError, match="shifted already"):
+        later.pack(4)
+    assert next(shifted.select("input_ids").pack(4).rows())["input_ids"] == [1, 2, 3, 0]

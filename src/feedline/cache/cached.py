@@ -18,7 +18,7 @@ from feedline.data.refs import LazyBlock, RowRefs
 from feedline.data.schema import Projection, Schema
 from feedline.data.stream import Position, Stream, numbered
 from feedline.data.transform import Identity
-from feedline.errors import ArgumentError, warn
+from feedline.errors import ArgumentError, listed, warn
 from feedline.order.hashing import derive, permute
 from feedline.order.indices import Indices, by_key, inverse
 from feedline.order.slots import slots_of
@@ -27,6 +27,10 @@ from feedline.plan.logical import Op, Size, is_io_bound
 from feedline.plan.passes import WithOrder, asked_order, fuse_transforms
 from feedline.plan.physical import Scope
 from feedline.plan.read import Read, Source, Window, folders_of
+from feedline.text.labels import MASKS
+from feedline.text.pack import Pack
+from feedline.text.tokenize import Tokenize
+from feedline.text.vocabulary import tokenizers_of
 
 _PREFIX = "_cache-"
 """`read` ignores names that start with an underscore, so a cache may lie among its source."""
@@ -56,6 +60,11 @@ def cache(job: WriteJob, folder: object) -> Op:
 def _find(job: WriteJob, root: Path, released: str | None) -> Journal:
     """The journal of the job's cache, or an empty one if there is none yet."""
     if released and (journal := Journal.read(root / f"{_PREFIX}{released}")):
+        if any(_may_add_masks(op.input.branches[""]) for op in job.op.walk() if type(op) is Pack):
+            warn(
+                f"cache: {journal.folder} was packed by a version that ignored "
+                f"{listed(MASKS)}. If the rows have such a column, delete that folder."
+            )
         return journal
     try:
         fingerprints = job.fingerprints()
@@ -67,6 +76,16 @@ def _find(job: WriteJob, root: Path, released: str | None) -> Journal:
     found = (Journal.read(root / f"{_PREFIX}{each}") for each in fingerprints)
     new = fingerprints[0]
     return next(filter(None, found), None) or job.new_journal(root / f"{_PREFIX}{new}", new)
+
+
+def _may_add_masks(op: Op) -> bool:
+    """Whether the user's code has the last word on the tokens. Known masks change a fingerprint."""
+    if op.columns is not None or any(isinstance(step, Tokenize) for step in op.transforms):
+        return False
+    if any(step.calls_user and not step.drops_only for step in op.transforms):
+        return True
+    below = op.inputs.values()
+    return any(map(_may_add_masks, below)) if below else not op.properties.schema.types
 
 
 def _build(job: WriteJob, journal: Journal, folders: Mapping[str, int]) -> Journal:
@@ -103,6 +122,7 @@ class Cached(Source):
         nbytes = sum(part.nbytes for part in journal.parts)
         self._row_bytes = max(1, nbytes // max(1, self.count()))
         self._schema, self._folders = job.op.properties.schema, folders
+        self.tokenizers = tokenizers_of(job.op)
         # Later steps keep the random numbers that they would have had without the cache.
         self.series = list(job.op.ordinals.elements())
         # Not the fingerprint: a state must still load once the data has moved to another machine.

@@ -60,6 +60,16 @@ class Schema:
     """For the columns that come from a source, in its order."""
     shifted: bool = False
     """Whether `labels` hold the next token, and not the token itself."""
+    row_tokens: int | None = None
+    """The length of `input_ids`, if it is known to be the same in every row."""
+
+    @property
+    def known(self) -> set[str]:
+        """Columns that rows are known to have. Where `names` is None, they may have others."""
+        if self.names is not None:
+            return set(self.names)
+        sampled = [name for name, each in self.types.items() if not each.hint]
+        return {*sampled, *self.tokens, *(["labels"] if self.shifted else [])}
 
     def types_after(self, tested: Projection, written: Projection) -> dict[str, ColumnType]:
         """After a step that leaves out rows by some columns, and writes others."""
@@ -80,7 +90,9 @@ class Schema:
         known = all(schema.names is not None for schema in schemas)
         names = dict.fromkeys(name for schema in schemas for name in schema.names or ())
         tokens = {name: pad for schema in schemas for name, pad in schema.tokens.items()}
-        return cls(tuple(names) if known else None, tokens, types)
+        shifted = any(schema.shifted for schema in schemas)
+        row_tokens = next((schema.row_tokens for schema in schemas if schema.row_tokens), None)
+        return cls(tuple(names) if known else None, tokens, types, shifted, row_tokens)
 
     @classmethod
     def union(cls, schemas: Iterable["Schema"]) -> "Schema":
@@ -93,7 +105,9 @@ class Schema:
             )
             for name in merged_order(schema.types for schema in each)
         }
-        return replace(cls.side_by_side(each), types=types)
+        lengths = {schema.row_tokens for schema in each}
+        row_tokens = lengths.pop() if len(lengths) == 1 else None
+        return replace(cls.side_by_side(each), types=types, row_tokens=row_tokens)
 
     def _for_other_columns(self) -> ColumnType:
         """Unless a function may have added them, they are not there."""

@@ -131,9 +131,12 @@ class Transform(ABC):
         self.checked, self.ordinal = schema.names is not None, ordinal
 
     def schema(self, before: Schema) -> Schema:
-        reads = frozenset() if self.one_to_one else self.reads
-        types = before.types_after(reads, frozenset() if self.drops_only else self.writes)
-        return Schema(self.columns(before.names), self.token_columns(before.tokens), types)
+        writes = frozenset() if self.drops_only else self.writes
+        types = before.types_after(frozenset() if self.one_to_one else self.reads, writes)
+        tokens = self.token_columns(before.tokens)
+        shifted = before.shifted and "labels" not in (writes or ())
+        row_tokens = None if writes is None or "input_ids" in writes else before.row_tokens
+        return Schema(self.columns(before.names), tokens, types, shifted, row_tokens)
 
     def columns(self, known: ColumnNames) -> ColumnNames:
         """The columns that come out, given those that go in."""

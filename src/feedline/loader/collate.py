@@ -17,14 +17,23 @@ from feedline.data import column
 from feedline.data.block import Block, Row
 from feedline.data.column import Column
 from feedline.data.inference import BOOLEANS, REFUSALS
-from feedline.errors import ArgumentError, DataError, check_choice, check_columns, warn
+from feedline.data.packed import IGNORED
+from feedline.errors import (
+    ArgumentError,
+    DataError,
+    check_choice,
+    check_columns,
+    no_such_column,
+    warn,
+)
 from feedline.loader.device import Device, check_needs_no_device, torch_module
 from feedline.loader.padding import Ragged, mask, ragged, widened
+from feedline.loader.varlen import varlen_batch
 from feedline.media.image.options import Normalize
 from feedline.plan.logical import Op
 from feedline.runtime.task import UserCall, watched
 from feedline.sources.python import owned
-from feedline.text.pack import IGNORED
+from feedline.text.labels import FILLED, filled, has_cells, partly_present
 
 _BESIDE_TOKENS = ("labels", "position_ids", "token_type_ids", "attention_mask")
 _SHORT_COPY = 64 << 10
@@ -37,9 +46,13 @@ class Collator:
     form: str
     pad: Mapping[str, Any]
     tokens: Mapping[str, int]
-    """The columns that hold token ids, each with its padding id."""
+    """The columns that hold token ids, each with its padding id. That of labels is `IGNORED`."""
     collate: Callable[[list[Row]], Any] | None
     device: Device | None
+    varlen: bool = False
+    shifted: bool = False
+    mixed: bool = False
+    """Rows come from several pipelines, which may differ in columns that the plan does not know."""
 
     @classmethod
     def checked(
@@ -50,6 +63,7 @@ class Collator:
         collate: Callable[[list[Row]], Any] | None,
         device: Any = None,
         normalize: Mapping[str, Normalize] | None = None,
+        varlen: bool = False,
     ) -> "Collator":
         check_choice("format", form, ("numpy", "torch", "arrow"))
         if pad is not None and not isinstance(pad, Mapping):
@@ -59,6 +73,8 @@ class Collator:
             raise ArgumentError(f"collate must be a function, but it is {collate!r}.")
         if pad and (collate is not None or form == "arrow"):
             raise ArgumentError('pad has no effect with collate or with format="arrow".')
+        if varlen:
+            _check_varlen(op, form, collate)
         target = None
         if device is not None or normalize is not None:
             if form == "arrow":
@@ -67,7 +83,15 @@ class Collator:
             check_columns("normalize", normalize or (), None if collate else op.columns)
         if form == "torch":
             torch_module()
-        return cls(form, dict(pad or {}), op.properties.schema.tokens, collate, target)
+        schema = op.properties.schema
+        mixed = any(len(each.branches) > 1 for each in op.walk())
+        fills = dict(pad or {})
+        return cls(form, fills, schema.tokens, collate, target, varlen, schema.shifted, mixed)
+
+    @property
+    def _ids(self) -> set[str]:
+        """The columns that get a mask: those of tokens, but not of labels."""
+        return {"input_ids", *(name for name, pad in self.tokens.items() if pad != IGNORED)}
 
     def here(self) -> "Collator":
         """For use in this process, and with the GPU that the calling thread has chosen."""
@@ -83,21 +107,36 @@ class Collator:
         return batch if self.device is None else self.device.receive(batch)
 
     def _on_host(self, block: Block, edges: Sequence[int]) -> Iterable[Any]:
+        names = set(block.names).intersection(FILLED) if self.mixed else ()
+        if all(has_cells(block, name).all() for name in names):
+            return self._batches(block, edges)
+        each = (self._filled(block.slice(start, stop)) for start, stop in pairwise(edges))
+        return (batch for some in each for batch in self._batches(some, [0, len(some)]))
+
+    def _filled(self, block: Block) -> Block:
+        names = partly_present(block)
+        return filled(block, names, shift=self.shifted) if names else block
+
+    def _batches(self, block: Block, edges: Sequence[int]) -> Iterable[Any]:
         if self.collate is not None:
             rows = block.with_objects(partial(owned, keep_tensors=True))[0].rows()
             return (self._collated(rows, block, *each) for each in pairwise(edges))
         if self.form == "arrow":
             return [_arrow(block.slice(start, stop)) for start, stop in pairwise(edges)]
 
-        if block.uniform:
+        if self.varlen:
+            each = (block.slice(start, stop) for start, stop in pairwise(edges))
+            batches = [varlen_batch(some, self._alone, shifted=self.shifted) for some in each]
+        elif block.uniform:
             batches = self._in_one_copy(block, edges) or self._by_column(block, edges)
         else:  # Which columns there are decides masks and lengths, so each batch must tell.
-            each = (block.slice(start, stop) for start, stop in pairwise(edges))
-            own = (Block(some.present(), some.origins) for some in each)
-            batches = [self._by_column(some, [0, len(some)])[0] for some in own]
+            batches = [self._alone(block.slice(start, stop)) for start, stop in pairwise(edges)]
         for batch, (name, fill) in product(batches, self.pad.items()):
             _fill_nan(batch.get(name), fill)
         return list(map(_tensors, batches)) if self.form == "torch" else batches
+
+    def _alone(self, block: Block) -> dict[str, Any]:
+        return self._by_column(Block(block.present(), block.origins), [0, len(block)])[0]
 
     def _collated(self, rows: list[Row], block: Block, start: int, stop: int) -> Any:
         assert self.collate is not None
@@ -173,18 +212,26 @@ class Collator:
         batch[name] = sequences.padded(fill, dtype)
         if not is_ids:
             extra, values = f"{name}_length", sequences.lengths
-        elif name in _BESIDE_TOKENS and name not in self.tokens:
+        elif name not in self._ids:
             return
         else:
             real = mask(sequences.lengths)
             # A mask would turn off Transformers' isolation of packed documents.
             if "position_ids" in block.columns and real.all():
                 return
-            alone = name == "input_ids" or len({"input_ids", *self.tokens} & {*block.columns}) == 1
+            alone = name == "input_ids" or len(self._ids & {*block.columns}) == 1
             extra = "attention_mask" if alone else f"{name}_attention_mask"
             values = real.astype(np.int64)
         if extra not in block.columns:
             batch[extra] = values
+
+
+def _check_varlen(op: Op, form: str, collate: object) -> None:
+    if collate is not None or form == "arrow":
+        raise ArgumentError('varlen has no effect with collate or with format="arrow".')
+    if op.columns is not None and "input_ids" not in op.columns:
+        problem = no_such_column("input_ids", op.columns)
+        raise ArgumentError(f"varlen is for rows of one sequence of tokens, but {problem}")
 
 
 def _fit_ids(arrays: Sequence[NDArray[Any]]) -> bool:
@@ -223,13 +270,13 @@ def _with_nulls_as(values: Column, fill: Any) -> Column:
                 return values.fill_null(scalar)
     cells = column.absent_as_none(column.cells(values))
     given = set(map(type, cells)) - {NoneType}
-    filled = [fill if cell is None else cell for cell in cells]
+    values = [fill if cell is None else cell for cell in cells]
     # A flag and a number share no array, unless the user has put one among the others.
     flags = {kind in BOOLEANS for kind in given}
     if flags == {not isinstance(fill, BOOLEANS)} and isinstance(fill, numbers.Real | np.bool_):
         mixed = any(cell is None for cell in cells)
-        return [int(cell) if mixed and type(cell) in BOOLEANS else cell for cell in filled]
-    return filled
+        return [int(cell) if mixed and type(cell) in BOOLEANS else cell for cell in values]
+    return values
 
 
 def _say_why_no_tensor(name: str, cells: list[Any]) -> None:

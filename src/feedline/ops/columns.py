@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import pyarrow as pa
 
@@ -35,7 +36,9 @@ class Select(Transform):
     def schema(self, before: Schema) -> Schema:
         tokens = {name: pad for name, pad in before.tokens.items() if name in self._names}
         types = {name: before.types[name] for name in self._names if name in before.types}
-        return Schema(self._names, tokens, types)
+        shifted = before.shifted and "labels" in self._names
+        row_tokens = before.row_tokens if "input_ids" in self._names else None
+        return Schema(self._names, tokens, types, shifted, row_tokens)
 
 
 class Rename(Transform):
@@ -73,7 +76,7 @@ class Rename(Transform):
     def schema(self, before: Schema) -> Schema:
         tokens = {self._mapping.get(name, name): pad for name, pad in before.tokens.items()}
         types = {self._mapping.get(name, name): each for name, each in before.types.items()}
-        return Schema(self.columns(before.names), tokens, types)
+        return replace(super().schema(before), tokens=tokens, types=types)
 
     def _clash(self, names: tuple[str, ...]) -> str:
         twice = [name for name, count in Counter(self.columns(names)).items() if count > 1]

@@ -1,26 +1,23 @@
 """`pack`: documents into rows of one length."""
 
+from abc import abstractmethod
 from bisect import bisect_left, insort
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from feedline.data import column
 from feedline.data.block import Block
-from feedline.data.column import NULLS, Column
-from feedline.data.inference import REFUSALS
-from feedline.data.origin import Origins
+from feedline.data.packed import COLUMNS, PackedRows
+from feedline.data.packed import IGNORED as IGNORED
 from feedline.data.refs import Groups, LazyBlock, RowRefs
-from feedline.data.schema import ColumnNames, Projection, Schema
+from feedline.data.schema import Projection, Schema
 from feedline.data.stream import Before, Position, Span, Stream, StreamReader, is_at, numbered
-from feedline.data.transform import Identity, Outcome, Transform
-from feedline.errors import check_choice, check_int
+from feedline.data.transform import Identity
+from feedline.errors import ArgumentError, check_choice, check_int, listed
 from feedline.ops.batch import lengths_of
 from feedline.order.hashing import Hashes
 from feedline.order.indices import Indices, inverse, ramps
@@ -30,136 +27,41 @@ from feedline.plan.logical import Op, Properties, Size, UnaryOp
 from feedline.plan.physical import Operator, Scope
 from feedline.runtime.gather import join
 from feedline.runtime.run import Run
+from feedline.text.documents import Documents, PrepareDocuments
+from feedline.text.kept import Pieces, with_kept
+from feedline.text.labels import MASKS, unfilled
 
-COLUMNS = ("input_ids", "position_ids", "labels")
-IGNORED = -100
-"""The label that PyTorch's cross-entropy leaves out."""
-_IDS = pa.large_list(pa.int32())
 _BRIDGE_DOCUMENTS = 32
 
 
-def pack(op: Op, length: int, mode: str, too_long: str, pad_id: int | None) -> Op:
-    length = check_int("length", length, least=1)
+def pack(
+    op: Op,
+    length: int,
+    mode: str,
+    too_long: str,
+    pad_id: int | None,
+    shift: bool,
+    keep: Sequence[str],
+) -> Op:
+    length, schema = check_int("length", length, least=1), op.properties.schema
     check_choice("mode", mode, ("concat", "whole"))
     check_choice("too_long", too_long, ("raise", "truncate", "split", "skip"))
-    pad = op.properties.schema.tokens.get("input_ids", 0) if pad_id is None else pad_id
+    if not isinstance(shift, bool):
+        raise ArgumentError(f"shift must be True or False, but it is {shift!r}.")
+    pad = schema.tokens.get("input_ids", 0) if pad_id is None else pad_id
     check_int("pad_id", pad, least=0)
-    documents = apply(op, PrepareDocuments(length if mode == "whole" else None, too_long))
-    return Pack(documents, length, mode, too_long, pad)
-
-
-class Documents(NamedTuple):
-    ids: NDArray[np.int32]
-    labels: NDArray[np.int32] | None
-    edges: Indices
-    """Where each document starts, and last where they end."""
-    origins: Origins
-
-    @classmethod
-    def of(cls, block: Block) -> "Documents":
-        """From the output of `PrepareDocuments`, of which only some blocks may have had labels."""
-        ids: Any = block.columns["input_ids"]
-        labels: Any = block.columns["labels"]
-        edges = ids.offsets.to_numpy()
-        flat = ids.flatten().to_numpy()
-        given = None
-        if labels.null_count < len(labels):
-            given = pc.coalesce(labels, ids).flatten().to_numpy()
-        return cls(flat, given, edges - edges[0], block.origins)
-
-
-class PrepareDocuments(Transform):
-    """The part of packing that workers can do: dropping empty documents and cutting long ones."""
-
-    name = "pack"
-    one_to_one = False
-    hidden = True
-    reads: Projection = frozenset(["input_ids"])
-
-    def __init__(self, longest: int | None, too_long: str) -> None:
-        self._longest, self._too_long = longest, too_long
-
-    def identity(self) -> Identity:
-        return Identity("pack", {"longest": self._longest, "too_long": self._too_long}, None)
-
-    def needs(self, projection: Projection) -> Projection:
-        return frozenset(["input_ids", "labels"])
-
-    def columns(self, known: ColumnNames) -> ColumnNames:
-        return ("input_ids", "labels")
-
-    def apply(self, block: Block) -> Outcome:
-        lists = {"labels": pa.nulls(len(block), _IDS)}
-        labels = block.get("labels")
-        unlabelled = isinstance(labels, list) and NULLS.issuperset(map(type, labels))
-        for name in ["input_ids"] if unlabelled else ["input_ids", "labels"]:
-            values, required = block.get(name), name == "input_ids"
-            if (converted := _as_ids(values, required)) is None:
-                # Rows that share no type may yet each be a list of ids.
-                each = [_as_ids(values[row : row + 1], required) for row in range(len(block))]
-                if bad := [row for row, ids in enumerate(each) if ids is None]:
-                    cell = block.slice(bad[0], bad[0] + 1).select([name]).rows()[0][name]
-                    problem = f"{name} must be a list of ids, not {cell!r:.60}"
-                    return self.stop_at(block, bad[0], problem)
-                converted = pa.concat_arrays(each)
-            lists[name] = converted
-        lengths = np.diff(lists["input_ids"].offsets.to_numpy())
-        uneven = pc.not_equal(pc.list_value_length(lists["labels"]), lengths)
-        if uneven.true_count:
-            return self.stop_at(
-                block, uneven.index(True).as_py(), "labels and ids differ in length"
-            )
-
-        longest = self._longest or int(lengths.max()) + 1
-        long = lengths > longest
-        if long.any() and self._too_long == "raise":
-            row = int(long.argmax())
-            return self.stop_at(
-                block,
-                row,
-                f"the document has {lengths[row]:,} tokens, but a row holds {longest:,}. "
-                'Pass too_long="truncate", "split" or "skip"',
-            )
-        result = Block({name: lists[name] for name in ("input_ids", "labels")}, block.origins)
-        if lengths.all() and not long.any():
-            return Outcome(result)
-        return self._cut(result, lengths, longest)
-
-    def _cut(self, block: Block, lengths: Indices, longest: int) -> Outcome:
-        long = lengths > longest
-        many = -(-lengths // longest) if self._too_long == "split" else self._too_long != "skip"
-        parts = np.where(long, many, lengths > 0).astype(np.int64)
-        parents, child = np.repeat(np.arange(len(block)), parts), ramps(parts)
-        sizes = np.minimum(lengths[parents] - child * longest, longest)
-        columns = {}
-        for name, lists in block.columns.items():
-            values: Any = lists
-            absent = values.is_null().to_numpy(zero_copy_only=False)[parents]
-            kept = np.where(absent, 0, sizes)
-            starts = values.offsets.to_numpy()[parents] + child * longest
-            flat = values.values.take(np.repeat(starts, kept) + ramps(kept))
-            edges = np.append(0, np.cumsum(kept))
-            columns[name] = pa.LargeListArray.from_arrays(edges, flat, mask=pa.array(absent))
-        # A first part keeps the document's origin, as it does in blocks that need no cutting.
-        origins = block.origins[parents]
-        later = np.flatnonzero(child)
-        origins.words[later] = block.origins.children(parents[later], child[later]).words
-        event = {"truncate": "truncated", "skip": "skipped"}.get(self._too_long, "split")
-        events = {event: int(long.sum()), "empty": int((lengths == 0).sum())}
-        return Outcome(Block(columns, origins), parents, events=events)
-
-
-def _as_ids(values: column.Column, required: bool) -> pa.Array | None:
-    try:
-        array = column.to_arrow(values)
-        if array.type != pa.null() and not pa.types.is_nested(array.type):
-            return None
-        if array.type != pa.null() and column.is_text(array.type.value_type):
-            return None
-        array = array.cast(_IDS)
-    except (AttributeError, *REFUSALS):
-        return None
-    return None if (required and array.null_count) or array.flatten().null_count else array
+    if schema.shifted:
+        raise ArgumentError(
+            "pack: the labels of these rows are shifted already, by shift=True. Pass that only to "
+            "the last step that packs them."
+        )
+    if not isinstance(keep, list | tuple):
+        raise ArgumentError(f"keep must be a list of column names, but it is {keep!r}.")
+    if made := [name for name in keep if name in COLUMNS]:
+        raise ArgumentError(f"pack makes {listed(made)} itself. To keep a copy, rename it first.")
+    prepare = PrepareDocuments(length if mode == "whole" else None, too_long, keep)
+    documents = apply(op if set(keep) & set(MASKS) else unfilled(op), prepare)
+    return Pack(documents, length, mode, too_long, pad, shift, tuple(dict.fromkeys(keep)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,23 +72,45 @@ class Pack(UnaryOp):
     mode: str
     too_long: str
     pad_id: int
+    shift: bool
+    keep: tuple[str, ...]
     projection: Projection = None
 
     def with_projection(self, projection: Projection) -> Self:
-        return replace(self, projection=projection)
+        projected = replace(self, projection=projection)
+        if not self.keep:
+            return projected
+        documents: Any = self.input
+        chain = (*documents.chain[:-1], documents.chain[-1].keeping(list(projected.kept)))
+        return replace(projected, input=replace(documents, chain=chain))
+
+    @property
+    def kept(self) -> Mapping[str, int]:
+        """The kept columns that later steps use, each with the number that pads it."""
+        tokens, used = self.input.properties.schema.tokens, self.projection
+        return {name: tokens.get(name, 0) for name in self.keep if used is None or name in used}
 
     def identity(self) -> Identity:
-        arguments = {"length": self.length, "mode": self.mode, "pad_id": self.pad_id}
+        arguments: dict[str, Any] = {
+            "length": self.length,
+            "mode": self.mode,
+            "pad_id": self.pad_id,
+        }
+        arguments |= {"shift": True} if self.shift else {}
+        arguments |= {"keep": self.keep} if self.keep else {}
         how = f"whole, {self.too_long}" if self.mode == "whole" else self.mode
         return Identity("pack", arguments, f"pack({self.length}, {how})")
 
     def describe(self) -> str:
-        return str(self.identity().signature)
+        more = ", shifted" * self.shift + "".join(f", keep {name}" for name in self.keep)
+        return f"{str(self.identity().signature)[:-1]}{more})"
 
     def analyze(self) -> Properties:
         below = self.input.properties
+        tokens = {name: pad for name, pad in below.schema.tokens.items() if name in self.keep}
+        tokens["input_ids"] = self.pad_id
         return Properties(
-            schema=Schema(COLUMNS, {"input_ids": self.pad_id}),
+            schema=Schema((*COLUMNS, *self.keep), tokens, {}, self.shift, self.length),
             pending=((),),
             endless=below.endless,
             counted=False,
@@ -227,11 +151,12 @@ class CutOperator(Operator[Pack]):
             wanted = reader.in_first_span if reader.in_first_span > waiting else bridge
             fit, _ = reader.fitting(wanted, scope.run.sizes.max_bytes)
             span = reader.look(max(fit, min(wanted, waiting + 1)))
-            documents = Documents.of(scope.run.gather(span.rows))
+            block = scope.run.gather(span.rows)
+            documents = Documents.of(block)
             total = int(documents.edges[-1]) - used
             rows = -(-total // self.op.length) if ended else total // self.op.length
             if rows:
-                yield self._rows(scope, documents, span.before, used, rows)
+                yield self._rows(scope, block, documents, span.before, used, rows)
             if ended:
                 return
             # Documents that reach into the next row stay with the reader.
@@ -241,7 +166,7 @@ class CutOperator(Operator[Pack]):
             waiting, used = len(span.rows) - done, reached - int(documents.edges[done])
 
     def _rows(
-        self, scope: Scope, documents: Documents, before: Before, used: int, rows: int
+        self, scope: Scope, block: Block, documents: Documents, before: Before, used: int, rows: int
     ) -> Span:
         def laid_out(flat: NDArray[np.int32]) -> NDArray[np.int32]:
             flat = flat[used : used + rows * self.op.length]
@@ -261,9 +186,14 @@ class CutOperator(Operator[Pack]):
         columns = {"input_ids": laid_out(documents.ids)}
         if documents.labels is not None:
             columns["labels"] = laid_out(documents.labels)
-        tokens = scope.run.budget.hold(Block(dict(columns), origins))
-        filled = np.minimum(edges[-1] - begins, self.op.length)
-        packed = _CutRows(tokens, edges[:-1], filled, self.op.projection)
+        if self.op.shift:
+            labels = documents.ids if documents.labels is None else documents.labels
+            ends = begins + self.op.length
+            following = labels.take(used + ends, mode="clip")
+            columns["following"] = np.where(edges[beyond] > ends, following, IGNORED)
+        hold = scope.run.budget.hold
+        kept = hold(block.only(self.op.kept)) if self.op.kept else None
+        packed = _CutRows(self.op, hold(Block(dict(columns), origins)), edges, kept)
         return Span(RowRefs.of(packed, np.arange(rows)), partial(_within, before, first, offsets))
 
 
@@ -271,30 +201,63 @@ def _within(before: Before, documents: Indices, offsets: Indices, row: int) -> P
     return [before(int(documents[row])), int(offsets[row])]
 
 
-class _CutRows(LazyBlock):
+class _Rows(LazyBlock):
+    """Packed rows. They differ in type only where the values of a kept column do."""
+
+    @abstractmethod
+    def take_apart(self, index: Indices) -> Sequence[tuple[Block, Any]]: ...
+
+    def take(self, index: Indices) -> Block:
+        blocks, places = zip(*self.take_apart(index), strict=True)
+        return blocks[0] if len(blocks) == 1 else Block.merge([*blocks], np.concatenate(places))
+
+
+class _CutRows(_Rows):
     """Rows whose tokens are laid out. Their other columns are built for those that a rank takes."""
 
-    def __init__(
-        self, tokens: LazyBlock, starts: Indices, filled: Indices, projection: Projection
-    ) -> None:
-        self._tokens, self._starts, self._filled = tokens, starts, filled
-        self._projection, self.row_bytes = projection, tokens.row_bytes
+    def __init__(self, op: Pack, tokens: LazyBlock, edges: Indices, kept: LazyBlock | None) -> None:
+        """`edges` are those of the documents, from the first row's start. `kept` has a row each."""
+        self._op, self._tokens, self._edges, self._kept = op, tokens, edges, kept
+        self.row_bytes = tokens.row_bytes * (1 + len(op.kept))
 
     def keys(self, index: Indices) -> Hashes | None:
         return self._tokens.keys(index)
 
-    def take(self, index: Indices) -> Block:
-        block = self._tokens.take(index)
+    def take_apart(self, index: Indices) -> Sequence[tuple[Block, Any]]:
+        op, block = self._op, self._tokens.take(index)
         tokens: Any = block.columns
-        starts = partial(self._starts_in, index, tokens["input_ids"].shape[1])
-        return Block(_columns(tokens, starts, self._filled[index], self._projection), block.origins)
+        rows = PackedRows(
+            tokens["input_ids"],
+            tokens.get("labels"),
+            partial(self._starts_in, index),
+            np.minimum(self._edges[-1] - index * op.length, op.length),
+            tokens.get("following"),
+        )
+        packed = Block(rows.columns(op.projection), block.origins)
+        if self._kept is None:
+            return [(packed, slice(None))]
+        pieces = self._pieces(index)
+        documents = self._kept.take(pieces.document)
+        pieces = pieces._replace(document=np.arange(len(documents)))
+        return with_kept(packed, documents, pieces, op.length, op.kept)
 
-    def _starts_in(self, index: Indices, length: int) -> Indices:
-        first, last = (np.searchsorted(self._starts, (index + i) * length) for i in (0, 1))
-        starts: Indices = self._starts[np.repeat(first, last - first) + ramps(last - first)]
+    def _starts_in(self, index: Indices) -> Indices:
+        known, length = self._edges[:-1], self._op.length
+        first, last = (np.searchsorted(known, (index + i) * length) for i in (0, 1))
+        starts: Indices = known[np.repeat(first, last - first) + ramps(last - first)]
         starts %= length
         starts += np.repeat(np.arange(len(index)) * length, last - first)
         return starts
+
+    def _pieces(self, index: Indices) -> Pieces:
+        edges, begins, length = self._edges, index * self._op.length, self._op.length
+        first = np.searchsorted(edges, begins, "right") - 1
+        counts = np.searchsorted(edges[:-1], begins + length) - first
+        row = np.repeat(np.arange(len(index)), counts)
+        document = first[row] + ramps(counts)
+        start = np.maximum(edges[document], begins[row])
+        stop = np.minimum(edges[document + 1], begins[row] + length)
+        return Pieces(row, document, start - edges[document], stop - start)
 
 
 class FitOperator(Operator[Pack]):
@@ -313,7 +276,7 @@ class FitOperator(Operator[Pack]):
             number, offset = number + 1, 0
 
 
-class _FittedRows(LazyBlock):
+class _FittedRows(_Rows):
     """Rows whose documents are chosen. Only those that a rank takes are laid out."""
 
     def __init__(self, run: Run, op: Pack, groups: Groups) -> None:
@@ -322,10 +285,10 @@ class _FittedRows(LazyBlock):
     def keys(self, index: Indices) -> Hashes | None:
         return self._groups.keys(index)
 
-    def take(self, index: Indices) -> Block:
+    def take_apart(self, index: Indices) -> Sequence[tuple[Block, Any]]:
         op = self._op
         rows, members = self._groups.members(index)
-        documents = Documents.of(join(rows))
+        documents = Documents.of(block := join(rows))
         lengths, ahead = np.diff(documents.edges), documents.edges[:-1]
         first = np.cumsum(members) - members
         starts = ahead + np.repeat(np.arange(len(index)) * op.length - ahead[first], members)
@@ -341,33 +304,16 @@ class _FittedRows(LazyBlock):
             documents.origins[first],
             lambda row: documents.origins[first[row] : first[row] + members[row]],
         )
-        return Block(_columns(tokens, lambda: starts, filled, op.projection), origins)
-
-
-def _columns(
-    tokens: Mapping[str, NDArray[np.int32]],
-    starts: Callable[[], Indices],
-    filled: Indices,
-    projection: Projection,
-) -> dict[str, Column]:
-    """`starts` gives where documents start in the rows laid end to end, if a column needs that.
-
-    Each row has `filled` tokens, and then padding.
-    """
-    rows, length = tokens["input_ids"].shape
-    names = [name for name in COLUMNS if projection is None or name in projection]
-    arrays = {"input_ids": tokens["input_ids"]}
-    if "position_ids" in names or "labels" in names:
-        begins = np.arange(rows) * length
-        restarts = np.unique(np.concatenate([begins, starts(), begins + filled % length]))
-        positions = np.arange(rows * length, dtype=np.int32)
-        positions -= np.repeat(restarts.astype(np.int32), np.diff(restarts, append=rows * length))
-        labels = np.array(tokens.get("labels", tokens["input_ids"]))
-        labels.reshape(-1)[restarts] = IGNORED
-        short = np.flatnonzero(filled < length)
-        labels[short] = np.where(np.arange(length) < filled[short, None], labels[short], IGNORED)
-        arrays |= {"position_ids": positions, "labels": labels}
-    return {n: pa.FixedSizeListArray.from_arrays(arrays[n].reshape(-1), length) for n in names}
+        following = np.full(len(index), IGNORED) if op.shift else None
+        laid_out = PackedRows(
+            tokens["input_ids"], tokens.get("labels"), lambda: starts, filled, following
+        )
+        packed = Block(laid_out.columns(op.projection), origins)
+        if not op.kept:
+            return [(packed, slice(None))]
+        row = np.repeat(np.arange(len(index)), members)
+        pieces = Pieces(row, np.arange(len(lengths)), 0 * lengths, lengths)
+        return with_kept(packed, block, pieces, op.length, op.kept)
 
 
 def _best_fit(lengths: Indices, room: int) -> Indices:

@@ -1,0 +1,64 @@
+"""The columns of a packed row, from its tokens and the places where its documents start."""
+
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from feedline.data.column import Column
+from feedline.order.indices import Indices
+
+COLUMNS = ("input_ids", "position_ids", "labels")
+IGNORED = -100
+"""The label that PyTorch's cross-entropy leaves out."""
+
+
+class PackedRows(NamedTuple):
+    ids: NDArray[Any]
+    """One line for each row."""
+    labels: NDArray[Any] | None
+    """Unshifted. None if they are the ids."""
+    starts: Callable[[], Indices]
+    """Where documents start in the rows laid end to end. Only some columns need that."""
+    filled: Indices
+    """Each row has this many tokens, and then padding."""
+    following: NDArray[Any] | None
+    """To shift the labels: for each row the label after its last token, or `IGNORED`."""
+
+    def columns(self, projection: Collection[str] | None) -> dict[str, Column]:
+        rows, length = self.ids.shape
+        names = [name for name in COLUMNS if projection is None or name in projection]
+        arrays = {"input_ids": self.ids}
+        if "position_ids" in names or "labels" in names:
+            begins = np.arange(rows) * length
+            restarts = [begins, self.starts(), begins + self.filled % length]
+            starts = np.unique(np.concatenate(restarts))
+            if "position_ids" in names:
+                arrays["position_ids"] = positions(starts, self.ids.size)
+            if "labels" in names:
+                arrays["labels"] = self._labels(starts)
+        return {n: pa.FixedSizeListArray.from_arrays(arrays[n].reshape(-1), length) for n in names}
+
+    def _labels(self, starts: Indices) -> NDArray[Any]:
+        given, length = self.ids if self.labels is None else self.labels, self.ids.shape[1]
+        if self.following is None:
+            labels = np.array(given)
+            labels.reshape(-1)[starts] = IGNORED
+        else:
+            labels = np.empty_like(given, order="C")
+            labels[:, :-1] = given[:, 1:]
+            labels.reshape(-1)[starts - 1] = IGNORED
+            labels[:, -1] = self.following
+        short = np.flatnonzero(self.filled < length)
+        real = np.arange(length) < self.filled[short, None]
+        labels[short] = np.where(real, labels[short], IGNORED)
+        return labels
+
+
+def positions(starts: Indices, size: int) -> NDArray[np.int32]:
+    """For `size` tokens, how far each is from the last of the `starts`, the first of which is 0."""
+    result = np.arange(size, dtype=np.int32)
+    result -= np.repeat(starts.astype(np.int32), np.diff(starts, append=size))
+    return result
