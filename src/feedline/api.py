@@ -5,6 +5,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
+from numpy.typing import DTypeLike
+
 from feedline.data.schema import ColumnNames
 from feedline.data.transform import ErrorPolicy
 from feedline.errors import ArgumentError, listed
@@ -25,6 +27,9 @@ from feedline.sources.hub import find_data
 from feedline.sources.index.read import IndexedRead, index_path
 from feedline.sources.objects import open_object
 from feedline.sources.read import open_files
+from feedline.sources.tokens.options import TOKENS, TokenOptions
+from feedline.sources.tokens.read import open_tokens
+from feedline.text.labels import filled_alike
 
 Pipelines: TypeAlias = Sequence[Pipeline] | Mapping[str, Pipeline]
 Until: TypeAlias = Literal["shortest", "longest", "once", "never"]
@@ -55,6 +60,11 @@ def read(
     multiline: bool = True,
     max_record_bytes: int = Options.max_record_bytes,
     max_depth: int = Options.max_depth,
+    dtype: DTypeLike | None = None,
+    length: int | None = None,
+    eos: int | None = None,
+    shift: bool = False,
+    tail: Literal["pad", "drop"] = "pad",
 ) -> Pipeline:
     """The rows of a file, a folder, a glob, a URL or a list of those, streamed and not loaded.
 
@@ -66,7 +76,8 @@ def read(
             a web server or any scheme of fsspec. `{000..127}` stands for a range of numbers.
         format: "text", "json", "csv", "tsv", "parquet", "arrow", "libsvm", "webdataset" or "zip".
             By default, the extension's. "files", the default for a tree of images or sounds,
-            gives each file's `path`, `folder` and `label`.
+            gives each file's `path`, `folder` and `label`. "tokens" gives the `input_ids` of the
+            files of Megatron, nanoGPT, llm.c, OLMo, datatrove and NumPy, a document a row.
         columns: The columns to keep. A row that lacks one has None there.
         types: For some columns, the type to convert them to.
         split, config: The part of a data set on the Hub, or of a folder laid out like one.
@@ -85,6 +96,11 @@ def read(
         multiline: False promises that no CSV cell holds a line break, so that a large file can
             be read and shuffled from many places at once.
         max_record_bytes, max_depth: The limits on one record's size and on JSON's nesting.
+        dtype: Of "tokens": their type, such as "uint16", where the files do not state it.
+        length: Of "tokens": each row is a window of so many, with the columns that `pack` gives.
+        eos: Of "tokens": the id that ends a document. In a window, positions restart after it.
+        shift: With `length`: each label is the next token, as in `pack`.
+        tail: With `length`: whether the short last window of each file is padded or dropped.
     """
     remedy = 'Pass on_error="skip" to leave such records out.'
     policy = ErrorPolicy.checked(on_error, max_errors, ("raise", "skip"), remedy)
@@ -100,6 +116,13 @@ def read(
     )
     selected, locations = _selected(columns), spelled_out(location)
     context = StorageContext(storage_options, cache, max_cache_bytes, sites=locations)
+    tokens = TokenOptions(dtype, length, eos, shift, tail)
+    skips = None if on_error == "raise" else on_error
+    tokens.check_use(format, index=index, config=config, classes=classes, on_error=skips)
+    if format == TOKENS:
+        return Pipeline(
+            Read(open_tokens(locations, context, tokens, selected, options, split, revision))
+        )
     if index is not None:
         building = RunOptions(index_executor, index_workers)
         where = (locations, context, config, split, revision)
@@ -190,7 +213,7 @@ def _ops(step: str, pipelines: Pipelines, into: str | None) -> dict[str, Op]:
         if into is not None and into in (op.columns or ()):
             raise ArgumentError(f"{step}: into is {into!r}, but {name!r} has such a column.")
         ops[str(name)] = op if into is None else apply(op, Constant(into, name))
-    return ops
+    return ops if step == "zip" else filled_alike(step, ops)
 
 
 def _selected(columns: Sequence[str] | None) -> ColumnNames:

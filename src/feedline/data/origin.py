@@ -31,10 +31,17 @@ class Origins:
     @classmethod
     def of(cls, file: int, name: str, offsets: Indices, pass_seed: int) -> "Origins":
         """Origins in the file that has the number `file` and the stable `name`."""
+        return cls.across(file, derive(name), offsets, pass_seed)
+
+    @classmethod
+    def across(
+        cls, files: int | Indices, names: int | Hashes, offsets: Indices, pass_seed: int
+    ) -> "Origins":
+        """`of`, for rows that may each have a file of their own. `names` are from `derive`."""
         words = np.empty((len(offsets), 4), np.uint64)
-        words[:, _FILE] = file
+        words[:, _FILE] = files
         words[:, _OFFSET] = offsets
-        words[:, _KEY] = scramble(derive(name), offsets)
+        words[:, _KEY] = scramble(names, offsets)
         words[:, _DRAW] = pass_seed
         return cls(words)
 

@@ -158,8 +158,8 @@ class Client(ABC):
     def describe(self, path: str) -> ObjectInfo:
         return self.backoff(path).run(lambda: self.stat(path))
 
-    def beside(self, suffix: str) -> "Client":
-        """The client for paths that are its own with `suffix` added."""
+    def beside(self, path: str) -> "Client":
+        """The client for a path in the folder of its own."""
         return self
 
     def identity(self, path: str) -> str:

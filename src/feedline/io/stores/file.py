@@ -54,9 +54,9 @@ class File:
     version: str = ""
     """Changes when the content does. Unlike the name and size, it is no part of a saved state."""
 
-    def beside(self, suffix: str) -> "File | None":
-        found = self.store.beside(self, suffix)
-        return found and replace(found, name=self.name + suffix)
+    def beside(self, suffix: str, instead_of: str = "") -> "File | None":
+        found = self.store.beside(replace(self, path=self.path.removesuffix(instead_of)), suffix)
+        return found and replace(found, name=self.name.removesuffix(instead_of) + suffix)
 
     def read(self, start: int, stop: int) -> bytes:
         stop = min(stop, self.size)

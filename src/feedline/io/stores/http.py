@@ -265,10 +265,10 @@ class WebClient(Client):
             "range such as part-{000..127}.jsonl."
         )
 
-    def beside(self, suffix: str) -> Client:
+    def beside(self, path: str) -> Client:
         parts = urlsplit(self._url)
         options = self.options | {"timeout": self.timeout, "retries": self.retries}
-        return WebClient(parts._replace(path=parts.path + suffix).geturl(), options)
+        return WebClient(parts._replace(path=urlsplit(path).path).geturl(), options)
 
     def identity(self, path: str) -> str:
         query = urlsplit(self._url).query.split("&")

@@ -55,6 +55,18 @@ class LocalStore:
         except OSError as error:
             raise DataError(f"read: {file.path}: {error.strerror}.") from error
 
+    def read_each(self, file: File, starts: list[int], size: int) -> list[bytes]:
+        """`read`, for many ranges of one size. Those at the file's end may be shorter."""
+        try:
+            with open(file.path, "rb", buffering=0) as handle:
+                descriptor = handle.fileno()
+                parts = [os.pread(descriptor, size, start) for start in starts]
+                count_read(sum(map(len, parts)), requests=len(parts))
+                self._compare(file, os.fstat(descriptor))
+                return parts
+        except OSError as error:
+            raise DataError(f"read: {file.path}: {error.strerror}.") from error
+
     def stream(self, file: File, start: int, stop: int) -> io.RawIOBase:
         return _Stream(file, start)
 

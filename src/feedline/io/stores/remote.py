@@ -38,7 +38,7 @@ class RemoteStore:
         return File(self, entry.path, entry.path.rpartition("/")[2], entry.size, entry.version)
 
     def beside(self, file: File, suffix: str) -> File | None:
-        store = RemoteStore(self.client.beside(suffix), self.context)
+        store = RemoteStore(self.client.beside(file.path + suffix), self.context)
         try:
             return store.file(store.client.describe(file.path + suffix))
         except (NotFoundError, DeniedError):  # Who may not list is told no more than "denied".

@@ -1,0 +1,1 @@
+"""Files of token ids, as documents or as windows of one length."""

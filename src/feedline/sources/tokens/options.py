@@ -1,0 +1,76 @@
+"""The arguments of `read` that are for token files."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from feedline.errors import ArgumentError, check_choice, check_int, listed
+from feedline.io.formats.token_file import TokenFile
+
+TOKENS = "tokens"
+
+
+@dataclass(frozen=True)
+class TokenOptions:
+    """Making one checks them."""
+
+    dtype: Any = None
+    length: int | None = None
+    eos: int | None = None
+    shift: bool = False
+    tail: str = "pad"
+
+    def __post_init__(self) -> None:
+        for name, least in (("length", 1), ("eos", 0)):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, check_int(name, value, least=least))
+        if self.dtype is not None:
+            object.__setattr__(self, "dtype", _integer_type(self.dtype))
+        if not isinstance(self.shift, bool):
+            raise ArgumentError(f"shift must be True or False, but it is {self.shift!r}.")
+        check_choice("tail", self.tail, ("pad", "drop"))
+
+    @property
+    def pad_id(self) -> int:
+        return self.eos or 0
+
+    def check_use(self, kind: str | None, **others: object) -> None:
+        """`others` are the arguments of `read` that token files have no use for, or None."""
+        values = ((each, getattr(self, each.name)) for each in fields(self))
+        given = [each.name for each, value in values if value is not None and value != each.default]
+        if kind != TOKENS and given:
+            raise ArgumentError(f'read: {listed(given)} is for token files. Pass format="tokens".')
+        if self.length is None and (of_windows := {"shift", "tail"}.intersection(given)):
+            raise ArgumentError(
+                f"read: {listed(sorted(of_windows))} is for rows of one length. Pass length=, or "
+                "read documents and pack them."
+            )
+        if kind == TOKENS and (unused := [name for name in others if others[name] is not None]):
+            why = " Windows and indexed documents are counted without it." * ("index" in unused)
+            raise ArgumentError(f'read: {listed(unused)} is not for format="tokens".{why}')
+
+    def check_eos(self, files: Sequence[TokenFile]) -> None:
+        for each in files:
+            if self.pad_id > min(np.iinfo(each.dtype).max, np.iinfo(np.int32).max):
+                raise ArgumentError(
+                    f"read: eos is {self.eos}, which is no id that the {each.dtype.name} tokens "
+                    f"of {each.file.path} can have. Check eos and dtype."
+                )
+
+    def arguments(self, files: Sequence[TokenFile]) -> dict[str, Any]:
+        """For an `Identity`, with the types that the files turned out to have."""
+        companions = [file for each in files for file in each.companions]
+        return vars(self) | {"dtype": [each.dtype.str for each in files], "companions": companions}
+
+
+def _integer_type(given: Any) -> np.dtype[Any]:
+    problem = f'dtype must be a type of integer, such as "uint16", but it is {given!r}.'
+    try:
+        dtype: np.dtype[Any] = np.dtype(given)
+    except TypeError as error:
+        raise ArgumentError(problem) from error
+    if dtype.kind not in "iu":
+        raise ArgumentError(problem)
+    return dtype

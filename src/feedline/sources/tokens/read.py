@@ -1,0 +1,169 @@
+"""From the arguments of `read` to a source of token files."""
+
+import posixpath
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from feedline.data.schema import ColumnNames, Schema
+from feedline.data.transform import ErrorPolicy, Identity
+from feedline.errors import ArgumentError, NotFoundError, check_columns, listed, warn
+from feedline.io.formats.base import Options
+from feedline.io.formats.token_file import COMPANIONS, EXTENSIONS, TokenFile, token_file
+from feedline.io.formats.tokens import DelimitedDocuments, IndexedDocuments
+from feedline.io.stores.context import StorageContext
+from feedline.io.stores.file import File, for_each
+from feedline.io.stores.listing import find, with_relative_names
+from feedline.io.stores.patterns import Listing, is_about_the_data, split_glob
+from feedline.sources.files import Files
+from feedline.sources.hub import splits_by_name
+from feedline.sources.streamed import StreamedFiles
+from feedline.sources.tables import TableFiles
+from feedline.sources.tokens.options import TOKENS, TokenOptions
+from feedline.sources.tokens.windows import Windows
+
+_WRITERS_OWN = (".py", ".pkl", ".json", ".yaml", ".log")
+"""What the tools that write token files leave among them, beside `COMPANIONS`."""
+
+
+def open_tokens(
+    locations: Sequence[str],
+    context: StorageContext,
+    tokens: TokenOptions,
+    selected: ColumnNames = None,
+    options: Options | None = None,
+    split: str | None = None,
+    revision: str | None = None,
+) -> Files:
+    options = options or Options()
+    plain = Options(max_record_bytes=options.max_record_bytes)
+    if unused := [name for name, value in vars(options).items() if value != vars(plain)[name]]:
+        raise ArgumentError(f'read: {listed(unused)} has no effect with format="tokens".')
+    files = _token_files(_listings(locations, context, revision), tokens, split)
+    tokens.check_eos(files)
+    if tokens.length is not None:
+        return Windows(files, tokens, selected)
+    return _documents(files, tokens, selected, options)
+
+
+def _listings(texts: Sequence[str], context: StorageContext, revision: str | None) -> list[Listing]:
+    """Megatron names a pair of files by their prefix."""
+    texts = [f"{text[:-4]}.bin" if text.endswith(".idx") else text for text in texts]
+    try:
+        return find(texts, context, revision)
+    except NotFoundError as error:
+        if len(texts) > 1:
+            return [found for text in texts for found in _listings([text], context, revision)]
+        if split_glob(texts[0])[1]:
+            raise
+        try:
+            return find(f"{texts[0]}.bin", context, revision)
+        except NotFoundError:
+            raise error from None
+
+
+def _token_files(
+    listings: Sequence[Listing], tokens: TokenOptions, split: str | None
+) -> list[TokenFile]:
+    # A folder's listing has all that lies beside its files, so those need no request each.
+    seen = {file.path: file for found in listings if found.how == "folder" for file in found.files}
+
+    def sibling(file: File, extension: str) -> File | None:
+        stem, own = posixpath.splitext(file.path)
+        return seen.get(stem + extension) if file.path in seen else file.beside(extension, own)
+
+    files = [file for found in listings for file in _in_split(found, _meant(found), split)]
+    look = partial(token_file, dtype=tokens.dtype, sibling=sibling)
+    return for_each(look, with_relative_names(files))
+
+
+def _meant(found: Listing) -> list[File]:
+    """A file that was named is. Of several, those with a usual extension are, if there are any."""
+    if found.how == "file":
+        if (path := found.files[0].path).endswith(COMPANIONS):
+            raise ArgumentError(f"read: {path} only describes a file of tokens. Name that one.")
+        return found.files
+    notes = (*COMPANIONS, *_WRITERS_OWN)
+    files = [f for f in found.files if not (f.path.endswith(notes) or is_about_the_data(f.name))]
+    usual = [file for file in files if file.path.endswith(EXTENSIONS)]
+    if not usual and (found.how == "folder" or not files):
+        raise NotFoundError(
+            f"read: {found.root} has no such file that ends in {listed(EXTENSIONS)}. "
+            "Name token files of another extension with a glob."
+        )
+    if usual and (others := [file.path for file in files if not file.path.endswith(EXTENSIONS)]):
+        warn(
+            f"read: {listed(others, 3)} are not named like token files, and are left out. "
+            "Use a glob to say which files are meant."
+        )
+    return usual or files
+
+
+def _in_split(found: Listing, files: list[File], split: str | None) -> list[File]:
+    """nanoGPT and llm.c put the tokens for validation beside those for training."""
+    by_path = {file.path[len(found.root) + 1 :]: file for file in files}
+    splits = splits_by_name(list(by_path)) if found.how == "folder" else {}
+    if split is None and len(splits) > 1:
+        warn(
+            f"read: by their names, the files in {found.root} are of the splits {listed(splits)}, "
+            "and all are read. Choose one with split=, or name the files with a glob."
+        )
+    if split is not None and split not in splits:
+        raise ArgumentError(
+            f"read: split is {split!r}, but the {found.how} in {found.root} has the splits "
+            f"{listed(splits) or 'none'}."
+        )
+    return files if split is None else [by_path[path] for path in splits[split]]
+
+
+def _documents(
+    files: list[TokenFile], tokens: TokenOptions, selected: ColumnNames, options: Options
+) -> Files:
+    stored, unindexed = [each.file for each in files], [each for each in files if not each.index]
+    source: _Documents
+    if not unindexed:
+        table = IndexedDocuments(options, files)
+        check_columns("read", selected or (), table.names)
+        source = _Indexed(stored, TOKENS, selected, {}, table)
+    elif tokens.eos is not None:
+        stream = DelimitedDocuments(options, files, tokens.eos)
+        check_columns("read", selected or (), stream.names)
+        source = _Delimited(stored, TOKENS, selected or stream.names, {}, stream, ErrorPolicy())
+    else:
+        raise ArgumentError(
+            f"read: {unindexed[0].file.path} has no index of its documents. Pass eos=, the id "
+            "that ends each, or length= for rows of that many tokens."
+        )
+    source.tokens, source.token_files = tokens, files
+    return source
+
+
+class _Documents(Files):
+    """What documents of tokens add to the source that reads them."""
+
+    tokens: TokenOptions
+    token_files: Sequence[TokenFile]
+
+    def arguments(self) -> dict[str, Any]:
+        return self.tokens.arguments(self.token_files)
+
+    def identity(self) -> Identity:
+        identity = super().identity()
+        cut = "index" if self.counted else f"eos {self.tokens.eos}"
+        return identity._replace(signature=f"{identity.signature}, by {cut}")
+
+    @property
+    def schema(self) -> Schema:
+        schema: Schema = super().schema  # type: ignore[safe-super]
+        pads: Mapping[str, int] = {"input_ids": self.tokens.pad_id}
+        return replace(schema, tokens={n: pads[n] for n in pads if n in (schema.names or pads)})
+
+
+class _Indexed(_Documents, TableFiles):
+    def finer(self) -> None:
+        return None
+
+
+class _Delimited(_Documents, StreamedFiles):
+    pass
