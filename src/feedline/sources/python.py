@@ -132,8 +132,10 @@ def as_row(item: Any, names: ColumnNames) -> Row:
 
 def plain_table(table: pa.Table) -> pa.Table:
     """The table in types that Arrow's kernels take, and without another library's metadata."""
-    schema = pa.schema([(field.name, without_views(field.type)) for field in table.schema])
-    return table.cast(schema).replace_schema_metadata()
+    # Arrow fails to cast a list of structs to its own type, if a field has the null type.
+    plain = ((values, without_views(values.type)) for values in table.columns)
+    columns = [values if values.type == kind else values.cast(kind) for values, kind in plain]
+    return pa.table(columns, table.column_names) if columns else table.replace_schema_metadata()
 
 
 def stored_bytes(value: Any) -> int:
