@@ -40,7 +40,8 @@ from feedline.tabular.categories import Categories
 from feedline.tabular.encoder import Encoder, fit
 from feedline.tabular.scale import Scale
 from feedline.text.pack import pack
-from feedline.text.tokenize import Tokenize
+from feedline.text.tokenize import TokenizeOptions, tokenize
+from feedline.text.vocabulary import warn_if_vocabularies_differ
 
 Skippable: TypeAlias = Literal["raise", "skip"]
 
@@ -177,31 +178,45 @@ class Pipeline:
         self,
         tokenizer: Any,
         *,
-        column: str = "text",
-        into: str = "input_ids",
+        column: str | Sequence[str] = "text",
+        into: str | Sequence[str] = "input_ids",
         eos: bool | int | str | None = None,
         max_length: int | None = None,
-        loss_on: Literal["assistant"] | None = None,
+        loss_on: Literal["assistant", "last"] | None = None,
         chat_template: str | None = None,
         template_variables: Mapping[str, Any] | None = None,
         tools: str | None = None,
+        prompt: str | None = None,
+        system: str | None = None,
+        bos: bool | int | str | None = None,
+        split_special_tokens: bool = False,
+        on_error: OnError = "raise",
+        max_errors: int | None = None,
     ) -> "Pipeline":
         """Replace a column of text with its token ids, special tokens included.
 
-        `tokenizer` is a Hub name, a folder, a `tokenizer.json`, a tokenizer object or "bytes".
-        A document ends with the tokenizer's EOS if it has one; `eos` turns that off or names
-        another token. `max_length` cuts the text and keeps the special tokens.
+        `tokenizer` is a Hub name, a folder, a file, a tokenizer object or "bytes". A document ends
+        with the tokenizer's EOS if it has one; `eos` turns that off or names another token, and
+        `bos` does the same for its start. `max_length` cuts the text and keeps the special tokens.
+        With `split_special_tokens`, the name of a special token in the data is plain text.
 
         A column of chat messages goes through the tokenizer's chat template, or `chat_template`,
-        which also gets `template_variables` and the schemas in the column `tools`.
-        `loss_on="assistant"` adds `labels`, with -100 outside the assistant's replies.
+        which also gets `template_variables` and the columns `tools` and `system`. `loss_on` adds
+        `labels`, with -100 outside the assistant's replies, or outside the last one.
+
+        With the column `prompt`, `column` is its completion, and only that gets loss. Two columns
+        are a preference pair, and each gives `NAME_ids` and `NAME_labels`.
 
         >>> import feedline as fl
         >>> next(fl.source([{"text": "hi"}]).tokenize("bytes").rows())
         {'input_ids': [104, 105, 256]}
+        >>> next(fl.source([{"q": "a", "text": "b"}]).tokenize("bytes", prompt="q").rows())
+        {'input_ids': [97, 98, 256], 'labels': [-100, 98, 256]}
         """
         chat = (loss_on, chat_template, template_variables, tools)
-        return self._apply(Tokenize(tokenizer, column, into, eos, max_length, *chat))
+        given = (prompt, system, bos, split_special_tokens, on_error, max_errors)
+        options = TokenizeOptions(column, into, eos, max_length, *chat, *given)
+        return Pipeline(tokenize(self._op, tokenizer, options))
 
     def pack(
         self,
@@ -210,11 +225,19 @@ class Pipeline:
         mode: Literal["concat", "whole"] = "concat",
         too_long: Literal["raise", "truncate", "split", "skip"] = "raise",
         pad_id: int | None = None,
+        shift: bool = False,
+        keep: Sequence[str] = (),
     ) -> "Pipeline":
-        """Rows of `length` tokens, with `input_ids`, `position_ids` and unshifted `labels`.
+        """Rows of `length` tokens, with `input_ids`, `position_ids` and `labels`.
 
         "concat" cuts the stream of tokens. "whole" fits whole documents, and treats one that
-        cannot fit as `too_long` says.
+        cannot fit as `too_long` says. With `shift`, each label is the next token and not the token
+        itself.
+
+        `keep` names further columns to carry. They are laid out like `input_ids`, and a document's
+        single value, such as a number or a name, is repeated for each of its tokens. Tokens whose
+        `attention_mask` is 0 are taken out, and those whose `completion_mask`, `loss_mask` or
+        `assistant_masks` is 0 get no loss.
 
         >>> import feedline as fl
         >>> documents = fl.source([{"input_ids": [5, 6]}, {"input_ids": [7, 8, 9]}])
@@ -223,7 +246,8 @@ class Pipeline:
         {'input_ids': [5, 6, 7], 'position_ids': [0, 1, 0], 'labels': [-100, 6, -100]}
         {'input_ids': [8, 9, 0], 'position_ids': [0, 1, 0], 'labels': [-100, 9, -100]}
         """
-        return Pipeline(pack(self._op, length, mode, too_long, pad_id))
+        warn_if_vocabularies_differ(self._op)
+        return Pipeline(pack(self._op, length, mode, too_long, pad_id, shift, keep))
 
     def batch_by_length(
         self,

@@ -1,8 +1,8 @@
 """The back ends that turn text into token ids.
 
-`tokenizers` is the reference. gigatoken is much faster, and runs only for a tokenizer that it
-loads and for which it gives the reference's ids on a probe of hard strings. Even then, a text goes
-to the reference if it holds a character that the two treat differently.
+A tokenizer's own library is the reference. gigatoken is much faster, and runs only for a tokenizer
+that it loads and for which it gives the reference's ids on a probe of hard strings. Even then, a
+text goes to the reference if it holds a character that the two treat differently.
 """
 
 import json
@@ -23,7 +23,7 @@ from feedline.text.definition import TokenizerDefinition
 from feedline.text.gigatoken_pool import GigatokenPool
 from feedline.text.pieces import BYTE_TOKEN, pieces_of
 
-_USUAL_EOS = ("<|end_of_text|>", "<|endoftext|>", "</s>", "<eos>")
+USUAL_EOS = ("<|end_of_text|>", "<|endoftext|>", "</s>", "<eos>")
 _WORTH_A_BATCH = 256 << 10
 """gigatoken's batch call imports awkward, which is slow, so the small first blocks do without."""
 _PROBE = (
@@ -43,6 +43,13 @@ _PROBE = (
     "a" * 300 + " " + "9" * 40 + " " * 70 + "!" * 70,
 )
 """A tokenizer for which the back ends differ on any of these runs on the reference alone."""
+
+_CL100K_SPACES = r"[\\r\\n]*|\\s*[\\r\\n]|\\s+(?!\\S)"
+_LLAMA3_SPACES = r"[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)"
+"""Two spellings, in JSON, of one rule for white space. gigatoken takes the first for that of
+tiktoken, which never splits the white space that ends a text, so it is given the second."""
+_POSSESSIVE = r"\\p{N}{1,3}+"
+"""Up to three digits to gigatoken and tiktoken, but any number of them to `tokenizers`."""
 
 _UNTRIED, _AGREED, _DISPUTED = range(3)
 _LINE_BYTES = 512
@@ -71,13 +78,23 @@ class Tokenizer(ABC):
     """Encodes without special tokens. `prefix` and `suffix` are those the tokenizer would add."""
 
     name: str
+    source: str = ""
+    """What defines it, for fingerprints."""
     prefix: Sequence[int] = ()
     suffix: Sequence[int] = ()
+    bos: int | None = None
     eos: int | None = None
+    eos_is_stated = True
+    """If not, `eos` is a guess from the names of the tokens."""
     pad: int = 0
     added: Sequence[str] = ()
     """The texts that are always one token, such as the special tokens."""
+    special: Sequence[str] = ()
+    finds_special = True
+    """Whether the name of a special token in a text becomes that token."""
     fallback_reason = ""
+    misread = False
+    """Whether release 0.1.0 let gigatoken give it other ids."""
 
     @abstractmethod
     def encode(self, texts: pa.LargeStringArray) -> Tokens: ...
@@ -97,6 +114,10 @@ class Tokenizer(ABC):
     def token_id(self, token: str) -> int | None:
         return None
 
+    def with_aliases(self, aliases: Mapping[str, str]) -> "Tokenizer":
+        """One that encodes with other names for the special tokens, so that theirs are text."""
+        return self
+
     def pieces(self, ids: Iterable[int]) -> list[bytes]:
         """Each token's own text, which may be part of a character. An unknown id gives `<id>`."""
         known = self.vocabulary
@@ -105,6 +126,8 @@ class Tokenizer(ABC):
     def same_vocabulary(self, other: "Tokenizer") -> bool:
         """Whether the ids that both have mean the same. A chat model's tokenizer often adds or
         renames special tokens of its base model's, so those do not count."""
+        if self.source == other.source:
+            return True
         ours, theirs = self.vocabulary, other.vocabulary
         added = {token.encode() for token in (*self.added, *other.added)}
         differing = (n for n in ours.keys() & theirs.keys() if ours[n] != theirs[n])
@@ -139,70 +162,48 @@ class ByteTokenizer(Tokenizer):
         return {**{byte: bytes([byte]) for byte in range(256)}, 256: b"<eos>"}
 
 
-class PretrainedTokenizer(Tokenizer):
-    def __init__(self, definition: TokenizerDefinition) -> None:
-        self.name, self._json = definition.name, definition.json
-        self._start()
-        try:
-            bare, wrapped = (self._reference_ids(["a"], special=each)[0] for each in (False, True))
-        except Exception as error:
-            raise ArgumentError(f"tokenize: {self.name} is no usable tokenizer: {error}") from error
-        at = next(i for i in range(len(wrapped) + 1) if wrapped[i : i + len(bare)] == bare)
-        self.prefix, self.suffix = wrapped[:at], wrapped[at + len(bare) :]
-        loaded = self._reference()
-        added = getattr(loaded, "added_tokens", None)  # From tokenizers 1.0 on.
-        added = loaded.get_added_tokens_decoder() if added is None else added
-        self.added = [added[number].content for number in sorted(added)]
-        usual = next((token for token in _USUAL_EOS if token in self.added), None)
-        eos, pad = (
-            self.token_id(token) if isinstance(token, str) else token
-            for token in (usual if definition.eos is None else definition.eos, definition.pad)
-        )
-        self.eos, self.pad = eos, (eos or 0) if pad is None else pad
-        self.fallback_reason = self._probe([*_PROBE, *_probe_of_added(self.added)])
+class LibraryTokenizer(Tokenizer):
+    """A library's tokenizer, for which gigatoken stands in wherever it gives the same ids."""
+
+    library: str
+    _LOCAL: tuple[str, ...] = ("_fast", "_characters", "_widths", "vocabulary")
+    """What a process makes for itself."""
+
+    @abstractmethod
+    def _reference_ids(self, texts: list[str]) -> list[list[int]]: ...
+
+    @abstractmethod
+    def _pool(self) -> GigatokenPool: ...
 
     def _start(self) -> None:
-        self._loaded: Any = None
-        self._loading = threading.Lock()
-        self._fast = GigatokenPool.shared(self._json)
+        self._fast = self._pool()
         self._characters = _CharacterProbe(self._agree)
 
     def __getstate__(self) -> dict[str, Any]:
-        local = ("_loaded", "_loading", "_fast", "_characters", "_widths", "vocabulary")
-        return {name: value for name, value in self.__dict__.items() if name not in local}
+        return {name: value for name, value in self.__dict__.items() if name not in self._LOCAL}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         self._start()
 
     def backend(self) -> str:
-        return (
-            f"tokenizers, because gigatoken {self.fallback_reason}"
-            if self.fallback_reason
-            else "gigatoken"
-        )
-
-    def token_id(self, token: str) -> int | None:
-        found: int | None = self._reference().token_to_id(token)
-        return found
+        reason = self.fallback_reason
+        return f"{self.library}, because gigatoken {reason}" if reason else "gigatoken"
 
     def widths(self, ids: NDArray[np.int32]) -> Indices:
         return self._widths[ids]
 
     @cached_property
-    def vocabulary(self) -> Mapping[int, bytes]:
-        return pieces_of(json.loads(self._json))
-
-    def same_vocabulary(self, other: Tokenizer) -> bool:
-        same_file = isinstance(other, PretrainedTokenizer) and other._json == self._json
-        return same_file or super().same_vocabulary(other)
+    def _widths(self) -> Indices:
+        widths = np.zeros(max(self.vocabulary) + 1, np.int64)
+        widths[list(self.vocabulary)] = list(map(len, self.vocabulary.values()))
+        return widths
 
     def encode(self, texts: pa.LargeStringArray) -> Tokens:
         if self.fallback_reason:
             return Tokens.of(self._reference_ids(texts.to_pylist()))
-        disputed = self._characters.disputed(*_bytes_of(texts))
         tokens = self._encode_fast(texts)
-        if not disputed:
+        if not (disputed := self._disputed(texts, tokens)):
             return tokens
         documents = tokens.documents()
         settled = self._reference_ids(texts.take(disputed).to_pylist())
@@ -210,40 +211,14 @@ class PretrainedTokenizer(Tokenizer):
             documents[row] = np.array(ids, np.int32)
         return Tokens(np.concatenate(documents), np.array(list(map(len, documents)), np.int64))
 
-    @cached_property
-    def _widths(self) -> Indices:
-        vocabulary = self._reference().get_vocab()
-        widths = np.zeros(max(vocabulary.values()) + 1, np.int64)
-        # A token such as <0x0A> stands for one byte, whatever the length of its name.
-        widths[list(vocabulary.values())] = [
-            1 if BYTE_TOKEN.fullmatch(token) else len(token) for token in vocabulary
-        ]
-        return widths
+    def _disputed(self, texts: pa.LargeStringArray, fast: Tokens) -> list[int]:
+        """The texts for which gigatoken's ids cannot be trusted."""
+        return self._characters.disputed(*_bytes_of(texts))
 
-    def _reference(self) -> Any:
-        with self._loading:
-            if self._loaded is None:
-                import tokenizers
-
-                loaded: Any = tokenizers.Tokenizer.from_str(self._json)
-                if hasattr(loaded, "compile"):  # From tokenizers 1.0 on.
-                    loaded.truncation = loaded.padding = None
-                    loaded = loaded.compile()
-                else:
-                    loaded.no_truncation()
-                    loaded.no_padding()
-                self._loaded = loaded
-        return self._loaded
-
-    def _reference_ids(self, texts: list[str], *, special: bool = False) -> list[list[int]]:
-        reference = self._reference()
-        encode = getattr(reference, "encode_batch_fast", reference.encode_batch)
-        return [each.ids for each in encode(texts, add_special_tokens=special)]
-
-    def _probe(self, texts: list[str]) -> str:
-        """Why gigatoken cannot be used, or nothing."""
+    def _probe(self, texts: Iterable[str]) -> str:
+        """Why gigatoken cannot be used, or nothing. It is tried on hard strings and on `texts`."""
         try:
-            return "" if all(self._agree(texts)) else "gives other ids"
+            return "" if all(self._agree([*_PROBE, *texts])) else "gives other ids"
         except Exception:
             return "does not load it"
 
@@ -264,6 +239,107 @@ class PretrainedTokenizer(Tokenizer):
         return Tokens(ids.view(np.int32), lengths)
 
 
+class PretrainedTokenizer(LibraryTokenizer):
+    """Of a `tokenizer.json`."""
+
+    library = "tokenizers"
+    _LOCAL = (*LibraryTokenizer._LOCAL, "_loaded", "_loading")
+
+    def __init__(self, definition: TokenizerDefinition) -> None:
+        self.name, self.source = definition.name, definition.json
+        self._start()
+        try:
+            bare, wrapped = (self._reference_ids(["a"], special=each)[0] for each in (False, True))
+        except Exception as error:
+            raise ArgumentError(f"tokenize: {self.name} is no usable tokenizer: {error}") from error
+        at = next(i for i in range(len(wrapped) + 1) if wrapped[i : i + len(bare)] == bare)
+        self.prefix, self.suffix = wrapped[:at], wrapped[at + len(bare) :]
+        loaded = self._reference()
+        added = getattr(loaded, "added_tokens", None)  # From tokenizers 1.0 on.
+        added = loaded.get_added_tokens_decoder() if added is None else added
+        self.added = [added[number].content for number in sorted(added)]
+        self.special = [added[number].content for number in sorted(added) if added[number].special]
+        usual = next((token for token in USUAL_EOS if token in self.added), None)
+        self.eos_is_stated = definition.eos is not None
+        self.bos, eos, pad = (
+            self.token_id(token) if isinstance(token, str) else token
+            for token in (
+                definition.special.get("bos_token"),
+                definition.eos if self.eos_is_stated else usual,
+                definition.pad,
+            )
+        )
+        self.eos, self.pad = eos, (eos or 0) if pad is None else pad
+        self.misread = any(pattern in self.source for pattern in (_CL100K_SPACES, _POSSESSIVE))
+        self.fallback_reason = self._probe(probe_of_added(self.added))
+        if _POSSESSIVE in self.source:
+            self.fallback_reason = self.fallback_reason or "reads its pattern in another way"
+
+    def _start(self) -> None:
+        self._loaded: Any = None
+        self._loading = threading.Lock()
+        super()._start()
+
+    def _pool(self) -> GigatokenPool:
+        return GigatokenPool.shared(self.source.replace(_CL100K_SPACES, _LLAMA3_SPACES))
+
+    def token_id(self, token: str) -> int | None:
+        found: int | None = self._reference().token_to_id(token)
+        return found
+
+    @cached_property
+    def vocabulary(self) -> Mapping[int, bytes]:
+        return pieces_of(json.loads(self.source))
+
+    def with_aliases(self, aliases: Mapping[str, str]) -> Tokenizer:
+        definition = json.loads(self.source) | {"post_processor": None}
+        model = definition["model"]
+        for token in definition["added_tokens"]:
+            token["content"] = aliases.get(token["content"], token["content"])
+        if isinstance(vocabulary := model["vocab"], list):
+            model["vocab"] = [[aliases.get(token, token), score] for token, score in vocabulary]
+        else:
+            model["vocab"] = {aliases.get(token, token): n for token, n in vocabulary.items()}
+        if unknown := aliases.get(model.get("unk_token")):
+            model["unk_token"] = unknown
+        if "merges" in model:
+            pairs = (each.split(" ") if isinstance(each, str) else each for each in model["merges"])
+            model["merges"] = [p for p in pairs if aliases.keys().isdisjoint([*p, "".join(p)])]
+        return PretrainedTokenizer(TokenizerDefinition(self.name, json.dumps(definition)))
+
+    @cached_property
+    def _widths(self) -> Indices:
+        vocabulary = self._reference().get_vocab()
+        widths = np.zeros(max(vocabulary.values()) + 1, np.int64)
+        # A token such as <0x0A> stands for one byte, whatever the length of its name.
+        widths[list(vocabulary.values())] = [
+            1 if BYTE_TOKEN.fullmatch(token) else len(token) for token in vocabulary
+        ]
+        for token in self.added:
+            widths[vocabulary[token]] = 1 if BYTE_TOKEN.fullmatch(token) else len(token.encode())
+        return widths
+
+    def _reference(self) -> Any:
+        with self._loading:
+            if self._loaded is None:
+                import tokenizers
+
+                loaded: Any = tokenizers.Tokenizer.from_str(self.source)
+                if hasattr(loaded, "compile"):  # From tokenizers 1.0 on.
+                    loaded.truncation = loaded.padding = None
+                    loaded = loaded.compile()
+                else:
+                    loaded.no_truncation()
+                    loaded.no_padding()
+                self._loaded = loaded
+        return self._loaded
+
+    def _reference_ids(self, texts: list[str], *, special: bool = False) -> list[list[int]]:
+        reference = self._reference()
+        encode = getattr(reference, "encode_batch_fast", reference.encode_batch)
+        return [each.ids for each in encode(texts, add_special_tokens=special)]
+
+
 def _awkward_strings(data: NDArray[np.uint8], edges: Indices) -> Any:
     import awkward as ak
 
@@ -274,7 +350,7 @@ def _awkward_strings(data: NDArray[np.uint8], edges: Indices) -> Any:
     return ak.Array(layout)
 
 
-def _probe_of_added(tokens: Sequence[str]) -> list[str]:
+def probe_of_added(tokens: Sequence[str]) -> list[str]:
     return [f"a {token} b{token}{token}\n{token[:-1]}" for token in tokens[:256]]
 
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 from json import loads
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from feedline.errors import ArgumentError, NotFoundError
@@ -15,11 +16,11 @@ class TokenizerDefinition(NamedTuple):
     name: str
     json: str
     """The content of `tokenizer.json`."""
-    eos: str | int | None
-    pad: str | int | None
-    special: Mapping[str, Any]
+    eos: str | int | None = None
+    pad: str | int | None = None
+    special: Mapping[str, Any] = MappingProxyType({})
     """The special tokens as a chat template knows them, such as `bos_token`."""
-    templates: Mapping[str, str]
+    templates: Mapping[str, str] = MappingProxyType({})
     """Chat templates by name. The usual one is "default"."""
 
 
@@ -30,8 +31,9 @@ def find_definition(tokenizer: Any, *, chat: bool = False) -> TokenizerDefinitio
     backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
     if not any(each.__module__.startswith("tokenizers") for each in type(backend).__mro__):
         raise ArgumentError(
-            'tokenizer must be a Hub name, a folder, a tokenizer.json, "bytes", or an object from '
-            f"tokenizers or transformers that is backed by one, but it is {tokenizer!r:.80}."
+            'tokenizer must be a Hub name, a folder, a file, "bytes", or an object from '
+            "tokenizers, tiktoken, sentencepiece, or transformers if it has a tokenizer.json, "
+            f"but it is {tokenizer!r:.80}."
         )
     # A compiled tokenizer gives its JSON only to pickle.
     json = backend.to_str() if hasattr(backend, "to_str") else backend.__reduce__()[1][0].decode()

@@ -11,7 +11,7 @@ one go, and the allocator keeps some of the old one, so the peak is up to 512 Mi
 import logging
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
@@ -41,29 +41,33 @@ class _Instances:
     lowest_memory: float = math.inf
 
 
+def _from_json(json: str) -> Any:
+    import gigatoken
+
+    return gigatoken.Tokenizer.from_json(json)
+
+
 class GigatokenPool:
     """Threads that share an instance do not scale, so each borrows one."""
 
     _by_json: ClassVar[WeakValueDictionary[str, "GigatokenPool"]] = WeakValueDictionary()
 
-    def __init__(self, json: str) -> None:
-        self._json, self._current = json, _Instances()
+    def __init__(self, json: str, load: Callable[[str], Any] = _from_json) -> None:
+        self._json, self._load, self._current = json, load, _Instances()
 
     @classmethod
-    def shared(cls, json: str) -> "GigatokenPool":
+    def shared(cls, json: str, load: Callable[[str], Any] = _from_json) -> "GigatokenPool":
         """One pool serves all steps with the same tokenizer, as in a mix of many sources."""
-        return cls._by_json.setdefault(json, cls(json))
+        return cls._by_json.setdefault(json, cls(json, load))
 
     @contextmanager
     def borrow(self, text_bytes: int) -> Iterator[Any]:
-        import gigatoken
-
         current = self._current
         try:
             instance = current.idle.pop()
         except IndexError:
             current.count += 1
-            instance = gigatoken.Tokenizer.from_json(self._json)
+            instance = self._load(self._json)
         try:
             yield instance
         finally:

@@ -1,259 +1,340 @@
-"""`tokenize`: a column of text, or of chat messages, becomes a column of token ids."""
+"""`tokenize`: columns of text, or of chat messages, become columns of token ids."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from feedline.data import column
 from feedline.data.block import Block
-from feedline.data.schema import ColumnNames
-from feedline.data.transform import Identity, Outcome, Transform
-from feedline.errors import (
-    ArgumentError,
-    MissingExtraError,
-    check_choice,
-    check_columns,
-    check_int,
-)
-from feedline.order.indices import inverse, ramps
-from feedline.text.backends import ByteTokenizer, PretrainedTokenizer, Tokenizer, Tokens
-from feedline.text.chat import Chat, RenderedChat, in_replies, to_json_types
-from feedline.text.definition import TokenizerDefinition, find_definition
-from feedline.text.pack import IGNORED
+from feedline.data.packed import IGNORED
+from feedline.data.schema import UNKNOWN, ColumnNames, Schema
+from feedline.data.transform import ErrorPolicy, Identity, OnError, Outcome, RowError, Transform
+from feedline.errors import ArgumentError, check_choice, check_columns, check_int, warn
+from feedline.ops.columns import Rename
+from feedline.plan.apply import apply
+from feedline.plan.logical import Op, UnaryOp
+from feedline.text.backends import Tokenizer
+from feedline.text.chat import Chat
+from feedline.text.encoding import Encoder, Ends
+from feedline.text.examples import Aliases, BadCell, Example, ExampleReader, NoTemplate
+from feedline.text.load import load_with_definition
+from feedline.text.messages import stored_cells, to_json_types
 
-_BYTES = TokenizerDefinition("bytes", "", None, None, {}, {})
+_KEEP_GOING = 'Pass on_error="skip" to leave such rows out.'
+_NEW = ("prompt", "system", "bos", "split_special_tokens", "on_error", "max_errors")
+"""The options that stay out of a fingerprint while they have their defaults."""
+
+
+@dataclass(frozen=True)
+class TokenizeOptions:
+    """The arguments of `Pipeline.tokenize`."""
+
+    column: str | Sequence[str]
+    into: str | Sequence[str]
+    eos: bool | int | str | None
+    max_length: int | None
+    loss_on: str | None
+    chat_template: str | None
+    template_variables: Mapping[str, Any] | None
+    tools: str | None
+    prompt: str | None = None
+    system: str | None = None
+    bos: bool | int | str | None = None
+    split_special_tokens: bool = False
+    on_error: OnError = "raise"
+    max_errors: int | None = None
+
+    def __post_init__(self) -> None:
+        check_columns("tokenize", self.reads, None)
+        check_columns("tokenize", self.ids, None)
+        if len(self.texts) not in (1, 2) or len(set(self.reads)) < len(self.reads):
+            raise ArgumentError(
+                "column must be one name or the two of a pair, and differ from prompt, system and "
+                f"tools, but it is {self.column!r:.60}."
+            )
+        if len(self.ids) != len(self.texts) or len(set(self.ids)) < len(self.ids):
+            raise ArgumentError(f"into must have a name for each column, not {self.into!r:.60}.")
+        if self.loss_on is not None:
+            check_choice("loss_on", self.loss_on, ("assistant", "last"))
+        if self.labelled and "labels" in self.ids:
+            cause = "loss_on" if self.loss_on else "prompt" if self.prompt else "a pair"
+            raise ArgumentError(
+                f'into is "labels", but {cause} writes that column. Choose another.'
+            )
+        template, variables = self.chat_template, self.template_variables
+        if template is not None and (not isinstance(template, str) or "{" not in template):
+            raise ArgumentError(
+                f"chat_template must be the text of a Jinja template, but it is {template!r:.60}."
+            )
+        if variables is not None and not isinstance(variables, Mapping):
+            raise ArgumentError(f"template_variables must be a dict, but it is {variables!r:.60}.")
+        if not isinstance(split := self.split_special_tokens, bool):
+            raise ArgumentError(f"split_special_tokens must be a bool, but it is {split!r:.60}.")
+
+    @property
+    def texts(self) -> list[str]:
+        return _names(self.column)
+
+    @property
+    def ids(self) -> list[str]:
+        if len(self.texts) > 1 and self.into == "input_ids":
+            return [f"{name}_ids" for name in self.texts]
+        return _names(self.into)
+
+    @property
+    def reads(self) -> list[str]:
+        others = (self.prompt, self.system, self.tools)
+        return [*self.texts, *(name for name in others if name is not None)]
+
+    @property
+    def labelled(self) -> bool:
+        return self.loss_on is not None or self.prompt is not None or len(self.texts) > 1
+
+    @property
+    def for_chat(self) -> bool:
+        chat = (self.loss_on, self.chat_template, self.template_variables, self.tools, self.system)
+        return any(option is not None for option in chat)
+
+
+def tokenize(op: Op, tokenizer: Any, options: TokenizeOptions) -> Op:
+    labels = ["labels"] if options.labelled else []
+    if len(options.ids) > 1:
+        labels = list(map(_labels_of, options.ids))
+    elif labels and (earlier := _unused_labels(op)) not in (None, *options.ids):
+        # The two sides of a pair, one after the other. Each gets its own name for its labels.
+        labels = [_labels_of(options.ids[0])]
+        if earlier and earlier != "input_ids":
+            op = apply(op, Rename({"labels": _labels_of(earlier)}, op.columns))
+    return apply(op, Tokenize(tokenizer, options, labels))
+
+
+def _unused_labels(op: Op) -> str | None:
+    """The ids for which a `tokenize` wrote `labels`, if no function can have taken those since."""
+    while isinstance(op, UnaryOp) and "labels" in op.properties.schema.tokens:
+        for step in reversed(op.transforms):
+            if isinstance(step, Tokenize) and step.labels:
+                return step.ids[0] if step.labels == ["labels"] else None
+            if step.calls_user:
+                return None
+        op = op.input
+    return None
+
+
+def _labels_of(ids: str) -> str:
+    stem = ids.removesuffix("_ids").removesuffix("_input")
+    return "labels" if ids == "input_ids" else f"{stem}_labels"
+
+
+def _names(given: Any) -> list[str]:
+    return list(given) if isinstance(given, list | tuple) else [given]
 
 
 class Tokenize(Transform):
     name = "tokenize"
-    tokenizer: Tokenizer
 
-    def __init__(
-        self,
-        tokenizer: Any,
-        text: str,
-        into: str,
-        eos: bool | int | str | None,
-        max_length: int | None,
-        loss_on: str | None = None,
-        chat_template: str | None = None,
-        template_variables: Mapping[str, Any] | None = None,
-        tools: str | None = None,
-    ) -> None:
-        self._text, self._into, self._tools = text, into, tools
-        self._labels = [] if loss_on is None else ["labels"]
-        read = [text] if tools is None else [text, tools]
-        check_columns(self.name, [*read, into], None)
-        _check_chat_options(into, loss_on, chat_template, template_variables)
-        self.reads, self.writes = frozenset(read), frozenset([*read, into, *self._labels])
+    def __init__(self, tokenizer: Any, options: TokenizeOptions, labels: list[str]) -> None:
+        self._options, self.ids, self.labels = options, options.ids, labels
+        self.reads = frozenset(options.reads)
+        self.writes = self.reads | {*self.ids, *labels}
+        allowed = ("raise", "skip", "mask")
+        self.policy = ErrorPolicy.checked(
+            options.on_error, options.max_errors, allowed, _KEEP_GOING
+        )
+        self.one_to_one = options.on_error != "skip"
 
-        for_chat = any(x is not None for x in (loss_on, chat_template, template_variables, tools))
-        if isinstance(tokenizer, str) and tokenizer == "bytes":
-            definition, self.tokenizer = _BYTES, ByteTokenizer()
-        else:
-            likely = chat_template is None and (for_chat or text != "text")
-            definition = find_definition(tokenizer, chat=likely)
-            self.tokenizer = PretrainedTokenizer(definition)
-        templates = definition.templates if chat_template is None else {"default": chat_template}
-        variables = {**definition.special, **(template_variables or {})}
-        self._chat = None
-        if "default" in templates:
-            self._chat = Chat(templates, variables, self.tokenizer.added)
-        if for_chat:
-            if self._chat is None:
+        template = options.chat_template
+        likely = template is None and (options.for_chat or options.reads != ["text"])
+        self.tokenizer, definition = load_with_definition(tokenizer, chat=likely)
+        self._templates = dict(definition.templates) if template is None else {"default": template}
+        self._variables = to_json_types(
+            {**definition.special, **(options.template_variables or {})}
+        )
+        chat = None
+        if "default" in self._templates:
+            chat = Chat(self._templates, self._variables, self.tokenizer.added)
+        if options.for_chat:
+            if chat is None:
                 raise ArgumentError(f"tokenize: {self._no_template()}.")
-            self._chat.check()
+            chat.check()
 
-        self._suffix = list(self.tokenizer.suffix)
-        if (end := _eos_id(self.tokenizer, eos)) is not None and self._suffix[-1:] != [end]:
-            self._suffix.append(end)
-        # A template ends a chat in its own way, so only an explicit `eos` adds to that.
-        self._chat_suffix = [] if eos is None or end is None else [end]
-        if max_length is not None:
-            special = len(self.tokenizer.prefix) + len(self._suffix)
-            max_length = check_int("max_length", max_length, least=special + 1)
-        self._max_length = max_length
-        self._arguments = {
-            "tokenizer": definition.json,
-            "column": text,
-            "into": into,
-            "eos": {"text": self._suffix, "chat": self._chat_suffix},
-            "max_length": max_length,
-            "loss_on": loss_on,
-            "chat_template": self._chat and templates,
-            "template_variables": self._chat and to_json_types(variables),
-            "tools": tools,
-        }
+        aliases, encoding = None, self.tokenizer
+        if options.split_special_tokens if encoding.finds_special else chat is not None:
+            aliases = Aliases(encoding)
+            encoding = encoding.with_aliases(aliases.of)
+        self._encoder = Encoder(encoding, *self._ends())
+        self._reader = ExampleReader(
+            options.texts,
+            options.prompt,
+            options.system,
+            options.tools,
+            options.loss_on,
+            options.labelled,
+            chat,
+            options.for_chat,
+            aliases,
+        )
+        if options.template_variables:  # They may hold objects that cannot be sent to a worker.
+            self._options = replace(options, template_variables=self._variables)
+
+    def _ends(self) -> tuple[Ends, Ends, int | None]:
+        """What goes around a text and around a chat, and how long either may then be."""
+        options, tokenizer = self._options, self.tokenizer
+        prefix, suffix = list(tokenizer.prefix), list(tokenizer.suffix)
+        usual = tokenizer.prefix[0] if tokenizer.prefix else tokenizer.bos
+        start = _special_id(tokenizer, "bos", options.bos, usual)
+        if options.bos is not None:
+            prefix = [] if start is None else [start, *prefix[1:]]
+        end = _special_id(tokenizer, "eos", options.eos, tokenizer.eos)
+        own_eos, self._guessed = options.eos is None or options.eos is True, False
+        if end is not None and suffix[-1:] != [end]:
+            suffix.append(end)
+            self._guessed = own_eos and not tokenizer.eos_is_stated
+        if own_eos and (options.eos or not options.for_chat) and (self._guessed or not suffix):
+            outcome = f"{self._shown(suffix[-1])} is a guess" if suffix else "nothing is added"
+            warn(
+                f"tokenize: {tokenizer.name} does not say which token ends a document, so "
+                f"{outcome}. Pass that token as eos, or eos=False for none."
+            )
+        # A template starts and ends a chat in its own way, so only explicit options add to that.
+        around_chat = Ends(
+            [] if options.bos is None or start is None else [start],
+            [] if options.eos is None or end is None else [end],
+        )
+        longest = options.max_length
+        if longest is not None:
+            longest = check_int("max_length", longest, least=len(prefix) + len(suffix) + 1)
+        return Ends(prefix, suffix), around_chat, longest
+
+    def _shown(self, token: int) -> str:
+        names = (name for name in self.tokenizer.added if self.tokenizer.token_id(name) == token)
+        return next((f"{name} ({token})" for name in names), str(token))
 
     def identity(self) -> Identity:
-        tokenizer = self.tokenizer
-        found = {
-            "name": tokenizer.name,
-            "prefix": tokenizer.prefix,
-            "suffix": tokenizer.suffix,
-            "added": tokenizer.added,
-            "eos": tokenizer.eos,
-            "pad": tokenizer.pad,
-            "fallback_reason": tokenizer.fallback_reason,
+        options, tokenizer, encoder = self._options, self.tokenizer, self._encoder
+        chat = self._reader.chat
+        arguments = {
+            "tokenizer": tokenizer.source,
+            "column": options.column,
+            "into": options.into,
+            "eos": {"text": encoder.around_text.suffix, "chat": encoder.around_chat.suffix},
+            "max_length": encoder.max_length,
+            "loss_on": options.loss_on,
+            "chat_template": chat and self._templates,
+            "template_variables": chat and self._variables,
+            "tools": options.tools,
         }
-        return Identity("tokenize", self._arguments, None, {"found": found})
+        for name in _NEW:
+            if (value := getattr(options, name)) != getattr(TokenizeOptions, name):
+                arguments[name] = value
+        if self.labels not in ([], ["labels"]):
+            arguments["labels"] = self.labels
+        if not tokenizer.finds_special:  # A sentencepiece object adds it if it was made so.
+            arguments["prefix"] = tokenizer.prefix
+        if self._corrected():
+            arguments["revision"] = 2
+        names = ("name", "prefix", "suffix", "added", "eos", "pad", "fallback_reason")
+        found = {name: getattr(tokenizer, name) for name in names}
+        return Identity("tokenize", arguments, None, {"found": found})
+
+    def bind(self, schema: Schema, ordinal: int) -> None:
+        super().bind(schema, ordinal)
+        self._stored = schema.types.get(self._options.texts[0], UNKNOWN).arrow
+
+    def _corrected(self) -> bool:
+        """Whether release 0.1.0 may have made other rows, so that its caches must not be found."""
+        options, chat, stored = self._options, self._reader.chat, self._stored
+        text = options.texts == ["text"] if pa.types.is_null(stored) else column.is_text(stored)
+        if chat is None or (text and not options.for_chat):
+            return self.tokenizer.misread
+        weighted = options.labelled and "weight: " in str(stored)
+        return self.tokenizer.misread or weighted or not chat.is_plain(labelled=options.labelled)
 
     def describe(self) -> str:
-        return f"tokenize({self.tokenizer.name}; back end: {self.tokenizer.backend()})"
+        encoder, ends = self._encoder, self._encoder.around_text.suffix
+        eos = self._shown(ends[-1]) + ", a guess" * self._guessed if ends else "none"
+        if self._options.for_chat and not encoder.around_chat.suffix:
+            eos = "as in the template"
+        back_end = encoder.tokenizer.backend()
+        return f"tokenize({self.tokenizer.name}; EOS: {eos}; back end: {back_end})"
 
     def columns(self, known: ColumnNames) -> ColumnNames:
-        return known and tuple(self._names(known))
+        """The ids take the place of the text."""
+        if not known:
+            return known
+        places = self._places()
+        kept = (places.get(name, name) for name in known)
+        return tuple(dict.fromkeys([*filter(None, kept), *self.ids, *self.labels]))
+
+    def _places(self) -> dict[str, str | None]:
+        """The new name of each column that it reads or overwrites. None for one that goes."""
+        renamed = dict(zip(self._options.texts, self.ids, strict=True))
+        return {**dict.fromkeys(self.writes or ()), **renamed}
 
     def token_columns(self, before: Mapping[str, int]) -> Mapping[str, int]:
-        return {**before, self._into: self.tokenizer.pad}
+        ids = {name: IGNORED if name == "labels" else self.tokenizer.pad for name in self.ids}
+        return {**before, **ids, **dict.fromkeys(self.labels, IGNORED)}
 
     def apply(self, block: Block) -> Outcome:
-        values = block.select([self._text]).columns[self._text]
+        given = block.select(self._options.reads).columns
         events: Counter[str] = Counter()
-        if not self._labels and _all_text(values):
-            made = [self._of_texts(values, events)]
+        errors: list[RowError] = []
+        parents = None
+        if not self.labels and _all_text(texts := given[self._options.texts[0]]):
+            made = {self.ids[0]: self._encoder.of_texts(texts, events)}
         else:
-            tools = [None] * len(block)
-            if self._tools is not None:
-                tools = column.cells(block.select([self._tools]).columns[self._tools])
-            read: list[str | RenderedChat] = []
-            for row, cell in enumerate(column.cells(values)):
-                try:
-                    read.append(self._read(cell, tools[row]))
-                except _BadCell as problem:
-                    reason = f"column {self._text!r} {problem}"
-                    return self.stop_at(block, row, reason, problem.__cause__)
-            made = self._of_either(read, events)
-        kept = block.renamed({**dict.fromkeys(self.writes or ()), self._text: self._into})
-        columns = kept.columns_with(dict(zip([self._into, *self._labels], made, strict=True)))
-        return Outcome(Block(columns, block.origins), events=events)
+            rows = self._examples(block, given, errors)
+            if errors:
+                parents = np.array(list(rows), np.int64)
+                block = block.take(parents)
+            if not rows:
+                return Outcome(Block({}, block.origins), parents, errors)
+            sides = zip(*rows.values(), strict=True)
+            arrays = [self._encoder.of_examples(side, bool(self.labels), events) for side in sides]
+            ordered = [array for alike in zip(*arrays, strict=True) for array in alike]
+            made = dict(zip([*self.ids, *self.labels], ordered, strict=True))
+        columns = block.renamed(self._places()).columns_with(made)
+        return Outcome(Block(columns, block.origins), parents, errors, events)
 
-    def _names(self, before: Sequence[str]) -> list[str]:
-        """The ids take the place of the text."""
-        kept = [name for name in before if name == self._text or name not in (self.writes or ())]
-        renamed = [self._into if name == self._text else name for name in kept]
-        return list(dict.fromkeys([*renamed, self._into, *self._labels]))
+    def _examples(
+        self, block: Block, given: Mapping[str, column.Column], errors: list[RowError]
+    ) -> dict[int, list[Example]]:
+        """By row, for the rows that have no error."""
+        rows = {}
+        for row, cells in enumerate(zip(*map(stored_cells, given.values()), strict=True)):
+            try:
+                rows[row] = self._reader.read(dict(zip(given, cells, strict=True)))
+            except NoTemplate as problem:
+                error = self.row_error(block, row, f"{problem}, but {self._no_template()}")
+                errors.append(replace(error, policy=ErrorPolicy()))
+                break
+            except BadCell as problem:
+                errors.append(self.row_error(block, row, str(problem), problem.__cause__))
+                if self.policy.on_error == "raise":
+                    break
+        return rows
 
     def _no_template(self) -> str:
         return f"{self.tokenizer.name} has no chat template. Pass one as chat_template"
 
-    def _read(self, cell: Any, tools: Any) -> str | RenderedChat:
-        if isinstance(cell, str) and not self._labels:
-            return _checked(cell)
-        if not isinstance(cell, list | tuple) or not cell or not isinstance(cell[0], Mapping):
-            wanted = "chat messages, as loss_on is set" if self._labels else "text or chat messages"
-            raise _BadCell(
-                f"must hold {wanted}, but here it holds {cell!r:.60}. Drop such rows with filter"
-            )
-        if self._chat is None:
-            raise _BadCell(f"holds chat messages, but {self._no_template()}")
-        try:
-            chat = self._chat.render(cell, tools, replies=bool(self._labels))
-        except MissingExtraError:
-            raise
-        except Exception as error:
-            raise _BadCell(f"holds a chat that the template fails on: {error}") from error
-        _checked(chat.text)
-        return chat
 
-    def _of_either(self, cells: list[str | RenderedChat], events: Counter[str]) -> list[pa.Array]:
-        texts = [cell for cell in cells if isinstance(cell, str)]
-        chats = [cell for cell in cells if not isinstance(cell, str)]
-        if not texts:
-            return self._of_chats(chats, events)
-        ids = self._of_texts(pa.array(texts, pa.large_string()), events)
-        if not chats:
-            return [ids]
-        order = np.argsort([not isinstance(cell, str) for cell in cells], kind="stable")
-        return [pa.concat_arrays([ids, *self._of_chats(chats, events)]).take(inverse(order))]
-
-    def _of_texts(self, texts: pa.Array, events: Counter[str]) -> pa.Array:
-        tokens = self.tokenizer.encode(texts.cast(pa.large_string()))
-        return self._finished(tokens, self.tokenizer.prefix, self._suffix, events)
-
-    def _of_chats(self, chats: list[RenderedChat], events: Counter[str]) -> list[pa.Array]:
-        tokens = self.tokenizer.encode(pa.array([chat.text for chat in chats], pa.large_string()))
-        ids = self._finished(tokens, (), self._chat_suffix, events)
-        if not self._labels:
-            return [ids]
-        learnt = np.where(in_replies(self.tokenizer, chats, tokens), tokens.ids, np.int32(IGNORED))
-        labels = self._finished(Tokens(learnt, tokens.lengths), (), self._chat_suffix, Counter())
-        so_far = np.append(0, np.cumsum(labels.values.to_numpy() != IGNORED))
-        events["without a reply"] += int((np.diff(so_far[labels.offsets.to_numpy()]) == 0).sum())
-        return [ids, labels]
-
-    def _finished(
-        self, tokens: Tokens, prefix: Sequence[int], suffix: Sequence[int], events: Counter[str]
-    ) -> pa.Array:
-        if self._max_length is not None:
-            room = self._max_length - len(prefix) - len(suffix)
-            if long := int((tokens.lengths > room).sum()):
-                events["truncated"] += long
-                kept = ramps(tokens.lengths) < room
-                tokens = Tokens(tokens.ids[kept], np.minimum(tokens.lengths, room))
-        return _wrapped(tokens, prefix, suffix)
-
-
-class _BadCell(Exception):
-    """Its text goes on from the name of the column."""
-
-
-def _check_chat_options(into: str, loss_on: Any, template: Any, variables: Any) -> None:
-    if loss_on is not None:
-        check_choice("loss_on", loss_on, ("assistant",))
-        if into == "labels":
-            raise ArgumentError('into is "labels", but loss_on writes that column. Choose another.')
-    if template is not None and (not isinstance(template, str) or "{" not in template):
-        raise ArgumentError(
-            f"chat_template must be the text of a Jinja template, but it is {template!r:.60}."
-        )
-    if variables is not None and not isinstance(variables, Mapping):
-        raise ArgumentError(f"template_variables must be a dict, but it is {variables!r:.60}.")
-
-
-def _eos_id(tokenizer: Tokenizer, eos: bool | int | str | None) -> int | None:
-    if eos is None or eos is False:
-        return None if eos is False else tokenizer.eos
-    if eos is True or isinstance(eos, str):
-        found = tokenizer.eos if eos is True else tokenizer.token_id(eos)
+def _special_id(
+    tokenizer: Tokenizer, name: str, given: bool | int | str | None, usual: int | None
+) -> int | None:
+    if given is None or given is False:
+        return None if given is False else usual
+    if given is True or isinstance(given, str):
+        found = usual if given is True else tokenizer.token_id(given)
         if found is None:
             raise ArgumentError(
-                f"eos is {eos!r}, but {tokenizer.name} has no such token. Give its text or id."
+                f"{name} is {given!r}, but {tokenizer.name} has no such token. Give its text or id."
             )
         return found
-    return check_int("eos", eos, least=0)
+    return check_int(name, given, least=0)
 
 
 def _all_text(values: column.Column) -> bool:
     return isinstance(values, pa.Array) and not values.null_count and column.is_text(values.type)
-
-
-def _checked(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise _BadCell(
-            "holds half of a surrogate pair, which is not text. Drop such rows with filter"
-        ) from None
-    return text
-
-
-def _wrapped(tokens: Tokens, prefix: Sequence[int], suffix: Sequence[int]) -> pa.Array:
-    """A list of ids for each document, between the special tokens."""
-    edges, ids = tokens.edges(), np.ascontiguousarray(tokens.ids)
-    if prefix or suffix:
-        # As binary strings, each document is one copy. NumPy would go token by token.
-        kind, buffers = pa.large_binary(), [None, *map(pa.py_buffer, (edges * ids.itemsize, ids))]
-        before, after, between = (
-            pa.scalar(np.array(special, np.int32).tobytes(), kind)
-            for special in (prefix, suffix, ())
-        )
-        bodies = pa.Array.from_buffers(kind, len(tokens.lengths), buffers)
-        joined = pc.binary_join_element_wise(before, bodies, after, between)
-        edges = edges + np.arange(len(edges)) * (len(prefix) + len(suffix))
-        ids = np.frombuffer(joined.buffers()[2], np.int32, edges[-1])
-    return pa.LargeListArray.from_arrays(edges, ids)

@@ -1,0 +1,154 @@
+"""From texts to columns of ids and labels, between their special tokens."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from feedline.data.packed import IGNORED
+from feedline.order.indices import Indices, inverse, ramps
+from feedline.text.backends import Tokenizer, Tokens
+from feedline.text.examples import Example
+
+_SAMPLES = ("a", " \xe9\n", "\u4e2d \u044f")
+"""If their widths are their sizes in UTF-8, a text need not be tokenised to learn its width."""
+
+
+class Ends(NamedTuple):
+    """The ids that go before and after a document."""
+
+    prefix: Sequence[int]
+    suffix: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Encoder:
+    tokenizer: Tokenizer
+    around_text: Ends
+    around_chat: Ends
+    max_length: int | None
+
+    def of_texts(self, texts: pa.Array, events: Counter[str]) -> pa.Array:
+        tokens = self.tokenizer.encode(texts.cast(pa.large_string()))
+        kept, lengths, _ = self._fitted(tokens, self.around_text, events)
+        return _wrapped(Tokens(tokens.ids[kept], lengths), self.around_text)
+
+    def of_examples(
+        self, examples: Sequence[Example], labelled: bool, events: Counter[str]
+    ) -> list[pa.Array]:
+        """The ids, and the labels if it is `labelled`."""
+        kinds = [[each for each in examples if each.is_chat == chat] for chat in (False, True)]
+        made = [self._of_one_kind(some, labelled, events) for some in kinds if some]
+        if len(made) == 1:
+            return made[0]
+        places = inverse(np.argsort([each.is_chat for each in examples], kind="stable"))
+        return [pa.concat_arrays(both).take(places) for both in zip(*made, strict=True)]
+
+    def _of_one_kind(
+        self, examples: Sequence[Example], labelled: bool, events: Counter[str]
+    ) -> list[pa.Array]:
+        is_chat = examples[0].is_chat
+        ends = self.around_chat if is_chat else self.around_text
+        tokens = self.tokenizer.encode(pa.array([e.text for e in examples], pa.large_string()))
+        completion = labelled and not is_chat
+        kept, lengths, truncated = self._fitted(tokens, ends, events, one_suffix=completion)
+        ids = _wrapped(Tokens(tokens.ids[kept], lengths), ends)
+        if not labelled:
+            return [ids]
+        edges = ids.offsets.to_numpy()
+        learnt = np.zeros(edges[-1], bool)
+        bodies = np.repeat(edges[:-1] + len(ends.prefix), lengths) + ramps(lengths)
+        learnt[bodies] = _between_cuts(self.tokenizer, examples, tokens)[kept]
+        for place in range(1, len(ends.suffix) + 1):
+            # A model must not learn to stop where a completion was cut.
+            learnt[edges[1:] - place] = ~truncated if completion else True
+        so_far = np.append(0, np.cumsum(learnt))
+        events["without a reply"] += int((np.diff(so_far[edges]) == 0).sum())
+        labels = np.where(learnt, ids.values.to_numpy(), np.int32(IGNORED))
+        return [ids, pa.LargeListArray.from_arrays(edges, labels)]
+
+    def _fitted(
+        self, tokens: Tokens, ends: Ends, events: Counter[str], *, one_suffix: bool = False
+    ) -> tuple[slice | Indices, Indices, NDArray[np.bool_]]:
+        """The tokens that go between the ends, how many of each document, and which were cut short.
+
+        A document that starts with the prefix, as one that a template has rendered does, keeps
+        only one.
+        """
+        edges = tokens.edges()
+        skipped = _repeated(tokens, edges[:-1], ends.prefix)
+        lengths = tokens.lengths - skipped
+        if one_suffix:
+            again = _repeated(tokens, edges[1:] - len(ends.suffix), ends.suffix)
+            lengths = np.maximum(lengths - again, 0)
+        truncated = np.zeros(len(lengths), bool)
+        if self.max_length is not None:
+            room = self.max_length - len(ends.prefix) - len(ends.suffix)
+            truncated, lengths = lengths > room, np.minimum(lengths, room)
+            events += Counter(truncated=int(truncated.sum()))
+        if lengths.sum() == len(tokens.ids):
+            return slice(None), lengths, truncated
+        return np.repeat(edges[:-1] + skipped, lengths) + ramps(lengths), lengths, truncated
+
+
+def _repeated(tokens: Tokens, starts: Indices, special: Sequence[int]) -> Indices:
+    """For each document, the length of `special` if it has those ids from its `starts` on."""
+    found = tokens.lengths >= len(special)
+    for place, token in enumerate(special):
+        found[found] = tokens.ids[starts[found] + place] == token
+    return found * np.int64(len(special))
+
+
+def _between_cuts(
+    tokenizer: Tokenizer, examples: Sequence[Example], tokens: Tokens
+) -> NDArray[np.bool_]:
+    """For each token, whether any of it lies in a stretch that gets loss.
+
+    Neither gigatoken nor tokenizers 1.0 gives offsets. So a cut is placed by the width of the
+    tokens of the text before it, which does not depend on how that text happens to be merged.
+    """
+    in_bytes = _widths(tokenizer, list(_SAMPLES)).tolist() == _sizes(_SAMPLES)
+    learnt = np.zeros(len(tokens.ids), bool)
+    documents = zip(examples, tokens.documents(), tokens.edges(), strict=False)
+    for (text, cuts, _), ids, first in documents:
+        edges = np.append(0, np.cumsum(tokenizer.widths(ids)))
+        parts = [text[start:stop] for start, stop in pairwise([0, *cuts, len(text)])]
+        places = np.cumsum(_sizes(parts) if in_bytes else _widths(tokenizer, parts))
+        if places[-1] != edges[-1]:  # The tokenizer normalises, or puts a space before each text.
+            places = _widths(tokenizer, [text[:cut] for cut in cuts])
+        starts = np.searchsorted(edges, places[0 : len(cuts) : 2], "right") - 1
+        ends = np.minimum(np.searchsorted(edges, places[1 : len(cuts) : 2]), len(ids))
+        for start, end in zip(starts.tolist(), ends.tolist(), strict=True):
+            learnt[first + start : first + end] = True
+    return learnt
+
+
+def _sizes(texts: Sequence[str]) -> list[int]:
+    return [len(text.encode()) for text in texts]
+
+
+def _widths(tokenizer: Tokenizer, texts: list[str]) -> Indices:
+    tokens = tokenizer.encode(pa.array(texts, pa.large_string()))
+    return np.diff(np.append(0, np.cumsum(tokenizer.widths(tokens.ids)))[tokens.edges()])
+
+
+def _wrapped(tokens: Tokens, ends: Ends) -> pa.Array:
+    """A list of ids for each document, between the special tokens."""
+    edges, ids = tokens.edges(), np.ascontiguousarray(tokens.ids)
+    if any(ends):
+        # As binary strings, each document is one copy. NumPy would go token by token.
+        kind, buffers = pa.large_binary(), [None, *map(pa.py_buffer, (edges * ids.itemsize, ids))]
+        before, after, between = (
+            pa.scalar(np.array(special, np.int32).tobytes(), kind) for special in (*ends, ())
+        )
+        bodies = pa.Array.from_buffers(kind, len(tokens.lengths), buffers)
+        joined = pc.binary_join_element_wise(before, bodies, after, between)
+        edges = edges + np.arange(len(edges)) * sum(map(len, ends))
+        ids = np.frombuffer(joined.buffers()[2], np.int32, edges[-1])
+    return pa.LargeListArray.from_arrays(edges, ids)
