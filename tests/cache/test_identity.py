@@ -75,6 +75,7 @@ def variants(**values):
     return [{name: value} for name, several in values.items() for value in several]
 
 
+TOKENS = {"format": "tokens", "dtype": "uint8", "length": 4}
 SKIPS = [{"on_error": "skip"}, {"on_error": "skip", "max_errors": 1}]
 FUNCTIONS = [*SKIPS, *variants(fn=[other_row], rng=[True])]
 FILES = [*SKIPS, *variants(column=["other"], into=["x"], folder=["/a", "/b"], max_file_bytes=[9])]
@@ -100,6 +101,9 @@ CHANGES = {
             {"location": "splits", "split": "test"},
             {"location": "images"},
             {"location": "images", "classes": ["dog", "cat"]},
+            TOKENS | {"length": None, "eos": 10},
+            *(TOKENS | each for each in [{}, *variants(dtype=["int8"], length=[5], eos=[10])]),
+            *(TOKENS | each for each in variants(shift=[True], tail=["drop"])),
         ],
     ),
     "source": (

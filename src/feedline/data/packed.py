@@ -13,6 +13,8 @@ from feedline.order.indices import Indices
 COLUMNS = ("input_ids", "position_ids", "labels")
 IGNORED = -100
 """The label that PyTorch's cross-entropy leaves out."""
+_LONG = 400
+"""From this length on, a copy for each document is faster than arithmetic on all tokens."""
 
 
 class PackedRows(NamedTuple):
@@ -59,6 +61,10 @@ class PackedRows(NamedTuple):
 
 def positions(starts: Indices, size: int) -> NDArray[np.int32]:
     """For `size` tokens, how far each is from the last of the `starts`, the first of which is 0."""
+    lengths = np.diff(starts, append=size)
+    if size > _LONG * len(starts):
+        ramp = np.arange(lengths.max(), dtype=np.int32)
+        return np.concatenate([ramp[:length] for length in lengths.tolist()])
     result = np.arange(size, dtype=np.int32)
-    result -= np.repeat(starts.astype(np.int32), np.diff(starts, append=size))
+    result -= np.repeat(starts.astype(np.int32), lengths)
     return result

@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -41,12 +42,13 @@ def by_index(
     lazy: LazyBlock, length: int, scope: Scope, position: Position, pending: Chain = ()
 ) -> Stream:
     """One pass over rows that can be taken in any order. A position is `[row]`."""
-    order = scope.order
+    # All spans point into one block, so a task that has rows of several takes them in one call.
+    order, blank = scope.order, RowRefs.of(lazy, np.zeros(min(length, _SPAN_ROWS), int), pending)
     for start in range(position[0] if position else 0, length, _SPAN_ROWS):
         index = np.arange(start, min(start + _SPAN_ROWS, length))
         if scope.scatter:
             index = permute(derive(scope.pass_seed, order.rows_key), length, index, order)
-        yield numbered(RowRefs.of(lazy, index, pending), first=start)
+        yield numbered(replace(blank[: len(index)], index=index), first=start)
 
 
 class Indexed(PythonSource):

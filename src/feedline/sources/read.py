@@ -22,6 +22,7 @@ from feedline.sources.files import Files
 from feedline.sources.index.file import without_indexes
 from feedline.sources.streamed import StreamedFiles
 from feedline.sources.tables import TableFiles
+from feedline.sources.tokens.options import TOKENS
 from feedline.sources.tree import Tree, is_media
 
 TREE = "files"
@@ -119,7 +120,7 @@ def _common_format(files: Sequence[File]) -> str:
         unknown = next(file.path for file in files if format_of(file.path) is None)
         raise ArgumentError(
             f"read: the extension of {unknown} stands for no format. "
-            f"Pass format= with one of {listed(FORMATS)}, or {TREE!r} for a row a file."
+            f"Pass format= with one of {listed([*FORMATS, TOKENS])}, or {TREE!r} for a row a file."
         )
     if len(formats) > 1:
         counts = ", ".join(f"{count} {kind}" for kind, count in formats.items())

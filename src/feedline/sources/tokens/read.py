@@ -8,7 +8,7 @@ from typing import Any
 
 from feedline.data.schema import ColumnNames, Schema
 from feedline.data.transform import ErrorPolicy, Identity
-from feedline.errors import ArgumentError, NotFoundError, check_columns, listed, warn
+from feedline.errors import ArgumentError, DeniedError, NotFoundError, check_columns, listed, warn
 from feedline.io.formats.base import Options
 from feedline.io.formats.token_file import COMPANIONS, EXTENSIONS, TokenFile, token_file
 from feedline.io.formats.tokens import DelimitedDocuments, IndexedDocuments
@@ -52,14 +52,14 @@ def _listings(texts: Sequence[str], context: StorageContext, revision: str | Non
     texts = [f"{text[:-4]}.bin" if text.endswith(".idx") else text for text in texts]
     try:
         return find(texts, context, revision)
-    except NotFoundError as error:
+    except (NotFoundError, DeniedError) as error:  # Who may not list is told only that.
         if len(texts) > 1:
             return [found for text in texts for found in _listings([text], context, revision)]
         if split_glob(texts[0])[1]:
             raise
         try:
             return find(f"{texts[0]}.bin", context, revision)
-        except NotFoundError:
+        except (NotFoundError, DeniedError):
             raise error from None
 
 

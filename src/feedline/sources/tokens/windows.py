@@ -29,9 +29,11 @@ from feedline.sources.files import Files
 from feedline.sources.indexed import by_index
 from feedline.sources.tokens.options import TOKENS, TokenOptions
 
+_Ids = NDArray[np.int32]
+
 
 class Windows(Files):
-    """No window spans two files. A position is `[row]`, and an origin's row is a window's number."""
+    """No window spans two files. A position is `[row]`, and an origin counts windows."""
 
     counted = scatters = True
 
@@ -118,17 +120,13 @@ class Windows(Files):
         length, eos, shift = self.length, self.options.eos, self.options.shift and labelled
         first = number * length
         left = self.tokens[file] - first
-        ids = self._ids(file, first, length + shift)
+        ids, following = self._ids(file, first, length + shift)
         for row in np.flatnonzero(left < length).tolist():
             ids[row, left[row] :] = self.options.pad_id
-        labels = None
+        labels, goes_on = None, (left > length) & (ids[:, -1] != eos)
         if labelled and self._has_loss[file].any():
-            labels = np.where(self._loss_mask(file, first, length + shift), ids, IGNORED)
-        following = None
-        if shift:
-            goes_on = (left > length) & (ids[:, length - 1] != eos)
-            following = np.where(goes_on, (ids if labels is None else labels)[:, length], IGNORED)
-        ids, labels = ids[:, :length], labels if labels is None else labels[:, :length]
+            mask = self._loss_mask(file, first, length + shift) != 0
+            labels, goes_on = np.where(mask[:, :length], ids, IGNORED), goes_on & mask[:, -1]
         filled = np.minimum(left, length)
 
         def starts() -> Indices:
@@ -137,18 +135,21 @@ class Windows(Files):
             after = np.flatnonzero(ids == eos) + 1
             return after[after % length < filled[(after - 1) // length]] % ids.size
 
-        return PackedRows(ids, labels, starts, filled, following)
+        following = np.where(goes_on, following, IGNORED)
+        return PackedRows(ids, labels, starts, filled, following if shift else None)
 
-    def _ids(self, file: Indices, first: Indices, count: int) -> NDArray[np.int32]:
-        ids = np.empty((len(file), count), np.int32)
+    def _ids(self, file: Indices, first: Indices, count: int) -> tuple[_Ids, _Ids]:
+        """The windows' tokens, and the last of the `count` that are read for each."""
+        ids, last = np.empty((len(file), self.length), np.int32), np.empty(len(file), np.int32)
         for kind, rows in by_key(self._type_of[file]):
             dtype, own = self._types[kind], file[rows]
             starts = self._offsets[own] + first[rows] * dtype.itemsize
             stored = _read([self.files[n] for n in own.tolist()], starts, count, dtype)
-            if (row := first_bad_id(stored)) is not None:
-                raise self.token_files[own[row // count]].bad_id(stored.flat[row])
-            ids[rows if len(rows) < len(ids) else slice(None)] = stored
-        return ids
+            if (place := first_bad_id(stored)) is not None:
+                raise self.token_files[own[place // count]].bad_id(stored.flat[place])
+            ids[rows if len(rows) < len(ids) else slice(None)] = stored[:, : self.length]
+            last[rows] = stored[:, -1]
+        return ids, last
 
     def _loss_mask(self, file: Indices, first: Indices, count: int) -> NDArray[np.uint8]:
         mask, rows = np.ones((len(file), count), np.uint8), np.flatnonzero(self._has_loss[file])
