@@ -28,7 +28,7 @@ def _feedline(
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
-    """Look at data, find its bad records, index it, and time a pipeline."""
+    """Look at data, find its bad records, count its tokens, index it, and time a pipeline."""
 
 
 def main() -> None:

@@ -26,11 +26,14 @@ from feedline.pipeline import Pipeline
 from feedline.sources.files import Files
 from feedline.sources.hub import find_data, splits_of
 from feedline.sources.read import open_files
+from feedline.sources.tokens.options import TOKENS, TokenOptions
+from feedline.sources.tokens.read import OnBad, open_tokens
 
 _Text: TypeAlias = str | None
 _Texts: TypeAlias = list[str] | None
 _where = partial(typer.Option, rich_help_panel="Where to read")
 _how = partial(typer.Option, rich_help_panel="How to read")
+_tokens = partial(typer.Option, rich_help_panel="With --format tokens")
 _TARGET = re.compile(r"(.+\.py|[\w.]+):([^\W\d]\w*)")
 
 
@@ -44,8 +47,11 @@ class ReadArguments:
     format: str | None
     columns: tuple[str, ...] | None
     options: Options
+    tokens: TokenOptions
 
     def splits(self) -> dict[str, list[str]]:
+        if self.format == TOKENS:  # The location may be a prefix, which is no file.
+            return {}
         return splits_of(self.location, self.revision, self.storage_options)
 
     def listings(self) -> list[Listing]:
@@ -63,10 +69,18 @@ class ReadArguments:
         return replace(self, config=config, split=self.split or usual)
 
     def source(self) -> Files:
+        if self.format == TOKENS:
+            return self.token_source()
         policy = ErrorPolicy(remedy="Run feedline check to list all such records.")
         source = open_files(self.listings(), self.format, self.columns, self.options, policy, None)
         assert isinstance(source, Files)
         return source
+
+    def token_source(self, on_bad: OnBad | None = None) -> Files:
+        locations = spelled_out(self.location)
+        context = StorageContext(self.storage_options, sites=locations)
+        how = (self.tokens, self.columns, self.options)
+        return open_tokens(locations, context, *how, self.split, self.revision, on_bad)
 
 
 def _read_arguments(
@@ -85,7 +99,14 @@ def _read_arguments(
     multiline: Annotated[bool, _how(help="Of CSV: whether a cell may hold a line break.")] = True,
     max_record_bytes: Annotated[int, _how(help="Of one record.")] = Options.max_record_bytes,
     max_depth: Annotated[int, _how(help="Of nesting in JSON.")] = Options.max_depth,
+    dtype: Annotated[_Text, _tokens(help="Such as uint16, if the files do not say.")] = None,
+    length: Annotated[int | None, _tokens(help="Rows are windows of so many tokens.")] = None,
+    eos: Annotated[int | None, _tokens(metavar="ID", help="The id that ends a document.")] = None,
+    shift: Annotated[bool, _tokens("--shift", help="Each label is the next token.")] = False,
+    tail: Annotated[str, _tokens(metavar="pad|drop", help="A file's short last window.")] = "pad",
 ) -> ReadArguments:
+    tokens = TokenOptions(dtype, length, eos, shift, tail)
+    tokens.check_use(format, config=config)
     options = Options(
         declared_types(_pairs("--type", type)),
         encoding,
@@ -99,7 +120,8 @@ def _read_arguments(
     pairs = _pairs("--storage-option", storage_option)
     storage = {name: _setting(name, value) for name, value in pairs.items()} or None
     columns = tuple(dict.fromkeys(column or ())) or None
-    return ReadArguments(location, config, split, revision, storage, format, columns, options)
+    where = (location, config, split, revision, storage)
+    return ReadArguments(*where, format, columns, options, tokens)
 
 
 def with_read_arguments(command: Callable[..., None]) -> Callable[..., None]:

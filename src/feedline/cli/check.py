@@ -12,9 +12,12 @@ import typer
 from rich import progress
 
 from feedline import scan
-from feedline.cli.arguments import ReadArguments, with_read_arguments
+from feedline.cli.arguments import ReadArguments, is_target, with_read_arguments
+from feedline.cli.check_pipeline import PipelineCheck
 from feedline.cli.check_shuffle import BATCH_SIZE, SECONDS, ShuffleCheck
 from feedline.cli.output import FOUND_PROBLEMS, Output, counted, escaped
+from feedline.cli.token_columns import token_columns, token_lists
+from feedline.cli.token_counts import TokenCounts, print_counts
 from feedline.data.transform import ErrorPolicy, RowError
 from feedline.errors import ArgumentError, DataError
 from feedline.io.stores.file import File, for_each
@@ -29,11 +32,14 @@ from feedline.sources.files import Files
 from feedline.sources.read import choose_files, open_files
 from feedline.sources.streamed import StreamedFiles
 from feedline.sources.tables import TableFiles
+from feedline.sources.tokens.options import TOKENS
+from feedline.sources.tokens.windows import Windows
 
 _THUMBNAIL = 8
 """An image is decoded whole, but need not be kept."""
 _REMOTE_FILES_AT_ONCE = 8
 _mixing = partial(typer.Option, rich_help_panel="How well it is shuffled")
+_running = partial(typer.Option, rich_help_panel="For a pipeline, or with --shuffle")
 
 
 class _Problem(NamedTuple):
@@ -52,6 +58,7 @@ class _CheckResult:
     """Those without a problem."""
     problems: list[_Problem] = field(default_factory=list)
     unlisted: int = 0
+    tokens: TokenCounts = field(default_factory=TokenCounts)
 
 
 @with_read_arguments
@@ -69,12 +76,21 @@ def check(
         bool, _mixing("--shuffle", help="Measure the shuffle instead. --column names the classes.")
     ] = False,
     window: Annotated[str | None, _mixing(help="Rows, or a size such as 20GB.")] = None,
-    batch_size: Annotated[int | None, _mixing(min=1, show_default=str(BATCH_SIZE))] = None,
-    seed: Annotated[int | None, _mixing(min=0, show_default="0")] = None,
     world_size: Annotated[int | None, _mixing(min=1, show_default="1")] = None,
-    seconds: Annotated[float | None, _mixing(min=0, show_default=str(SECONDS))] = None,
+    batch_size: Annotated[
+        int | None, _running(min=1, help=f"The rows in a batch. With --shuffle, {BATCH_SIZE}.")
+    ] = None,
+    seed: Annotated[int | None, _running(min=0, show_default="0")] = None,
+    seconds: Annotated[
+        float | None, _running(min=0, help=f"Stop after this long. With --shuffle, {SECONDS}.")
+    ] = None,
+    rows: Annotated[
+        int | None, typer.Option("--rows", "-n", min=1, help="Stop a pipeline after so many.")
+    ] = None,
 ) -> None:
     """Read everything, and list each bad file and line. The status is 1 if there are any.
+
+    Given module:pipeline, run it, and count its rows, tokens and lengths.
 
     With --shuffle, measure how well a location, or module:pipeline, is shuffled.
     """
@@ -82,15 +98,32 @@ def check(
     if shuffle and (images or audio):
         raise ArgumentError("--shuffle decodes nothing. Leave out --images and --audio.")
     if shuffle:
-        raise typer.Exit(0 if measure.run(output, arguments) else FOUND_PROBLEMS)
-    for name, value in vars(measure).items():
-        if value is not None:
-            raise ArgumentError(f"--{name.replace('_', '-')} is for --shuffle. Add that.")
+        _refuse("is not for --shuffle. Limit that with --seconds", rows=rows)
+        ok = measure.run(output, arguments)
+    elif is_target(arguments.location):
+        _refuse("is for --shuffle. Add that", window=window, world_size=world_size)
+        _refuse("is for a location. Decode in the pipeline", images=images, audio=audio)
+        ok = PipelineCheck(rows, seconds, batch_size, seed).run(output, arguments.location)
+    else:
+        _refuse("is for --shuffle. Add that", **vars(measure))
+        _refuse("is for a pipeline. A location is read whole", rows=rows)
+        ok = _check_location(output, arguments, images or (), audio or (), most)
+    raise typer.Exit(0 if ok else FOUND_PROBLEMS)
 
+
+def _refuse(why: str, **options: object) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise ArgumentError(f"--{name.replace('_', '-')} {why}.")
+
+
+def _check_location(
+    output: Output, arguments: ReadArguments, images: Sequence[str], audio: Sequence[str], most: int
+) -> bool:
     def decoded(pipeline: Pipeline) -> Pipeline:
-        for column in images or ():
+        for column in images:
             pipeline = pipeline.decode_image(column, size=_THUMBNAIL, on_error="skip")
-        for column in audio or ():
+        for column in audio:
             pipeline = pipeline.decode_audio(column, on_error="skip")
         return pipeline
 
@@ -103,15 +136,16 @@ def check(
                 bar.begin(split.split or "", source.stored_bytes)
                 with closing(_Checker(source, decoded, most, bar.count).results()) as results:
                     _add(output, total, results)
-    problems = len(total.problems) + total.unlisted
+    problems, tokens = len(total.problems) + total.unlisted, total.tokens.report()
     if output.as_json:
         listed = list(map(_as_json, total.problems))
-        output.json({"ok": not problems, **vars(total), "problems": listed})
+        output.json({"ok": not problems, **vars(total), "problems": listed, "tokens": tokens})
     else:
+        print_counts(output, tokens)
         verdict = counted(problems, "problem") if problems else "no problems"
         sizes = f"{counted(total.files, 'file')}, {counted(total.rows, 'sound row')}"
         output.line(f"{sizes}, {verdict}.", "red" if problems else "green")
-    raise typer.Exit(FOUND_PROBLEMS if problems else 0)
+    return not problems
 
 
 def _splits(arguments: ReadArguments) -> list[ReadArguments]:
@@ -131,6 +165,7 @@ def _add(output: Output, total: _CheckResult, results: Iterable[_CheckResult]) -
         total.rows += found.rows
         total.problems += found.problems
         total.unlisted += found.unlisted
+        total.tokens.merge(found.tokens)
         if output.as_json:
             continue
         for file, place, reason in found.problems:
@@ -174,6 +209,8 @@ class _ProgressBar(progress.Progress):
 
 def _open_readable_files(arguments: ReadArguments) -> tuple[Files | None, list[_CheckResult]]:
     """The source that `read` would open, less the files that make it fail, and their problems."""
+    if arguments.format == TOKENS:
+        return _open_readable_tokens(arguments)
     listings, kind = choose_files(arguments.listings(), arguments.format)
 
     def opened(listings: Sequence[Listing]) -> Files:
@@ -205,6 +242,18 @@ def _open_readable_files(arguments: ReadArguments) -> tuple[Files | None, list[_
     return opened(rest) if any(found.files for found in rest) else None, results
 
 
+def _open_readable_tokens(arguments: ReadArguments) -> tuple[Files | None, list[_CheckResult]]:
+    errors: dict[str, DataError] = {}
+    try:
+        source = arguments.token_source(lambda file, error: errors.update({file.path: error}))
+    except DataError as error:
+        if error not in errors.values():
+            raise
+        source = None
+    problems = (_whole_file(path, errors[path]) for path in sorted(errors))
+    return source, [_CheckResult(1, problems=[problem]) for problem in problems]
+
+
 @dataclass(frozen=True)
 class _Checker:
     source: Files
@@ -217,7 +266,7 @@ class _Checker:
     def results(self) -> Generator[_CheckResult, None, None]:
         """A file at a time, in order. Closing the iterator ends the work."""
         source, stopping = self.source, Event()
-        if not isinstance(source, StreamedFiles | TableFiles):
+        if not isinstance(source, StreamedFiles | TableFiles | Windows):
             yield self._check(source, source.files, stopping)
             return
 
@@ -238,11 +287,13 @@ class _Checker:
         # How far a compressed file has been read does not show, so rows stand in for bytes.
         row_bytes = self.source.stored_bytes / max(1, self.source.size(DEFAULT_ORDER).rows)
         op, fatal = op_of(self.decoded(Pipeline(Read(part))), "check"), []
+        schema = op.properties.schema
         try:
             with closing(scan.blocks(op, RunOptions(), metrics=metrics)) as blocks:
                 while not stopping.is_set() and (block := next(blocks, None)) is not None:
                     step = min(len(block) * row_bytes, left / 2)
                     found.rows, left = found.rows + len(block), left - step
+                    found.tokens.add(token_columns(token_lists(block, schema), schema))
                     self.advance(step, len(block))
         except DataError as error:
             fatal.append(_whole_file(files[0].path, error))

@@ -27,6 +27,7 @@ def index(
     executor: Annotated[str, typer.Option(help="threads, processes or ray.")] = "threads",
 ) -> None:
     """Count the rows of a source, and write its index."""
+    arguments.tokens.check_use(arguments.format, index=path)
     locations = spelled_out(arguments.location)
     remedy = 'Pass --skip, and on_error="skip" to read, to leave such records out.'
     read = IndexedRead(

@@ -1,9 +1,10 @@
-"""`feedline peek`: what a location holds, from its first rows alone."""
+"""`feedline peek`: what a location or a pipeline holds, from its first rows alone."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 import pyarrow as pa
 import typer
 from rich.filesize import decimal as in_units
@@ -12,19 +13,26 @@ from rich.table import Table
 from feedline import scan
 from feedline.cli.arguments import ReadArguments, is_target, load_target, with_read_arguments
 from feedline.cli.output import Output, counted, shown, summary
-from feedline.data.block import Block, Row
+from feedline.cli.peek_tokens import Decoder, print_decoded
+from feedline.data.block import Block, Row, columns_of
 from feedline.data.column import ABSENT, Column
+from feedline.data.origin import Origins
+from feedline.distributed.lanes import in_lanes
 from feedline.errors import ArgumentError, check_columns, listed
 from feedline.loader.loader import Loader
 from feedline.media.image.contact_sheet import contact_sheet, is_images
 from feedline.order.spec import DEFAULT_ORDER
 from feedline.pipeline import Pipeline, op_of
+from feedline.plan.logical import Op
 from feedline.plan.read import Read
 from feedline.runtime.run import RunOptions
 from feedline.sources.tree import is_media
+from feedline.text.backends import Tokenizer
+from feedline.text.load import load_tokenizer
+from feedline.text.vocabulary import tokenizers_of
 
 _ROWS_FOR_TYPES = 16
-_CELL_LETTERS = 300
+_CELL_LETTERS, _DECODED_CELL_LETTERS = 300, 40
 _LEAST_COLUMN_WIDTH = 14
 _PLAIN_NAMES = {str: "string", int: "int64", float: "double", type(None): "null", bytes: "binary"}
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"RIFF", b"BM", b"II*\0", b"MM\0*")
@@ -42,17 +50,41 @@ def peek(
     ] = None,
     images: Annotated[str | None, typer.Option(metavar="COLUMN", help="For --sheet.")] = None,
     batch_size: Annotated[int, typer.Option(min=1, help="The images on the sheet.")] = 16,
+    tokenizer: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Decodes stored ids. As for tokenize.")
+    ] = None,
+    max_tokens: Annotated[
+        int, typer.Option(min=1, help="Of a longer document, the middle is left out.")
+    ] = 1024,
 ) -> None:
-    """Show the schema, sizes, splits and first rows of a location, or of module:pipeline."""
-    location = arguments.location
-    pipeline, report = _imported(location) if is_target(location) else _opened(arguments)
-    pipeline = pipeline.shuffle() if shuffle else pipeline
-    op = op_of(pipeline.take(max(rows, _ROWS_FOR_TYPES)), "peek")
-    blocks = list(scan.blocks(op, RunOptions()))
+    """Show the schema, sizes, splits and first rows of a location, or of module:pipeline.
+
+    Tokens are decoded, and those that get loss are marked.
+    """
+    location, seed, lanes = arguments.location, 0, 1
+    if not is_target(location):
+        pipeline, report = _opened(arguments)
+    else:
+        if isinstance(found := load_target(location), Loader):
+            seed, lanes, found = found.seed, found.lanes, found.pipeline
+        pipeline, report = found, {"explain": found.explain()}
+    op = op_of(pipeline.shuffle() if shuffle else pipeline, "peek")
+    pipeline = Pipeline(in_lanes(op, lanes, range(lanes), 1))
+    blocks = _first_blocks(pipeline, max(rows, _ROWS_FOR_TYPES), seed)
     report["columns"] = _schema(blocks) or dict.fromkeys(op.columns or (), "unknown")
-    report["first_rows"] = [row for block in blocks for row in block.rows()][:rows]
+    shown_blocks = list(_first_rows(blocks, rows))
+    report["first_rows"] = [row for block in shown_blocks for row in block.rows()]
+    if is_target(location) or op.properties.schema.tokens or tokenizer is not None:
+        decoder = Decoder(op.properties.schema, _tokenizers(op, tokenizer, blocks), max_tokens)
+        if any(decoded := [row for block in shown_blocks for row in decoder.rows(block)]):
+            report["decoded"] = decoded
+        elif tokenizer is not None and decoded:
+            raise ArgumentError(
+                f"--tokenizer found no ids in the columns {listed(report['columns'])}. It decodes "
+                "input_ids. To see text tokenised, name a pipeline that has tokenize."
+            )
     if sheet is not None:
-        _save_sheet(pipeline.take(batch_size), images, sheet)
+        _save_sheet(pipeline.take(batch_size), seed, images, sheet)
         report["sheet"] = str(sheet)
     if output.as_json:
         output.json(report)
@@ -60,10 +92,27 @@ def peek(
         _print(output, report)
 
 
-def _imported(target: str) -> tuple[Pipeline, dict[str, Any]]:
-    found = load_target(target)
-    pipeline = found.pipeline if isinstance(found, Loader) else found
-    return pipeline, {"explain": pipeline.explain()}
+def _first_blocks(pipeline: Pipeline, rows: int, seed: int) -> list[Block]:
+    op = op_of(pipeline.take(rows), "peek")
+    if not op.properties.grouped:
+        return list(scan.blocks(op, RunOptions(), seed))
+    first = list(scan.rows(op, seed, RunOptions()))[:rows]
+    return [Block(columns_of(first), Origins.of(0, "", np.arange(len(first)), seed))]
+
+
+def _first_rows(blocks: Sequence[Block], rows: int) -> Iterator[Block]:
+    for block in blocks:
+        if rows > 0:
+            yield block.slice(0, min(rows, len(block)))
+        rows -= len(block)
+
+
+def _tokenizers(op: Op, name: str | None, blocks: Sequence[Block]) -> dict[str, Tokenizer]:
+    """For each column, the one that is asked for, or else the plan's."""
+    if name is not None:
+        columns = (column for block in blocks for column in block.names)
+        return dict.fromkeys(columns, load_tokenizer(name))
+    return {column: found[0] for column, found in tokenizers_of(op).items()}
 
 
 def _opened(arguments: ReadArguments) -> tuple[Pipeline, dict[str, Any]]:
@@ -121,18 +170,21 @@ def _print(output: Output, report: dict[str, Any]) -> None:
         about = "" if report["rows_are_exact"] else "about "
         output.line(f"{files}, {in_units(report['bytes'])}, {about}{rows}", "bold")
     rows, columns = report["first_rows"], report["columns"]
+    letters = _DECODED_CELL_LETTERS if "decoded" in report else _CELL_LETTERS
     across = rows and len(columns) * _LEAST_COLUMN_WIDTH <= output.results.width
-    output.results.print(_by_rows(columns, rows) if across else _by_columns(columns, rows))
+    output.results.print(_by_rows(columns, rows, letters) if across else _by_columns(columns, rows))
+    if "decoded" in report:
+        print_decoded(output, report["decoded"])
     if "sheet" in report:
         output.line(f"Saved {report['sheet']}")
 
 
-def _by_rows(columns: dict[str, str], rows: list[Row]) -> Table:
+def _by_rows(columns: dict[str, str], rows: list[Row], letters: int) -> Table:
     table = Table(header_style="")
     for name, kind in columns.items():
         table.add_column(shown(name, "bold") + "\n" + shown(kind, "dim"), overflow="fold")
     for row in rows:
-        table.add_row(*(shown(_cell(row, name)) for name in columns))
+        table.add_row(*(shown(_cell(row, name, letters)) for name in columns))
     return table
 
 
@@ -146,14 +198,14 @@ def _by_columns(columns: dict[str, str], rows: list[Row]) -> Table:
     return table
 
 
-def _cell(row: Row, name: str, letters: int = _CELL_LETTERS) -> str:
+def _cell(row: Row, name: str, letters: int) -> str:
     text = summary(row.get(name, ""))
     return text if len(text) <= letters else f"{text[:letters]}…"
 
 
-def _save_sheet(batch: Pipeline, column: str | None, path: Path) -> None:
+def _save_sheet(batch: Pipeline, seed: int, column: str | None, path: Path) -> None:
     """Save the images in `column`, or in the first that seems to have any, decoded if need be."""
-    rows = list(batch.rows())
+    rows = list(batch.rows(seed))
     first = rows[0] if rows else {}
     decoded = (name for name, cell in first.items() if is_images([cell]))
     held = (name for name, cell in first.items() if _holds_image(cell))
@@ -165,7 +217,7 @@ def _save_sheet(batch: Pipeline, column: str | None, path: Path) -> None:
         )
     check_columns("--images", [column], first)
     if not is_images([first[column]]):
-        rows = list(batch.decode_image(column).rows())
+        rows = list(batch.decode_image(column).rows(seed))
     try:
         contact_sheet([row[column] for row in rows], path, _captions(rows, column))
     except OSError as error:

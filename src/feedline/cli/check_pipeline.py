@@ -1,0 +1,182 @@
+"""`feedline check module:pipeline`: run it, and count its rows, its tokens and what it left out."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from rich.live import Live
+
+from feedline.cli.arguments import load_target
+from feedline.cli.output import Output, counted, shown
+from feedline.cli.token_columns import token_columns, token_lists
+from feedline.cli.token_counts import TokenCounts, histogram, length_report, print_counts
+from feedline.data.block import Block
+from feedline.data.schema import Projection, Schema
+from feedline.data.transform import Identity, Outcome, Transform
+from feedline.distributed.steps import VALID
+from feedline.errors import ArgumentError, DataError
+from feedline.loader.loader import Loader
+from feedline.pipeline import Pipeline, op_of
+from feedline.plan.apply import Apply, apply
+from feedline.plan.logical import Op
+from feedline.text.documents import PrepareDocuments
+
+_STEP_ROWS = 64
+"""Enough that a step costs little, and few enough that long rows take little memory."""
+_ROW = "\0row"
+
+
+class _TokenLists(Transform):
+    """Leaves the columns that are counted. The others are made, so their errors show, and go."""
+
+    name = "check"
+
+    def __init__(self, schema: Schema) -> None:
+        self._schema = schema
+
+    def identity(self) -> Identity:
+        return Identity(self.name, {}, None)
+
+    def schema(self, before: Schema) -> Schema:
+        return Schema(None)
+
+    def apply(self, block: Block) -> Outcome:
+        lists = token_lists(block, self._schema)
+        return Outcome(Block({_ROW: np.ones(len(block), bool), **lists}, block.origins))
+
+
+class _DocumentLengths(Transform):
+    """Reports each length as an event. A transform may run twice, but an event counts once."""
+
+    name = "document lengths"
+    reads: Projection = frozenset()
+    writes: Projection = frozenset()
+
+    def identity(self) -> Identity:
+        return Identity(self.name, {}, None)
+
+    def schema(self, before: Schema) -> Schema:
+        return before
+
+    def apply(self, block: Block) -> Outcome:
+        schema, ids = Schema(None), block.only(["input_ids", "attention_mask"])
+        found = token_columns(token_lists(ids, schema), schema)
+        lengths = histogram(found[0].lengths) if found else {}
+        return Outcome(block, events={str(length): rows for length, rows in lengths.items()})
+
+
+def _measuring_documents(op: Op) -> Op:
+    """Packed rows do not show which of their pieces were one document."""
+    op = op.rewritten(_measuring_documents)
+    if isinstance(op, Apply) and isinstance(op.chain[0], PrepareDocuments):
+        return replace(op, chain=(_DocumentLengths(), *op.chain))
+    return op
+
+
+@dataclass
+class PipelineCheck:
+    """None leaves a setting as the user's Loader has it, or at its default."""
+
+    rows: int | None
+    seconds: float | None
+    batch_size: int | None
+    seed: int | None
+
+    def run(self, output: Output, target: str) -> bool:
+        """Print the result, and say whether it is free of problems."""
+        op, batch_size, seed = self._target(target)
+        schema, counts = op.properties.schema, TokenCounts()
+        pipeline = Pipeline(apply(_measuring_documents(op), _TokenLists(schema)))
+        step_rows = batch_size and batch_size * math.ceil(_STEP_ROWS / batch_size)
+        loader = Loader(pipeline, step_rows, seed=seed, rank=0, world_size=1, format="arrow")
+        rows, ended, failure = 0, False, None
+        deadline = math.inf if self.seconds is None else time.monotonic() + self.seconds
+        live = Live(
+            console=output.status, transient=True, get_renderable=lambda: shown(f"{rows:,} rows")
+        )
+        with loader, live if output.status.is_terminal else nullcontext():
+            with suppress(KeyboardInterrupt):
+                try:
+                    for batch in loader:
+                        if (valid := batch.pop(VALID, None)) is not None:
+                            batch = {name: cells.filter(valid) for name, cells in batch.items()}
+                        rows += (size := len(batch.pop(_ROW)))
+                        counts.add(token_columns(batch, schema), batch_size or size)
+                        if time.monotonic() >= deadline:
+                            break
+                    else:
+                        ended = True
+                except DataError as error:
+                    failure = str(error)
+            stats = loader.stats()
+
+        lengths, events = Counter[int](), []
+        for (step, event), number in stats.events.items():
+            if step == _DocumentLengths.name:
+                lengths[int(event)] += number
+            else:
+                events.append({"step": step, "event": event, "rows": number})
+        columns = counts.report()
+        problems = [failure] if failure else _problems(rows, columns) if ended or rows else []
+        report = {
+            "ok": not problems,
+            "rows": rows,
+            "complete": ended and (self.rows is None or stats.rows < self.rows),
+            "tokens": columns,
+            "documents": length_report(lengths),
+            "truncated": stats.total("truncated"),
+            "skipped": stats.skipped,
+            "events": events,
+            "errors": list(stats.errors),
+            "problems": [{"file": None, "place": None, "reason": each} for each in problems],
+        }
+        if output.as_json:
+            output.json(report)
+        else:
+            _print(output, report)
+        return not problems
+
+    def _target(self, target: str) -> tuple[Op, int | None, int]:
+        found, batch_size, seed = load_target(target), self.batch_size, self.seed
+        if isinstance(found, Loader):
+            batch_size = batch_size or found.batch_size
+            seed = found.seed if seed is None else seed
+            found = found.pipeline
+        if self.rows is not None:
+            found = found.take(self.rows)
+        op = op_of(found, "check")
+        if op.properties.endless and self.seconds is None:
+            raise ArgumentError(f"{target} never ends. Limit the check with --rows or --seconds.")
+        if op.properties.grouped and batch_size is not None:
+            raise ArgumentError(
+                f"batch_by_length makes the batches of {target}. Drop --batch-size."
+            )
+        return op, None if op.properties.grouped else batch_size or 1, seed or 0
+
+
+def _problems(rows: int, columns: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    if not rows:
+        return ["The pipeline gives no rows."]
+    return [
+        f"No token of {name} gets loss. Look at its labels with feedline peek."
+        for name, counts in columns.items()
+        if counts["loss_tokens"] == 0
+    ]
+
+
+def _print(output: Output, report: Mapping[str, Any]) -> None:
+    print_counts(output, report["tokens"], report["documents"])
+    for each in report["events"]:
+        output.line(f"{each['step']}: {each['rows']:,} {each['event']}")
+    for line in [*report["errors"], *(each["reason"] for each in report["problems"])]:
+        output.line(line)
+    problems = len(report["problems"])
+    verdict = counted(problems, "problem") if problems else "no problems"
+    rows = counted(report["rows"], "row")
+    extent = rows if report["complete"] else f"The first {rows}"
+    output.line(f"{extent}, {verdict}.", "red" if problems else "green")
