@@ -107,6 +107,25 @@ def test_peek_decodes_a_source_and_its_target(target):
     assert (counts["labels"]["tokens"], counts["labels"]["loss_tokens"]) == (9, 9)
 
 
+def test_a_target_is_told_from_its_source_though_they_are_equally_long(target):
+    rows = "fl.source([{'text': 'Bern', 'b': 'Bern'}, {'text': 'one', 'b': 'uno'}])"
+    name = target(f"{rows}.tokenize('bytes').tokenize('bytes', column='b', into='labels')")
+    assert decoded(name, "-n1")[1::2] == ["│ Bern<eos>", "│ ⟦Bern<eos>⟧"]
+    assert list(report("check", name)["tokens"]) == ["input_ids", "labels"]
+
+
+def test_renamed_labels_stay_with_their_ids(target):
+    rows = "fl.source([{'q': 'a', 'text': 'b'}]).tokenize('bytes', prompt='q')"
+    name = target(f"{rows}.rename({{'input_ids': 'x', 'labels': 'y'}})")
+    assert decoded(name) == ["row 0, x: 3 tokens, 2 with loss", "│ a⟦b<eos>⟧"]
+
+
+@pytest.mark.parametrize("command", ["peek", "check"])
+def test_ids_of_two_vocabularies_draw_a_warning(target, command):
+    name = target(f"fl.concat([texts('a'), fl.source([{{'text': 'a'}}]).tokenize({SMOL!r})])")
+    assert "different vocabularies" in run(command, name).stderr
+
+
 def test_both_sides_of_a_preference_pair_are_shown_and_counted(target):
     rows = "fl.source([{'chosen': chat('Hi?', 'Hello'), 'rejected': chat('Hi?', 'Go away')}])"
     for side in ("chosen", "rejected"):

@@ -16,7 +16,7 @@ from feedline.cli.arguments import ReadArguments, is_target, with_read_arguments
 from feedline.cli.check_pipeline import PipelineCheck
 from feedline.cli.check_shuffle import BATCH_SIZE, SECONDS, ShuffleCheck
 from feedline.cli.output import FOUND_PROBLEMS, Output, counted, escaped
-from feedline.cli.token_columns import token_columns, token_lists
+from feedline.cli.token_columns import token_lists
 from feedline.cli.token_counts import TokenCounts, print_counts
 from feedline.data.transform import ErrorPolicy, RowError
 from feedline.errors import ArgumentError, DataError
@@ -293,7 +293,7 @@ class _Checker:
                 while not stopping.is_set() and (block := next(blocks, None)) is not None:
                     step = min(len(block) * row_bytes, left / 2)
                     found.rows, left = found.rows + len(block), left - step
-                    found.tokens.add(token_columns(token_lists(block, schema), schema))
+                    found.tokens.add(token_lists(block, schema), schema)
                     self.advance(step, len(block))
         except DataError as error:
             fatal.append(_whole_file(files[0].path, error))

@@ -25,6 +25,7 @@ from feedline.pipeline import Pipeline, op_of
 from feedline.plan.apply import Apply, apply
 from feedline.plan.logical import Op
 from feedline.text.documents import PrepareDocuments
+from feedline.text.vocabulary import warn_if_vocabularies_differ
 
 _STEP_ROWS = 64
 """Enough that a step costs little, and few enough that long rows take little memory."""
@@ -106,7 +107,7 @@ class PipelineCheck:
                         if (valid := batch.pop(VALID, None)) is not None:
                             batch = {name: cells.filter(valid) for name, cells in batch.items()}
                         rows += (size := len(batch.pop(_ROW)))
-                        counts.add(token_columns(batch, schema), batch_size or size)
+                        counts.add(batch, schema, batch_size or size)
                         if time.monotonic() >= deadline:
                             break
                     else:
@@ -156,6 +157,7 @@ class PipelineCheck:
             raise ArgumentError(
                 f"batch_by_length makes the batches of {target}. Drop --batch-size."
             )
+        warn_if_vocabularies_differ(op)
         return op, None if op.properties.grouped else batch_size or 1, seed or 0
 
 

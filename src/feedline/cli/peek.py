@@ -1,6 +1,7 @@
 """`feedline peek`: what a location or a pipeline holds, from its first rows alone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -29,7 +30,7 @@ from feedline.runtime.run import RunOptions
 from feedline.sources.tree import is_media
 from feedline.text.backends import Tokenizer
 from feedline.text.load import load_tokenizer
-from feedline.text.vocabulary import tokenizers_of
+from feedline.text.vocabulary import tokenizers_of, warn_if_vocabularies_differ
 
 _ROWS_FOR_TYPES = 16
 _CELL_LETTERS, _DECODED_CELL_LETTERS = 300, 40
@@ -72,11 +73,10 @@ def peek(
     pipeline = Pipeline(in_lanes(op, lanes, range(lanes), 1))
     blocks = _first_blocks(pipeline, max(rows, _ROWS_FOR_TYPES), seed)
     report["columns"] = _schema(blocks) or dict.fromkeys(op.columns or (), "unknown")
-    shown_blocks = list(_first_rows(blocks, rows))
-    report["first_rows"] = [row for block in shown_blocks for row in block.rows()]
+    report["first_rows"] = [row for block in blocks for row in block.rows()][:rows]
     if is_target(location) or op.properties.schema.tokens or tokenizer is not None:
         decoder = Decoder(op.properties.schema, _tokenizers(op, tokenizer, blocks), max_tokens)
-        if any(decoded := [row for block in shown_blocks for row in decoder.rows(block)]):
+        if any(decoded := list(islice(decoder.rows(blocks), rows))):
             report["decoded"] = decoded
         elif tokenizer is not None and decoded:
             raise ArgumentError(
@@ -100,18 +100,12 @@ def _first_blocks(pipeline: Pipeline, rows: int, seed: int) -> list[Block]:
     return [Block(columns_of(first), Origins.of(0, "", np.arange(len(first)), seed))]
 
 
-def _first_rows(blocks: Sequence[Block], rows: int) -> Iterator[Block]:
-    for block in blocks:
-        if rows > 0:
-            yield block.slice(0, min(rows, len(block)))
-        rows -= len(block)
-
-
 def _tokenizers(op: Op, name: str | None, blocks: Sequence[Block]) -> dict[str, Tokenizer]:
     """For each column, the one that is asked for, or else the plan's."""
     if name is not None:
         columns = (column for block in blocks for column in block.names)
         return dict.fromkeys(columns, load_tokenizer(name))
+    warn_if_vocabularies_differ(op)
     return {column: found[0] for column, found in tokenizers_of(op).items()}
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from rich.text import Text
 
 from feedline.cli.output import Output, counted, escaped, shown
-from feedline.cli.token_columns import Flags, TokenColumn, token_columns, token_lists
+from feedline.cli.token_columns import OTHER_TOKENS, Flags, TokenColumn, token_columns, token_lists
 from feedline.data.block import Block
 from feedline.data.packed import IGNORED
 from feedline.data.schema import Schema
@@ -34,17 +34,23 @@ class Decoder:
     def __init__(self, schema: Schema, tokenizers: Mapping[str, Tokenizer], most: int) -> None:
         self._schema, self._tokenizers, self._most = schema, tokenizers, most
 
-    def rows(self, block: Block) -> Iterator[dict[str, Decoded]]:
-        columns = token_columns(token_lists(block, self._schema), self._schema)
-        for row in range(len(block)):
-            yield dict(
-                item
-                for tokens in columns
-                if tokens.ids.present[row]
-                for item in self._row(tokens, row)
-            )
+    def rows(self, blocks: Sequence[Block]) -> Iterator[dict[str, Decoded]]:
+        schema = self._schema
+        found = [
+            [(each, each.shifts(schema.shifted)) for each in token_columns(lists, schema)]
+            for lists in (token_lists(block, schema) for block in blocks)
+        ]
+        # A target may happen to equal its source, so one row does not tell.
+        sources = {each.name for some in found for each, shifts in some if OTHER_TOKENS in shifts}
+        for block, columns in zip(blocks, found, strict=True):
+            for row in range(len(block)):
+                decoded: dict[str, Decoded] = {}
+                for tokens, shifts in columns:
+                    shift = OTHER_TOKENS if tokens.name in sources else int(shifts[row])
+                    decoded.update(self._row(tokens, row, shift) if tokens.ids.present[row] else ())
+                yield decoded
 
-    def _row(self, tokens: TokenColumn, row: int) -> Iterator[tuple[str, Decoded]]:
+    def _row(self, tokens: TokenColumn, row: int, shift: int) -> Iterator[tuple[str, Decoded]]:
         within = slice(*tokens.ids.edges[row : row + 2])
         ids, real = tokens.ids.values[within], ~tokens.padding[within]
         starts = None if tokens.starts is None else tokens.starts[within]
@@ -53,32 +59,20 @@ class Decoder:
             yield tokens.name, self._decoded(tokenizer, ids, real, None, starts)
             return
         labels = tokens.labels.values[slice(*tokens.labels.edges[row : row + 2])]
-        labelled, shift = labels != IGNORED, self._shift(ids, labels)
-        if shift is None:  # A target, or the tokens that were masked out of the input.
+        labelled = labels != IGNORED
+        if shift == OTHER_TOKENS:
             yield tokens.name, self._decoded(tokenizer, ids, real, None, starts)
             own = self._tokenizers.get(tokens.labels_name, tokenizer)
             every = labelled[labelled]
             yield tokens.labels_name, self._decoded(own, labels[labelled], every, every, None)
             return
-        loss = np.append(False, labelled[:-1]) if shift else labelled
+        loss = np.append(False, labelled)[:-1] if shift else labelled
         # Loss on padding is a fault that should show.
         decoded = self._decoded(tokenizer, ids, real | loss, loss, starts)
         decoded |= {"loss_tokens": int(labelled.sum()), "shifted": bool(shift)}
-        if shift and labelled[-1]:
+        if shift and labelled[-1:].any():
             decoded["next"] = _spans(tokenizer, labels[-1:], labelled[-1:])[0]["text"]
         yield tokens.name, decoded
-
-    def _shift(self, ids: Indices, labels: Indices) -> int | None:
-        """How far ahead the token lies that each label names. The plan cannot see into a `map`."""
-        if len(ids) != len(labels):
-            return None
-        expected = int(self._schema.shifted and len(ids) > 0)
-        for shift in (expected, 1 - expected):
-            named = labels[: len(labels) - shift]
-            given = named != IGNORED
-            if (named == ids[shift:])[given].all() and (shift == expected or given.any()):
-                return shift
-        return None
 
     def _decoded(
         self,

@@ -17,6 +17,8 @@ from feedline.text.labels import LOSS_MASKS, MASKS
 
 Flags = NDArray[np.bool_]
 
+OTHER_TOKENS = -1
+"""In place of a shift: the labels are a target, or the tokens that were masked out of the input."""
 _LISTS = pa.large_list(pa.int64())
 _USUAL_IDS = ("input_ids", "chosen_ids", "rejected_ids")
 
@@ -64,7 +66,6 @@ class TokenColumn(NamedTuple):
     starts: Flags | None
     """For each id, whether a document starts there. None unless the rows are packed."""
     labels: Lists | None
-    """A target has lengths of its own."""
     labels_name: str
 
     @property
@@ -72,32 +73,53 @@ class TokenColumn(NamedTuple):
         """Without padding."""
         return self.ids.lengths - self.ids.flagged(self.padding)
 
+    def shifts(self, expected: int) -> Indices:
+        """For each row, how far ahead the tokens lie that its labels name: 0, 1 or `OTHER_TOKENS`.
+
+        The plan only says what is `expected`, since it cannot see into a `map` or a file.
+        """
+        ids, shifts = self.ids, np.full(len(self.ids.lengths), expected, np.int64)
+        if self.labels is None:
+            return shifts
+        labels = self.labels.along(ids, IGNORED)
+
+        def compared(shift: int) -> tuple[Flags, Flags]:
+            given = labels != IGNORED
+            if shift:  # The last label names a token of another row.
+                given[ids.edges[1:][ids.lengths > 0] - 1] = False
+            return given, ids.flagged(given & (labels != np.roll(ids.values, -shift))) > 0
+
+        if (unexpected := compared(expected)[1]).any():
+            given, differs = compared(1 - expected)
+            fits = ~differs & (ids.flagged(given) > 0)
+            shifts[unexpected] = np.where(fits, 1 - expected, OTHER_TOKENS)[unexpected]
+        shifts[self.labels.present & (self.labels.lengths != ids.lengths)] = OTHER_TOKENS
+        return shifts
+
 
 def token_lists(block: Block, schema: Schema) -> dict[str, pa.Array]:
     """The columns that `token_columns` reads, in one type. A cell is null unless it has ids."""
-    ids = _id_names(block.names, schema)
-    wanted = {*ids, *(_labels_name(name, ids) for name in ids), "position_ids", *MASKS}
-    return {name: _as_lists(block.get(name)) for name in block.names if ids and name in wanted}
+    labels = _labels_of_ids(block.names, schema)
+    wanted = {*labels, *labels.values(), "position_ids", *MASKS} if labels else set()
+    return {name: _as_lists(block.get(name)) for name in block.names if name in wanted}
 
 
 def token_columns(lists: Mapping[str, pa.Array], schema: Schema) -> list[TokenColumn]:
     found = {name: Lists.of(each) for name, each in lists.items() if each.null_count < len(each)}
-    names = _id_names(found, schema)
     return [
-        _token_column(name, _labels_name(name, names), found, schema.tokens.get(name))
-        for name in names
+        _token_column(name, labels, found, schema.tokens.get(name))
+        for name, labels in _labels_of_ids(found, schema).items()
     ]
 
 
-def _id_names(names: Collection[str], schema: Schema) -> list[str]:
-    ids = [name for name in names if name in _USUAL_IDS or name in schema.tokens]
-    labels = {_labels_name(name, ids) for name in ids if name != "labels"}
-    return [name for name in ids if name not in labels]
-
-
-def _labels_name(name: str, ids: Collection[str]) -> str:
-    alone = {*ids} <= {name, "labels"} and name not in _USUAL_IDS
-    return "labels" if name == "input_ids" or alone else f"{name.removesuffix('_ids')}_labels"
+def _labels_of_ids(names: Collection[str], schema: Schema) -> dict[str, str]:
+    """For each column of ids, the name that its labels have if there are any."""
+    labels = [name for name in names if name == "labels" or schema.tokens.get(name) == IGNORED]
+    tokens = [name for name in names if name in _USUAL_IDS or name in schema.tokens]
+    ids = [name for name in tokens if name not in labels] or tokens
+    if len(ids) == len(labels) == 1 and ids != labels:
+        return {ids[0]: labels[0]}
+    return {n: "labels" if n == "input_ids" else f"{n.removesuffix('_ids')}_labels" for n in ids}
 
 
 def _as_lists(values: Column) -> pa.Array:
@@ -123,7 +145,7 @@ def _token_column(
 ) -> TokenColumn:
     ids, labels = found[name], found.get(labels_name)
     padding, starts = np.zeros(len(ids.values), bool), None
-    beside = found if labels_name == "labels" else {}
+    beside = found if name == "input_ids" or labels_name == "labels" else {}
     if "attention_mask" in beside:
         padding = beside["attention_mask"].along(ids, 1) == 0
     masks = [beside[mask].along(ids, 1) != 0 for mask in LOSS_MASKS if mask in beside]

@@ -1,16 +1,18 @@
 """Tokens, loss, padding and lengths over any number of rows, in memory that does not grow."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from rich.table import Table
 
 from feedline.cli.output import Output, counted, shown
-from feedline.cli.token_columns import TokenColumn
+from feedline.cli.token_columns import OTHER_TOKENS, token_columns
 from feedline.data.packed import IGNORED
+from feedline.data.schema import Schema
 from feedline.order.indices import Indices
 
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
@@ -79,9 +81,9 @@ class TokenCounts:
         self._columns: defaultdict[str, _ColumnCounts] = defaultdict(_ColumnCounts)
         self._labels: dict[str, str] = {}
 
-    def add(self, columns: Sequence[TokenColumn], batch_size: int = 1) -> None:
+    def add(self, lists: Mapping[str, pa.Array], schema: Schema, batch_size: int = 1) -> None:
         """Each `batch_size` rows are taken to be padded to their longest."""
-        for tokens in columns:
+        for tokens in token_columns(lists, schema):
             ids, lengths, counts = tokens.ids, tokens.lengths, self._columns[tokens.name]
             counts.add(lengths[ids.present], ids.lengths, ids.values, batch_size)
             if tokens.starts is not None:
@@ -95,8 +97,7 @@ class TokenCounts:
                 loss = np.where(labels.present, labelled, lengths)
                 target = self._columns[tokens.labels_name]
                 target.add(labelled[labels.present], labels.lengths, labels.values, batch_size)
-                uneven = labels.present & (labels.lengths != ids.lengths)
-                counts.sums["uneven"] += int(uneven.sum())
+                counts.sums["targets"] += OTHER_TOKENS in tokens.shifts(schema.shifted)
             counts.sums["loss"] += int(loss.sum())
             counts.sums["without loss"] += int((loss[ids.present] == 0).sum())
 
@@ -106,12 +107,12 @@ class TokenCounts:
             self._columns[name].merge(counts)
 
     def report(self) -> dict[str, dict[str, Any]]:
-        """By column. Labels are listed apart if they are a target, with lengths of their own."""
+        """By column. Labels are listed apart if they are other tokens than the ids."""
         report = {}
         for name, counts in self._columns.items():
             if name in self._labels.values():
                 continue
-            labels, is_source = self._labels.get(name), counts.sums["uneven"] > 0
+            labels, is_source = self._labels.get(name), counts.sums["targets"] > 0
             report[name] = counts.report(counts.sums if labels and not is_source else None)
             if labels and is_source:
                 report[labels] = self._columns[labels].report(counts.sums)
