@@ -213,9 +213,22 @@ class Pipeline:
         >>> next(fl.source([{"q": "a", "text": "b"}]).tokenize("bytes", prompt="q").rows())
         {'input_ids': [97, 98, 256], 'labels': [-100, 98, 256]}
         """
-        chat = (loss_on, chat_template, template_variables, tools)
-        given = (prompt, system, bos, split_special_tokens, on_error, max_errors)
-        options = TokenizeOptions(column, into, eos, max_length, *chat, *given)
+        options = TokenizeOptions(
+            column=column,
+            into=into,
+            eos=eos,
+            max_length=max_length,
+            loss_on=loss_on,
+            chat_template=chat_template,
+            template_variables=template_variables,
+            tools=tools,
+            prompt=prompt,
+            system=system,
+            bos=bos,
+            split_special_tokens=split_special_tokens,
+            on_error=on_error,
+            max_errors=max_errors,
+        )
         return Pipeline(tokenize(self._op, tokenizer, options))
 
     def pack(

@@ -139,6 +139,10 @@ def test_eos_is_added_once_and_the_tokenizers_own_tokens_stay(name, eos, wanted)
     assert ids(["a"], name, eos=eos) == [wanted]
 
 
+def test_bos_is_the_one_that_the_models_settings_name():
+    assert ids(["a"], GPT2, bos=True, eos=False) == [[50256, 64]]
+
+
 def test_max_length_cuts_the_text_keeps_the_special_tokens_and_is_counted():
     loader = fl.Loader(of_texts(["a b c d e", "a b", ""]).tokenize(BERT, max_length=4), 3)
     (batch,) = loader

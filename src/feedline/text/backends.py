@@ -264,7 +264,7 @@ class PretrainedTokenizer(LibraryTokenizer):
         self.bos, eos, pad = (
             self.token_id(token) if isinstance(token, str) else token
             for token in (
-                definition.special.get("bos_token"),
+                definition.bos,
                 definition.eos if self.eos_is_stated else usual,
                 definition.pad,
             )

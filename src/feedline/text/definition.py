@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 from feedline.errors import ArgumentError, NotFoundError
 
+_ROLES = ("bos", "eos", "pad")
+
 
 class TokenizerDefinition(NamedTuple):
     name: str
@@ -22,6 +24,7 @@ class TokenizerDefinition(NamedTuple):
     """The special tokens as a chat template knows them, such as `bos_token`."""
     templates: Mapping[str, str] = MappingProxyType({})
     """Chat templates by name. The usual one is "default"."""
+    bos: str | int | None = None
 
 
 def find_definition(tokenizer: Any, *, chat: bool = False) -> TokenizerDefinition:
@@ -38,10 +41,10 @@ def find_definition(tokenizer: Any, *, chat: bool = False) -> TokenizerDefinitio
     # A compiled tokenizer gives its JSON only to pickle.
     json = backend.to_str() if hasattr(backend, "to_str") else backend.__reduce__()[1][0].decode()
     name = getattr(tokenizer, "name_or_path", "") or type(tokenizer).__name__
-    eos, pad = (getattr(tokenizer, f"{role}_token_id", None) for role in ("eos", "pad"))
+    bos, eos, pad = (getattr(tokenizer, f"{role}_token_id", None) for role in _ROLES)
     special = dict(getattr(tokenizer, "special_tokens_map", {}))
     templates = _templates(getattr(tokenizer, "chat_template", None))
-    return TokenizerDefinition(name, json, eos, pad, special, templates)
+    return TokenizerDefinition(name, json, eos, pad, special, templates, bos)
 
 
 def _by_name(name: str, chat: bool) -> TokenizerDefinition:
@@ -64,17 +67,18 @@ def _by_name(name: str, chat: bool) -> TokenizerDefinition:
     settings = _settings(fetch("tokenizer_config.json"))
     special = {key: _token(value) for key, value in settings.items() if key.endswith("_token")}
     special = {key: token for key, token in special.items() if isinstance(token, str)}
-    eos, pad = special.get("eos_token"), special.get("pad_token")
+    bos, eos, pad = (special.get(f"{role}_token") for role in _ROLES)
     if eos is None:
         model = _settings(fetch("config.json"))
         eos, pad = _token(model.get("eos_token_id")), pad or _token(model.get("pad_token_id"))
+        bos = bos or _token(model.get("bos_token_id"))
     templates = _templates(settings.get("chat_template"))
     if path.exists() or (chat and not templates):
         with suppress(NotFoundError):  # Only a chat needs it, and that will say so.
             if file := fetch("chat_template.jinja"):
                 templates["default"] = file.read_text("utf-8")
     json = main.read_text("utf-8", errors="replace")
-    return TokenizerDefinition(name, json, eos, pad, special, templates)
+    return TokenizerDefinition(name, json, eos, pad, special, templates, bos)
 
 
 def _settings(file: Path | None) -> dict[str, Any]:

@@ -81,6 +81,11 @@ class TurnSyntax:
     def closes_at(self, text: str, at: int) -> bool:
         return bool(self.closing) and not self.follow(self.closing, text, at)[1]
 
+    def closes_soon(self, text: str, at: int) -> bool:
+        """Whether a turn is not closed at `at`, and only tokens come before it is."""
+        found = -1 if text.endswith(self.closing, 0, at) else text.find(self.closing, at)
+        return found >= 0 and not self.has_words(text[at:found])
+
     def past_last_turn(self, last: str, text: str, at: int) -> tuple[int, str]:
         """As `follow`, for how a turn goes on when it is the last. It takes in the end token."""
         at, rest = self.follow(last.rstrip().removesuffix(self._ending.epilogue).rstrip(), text, at)
@@ -208,11 +213,9 @@ class MarkedChat:
                 return [(start, syntax.past_closing(text, last))]
             return [(start, self._end_without_marks(turn, start))]
 
-        alone = {k: v for k, v in self._messages[turn].items() if k != "tool_responses"}
-        part = self._rendered([*self._messages[: self._turns[0]], alone])
-        if part is None or call not in part[1]:
-            raise _lost(turn)
-        end, rest = syntax.past_last_turn(part[0][part[1][call] :], text, places[call])
+        end, rest = self._past_calls(call, self._turns[0])
+        if syntax.closes_soon(text, end):  # What closes its calls depends on the turns before.
+            end, rest = self._past_calls(call, turn)
         if last is None or last < places[call]:
             if syntax.has_words(rest):
                 raise _lost(turn)
@@ -222,6 +225,15 @@ class MarkedChat:
         if first is None:
             raise _lost(turn)
         return [(start, end), (first, syntax.past_closing(text, last))]
+
+    def _past_calls(self, call: Mark, earlier: int) -> tuple[int, str]:
+        """Where a message ends, as it does after the `earlier` first ones and with none after."""
+        turn = call[0]
+        alone = {k: v for k, v in self._messages[turn].items() if k != "tool_responses"}
+        part = self._rendered([*self._messages[:earlier], alone])
+        if part is None or call not in part[1]:
+            raise _lost(turn)
+        return self._syntax.past_last_turn(part[0][part[1][call] :], self._text, self._places[call])
 
     def _start(self, turn: int) -> int:
         before = (turn - 1, _END)
@@ -237,10 +249,13 @@ class MarkedChat:
                 self._after_user[trailing] = prompt
         start, rest = self._syntax.follow(prompt, self._text, at)
         if at != self._places.get(before) and self._syntax.has_words(rest):
-            raise _lost(turn)
+            # The message before has no mark, so the rest may be of it and not of the prompt alone.
+            at, so_far = self._prompt(turn, generation=False)
+            if self._syntax.has_words(self._syntax.follow(so_far, self._text, at)[1]):
+                raise _lost(turn)
         return start
 
-    def _prompt(self, turn: int) -> tuple[int, str]:
+    def _prompt(self, turn: int, *, generation: bool = True) -> tuple[int, str]:
         """A place before a turn, and how the prompt for that turn goes on from there."""
         messages = self._messages[:turn]
         previous = max((each for each in self._turns if each < turn), default=0)
@@ -249,7 +264,7 @@ class MarkedChat:
             messages[self._turns[0] : previous] = []
         template, part = self._syntax.template, None
         if messages and "add_generation_prompt" in template.source:
-            part = self._rendered(messages, prompt=True)
+            part = self._rendered(messages, prompt=generation)
         if part is None:  # Then the prompt is what comes before any reply.
             reply = template.saying("assistant", f"{self._sign}{turn}.{_START}~")
             part = self._rendered([*messages, reply])

@@ -25,6 +25,8 @@ from feedline.text.messages import (
 
 OPEN, CLOSE = "\ufdd0", "\ufdd1"
 """Two of the code points that Unicode keeps for a program's own use. They bracket a reply."""
+_BRACKETS = "with brackets"
+"""A variable that no template can name."""
 _TODAY = datetime(2025, 1, 1)
 """With the real date, a resumed run would get other tokens, and so could ranks at midnight."""
 _HAS_MARKERS = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
@@ -47,7 +49,7 @@ class ChatTemplate:
 
     def check(self) -> None:
         try:
-            _compile(self.source, False)
+            _compile(self.source)
         except MissingExtraError:
             raise
         except Exception as error:
@@ -60,14 +62,14 @@ class ChatTemplate:
         if self._roles:
             messages = [{**m, "role": self._roles.get(m["role"], m["role"])} for m in messages]
         given = {"tools": None, "documents": None, **self.variables}
-        given |= {"messages": messages, "add_generation_prompt": prompt}
+        given |= {"messages": messages, "add_generation_prompt": prompt, _BRACKETS: brackets}
         if tools:
             given["tools"] = tools
-        return str(_compile(self.source, brackets).render(given))
+        return str(_compile(self.source).render(given))
 
     def attempt(self, messages: list[Message], *, prompt: bool = False) -> str:
         """The text of a chat that was made up to try the template, or nothing if it fails."""
-        _compile(self.source, False)
+        _compile(self.source)
         for tools in (None, [{"type": "function", "function": _TOOL}]):
             try:
                 return self.render(messages, tools, prompt=prompt)
@@ -87,12 +89,11 @@ class ChatTemplate:
                 message = as_result(message, result)
             elif message["role"] == "developer" and not self._forms("developer"):
                 message["role"] = "system"
-            if message.get("tool_calls"):
-                message["tool_calls"] = list(map(self._adapted_call, message["tool_calls"]))
-            if message.get("tool_calls") and not message.get("content"):
+            if calls := message.get("tool_calls"):
+                message["tool_calls"] = list(map(self._adapted_call, calls))
+            if calls and not message.get("content") and (usable := self._calls_without_content):
                 own = {"content": message.pop("content")} if "content" in message else {}
-                usable = self._calls_without_content
-                message |= own if own in usable or not usable else usable[0]
+                message |= own if own in usable else usable[0]
             else:
                 message["content"] = self._adapted_content(message)
             result.append(message)
@@ -135,11 +136,10 @@ class ChatTemplate:
         question = self.saying("user", "q")
         if role in ("system", "developer"):
             return self.attempt([message, question])
-        before = [question]
-        if role != "assistant":
-            before = self.adapted([question, _calling({})])
-            message = {**as_result(message, before), "role": role}
-        return self.attempt([*before, message])
+        if role == "assistant":
+            return self.attempt([question, message])
+        before = self.adapted([question, _calling({})])
+        return self.attempt([*before, {**as_result(message, before), "role": role}])
 
     @cached_property
     def _argument_forms(self) -> list[type]:
@@ -192,7 +192,7 @@ def _shows_probe(text: str) -> bool:
 
 
 @lru_cache(maxsize=32)
-def _compile(source: str, brackets: bool) -> Any:
+def _compile(source: str) -> Any:
     """The template, in a sandbox."""
     require("jinja2", extra="chat", purpose="A chat template")
     from jinja2 import ext, nodes, sandbox
@@ -203,10 +203,11 @@ def _compile(source: str, brackets: bool) -> Any:
         def parse(self, parser: Any) -> Any:
             line = next(parser.stream).lineno
             body = parser.parse_statements(["name:endgeneration"], drop_needle=True)
-            return nodes.CallBlock(self.call_method("block"), [], [], body).set_lineno(line)
+            call = self.call_method("block", [nodes.ContextReference()])
+            return nodes.CallBlock(call, [], [], body).set_lineno(line)
 
-        def block(self, caller: Any) -> str:
-            return f"{OPEN}{caller()}{CLOSE}" if brackets else str(caller())
+        def block(self, context: Any, caller: Any) -> str:
+            return f"{OPEN}{caller()}{CLOSE}" if context[_BRACKETS] else str(caller())
 
     environment = sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[Generation, ext.loopcontrols]

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -75,13 +76,15 @@ class TiktokenTokenizer(LibraryTokenizer):
         self.eos_is_stated = self.eos is not None and self.eos == special.get(_END)
         self.pad = self.eos or 0
         self._start()
-        # tiktoken looks a whole word up first, so it also gives tokens that no merges lead to.
-        words = [token.decode(errors="ignore") for token in self.vocabulary.values()]
-        self.fallback_reason = (
-            self._probe([*probe_of_added(self.added), *words])
-            if pattern in SCHEMES
-            else "does not know its pattern"
-        )
+        self.fallback_reason = self._why_not_fast(pattern)
+
+    def _why_not_fast(self, pattern: str) -> str:
+        ranks = self._encoding._mergeable_ranks
+        if pattern not in SCHEMES:
+            return "does not know its pattern"
+        if not all(_is_merged(token, ranks) for token in ranks):
+            return "cannot give tokens that no merges lead to"  # tiktoken looks whole words up.
+        return self._probe(probe_of_added(self.added))
 
     @classmethod
     def of_encoding(cls, encoding: Any) -> "TiktokenTokenizer":
@@ -156,6 +159,18 @@ class TiktokenTokenizer(LibraryTokenizer):
 
     def _pool(self) -> GigatokenPool:
         return GigatokenPool.shared(self.source, _gigatoken)
+
+
+def _is_merged(token: bytes, ranks: Mapping[bytes, int]) -> bool:
+    """Whether merges of lower rank make its bytes into the two tokens that it joins."""
+    own, parts = ranks[token], [token[at : at + 1] for at in range(len(token))]
+    while len(parts) > 2:
+        joined = [ranks.get(left + right, own) for left, right in pairwise(parts)]
+        if (lowest := min(joined)) >= own:
+            return False
+        at = joined.index(lowest)
+        parts[at : at + 2] = [parts[at] + parts[at + 1]]
+    return len(parts) == 1 or all(ranks.get(part, own) < own for part in parts)
 
 
 def _gigatoken(source: str) -> Any:

@@ -29,7 +29,7 @@ _NEW = ("prompt", "system", "bos", "split_special_tokens", "on_error", "max_erro
 """The options that stay out of a fingerprint while they have their defaults."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TokenizeOptions:
     """The arguments of `Pipeline.tokenize`."""
 
