@@ -18,7 +18,9 @@ from feedline.errors import (
     WorkerError,
 )
 from feedline.loader.loader import Loader
+from feedline.loader.source_rows import SourceRow
 from feedline.loader.stats import Stats
+from feedline.ops.mix.schedule import Schedule
 from feedline.pipeline import Pipeline
 from feedline.tabular.categories import Categories
 from feedline.tabular.encoder import Encoder
@@ -54,6 +56,8 @@ __all__ = [
     "Origin",
     "Pipeline",
     "Scale",
+    "Schedule",
+    "SourceRow",
     "StateError",
     "Stats",
     "StorageError",

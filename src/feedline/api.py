@@ -1,6 +1,5 @@
 """The functions that start a pipeline: from files, from Python objects, or from other pipelines."""
 
-import builtins
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias
@@ -17,6 +16,7 @@ from feedline.io.stores.listing import Location, spelled_out
 from feedline.ops import combine
 from feedline.ops.columns import Constant
 from feedline.ops.mix.rounds import mix
+from feedline.ops.mix.schedule import Schedule
 from feedline.pipeline import Pipeline, Skippable, op_of
 from feedline.plan.apply import apply
 from feedline.plan.logical import Op
@@ -149,12 +149,16 @@ def source(obj: Any, *, columns: Sequence[str] | None = None) -> Pipeline:
 
 def sample(
     pipelines: Pipelines,
-    weights: Sequence[float] | Mapping[str, float],
+    weights: Sequence[float] | Mapping[str, float] | Schedule,
     *,
     until: Until = "longest",
     into: str | None = None,
+    unit: Literal["rows", "tokens"] = "rows",
 ) -> Pipeline:
-    """A random mix with exact shares. Weights count rows; `into` names a column for the source.
+    """A random mix with exact shares. `into` names a column for each row's source.
+
+    Weights, and the keys of a `Schedule` of them, count rows. With `unit="tokens"` they count the
+    `input_ids` of those rows.
 
     The mix ends when the first source has been seen whole ("shortest"), when all have been
     ("longest"), when each row was seen once ("once"), or "never".
@@ -165,22 +169,7 @@ def sample(
     >>> sum(row["x"] == "b" for row in rows)
     10
     """
-    ops = _ops("sample", pipelines, into)
-    if not isinstance(weights, Mapping):
-        if isinstance(weights, str) or not hasattr(weights, "__len__"):
-            raise ArgumentError(f"weights must be a list or a dict, but it is {weights!r}.")
-        if len(weights) != len(ops):
-            raise ArgumentError(
-                f"weights has {len(weights)} entries, but there are {len(ops)} pipelines. "
-                "Give one weight per pipeline."
-            )
-        weights = dict(builtins.zip(ops, weights, strict=True))
-    if weights.keys() != ops.keys():
-        raise ArgumentError(
-            f"weights has the names {listed(weights)}, but the pipelines are {listed(ops)}. "
-            "Give one weight per pipeline."
-        )
-    return Pipeline(mix(ops, {name: weights[name] for name in ops}, until))
+    return Pipeline(mix(_ops("sample", pipelines, into), weights, until, unit))
 
 
 def round_robin(

@@ -92,6 +92,15 @@ def unknown_format(what: object, found: object, known: int) -> str:
     )
 
 
+def diverged(one: str, other: str) -> DataError:
+    return DataError(
+        "The ranks no longer agree on the stream, so rows are being lost or repeated. Their "
+        f"digests differ: {one}, and {other}. Every rank needs the same seed, pipeline and files, "
+        "and a function that keeps or drops rows must not depend on the rank, the time or unseeded "
+        "random numbers. Mend that, and resume from an earlier checkpoint."
+    )
+
+
 def check_columns(step: str, names: Iterable[str], known: Collection[str] | None) -> None:
     """Refuse a name that is not among the `known` columns, if those are known."""
     for name in names:

@@ -31,10 +31,12 @@ _ROWS_BYTES = 4 << 20
 
 
 @contextmanager
-def running(op: Op, options: RunOptions, metrics: Metrics | None = None) -> Iterator[Run]:
+def running(
+    op: Op, options: RunOptions, metrics: Metrics | None = None, *, trace: bool = False
+) -> Iterator[Run]:
     """A run with workers that last as long as the context."""
     with closing(Workers(options.executor, options.workers, is_io_bound(op))) as workers:
-        run = Run(workers, options, metrics)
+        run = Run(workers, options, metrics, trace=trace)
         try:
             yield run
         finally:

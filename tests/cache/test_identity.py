@@ -76,6 +76,9 @@ def variants(**values):
 
 
 TOKENS = {"format": "tokens", "dtype": "uint8", "length": 4}
+SCHEDULES = [
+    fl.Schedule({0: [1, 1], key: [1, 2]}, ramp=ramp) for key in (2, 3) for ramp in (False, True)
+]
 SKIPS = [{"on_error": "skip"}, {"on_error": "skip", "max_errors": 1}]
 FUNCTIONS = [*SKIPS, *variants(fn=[other_row], rng=[True])]
 FILES = [*SKIPS, *variants(column=["other"], into=["x"], folder=["/a", "/b"], max_file_bytes=[9])]
@@ -119,7 +122,12 @@ CHANGES = {
     ),
     "sample": (
         {"pipelines": [rows(), few()], "weights": [1, 1]},
-        [*MIXES, *UNTIL, *variants(weights=[[1, 2], [2, 1], [1, 0]])],
+        [
+            *MIXES,
+            *UNTIL,
+            *variants(weights=[[1, 2], [2, 1], [1, 0], *SCHEDULES]),
+            {"pipelines": [rows(), rows()], "unit": "tokens"},
+        ],
     ),
     "round_robin": ({"pipelines": [rows(), few()]}, [*MIXES, *UNTIL]),
     "concat": ({"pipelines": [rows(), few()]}, MIXES),

@@ -61,6 +61,8 @@ def breaks(released, now, options=None):
                 kind == "VAR_POSITIONAL" and after != before
             ):
                 found.append(f"*{name} is gone or has moved")
+        elif default is None and by_name.get(name, [None])[0] == kind:
+            continue  # Every caller passes it, so it may gain a default.
         elif by_name.get(name) != (kind, default):
             found.append(f"{name} was {(kind, default)}, and is {by_name.get(name)}")
     known = [name for name, _, _ in released]
@@ -86,6 +88,8 @@ A, B = ["a", "POSITIONAL_OR_KEYWORD", None], ["b", "POSITIONAL_OR_KEYWORD", "1"]
     [
         ([A, B, ["c", "KEYWORD_ONLY", "None"]], False),
         ([A, B, ["c", "KEYWORD_ONLY", None]], True),
+        ([["a", "POSITIONAL_OR_KEYWORD", "None"], B], False),
+        ([A, ["b", "POSITIONAL_OR_KEYWORD", None]], True),
         ([A], True),
         ([B, A], True),
         ([A, ["b", "KEYWORD_ONLY", "1"]], True),

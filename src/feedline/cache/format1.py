@@ -249,7 +249,8 @@ def _iterate(iterable: Iterable[Any]) -> Iterator[Any]:
     yield from iterable
 
 
-def _mix(op: Op, weights: Mapping[str, float], until: str) -> Any:
+def _mix(op: Op, **arguments: Any) -> Any:
+    weights, until = _pop(arguments, "weights until")
     exact = [Fraction(repr(weight)) for weight in weights.values()]
     total = sum(exact)
     shares = [weight / total for weight in exact]
@@ -258,7 +259,8 @@ def _mix(op: Op, weights: Mapping[str, float], until: str) -> Any:
     return _new("Mix", op.identity().name, until, weights, schedule, sources, inputs)
 
 
-def _pack(op: Op, length: int, mode: str, pad_id: int) -> Any:
+def _pack(op: Op, **arguments: Any) -> Any:
+    length, mode, pad_id = _pop(arguments, "length mode pad_id")
     too_long = _input(op).transforms[0].identity().arguments["too_long"]
     name, how = {"concat": ("CutStream", mode), "whole": ("FitWhole", f"whole, {too_long}")}[mode]
     return _unary(name, op, length, pad_id, how)

@@ -8,7 +8,7 @@ past shuffles and mixes, and lets a rank leave other ranks' rows unread.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import NamedTuple, cast
 
@@ -90,6 +90,8 @@ class RowRefs:
     index: Indices
     slot: NDArray[np.uint16]
     """Rows of one interleave slot are cheap to read together. 0 if it does not matter who does."""
+    source: NDArray[np.uint16] | None = None
+    """Which source of a mix each row came from, if a later step has asked for that."""
 
     @classmethod
     def of(cls, lazy: LazyBlock, index: Indices, pending: Chain = (), slot: int = 0) -> "RowRefs":
@@ -111,21 +113,30 @@ class RowRefs:
         blocks: dict[int, BlockRef] = {}
         for rows in parts:
             blocks.update(rows.blocks)
+        sources = [rows.source for rows in parts if rows.source is not None]
         return cls(
             blocks,
             np.concatenate([rows.serial for rows in parts]),
             np.concatenate([rows.index for rows in parts]),
             np.concatenate([rows.slot for rows in parts]),
+            np.concatenate(sources) if len(sources) == len(parts) else None,
         )
 
     def __len__(self) -> int:
         return len(self.index)
 
     def __getitem__(self, which: Indices | slice) -> "RowRefs":
+        source = None if self.source is None else self.source[which]
         if isinstance(which, slice):
-            return RowRefs(self.blocks, self.serial[which], self.index[which], self.slot[which])
-        serial, index = self.serial.take(which), self.index.take(which)  # Faster than `[]`.
-        return RowRefs(self.blocks, serial, index, self.slot.take(which))
+            serial, index, slot = self.serial[which], self.index[which], self.slot[which]
+        else:  # Faster than `[]`.
+            serial, index = self.serial.take(which), self.index.take(which)
+            slot = self.slot.take(which)
+        return RowRefs(self.blocks, serial, index, slot, source)
+
+    def made_of(self, rows: "RowRefs", parents: Indices | slice = slice(None)) -> "RowRefs":
+        """The same rows, with the sources of the `rows` that they were made or copied from."""
+        return self if rows.source is None else replace(self, source=rows.source[parents])
 
     def then(self, chain: Chain) -> "RowRefs":
         """The same rows, with more transforms to pass."""
@@ -133,12 +144,12 @@ class RowRefs:
 
     def with_blocks(self, change: Callable[[BlockRef], BlockRef]) -> "RowRefs":
         blocks = {serial: change(ref) for serial, ref in self.blocks.items()}
-        return RowRefs(blocks, self.serial, self.index, self.slot)
+        return RowRefs(blocks, self.serial, self.index, self.slot, self.source)
 
     def pruned(self) -> "RowRefs":
         """The same rows, which keep only their own blocks alive."""
         blocks = {serial: self.blocks[serial] for serial in np.unique(self.serial).tolist()}
-        return RowRefs(blocks, self.serial, self.index, self.slot)
+        return RowRefs(blocks, self.serial, self.index, self.slot, self.source)
 
     def by_block(self) -> list[tuple[BlockRef, Indices]]:
         """Each block that is pointed into, with the places in this sequence that do so."""

@@ -2,19 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
 from feedline.data.block import Block
 from feedline.data.refs import LazyBlock, RowRefs
 from feedline.data.stream import Before, Position, Span, Stream, StreamReader
+from feedline.data.totals import Total, Totals, added
 from feedline.data.transform import Identity
 from feedline.distributed.ranks import listed_lanes
 from feedline.distributed.shards import shard_by_lane
 from feedline.errors import ArgumentError
 from feedline.ops.combine import Zip
-from feedline.ops.mix.reweighting import reweighted_at_once
+from feedline.ops.mix.reweighting import among_lanes, reweighted_at_once
 from feedline.ops.slice import Skip, Take
 from feedline.order.indices import Indices, inverse
 from feedline.order.spec import OrderSpec
@@ -46,7 +47,7 @@ def check_lanes(op: Op, lanes: int) -> None:
 def in_lanes(op: Op, lanes: int, own: Sequence[int], step_rows: int) -> Op:
     if lanes == 1:
         return op
-    order = order_of(op, lanes)
+    order, op = order_of(op, lanes), among_lanes(op, lanes)
     op = shard_by_lane(reweighted_at_once(op) if order.by_bytes else op, lanes, order)
     return WithOrder(Lanes(op, lanes, own, step_rows), order)
 
@@ -120,6 +121,14 @@ class LanesOperator(Operator[Lanes]):
             rows = replace(rows, slot=slots[lanes].astype(np.uint16))
             yield Span(rows, partial(_before, befores, row, self.op.lanes))
             row, turns = row + len(lanes), min(2 * turns, _MOST_TURNS)
+
+    def totals(self, position: Position) -> Totals:
+        """Of the own lanes. A source has made as many passes as it has in the slowest."""
+        each = [self.input.totals(position[1][str(lane)]) for lane in self.op.own if position]
+        return {
+            name: total._replace(passes=min(lane.get(name, Total()).passes for lane in each))
+            for name, total in reduce(added, each, dict[str, Total]()).items()
+        }
 
 
 def _before(befores: Mapping[int, Before], first: int, lanes: int, row: int) -> Position:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
-from feedline.errors import ArgumentError, DataError, require
+from feedline.errors import ArgumentError, diverged, require
 from feedline.loader.loader import Loader
 
 require("torch", extra="torch", purpose=__name__)
@@ -58,7 +58,7 @@ def check_digests(loader: Loader, group: Any = None) -> None:
     distributed.all_gather_object(found, (loader.digest(), distributed.get_rank()), group)
     for digest, rank in found:
         if digest != found[0][0]:
-            raise _diverged(f"rank {found[0][1]} has {found[0][0]}", f"rank {rank} has {digest}")
+            raise diverged(f"rank {found[0][1]} has {found[0][0]}", f"rank {rank} has {digest}")
 
 
 class Snapshot(NamedTuple):
@@ -95,7 +95,7 @@ class CheckpointGuard:
         if has_store and self._processes > 1 and step not in self._differences:
             self._compare(step, digest)
         if step in self._differences:
-            raise _diverged(*self._differences[step])
+            raise diverged(*self._differences[step])
 
     def _compare(self, step: str, digest: str) -> None:
         self._checks[step] += 1
@@ -124,15 +124,6 @@ class CheckpointGuard:
 
 def _is_distributed() -> bool:
     return bool(distributed.is_available() and distributed.is_initialized())
-
-
-def _diverged(one: str, other: str) -> DataError:
-    return DataError(
-        "The ranks no longer agree on the stream, so rows are being lost or repeated. Their "
-        f"digests differ: {one}, and {other}. Every rank needs the same seed, pipeline and files, "
-        "and a function that keeps or drops rows must not depend on the rank, the time or unseeded "
-        "random numbers. Mend that, and resume from an earlier checkpoint."
-    )
 
 
 def check_world_size(loader: Loader, world_size: int, framework: str) -> None:

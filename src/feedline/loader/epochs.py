@@ -4,14 +4,16 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from feedline.data.refs import RowRefs
 from feedline.data.stream import Position, Stream, without_first
+from feedline.data.totals import Total, Totals, added
 from feedline.distributed.lanes import in_lanes
 from feedline.distributed.steps import Step, StepBuilder
 from feedline.errors import ArgumentError, LengthError
 from feedline.loader.collate import Collator
+from feedline.ops.mix.rounds import main_mix
 from feedline.plan.logical import Op
 from feedline.plan.passes import Plan, compile_plan
 from feedline.plan.physical import Scope
@@ -35,14 +37,45 @@ class Place:
     """None if it has to be worked out from the rows."""
     carried: Mapping[str, Any] = field(default_factory=dict)
     """What the epoch before left for this one to start from."""
-    reweighted: bool = False
-    """A mix has changed since this pass began, so the pass cannot be run again from its start."""
+    change: "Place | None" = None
+    """Where a resume last changed this pass, which therefore cannot be run again from its start."""
     weight_history: Mapping[str, Any] = field(default_factory=dict)
     checksum: int = field(default=0, compare=False)
     """Of the rows of this pass so far, or of the pass that has just ended. It is for the digest.
 
     Within a window, positions are equal even on ranks that have kept different rows. This is not.
     """
+    totals: Totals = field(default_factory=dict, compare=False)
+    """What the sources of a mix gave in the passes before this one."""
+
+    @property
+    def in_pass(self) -> int:
+        """The rows of the pass that came before it."""
+        return self.earlier + self.rows
+
+
+class Progress(NamedTuple):
+    """All that a step changes in a loader, so that it changes at once or not at all."""
+
+    place: Place = Place()
+    start: Place = Place()
+    """Where a new iterator begins: the epoch's start, or the position last set."""
+    steps: int = 0
+    rows: int = 0
+    position: Callable[[], Position] | None = None
+    """That of `place`, if it is yet to be worked out. Most steps are never saved."""
+
+    def settled(self) -> "Progress":
+        if self.position is None:
+            return self
+        return self._replace(place=replace(self.place, position=self.position()), position=None)
+
+
+class Left(NamedTuple):
+    """What a pass leaves as it ends: `Scope.carried` and `Scope.totals`."""
+
+    carried: Mapping[str, Any]
+    totals: Totals | None
 
 
 @dataclass(frozen=True)
@@ -100,22 +133,42 @@ class RankPlan:
             raise LengthError(f"The pipeline {why}. For a length, set steps_per_epoch to {how}.")
         return self._steps_in(rows)
 
+    def resized(self, batch_size: int, ranks: tuple[int, int] | None = None) -> "RankPlan":
+        own = self.builder.rank_slice
+        rank, world_size = ranks or own.ranks
+        own = replace(own, batch_size=batch_size, rank=rank, world_size=world_size)
+        return replace(self, builder=replace(self.builder, rank_slice=own))
+
     def scope(self, run: Run, place: Place) -> Scope:
         scope = self.plan.scope(run, self.seed, 0 if self.op.properties.endless else place.epoch)
         history = dict(place.weight_history)
-        scope = replace(scope, own_slots=self.builder.rank_slice.slots)
+        totals: dict[str, Total] | None = {} if main_mix(self.op) else None
+        scope = replace(scope, own_slots=self.builder.rank_slice.slots, totals=totals)
         return replace(scope, carried=dict(place.carried), weight_history=history)
 
     def open(self, scope: Scope, place: Place, plan: Plan | None = None) -> Stream:
         root = (plan or self.plan).root
         if place.position is not None:
             return root.open(scope, place.position)
-        return root.from_row(scope, place.earlier + place.rows)
+        return root.from_row(scope, place.in_pass)
 
     def start_of(self, epoch: int) -> Place:
         return Place(epoch, earlier=epoch * self.steps * self.step_rows if self.steps else 0)
 
-    def after(self, place: Place, step: Step | None, carried: Mapping[str, Any]) -> Place:
+    def totals(self, place: Place) -> Totals:
+        """Of the sources of the mix that all rows come through, if there is one."""
+        if (mix := main_mix(self.op)) is None:
+            return {}
+        totals = added(place.totals, self.plan.root.totals(place.position))
+        return {name: totals.get(name, Total()) for name in (*mix.sources, *totals)}
+
+    def has_lanes(self, place: Place) -> bool:
+        """Whether the place tells where each of the own lanes stands."""
+        if self.lanes == 1 or place.position is None:
+            return True
+        return all(str(lane) in place.position[1] for lane in self.own_lanes)
+
+    def after(self, place: Place, step: Step | None, left: Left) -> Place:
         """The place after a step, but for the position that `step.after` gives.
 
         Without a step, the pass has ended.
@@ -124,19 +177,19 @@ class RankPlan:
         so_far = place.checksum if place.earlier + place.rows else 0
         checksum = (so_far + (step.checksum if step else 0)) % _CHECKSUMS
         if step is None or step.after is None:
-            history = place.weight_history if carried else {}
-            return Place(
-                place.epoch + 1, carried=carried, weight_history=history, checksum=checksum
-            )
+            history = place.weight_history if left.carried else {}
+            totals = added(place.totals, left.totals or {})
+            return Place(place.epoch + 1, 0, 0, None, left.carried, None, history, checksum, totals)
         place = Place(  # `replace` takes three times as long.
             place.epoch,
             rows,
             place.earlier,
             None,
             place.carried,
-            place.reweighted,
+            place.change,
             place.weight_history,
             checksum,
+            place.totals,
         )
         if self.steps and rows // self.step_rows >= self.steps:
             return replace(place, epoch=place.epoch + 1, rows=0, earlier=place.earlier + rows)
@@ -144,28 +197,36 @@ class RankPlan:
 
     def find(self, run: Run, known: Sequence[Place], rows: int) -> Place | None:
         """The place `rows` rows into the epoch of the `known` places, or None if it is shorter."""
-        passed = [place for place in known if place.position is not None and place.rows <= rows]
-        start = max(passed, key=lambda place: place.rows, default=known[0])
-        if start.reweighted and not passed:
-            raise ArgumentError("That step came before the resume that changed the mix.")
+        here, target = known[0], known[0].earlier + rows
+        placed = [each for each in (*known, here.change) if each and each.position is not None]
+        passed = [each for each in placed if each.in_pass <= target and self.has_lanes(each)]
+        if here.change is not None and not passed:
+            raise ArgumentError(
+                "That step came before the resume that changed the mix or the pipeline. Load a "
+                "state from before it into the former pipeline."
+                if target < here.change.in_pass
+                else "A resume has changed the mix or the pipeline, and this rank has followed its "
+                "own lanes only. Load the list of all ranks' states."
+            )
+        start = max(passed, key=lambda each: each.in_pass, default=Place())
         # No column is needed: only the shared work that decides on rows has to run.
         root = compile_plan(self._in_lanes, frozenset()).root
-        scope = replace(self.scope(run, start), own_slots=(0, 0))
-        checksum = start.checksum if passed else 0
+        scope = replace(self.scope(run, here), own_slots=(0, 0))
+        checksum = start.checksum
 
         def add(skipped: RowRefs) -> None:
             nonlocal checksum
             checksum = (checksum + int(skipped.keys().sum())) % _CHECKSUMS
 
-        if root.op.properties.counted and not start.reweighted:
-            stream = root.from_row(scope, start.earlier + rows)
+        if root.op.properties.counted and here.change is None:
+            stream = root.from_row(scope, target)
         else:
-            skip = rows - start.rows if passed else start.earlier + rows
-            stream = _with_progress(root.open(scope, start.position if passed else None), skip)
+            skip = target - start.in_pass
+            stream = _with_progress(root.open(scope, start.position), skip)
             stream = without_first(stream, skip, add if self.builder.summed else None)
         if (span := next((span for span in stream if len(span.rows)), None)) is None:
             return None
-        return replace(start, rows=rows, position=span.before(0), checksum=checksum)
+        return replace(here, rows=rows, position=span.before(0), checksum=checksum)
 
     def _steps_in(self, rows: int) -> int:
         full, short = divmod(rows, self.step_rows)

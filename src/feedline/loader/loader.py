@@ -4,13 +4,12 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
-from typing import Any, Literal, NamedTuple, Self
+from functools import cache, cached_property, partial
+from typing import Any, Literal, Self
 
 from feedline import scan
 from feedline.data.block import Row
 from feedline.data.origin import Origin
-from feedline.data.stream import Position
 from feedline.distributed.lanes import check_lanes
 from feedline.distributed.ranks import Ranks, RankSlice
 from feedline.distributed.steps import VALID, StepBuilder
@@ -22,13 +21,16 @@ from feedline.errors import (
     warn,
 )
 from feedline.loader.collate import Collator
-from feedline.loader.epochs import Place, RankPlan
+from feedline.loader.epochs import Place, Progress, RankPlan
+from feedline.loader.jax_arrays import JaxArrays
 from feedline.loader.run_context import RunContext
+from feedline.loader.source_rows import SourceRow, source_rows
 from feedline.loader.state import State, StateFormat
 from feedline.loader.stats import Diagnosis, Setting, Stats, diagnose
 from feedline.loader.wrapping import Wrapping
 from feedline.media.image.options import Normalize
 from feedline.mixing import warn_if_weak
+from feedline.ops.mix.rounds import main_mix
 from feedline.ops.slice import Repeat
 from feedline.order.spec import OrderSpec
 from feedline.pipeline import Pipeline, op_of
@@ -38,29 +40,13 @@ from feedline.plan.passes import order_of, with_order
 from feedline.runtime.budget import checked_folder, checked_memory
 from feedline.runtime.run import RunOptions
 from feedline.runtime.workers import ExecutorChoice
+from feedline.text.vocabulary import warn_if_vocabularies_differ
 
 _DERIVED = ("_one_pass", "_op", "_format")
 _RESTARTS_ALLOWED = 2
 _ADVISE_AFTER_SECONDS = 30
 
 log = logging.getLogger(__name__)
-
-
-class _Progress(NamedTuple):
-    """All that a step changes, so that it changes at once or not at all."""
-
-    place: Place = Place()
-    start: Place = Place()
-    """Where a new iterator begins: the epoch's start, or the position last set."""
-    steps: int = 0
-    rows: int = 0
-    position: Callable[[], Position] | None = None
-    """That of `place`, if it is yet to be worked out. Most steps are never saved."""
-
-    def settled(self) -> "_Progress":
-        if self.position is None:
-            return self
-        return self._replace(place=replace(self.place, position=self.position()), position=None)
 
 
 class Loader:
@@ -85,7 +71,7 @@ class Loader:
             `torch.distributed`, Ray Train, or `RANK` and `WORLD_SIZE`, or are 0 and 1.
         last: A short last step is shared out ("keep"), left out ("drop"), or filled ("pad"),
             which gives every batch the column `valid`.
-        format: "numpy", "torch" or "arrow".
+        format: "numpy", "torch", "arrow" or "jax".
         pad: For each column, the value for its padding and for missing numbers.
         collate: Makes the batch from a list of rows, in place of `format` and `pad`.
         device: Batches are tensors on this device. For CUDA, copying overlaps the model's work.
@@ -101,6 +87,8 @@ class Loader:
         warn_after: The seconds that a function may take over one row before a warning names them.
         lanes: Divides the shared work of an endless pipeline among the ranks. It shapes the order,
             and each rank then has a state of its own.
+        varlen: Batches of tokens also have the inputs of variable-length attention.
+        sharding: A JAX `NamedSharding`. Batches are global arrays, and it gives the ranks.
     """
 
     def __init__(
@@ -113,7 +101,7 @@ class Loader:
         world_size: int | None = None,
         group: Any = None,
         last: Literal["keep", "drop", "pad"] = "keep",
-        format: Literal["numpy", "torch", "arrow"] = "numpy",
+        format: Literal["numpy", "torch", "arrow", "jax"] = "numpy",
         pad: Mapping[str, Any] | None = None,
         collate: Callable[[list[Row]], Any] | None = None,
         device: Any = None,
@@ -125,15 +113,26 @@ class Loader:
         lanes: int = 1,
         spill: str | os.PathLike[str] | None = None,
         warn_after: float | None = RunOptions.warn_after,
+        varlen: bool = False,
+        sharding: Any = None,
     ) -> None:
         self.pipeline = pipeline
-        self.batch_size = batch_size
+        self._batch_size = batch_size
         self.lanes = check_int("lanes", lanes, least=1)
         self.seed = check_int("seed", seed, least=0)
         op = op_of(pipeline, "Loader")
         _check_batch_size(op, batch_size)
         if self.lanes > 1:
             check_lanes(op, self.lanes)
+        warn_if_vocabularies_differ(op)
+        check_choice("format", format, ("numpy", "torch", "arrow", "jax"))
+        self._jax = None
+        if format == "jax" or sharding is not None:
+            short = last == "keep" and not (op.properties.endless or steps_per_epoch)
+            others = {"device": device, "normalize": normalize, "group": group}
+            self._jax = JaxArrays.checked(sharding, format, short, varlen, others)
+            self._jax.check_batch_size(batch_size)
+            format, (rank, world_size) = "numpy", self._jax.ranks_given(rank, world_size)
         self._ranks = Ranks(rank, world_size, group)
         self._wrapping = Wrapping(Loader, ranks_given=self._ranks.given)
         check_choice("last", last, ("keep", "drop", "pad"))
@@ -148,17 +147,45 @@ class Loader:
             raise ArgumentError('steps_per_epoch is "count", but the pipeline never ends.')
 
         self._last, self._steps = last, steps_per_epoch
-        self._collator = Collator.checked(op, format, pad, collate, device, normalize)
+        self._collator = Collator.checked(op, format, pad, collate, device, normalize, varlen)
         options = RunOptions(
             executor, workers, checked_memory(memory), checked_folder(spill), warn_after
         )
         self._context = RunContext(options, is_io_bound(op))
         self._saved_order: OrderSpec | None = None
         self._settled: RankPlan | None = None
-        self._progress = _Progress()
+        self._progress = Progress()
         self._active: object = None
         self._may_advise, self._just_loaded = op.properties.endless, False
         self._restarts = 0
+
+    @property
+    def batch_size(self) -> int | None:
+        """It may be set between any two batches, on all ranks alike. The stream stays the same."""
+        return self._batch_size
+
+    @batch_size.setter
+    def batch_size(self, batch_size: int | None) -> None:
+        _check_batch_size(op_of(self.pipeline, "Loader"), batch_size)
+        if self._jax:
+            self._jax.check_batch_size(batch_size)
+        if self._settled is not None and batch_size != self._batch_size:
+            plan, progress = self._settled.resized(batch_size or 1), self._progress.settled()
+            needed = [progress.place, progress.start][: 1 + plan.has_epochs]
+            if not all(map(plan.has_lanes, needed)):
+                raise ArgumentError(
+                    f"With batch_size={batch_size}, this rank would need other lanes. Keep "
+                    f"batch_size * world_size a multiple of lanes={self.lanes}, or load the list "
+                    "of all ranks' states first."
+                )
+            self._context.stop()
+            self._settled, self._progress = plan, progress
+        self._batch_size = batch_size
+
+    @property
+    def row(self) -> int:
+        """The rows of this epoch that came before the next batch, on all ranks together."""
+        return self._progress.place.rows
 
     @property
     def rank(self) -> int:
@@ -197,10 +224,14 @@ class Loader:
         """
         return self._format.digest(self._place)
 
-    def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+    def load_state_dict(
+        self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]], *, strict: bool = True
+    ) -> None:
         """Go on from a saved position, under any world size and batch size.
 
         The weights and sources of a mix may have changed. With lanes, pass all ranks' states.
+        `strict=False` also goes on after another length of `pack`, other filters or added files,
+        and warns how many rows may repeat or be missed.
         """
         one_pass = self._format.in_order_of(state, op_of(self.pipeline, "Loader"))
         plan, states = self._rank_plan, self._format
@@ -209,7 +240,7 @@ class Loader:
         else:
             plan = self._plan_of(one_pass, (self.rank, self.world_size))
             states = StateFormat(plan.op, self.seed, self.lanes)
-        self._move(states.read(state, plan, self._context.options))
+        self._move(states.read(state, plan, self._context.options, strict=strict))
         self._saved_order = order_of(one_pass, self.lanes)
         self._one_pass, self._settled, self._op, self._format = one_pass, plan, plan.op, states
         log.info("Resuming in epoch %d, after %d rows.", self.epoch, self._place.rows)
@@ -226,25 +257,33 @@ class Loader:
                 "To go on instead, count epochs from loader.epoch."
             )
         place = epochs.start_of(int(epoch))
+        place = replace(place, totals=self._place.totals) if ahead > 0 else place
         if epochs.steps and ahead > 0 and self._place.position is not None:
             # From here and not from the start, since the batch size or the mix may have changed.
             rows = max(self._place.rows, ahead * epochs.steps * epochs.step_rows)
-            if found := self._place_at(rows):
+            if found := self._place_at(rows, epochs):
                 place = replace(found, epoch=int(epoch), rows=0, earlier=found.earlier + rows)
         self._move(place)
 
-    def seek(self, step: int) -> None:
-        """Go to a step, counted from the start of the epoch."""
-        self._move(self._find(step))
+    def seek(self, step: int | None = None, *, row: int | None = None) -> None:
+        """Go to a step, or to a `row` of the stream. Both count from the start of the epoch."""
+        self._move(self._find(step, row))
 
     def peek(self) -> Any:
         """The batch after the last one delivered. Neither the position nor the stats move."""
         plan = self._rank_plan
-        return plan.collator.deliver(self._context.one_step(plan, self._place))
+        return self._deliver(plan, self._context.one_step(plan, self._place))
 
-    def origin(self, step: int) -> list[list[Origin]]:
-        """The file and row of each row in this rank's batch at `step`. A packed row has several."""
-        return self._context.origins(self._rank_plan, self._find(step))
+    def origin(self, step: int | None = None, *, row: int | None = None) -> list[list[Origin]]:
+        """The file and row of each row in this rank's batch at a step, or in the step that starts
+        at `row`. A packed row has several."""
+        return self._context.origins(self._rank_plan, self._find(step, row))
+
+    def source_rows(self, step: int | None = None, *, row: int | None = None) -> list[SourceRow]:
+        """What the sources gave for a step of the whole job: the text behind every rank's batch."""
+        ranks = self._rank_plan.builder.rank_slice
+        whole = self._rank_plan.resized(ranks.step_rows, (0, 1))
+        return source_rows(whole, self._find(step, row, whole), ranks, self._context.options)
 
     def stats(self) -> Stats:
         """Rows, bytes, time and errors by step. Printed, it names the bottleneck and a remedy."""
@@ -253,8 +292,9 @@ class Loader:
         counts = (metrics.events(), metrics.errors(), metrics.work(), metrics.drawn())
         times, moved = (context.waited, context.elapsed), metrics.traffic
         traffic = (moved.nbytes, moved.requests, moved.sent, moved.received)
-        holders = metrics.gil.holders()
-        return Stats(steps, rows, *counts, *times, self._diagnosis(), *traffic, holders)
+        holders, place = metrics.gil.holders(), self._place
+        sources = self._rank_plan.totals(place) if main_mix(self._op) else {}
+        return Stats(steps, rows, *counts, *times, self._diagnosis(), *traffic, holders, sources)
 
     def close(self) -> None:
         """End all threads and processes. The position stays, and using the loader starts anew."""
@@ -312,7 +352,7 @@ class Loader:
         # A counted pipeline's rows follow from its position, and a rank has its own lanes only.
         summed = self.lanes == 1 and not op.properties.counted
         builder = StepBuilder(rank_slice, self._flagged, collator, self.batch_size is None, summed)
-        count = partial(scan.count, one_pass, self.seed, self._context.options)
+        count = cache(partial(scan.count, one_pass, self.seed, self._context.options))
         return RankPlan(op, self.seed, self.lanes, self._steps, count, builder, collator)
 
     def _diagnosis(self) -> Diagnosis:
@@ -323,18 +363,25 @@ class Loader:
         )
         return diagnose(setting, context.metrics.work(), context.waited, context.elapsed)
 
-    def _find(self, step: int) -> Place:
-        epochs = self._rank_plan
-        rows = check_int("step", step, least=0) * epochs.step_rows
-        place = self._place_at(rows) if epochs.steps is None or step < epochs.steps else None
-        if place is None:
-            raise ArgumentError(f"step is {step}, but the epoch ends before that.")
+    def _deliver(self, plan: RankPlan, batch: Any) -> Any:
+        batch = plan.collator.deliver(batch)
+        return self._jax(batch, self._batch_size) if self._jax else batch
+
+    def _find(self, step: int | None, row: int | None, plan: RankPlan | None = None) -> Place:
+        plan = plan or self._rank_plan
+        if (step is None) == (row is None):
+            raise ArgumentError(f"Give either step or row, but they are {step!r} and {row!r}.")
+        name, given, unit = ("row", row, 1) if step is None else ("step", step, plan.step_rows)
+        rows = check_int(name, given, least=0) * unit
+        within = plan.steps is None or rows < plan.steps * plan.step_rows
+        if not within or (place := self._place_at(rows, plan)) is None:
+            raise ArgumentError(f"{name} is {given}, but the epoch ends before that.")
         return place
 
-    def _place_at(self, rows: int) -> Place | None:
+    def _place_at(self, rows: int, plan: RankPlan) -> Place | None:
         with self._context.side_run() as run:
             known = [self._place, self._progress.start]
-            return run.as_own(lambda: self._rank_plan.find(run, known, rows))
+            return run.as_own(lambda: plan.find(run, known, rows))
 
     def _move(self, place: Place) -> None:
         self._context.stop()
@@ -365,7 +412,7 @@ class Loader:
         context, plan, progress = self._context, self._rank_plan, self._progress
         before, start, steps, rows, _ = progress if context.running else progress.settled()
         step = context.next(plan, before)
-        place = plan.after(before, step, context.carried)
+        place = plan.after(before, step, context.left)
         if step is None or step.after is None:
             context.stop()
         position = step.after if step else None
@@ -374,7 +421,7 @@ class Loader:
             position, self._restarts = None, 0
             log.info("Epoch %d has ended.", before.epoch)
         if step is None:
-            self._progress = _Progress(place, start, steps, rows)
+            self._progress = Progress(place, start, steps, rows)
             return [], True
         if not steps and self.lanes == 1:  # Lanes are that many more places.
             warn_if_weak(self._one_pass)
@@ -387,8 +434,8 @@ class Loader:
             self._may_advise = False
             if (found := self._diagnosis()).wants_lanes:
                 warn(f"{found.advice} Lanes cannot be changed once a run has checkpoints.")
-        self._progress = _Progress(place, start, steps + 1, rows + step.rows, position)
-        return [plan.collator.deliver(step.batch)], ended
+        self._progress = Progress(place, start, steps + 1, rows + step.rows, position)
+        return [self._deliver(plan, step.batch)], ended
 
 
 class _Batches(Iterator[Any]):

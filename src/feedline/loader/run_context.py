@@ -3,7 +3,7 @@
 import os
 import time
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,7 +15,7 @@ from feedline.data.origin import Origin, Origins
 from feedline.distributed.ranks import ROW_BY_ROW
 from feedline.distributed.steps import Step, StepBuilder, StepQueue, Steps
 from feedline.errors import DataError
-from feedline.loader.epochs import Place, RankPlan
+from feedline.loader.epochs import Left, Place, RankPlan
 from feedline.plan.physical import Scope
 from feedline.runtime.metrics import Metrics
 from feedline.runtime.run import Run, RunOptions
@@ -47,8 +47,8 @@ class RunContext:
     def __init__(self, options: RunOptions, io_bound: bool) -> None:
         self.options, self._io_bound = options, io_bound
         self.metrics = Metrics()
-        self.carried: Mapping[str, Any] = {}
-        """What the pass in progress leaves for the next."""
+        self.left = Left({}, None)
+        """By the pass in progress."""
         self.waited = self.elapsed = 0.0
         self._began: float | None = None
         self._running = _Running()
@@ -70,7 +70,7 @@ class RunContext:
             if self._running.queue is None:
                 run = Run(self._workers(), self.options, self.metrics)
                 scope = rank.scope(run, place)
-                self.carried = scope.carried
+                self.left = Left(scope.carried, scope.totals)
                 steps = _steps(rank, rank.builder, scope, place)
                 self._running.queue = StepQueue(run, steps, run.budget.limits.tasks / 8)
             return self._running.queue.next()

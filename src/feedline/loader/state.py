@@ -1,25 +1,29 @@
 """The saved form of a loader's place.
 
 All formats have the same keys, because `torch.distributed.checkpoint` loads only the keys that a
-new loader has, and refuses a checkpoint that lacks one. Format 2 adds the order's version and the
-splits to `pipeline`, escapes the names in its paths, and adds the rows' checksum to `check`.
+new loader has, and refuses a checkpoint that lacks one. Format 2 adds the order's version, the splits
+and the filters to `pipeline`, escapes the names in its paths, and adds the rows' checksum to
+`check`. Its `eras` also hold the totals of earlier epochs, and where a resume last changed a pass.
 """
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
-from feedline.data.stream import Stream
-from feedline.data.transform import Transform
-from feedline.errors import StateError, listed, unknown_format
+from feedline.data.stream import Position, Stream
+from feedline.data.totals import restored, stored
+from feedline.errors import StateError, listed, unknown_format, warn
+from feedline.loader.changes import Changes, steps_of, without_filters
 from feedline.loader.epochs import Place, RankPlan
 from feedline.ops.mix.reweighting import BranchPath, mixes, reweight
+from feedline.ops.mix.schedule import Rule, restored_rule
 from feedline.order.hashing import derive
 from feedline.order.spec import ORDERS
 from feedline.plan.logical import Op
-from feedline.plan.passes import Plan, fuse_transforms, in_saved_order, order_of
+from feedline.plan.passes import Plan, compile_plan, fuse_transforms, in_saved_order, order_of
 from feedline.runtime.run import Run, RunOptions
 
 FORMAT = 2
@@ -41,16 +45,18 @@ class StateFormat:
         """With lanes, each of the `own` ones has a key, and the other keys agree on all ranks."""
         if self.lanes == 1:
             return self._common(place)
-        state = self._common(replace(place, position=None, weight_history={}, checksum=0))
-        positions = place.position[1] if place.position else {}
+        change = place.change and Place(rows=place.change.in_pass)
+        shared = replace(place, position=None, change=change, weight_history={}, checksum=0)
+        state = self._common(shared)
         for lane in own:
             history = {k: v for k, v in place.weight_history.items() if k.startswith(f"{lane}:")}
-            content = _compact([positions.get(str(lane)), history])
+            at_change = [_in_lane(place.change, lane)] if place.change else []
+            content = _compact([_in_lane(place, lane), history, *at_change])
             state[f"lane_{lane}"] = _lane_check(state, lane, content) + content
         return state
 
     def digest(self, place: Place) -> str:
-        return _check({"state": self.write(place, ())["check"]})
+        return _check({"state": self.write(replace(place, totals={}), ())["check"]})
 
     def in_order_of(self, saved: object, op: Op) -> Op:
         """A run keeps its order, even if it has gained a source or the default has changed."""
@@ -64,41 +70,53 @@ class StateFormat:
             )
         return op
 
-    def read(self, saved: object, rank: RankPlan, options: RunOptions) -> Place:
+    def read(self, saved: object, rank: RankPlan, options: RunOptions, *, strict: bool) -> Place:
         states = _as_list(saved)
         state = self._checked(states[0])
         if any(self._checked(other)["check"] != state["check"] for other in states[1:]):
             raise StateError("The states in the list were saved at different steps.")
         weights, number = json.loads(state["weights"]), int(state["format"])
-        self._check_pipeline(json.loads(state["pipeline"]), weights, number)
-        place = Place(
-            int(state["epoch"]),
-            int(state["rows"]),
-            int(state["earlier_rows"]),
-            json.loads(state["position"]),
-            json.loads(state["carried"]),
-            bool(state["reweighted"]),
-            json.loads(state["eras"]),
-            int(state["check"][_CHECK_DIGITS:] or "0", 16),
-        )
+        signatures = json.loads(state["pipeline"])
+        signatures = signatures if number == 1 else signatures["branches"]
+        differs = self._differs(signatures, weights, number, strict)
+        place = _place_of(state)
         if self.lanes > 1:
             merged = {key: value for each in states for key, value in each.items()}
             place = _with_lanes(place, merged, rank.own_lanes)
+        if differs:
+            plan = compile_plan(self.op)._replace(order=rank.plan.order)
+            changes = Changes(
+                plan, lambda path: signatures.get(_key(path, number)), number, self.lanes
+            )
+            place = self._changed(place, changes)
+            if not (strict and changes.exact):
+                warn(changes.report())
         if place.position is None and not place.carried:
             return place
 
         def resume(plan: Plan, run: Run, history: dict[str, Any]) -> Stream:
             return rank.open(replace(rank.scope(run, place), weight_history=history), place, plan)
 
-        def saved_weights(path: BranchPath) -> Any:
-            return weights.get(_key(path, number))
+        def saved_weights(path: BranchPath) -> Rule | None:
+            saved = weights.get(_key(path, number))
+            return saved and restored_rule(saved)
 
         begun = place.position is not None
         changed, history = reweight(
             rank.plan, saved_weights, place.weight_history, options, resume, begun=begun
         )
-        reweighted = place.reweighted or (changed and begun)
-        return replace(place, reweighted=reweighted, weight_history=history)
+        if history is not place.weight_history and self.lanes > 1:  # It covers the own lanes only.
+            own = {str(lane): _in_lane(place, lane) for lane in rank.own_lanes}
+            place = replace(place, position=[place.in_pass, own])
+        return replace(_as_change(place) if changed else place, weight_history=history)
+
+    def _changed(self, place: Place, changes: Changes) -> Place:
+        position = place.position
+        if self.lanes > 1 and position is not None:
+            position = [position[0], {lane: changes.moved(at) for lane, at in position[1].items()}]
+        else:
+            position = changes.moved(position)
+        return _as_change(replace(place, position=position, carried=changes.carried(place.carried)))
 
     def _common(self, place: Place) -> State:
         state: State = {
@@ -110,15 +128,15 @@ class StateFormat:
             "earlier_rows": place.earlier,
             "position": _compact(place.position),
             "carried": _compact(place.carried),
-            "reweighted": int(place.reweighted),
-            "eras": _compact(place.weight_history),
+            "reweighted": int(place.change is not None),
+            "eras": _compact(_eras(place)),
             **self._plan,
         }
         return state | {"check": _sealed(state, f"{place.checksum:x}")}
 
     @cached_property
     def _plan(self) -> dict[str, str]:
-        weights = {_key(found.path, FORMAT): found.mix.weights for found in mixes(self.op)}
+        weights = {_key(found.path, FORMAT): found.mix.rule for found in mixes(self.op)}
         order = order_of(self.op, self.lanes)
         pipeline: dict[str, Any] = {"order": order.version, "branches": self._signatures(FORMAT)}
         if order.version > 1:
@@ -129,8 +147,7 @@ class StateFormat:
         """For each branch of the plan, all that its positions rely on, as a format spells it."""
         found: dict[str, str] = {}
         for path, op in _branches(fuse_transforms(self.op), ()):
-            steps: list[Op | Transform] = [op, *(op.transforms if number > 1 else ())]
-            for signature in filter(None, (step.identity().signature for step in steps)):
+            for signature in steps_of(op, number):
                 key = _key(path, number)
                 found[key] = f"{found[key]}.{signature}" if key in found else signature
         return found
@@ -154,19 +171,63 @@ class StateFormat:
                 )
         return state
 
-    def _check_pipeline(self, pipeline: Any, mixed: Mapping[str, Any], number: int) -> None:
-        saved, current = pipeline if number == 1 else pipeline["branches"], self._signatures(number)
+    def _differs(
+        self, saved: Mapping[str, str], mixed: Mapping[str, Any], number: int, strict: bool
+    ) -> bool:
+        """Whether the steps of some branch do, in a way that is not refused outright."""
+        current, differs = self._signatures(number), False
         for branch in sorted(saved.keys() | current.keys(), key=len, reverse=True):
-            other = current if branch in saved else saved
-            if saved.get(branch) == current.get(branch) or _comes_or_goes(branch, other, mixed):
+            was, now = saved.get(branch), current.get(branch)
+            if was == now or _comes_or_goes(branch, current if was else saved, mixed):
+                continue
+            differs = True
+            # Format 1 did not tell one filter from two in a row, so that is never refused.
+            if was and now and (not strict or without_filters(was) == without_filters(now)):
                 continue
             what = f"The source {branch!r}" if branch else "The pipeline or its data"
             raise StateError(
                 f"{what} has changed since the state was saved, so its position means nothing. "
-                f"It was {saved.get(branch, 'absent')}, and now it is "
-                f"{current.get(branch, 'absent')}. Files may move, but must keep their relative "
-                "names and their sizes."
+                f"It was {was or 'absent'}, and now it is {now or 'absent'}. Files may move, but "
+                "must keep their relative names and their sizes. To go on after another length of "
+                "pack, other filters or added files, pass strict=False."
             )
+        return differs
+
+
+def _eras(place: Place) -> dict[str, Any]:
+    eras = dict(place.weight_history)
+    if totals := stored(place.totals):
+        eras["totals"] = totals
+    if change := place.change:
+        eras["change"] = [change.in_pass, change.position, change.checksum]
+    return eras
+
+
+def _place_of(state: Mapping[str, Any]) -> Place:
+    history = json.loads(state["eras"])
+    totals, change = restored(history.pop("totals", {})), history.pop("change", None)
+    place = Place(
+        int(state["epoch"]),
+        int(state["rows"]),
+        int(state["earlier_rows"]),
+        json.loads(state["position"]),
+        json.loads(state["carried"]),
+        change and Place(rows=change[0], position=change[1], checksum=change[2]),
+        history,
+        int(state["check"][_CHECK_DIGITS:] or "0", 16),
+        totals,
+    )
+    if int(state["reweighted"]) and not change:  # Format 1 does not say where.
+        return replace(place, change=Place(rows=place.in_pass, position=place.position))
+    return place
+
+
+def _as_change(place: Place) -> Place:
+    """The place, as one from which its pass differs from what went before."""
+    if place.position is None:
+        return place
+    change = Place(rows=place.in_pass, position=place.position, checksum=place.checksum)
+    return replace(place, change=change)
 
 
 def _as_list(saved: object) -> Sequence[Any]:
@@ -209,17 +270,23 @@ def _with_lanes(place: Place, state: Mapping[str, Any], own: Sequence[int]) -> P
             f"This rank needs the lanes {listed(missing)}, which the state lacks. With lanes, "
             "save the state of every rank, and load the list of them."
         )
-    positions = {}
+    positions, at_change = {}, {}
     history: dict[str, Any] = {}
-    for lane in own:
+    for lane in [int(key[5:]) for key in state if re.fullmatch(r"lane_\d+", key)]:
         text = str(state[f"lane_{lane}"])
         if text[:_CHECK_DIGITS] != _lane_check(state, lane, text[_CHECK_DIGITS:]):
             raise StateError(f"Lane {lane} of the state is damaged, or is from another step.")
-        positions[str(lane)], its_history = json.loads(text[_CHECK_DIGITS:])
+        positions[str(lane)], its_history, *rest = json.loads(text[_CHECK_DIGITS:])
+        at_change[str(lane)] = rest[0] if rest else positions[str(lane)]
         history |= its_history
     begun = any(position is not None for position in positions.values())
-    position = [place.earlier + place.rows, positions] if begun else None
-    return replace(place, position=position, weight_history=history)
+    position = [place.in_pass, positions] if begun else None
+    change = place.change and replace(place.change, position=[place.change.in_pass, at_change])
+    return replace(place, position=position, change=change, weight_history=history)
+
+
+def _in_lane(place: Place, lane: int) -> Position:
+    return place.position[1].get(str(lane)) if place.position else None
 
 
 def _compact(value: Any) -> str:

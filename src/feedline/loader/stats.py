@@ -1,9 +1,10 @@
 """What a loader has delivered, what it left out or changed, and what holds it up."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from feedline.data.totals import Totals
 from feedline.plan.logical import Op
 from feedline.runtime.metrics import Work
 
@@ -116,6 +117,8 @@ class Stats:
     """From those workers."""
     hold_gil: Sequence[str] = ()
     """The steps whose function was found to compute only while it holds Python's GIL."""
+    sources: Totals = field(default_factory=dict)
+    """What each source of a mix has delivered since the run began, across resumes."""
 
     def total(self, event: str) -> int:
         """The rows that were, say, "filtered" or "truncated", over all steps."""
@@ -151,6 +154,9 @@ class Stats:
         for step, work in self.work.items():
             flat |= {f"{step}/{name}": value for name, value in work._asdict().items()}
         flat |= {f"{step}/{event}": rows for (step, event), rows in self.events.items()}
+        for name, total in self.sources.items():
+            known = {key: value for key, value in total._asdict().items() if value is not None}
+            flat |= {f"sources/{name}/{key}": value for key, value in known.items()}
         return flat | {f"mix/{name}": rows for name, rows in self.mix.items()}
 
     def __str__(self) -> str:
@@ -175,5 +181,8 @@ class Stats:
             lines.append(f"Workers: {sent:,.1f} MB sent, and {received:,.1f} MB received.")
         if drawn := sum(self.mix.values()):
             lines.append("Mix: " + ", ".join(f"{k} {v / drawn:.1%}" for k, v in self.mix.items()))
+        for name, (rows, tokens, passes) in self.sources.items():
+            counted = f"{rows:,} rows" + ("" if tokens is None else f", {tokens:,} tokens")
+            lines.append(f"Delivered of {name}: {counted}, {passes:,} whole passes.")
         lines += [f"{step}: {rows:,} {event}" for (step, event), rows in self.events.items()]
         return "\n".join([*lines, *self.errors, self.diagnosis.advice])

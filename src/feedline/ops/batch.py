@@ -141,6 +141,8 @@ class ByLength(UnaryOp):
 class ByLengthOperator(Operator[ByLength]):
     """A position is `[window, window's number, input position at its start, offset]`."""
 
+    input_at, offset_at = 2, 3
+
     def open(self, scope: Scope, position: Position) -> Stream:
         order = scope.order
         row_bytes = self.op.input.size(order).row_bytes

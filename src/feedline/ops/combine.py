@@ -25,7 +25,7 @@ from feedline.order.indices import Indices, by_key
 from feedline.order.spec import OrderSpec
 from feedline.plan.apply import refuse_masks
 from feedline.plan.logical import NaryOp, Op, Properties, Size
-from feedline.plan.physical import Operator, Scope
+from feedline.plan.physical import InputChange, Operator, Scope
 from feedline.runtime.gather import join
 from feedline.runtime.run import Run
 
@@ -91,6 +91,16 @@ class ConcatOperator(Operator[Concat]):
     def open(self, scope: Scope, position: Position) -> Stream:
         opened = self._at_once if self._interleaves(scope) else self._in_turn
         return opened(scope, position)
+
+    def with_inputs(self, position: Position, change: InputChange) -> Position:
+        names = list(self.branches)
+        if isinstance(position[0], int):
+            return [*position[:2], change(names[position[0]], position[2])]
+        each = zip(names, position[1], strict=True)
+        return [
+            position[0],
+            [[n, at if at == ENDED else change(name, at)] for name, (n, at) in each],
+        ]
 
     def _interleaves(self, scope: Scope) -> bool:
         return scope.order.by_bytes and scope.scatter and self.op.may_interleave
@@ -213,6 +223,9 @@ class ZipOperator(Operator[Zip]):
 
     def locate(self, scope: Scope, row: int) -> Position:
         return [each.locate(self._scope(scope, name), row) for name, each in self.branches.items()]
+
+    def with_inputs(self, position: Position, change: InputChange) -> Position:
+        return [change(name, at) for name, at in zip(self.branches, position, strict=True)]
 
     def _scope(self, scope: Scope, name: str) -> Scope:
         scope = scope.anew() if self.op.sources[name].properties.endless else scope

@@ -93,8 +93,9 @@ def _copied(run: Run, rows: RowRefs, keep: Callable[[Block], LazyBlock]) -> list
             cost.nbytes, cost.gathered = sum(each.block.nbytes for each in groups), arrays
         copies = [RowRefs.of(keep(b), np.arange(len(b)), pending) for pending, b, _ in groups]
         if len(copies) > 1:
-            return _Copy(RowRefs.concat(copies)[inverse(np.hstack([g.places for g in groups]))])
-        return _Copy(_compact(copies[0]))
+            places = np.hstack([each.places for each in groups])
+            return _Copy(RowRefs.concat(copies)[inverse(places)].made_of(rows))
+        return _Copy(_compact(copies[0]).made_of(rows))
 
     def make_task(span: Span, _: Span | None) -> Callable[[], _Copy]:
         span.rows.prefetch()

@@ -22,6 +22,7 @@ from feedline.order.hashing import derive, permutation
 from feedline.order.indices import Indices
 from feedline.order.slots import LAST_SLOT, Slots, by_slot, stratified
 from feedline.order.spec import ORDER_1, OrderSpec
+from feedline.plan.added_files import is_divided, open_divided
 from feedline.plan.logical import Op, Properties, Size, UnaryOp
 from feedline.plan.passes import push_down_projection
 from feedline.plan.physical import Operator, Scope
@@ -163,7 +164,12 @@ class Shuffle(UnaryOp):
 class ShuffleOperator(Operator[Shuffle]):
     """A position is `[windows, window's number, input position at its start, offset]`."""
 
+    input_at, offset_at = 2, 3
+
     def open(self, scope: Scope, position: Position) -> Stream:
+        if is_divided(position):
+            yield from open_divided(self.op, scope, position)
+            return
         saved, number, start, offset = position or (self._windows(scope), 0, None, 0)
         windows = Windows(*saved)
         scope.run.budget.folder = scope.run.budget.folder or self.op.spill

@@ -1,11 +1,14 @@
 """`take`, `skip` and `repeat`: a part of a pass, or several passes as one."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import count
+from functools import partial
+from itertools import chain, count
 from typing import Any
 
-from feedline.data.stream import Position, Stream
+from feedline.data.stream import Before, Position, Span, Stream, StreamReader
+from feedline.data.totals import Total, Totals, added, restored, stored
 from feedline.data.transform import Identity
 from feedline.errors import ArgumentError, DataError, check_int
 from feedline.order.spec import OrderSpec
@@ -13,6 +16,8 @@ from feedline.plan.logical import Op, Properties, Size, UnaryOp
 from feedline.plan.physical import Operator, Scope
 from feedline.runtime.task import check_still_wanted
 
+_PASSES_ADDED = 64
+"""A seek adds up the totals of so many passes, and takes later ones to be like the last."""
 _EMPTY_PASSES = 4
 """After so many in a row, a lane makes sure that there are rows at all."""
 _EMPTY_ROTATIONS = 32
@@ -64,12 +69,16 @@ class TakeOperator(Operator[Take]):
     The input's pass is left unfinished, so its next pass has nothing to carry on from.
     """
 
+    input_at = 1
+
     def open(self, scope: Scope, position: Position) -> Stream:
         taken, start = position or (0, None)
-        spans = self.input.open(scope.anew(), start)
+        spans, rest = self.input.open(scope.anew(), start), []
         while taken < self.op.n and (span := next(spans, None)) is not None:
             yield span.cut(0, self.op.n - taken).counting(taken)
-            taken += len(span.rows)
+            taken, rest = taken + len(span.rows), [span.cut(min(len(span.rows), self.op.n - taken))]
+        if scope.totals is not None and (following := StreamReader(chain(rest, spans))).fill(1):
+            scope.leave(self.input.totals(following.look(1).before(0)))
 
     def locate(self, scope: Scope, row: int) -> Position:
         return [row, self.input.locate(scope.anew(), row)]
@@ -175,7 +184,9 @@ class Repeat(UnaryOp):
 
 
 class RepeatOperator(Operator[Repeat]):
-    """A position is `[pass, input position]`."""
+    """A position is `[pass, input position]`, and then the totals of earlier passes, if any."""
+
+    input_at = 1
 
     def __init__(self, op: Repeat) -> None:
         super().__init__(op)
@@ -183,32 +194,56 @@ class RepeatOperator(Operator[Repeat]):
         self._empty = EmptyPasses(self.input, message)
 
     def open(self, scope: Scope, position: Position) -> Stream:
-        first, start = position or (0, None)
+        first, start, *saved = position or (0, None)
         times, scope = self.op.times, self._first_pass(scope)
-        filled = first - 1
+        filled, earlier = first - 1, restored(saved[0]) if saved else {}
         for number in count(first) if times is None else range(first, times):
-            rows = 0
-            for span in self.input.open(scope.later(number), start):
+            rows, own = 0, replace(scope.later(number), totals=None if scope.totals is None else {})
+            last = [stored(earlier)] if earlier else []
+            for span in self.input.open(own, start):
                 rows += len(span.rows)
-                yield span.within(number)
+                yield Span(span.rows, partial(_before, number, span.before, last))
             if rows or start is not None:
                 filled, self._empty.has_rows = number, True
             elif times is None:
-                self._empty.check(scope.later(number), number - filled)
-            start = None
+                self._empty.check(own, number - filled)
+            start, earlier = None, added(earlier, own.totals or {})
+        scope.leave(earlier)
 
     def locate(self, scope: Scope, row: int) -> Position:
         if not (rows := self.op.input.count()):
             return None
-        number, within = divmod(row, rows)
-        return [number, self.input.locate(self._first_pass(scope).later(number), within)]
+        (number, within), scope = divmod(row, rows), self._first_pass(scope)
+        position = [number, self.input.locate(scope.later(number), within)]
+        if scope.totals is None or not number:
+            return position
+        return [*position, stored(self._totals_of(scope, number, rows))]
+
+    def totals(self, position: Position) -> Totals:
+        earlier = restored(position[2]) if position and position[2:] else {}
+        return added(earlier, super().totals(position))
+
+    def _totals_of(self, scope: Scope, passes: int, rows: int) -> Totals:
+        """Of the first passes of a counted input, each of which is opened at its last row."""
+        totals: Totals = {}
+        scope = replace(scope, run=scope.run.unmetered(), carried={})
+        for number in range(min(passes, _PASSES_ADDED)):
+            last: dict[str, Total] = {}
+            for _ in self.input.from_row(replace(scope.later(number), totals=last), rows - 1):
+                pass
+            totals = added(totals, last)
+        return added(totals, last, max(0, passes - _PASSES_ADDED))
 
     def _first_pass(self, scope: Scope) -> Scope:
         if self.op.as_epochs:
             return scope
         if self.op.times is None:
-            return scope.anew().branch(scope.order.repeat_key)
-        return replace(scope.branch(scope.order.repeat_key), number=scope.number * self.op.times)
+            return scope.anew().reseeded(scope.order.repeat_key)
+        return replace(scope.reseeded(scope.order.repeat_key), number=scope.number * self.op.times)
+
+
+def _before(number: int, inner: Before, last: Sequence[Position], row: int) -> Position:
+    return [number, inner(row), *last]
 
 
 class EmptyPasses:

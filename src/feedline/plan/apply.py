@@ -137,6 +137,7 @@ class _Done(NamedTuple):
 class SharedOperator(Operator[Op]):
     """A position is `[input position, rows to skip]`: a row's parent, and its elder siblings."""
 
+    input_at, offset_at = 0, 1
     unit = 1
     """Rows of the input that must stay together."""
 
@@ -171,6 +172,7 @@ class SharedOperator(Operator[Op]):
                 rows, nbytes = run.budget.held(result.rows), int(result.rows.nbytes)
             if tested is not None:  # Slots shape the order, so they stay whoever has read the rows.
                 rows = replace(rows, slot=span.rows.slot[result.parents])
+            rows = rows.made_of(span.rows, result.parents)
             return _Done(replace(result, rows=rows), span.before, nbytes)
 
         def make_task(span: Span, _: Span | None) -> Callable[[], _Done]:

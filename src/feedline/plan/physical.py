@@ -1,16 +1,21 @@
 """Physical operators: each opens a stream at a position, and may find a row's by arithmetic."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
 
 from feedline.data.stream import Position, Stream, without_first
+from feedline.data.totals import Total, Totals
+from feedline.data.transform import Chain
 from feedline.order.hashing import derive
 from feedline.order.spec import OrderSpec
-from feedline.plan.logical import Op
+from feedline.plan.logical import Op, UnaryOp
 from feedline.runtime.run import Run
 
 Logical = TypeVar("Logical", bound=Op)
+InputChange: TypeAlias = Callable[[str, Position], Position]
+"""From the name of an input and a position of it, to another position."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,13 @@ class Scope:
     """A source divides its fragments into `shard[1]` shards, and reads number `shard[0]`."""
     weight_history: dict[str, Any] = field(default_factory=dict)
     """See `ops.mix.rounds`."""
+    totals: dict[str, Total] | None = None
+    """Where operators leave the totals of a pass as it ends. None unless a loader reports them,
+    which it does for a mix that all its rows come through."""
+    tagged: bool = False
+    """A later step counts that mix's tokens, so it needs `RowRefs.source`."""
+    first_steps: Chain = ()
+    """Transforms that rows pass as they leave their source, to be looked at."""
 
     @property
     def ranks(self) -> float:
@@ -72,12 +84,25 @@ class Scope:
         return replace(self, number=self.number + passes)
 
     def branch(self, name: str, among: int = 1) -> "Scope":
-        seed, share = derive(self.base_seed, name), self.share / among
-        return replace(self, base_seed=seed, share=share, task_share=self.task_share / among)
+        """For one of several inputs."""
+        scope = replace(self.reseeded(name), totals=None, tagged=False)
+        return replace(scope, share=self.share / among, task_share=self.task_share / among)
+
+    def reseeded(self, name: str) -> "Scope":
+        return replace(self, base_seed=derive(self.base_seed, name))
+
+    def leave(self, totals: Totals) -> None:
+        if self.totals is not None:
+            self.totals.update(totals)
 
 
 class Operator(ABC, Generic[Logical]):
     """It holds no position: the streams that it opens do."""
+
+    input_at: ClassVar[int | None] = None
+    """Where a position holds that of the only input. None if the two are the same."""
+    offset_at: ClassVar[int | None] = None
+    """Where a position counts rows from an earlier point of the input, if it does."""
 
     def __init__(self, op: Logical) -> None:
         self.op = op
@@ -94,6 +119,21 @@ class Operator(ABC, Generic[Logical]):
     def locate(self, scope: Scope, row: int) -> Position:
         """The position of a row that exists. Only an operation that is `counted` has this."""
         raise AssertionError(f"{self.op.describe()} is not counted")
+
+    def input_position(self, position: Position) -> Position:
+        return position if position is None or self.input_at is None else position[self.input_at]
+
+    def with_inputs(self, position: Position, change: InputChange) -> Position:
+        """The position, with `change` applied to each that it holds of an input."""
+        changed = change("", self.input_position(position))
+        at = self.input_at
+        return changed if at is None else [*position[:at], changed, *position[at + 1 :]]
+
+    def totals(self, position: Position) -> Totals:
+        """What the mix that all rows come through has given before a row."""
+        if position is None or not isinstance(self.op, UnaryOp):
+            return {}
+        return self.input.totals(self.input_position(position))
 
     def from_row(self, scope: Scope, row: int) -> Stream:
         """A pass from its row `row` on: by arithmetic if it is counted, else by running it."""

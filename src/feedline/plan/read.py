@@ -5,14 +5,15 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple, Self
 
 from feedline.data.origin import FILE_BITS, Origin
 from feedline.data.schema import Projection, Schema
-from feedline.data.stream import Position, Stream
+from feedline.data.stream import Position, Span, Stream
 from feedline.data.transform import Chain, Identity
 from feedline.order.spec import ORDER_1, OrderSpec
+from feedline.plan.added_files import Runs, is_divided, open_divided
 from feedline.plan.logical import Op, Properties, Size
 from feedline.plan.physical import Operator, Scope
 
@@ -88,6 +89,19 @@ class Source(ABC):
         """For a source that obeys `Scope.shard`, how many things it has to divide."""
         return 1
 
+    def added_since(self, signature: str) -> Runs | None:
+        """The files without which it would have that signature, if it can find and read them."""
+        return None
+
+    def part(self, runs: Runs, *, inside: bool) -> "Source":
+        """The source of the files within the runs that `added_since` gave, or outside them."""
+        raise AssertionError(f"{self.describe()} has no parts")
+
+    @property
+    def whole(self) -> "Source":
+        """The source whose files its rows' origins count."""
+        return self
+
     @cached_property
     def first_file(self) -> int:
         """The number that its first file has in origins."""
@@ -159,14 +173,21 @@ class Read(Op):
 
 class ReadOperator(Operator[Read]):
     def open(self, scope: Scope, position: Position) -> Stream:
-        scope.run.metrics.origins.register(self.op.source)
-        return self.op.source.open(self._scope(scope), self.op.projection, position)
+        if is_divided(position):
+            return open_divided(self.op, scope, position)
+        scope.run.metrics.origins.register(self.op.source.whole)
+        spans = self.op.source.open(self._scope(scope), self.op.projection, position)
+        return map(partial(_first, scope.first_steps), spans) if scope.first_steps else spans
 
     def locate(self, scope: Scope, row: int) -> Position:
         return self.op.source.locate(self._scope(scope), row)
 
     def _scope(self, scope: Scope) -> Scope:
         return replace(scope, scatter=scope.scatter and self.op.may_scatter)
+
+
+def _first(chain: Chain, span: Span) -> Span:
+    return Span(span.rows.then(chain), span.before)
 
 
 def sources_of(op: Op) -> list[Source]:

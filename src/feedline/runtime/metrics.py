@@ -95,19 +95,23 @@ class OriginIndex:
         return first.relocated(_JOINED, np.arange(stop - len(first), stop))
 
     def origins(self, origins: Origins) -> list[list[Origin]]:
-        rows = [self._leaves(origins.place(row)) for row in range(len(origins))]
-        found = self._by_file((place for row in rows for place in row), lambda each: each.origins)
+        rows = [self.leaves(origins.place(row)) for row in range(len(origins))]
+        found = self.of_places(place for row in rows for place in row)
         return [[found[place] for place in row] for row in rows]
 
+    def of_places(self, places: Iterable[tuple[int, int]]) -> dict[tuple[int, int], Origin]:
+        return self._by_file(places, lambda each: each.origins)
+
     def places(self, places: Iterable[tuple[int, int]]) -> list[str]:
-        firsts = [self._leaves(place)[0] for place in places]
+        firsts = [self.leaves(place)[0] for place in places]
         return list(map(self._by_file(firsts, lambda each: each.places).__getitem__, firsts))
 
-    def _leaves(self, place: tuple[int, int]) -> list[tuple[int, int]]:
+    def leaves(self, place: tuple[int, int]) -> list[tuple[int, int]]:
+        """The places in sources of all that a row joins."""
         if place[0] != _JOINED:
             return [place]
         members = self._members[place[1]]
-        return [leaf for row in range(len(members)) for leaf in self._leaves(members.place(row))]
+        return [leaf for row in range(len(members)) for leaf in self.leaves(members.place(row))]
 
     def _by_file(
         self,

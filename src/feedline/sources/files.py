@@ -1,9 +1,12 @@
 """What all sources of files have in common."""
 
+import copy
 import posixpath
+import re
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -14,12 +17,18 @@ from feedline.data.schema import Projection
 from feedline.data.transform import Identity
 from feedline.errors import ArgumentError, no_such_column
 from feedline.io.stores.file import File, total_size
+from feedline.io.stores.listing import with_relative_names
 from feedline.order.hashing import derive
 from feedline.order.indices import Indices
+from feedline.plan.added_files import Runs
 from feedline.plan.read import Source
 
 
 class Files(Source):
+    divisible = False
+    """Whether `part` works. It needs `_forget_files`, and origins that go by `file_number`."""
+    _part_of: "tuple[Files, Sequence[int]] | None" = None
+
     def __init__(
         self,
         files: Sequence[File],
@@ -39,6 +48,55 @@ class Files(Source):
     def first_file(self) -> int:
         """The same files get the same numbers, so that what is cached of them stays valid."""
         return derive(self.kind, *(file.path for file in self.files)) >> FILE_BITS + 1 << FILE_BITS
+
+    def file_number(self, file: int) -> int:
+        """In origins."""
+        return self.first_file + (self._part_of[1][file] if self._part_of else file)
+
+    @property
+    def whole(self) -> "Files":
+        return self._part_of[0] if self._part_of else self
+
+    def added_since(self, signature: str) -> Runs | None:
+        """They are found if they are listed next to each other, or are the newest on a disk."""
+        then = re.fullmatch(r"read\((\d+) \w+, (\d+) bytes, .*", signature)
+        if not self.divisible or not then or (added := len(self.files) - int(then[1])) <= 0:
+            return None
+        edges = np.append(0, np.cumsum(self.sizes))
+        starts = np.flatnonzero(edges[added:] - edges[:-added] == edges[-1] - int(then[2]))
+        by_age = sorted(range(len(self.files)), key=lambda index: self.files[index].version)
+        # With files of one size every run fits, and the last is the likeliest.
+        runs = ([[start, start + added]] for start in reversed(starts.tolist()))
+        for each in chain([_as_runs(sorted(by_age[-added:]))], runs):
+            if self._signature_of(self._outside(each)[1]) == signature:
+                return each
+        return None
+
+    def part(self, runs: Runs, *, inside: bool) -> "Files":
+        indices, files = self._outside(runs)
+        if inside:
+            indices = [index for run in runs for index in range(*run)]
+            files = [self.files[index] for index in indices]
+        part = copy.copy(self)
+        part.first_file, part.files = self.first_file, files
+        part._part_of = self.whole, [self.file_number(index) - self.first_file for index in indices]
+        part.partitions = {
+            name: [each[i] for i in indices] for name, each in self.partitions.items()
+        }
+        for name in ("sizes", "stored_bytes", "_signature"):
+            vars(part).pop(name, None)
+        part._forget_files(indices)
+        return part
+
+    def _forget_files(self, indices: Sequence[int]) -> None:
+        """On a copy that now has only these files: renew what was worked out from all of them."""
+        raise NotImplementedError
+
+    def _outside(self, runs: Runs) -> tuple[list[int], list[File]]:
+        """The other files, under the names that they would have by themselves."""
+        inside = {index for run in runs for index in range(*run)}
+        indices = [index for index in range(len(self.files)) if index not in inside]
+        return indices, with_relative_names([self.files[index] for index in indices])
 
     def folders(self) -> dict[int, str]:
         paths = enumerate((file.path for file in self.files), self.first_file)
@@ -69,8 +127,11 @@ class Files(Source):
 
     @cached_property
     def _signature(self) -> str:
-        digest = derive(*(word for file in self.files for word in (file.name, file.size)))
-        return f"read({len(self.files)} {self.kind}, {self.stored_bytes} bytes, {digest:016x})"
+        return self._signature_of(self.files)
+
+    def _signature_of(self, files: Sequence[File]) -> str:
+        digest = derive(*(word for file in files for word in (file.name, file.size)))
+        return f"read({len(files)} {self.kind}, {total_size(files)} bytes, {digest:016x})"
 
     def places(self, file: int, offsets: Sequence[int]) -> list[str]:
         return [f"{path}, {within}" for path, within in self.whereabouts(file, offsets)]
@@ -96,6 +157,11 @@ class Files(Source):
             for name, values in self.partitions.items()
             if needed is None or name in needed
         }
+
+
+def _as_runs(indices: Sequence[int]) -> Runs:
+    runs = np.split(indices, np.flatnonzero(np.diff(indices) > 1) + 1)
+    return [[int(run[0]), int(run[-1]) + 1] for run in runs]
 
 
 def unknown_column(name: str, known: Sequence[str], *, certain: bool) -> ArgumentError:

@@ -64,7 +64,7 @@ class StreamedFiles(Files):
     """A position is `[*the fragment's place, offset]`, for each slot if there are slots."""
 
     counted = False
-    scatters = shards_by_bytes = True
+    scatters = shards_by_bytes = divisible = True
 
     def __init__(
         self,
@@ -77,20 +77,29 @@ class StreamedFiles(Files):
     ) -> None:
         super().__init__(files, kind, selected, partitions)
         self._format, self._policy = reader, policy
-        self._nonempty = [file for file in files if file.size] or files[:1]
-        self._chosen = slice(0, len(files))
-        self._compressed = np.array([looks_compressed(file) for file in files])
-        # Columns and types are the same in every order, so they come from the first one's sample.
-        reader.learn(_some_of(self._nonempty, ORDER_1.sample_files), self._nonempty, selected)
-        self._samples: dict[tuple[int, int], Sample] = {}
-        self._firsts: dict[OrderSpec, Indices] = {}
-        self._ranges: dict[tuple[OrderSpec, range], ByteRanges] = {}
-        self._first_fragments(ORDER_1)
+        self._look_at_files()
         sample = _sample(reader, self._nonempty, ORDER_1.sample_files, ORDER_1.sample_bytes)
         self._types = self._column_types(sample)
         self._sample = sample._replace(blocks=())
         self._samples[ORDER_1.sample_files, ORDER_1.sample_bytes] = self._sample
         self._check_names()
+
+    def _look_at_files(self) -> None:
+        files = self.files
+        self._nonempty = [file for file in files if file.size] or files[:1]
+        self._chosen = slice(0, len(files))
+        self._compressed = np.array([looks_compressed(file) for file in files])
+        # Columns and types are the same in every order, so they come from the first one's sample.
+        sample = _some_of(self._nonempty, ORDER_1.sample_files)
+        self._format.learn(sample, self._nonempty, self.selected)
+        self._samples: dict[tuple[int, int], Sample] = {}
+        self._firsts: dict[OrderSpec, Indices] = {}
+        self._ranges: dict[tuple[OrderSpec, range], ByteRanges] = {}
+        self._first_fragments(ORDER_1)
+
+    def _forget_files(self, indices: Sequence[int]) -> None:
+        self._format = copy.copy(self._format)
+        self._look_at_files()
 
     def arguments(self) -> dict[str, Any]:
         given = {"companions": self._format.companions(), **vars(self._format.options)}
@@ -178,7 +187,7 @@ class StreamedFiles(Files):
         columns = None if needed is None else needed | frozenset(types)
         always = tuple(n for n in self.selected or () if needed is None or n in needed)
         name, constants = self.files[file].name, self.constants(file, columns)
-        number = self.first_file + file
+        number = self.file_number(file)
         return Parser(number, name, pass_seed, types, constants, columns, needed, always)
 
     def only(self, file: int) -> "StreamedFiles":

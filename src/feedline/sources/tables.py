@@ -56,6 +56,8 @@ class _Footer:
 class TableFiles(CountedFiles):
     """In order 1, a position is `[group, slots, row in the group]`."""
 
+    divisible = True
+
     def __init__(
         self,
         files: Sequence[File],
@@ -66,10 +68,7 @@ class TableFiles(CountedFiles):
     ) -> None:
         super().__init__(files, kind, selected, partitions)
         self._format = reader
-        self._chosen = np.arange(len(files))
-        self._rows = np.full(len(files), -1)
-        self._forget()
-        self._sizes: dict[tuple[OrderSpec, Projection], Size] = {}
+        self._forget_files(range(len(files)))
         # Columns and types are the same in every order, so they come from the first one's sample.
         self._all_sampled = len(files) <= ORDER_1.table_group_files
         layouts = self._layouts(self._sampled(ORDER_1), ORDER_1)
@@ -96,6 +95,11 @@ class TableFiles(CountedFiles):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
+        self._forget()
+
+    def _forget_files(self, indices: Sequence[int]) -> None:
+        self._chosen, self._rows = np.arange(len(indices)), np.full(len(indices), -1)
+        self._sizes: dict[tuple[OrderSpec, Projection], Size] = {}
         self._forget()
 
     def _forget(self) -> None:
@@ -190,7 +194,7 @@ class TableFiles(CountedFiles):
             self._format.options.types,
             self.constants(file, needed),
         )
-        place = (self.first_file + file, int(footer.starts[number]))
+        place = (self.file_number(file), int(footer.starts[number]))
         fragment = TableFragment(self._format, self.files[file], layout, number, *place)
         return FragmentReader(scope, fragment, target).rows(rows)
 

@@ -37,7 +37,7 @@ def is_media(path: str) -> bool:
 class Tree(Files):
     """No file is opened. A position is `[row]`."""
 
-    counted = scatters = True
+    counted = scatters = divisible = True
 
     def __init__(
         self,
@@ -61,13 +61,20 @@ class Tree(Files):
         self._table = pa.record_batch({name: columns[name] for name in selected or columns})
         # Keyed by name, so that adding a file leaves the others in their parts of a `split`.
         self._keys = np.array([derive(file.name) for file in files], np.uint64)
+        self._indices = np.arange(len(files))
+        """In the whole listing."""
+
+    def _forget_files(self, indices: Sequence[int]) -> None:
+        self._table, self._indices = self._table.take(indices), self._indices[indices]
+        self._keys = np.array([derive(file.name) for file in self.files], np.uint64)
 
     def arguments(self) -> dict[str, Any]:
         return {"rows": self._table}
 
     def open(self, scope: Scope, projection: Projection, position: Position) -> Stream:
         names = [n for n in self._table.schema.names if projection is None or n in projection]
-        rows = _Listed(self._table.select(names), self._keys, self.first_file, scope.pass_seed)
+        places = (self.first_file, self._indices)
+        rows = _Listed(self._table.select(names), self._keys, places, scope.pass_seed)
         return by_index(rows, self.count(), scope, position)
 
     def locate(self, scope: Scope, row: int) -> Position:
@@ -108,20 +115,16 @@ class Tree(Files):
 
 class _Listed(LazyBlock):
     def __init__(
-        self, table: pa.RecordBatch, keys: Hashes, first_file: int, pass_seed: int
+        self, table: pa.RecordBatch, keys: Hashes, places: tuple[int, Indices], pass_seed: int
     ) -> None:
-        self._table, self._keys, self._first_file, self._pass_seed = (
-            table,
-            keys,
-            first_file,
-            pass_seed,
-        )
+        self._table, self._keys, self._pass_seed = table, keys, pass_seed
+        self._first_file, self._indices = places
         self.row_bytes = table.nbytes / max(1, len(table))
 
     def take(self, index: Indices) -> Block:
         # A file's key stands in for the offset that tells a table's rows apart.
         keyed = Origins.of(0, "", self._keys[index].view(np.int64), self._pass_seed)
-        origins = keyed.relocated(self._first_file, index)
+        origins = keyed.relocated(self._first_file, self._indices[index])
         return Block(self._table.take(index) if self._table.num_columns else {}, origins)
 
 

@@ -16,9 +16,18 @@ from feedline.data.packed import IGNORED as IGNORED
 from feedline.data.refs import Groups, LazyBlock, RowRefs
 from feedline.data.schema import Projection, Schema
 from feedline.data.stream import Before, Position, Span, Stream, StreamReader, is_at, numbered
+from feedline.data.totals import (
+    DocumentTotals,
+    TokenCounter,
+    Totals,
+    restored,
+    stored,
+    with_passes,
+)
 from feedline.data.transform import Identity
 from feedline.errors import ArgumentError, check_choice, check_int, listed
 from feedline.ops.batch import lengths_of
+from feedline.ops.mix.rounds import main_mix
 from feedline.order.hashing import Hashes
 from feedline.order.indices import Indices, inverse, ramps
 from feedline.order.spec import OrderSpec
@@ -134,11 +143,45 @@ class Pack(UnaryOp):
         return FitOperator(self) if self.mode == "whole" else CutOperator(self)
 
 
-class CutOperator(Operator[Pack]):
-    """A position is `[a document's position, its tokens that earlier rows hold]`."""
+class _PackOperator(Operator[Pack]):
+    """After a mix, a position ends with the tokens that each source has given to earlier rows."""
+
+    def totals(self, position: Position) -> Totals:
+        below = super().totals(position)
+        return with_passes(restored(position[-1]), below) if _has_totals(position) else below
 
     def open(self, scope: Scope, position: Position) -> Stream:
-        start, used = position or (None, 0)
+        mix, totals = main_mix(self.op), None
+        if mix and scope.totals is not None and (position is None or _has_totals(position)):
+            totals = restored(position[-1]) if position else {}
+        counter = TokenCounter(list(mix.sources) if mix else [], totals)
+        yield from self._packed(replace(scope, tagged=totals is not None), position, counter)
+        if counter.totals is not None:
+            scope.leave(with_passes(counter.totals, scope.totals or {}))
+
+    @abstractmethod
+    def _packed(self, scope: Scope, position: Position, counter: TokenCounter) -> Stream: ...
+
+
+def _has_totals(position: Position) -> bool:
+    return position is not None and isinstance(position[-1], Mapping)
+
+
+def _with_totals(span: Span, totals: DocumentTotals | None, tokens: Indices) -> Span:
+    """Each row starts at one of the `tokens`."""
+    if totals is None:
+        return span
+    before = span.before
+    return Span(span.rows, lambda row: [*before(row), stored(totals.before(int(tokens[row])))])
+
+
+class CutOperator(_PackOperator):
+    """A position is `[a document's position, its tokens that earlier rows hold]`."""
+
+    input_at = 0
+
+    def _packed(self, scope: Scope, position: Position, counter: TokenCounter) -> Stream:
+        start, used, *_ = position or (None, 0)
         reader, waiting = StreamReader(self.input.open(scope, start)), 0
         if used and not is_at(reader.peek(), start):
             used = 0
@@ -153,14 +196,18 @@ class CutOperator(Operator[Pack]):
             span = reader.look(max(fit, min(wanted, waiting + 1)))
             block = scope.run.gather(span.rows)
             documents = Documents.of(block)
+            # A resume with other filters may have put a shorter document in the place.
+            used *= used < int(documents.edges[1])
             total = int(documents.edges[-1]) - used
             rows = -(-total // self.op.length) if ended else total // self.op.length
+            reached = used + rows * self.op.length
             if rows:
-                yield self._rows(scope, block, documents, span.before, used, rows)
+                made = self._rows(scope, block, documents, span.before, used, rows)
+                totals = counter.count(span.rows, documents.edges, used, reached)
+                yield _with_totals(made, totals, np.arange(used, reached, self.op.length))
             if ended:
                 return
             # Documents that reach into the next row stay with the reader.
-            reached = used + rows * self.op.length
             done = int(np.searchsorted(documents.edges, reached, "right")) - 1
             reader.drop(done)
             waiting, used = len(span.rows) - done, reached - int(documents.edges[done])
@@ -260,19 +307,27 @@ class _CutRows(_Rows):
         return Pieces(row, document, start - edges[document], stop - start)
 
 
-class FitOperator(Operator[Pack]):
+class FitOperator(_PackOperator):
     """A position is `[window's number, input position at its start, offset]`."""
 
-    def open(self, scope: Scope, position: Position) -> Stream:
-        number, start, offset = position or (0, None, 0)
+    input_at, offset_at = 1, 2
+
+    def _packed(self, scope: Scope, position: Position, counter: TokenCounter) -> Stream:
+        number, start, offset, *_ = position or (0, None, 0)
         reader, order = StreamReader(self.input.open(scope, start)), scope.order
         while reader.available(1):
             span = reader.take(min(order.pack_window, order.first_pack_window << min(number, 16)))
-            row_of = _best_fit(lengths_of(span.rows, "input_ids").astype(np.int64), self.op.length)
+            lengths = lengths_of(span.rows, "input_ids").astype(np.int64)
+            row_of = _best_fit(lengths, self.op.length)
             edges = np.append(0, np.cumsum(np.bincount(row_of)))
-            groups = Groups(span.rows[np.argsort(row_of, kind="stable")], edges)
+            by_row = np.argsort(row_of, kind="stable")
+            groups = Groups(span.rows[by_row], edges)
             rows = RowRefs.of(_FittedRows(scope.run, self.op, groups), np.arange(len(edges) - 1))
-            yield numbered(rows, number, span.before(0)).cut(offset)
+            tokens = np.append(0, np.cumsum(lengths[by_row]))
+            skipped = int(tokens[edges[min(offset, len(rows))]])
+            totals = counter.count(groups.rows, tokens, skipped, int(tokens[-1]))
+            made = numbered(rows, number, span.before(0))
+            yield _with_totals(made, totals, tokens[edges]).cut(offset)
             number, offset = number + 1, 0
 
 

@@ -26,11 +26,6 @@ Caps: TypeAlias = Sequence[int | None]
 """For each source, the most rows that it gives. None if there is no end, or none in sight."""
 
 
-def alike(first: Weights, second: Weights) -> bool:
-    """The order in which sources are listed shapes a round, so it counts."""
-    return list(first.items()) == list(second.items())
-
-
 def checked_weights(weights: Weights) -> dict[str, float]:
     """The weights that are not zero, by name."""
     for name, weight in weights.items():
@@ -51,7 +46,7 @@ class Quotas:
         self._shares = [weight / total for weight in exact]
         self.weights = [float(share) for share in self._shares]
         """As shares of 1."""
-        self._phases = [0.5] * len(exact) if lane is None else _phases(lane, len(exact))
+        self.phases = [0.5] * len(exact) if lane is None else _phases(lane, len(exact))
 
     def caps(self, until: str, lengths: Caps) -> Caps:
         """Where each source stops, given the lengths that are known."""
@@ -68,7 +63,7 @@ class Quotas:
 
     def counts(self, rows: int, limits: Caps) -> list[int]:
         """Each source's part of the first `rows` rows."""
-        weights, phases = self.weights, self._phases
+        weights, phases = self.weights, self.phases
         caps = [math.inf if limit is None else limit for limit in limits]
         # Start from a time that is safely too early, and count off the few rows that remain.
         spare, going = float(rows - len(caps)), list(range(len(caps)))
@@ -99,7 +94,7 @@ class Quotas:
     def in_turn(self, taken: Indices, quotas: Indices) -> Indices:
         """The order by time of the next rows, when they are listed source by source."""
         numbers = ramps(quotas) + np.repeat(taken, quotas)
-        times = (numbers + np.repeat(self._phases, quotas)) / np.repeat(self.weights, quotas)
+        times = (numbers + np.repeat(self.phases, quotas)) / np.repeat(self.weights, quotas)
         return np.argsort(times, kind="stable")
 
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from feedline.data.stream import Stream
 from feedline.errors import StateError, listed
-from feedline.ops.mix.quotas import Weights, alike
 from feedline.ops.mix.rounds import Mix
+from feedline.ops.mix.schedule import Rule, alike, names_in, restored_rule
 from feedline.plan.logical import Op
 from feedline.plan.passes import Plan
 from feedline.runtime.prefetch import TaskSizes
@@ -41,7 +41,7 @@ def mixes(
 
 def reweight(
     plan: Plan,
-    saved: Callable[[BranchPath], Weights | None],
+    saved: Callable[[BranchPath], Rule | None],
     history: Mapping[str, Any],
     options: RunOptions,
     resume: Callable[[Plan, Run, dict[str, Any]], Stream],
@@ -54,15 +54,18 @@ def reweight(
     """
     found = list(mixes(plan.root.op, begun=begun))
     changed = [(each, old) for each in found if (old := saved(each.path))]
-    changed = [(each, old) for each, old in changed if not alike(old, each.mix.weights)]
-    former: dict[Op, Weights] = {each.mix: old for each, old in changed if each.held}
-    gone = {name for phases in history.values() for _, old in phases for name in old}
-    gone.difference_update(*(each.mix.sources for each in found))
-    gone.update(*(old.keys() - mix.branches.keys() for mix, old in former.items()))
+    changed = [(each, old) for each, old in changed if not alike(old, each.mix.rule)]
+    former: dict[Op, Rule] = {each.mix: old for each, old in changed if each.held}
+    phases = [restored_rule(old) for each in history.values() for _, old in each]
+    gone = set().union(*map(names_in, phases)).difference(*(each.mix.sources for each in found))
+    for each, old in changed:
+        # The order of a round in tokens follows from the lengths of all its documents.
+        if each.held or (each.mix.in_tokens and begun):
+            gone |= names_in(old) - each.mix.sources.keys()
     if gone:
         raise StateError(
-            f"{listed(sorted(gone))} is no longer in the mix, but a window after the mix may still "
-            "hold rows of it. Keep it in the mix with the weight 0, which ends its use."
+            f"{listed(sorted(gone))} is no longer in the mix, but rows of it may still be in hand. "
+            "Keep it in the mix with the weight 0, which ends its use."
         )
     if not former:
         return bool(changed), history
@@ -93,6 +96,12 @@ def reweighted_at_once(op: Op) -> Op:
     return op if op.properties.windowed else op.rewritten(reweighted_at_once)
 
 
-def _with_former(op: Op, former: Mapping[Op, Weights]) -> Op:
+def among_lanes(op: Op, lanes: int) -> Op:
+    """The plan with `Mix.lanes` set."""
+    op = op.rewritten(lambda each: among_lanes(each, lanes))
+    return replace(op, lanes=lanes) if isinstance(op, Mix) else op
+
+
+def _with_former(op: Op, former: Mapping[Op, Rule]) -> Op:
     rewritten = op.rewritten(lambda each: _with_former(each, former))
     return replace(rewritten, former=former.get(op)) if isinstance(rewritten, Mix) else rewritten

@@ -7,52 +7,87 @@ each phase of former weights.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import count
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
-from feedline.data.refs import RowRefs
 from feedline.data.schema import Schema
-from feedline.data.stream import Position, Span, Stream, StreamReader, without_first
+from feedline.data.stream import Position, Span, Stream, without_first
+from feedline.data.totals import Total, Totals, added, restored, stored
 from feedline.data.transform import Identity
-from feedline.errors import ArgumentError, check_choice
-from feedline.ops.mix.quotas import Caps, Quotas, Weights, alike, checked_weights
+from feedline.errors import ArgumentError, check_choice, warn
+from feedline.ops.mix.credits import Turns, rows_within
+from feedline.ops.mix.inputs import Mark, MixInput, whole_passes, with_known_tokens
+from feedline.ops.mix.quotas import Caps, Quotas, Weights
+from feedline.ops.mix.round import Given, Round
+from feedline.ops.mix.schedule import (
+    GivenWeights,
+    Rule,
+    Schedule,
+    Timetable,
+    alike,
+    described,
+    restored_rule,
+    rule_of,
+)
 from feedline.ops.slice import EmptyPasses
 from feedline.order.hashing import derive, permutation
-from feedline.order.indices import Indices, inverse
+from feedline.order.indices import Indices
 from feedline.order.spec import OrderSpec
-from feedline.plan.logical import NaryOp, Op, Properties, Size
+from feedline.plan.logical import NaryOp, Op, Properties, Size, UnaryOp
 from feedline.plan.passes import order_of
-from feedline.plan.physical import Operator, Scope
+from feedline.plan.physical import InputChange, Operator, Scope
 
 _EMPTY = "{step}: the source {name!r} has no rows. Leave it out, or give it the weight 0."
 
 
-def mix(sources: Mapping[str, Op], weights: Weights | None, until: str) -> Op:
+def mix(
+    sources: Mapping[str, Op],
+    weights: GivenWeights | Schedule | None,
+    until: str,
+    unit: str = "rows",
+) -> Op:
     """Without `weights`, a round robin."""
     check_choice("until", until, ("shortest", "longest", "once", "never"))
-    step = "round_robin" if weights is None else "sample"
-    op = Mix(sources, step, checked_weights(weights or dict.fromkeys(sources, 1)), until)
+    check_choice("unit", unit, ("rows", "tokens"))
+    step, in_tokens = "round_robin" if weights is None else "sample", unit == "tokens"
+    rule = rule_of([1] * len(sources) if weights is None else weights, sources, timed=in_tokens)
+    if in_tokens:
+        sources = {name: with_known_tokens(name, source) for name, source in sources.items()}
+    op = Mix(sources, step, rule, until, in_tokens)
     for name, source in op.inputs.items():
         if not source.size(order_of(source)).rows and source.count() == 0:
             raise ArgumentError(_EMPTY.format(step=step, name=name))
     return op
 
 
+def main_mix(op: Op) -> "Mix | None":
+    """The mix that all rows come through."""
+    while isinstance(op, UnaryOp):
+        op = op.input
+    return op if isinstance(op, Mix) else None
+
+
 @dataclass(frozen=True, eq=False)
 class Mix(NaryOp):
     step: str
-    weights: Weights
-    """Those that are not 0."""
+    rule: Rule
     until: str
-    former: Weights | None = None
+    in_tokens: bool = False
+    former: Rule | None = None
     """While the windows in hand are being rebuilt: the weights that the state was saved with."""
     at_once: bool = False
     """New weights end the round in hand. For lanes, each of which takes many steps over a round."""
+    lanes: int = 1
+    """A timetable counts the rows of all of them."""
+
+    @cached_property
+    def weights(self) -> Weights:
+        """Those that are not 0. For a timetable, their means."""
+        return self.rule.mean() if isinstance(self.rule, Timetable) else self.rule
 
     @property
     def inputs(self) -> Mapping[str, Op]:
@@ -63,22 +98,31 @@ class Mix(NaryOp):
         return Quotas(self.weights)
 
     def identity(self) -> Identity:
-        arguments = {"weights": self.weights, "until": self.until}
-        return Identity(self.step, arguments, f"{self.step}(until {self.until})")
+        arguments: dict[str, Any] = {"weights": self.weights, "until": self.until}
+        if isinstance(self.rule, Timetable):
+            arguments |= {"schedule": list(self.rule), "in_tokens": self.in_tokens}
+        return Identity(self.step, arguments, f"{self.step}({self._ending})")
 
     def describe(self) -> str:
-        shares = zip(self.weights, self.quotas.weights, strict=True)
-        return f"{self.step}({', '.join(f'{n} {s:.6g}' for n, s in shares)}, until {self.until})"
+        return f"{self.step}({described(self.rule)}, {self._ending})"
+
+    @property
+    def _ending(self) -> str:
+        return f"{'in tokens, ' * self.in_tokens}until {self.until}"
 
     def analyze(self) -> Properties:
-        below = self.input_properties()
-        ends = all if self.until == "shortest" else any
+        below, rule = self.input_properties(), self.rule
+        if self.until == "shortest":
+            endless = all(each.endless for each in below)
+        else:
+            lasting = rule.weights[-1] if isinstance(rule, Timetable) else rule
+            endless = any(self.sources[name].properties.endless for name in lasting)
         turns = self.step == "round_robin" and self.until != "shortest"
         return Properties(
             schema=Schema.union(each.schema for each in below),
             pending=tuple(chain for each in below for chain in each.pending),
-            endless=self.until == "never" or ends(each.endless for each in below),
-            counted=all(each.counted for each in below),
+            endless=endless or self.until == "never",
+            counted=all(each.counted for each in below) and not isinstance(rule, Timetable),
             grouped=any(each.grouped for each in below),
             fixed_order=turns and all(each.fixed_order for each in below),
             fixed_rows=all(each.fixed_rows for each in below),
@@ -88,8 +132,10 @@ class Mix(NaryOp):
         )
 
     def count(self) -> int | None:
+        if self.properties.endless or isinstance(self.rule, Timetable):
+            return None
         finite = [op for op in self.inputs.values() if not op.properties.endless]
-        if self.properties.endless or any(op.count() is None for op in finite):
+        if any(op.count() is None for op in finite):
             return None
         return sum(filter(None, self.caps()))
 
@@ -108,26 +154,13 @@ class Mix(NaryOp):
         return MixOperator(self)
 
 
-class Mark(NamedTuple):
-    """Where one source stands at the start of a round. States hold the fields in this order."""
-
-    among: int
-    """The number of sources that it shares the default window with, as of its first round."""
-    next: Any = (0, 0, None)
-    """Its pass, its row in that, and its position. None if it has dropped out."""
-    length: int | None = None
-    """Its rows, once this pass of the mix has come to its end."""
-    taken: int = 0
-    """Rows given to this pass of the mix."""
-    earlier: int = 0
-    """Those of them that were given under other weights."""
-    weight: float = 0
-    quota: int = 0
-    """Its rows in this round."""
-
-
 class MixOperator(Operator[Mix]):
-    """A position is `[round, first round under its weights, {name: mark}, offset]`."""
+    """A position is `[round, first round under its weights, {name: mark}, offset, totals]`.
+
+    Under a timetable, the second is None. Format 1 has no totals.
+    """
+
+    offset_at = 3
 
     def __init__(self, op: Mix) -> None:
         super().__init__(op)
@@ -137,40 +170,57 @@ class MixOperator(Operator[Mix]):
         }
 
     def open(self, scope: Scope, position: Position) -> Stream:
-        op = self.op
-        number, first, saved, offset = position or (0, 0, self._start(scope), 0)
+        op, key = self.op, scope.key(scope.order.mix_key)
+        number, first, saved, offset, *_ = position or (0, 0, self._start(scope), 0)
         marks = {name: Mark(*mark) for name, mark in saved.items()}
-        cursors = {
-            name: self._cursor(scope, name, marks.get(name) or Mark(len(op.weights)))
+        inputs = {
+            name: self._input(scope, name, marks.get(name) or Mark(len(op.weights)))
             for name in op.sources
         }
-        key = scope.key(scope.order.mix_key)
         weights: Weights = {name: mark.weight for name, mark in marks.items() if mark.weight}
-        lane = scope.lane if scope.lanes > 1 else None
-        quotas = Quotas(weights, lane) if position else op.quotas
+        quotas = _quotas(scope, weights) if position else op.quotas
+        totals = self.totals(position)
         while True:
-            due = self._weights(scope.weight_history, f"{scope.lane}:{key:x}", number)
-            stop = offset + 1 if position and op.at_once and not alike(due, weights) else None
-            if position is None:  # The round in hand keeps its weights, whatever is due.
-                if not alike(due, weights):
-                    first, weights, quotas = number, due, Quotas(due, lane)
-                    for cursor in cursors.values():
-                        cursor.earlier = cursor.taken
-                rows_by_then = (number - first + 1) * scope.order.round_rows
-                counts = self._counts(quotas, [cursors[name] for name in weights], rows_by_then)
+            rule = self._rule(scope.weight_history, f"{scope.lane}:{key:x}", number)
+            time = self._time(totals) + (offset if _in_format_1(position) else 0)
+            due, room = self._due(scope, rule, time)
+            if position is None:
+                timed = isinstance(rule, Timetable)
+                if not alike(due, weights) or timed != (first is None):
+                    first, weights, quotas = None if timed else number, due, _quotas(scope, due)
+                    for each in inputs.values():
+                        each.earlier, each.credit = each.taken, each.credit * timed
+                if isinstance(rule, Timetable):
+                    wanted = rule.names_from(time * op.lanes + scope.lane)
+                    turns = Turns(quotas, inputs, op.in_tokens)
+                    counts = turns.counts(scope.order.round_rows, room, op.until, wanted)
+                else:
+                    rows_by_then = (number - first + 1) * scope.order.round_rows
+                    counts = self._counts(quotas, [inputs[name] for name in weights], rows_by_then)
                 if not any(counts):
                     break
-                planned = dict(
-                    zip(weights, zip(weights.values(), counts, strict=True), strict=True)
-                )
-                marks = {name: c.mark(*planned.get(name, ())) for name, c in cursors.items()}
-            rows, places = self._round(scope, quotas, cursors, marks, derive(key, number), stop)
-            span = Span(rows, places.item).within(number, first, _listed(marks, weights))
-            yield span.cut(int(np.searchsorted(places, offset)))
+                each_own = zip(weights.items(), counts, strict=True)
+                planned = {name: (weight, count) for (name, weight), count in each_own}
+                marks = {name: each.mark(*planned.get(name, ())) for name, each in inputs.items()}
+            owners, sizes = self._owners(quotas, inputs, marks, derive(key, number))
+            # The round in hand keeps its weights, unless the new ones name their rows.
+            if position is not None and (op.at_once or isinstance(rule, Timetable)):
+                ahead = rows_within(sizes[offset:], room) if alike(due, weights) else 1
+                owners = owners[: offset + ahead]
+            rows, offsets, given = self._take(scope, inputs, quotas.names, owners)
+            kept = position if _in_format_1(position) else None
+            if not kept:
+                totals = added(totals, given.before(offset), -1)
+            head = (number, first, _listed(marks, weights))
+            before = partial(_before, head, offsets, totals, given, kept)
+            whole = given.before(len(owners))
+            totals = added(totals, whole)
+            if first is None:
+                units = [self._time({name: whole.get(name, Total())}) for name in quotas.names]
+                Turns(quotas, inputs, op.in_tokens).settle(units)
+            yield Span(rows, before).cut(int(np.searchsorted(offsets, offset)))
             number, offset, position = number + 1, 0, None
-        if op.until == "shortest":
-            ends = {name: list(cursor.mark()[:2]) for name, cursor in cursors.items()}
-            scope.carried[_carry_key(scope)] = [scope.number + 1, ends]
+        self._end(scope, inputs, totals)
 
     def locate(self, scope: Scope, row: int) -> Position:
         op, size = self.op, scope.order.round_rows
@@ -181,77 +231,126 @@ class MixOperator(Operator[Mix]):
         before, after = (op.quotas.counts(n * size, caps) for n in (number, number + 1))
         starts = self._start(scope)
         marks = {name: starts.get(name) or Mark(len(op.weights)) for name in op.sources}
+        firsts = {}
         for (name, source), taken, total in zip(op.inputs.items(), before, after, strict=True):
             among, (passes, within, _), rows = *marks[name][:2], source.count()
-            following = self._next(scope, name, among, passes * (rows or 0) + within + taken)
+            firsts[name] = passes * (rows or 0) + within
+            following = self._next(scope, name, among, firsts[name] + taken)
             length = rows if following is None or following[0] > passes else None
             marks[name] = Mark(among, following, length, taken, 0, op.weights[name], total - taken)
-        return [number, 0, _listed(marks, op.weights), offset]
+        key = derive(scope.key(scope.order.mix_key), number)
+        owners, _ = self._owners(op.quotas, {}, marks, key)
+        given = np.bincount(owners[:offset], minlength=len(firsts)).tolist()
+        totals = {
+            name: self._total(scope, name, marks[name], first, more)
+            for (name, first), more in zip(firsts.items(), given, strict=True)
+        }
+        return [number, 0, _listed(marks, op.weights), offset, stored(totals)]
 
-    def _weights(self, history: dict[str, Any], key: str, number: int) -> Weights:
+    def totals(self, position: Position) -> Totals:
+        if not _in_format_1(position):
+            return restored(position[-1]) if position else {}
+        # Those at the start of its round, which is as near as format 1 tells.
+        marks = {name: Mark(*mark) for name, mark in position[2].items() if name in self.branches}
+        return {
+            name: self._of_rows(name, mark.taken, whole_passes(self.branches[name], mark.next))
+            for name, mark in marks.items()
+        }
+
+    def with_inputs(self, position: Position, change: InputChange) -> Position:
+        def moved(name: str, mark: Mark) -> Mark:
+            if name not in self.branches or mark.next is None:
+                return mark
+            return mark._replace(next=[*mark.next[:2], change(name, mark.next[2])])
+
+        marks = {name: moved(name, Mark(*mark)).listed() for name, mark in position[2].items()}
+        return [*position[:2], marks, *position[3:]]
+
+    def _rule(self, history: dict[str, Any], key: str, number: int) -> Rule:
         phases, former = history.get(key, []), self.op.former
-        found: Weights | None = next((weights for last, weights in phases if number <= last), None)
+        found = next((restored_rule(rule) for last, rule in phases if number <= last), None)
         if found is None and former is not None:
             kept = phases[:-1] if phases and alike(phases[-1][1], former) else phases
             history[key] = [*kept, [number, former]]
-        return found or former or self.op.weights
+        return found or former or self.op.rule
 
-    def _cursor(self, scope: Scope, name: str, mark: Mark) -> "_MixInput":
-        source, first = self.branches[name], self._first_pass(scope, name, mark.among)
-        found = _Length(mark.length, mark.next[0] if mark.next else 0)
-        passes = _passes(mark, source, first, self.op.until == "once", self._empty[name], found)
-        return _MixInput(mark, passes, found)
+    def _time(self, totals: Totals) -> int:
+        """The rows or tokens that this lane has given."""
+        return sum((t.tokens or 0) if self.op.in_tokens else t.rows for t in totals.values())
 
-    def _counts(self, quotas: Quotas, cursors: list["_MixInput"], rows_by_then: int) -> list[int]:
+    def _due(self, scope: Scope, rule: Rule, time: int) -> tuple[Weights, float]:
+        """The weights at a lane's time, and for how many of its rows or tokens they hold."""
+        if not isinstance(rule, Timetable):
+            return rule, math.inf
+        weights, end = rule.at(overall := time * self.op.lanes + scope.lane)
+        return weights, end if end == math.inf else -((overall - end) // self.op.lanes)
+
+    def _input(self, scope: Scope, name: str, mark: Mark) -> MixInput:
+        first, once = self._first_pass(scope, name, mark.among), self.op.until == "once"
+        return MixInput(mark, self.branches[name], first, once, self._empty[name])
+
+    def _counts(self, quotas: Quotas, inputs: list[MixInput], rows_by_then: int) -> list[int]:
         """Each source's quota. Looking one row past it may find the source's end, and change it."""
         while True:
-            lengths = [cursor.left for cursor in cursors]
+            lengths = [each.left for each in inputs]
             totals = quotas.counts(rows_by_then, quotas.caps(self.op.until, lengths))
-            counts = [n - c.taken + c.earlier for n, c in zip(totals, cursors, strict=True)]
-            for cursor, quota in zip(cursors, counts, strict=True):
-                cursor.look_past(quota)
-            if lengths == [cursor.left for cursor in cursors]:
+            counts = [n - each.taken + each.earlier for n, each in zip(totals, inputs, strict=True)]
+            for each, quota in zip(inputs, counts, strict=True):
+                each.look_past(quota)
+            if lengths == [each.left for each in inputs]:
                 return counts
 
-    def _round(
-        self,
-        scope: Scope,
-        quotas: Quotas,
-        cursors: Mapping[str, "_MixInput"],
-        marks: Mapping[str, Mark],
-        key: int,
-        stop: int | None,
-    ) -> tuple[RowRefs, Indices]:
-        """A round's rows up to `stop`, and their offsets. A source that was removed leaves gaps."""
+    def _owners(
+        self, quotas: Quotas, inputs: Mapping[str, MixInput], marks: Mapping[str, Mark], key: int
+    ) -> tuple[Indices, Indices]:
+        """The source of each of a round's rows, as an index of `quotas.names`, and its size."""
         given = [marks[name] for name in quotas.names]
         counts = np.array([mark.quota for mark in given])
+        if self.op.in_tokens:
+            return Turns(quotas, inputs, True).owners(counts.tolist())
         if self.op.step == "round_robin":
             order = quotas.in_turn(np.array([m.taken - m.earlier for m in given]), counts)
         else:
-            sources = np.repeat(np.arange(len(counts), dtype=np.uint16), counts)
-            order = inverse(np.argsort(sources[permutation(key, len(sources))], kind="stable"))
-        if stop is not None:  # Each source gives the first rows of its quota.
-            owners = np.repeat(np.arange(len(counts)), counts)[order[:stop]]
-            counts = np.bincount(owners, minlength=len(counts))
-            order = inverse(np.argsort(owners, kind="stable"))
-        present = np.repeat([name in cursors for name in quotas.names], counts)
-        places = np.flatnonzero(present[order])
-        taken = [
-            self._take(scope, name, cursors[name], quota)
-            for name, quota in zip(quotas.names, counts.tolist(), strict=True)
-            if name in cursors
-        ]
-        return RowRefs.concat(taken)[(np.cumsum(present) - 1)[order[places]]], places
+            order = permutation(key, int(counts.sum()))
+        return np.repeat(np.arange(len(counts)), counts)[order], np.ones_like(order)
 
-    def _take(self, scope: Scope, name: str, cursor: "_MixInput", quota: int) -> RowRefs:
-        cursor.look_past(quota)
-        rows = cursor.reader.take(quota).rows
-        cursor.taken += len(rows)
-        scope.run.metrics.count(name, "drawn", len(rows))
-        if cursor.length is not None:
-            again = min(len(rows), max(0, cursor.taken - cursor.length))
-            scope.run.metrics.count(f"{self.op.step}({name})", "repeated", again)
-        return rows
+    def _take(
+        self, scope: Scope, inputs: Mapping[str, MixInput], names: Sequence[str], owners: Indices
+    ) -> Round:
+        made = Round.taken(inputs, names, owners, in_tokens=self.op.in_tokens, tagged=scope.tagged)
+        for name, part in made.given.parts.items():
+            source, rows = inputs[name], len(part.offsets)
+            scope.run.metrics.count(name, "drawn", rows)
+            if source.length is not None:
+                again = min(rows, max(0, source.taken - source.length))
+                scope.run.metrics.count(f"{self.op.step}({name})", "repeated", again)
+        return made
+
+    def _end(self, scope: Scope, inputs: Mapping[str, MixInput], totals: Totals) -> None:
+        op, reached = self.op, self._time(totals) * self.op.lanes
+        scope.leave(totals)
+        if op.until == "shortest":
+            ends = {name: list(each.mark()[:2]) for name, each in inputs.items()}
+            scope.carried[_carry_key(scope)] = [scope.number + 1, ends]
+        if isinstance(op.rule, Timetable) and reached < (last := op.rule.keys[-1]):
+            warn(
+                f"sample has ended after {reached:,} {'tokens' if op.in_tokens else 'rows'}, "
+                f"before its schedule's key {last:,}, and the next pass starts the schedule again. "
+                'Pass until="never".'
+            )
+
+    def _total(self, scope: Scope, name: str, mark: Mark, first: int, more: int) -> Total:
+        """Of a counted source that began at its row `first`, `more` rows after its mark."""
+        rows = mark.taken + more
+        start, stop = (
+            whole_passes(self.branches[name], self._next(scope, name, mark.among, row))
+            for row in (first, first + rows)
+        )
+        return self._of_rows(name, rows, stop - start)
+
+    def _of_rows(self, name: str, rows: int, passes: int) -> Total:
+        tokens = self.op.sources[name].properties.schema.row_tokens
+        return Total(rows, tokens and rows * tokens, passes)
 
     def _first_pass(self, scope: Scope, name: str, among: int) -> Scope:
         """The scope of a source's pass number 0."""
@@ -290,74 +389,28 @@ def _carry_key(scope: Scope) -> str:
     return f"{scope.lane}:{scope.base_seed:x}"
 
 
+def _in_format_1(position: Position) -> bool:
+    return position is not None and not isinstance(position[-1], Mapping)
+
+
+def _quotas(scope: Scope, weights: Weights) -> Quotas:
+    return Quotas(weights, scope.lane if scope.lanes > 1 else None)
+
+
 def _listed(marks: Mapping[str, Mark], weights: Weights) -> dict[str, Position]:
-    return {name: list(marks[name]) for name in (*weights, *marks)}
+    return {name: marks[name].listed() for name in (*weights, *marks)}
 
 
-@dataclass
-class _Length:
-    rows: int | None
-    number: int
-    """The pass whose end showed it."""
-
-
-class _MixInput:
-    """One source of a mix: where it stands, and reading on from there, pass after pass."""
-
-    def __init__(self, mark: Mark, passes: Stream, found: _Length) -> None:
-        self.taken, self.earlier = mark.taken, mark.earlier
-        # The stream must not refer to the cursor, or its windows would wait for the collector.
-        self._began, self._found = mark, found
-        self.reader = StreamReader(passes)
-        self._awake = False
-
-    @property
-    def length(self) -> int | None:
-        return self._found.rows
-
-    @property
-    def left(self) -> int | None:
-        """The rows that it had yet to give, to be seen whole, when the weights last changed."""
-        return None if self.length is None else max(0, self.length - self.earlier)
-
-    def look_past(self, quota: int) -> None:
-        """Read on to one row beyond the quota, or until the source's length turns up."""
-        known, self._awake = self.length, True
-        while known == self.length and (held := self.reader.fill(0)) <= quota:
-            if self.reader.available(held + 1) == held:
-                break
-
-    def mark(self, weight: float = 0, quota: int = 0) -> Mark:
-        mark = self._began._replace(
-            taken=self.taken, earlier=self.earlier, weight=weight, quota=quota
-        )
-        if not self._awake or mark.next is None:
-            return mark
-        if (before := self.reader.peek()) is None:
-            return mark._replace(next=None, length=self.length)
-        number, (row, position) = before(0)
-        # A length that was only read ahead to stays out, so that every rank has the same state.
-        length = self.length if number > self._found.number else mark.length
-        return mark._replace(next=[number, row, position], length=length)
-
-
-def _passes(
-    mark: Mark, source: Operator[Any], scope: Scope, once: bool, empty: EmptyPasses, found: _Length
-) -> Stream:
-    if mark.next is None:
-        return
-    first, row, start = mark.next
-    filled = first - 1
-    for number in count(first):
-        for span in source.open(scope.later(number), start):
-            yield span.counting(row).within(number)
-            row += len(span.rows)
-        if row:
-            filled, empty.has_rows = number, True
-        else:
-            empty.check(scope.later(number), number - filled, last=once)
-        if found.rows is None and (row or once):
-            found.rows, found.number = row, number
-        if once:
-            return
-        row, start = 0, None
+def _before(
+    head: Sequence[Position],
+    offsets: Indices,
+    earlier: Totals,
+    given: Given,
+    format1: Position,
+    row: int,
+) -> Position:
+    """Later steps compare the first position with the saved one, so that stays as it was."""
+    offset = int(offsets[row])
+    if format1 and offset == format1[-1]:
+        return format1
+    return [*head, offset, stored(added(earlier, given.before(offset)))]

@@ -31,6 +31,7 @@ class WithIndex(CountedFiles):
     costs no more to lay out than one of a few large files.
     """
 
+    divisible = False
     _index: Index
 
     @abstractmethod

@@ -1,0 +1,147 @@
+"""Weights that change as a mix goes on."""
+
+import json
+import math
+from bisect import bisect_right
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from itertools import chain
+from typing import Any, NamedTuple, TypeAlias
+
+from feedline.errors import ArgumentError, check_int, listed
+from feedline.ops.mix.quotas import Quotas, Weights, checked_weights
+
+GivenWeights: TypeAlias = Sequence[float] | Mapping[str, float]
+
+_RAMP_STEPS = 256
+"""A ramp is this many steps, each of which has the shares of its middle."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The weights of `sample`, by the row or token of the mix from which they hold.
+
+    With `ramp`, the shares move in a straight line from each key to the next.
+
+    >>> import feedline as fl
+    >>> a, b = fl.source([{"x": "a"}]), fl.source([{"x": "b"}])
+    >>> mix = fl.sample([a, b], fl.Schedule({0: [1, 0], 3: [0, 1]}), until="never")
+    >>> "".join(row["x"] for row in mix.take(5).rows())
+    'aaabb'
+    """
+
+    weights: Mapping[int, GivenWeights]
+    _: KW_ONLY
+    ramp: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.weights, Mapping) or 0 not in self.weights:
+            raise ArgumentError(
+                "Schedule takes a dict from a row to the weights from there on, with the key 0 "
+                f"for the start, but got {self.weights!r:.80}."
+            )
+        by_key = {_key(key): weights for key, weights in self.weights.items()}
+        object.__setattr__(self, "weights", dict(sorted(by_key.items())))
+
+
+def _key(key: Any) -> int:
+    """Numbers of tokens are written as in 2e12."""
+    whole = isinstance(key, float) and key.is_integer()
+    return check_int("A key of a Schedule", int(key) if whole else key, least=0)
+
+
+class Timetable(NamedTuple):
+    """A schedule whose weights have been checked, as states hold it."""
+
+    keys: Sequence[int]
+    weights: Sequence[Weights]
+    """Those that are not 0."""
+    ramp: bool
+
+    def at(self, time: int) -> tuple[Weights, float]:
+        """The weights at a row or token, and where they end."""
+        index = bisect_right(self.keys, time) - 1
+        if index + 1 == len(self.keys):
+            return self.weights[index], math.inf
+        (start, stop), (first, last) = self.keys[index : index + 2], self.weights[index : index + 2]
+        if not self.ramp or first == last:
+            return first, stop
+        span = stop - start
+        steps = min(_RAMP_STEPS, span)
+        step = (time - start) * steps // span
+        low, high = (-(-n * span // steps) for n in (step, step + 1))
+        part = (low + high) / (2 * span)
+        return _blend([(first, 1 - part), (last, part)]), start + high
+
+    def names_from(self, time: int) -> set[str]:
+        """The sources that have a weight at that point, or later."""
+        return set(chain(*self.weights[bisect_right(self.keys, time) - 1 :]))
+
+    def mean(self) -> Weights:
+        return _blend([(weights, 1 / len(self.keys)) for weights in self.weights])
+
+    def describe(self) -> str:
+        each = zip(self.keys, map(described, self.weights), strict=True)
+        phases = "; ".join(f"at {key:,} {shares}" for key, shares in each)
+        return (
+            f"ramp {phases}" if self.ramp else phases.removeprefix("at 0 " * (len(self.keys) < 2))
+        )
+
+
+Rule: TypeAlias = Weights | Timetable
+"""What decides a mix's quotas: plain weights, which count rows and never change, or a timetable."""
+
+
+def rule_of(given: GivenWeights | Schedule, names: Collection[str], *, timed: bool) -> Rule:
+    """`timed` asks for a timetable even if the weights never change."""
+    schedule = given if isinstance(given, Schedule) else Schedule({0: given})
+    weights = [checked_weights(_by_name(each, names)) for each in schedule.weights.values()]
+    if len(weights) == 1 and not timed:
+        return weights[0]
+    return Timetable(list(schedule.weights), weights, bool(schedule.ramp))
+
+
+def restored_rule(stored: Any) -> Rule:
+    return stored if isinstance(stored, Mapping) else Timetable(*stored)
+
+
+def alike(first: Rule, second: Rule) -> bool:
+    """The order in which sources are listed shapes a round, so it counts."""
+    return first is second or json.dumps(first) == json.dumps(second)
+
+
+def names_in(rule: Rule) -> set[str]:
+    return rule.names_from(0) if isinstance(rule, Timetable) else set(rule)
+
+
+def described(rule: Rule) -> str:
+    if isinstance(rule, Timetable):
+        return rule.describe()
+    return ", ".join(f"{name} {share:.6g}" for name, share in _blend([(rule, 1)]).items())
+
+
+def _by_name(weights: GivenWeights, names: Collection[str]) -> Weights:
+    if not isinstance(weights, Mapping):
+        if isinstance(weights, str) or not hasattr(weights, "__len__"):
+            raise ArgumentError(f"weights must be a list or a dict, but it is {weights!r}.")
+        if len(weights) != len(names):
+            raise ArgumentError(
+                f"weights has {len(weights)} entries, but there are {len(names)} pipelines. "
+                "Give one weight per pipeline."
+            )
+        return dict(zip(names, weights, strict=True))
+    if weights.keys() != set(names):
+        raise ArgumentError(
+            f"weights has the names {listed(weights)}, but the pipelines are {listed(names)}. "
+            "Give one weight per pipeline."
+        )
+    return {name: weights[name] for name in names}
+
+
+def _blend(parts: Sequence[tuple[Weights, float]]) -> Weights:
+    """Each set of weights counts as shares of 1."""
+    blend: dict[str, float] = {}
+    for weights, part in parts:
+        for name, share in zip(weights, Quotas(weights).weights, strict=True):
+            blend[name] = blend.get(name, 0) + part * share
+    return blend
