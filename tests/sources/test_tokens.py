@@ -261,6 +261,13 @@ def test_a_rank_reads_only_its_share_of_indexed_documents(tmp_path):
     assert 8 << 20 <= loader.stats().bytes_read < 10 << 20
 
 
+def test_lengths_come_from_the_index_alone(tmp_path):
+    datatrove(tmp_path, "a", rows := documents(longest=500))
+    loader = fl.Loader(read(tmp_path, columns=["input_ids", "length"]).select("length"), 30)
+    assert [batch["length"].tolist() for batch in loader] == [list(map(len, rows))]
+    assert loader.stats().bytes_read == 8 * 30
+
+
 def test_token_files_mix_with_raw_text(tmp_path):
     nanogpt(tmp_path, "a", rows := documents())
     text = fl.source([{"text": "some words"}] * 9).tokenize("bytes")
@@ -312,6 +319,20 @@ def test_a_state_and_a_cache_belong_to_the_arguments(tmp_path):
     for change in ({}, {"eos": EOS}, {"shift": True}, {"tail": "drop"}, {"dtype": "uint8"}):
         windows = read(tmp_path / "a.bin", **options | change)
         assert list(windows.cache(tmp_path / "cache").rows()) == list(windows.rows())
+
+
+@pytest.mark.parametrize("options", [{}, {"eos": EOS}, {"length": 4}])
+def test_a_run_can_go_on_after_a_file_was_added(options, tmp_path):
+    write = llmc if "eos" in options else megatron
+    write(tmp_path, "b", documents())
+    before = fl.Loader(read(tmp_path, **options).shuffle(), 5, collate=list)
+    seen, state = next(iter(before)), before.state_dict()
+    write(tmp_path, "a", documents(9, seed=1))
+    after = fl.Loader(read(tmp_path, **options).shuffle(), 5, collate=list)
+    with pytest.warns(fl.FeedlineWarning):
+        after.load_state_dict(state, strict=False)
+    seen += chain.from_iterable(after)
+    assert sorted(map(str, seen)) == sorted(map(str, read(tmp_path, **options).rows()))
 
 
 def test_a_folder_of_splits_warns_unless_one_is_chosen(tmp_path):

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from feedline.data.schema import Projection
-from feedline.errors import DataError
+from feedline.data.schema import ColumnNames, Projection
+from feedline.errors import DataError, check_columns
 from feedline.io.formats.base import (
     Chunk,
     Fragment,
@@ -24,18 +24,24 @@ from feedline.io.stores.file import File
 from feedline.order.indices import Indices
 from feedline.order.spec import OrderSpec
 
-_TYPES = {"input_ids": pa.large_list(pa.int32()), "loss_mask": pa.large_list(pa.bool_())}
+_TYPES = {
+    "input_ids": pa.large_list(pa.int32()),
+    "loss_mask": pa.large_list(pa.bool_()),
+    "length": pa.int64(),
+}
 _LEAST_SEARCH = 4096
 """The tokens that are read at first to find where a document ends."""
 
 
 class _Documents:
-    """Rows have `input_ids`, and `loss_mask` if any of the files has one."""
+    """Rows have `input_ids`, `loss_mask` if any of the files has one, and if asked `length`."""
 
-    def __init__(self, options: Options, files: Sequence[TokenFile]) -> None:
+    def __init__(self, options: Options, files: Sequence[TokenFile], selected: ColumnNames) -> None:
         self.options = options
-        self._files = {each.file.name: each for each in files}
-        self.names = tuple(_TYPES)[: 1 + any(each.loss for each in files)]
+        self._files = {each.file.path: each for each in files}
+        stored = ("input_ids", "loss_mask")[: 1 + any(each.loss for each in files)]
+        check_columns("read", selected or (), [*stored, "length"])
+        self.names = selected or stored
 
     def _batch(
         self, file: TokenFile, ids: NDArray[Any] | None, edges: Indices, names: Collection[str]
@@ -50,14 +56,15 @@ class _Documents:
         if "loss_mask" in names:
             flat["loss_mask"] = file.loss_mask(start, stop)
         lists = {n: pa.LargeListArray.from_arrays(edges - start, each) for n, each in flat.items()}
-        return pa.record_batch(lists)
+        columns = lists | {"length": pa.array(np.diff(edges))}
+        return pa.record_batch({name: columns[name] for name in names})
 
 
 class IndexedDocuments(_Documents, TableFormat):
     """A fragment is a number of documents, so that finding one takes no reading of the index."""
 
     def layout(self, file: File, order: OrderSpec) -> TableLayout:
-        tokens = self._files[file.name]
+        tokens = self._files[file.path]
         assert tokens.index is not None
         index = tokens.index.loaded()
         row_bytes = max(1.0, tokens.tokens * order.token_bytes / max(1, index.documents))
@@ -71,6 +78,10 @@ class IndexedDocuments(_Documents, TableFormat):
     def layout_key(self, order: OrderSpec) -> Hashable:
         return order.token_bytes, order.text_fragment_bytes, order.least_fragment_bytes
 
+    def projected_bytes(self, layout: TableLayout, fragment: int, columns: Collection[str]) -> int:
+        """Lengths come from the index alone."""
+        return 8 * layout.rows[fragment] if set(columns) <= {"length"} else layout.nbytes[fragment]
+
     def batches(
         self, file: File, layout: TableLayout, fragment: int, columns: Collection[str], rows: int
     ) -> Iterator[pa.RecordBatch]:
@@ -81,7 +92,7 @@ class IndexedDocuments(_Documents, TableFormat):
     ) -> pa.RecordBatch:
         index, each = layout.details
         edges = index.edges(fragment * each + rows.start, fragment * each + rows.stop)
-        return self._batch(self._files[file.name], None, edges, columns)
+        return self._batch(self._files[file.path], None, edges, columns)
 
 
 class DelimitedDocuments(_Documents, StreamedFormat):
@@ -89,17 +100,17 @@ class DelimitedDocuments(_Documents, StreamedFormat):
 
     same_columns = True
 
-    def __init__(self, options: Options, files: Sequence[TokenFile], eos: int) -> None:
-        super().__init__(options, files)
+    def __init__(
+        self, options: Options, files: Sequence[TokenFile], selected: ColumnNames, eos: int
+    ) -> None:
+        super().__init__(options, files, selected)
         self._eos = eos
 
     def chunks(
         self, fragment: Fragment, sizes: Iterator[int], projection: Projection
     ) -> Iterator[Chunk]:
-        file, width = (
-            self._files[fragment.file.name],
-            self._files[fragment.file.name].dtype.itemsize,
-        )
+        file = self._files[fragment.file.path]
+        width = file.dtype.itemsize
         names = [name for name in self.names if projection is None or name in projection]
         ends = (fragment.resume or fragment.start, fragment.stop or file.file.size)
         at, stop = (min(max(0, -((file.offset - byte) // width)), file.tokens) for byte in ends)
@@ -115,7 +126,7 @@ class DelimitedDocuments(_Documents, StreamedFormat):
             at, within = int(edges[-1]), False
 
     def describe(self, file: File, offsets: Sequence[int]) -> list[str]:
-        own = self._files[file.name]
+        own = self._files[file.path]
         return [f"token {(offset - own.offset) // own.dtype.itemsize}" for offset in offsets]
 
     def _whole_documents(

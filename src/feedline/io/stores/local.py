@@ -6,9 +6,10 @@ import operator
 import os
 import re
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import repeat
 from pathlib import Path
 from typing import IO, Any, TypeAlias, TypeVar
 
@@ -55,15 +56,16 @@ class LocalStore:
         except OSError as error:
             raise DataError(f"read: {file.path}: {error.strerror}.") from error
 
-    def read_each(self, file: File, starts: list[int], size: int) -> list[bytes]:
-        """`read`, for many ranges of one size. Those at the file's end may be shorter."""
+    def read_into(self, file: File, starts: list[int], buffers: Iterable[Any]) -> None:
+        """Fill each buffer from its start on, as far as the file goes.
+
+        Mapping the file was no faster, and what is mapped counts as the process's memory.
+        """
         try:
             with open(file.path, "rb", buffering=0) as handle:
-                descriptor = handle.fileno()
-                parts = [os.pread(descriptor, size, start) for start in starts]
-                count_read(sum(map(len, parts)), requests=len(parts))
-                self._compare(file, os.fstat(descriptor))
-                return parts
+                sizes = list(map(os.preadv, repeat(handle.fileno()), zip(buffers), starts))
+                count_read(sum(sizes), requests=len(sizes))
+                self._compare(file, os.fstat(handle.fileno()))
         except OSError as error:
             raise DataError(f"read: {file.path}: {error.strerror}.") from error
 

@@ -1,46 +1,43 @@
 """Many short ranges of many files, in one call."""
 
-from collections import defaultdict
 from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
 
 from feedline.io.stores.file import File, together
 from feedline.io.stores.local import LocalStore
+from feedline.order.indices import Indices, by_key
 
 _MOST_JOINED = 8 << 20
 
 
-def read_ranges(files: Sequence[File], starts: Sequence[int], size: int) -> list[bytes]:
-    """For each of the files, `size` bytes from its start on, or as many as there are."""
-    places: dict[int, list[int]] = defaultdict(list)
-    for place, file in enumerate(files):
-        places[id(file)].append(place)
-    parts, runs = [b""] * len(files), []
-    for own in places.values():
-        file = files[own[0]]
+def read_ranges(
+    files: Sequence[File], which: Indices, starts: Indices, size: int
+) -> NDArray[np.uint8]:
+    """For each `i`, `size` bytes of `files[which[i]]` from `starts[i]` on, and 0 past its end."""
+    result, runs = np.zeros((len(starts), size), np.uint8), []
+    for number, places in by_key(which):
+        file = files[number]
         if isinstance(file.store, LocalStore):
-            found = file.store.read_each(file, [starts[place] for place in own], size)
-            for place, data in zip(own, found, strict=True):
-                parts[place] = data
+            lines = map(result.__getitem__, places.tolist())
+            file.store.read_into(file, starts[places].tolist(), lines)
         else:
-            runs += _runs(sorted(own, key=starts.__getitem__), starts, size)
+            runs += _runs(places[np.argsort(starts[places])], starts, size)
 
-    def fetch(run: list[int]) -> None:
-        first = starts[run[0]]
-        data = files[run[0]].read(first, starts[run[-1]] + size)
-        for place in run:
-            parts[place] = data[starts[place] - first : starts[place] - first + size]
+    def fetch(run: Indices) -> None:
+        file, first, last = files[which[run[0]]], int(starts[run[0]]), int(starts[run[-1]])
+        data = np.frombuffer(file.read(first, last + size), np.uint8)
+        for place, start in zip(run, starts[run] - first, strict=True):
+            part = data[start : start + size]
+            result[place, : len(part)] = part
 
     together(fetch, runs)
-    return parts
+    return result
 
 
-def _runs(places: list[int], starts: Sequence[int], size: int) -> list[list[int]]:
+def _runs(places: Indices, starts: Indices, size: int) -> list[Indices]:
     """Ranges that touch take one request. Nothing between two ranges is fetched."""
-    runs = [places[:1]]
-    for place in places[1:]:
-        touches = starts[place] <= starts[runs[-1][-1]] + size
-        if touches and starts[place] - starts[runs[-1][0]] < _MOST_JOINED:
-            runs[-1].append(place)
-        else:
-            runs.append([place])
-    return runs
+    own = starts[places]
+    apart = (np.diff(own) > size) | (np.diff(own // _MOST_JOINED) > 0)
+    return np.split(places, np.flatnonzero(apart) + 1)

@@ -51,7 +51,13 @@ class TokenOptions:
             why = " Windows and indexed documents are counted without it." * ("index" in unused)
             raise ArgumentError(f'read: {listed(unused)} is not for format="tokens".{why}')
 
-    def check_eos(self, files: Sequence[TokenFile]) -> None:
+    def check_files(self, files: Sequence[TokenFile]) -> None:
+        longest = max(each.tokens for each in files)
+        if self.tail == "drop" and 0 < longest < (self.length or 0):
+            raise ArgumentError(
+                f'read: length is {self.length:,} and tail is "drop", but the longest file has '
+                f'{longest:,} tokens. Pass tail="pad".'
+            )
         for each in files:
             if self.pad_id > min(np.iinfo(each.dtype).max, np.iinfo(np.int32).max):
                 raise ArgumentError(

@@ -1,14 +1,13 @@
 """From the arguments of `read` to a source of token files."""
 
 import posixpath
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from feedline.data.schema import ColumnNames, Schema
-from feedline.data.transform import ErrorPolicy, Identity
-from feedline.errors import ArgumentError, DeniedError, NotFoundError, check_columns, listed, warn
+from feedline.data.transform import ErrorPolicy
+from feedline.errors import ArgumentError, DataError, DeniedError, NotFoundError, listed, warn
 from feedline.io.formats.base import Options
 from feedline.io.formats.token_file import COMPANIONS, EXTENSIONS, TokenFile, token_file
 from feedline.io.formats.tokens import DelimitedDocuments, IndexedDocuments
@@ -26,6 +25,8 @@ from feedline.sources.tokens.windows import Windows
 _WRITERS_OWN = (".py", ".pkl", ".json", ".yaml", ".log")
 """What the tools that write token files leave among them, beside `COMPANIONS`."""
 
+OnBad: TypeAlias = Callable[[File, DataError], None]
+
 
 def open_tokens(
     locations: Sequence[str],
@@ -35,13 +36,15 @@ def open_tokens(
     options: Options | None = None,
     split: str | None = None,
     revision: str | None = None,
+    on_bad: OnBad | None = None,
 ) -> Files:
+    """`on_bad` is told of each damaged file, which is then left out unless all are damaged."""
     options = options or Options()
     plain = Options(max_record_bytes=options.max_record_bytes)
     if unused := [name for name, value in vars(options).items() if value != vars(plain)[name]]:
         raise ArgumentError(f'read: {listed(unused)} has no effect with format="tokens".')
-    files = _token_files(_listings(locations, context, revision), tokens, split)
-    tokens.check_eos(files)
+    files = _token_files(_listings(locations, context, revision), tokens, split, on_bad)
+    tokens.check_files(files)
     if tokens.length is not None:
         return Windows(files, tokens, selected)
     return _documents(files, tokens, selected, options)
@@ -64,7 +67,7 @@ def _listings(texts: Sequence[str], context: StorageContext, revision: str | Non
 
 
 def _token_files(
-    listings: Sequence[Listing], tokens: TokenOptions, split: str | None
+    listings: Sequence[Listing], tokens: TokenOptions, split: str | None, on_bad: OnBad | None
 ) -> list[TokenFile]:
     # A folder's listing has all that lies beside its files, so those need no request each.
     seen = {file.path: file for found in listings if found.how == "folder" for file in found.files}
@@ -73,9 +76,20 @@ def _token_files(
         stem, own = posixpath.splitext(file.path)
         return seen.get(stem + extension) if file.path in seen else file.beside(extension, own)
 
+    def look(file: File) -> TokenFile | DataError:
+        try:
+            return token_file(file, tokens.dtype, sibling)
+        except DataError as error:
+            if on_bad is None:
+                raise
+            on_bad(file, error)
+            return error
+
     files = [file for found in listings for file in _in_split(found, _meant(found), split)]
-    look = partial(token_file, dtype=tokens.dtype, sibling=sibling)
-    return for_each(look, with_relative_names(files))
+    looked = for_each(look, with_relative_names(files))
+    if not (good := [each for each in looked if isinstance(each, TokenFile)]):
+        raise next(each for each in looked if isinstance(each, DataError))
+    return good
 
 
 def _meant(found: Listing) -> list[File]:
@@ -123,13 +137,11 @@ def _documents(
     stored, unindexed = [each.file for each in files], [each for each in files if not each.index]
     source: _Documents
     if not unindexed:
-        table = IndexedDocuments(options, files)
-        check_columns("read", selected or (), table.names)
-        source = _Indexed(stored, TOKENS, selected, {}, table)
+        table = IndexedDocuments(options, files, selected)
+        source = _Indexed(stored, TOKENS, table.names, {}, table)
     elif tokens.eos is not None:
-        stream = DelimitedDocuments(options, files, tokens.eos)
-        check_columns("read", selected or (), stream.names)
-        source = _Delimited(stored, TOKENS, selected or stream.names, {}, stream, ErrorPolicy())
+        stream = DelimitedDocuments(options, files, selected, tokens.eos)
+        source = _Delimited(stored, TOKENS, stream.names, {}, stream, ErrorPolicy())
     else:
         raise ArgumentError(
             f"read: {unindexed[0].file.path} has no index of its documents. Pass eos=, the id "
@@ -148,16 +160,15 @@ class _Documents(Files):
     def arguments(self) -> dict[str, Any]:
         return self.tokens.arguments(self.token_files)
 
-    def identity(self) -> Identity:
-        identity = super().identity()
+    def _signature_of(self, files: Sequence[File]) -> str:
         cut = "index" if self.counted else f"eos {self.tokens.eos}"
-        return identity._replace(signature=f"{identity.signature}, by {cut}")
+        return f"{super()._signature_of(files)}, by {cut}"
 
     @property
     def schema(self) -> Schema:
         schema: Schema = super().schema  # type: ignore[safe-super]
-        pads: Mapping[str, int] = {"input_ids": self.tokens.pad_id}
-        return replace(schema, tokens={n: pads[n] for n in pads if n in (schema.names or pads)})
+        has_ids = self.selected is None or "input_ids" in self.selected
+        return replace(schema, tokens={"input_ids": self.tokens.pad_id} if has_ids else {})
 
 
 class _Indexed(_Documents, TableFiles):

@@ -14,8 +14,7 @@ from feedline.data.packed import COLUMNS, IGNORED, PackedRows
 from feedline.data.refs import LazyBlock
 from feedline.data.schema import ColumnNames, Projection, Schema
 from feedline.data.stream import Position, Stream
-from feedline.data.transform import Identity
-from feedline.errors import ArgumentError, check_columns
+from feedline.errors import check_columns
 from feedline.io.formats.token_file import TokenFile, first_bad_id
 from feedline.io.stores.file import File
 from feedline.io.stores.ranges import read_ranges
@@ -35,7 +34,7 @@ _Ids = NDArray[np.int32]
 class Windows(Files):
     """No window spans two files. A position is `[row]`, and an origin counts windows."""
 
-    counted = scatters = True
+    counted = scatters = divisible = True
 
     def __init__(
         self, files: Sequence[TokenFile], options: TokenOptions, selected: ColumnNames
@@ -44,21 +43,22 @@ class Windows(Files):
         check_columns("read", selected or (), COLUMNS)
         assert options.length is not None
         self.token_files, self.options, self.length = files, options, options.length
-        self.names = np.array([derive(each.file.name) for each in files], np.uint64)
-        self.tokens = np.array([each.tokens for each in files], np.int64)
-        whole, self.tails = np.divmod(self.tokens, self.length)
-        self.starts = np.append(0, np.cumsum(whole + (self.tails > 0) * (options.tail == "pad")))
-        """The first row of each file, and last the number of rows."""
-        self._at_tails = np.maximum(self.starts[1:] - 1, 0)[self.tails > 0]
+        self._forget_files(range(len(files)))
+
+    def _forget_files(self, indices: Sequence[int]) -> None:
+        files = self.token_files = [self.token_files[index] for index in indices]
+        self._numbers = np.array(list(map(self.file_number, range(len(files)))))
+        self._names = np.array([derive(file.name) for file in self.files], np.uint64)
         self._offsets = np.array([each.offset for each in files], np.int64)
         self._types = list(dict.fromkeys(each.dtype for each in files))
         self._type_of = np.array([self._types.index(each.dtype) for each in files])
         self._has_loss = np.array([each.loss is not None for each in files])
-        if self.tokens.any() and not self.count():
-            raise ArgumentError(
-                f'read: length is {self.length:,} and tail is "drop", but the longest file has '
-                f'{self.tokens.max():,} tokens. Pass tail="pad".'
-            )
+        self._tokens = np.array([each.tokens for each in files], np.int64)
+        whole, self._tails = np.divmod(self._tokens, self.length)
+        padded = (self._tails > 0) * (self.options.tail == "pad")
+        self._starts = np.append(0, np.cumsum(whole + padded))
+        """The first row of each file, and last the number of rows."""
+        self._at_tails = np.maximum(self._starts[1:] - 1, 0)[self._tails > 0]
 
     @property
     def schema(self) -> Schema:
@@ -70,20 +70,20 @@ class Windows(Files):
     def arguments(self) -> dict[str, Any]:
         return self.options.arguments(self.token_files)
 
-    def identity(self) -> Identity:
-        identity, rows = super().identity(), f"{self.count()} windows of {self.length}"
-        return identity._replace(signature=f"{identity.signature}, {rows}")
+    def _signature_of(self, files: Sequence[File]) -> str:
+        windows = f"windows of {self.length} {self._types[0].name}, tail {self.options.tail}"
+        return f"{super()._signature_of(files)}, {windows}"
 
     def describe(self) -> str:
         rows = f"{self.count():,} windows of {self.length:,}{', shifted' * self.options.shift}"
-        if (tails := np.count_nonzero(self.tails)) and self.options.tail == "pad":
+        if (tails := np.count_nonzero(self._tails)) and self.options.tail == "pad":
             rows += f", {tails:,} of them padded"
         elif tails:
-            rows += f", {self.tails.sum():,} tokens dropped"
+            rows += f", {self._tails.sum():,} tokens dropped"
         return f"{super().describe()[:-1]}, {rows})"
 
     def count(self) -> int:
-        return int(self.starts[-1])
+        return int(self._starts[-1])
 
     def size(self, order: OrderSpec) -> Size:
         return Size(self.count(), self.length * order.token_bytes)
@@ -105,10 +105,16 @@ class Windows(Files):
     def origins(self, file: int, offsets: Sequence[int]) -> list[Origin]:
         return [Origin(self.files[file].path, offset) for offset in offsets]
 
+    def only(self, file: int) -> "Windows":
+        return Windows([self.token_files[file]], self.options, self.selected)
+
     def find(self, index: Indices) -> tuple[Indices, Indices]:
         """Each row's file, and its number there."""
-        file = np.searchsorted(self.starts, index, "right") - 1
-        return file, index - self.starts[file]
+        file = np.searchsorted(self._starts, index, "right") - 1
+        return file, index - self._starts[file]
+
+    def origins_of(self, file: Indices, number: Indices, pass_seed: int) -> Origins:
+        return Origins.across(self._numbers[file], self._names[file], number, pass_seed)
 
     def tails_at(self, index: Indices) -> int:
         """How many short windows are among these rows, or were dropped right after one."""
@@ -119,7 +125,7 @@ class Windows(Files):
         """These windows. To shift their labels, one more token is read for each."""
         length, eos, shift = self.length, self.options.eos, self.options.shift and labelled
         first = number * length
-        left = self.tokens[file] - first
+        left = self._tokens[file] - first
         ids, following = self._ids(file, first, length + shift)
         for row in np.flatnonzero(left < length).tolist():
             ids[row, left[row] :] = self.options.pad_id
@@ -144,7 +150,7 @@ class Windows(Files):
         for kind, rows in by_key(self._type_of[file]):
             dtype, own = self._types[kind], file[rows]
             starts = self._offsets[own] + first[rows] * dtype.itemsize
-            stored = _read([self.files[n] for n in own.tolist()], starts, count, dtype)
+            stored = read_ranges(self.files, own, starts, count * dtype.itemsize).view(dtype)
             if (place := first_bad_id(stored)) is not None:
                 raise self.token_files[own[place // count]].bad_id(stored.flat[place])
             ids[rows if len(rows) < len(ids) else slice(None)] = stored[:, : self.length]
@@ -153,17 +159,9 @@ class Windows(Files):
 
     def _loss_mask(self, file: Indices, first: Indices, count: int) -> NDArray[np.uint8]:
         mask, rows = np.ones((len(file), count), np.uint8), np.flatnonzero(self._has_loss[file])
-        files: list[Any] = [self.token_files[n].loss for n in file[rows].tolist()]
-        mask[rows] = _read(files, first[rows], count, mask.dtype)
+        files: list[Any] = [each.loss for each in self.token_files]
+        mask[rows] = read_ranges(files, file[rows], first[rows], count)
         return mask
-
-
-def _read(files: list[File], starts: Indices, count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """`count` values from each start on. Beyond a file's end they are 0."""
-    size = count * dtype.itemsize
-    parts = read_ranges(files, starts.tolist(), size)
-    data = b"".join([part.ljust(size, b"\0") for part in parts])
-    return np.frombuffer(data, dtype).reshape(-1, count)
 
 
 class _Unread(LazyBlock):
@@ -174,7 +172,7 @@ class _Unread(LazyBlock):
         self.row_bytes = source.size(scope.order).row_bytes * len(names)
 
     def keys(self, index: Indices) -> Hashes:
-        return self._origins(*self._source.find(index)).keys
+        return self._source.origins_of(*self._source.find(index), self._scope.pass_seed).keys
 
     def take(self, index: Indices) -> Block:
         source, metrics, start = self._source, self._scope.run.metrics, time.perf_counter()
@@ -182,12 +180,8 @@ class _Unread(LazyBlock):
         columns: dict[str, Any] = {}
         if self._names:
             columns = source.rows(file, number, "labels" in self._names).columns(self._names)
-        block = Block(columns, self._origins(file, number))
+        block = Block(columns, source.origins_of(file, number, self._scope.pass_seed))
         event = "padded" if source.options.tail == "pad" else "dropped"
         metrics.count("read", event, source.tails_at(index))
         metrics.meter("read", len(block), block.nbytes, time.perf_counter() - start)
         return block
-
-    def _origins(self, file: Indices, number: Indices) -> Origins:
-        source, pass_seed = self._source, self._scope.pass_seed
-        return Origins.across(source.first_file + file, source.names[file], number, pass_seed)
