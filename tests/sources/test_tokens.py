@@ -392,8 +392,16 @@ def test_damage_is_refused_by_name(writer, name, change, message, tmp_path):
 
 def test_ids_of_the_wrong_width_are_refused_in_windows_too(tmp_path):
     nanogpt(tmp_path, "a", [[1, 2], [3, 40_000]])
+    with pytest.warns(fl.FeedlineWarning, match="look like uint16"):
+        windows = read(tmp_path, dtype="uint32", length=2)
     with pytest.raises(fl.DataError, match=r"a\.bin holds 2,621,440,003.* probably not uint32"):
-        list(read(tmp_path, dtype="uint32", length=2).rows())
+        list(windows.rows())
+
+
+def test_halves_of_ids_draw_a_warning(tmp_path):
+    olmo(tmp_path, "a", documents())
+    with pytest.warns(fl.FeedlineWarning, match="look like uint32"):
+        read(tmp_path, dtype="uint16", length=2)
 
 
 @pytest.mark.parametrize(

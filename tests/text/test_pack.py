@@ -3,9 +3,10 @@ import random
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from contract import check_batches, check_contract
+from contract import LARGE, check_batches, check_contract, cut_by
 
 import feedline as fl
+from feedline.cache import format1
 
 X = -100
 
@@ -187,3 +188,43 @@ def test_shifted_rows_are_not_packed_again_after_any_steps(tmp_path):
     with pytest.raises(fl.ArgumentError, match="shifted already"):
         later.pack(4)
     assert next(shifted.select("input_ids").pack(4).rows())["input_ids"] == [1, 2, 3, 0]
+
+
+def test_stored_labels_are_not_shifted_twice(tmp_path):
+    packed([[1, 1, 1], [1, 2, 3, 4]], 3, shift=True).write_parquet(tmp_path)
+    with pytest.raises(fl.DataError, match="row 1: its labels are shifted already"):
+        list(fl.read(tmp_path).pack(4, shift=True).rows())
+
+
+@pytest.mark.parametrize("mode", ["concat", "whole"])
+@pytest.mark.parametrize("shift", [False, True])
+def test_documents_stay_apart_when_packed_rows_are_packed_again(shift, mode):
+    documents = [[1, 2], [3, 4, 5, 6], [7], [8, 9], [10, 11, 12]]
+    rows = list(packed(documents, 6).select("input_ids", "position_ids").rows())
+    length = 3 if mode == "concat" else 12
+    again = packed(rows, length, mode=mode, shift=shift)
+    assert list(again.rows()) == list(packed(documents, length, shift=shift).rows())
+
+
+def test_positions_that_do_not_fit_the_ids_are_passed_over():
+    odd = {"input_ids": [1, 2], "position_ids": [[0, 0], [0, 1]]}
+    rows = [odd, {"input_ids": [3, 4], "position_ids": [0, 0]}, odd | {"position_ids": [0]}]
+    with cut_by(LARGE):
+        assert next(packed(rows, 6).rows())["position_ids"] == [0, 1, 0, 0, 0, 1]
+
+
+def masked(row):
+    return row | {"loss_mask": [0, 0, 1]}
+
+
+def test_a_cache_from_before_masks_were_obeyed_is_not_used_silently(tmp_path):
+    rows = [{"input_ids": [1, 2, 3]}]
+    assert format1.fingerprint(packed(rows, 3)._op, None, 0)
+    assert not format1.fingerprint(packed(map(masked, rows), 3)._op, None, 0)
+    unknown = fl.source(rows).map(masked).pack(3)
+    unknown.cache(tmp_path)
+    next(tmp_path.iterdir()).rename(
+        tmp_path / f"_cache-{format1.fingerprint(unknown._op, None, 0)}"
+    )
+    with pytest.warns(fl.FeedlineWarning, match="was packed by a version that ignored"):
+        unknown.cache(tmp_path)

@@ -13,6 +13,8 @@ from feedline.order.indices import Indices
 COLUMNS = ("input_ids", "position_ids", "labels")
 IGNORED = -100
 """The label that PyTorch's cross-entropy leaves out."""
+RESTART = np.iinfo(np.int32).min
+"""Until rows are laid out, the label of a token at which a row's own positions restarted."""
 _LONG = 400
 """From this length on, a copy for each document is faster than arithmetic on all tokens."""
 
@@ -36,6 +38,8 @@ class PackedRows(NamedTuple):
         if "position_ids" in names or "labels" in names:
             begins = np.arange(rows) * length
             restarts = [begins, self.starts(), begins + self.filled % length]
+            if self.labels is not None:
+                restarts.append(np.flatnonzero(self.labels == RESTART))
             starts = np.unique(np.concatenate(restarts))
             if "position_ids" in names:
                 arrays["position_ids"] = positions(starts, self.ids.size)
@@ -52,7 +56,7 @@ class PackedRows(NamedTuple):
             labels = np.empty_like(given, order="C")
             labels[:, :-1] = given[:, 1:]
             labels.reshape(-1)[starts - 1] = IGNORED
-            labels[:, -1] = self.following
+            labels[:, -1] = np.where(self.following == RESTART, IGNORED, self.following)
         short = np.flatnonzero(self.filled < length)
         real = np.arange(length) < self.filled[short, None]
         labels[short] = np.where(real, labels[short], IGNORED)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from feedline.data.block import Block
 from feedline.data.column import Column
 from feedline.data.origin import Origins
+from feedline.data.packed import RESTART
 from feedline.data.schema import ColumnNames, Projection, Schema
 from feedline.data.transform import Identity, Outcome, Transform
 from feedline.errors import check_columns
@@ -20,6 +21,7 @@ from feedline.text.kept import Cell, as_cells
 from feedline.text.labels import LOSS_MASKS, MASKS, BadRow, Sequences, as_lists, has_cells
 
 _LISTS = ("input_ids", "labels")
+_OBEYED = (*MASKS, "position_ids")
 
 
 class Documents(NamedTuple):
@@ -50,14 +52,17 @@ class PrepareDocuments(Transform):
     hidden = True
     reads: Projection = frozenset(["input_ids"])
 
-    def __init__(self, longest: int | None, too_long: str, keep: Sequence[str]) -> None:
-        self._longest, self._too_long, self._keep = longest, too_long, tuple(keep)
+    def __init__(
+        self, longest: int | None, too_long: str, shift: bool, keep: Sequence[str]
+    ) -> None:
+        self._longest, self._too_long = longest, too_long
+        self._shift, self._keep = shift, tuple(keep)
         self._masks: list[str] = []
 
     def bind(self, schema: Schema, ordinal: int) -> None:
         super().bind(schema, ordinal)
         check_columns(self.name, self._keep, schema.names)
-        self._masks = [name for name in MASKS if name in schema.known]
+        self._masks = [name for name in _OBEYED if name in schema.known]
 
     def keeping(self, names: Sequence[str]) -> Self:
         """The same step, for a plan that uses only these of the kept columns."""
@@ -66,14 +71,14 @@ class PrepareDocuments(Transform):
         return narrowed
 
     def identity(self) -> Identity:
-        # Caches from before masks were obeyed must not be found.
+        # Caches from before these columns were obeyed must not be found.
         masks = {"masks": self._masks} if self._masks else {}
         arguments = {"longest": self._longest, "too_long": self._too_long, **masks}
         return Identity("pack", arguments, None)
 
     def needs(self, projection: Projection) -> Projection:
         kept = [name for name in self._keep if projection is None or name in projection]
-        return frozenset([*_LISTS, *MASKS, *kept])
+        return frozenset([*_LISTS, *_OBEYED, *kept])
 
     def columns(self, known: ColumnNames) -> ColumnNames:
         return (*_LISTS, *self._keep)
@@ -81,7 +86,9 @@ class PrepareDocuments(Transform):
     def apply(self, block: Block) -> Outcome:
         try:
             rows = Sequences.of(block)
-            columns = {"input_ids": rows.ids, "labels": rows.labels(LOSS_MASKS)}
+            if self._shift:
+                rows.check_unshifted()
+            columns = {"input_ids": rows.ids, "labels": rows.labels(LOSS_MASKS, RESTART)}
             columns |= {name: _kept(rows, name) for name in self._keep}
             padding = rows.masked(["attention_mask"])
         except BadRow as error:

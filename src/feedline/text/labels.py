@@ -1,6 +1,7 @@
 """Which tokens get loss: a row's labels and masks, and what stands in where a row has none."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -54,7 +55,7 @@ class Sequences(NamedTuple):
 
     def masked(self, names: Sequence[str]) -> Indices:
         """The tokens at which one of these masks is 0, counted through the block."""
-        found = [self._zeros(name) for name in names if name in self.block.names]
+        found = [self._zeros(name) for name in self.block.names if name in names]
         return np.concatenate([np.empty(0, np.int64), *found])
 
     def _zeros(self, name: str) -> Indices:
@@ -73,14 +74,45 @@ class Sequences(NamedTuple):
         places: Indices = zeros + np.cumsum(self.lengths - sizes)[rows]
         return places
 
-    def labels(self, masks: Sequence[str]) -> pa.Array:
+    def restarts(self) -> Indices:
+        """The tokens within rows at which `position_ids` are 0 again, as in packed rows."""
+        given = None
+        if "position_ids" in self.block.names:
+            with suppress(BadRow):  # Positions of another kind say nothing about documents.
+                given = self.beside("position_ids")
+            if given is None and len(self.block) > 1:
+                rows = (Sequences.of(self.block.slice(n, n + 1)) for n in range(len(self.block)))
+                starts = np.cumsum(self.lengths) - self.lengths
+                return np.concatenate([r.restarts() + n for r, n in zip(rows, starts, strict=True)])
+        if given is None:
+            return np.empty(0, np.int64)
+        within = ramps(self.lengths)
+        own = pc.coalesce(given, as_lists(within.astype(np.int32), self.lengths))
+        return np.flatnonzero((own.flatten().to_numpy() == 0) & (within > 0))
+
+    def labels(self, masks: Sequence[str], at_restarts: int) -> pa.Array:
         """Unshifted, with the `masks` obeyed. A row is null if its labels are its ids."""
-        labels = self.beside("labels")
-        if not len(masked := self.masked(masks)):
+        labels, masked, restarts = self.beside("labels"), self.masked(masks), self.restarts()
+        if not len(masked) and not len(restarts):
             return labels
         flat = np.array(pc.coalesce(labels, self.ids).flatten())
-        flat[masked] = IGNORED
+        flat[masked], flat[restarts] = IGNORED, at_restarts
         return as_lists(flat, self.lengths)
+
+    def check_unshifted(self) -> None:
+        """Stored rows do not say that they are shifted, but their labels show it."""
+        if (given := self.beside("labels")).null_count == len(given):
+            return
+        ids, labels = (
+            each.flatten().to_numpy() for each in (self.ids, pc.coalesce(given, self.ids))
+        )
+        row = np.repeat(np.arange(len(given)), self.lengths)
+        known = (labels != IGNORED) & (row == np.append(row[1:], -1))
+        others = np.setdiff1d(
+            row[known & (labels != ids)], row[known & (labels != np.roll(ids, -1))]
+        )
+        if len(others):
+            raise BadRow(int(others[0]), "its labels are shifted already. Leave out shift=True")
 
 
 def as_lists(flat: NDArray[Any], lengths: Indices) -> pa.Array:
@@ -206,10 +238,8 @@ class Fill(Transform):
             return np.ones(rows.lengths.sum(), np.int32)
         if name == "position_ids":
             return _positions(rows)
-        labels = np.array(pc.coalesce(rows.labels(MASKS), rows.ids).flatten())
-        own = as_lists(_positions(rows), rows.lengths)
-        given = pc.coalesce(rows.beside("position_ids"), own).flatten().to_numpy()
-        labels[(given == 0) | (ramps(rows.lengths) == 0)] = IGNORED
+        labels = np.array(pc.coalesce(rows.labels(MASKS, IGNORED), rows.ids).flatten())
+        labels[_positions(rows) == 0] = IGNORED
         return np.roll(labels, -1) if self._shift else labels
 
 

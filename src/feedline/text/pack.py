@@ -68,7 +68,7 @@ def pack(
         raise ArgumentError(f"keep must be a list of column names, but it is {keep!r}.")
     if made := [name for name in keep if name in COLUMNS]:
         raise ArgumentError(f"pack makes {listed(made)} itself. To keep a copy, rename it first.")
-    prepare = PrepareDocuments(length if mode == "whole" else None, too_long, keep)
+    prepare = PrepareDocuments(length if mode == "whole" else None, too_long, shift, keep)
     documents = apply(op if set(keep) & set(MASKS) else unfilled(op), prepare)
     return Pack(documents, length, mode, too_long, pad, shift, tuple(dict.fromkeys(keep)))
 

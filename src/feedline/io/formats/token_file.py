@@ -35,6 +35,8 @@ _LLMC_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _LLMC_EVALUATION = 20240522
 _NUMPY_HEADERS = {1: np.lib.format.read_array_header_1_0, 2: np.lib.format.read_array_header_2_0}
 _LARGEST_ID = np.iinfo(np.int32).max
+_LARGEST_VOCABULARY = 1 << 24
+_SAMPLE_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,14 @@ class TokenFile:
         if self.loss is None:
             return np.ones(stop - start, bool)
         return np.frombuffer(self.loss.read(start, stop), np.bool_) != 0
+
+    def likelier_type(self) -> str | None:
+        """Another type, if the first ids look as those of that type do when read as this one."""
+        ids = self.read(0, _SAMPLE_TOKENS).astype(np.int64)
+        if self.dtype.itemsize == 4 and ids.max(initial=0) >= _LARGEST_VOCABULARY:
+            return "uint16"
+        halves = self.dtype.itemsize == 2 and len(ids) == _SAMPLE_TOKENS
+        return "uint32" if halves and ids[1::2].max() < 4 <= ids[::2].max() else None
 
     def bad_id(self, value: int) -> DataError:
         return DataError(

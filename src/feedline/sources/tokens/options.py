@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.errors import ArgumentError, check_choice, check_int, listed
+from feedline.errors import ArgumentError, check_choice, check_int, listed, warn
 from feedline.io.formats.token_file import TokenFile
 
 TOKENS = "tokens"
@@ -52,6 +52,11 @@ class TokenOptions:
             raise ArgumentError(f'read: {listed(unused)} is not for format="tokens".{why}')
 
     def check_files(self, files: Sequence[TokenFile]) -> None:
+        if self.dtype is not None and (likelier := files[0].likelier_type()):
+            warn(
+                f"read: dtype is {self.dtype.name}, but the first ids of {files[0].file.path} look "
+                f'like {likelier}. If they are, pass dtype="{likelier}".'
+            )
         longest = max(each.tokens for each in files)
         if self.tail == "drop" and 0 < longest < (self.length or 0):
             raise ArgumentError(
