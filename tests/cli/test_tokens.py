@@ -312,6 +312,14 @@ def test_check_prints_its_counts(target):
     assert text.endswith("tokenize: 1 truncated\n2 rows, no problems.\n")
 
 
+def test_check_gives_each_sources_share_of_a_mix(target):
+    sources = "{'short': texts(*['a'] * 999), 'long': texts(*['b' * 29] * 999)}"
+    name = target(f"fl.sample({sources}, [0.25, 0.75], unit='tokens', until='never').pack(40)")
+    sources = report("check", name, "--rows=300")["sources"]
+    assert (sources["short"]["tokens"], sources["long"]["tokens"]) == (3000, 9000)
+    assert "source long: 300 rows, 9,000 tokens (75.0%)" in run("check", name, "-n300").stdout
+
+
 def test_an_endless_pipeline_needs_a_limit(target):
     name = target("texts('abc').repeat().pack(8)")
     assert "--rows or --seconds" in run("check", name, status=2).stderr

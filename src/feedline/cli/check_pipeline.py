@@ -3,9 +3,9 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from feedline.data.transform import Identity, Outcome, Transform
 from feedline.distributed.steps import VALID
 from feedline.errors import ArgumentError, DataError
 from feedline.loader.loader import Loader
+from feedline.loader.stats import Stats
 from feedline.pipeline import Pipeline, op_of
 from feedline.plan.apply import Apply, apply
 from feedline.plan.logical import Op
@@ -80,6 +81,67 @@ def _measuring_documents(op: Op) -> Op:
 
 
 @dataclass
+class _Seen:
+    schema: Schema
+    batch_size: int | None
+    """The rows that are padded alike. None stands for those of a step."""
+    rows: int = 0
+    tokens: TokenCounts = field(default_factory=TokenCounts)
+    ended: bool = False
+    failure: str | None = None
+
+    def read(self, loader: Loader, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        try:
+            for batch in loader:
+                if (valid := batch.pop(VALID, None)) is not None:
+                    batch = {name: cells.filter(valid) for name, cells in batch.items()}
+                rows = len(batch.pop(_ROW))
+                self.tokens.add(batch, self.schema, self.batch_size or rows)
+                self.rows += rows
+                if time.monotonic() >= deadline:
+                    return
+            self.ended = True
+        except DataError as error:
+            self.failure = str(error)
+
+    def report(self, stats: Stats, limit: float) -> dict[str, Any]:
+        lengths, events = Counter[int](), []
+        for (step, event), rows in stats.events.items():
+            if step == _DocumentLengths.name:
+                lengths[int(event)] += rows
+            elif event != "repeated" or not stats.sources:  # Their passes say it exactly.
+                events.append({"step": step, "event": event, "rows": rows})
+        columns = self.tokens.report()
+        problems = [{"file": None, "place": None, "reason": why} for why in self._problems(columns)]
+        return {
+            "ok": not problems,
+            "rows": self.rows,
+            "complete": self.ended and stats.rows < limit,
+            "tokens": columns,
+            "documents": length_report(lengths),
+            "sources": {name: total._asdict() for name, total in stats.sources.items()},
+            "truncated": stats.total("truncated"),
+            "skipped": stats.skipped,
+            "events": events,
+            "errors": list(stats.errors),
+            "problems": problems,
+        }
+
+    def _problems(self, columns: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
+        if self.failure is not None:
+            yield self.failure
+        elif self.ended and not self.rows:
+            yield "The pipeline gives no rows."
+        for name, counts in columns.items():
+            if counts["loss_tokens"] == 0:
+                yield f"No token of {name} gets loss. Look at its labels with feedline peek."
+
+    def __str__(self) -> str:
+        return counted(self.rows, "row")
+
+
+@dataclass(frozen=True)
 class PipelineCheck:
     """None leaves a setting as the user's Loader has it, or at its default."""
 
@@ -91,56 +153,22 @@ class PipelineCheck:
     def run(self, output: Output, target: str) -> bool:
         """Print the result, and say whether it is free of problems."""
         op, batch_size, seed = self._target(target)
-        schema, counts = op.properties.schema, TokenCounts()
-        pipeline = Pipeline(apply(_measuring_documents(op), _TokenLists(schema)))
+        pipeline = Pipeline(apply(_measuring_documents(op), _TokenLists(op.properties.schema)))
         step_rows = batch_size and batch_size * math.ceil(_STEP_ROWS / batch_size)
-        loader = Loader(pipeline, step_rows, seed=seed, rank=0, world_size=1, format="arrow")
-        rows, ended, failure = 0, False, None
-        deadline = math.inf if self.seconds is None else time.monotonic() + self.seconds
-        live = Live(
-            console=output.status, transient=True, get_renderable=lambda: shown(f"{rows:,} rows")
-        )
-        with loader, live if output.status.is_terminal else nullcontext():
+        seen = _Seen(op.properties.schema, batch_size)
+        live = Live(console=output.status, transient=True, get_renderable=lambda: shown(seen))
+        with (
+            Loader(pipeline, step_rows, seed=seed, rank=0, world_size=1, format="arrow") as loader,
+            live if output.status.is_terminal else nullcontext(),
+        ):
             with suppress(KeyboardInterrupt):
-                try:
-                    for batch in loader:
-                        if (valid := batch.pop(VALID, None)) is not None:
-                            batch = {name: cells.filter(valid) for name, cells in batch.items()}
-                        rows += (size := len(batch.pop(_ROW)))
-                        counts.add(batch, schema, batch_size or size)
-                        if time.monotonic() >= deadline:
-                            break
-                    else:
-                        ended = True
-                except DataError as error:
-                    failure = str(error)
-            stats = loader.stats()
-
-        lengths, events = Counter[int](), []
-        for (step, event), number in stats.events.items():
-            if step == _DocumentLengths.name:
-                lengths[int(event)] += number
-            else:
-                events.append({"step": step, "event": event, "rows": number})
-        columns = counts.report()
-        problems = [failure] if failure else _problems(rows, columns) if ended or rows else []
-        report = {
-            "ok": not problems,
-            "rows": rows,
-            "complete": ended and (self.rows is None or stats.rows < self.rows),
-            "tokens": columns,
-            "documents": length_report(lengths),
-            "truncated": stats.total("truncated"),
-            "skipped": stats.skipped,
-            "events": events,
-            "errors": list(stats.errors),
-            "problems": [{"file": None, "place": None, "reason": each} for each in problems],
-        }
+                seen.read(loader, math.inf if self.seconds is None else self.seconds)
+            report = seen.report(loader.stats(), self.rows or math.inf)
         if output.as_json:
             output.json(report)
         else:
             _print(output, report)
-        return not problems
+        return not report["problems"]
 
     def _target(self, target: str) -> tuple[Op, int | None, int]:
         found, batch_size, seed = load_target(target), self.batch_size, self.seed
@@ -161,18 +189,18 @@ class PipelineCheck:
         return op, None if op.properties.grouped else batch_size or 1, seed or 0
 
 
-def _problems(rows: int, columns: Mapping[str, Mapping[str, Any]]) -> list[str]:
-    if not rows:
-        return ["The pipeline gives no rows."]
-    return [
-        f"No token of {name} gets loss. Look at its labels with feedline peek."
-        for name, counts in columns.items()
-        if counts["loss_tokens"] == 0
-    ]
-
-
 def _print(output: Output, report: Mapping[str, Any]) -> None:
     print_counts(output, report["tokens"], report["documents"])
+    for name, total in report["sources"].items():
+        sizes = [counted(total["rows"], "row")]
+        if total["tokens"]:
+            share = total["tokens"] / sum(
+                each["tokens"] or 0 for each in report["sources"].values()
+            )
+            sizes.append(f"{counted(total['tokens'], 'token')} ({share:.1%})")
+        output.line(
+            f"source {name}: {', '.join(sizes)}, seen whole {counted(total['passes'], 'time')}"
+        )
     for each in report["events"]:
         output.line(f"{each['step']}: {each['rows']:,} {each['event']}")
     for line in [*report["errors"], *(each["reason"] for each in report["problems"])]:
