@@ -3,9 +3,15 @@
 # ruff: noqa: F811
 import importlib
 import json
+import os
+import re
+import subprocess
+import sys
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from clusters import ray_cluster  # noqa: F401
@@ -107,3 +113,54 @@ def test_ray_train_recovers_by_itself_and_sees_the_same_rows(launch, tiny, tmp_p
     launch(script, tmp_path, "--workers=1", **cluster)
     batches = unbroken(tiny.text(), last="drop")
     check_rows(tiny, batches, crashed, recorded(tmp_path), saved_at=8, world_size=1)
+
+
+def gpt_losses(folder, *options, killed_after=None):
+    """The loss of each step that the tiny GPT prints, on two processes."""
+    command = [sys.executable, *torchrun(2), EXAMPLES.parent / "tiny_gpt.py", folder, *options]
+    variables = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    losses = {}
+    with psutil.Popen(command, env=variables, stdout=subprocess.PIPE, text=True) as job:
+        try:
+            for line in job.stdout:
+                step, loss = re.findall(r"[\d.]+", line)
+                losses[int(step)] = float(loss)
+                if int(step) == killed_after:
+                    return losses
+            assert job.wait() == 0
+            return losses
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                for process in [job, *job.children(recursive=True)]:
+                    with suppress(psutil.NoSuchProcess):
+                        process.kill()
+
+
+def test_the_gpt_learns_and_resumes_to_the_losses_of_an_unbroken_run(tmp_path):
+    killed = gpt_losses(tmp_path / "killed", "--steps=9999", "--save-every=20", killed_after=25)
+    saved_at = torch.load(tmp_path / "killed/checkpoint.pt")["step"]
+    steps = f"--steps={saved_at + 30}"
+    resumed = gpt_losses(tmp_path / "killed", steps)
+    unbroken = gpt_losses(tmp_path / "unbroken", steps)
+
+    assert list(resumed) == list(range(saved_at + 1, saved_at + 31))
+    assert killed.items() <= unbroken.items()
+    assert resumed.items() <= unbroken.items()
+    assert unbroken[1] > 5
+    assert max(list(unbroken.values())[-10:]) < 3.5
+
+
+def test_the_gpt_sees_neither_later_tokens_nor_other_documents(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES.parent)
+    gpt = importlib.import_module("tiny_gpt")
+    with fl.Loader(gpt.corpus(), 16, format="torch") as loader:
+        batch = next(iter(loader))
+    model, ids, positions = gpt.GPT(), batch["input_ids"], batch["position_ids"]
+    other = ids.clone()
+    other[:, 5] = (ids[:, 5] + 1) % gpt.VOCABULARY
+    changed = (model(ids, positions) != model(other, positions)).any(2)
+
+    places = torch.arange(gpt.LENGTH)
+    same_document = places - positions == (5 - positions[:, 5:6])
+    assert not same_document.all()
+    assert torch.equal(changed, same_document & (places >= 5))
