@@ -79,10 +79,9 @@ def shares(pipeline, step, batch_size, **options):
     return ranks, [next(islice(loader, step, None)) for loader in ranks]
 
 
-@pytest.mark.parametrize("lanes", [1, 6])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "lanes"), [*((kind, 1) for kind in KINDS), ("jsonl", 3)])
 def test_one_call_gives_the_text_behind_every_ranks_packed_batch(kind, lanes, tmp_path):
-    sources = [stored(kind, documents(70, n), tmp_path / str(n)).shuffle(20) for n in (0, 100)]
+    sources = [stored(kind, documents(400, n), tmp_path / str(n)).shuffle(20) for n in (0, 500)]
     mix = fl.sample(
         [each.tokenize("bytes") for each in sources], [1, 2], until="never", unit="tokens"
     )

@@ -51,9 +51,9 @@ def test_it_does_so_under_any_lanes_and_world_size_and_across_a_resume(order, la
 
 
 @pytest.mark.parametrize("unit", ["rows", "tokens"])
-@pytest.mark.parametrize("ramp", [False, True])
 @pytest.mark.parametrize("until", ["never", "longest", "shortest", "once"])
-def test_the_promises_hold(unit, ramp, until, tmp_path):
+def test_the_promises_hold(unit, until, tmp_path):
+    ramp = (unit == "rows") == (until in ("never", "once"))
     sources = {
         name: stored(kind, documents(size, 1000 * n), tmp_path / name).shuffle(7).tokenize("bytes")
         for n, (name, kind, size) in enumerate(

@@ -1,8 +1,8 @@
 """The saved form of a loader's place.
 
 All formats have the same keys, because `torch.distributed.checkpoint` loads only the keys that a
-new loader has, and refuses a checkpoint that lacks one. Format 2 adds the order's version, the splits
-and the filters to `pipeline`, escapes the names in its paths, and adds the rows' checksum to
+new loader has, and refuses a checkpoint that lacks one. Format 2 adds the order's version, the
+splits and the filters to `pipeline`, escapes the names in its paths, and adds the rows' checksum to
 `check`. Its `eras` also hold the totals of earlier epochs, and where a resume last changed a pass.
 """
 
