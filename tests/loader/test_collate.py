@@ -168,7 +168,7 @@ def test_arrays_own_their_memory():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"format": "jax"}, "format must be one of"),
+        ({"format": "pandas"}, "format must be one of"),
         ({"pad": 0}, "pad must be a dict"),
         ({"pad": {"y": 0}}, "no column 'y'"),
         ({"pad": {"x": "zero"}}, "must be a number"),

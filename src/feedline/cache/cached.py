@@ -60,11 +60,7 @@ def cache(job: WriteJob, folder: object) -> Op:
 def _find(job: WriteJob, root: Path, released: str | None) -> Journal:
     """The journal of the job's cache, or an empty one if there is none yet."""
     if released and (journal := Journal.read(root / f"{_PREFIX}{released}")):
-        if any(_may_add_masks(op.input.branches[""]) for op in job.op.walk() if type(op) is Pack):
-            warn(
-                f"cache: {journal.folder} was packed by a version that ignored "
-                f"{listed(MASKS)}. If the rows have such a column, delete that folder."
-            )
+        _warn_of_mended_faults(job.op, journal.folder)
         return journal
     try:
         fingerprints = job.fingerprints()
@@ -76,6 +72,21 @@ def _find(job: WriteJob, root: Path, released: str | None) -> Journal:
     found = (Journal.read(root / f"{_PREFIX}{each}") for each in fingerprints)
     new = fingerprints[0]
     return next(filter(None, found), None) or job.new_journal(root / f"{_PREFIX}{new}", new)
+
+
+def _warn_of_mended_faults(plan: Op, folder: Path) -> None:
+    """Only the data shows whether they touched a cache of format 1, so it is not built again."""
+    if any(_may_add_masks(op.input.branches[""]) for op in plan.walk() if isinstance(op, Pack)):
+        warn(
+            f"cache: {folder} was packed by a version that ignored {listed(MASKS)}. "
+            "If the rows have such a column, delete that folder."
+        )
+    steps = [step for op in plan.walk() for step in op.transforms if isinstance(step, Tokenize)]
+    if any(step.tokenizer.prefix and not step.labels for step in steps):
+        warn(
+            f"cache: {folder} was tokenised by a version that gave a second BOS to a text that "
+            "starts with one. If a template has rendered your texts, delete that folder."
+        )
 
 
 def _may_add_masks(op: Op) -> bool:

@@ -11,8 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.data.block import Block
-from feedline.data.packed import COLUMNS, PackedRows
-from feedline.data.packed import IGNORED as IGNORED
+from feedline.data.packed import COLUMNS, IGNORED, PackedRows
 from feedline.data.refs import Groups, LazyBlock, RowRefs
 from feedline.data.schema import Projection, Schema
 from feedline.data.stream import Before, Position, Span, Stream, StreamReader, is_at, numbered

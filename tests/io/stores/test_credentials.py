@@ -68,6 +68,18 @@ def test_s3_as_moto_serves_it_keeps_the_contract(tmp_path, moto, monkeypatch):
     client.close()
 
 
+@pytest.mark.slow
+def test_token_windows_are_read_from_s3_as_moto_serves_it(moto, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", moto)
+    client = boto3.client("s3", endpoint_url=moto)
+    client.create_bucket(Bucket="tokens")
+    client.put_object(Bucket="tokens", Key="a.bin", Body=bytes(range(1, 8)))
+    client.close()
+    windows = fl.read("s3://tokens/a", format="tokens", dtype="uint8", length=3, shift=True)
+    labels = sorted(row["labels"] for row in windows.shuffle().rows())
+    assert labels == [[-100] * 3, [2, 3, 4], [5, 6, 7]]
+
+
 def test_keys_come_from_the_options_then_the_environment_then_profiles(
     tmp_path, server, no_keys, monkeypatch
 ):
