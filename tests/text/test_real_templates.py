@@ -163,7 +163,7 @@ def test_the_text_is_that_of_transformers_and_only_replies_get_loss(template):
 
     for name in CHATS:
         if name not in made:
-            assert not any("OWN5" in text or name == "system" for text in theirs(source, name))
+            assert not list(theirs(source, name))
             continue
         wanted = next(text for text in theirs(source, name) if bare(text) == bare(made[name]))
         check_the_right_text_is_learnt(found[name])

@@ -12,6 +12,7 @@ from chats import TURNS, assistant, call, result, shown, tagged, texts, tool, us
 from contract import check_contract
 
 import feedline as fl
+from feedline.cache import format1
 
 CHAT = {"column": "messages", "chat_template": TURNS, "loss_on": "assistant"}
 PAIR = ("chosen", "rejected")
@@ -110,6 +111,11 @@ def test_arguments_reach_a_template_in_the_form_that_it_writes(written, wanted, 
 @pytest.mark.parametrize("content", ["{{ '' + m.content }}", "{{ m.content | trim }}"])
 def test_a_call_without_content_has_none(content):
     assert of_chats(*CALLS, chat_template=TURNS.replace("{{ m.content }}", content)) == CALLED
+
+
+def test_a_call_without_content_is_closed_by_a_template_that_closes_content():
+    template = TURNS.replace("{% endfor %}</s>", "{% endfor %}{{ '</s>' if 'content' in m }}")
+    assert of_chats(*CALLS, chat_template=template) == CALLED
 
 
 def test_the_older_function_call_of_openai_is_a_tool_call():
@@ -364,6 +370,24 @@ def test_special_tokens_in_the_data_can_be_plain_text_while_the_templates_stay_t
     assert shown(special) == "<s></s><s><call></call></s>"
     (row,) = fl.source([{"text": "<s></s>"}]).tokenize(tokenizer, split_special_tokens=True).rows()
     assert (len(row["input_ids"]), shown(row["input_ids"])) == (9, "<s><s></s></s>")
+
+
+@pytest.mark.parametrize(
+    ("reply", "template", "found"),
+    [
+        (assistant("b"), MARKED, True),
+        (assistant("b"), "{% for m in messages %}{{ m.content }}</s>{% endfor %}", True),
+        (assistant("b"), "{% for m in messages %}{{ m.content }}</call></s>{% endfor %}", False),
+        (assistant("b"), TURNS, False),
+        (assistant("b", weight=0), MARKED, False),
+    ],
+)
+def test_a_cache_of_the_first_release_is_not_looked_for_if_its_masks_may_be_wrong(
+    reply, template, found
+):
+    rows = fl.source([{"messages": [user("a"), reply]}])
+    op = rows.tokenize(tagged(), **CHAT | {"chat_template": template})._op
+    assert (format1.fingerprint(op, None, 0) is not None) == found
 
 
 def untidy_pairs():

@@ -113,7 +113,7 @@ class ExampleReader:
         given = [] if prompt is None else _as_messages("user", prompt)
         chats = [_as_messages("assistant", cell) for cell in cells]
         # Some data sets have a prompt, and repeat it in each completion.
-        whole = prompt is None or all(_repeats(given, chat) for chat in chats)
+        whole = prompt is None or all(_repeats(prompt, chat) for chat in chats)
         if not whole:
             chats, first = [given + chat for chat in chats], len(given)
         elif len(chats) > 1:
@@ -175,11 +175,11 @@ def _replies(messages: list[Message]) -> list[int]:
     return [turn for turn, message in enumerate(messages) if message["role"] == "assistant"]
 
 
-def _repeats(prompt: list[Message], completion: list[Message]) -> bool:
-    """Whether the completion is a whole chat. The prompt may then be any one question of it."""
-    question = [message["role"] for message in prompt] == ["user"]
-    opens_a_chat = completion[0]["role"] in ("system", "user")
-    return completion[: len(prompt)] == prompt or (question and opens_a_chat)
+def _repeats(prompt: str | list[Message], completion: list[Message]) -> bool:
+    """Whether the completion is a whole chat. A string may then be any one question of it."""
+    if isinstance(prompt, str):
+        return completion[0]["role"] in ("system", "user")
+    return completion[: len(prompt)] == prompt
 
 
 def _shared_turns(chats: list[list[Message]]) -> int:

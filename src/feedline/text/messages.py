@@ -41,7 +41,7 @@ def _restorer(kind: pa.DataType) -> Callable[[Any], Any]:
     if pa.types.is_map(kind):
         value = _restorer(kind.item_type)
         return lambda cell: {k: None if v is None else value(v) for k, v in cell}
-    if pa.types.is_nested(kind) and not pa.types.is_union(kind):
+    if isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
         item = _restorer(kind.value_type)
         return lambda cell: [None if each is None else item(each) for each in cell]
     return lambda cell: cell

@@ -156,8 +156,11 @@ class ChatTemplate:
     @cached_property
     def _calls_without_content(self) -> list[Message]:
         arguments = {"k": _PROBE} if dict in self._argument_forms else _to_json({"k": _PROBE})
-        texts = [self._with_call(arguments, content) for content in _NO_CONTENT]
-        return [content for content, text in zip(_NO_CONTENT, texts, strict=True) if _PROBE in text]
+        absent, empty, null = (self._with_call(arguments, content) for content in _NO_CONTENT)
+        if empty.startswith(absent) and empty.strip() != absent.strip():
+            absent = ""  # It ends the turn only after content.
+        texts = zip(_NO_CONTENT, (absent, empty, null), strict=True)
+        return [content for content, text in texts if _PROBE in text]
 
     def _with_call(self, arguments: Any, content: Message) -> str:
         return self.attempt([self.saying("user", "q"), _calling(arguments) | content])

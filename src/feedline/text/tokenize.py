@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -266,8 +267,8 @@ class Tokenize(Transform):
         if not known:
             return known
         places = self._places()
-        kept = (places.get(name, name) for name in known)
-        return tuple(dict.fromkeys([*filter(None, kept), *self.ids, *self.labels]))
+        kept = [new for name in known if (new := places.get(name, name)) is not None]
+        return tuple(dict.fromkeys([*kept, *self.ids, *self.labels]))
 
     def _places(self) -> dict[str, str | None]:
         """The new name of each column that it reads or overwrites. None for one that goes."""
@@ -283,7 +284,7 @@ class Tokenize(Transform):
         events: Counter[str] = Counter()
         errors: list[RowError] = []
         parents = None
-        if not self.labels and _all_text(texts := given[self._options.texts[0]]):
+        if not self.labels and (texts := _as_texts(given[self._options.texts[0]])) is not None:
             made = {self.ids[0]: self._encoder.of_texts(texts, events)}
         else:
             rows = self._examples(block, given, errors)
@@ -336,5 +337,10 @@ def _special_id(
     return check_int(name, given, least=0)
 
 
-def _all_text(values: column.Column) -> bool:
-    return isinstance(values, pa.Array) and not values.null_count and column.is_text(values.type)
+def _as_texts(values: column.Column) -> pa.Array | None:
+    """None unless every cell is sound text."""
+    if isinstance(values, list) and set(map(type, values)) == {str}:
+        with suppress(UnicodeEncodeError):
+            return pa.array(values, pa.large_string())
+    sound = isinstance(values, pa.Array) and not values.null_count and column.is_text(values.type)
+    return values if sound else None
