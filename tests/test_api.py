@@ -18,7 +18,7 @@ PAGE = (Path(__file__).parents[1] / "docs/api.md").read_text()
 SPANS = re.findall(r"`([^`]+)`", PAGE)
 OPTIONS = {MediaOptions: MEDIA, ImageOptions: IMAGE, AudioOptions: AUDIO}
 REQUIRED = inspect.Parameter.empty
-MADE_BY_USERS = {fl.Loader, fl.Scale, fl.Categories}
+MADE_BY_USERS = {fl.Loader, fl.Schedule, fl.Scale, fl.Categories}
 """Other classes come from a function, so that their constructors are internal."""
 INTERNAL = {
     "Categories.prepare",
@@ -34,6 +34,7 @@ INTERNAL = {
     "torch.Snapshot",
     "torch.check_world_size",
     "torch.gathered",
+    "transformers.BaseTrainer",
     "transformers.FeedlinePosition",
 }
 
@@ -110,7 +111,9 @@ def test_the_page_has_all_of_trees():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["accelerate", "lightning", "ray", "torch", "transformers"])
+@pytest.mark.parametrize(
+    "name", ["accelerate", "lightning", "orbax", "ray", "torch", "transformers", "trl"]
+)
 def test_the_page_has_all_of_an_integration(name):
     check(integrated(name))
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from feedline.data.totals import Totals
+from feedline.data.totals import Total, Totals
 from feedline.plan.logical import Op
 from feedline.runtime.metrics import Work
 
@@ -179,10 +179,23 @@ class Stats:
         if self.bytes_sent:
             sent, received = self.bytes_sent / 1e6, self.bytes_received / 1e6
             lines.append(f"Workers: {sent:,.1f} MB sent, and {received:,.1f} MB received.")
-        if drawn := sum(self.mix.values()):
-            lines.append("Mix: " + ", ".join(f"{k} {v / drawn:.1%}" for k, v in self.mix.items()))
-        for name, (rows, tokens, passes) in self.sources.items():
-            counted = f"{rows:,} rows" + ("" if tokens is None else f", {tokens:,} tokens")
-            lines.append(f"Delivered of {name}: {counted}, {passes:,} whole passes.")
+        tokens = {name: total.tokens or 0 for name, total in self.sources.items()}
+        if all(total.tokens is not None for total in self.sources.values()) and any(
+            tokens.values()
+        ):
+            lines.append(f"Mix, by tokens: {_shares(tokens)}")
+        elif any(self.mix.values()):
+            lines.append(f"Mix: {_shares(self.mix)}")
+        lines += [f"Delivered of {name}: {_in_words(each)}" for name, each in self.sources.items()]
         lines += [f"{step}: {rows:,} {event}" for (step, event), rows in self.events.items()]
         return "\n".join([*lines, *self.errors, self.diagnosis.advice])
+
+
+def _shares(counts: Mapping[str, int]) -> str:
+    whole = sum(counts.values())
+    return ", ".join(f"{name} {count / whole:.1%}" for name, count in counts.items())
+
+
+def _in_words(total: Total) -> str:
+    tokens = "" if total.tokens is None else f"{total.tokens:,} tokens, "
+    return f"{total.rows:,} rows, {tokens}{total.passes:,} whole pass{'es' * (total.passes != 1)}"
