@@ -41,7 +41,7 @@ from feedline.tabular.encoder import Encoder, fit
 from feedline.tabular.scale import Scale
 from feedline.text.pack import pack
 from feedline.text.tokenize import TokenizeOptions, tokenize
-from feedline.text.vocabulary import warn_if_vocabularies_differ
+from feedline.text.vocabulary import explain_eos, warn_if_vocabularies_differ
 
 Skippable: TypeAlias = Literal["raise", "skip"]
 
@@ -401,8 +401,8 @@ class Pipeline:
         return to_ray(self, seed)
 
     def explain(self) -> str:
-        """The steps, which of them every rank must run, and the tokenizer's back end."""
-        return explain(self._op)
+        """The steps, which of them every rank must run, and the tokenizer's back end and EOS."""
+        return "\n".join([explain(self._op), *explain_eos(self._op)])
 
     def __iter__(self) -> NoReturn:
         raise ArgumentError(

@@ -111,7 +111,7 @@ def test_a_tokenizer_that_changed_under_the_same_name_is_noticed(tmp_path):
     def make(n):
         tokenizer = Tokenizer(models.WordLevel({"?": 0, "ab": n, "cd": 3 - n}, unk_token="?"))
         tokenizer.save(str(tmp_path / "tokenizer.json"))
-        return fl.source(ROWS).tokenize(tmp_path / "tokenizer.json")
+        return fl.source(ROWS).tokenize(tmp_path / "tokenizer.json", eos=False)
 
     check_noticed(tmp_path / "cache", make)
 

@@ -155,12 +155,17 @@ CHANGES = {
     "tokenize": (
         {"tokenizer": "bytes"},
         [
-            *variants(tokenizer=["tokenizer.json", "model"], column=["other"], into=["ids"]),
+            {"tokenizer": "tokenizer.json", "eos": False},
+            *variants(tokenizer=["model"], column=["other", ("text", "other")], into=["ids"]),
+            *variants(prompt=["other"], bos=[7, 8], split_special_tokens=[True]),
+            *SKIPS,
             *variants(eos=[False, True, 7], max_length=[9], chat_template=["{{ 1 }}", "{{ 2 }}"]),
             CHAT,
             CHAT | {"loss_on": "assistant"},
             CHAT | {"template_variables": {"a": 1}},
+            CHAT | {"loss_on": "last"},
             CHAT | {"tools": "text"},
+            CHAT | {"system": "text"},
         ],
     ),
     "pack": (

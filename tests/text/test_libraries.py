@@ -121,7 +121,7 @@ def test_a_rank_file_of_openai_is_known_by_its_content(tmp_path):
     lines = [b"%s %d\n" % (base64.b64encode(token), n) for n, token in enumerate(tokens)]
     (file := tmp_path / "tokenizer.model").write_bytes(b"".join(lines))
     pipeline = tokenized(PROSE, file)
-    assert "EOS: <|endoftext|> (50256); back end: gigatoken" in pipeline.explain()
+    assert "back end: gigatoken" in pipeline.explain()
     assert ids(pipeline) == [[*each.ids, 50256] for each in reference.encode_batch(PROSE)]
 
     file.write_bytes(b"".join(lines[:300]))

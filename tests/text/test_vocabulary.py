@@ -61,11 +61,11 @@ def test_an_eos_that_is_a_guess_or_missing_draws_a_warning_and_is_explained():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     smol = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
     with pytest.warns(fl.FeedlineWarning, match=r"<\|endoftext\|> \(0\) is a guess"):
-        assert "EOS: <|endoftext|> (0), a guess;" in ROWS.tokenize(smol).explain()
-    assert "EOS: <|im_end|> (2);" in ROWS.tokenize(smol, eos="<|im_end|>").explain()
+        assert "is <|endoftext|> (0), a guess." in ROWS.tokenize(smol).explain()
+    assert "is <|im_end|> (2)." in ROWS.tokenize(smol, eos="<|im_end|>").explain()
     bare = Tokenizer(models.BPE({"a": 0}, []))
     with pytest.warns(fl.FeedlineWarning, match="nothing is added"):
-        assert "EOS: none;" in ROWS.tokenize(bare).explain()
+        assert "EOS of Tokenizer is none." in ROWS.tokenize(bare).explain()
     assert next(ROWS.tokenize(bare, eos=False).rows())["input_ids"] == [0]
 
 

@@ -233,8 +233,8 @@ class Tokenize(Transform):
                 arguments[name] = value
         if self.labels not in ([], ["labels"]):
             arguments["labels"] = self.labels
-        if not tokenizer.finds_special:  # A sentencepiece object adds it if it was made so.
-            arguments["prefix"] = tokenizer.prefix
+        if options.bos is not None or not tokenizer.finds_special:  # Its source does not tell it.
+            arguments["prefix"] = encoder.around_text.prefix
         if self._corrected():
             arguments["revision"] = 2
         names = ("name", "prefix", "suffix", "added", "eos", "pad", "fallback_reason")
@@ -255,12 +255,15 @@ class Tokenize(Transform):
         return self.tokenizer.misread or weighted or not chat.is_plain(labelled=options.labelled)
 
     def describe(self) -> str:
-        encoder, ends = self._encoder, self._encoder.around_text.suffix
+        return f"tokenize({self.tokenizer.name}; back end: {self._encoder.tokenizer.backend()})"
+
+    def describe_eos(self) -> str:
+        """Apart from `describe`, since checkpoints of tree training hold a digest of that."""
+        ends = self._encoder.around_text.suffix
         eos = self._shown(ends[-1]) + ", a guess" * self._guessed if ends else "none"
-        if self._options.for_chat and not encoder.around_chat.suffix:
+        if self._options.for_chat and not self._encoder.around_chat.suffix:
             eos = "as in the template"
-        back_end = encoder.tokenizer.backend()
-        return f"tokenize({self.tokenizer.name}; EOS: {eos}; back end: {back_end})"
+        return f"The EOS of {self.tokenizer.name} is {eos}."
 
     def columns(self, known: ColumnNames) -> ColumnNames:
         """The ids take the place of the text."""

@@ -48,6 +48,12 @@ def warn_if_vocabularies_differ(op: Op) -> None:
         )
 
 
+def explain_eos(op: Op) -> list[str]:
+    """A sentence for each way in which the plan ends its documents."""
+    steps = (step for each in op.walk() for step in each.transforms if isinstance(step, Tokenize))
+    return list(dict.fromkeys(step.describe_eos() for step in steps))
+
+
 def _mixed(op: Op) -> tuple[str, list[Tokenizer]] | None:
     return next((item for item in tokenizers_of(op).items() if len(item[1]) > 1), None)
 
