@@ -10,7 +10,7 @@ TORCH ?= torch==2.13.0
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
 
-test: lint $(VENV)/modin
+test: lint $(VENV)/modin $(VENV)-torchtitan/.installed
 	$(BIN)/pytest -n 2 --dist loadgroup
 
 quick: lint
@@ -23,7 +23,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.dev $(PEERS)/.peers
-	for name in text tables images user_code overhead workers on_ray audio media_table remote trees shuffle_quality ranks scale memory; do \
+	for name in text tokens tables images user_code overhead workers on_ray audio media_table remote trees shuffle_quality ranks scale memory; do \
 		FEEDLINE_BENCH_PEERS=$(PEERS) $(BIN)/python benchmarks/$$name.py || exit; \
 	done
 
@@ -47,9 +47,17 @@ $(VENV)/.dev: pyproject.toml | $(BIN)/uv
 	touch $@ $(VENV)/.base
 
 # Modin needs pandas 2, so it gets a folder of its own, which only its test puts on the path.
-$(VENV)/modin: | $(BIN)/uv
+$(VENV)/modin: Makefile | $(BIN)/uv
+	rm -rf $@
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(VENV) --target $@ --no-deps \
 		"modin==0.37.1" "pandas==2.3.3" pytz tzdata
+
+# torchtitan needs a newer torch and older datasets and tokenizers, so it gets its own environment.
+$(VENV)-torchtitan/.installed: pyproject.toml Makefile | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --editable ".[torchtitan]" \
+		"torchtitan==0.4.0" "torch==2.15.0" pytest
+	touch $@
 
 $(PEERS)/.peers: benchmarks/peers.txt
 	$(PYTHON) -m venv $(PEERS)

@@ -51,13 +51,24 @@ class SaveEverywhere(lightning.Callback):
         self.save(trainer, "end")
 
 
-def fit(pipeline, *, save_in=None, resume=None, validate=False, batch_size=4, **options):
+def fit(
+    pipeline, *, save_in=None, resume=None, validate=False, batch_size=4, strict=True, **options
+):
     model = Recorder()
     saver = SaveEverywhere(save_in, model)
     val = fl.Loader(COUNTED.take(2), 2, format="torch") if validate else None
-    data = DataModule(fl.Loader(pipeline, batch_size, format="torch"), val)
+    data = DataModule(fl.Loader(pipeline, batch_size, format="torch"), val, strict=strict)
     trainer(callbacks=[saver] if save_in else [], **options).fit(model, data, ckpt_path=resume)
     return model, saver.saved
+
+
+def test_without_strict_a_run_goes_on_after_a_new_filter(tmp_path):
+    numbers = fl.source([{"n": n} for n in range(20)])
+    fit(numbers, save_in=tmp_path, max_steps=2)
+    odd, checkpoint = numbers.filter(lambda row: row["n"] % 2), tmp_path / "batch-1.ckpt"
+    with pytest.warns(fl.FeedlineWarning):
+        model, _ = fit(odd, resume=checkpoint, strict=False, max_steps=2)
+    assert model.seen == [(0, 1, [5, 7, 9, 11])]
 
 
 def rows(model):

@@ -1,14 +1,22 @@
 import json
+import random
 import shutil
+import threading
+from functools import partial
 
+import accelerate
+import numpy as np
 import pytest
 import torch
 import transformers
+from integrations.jobs import tiny
 from integrations.jobs import with_transformers_trainer as job
 from integrations.jobs.diverging import assert_refused
+from integrations.jobs.killing import assert_resumed
 from integrations.jobs.with_transformers_trainer import Recording, documents
 
 import feedline as fl
+from feedline.integrations.accelerate import prepare
 
 pytestmark = pytest.mark.usefixtures("light_training")
 
@@ -81,6 +89,106 @@ def test_a_checkpoint_without_a_position_is_refused_unless_data_skip_is_off(tmp_
     )
 
 
+@pytest.mark.parametrize("before", [None, [{"input_ids": [1], "labels": [1]}]])
+def test_data_that_is_set_after_construction_resumes(tmp_path, before):
+    whole = trained(tmp_path, SHUFFLED, max_steps=4, save_strategy="steps", save_steps=2)
+    late = Recording(tmp_path, before, max_steps=4)
+    late.train_dataset = SHUFFLED
+    late.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    assert late.seen == whole.seen[2:]
+
+
+def test_a_pipeline_can_be_replaced_by_a_data_set_that_resumes_in_its_own_way(tmp_path):
+    trainer = trained(tmp_path, SHUFFLED, max_steps=4, save_strategy="steps", save_steps=2)
+    trainer.train_dataset, trainer.seen = [{"input_ids": [7, 8], "labels": [7, 8]}] * 16, []
+    trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    assert (trainer.seen, trainer.train_loader) == ([[7] * 4] * 2, None)
+
+
+def test_without_strict_a_run_goes_on_after_a_new_filter(tmp_path):
+    trained(tmp_path, documents(40), max_steps=2, save_strategy="steps", save_steps=2)
+    trainer = Recording(
+        tmp_path, documents(40).filter(lambda row: row["labels"][0] % 2), max_steps=3
+    )
+    with pytest.raises(fl.StateError, match="has changed"):
+        trainer.train(resume_from_checkpoint=True)
+    trainer.strict = False
+    with pytest.warns(fl.FeedlineWarning):
+        trainer.train(resume_from_checkpoint=True)
+    assert trainer.seen == [[9, 11, 13, 15]]
+
+
+def test_without_strict_accelerate_goes_on_after_a_new_filter(tmp_path):
+    before, after = accelerate.Accelerator(cpu=True), accelerate.Accelerator(cpu=True)
+    next(iter(prepare(before, fl.Loader(documents(20), 4))))
+    before.save_state(tmp_path)
+    odd = documents(20).filter(lambda row: row["labels"][0] % 2)
+    loader = prepare(after, fl.Loader(odd, 4), strict=False)
+    with pytest.warns(fl.FeedlineWarning):
+        after.load_state(tmp_path)
+    assert firsts(loader)[0] == [5, 7, 9, 11]
+
+
+def drawing(draw, rows):
+    ids = torch.tensor([[int(draw() * 48), 1] for _ in rows])
+    return {"input_ids": ids, "labels": ids}
+
+
+def test_a_collator_that_is_set_after_construction_is_used(tmp_path):
+    trainer = Recording(tmp_path, SHUFFLED, max_steps=1)
+    trainer.data_collator = partial(drawing, lambda: 0.5)
+    trainer.train()
+    assert trainer.seen == [[24] * 4]
+
+
+@pytest.mark.parametrize("workers", [0, 3])
+@pytest.mark.parametrize(
+    "draw",
+    [random.random, np.random.rand, lambda: torch.rand(())],
+    ids=["python", "numpy", "torch"],
+)
+def test_a_random_collator_follows_the_seed_and_the_place_in_the_stream(tmp_path, draw, workers):
+    more = {"data_collator": partial(drawing, draw)}
+    run = partial(trained, tmp_path, documents(8), more=more, dataloader_num_workers=workers)
+    seen = run(max_steps=6, save_strategy="steps", save_steps=3).seen
+    assert len({tuple(batch) for batch in seen}) == 6  # Over three epochs.
+    assert run(max_steps=6).seen == seen
+    assert run(tmp_path / "checkpoint-3", max_steps=6).seen == seen[3:]
+    assert run(max_steps=1, data_seed=1).seen != seen[:1]
+
+
+def test_a_random_collator_leaves_the_generators_of_the_model_alone(tmp_path):
+    def after(draw):
+        trained(tmp_path, SHUFFLED, more={"data_collator": partial(drawing, draw)}, max_steps=2)
+        return draw_all()
+
+    def draw_all():
+        return random.random() * np.random.rand() * torch.rand(()).item()  # noqa: NPY002
+
+    assert after(draw_all) == after(lambda: 0.5)
+
+
+def test_a_masking_collator_with_a_seed_of_its_own_resumes(tmp_path):
+    make = partial(job.masking, tmp_path, max_steps=4)
+    whole = tiny.recorded(make(5, save_strategy="steps", save_steps=2))
+    resumed = tiny.recorded(make(5), str(tmp_path / "checkpoint-2"))
+    assert resumed == whole | {"batches": whole["batches"][2:]}
+    assert tiny.recorded(make(6))["batches"] != whole["batches"]
+
+
+def test_with_workers_a_collator_that_draws_nothing_moves_to_them(tmp_path):
+    threads = set()
+
+    def collator(rows):
+        threads.add(threading.current_thread())
+        return drawing(lambda: rows[0]["input_ids"][0] / 47.9, rows)
+
+    more = {"data_collator": collator}
+    trainer = trained(tmp_path, documents(8), more=more, max_steps=4, dataloader_num_workers=2)
+    assert trainer.seen == [[0] * 4, [4] * 4] * 2
+    assert threads - {threading.current_thread()}
+
+
 def test_masked_rows_never_reach_the_model(tmp_path):
     def check(row):
         assert row["input_ids"][0] % 3
@@ -111,6 +219,22 @@ def test_training_and_evaluating_give_what_the_plain_trainer_gives(tmp_path, col
     assert found.predictions == pytest.approx(wanted.predictions, abs=1e-6)
     assert found.label_ids.tolist() == wanted.label_ids.tolist()
     assert found.metrics["test_loss"] == pytest.approx(wanted.metrics["test_loss"])
+
+
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+def test_seq2seq_trains_and_generates_as_the_plain_trainer_does(tmp_path, smoothing):
+    data = job.translations(10)
+    rows = [{name: row[name] for name in ("input_ids", "labels")} for row in data.rows()]
+    settings = {"max_steps": 12, "train_sampling_strategy": "sequential"}
+    make = partial(job.translating, tmp_path, label_smoothing_factor=smoothing, **settings)
+    more = {
+        "data_collator": transformers.DataCollatorForSeq2Seq(tiny.tokenizer(), job.translator())
+    }
+    ours, plain = make(data), make(rows, transformers.Seq2SeqTrainer, more)
+    assert tiny.recorded(ours) == tiny.recorded(plain)
+    found, wanted = ours.predict(data), plain.predict(rows)
+    assert job.generated(found) == job.generated(wanted)
+    assert len(found.predictions) == 10
 
 
 def test_each_evaluation_during_training_sees_the_same_rows(tmp_path):
@@ -179,6 +303,21 @@ class TestOnTwoRanks:
             assert found["eval_firsts"] == list(range(count))
             assert found["eval_predictions"] == count
             assert found["eval_loss"] == pytest.approx(one["eval_loss"])
+
+    @pytest.mark.parametrize("case", ["masked", "seq2seq"])
+    def test_a_job_that_is_killed_resumes_to_the_same_batches_and_weights(self, results, case):
+        assert_resumed(results[case], 4)
+
+    def test_the_ranks_mask_different_tokens(self, results):
+        labels = (torch.tensor(rank["whole"]["batches"][0]["labels"]) for rank in results["masked"])
+        assert not torch.equal(*(each == -100 for each in labels))
+
+    def test_each_row_is_generated_once(self, results):
+        wanted = [row["labels"] for row in job.translations(9).rows()]
+        first, second = results["generation"]
+        assert first["eval_labels"] == second["eval_labels"] == wanted
+        assert first["eval_predictions"] == second["eval_predictions"]
+        assert len(first["eval_predictions"]) == 9
 
     def test_ranks_that_diverge_all_stop_and_save_nothing(self, results):
         assert_refused(results["trainer_diverging"])

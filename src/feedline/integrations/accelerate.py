@@ -14,18 +14,19 @@ from accelerate.state import GradientState  # noqa: E402
 from accelerate.utils import send_to_device  # noqa: E402
 
 
-def prepare(accelerator: Any, loader: Loader) -> "PreparedLoader":
+def prepare(accelerator: Any, loader: Loader, *, strict: bool = True) -> "PreparedLoader":
     """What `accelerator.prepare` does for a DataLoader, without sharding it a second time.
 
     Batches arrive on the accelerator's device, `accumulate` steps the optimiser at the end of an
     epoch, and `save_state` and `load_state` cover the position, on any number of processes.
-    `save_state` raises if the processes no longer agree on the stream.
+    `save_state` raises if the processes no longer agree on the stream. `strict` is for
+    `Loader.load_state_dict`.
     """
     if not isinstance(loader, Loader):
         raise ArgumentError(f"prepare takes a Loader, but got {type(loader).__name__}.")
     if accelerator.parallelism_config is None and accelerator.distributed_type != "MEGATRON_LM":
         check_world_size(loader, accelerator.num_processes, "Accelerate")
-    prepared = PreparedLoader(loader, accelerator.device)
+    prepared = PreparedLoader(loader, accelerator.device, strict)
     accelerator.register_for_checkpointing(prepared)
     guard = CheckpointGuard(accelerator.num_processes)
     # A hook runs before the model is written, and `state_dict` only after it.
@@ -38,8 +39,8 @@ def prepare(accelerator: Any, loader: Loader) -> "PreparedLoader":
 class PreparedLoader(DataLoaderStateMixin):
     """Tells Accelerate which batch is the last. Unlike its own loaders, it reads none ahead."""
 
-    def __init__(self, loader: Loader, device: Any) -> None:
-        self.loader, self._device = loader, device
+    def __init__(self, loader: Loader, device: Any, strict: bool = True) -> None:
+        self.loader, self._device, self._strict = loader, device, strict
         self.gradient_state = GradientState()
         self._batches, self._step = 0, "batch 0"
 
@@ -71,7 +72,7 @@ class PreparedLoader(DataLoaderStateMixin):
         return {"loader": gather_state(self.loader)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.loader.load_state_dict(state["loader"])
+        self.loader.load_state_dict(state["loader"], strict=self._strict)
 
     def _converted(self, batch: Any) -> Any:
         return send_to_device(batch, self._device)

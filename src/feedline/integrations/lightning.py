@@ -23,7 +23,7 @@ class DataModule(LightningDataModule):
     Any checkpoint resumes exactly, on any number of devices. A Loader that is returned from
     `train_dataloader` instead does not: Lightning restores no loader at an epoch's end, and reads
     one batch ahead of a loader that has no length. Saving raises if the ranks no longer agree on
-    the stream.
+    the stream. `strict` is for `Loader.load_state_dict`.
     """
 
     def __init__(
@@ -32,6 +32,8 @@ class DataModule(LightningDataModule):
         val: Loaders = None,
         test: Loaders = None,
         predict: Loaders = None,
+        *,
+        strict: bool = True,
     ) -> None:
         super().__init__()
         if not isinstance(train, Loader | None):
@@ -40,6 +42,7 @@ class DataModule(LightningDataModule):
                 'fl.Loader(pipeline, batch_size, format="torch").'
             )
         self.train, self.val, self.test, self.predict = train, val, test, predict
+        self._strict = strict
         if val is not None:  # Lightning validates whenever this method is overridden.
             self.val_dataloader = self._val_dataloader
         self._batches: _TrainDataLoader | None = None
@@ -87,7 +90,7 @@ class DataModule(LightningDataModule):
             return
         if (found := state_dict.get("format")) != _FORMAT:
             raise StateError(unknown_format("The DataModule's state", found, _FORMAT))
-        self.train.load_state_dict(state_dict["loader"])
+        self.train.load_state_dict(state_dict["loader"], strict=self._strict)
         self._restored, self._batches = state_dict, None
 
 

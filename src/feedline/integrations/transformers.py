@@ -1,19 +1,13 @@
-"""Transformers' Trainer, for pipelines and Loaders."""
+"""Transformers' Trainer and Seq2SeqTrainer, for pipelines and Loaders."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, TypeAlias
 
-import numpy as np
-
-from feedline.data.block import Row
-from feedline.distributed.steps import VALID
-from feedline.errors import ArgumentError, DataError, LengthError, StateError, require
+from feedline.data.packed import IGNORED
+from feedline.errors import ArgumentError, LengthError, StateError, require
 from feedline.integrations.torch import CheckpointGuard, Snapshot, check_world_size, gathered
 from feedline.loader.loader import Loader
 from feedline.pipeline import Pipeline, op_of
-from feedline.text.pack import IGNORED
 
 require("transformers", extra="transformers", purpose=__name__)
 require("accelerate", extra="transformers", purpose=__name__)
@@ -22,58 +16,56 @@ import torch  # noqa: E402
 import transformers  # noqa: E402
 from accelerate.utils import recursively_apply  # noqa: E402
 
+from feedline.integrations import causal  # noqa: E402
 from feedline.integrations.accelerate import PreparedLoader  # noqa: E402
+from feedline.integrations.inputs import (  # noqa: E402
+    Inputs,
+    PaddingInputs,
+    SeededCollator,
+    gather_rows,
+    valid_inputs,
+)
+
+_Adapter: TypeAlias = Callable[[Any], Inputs]
 
 
-class Trainer(transformers.Trainer):
-    """Takes a pipeline or a Loader wherever `transformers.Trainer` takes a data set.
+class BaseTrainer(transformers.Trainer):
+    """What the trainers share. It comes before a library's own trainer in a list of bases."""
 
-    Rows are sharded once. Checkpoints hold the position, so a resume replays nothing and works on
-    any number of processes. Saving raises if the processes no longer agree on the stream. Rows that
-    are not `valid` count in no loss and no metric.
+    train_loader: Loader | None = None
+    """The Loader that training reads, once it has begun. It has the `stats()`."""
+    strict = True
+    """For `Loader.load_state_dict`, when training resumes."""
+    _averages_tokens = False
+    _isolation_unchecked = False
 
-    A pipeline gets a Loader from the training arguments and `data_collator`. Pass a Loader to
-    choose its options yourself.
-    """
-
-    def __init__(
-        self,
-        model: Any = None,
-        args: Any = None,
-        data_collator: Any = None,
-        train_dataset: Any = None,
-        *more: Any,
-        **options: Any,
-    ) -> None:
-        ours = isinstance(train_dataset, Pipeline | Loader)
-        # The base class would refuse a pipeline for having no length.
-        others = None if ours else train_dataset
-        super().__init__(model, args, data_collator, others, *more, **options)
-        self.train_dataset, self._given_collator = train_dataset, data_collator
-        self.train_loader: Loader | None = None
-        """The Loader that training reads, once it has begun. It has the `stats()`."""
-        self._averages_tokens = False
+    def _take_over(self, data_collator: Any, train_dataset: Any) -> None:
+        """Ends a constructor, in which the library's own has not seen a pipeline."""
+        if isinstance(train_dataset, Pipeline | Loader):
+            self.train_dataset = train_dataset
+        self._given_collator, self._first_collator = data_collator, self.data_collator
         self._before_step: dict[int, Snapshot] = {}
-        if ours:
-            self.add_callback(FeedlinePosition())
+        self.add_callback(FeedlinePosition())
 
     def get_train_dataloader(self) -> Any:
         data, args = self.train_dataset, self.args
         if not isinstance(data, Pipeline | Loader):
+            self.train_loader = None
             return super().get_train_dataloader()
         options: dict[str, Any] = {"last": "drop" if args.dataloader_drop_last else "pad"}
         if isinstance(data, Pipeline) and args.max_steps <= 0:
             op = op_of(data, "Trainer")
             if not op.properties.endless and op.count() is None:
                 options["steps_per_epoch"] = "count"
-        self.train_loader = loader = self._loader(data, args.train_batch_size, **options)
+        loader, adapter = self._read(data, args.train_batch_size, **options)
+        self.train_loader = loader
         if args.max_steps <= 0 and not _has_length(loader):
             raise ArgumentError(
                 "The schedule needs a number of steps, but the training data has no length. Set "
                 "max_steps, or pass a Loader with steps_per_epoch."
             )
         self._guard, self._before_step = CheckpointGuard(args.world_size), {}
-        return _TrainingBatches(loader, self._adapter())
+        return _TrainingBatches(loader, adapter, self.strict)
 
     def get_batch_samples(self, *args: Any, **options: Any) -> Any:
         # A checkpoint on SIGTERM may come after a step's batches are fetched, but before the step.
@@ -109,6 +101,7 @@ class Trainer(transformers.Trainer):
         return output._replace(num_samples=dataloader.rows)
 
     def prediction_step(self, *args: Any, **options: Any) -> Any:
+        self._averages_tokens = False  # Not every trainer counts tokens in this step.
         loss, *rest = super().prediction_step(*args, **options)
         if loss is not None and self._averages_tokens:
             # Each rank has its part of a mean over tokens, which must not be weighted by its rows.
@@ -116,8 +109,15 @@ class Trainer(transformers.Trainer):
         return loss, *rest
 
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **options: Any) -> Any:
+        if self._isolation_unchecked:
+            self._isolation_unchecked = False
+            causal.warn_if_documents_mix(self, model, inputs)
+        shifted = isinstance(inputs, Inputs) and "shift_labels" in inputs
+        if shifted and causal.is_language_model(self.model) and not self.compute_loss_func:
+            # Label smoothing and some models know only `labels`, which they shift.
+            inputs = type(inputs)(inputs, labels=causal.unshifted(inputs["shift_labels"]))
         result = super().compute_loss(model, inputs, *args, **options)
-        if not isinstance(inputs, _PaddingInputs):
+        if not isinstance(inputs, PaddingInputs):
             return result
         return (result[0] * 0, *result[1:]) if isinstance(result, tuple) else result * 0
 
@@ -137,37 +137,120 @@ class Trainer(transformers.Trainer):
         super()._save_checkpoint(*args, **options)
 
     def _evaluation_batches(self, data: Pipeline | Loader) -> "_EvaluationBatches":
-        loader = self._loader(data, self.args.eval_batch_size, last="pad")
+        loader, adapter = self._read(data, self.args.eval_batch_size, last="pad")
         if op_of(loader.pipeline, "Trainer").properties.endless and not _has_length(loader):
             raise ArgumentError("The data to evaluate on never ends. Limit it with take.")
-        return _EvaluationBatches(loader, self._adapter(), self.accelerator)
+        return _EvaluationBatches(loader, adapter, self.accelerator)
 
-    def _loader(self, data: Pipeline | Loader, batch_size: int, **options: Any) -> Loader:
-        args, collator = self.args, self._given_collator
-        peers = self.get_tp_size() * self.get_cp_size()
+    def _read(
+        self, data: Pipeline | Loader, batch_size: int, **options: Any
+    ) -> tuple[Loader, _Adapter]:
+        """The Loader, and what makes the model's inputs from the batch that it has just given."""
+        args, peers = self.args, self.get_tp_size() * self.get_cp_size()
         if isinstance(data, Loader):
             check_world_size(data, args.world_size // peers, "Trainer")
-            if collator is not None:
+            if self._given_collator is not None:
                 raise ArgumentError(
                     "data_collator has no effect on a Loader, which makes its own batches. Pass "
                     "the pipeline, or give the Loader the collator as collate."
                 )
-            return data
-        return Loader(
+            return data, self._adapter(data, None)
+        collator = None
+        if self._given_collator is not None or self.data_collator is not self._first_collator:
+            ahead = args.dataloader_num_workers > 0
+            collator = SeededCollator(self.data_collator, self._columns(), ahead)
+        loader = Loader(
             data,
             batch_size,
             seed=args.seed if args.data_seed is None else args.data_seed,
             rank=args.process_index // peers,
             world_size=args.world_size // peers,
             format="torch",
-            collate=None if collator is None else partial(self._adapter().collate, collator),
+            collate=None if collator is None else collator.start,
             workers=args.dataloader_num_workers or None,
             **options,
         )
+        return loader, self._adapter(loader, collator)
 
-    def _adapter(self) -> "_InputAdapter":
+    def _adapter(self, loader: Loader, collator: SeededCollator | None) -> _Adapter:
+        op, columns = op_of(loader.pipeline, "Trainer"), self._columns()
+        is_causal = causal.is_language_model(self.model)
+        packed, shifted = is_causal and causal.is_packed(op), op.properties.schema.shifted
+        if is_causal and shifted and collator is not None:
+            raise ArgumentError(
+                "The pipeline has shift=True, but data_collator may replace or move its labels. "
+                "Packed rows need no collator. Leave out one of the two."
+            )
+        checked = False
+
+        def adapted(batch: Any) -> Inputs:
+            nonlocal checked
+            if collator is None:
+                inputs = valid_inputs(batch, columns)
+            else:
+                batch = inputs = collator.finish(batch, loader)
+            inputs = self._completed(inputs)
+            if is_causal and shifted and "labels" in inputs:
+                inputs["shift_labels"] = inputs["labels"]
+            asked = is_causal and causal.VARLEN[0] in batch
+            wanted = asked or causal.VARLEN[0] in inputs or (packed and self._needs_varlen())
+            if wanted and "position_ids" in inputs:
+                inputs |= causal.varlen(inputs["position_ids"])  # Rows may have been dropped.
+            if (packed or asked) and not checked:
+                self._isolation_unchecked = checked = True
+            return inputs
+
+        return adapted
+
+    def _columns(self) -> Collection[str] | None:
+        """Those that are kept. None for all."""
         self._set_signature_columns_if_needed()
-        return _InputAdapter(self._signature_columns if self.args.remove_unused_columns else None)
+        return self._signature_columns if self.args.remove_unused_columns else None
+
+    def _completed(self, inputs: Inputs) -> Inputs:
+        """Does what the trainer's default collator would, beyond padding."""
+        return inputs
+
+    def _needs_varlen(self) -> bool:
+        """From positions alone, flash attention finds documents only in a batch of one row."""
+        return "flash" in self.model.config._attn_implementation
+
+
+class Trainer(BaseTrainer):
+    """Takes a pipeline or a Loader wherever `transformers.Trainer` takes a data set.
+
+    Rows are sharded once. Checkpoints hold the position, so a resume replays nothing and works on
+    any number of processes. Saving raises if the processes no longer agree on the stream. Rows that
+    are not `valid` count in no loss and no metric.
+
+    A pipeline gets a Loader from the training arguments and `data_collator`. Pass a Loader to
+    choose its options yourself.
+    """
+
+    def __init__(
+        self,
+        model: Any = None,
+        args: Any = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        *more: Any,
+        **options: Any,
+    ) -> None:
+        # The base class would refuse a pipeline for having no length.
+        others = None if isinstance(train_dataset, Pipeline | Loader) else train_dataset
+        super().__init__(model, args, data_collator, others, *more, **options)
+        self._take_over(data_collator, train_dataset)
+
+
+class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
+    """As `Trainer`, with evaluation by generation. Rows need no `DataCollatorForSeq2Seq`."""
+
+    def _completed(self, inputs: Inputs) -> Inputs:
+        # Label smoothing hides the labels from the model, which would else make these itself.
+        prepare = getattr(self.model, "prepare_decoder_input_ids_from_labels", None)
+        if prepare and inputs.get("labels") is not None and "decoder_input_ids" not in inputs:
+            inputs["decoder_input_ids"] = prepare(labels=inputs["labels"])
+        return inputs
 
 
 class FeedlinePosition(transformers.TrainerCallback):
@@ -178,6 +261,8 @@ class FeedlinePosition(transformers.TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **context: Any) -> None:
         batches = context["train_dataloader"]
+        if not isinstance(batches, _TrainingBatches):
+            return
         if not state.global_step or args.ignore_data_skip:
             return
         if (saved := state.stateful_callbacks.get(type(self).__name__)) is None:
@@ -185,75 +270,14 @@ class FeedlinePosition(transformers.TrainerCallback):
                 "The checkpoint holds no position in the data: feedline's Trainer did not save "
                 "it. Set ignore_data_skip=True to go on from the start of the data."
             )
-        batches.loader.load_state_dict(saved["loader"])
+        batches.loader.load_state_dict(saved["loader"], strict=batches.strict)
 
 
 def _as_counted(inputs: Any) -> Any:
-    if not isinstance(inputs, _PaddingInputs):
+    if not isinstance(inputs, PaddingInputs):
         return inputs
     names = inputs.keys() & {"labels", "shift_labels"}
     return {name: inputs[name].new_full(inputs[name].shape, IGNORED) for name in names}
-
-
-class _Inputs(dict[str, Any]):
-    """The valid rows of a batch."""
-
-    rows = 0
-
-
-class _PaddingInputs(_Inputs):
-    """A batch with no valid row. Its rank must still run the model, to keep step with the others.
-
-    The difference is in the type because Trainer copies a batch, and keeps only its type.
-    """
-
-
-@dataclass(frozen=True)
-class _InputAdapter:
-    columns: Collection[str] | None
-    """Those that the model takes. None for all."""
-
-    def __call__(self, batch: Any) -> _Inputs:
-        if isinstance(batch, _Inputs):
-            return batch
-        if not isinstance(batch, Mapping):
-            raise DataError(f"Trainer needs batches that are dicts, but one is {batch!r:.60}.")
-        values = {name: _tensor(each) for name, each in self._model_columns(batch).items()}
-        if "label" in values and "labels" not in values:  # As Trainer's own collators do.
-            values["labels"] = values.pop("label")
-        if VALID not in batch:
-            sizes = (len(x) for x in values.values() if torch.is_tensor(x) and x.ndim)
-            return _inputs(values, next(sizes, 1))
-        valid = torch.as_tensor(batch[VALID])
-        kept = valid.nonzero().flatten().tolist()
-        if len(kept) < len(valid):
-            values = {name: _taken(x, kept or [0], len(valid)) for name, x in values.items()}
-        return _inputs(values, len(kept))
-
-    def collate(self, collator: Callable[[list[Row]], Any], rows: list[Row]) -> _Inputs:
-        kept = [row for row in rows if row.get(VALID, True)]
-        return _inputs(collator([self._model_columns(row) for row in kept or rows[:1]]), len(kept))
-
-    def _model_columns(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        names = (name for name in values if self.columns is None or name in self.columns)
-        return {name: values[name] for name in names if name != VALID}
-
-
-def _inputs(values: Mapping[str, Any], rows: int) -> _Inputs:
-    inputs = _Inputs(values) if rows else _PaddingInputs(values)
-    inputs.rows = rows
-    return inputs
-
-
-def _tensor(values: Any) -> Any:
-    return torch.from_numpy(values) if isinstance(values, np.ndarray) else values
-
-
-def _taken(values: Any, rows: list[int], among: int) -> Any:
-    if torch.is_tensor(values) and values.shape[:1] == (among,):
-        return values[rows]
-    is_column = isinstance(values, list) and len(values) == among
-    return [values[row] for row in rows] if is_column else values
 
 
 class _TrainingBatches:
@@ -262,13 +286,13 @@ class _TrainingBatches:
     There is no `set_epoch`: after a resume, Trainer would call it with an epoch that is past.
     """
 
-    def __init__(self, loader: Loader, adapter: _InputAdapter) -> None:
-        self.loader, self._adapter = loader, adapter
+    def __init__(self, loader: Loader, adapter: _Adapter, strict: bool) -> None:
+        self.loader, self._adapter, self.strict = loader, adapter, strict
 
     def __len__(self) -> int:
         return len(self.loader)
 
-    def __iter__(self) -> Iterator[_Inputs]:
+    def __iter__(self) -> Iterator[Inputs]:
         self.loader.load_state_dict(self.loader.state_dict())
         return map(self._adapter, self.loader)
 
@@ -276,14 +300,14 @@ class _TrainingBatches:
 class _EvaluationBatches(PreparedLoader):
     """Always the first epoch, so that evaluations can be compared."""
 
-    def __init__(self, loader: Loader, adapter: _InputAdapter, accelerator: Any) -> None:
+    def __init__(self, loader: Loader, adapter: _Adapter, accelerator: Any) -> None:
         super().__init__(loader, accelerator.device)
         self._adapter, self._accelerator = adapter, accelerator
         self._counts: list[int] = []
         self.rows = 0
         """The valid rows so far, on all ranks together."""
 
-    def __iter__(self) -> Iterator[_Inputs]:
+    def __iter__(self) -> Iterator[Inputs]:
         self.loader.set_epoch(0)
         self.rows = 0
         return super().__iter__()
@@ -293,16 +317,9 @@ class _EvaluationBatches(PreparedLoader):
 
         A loss comes repeated to the nominal batch size, and is cut or repeated to fit.
         """
-        width = max(1, *self._counts)
+        return recursively_apply(gather_rows, values, self._counts, self._accelerator.gather)
 
-        def of_all(tensor: Any) -> Any:
-            mine = tensor[torch.arange(width) % len(tensor)]
-            parts = self._accelerator.gather(mine).split(width)
-            return torch.cat([part[:n] for part, n in zip(parts, self._counts, strict=True)])
-
-        return recursively_apply(of_all, values)
-
-    def _converted(self, batch: Any) -> _Inputs:
+    def _converted(self, batch: Any) -> Inputs:
         inputs = self._adapter(batch)
         mine = torch.tensor([[self.loader.rank, inputs.rows]], device=self._device)
         pairs = self._accelerator.gather(mine).tolist()

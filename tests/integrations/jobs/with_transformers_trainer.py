@@ -6,13 +6,13 @@ from unittest import mock
 import accelerate
 import torch
 import transformers
+from integrations.jobs import tiny
 from integrations.jobs.diverging import by_rank, outcome
 from torch.utils.data import DataLoader
-from transformers import LlamaForCausalLM
 
 import feedline as fl
 from feedline.integrations.accelerate import prepare
-from feedline.integrations.transformers import Trainer
+from feedline.integrations.transformers import Seq2SeqTrainer, Trainer
 
 
 def documents(count):
@@ -21,26 +21,10 @@ def documents(count):
     return fl.source([{"input_ids": each, "labels": each, "title": "x"} for each in ids])
 
 
-def language_model():
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
-    return LlamaForCausalLM(transformers.LlamaConfig(vocab_size=48, num_hidden_layers=1, **sizes))
-
-
 class Recording(Trainer):
     def __init__(self, folder, train=None, *, model=None, more=None, **settings):
-        world_size = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
-        usual = {
-            "per_device_train_batch_size": 4 // world_size,
-            "per_device_eval_batch_size": 4 // world_size,
-            "save_strategy": "no",
-            "optim": "sgd",
-            "learning_rate": 0.5,
-            "use_cpu": True,
-            "disable_tqdm": True,
-        }
-        args = transformers.TrainingArguments(folder, **usual | settings)
-        super().__init__(model or language_model(), args, train_dataset=train, **more or {})
+        args = tiny.arguments(transformers.TrainingArguments, folder, **settings)
+        super().__init__(model or tiny.language_model(), args, train_dataset=train, **more or {})
         self.remove_callback(transformers.PrinterCallback)
         self.seen = []
 
@@ -50,7 +34,7 @@ class Recording(Trainer):
         return super().training_step(model, inputs, *more)
 
     def weights(self):
-        return torch.nn.utils.parameters_to_vector(self.model.parameters()).tolist()
+        return tiny.weights(self.model)
 
 
 def training(folder):
@@ -162,7 +146,65 @@ def accelerate_digests(folder):
     }
 
 
+def masking(folder, collator_seed=None, **settings):
+    """The collator and the model's dropout both draw from torch's global generator."""
+    torch.manual_seed(0)
+    model = transformers.BertForMaskedLM(transformers.BertConfig(num_hidden_layers=1, **tiny.SIZES))
+    collator = transformers.DataCollatorForLanguageModeling(
+        tiny.tokenizer(), mlm_probability=0.5, seed=collator_seed
+    )
+    rows = fl.source([{"input_ids": [n, *range(20, 40)]} for n in range(3, 19)])
+    args = tiny.arguments(transformers.TrainingArguments, folder, **settings)
+    return Trainer(model, args, collator, rows)
+
+
+def masked(folder, killed=False):
+    return tiny.killed_or_resumed(masking, folder, killed)
+
+
+def translations(count):
+    rows = [
+        (f"w{3 + n} " + "w40 " * (n % 4), f"w{3 + n} " + "w41 " * (n % 3)) for n in range(count)
+    ]
+    pairs = fl.source([{"source": source, "target": target} for source, target in rows])
+    words = tiny.tokenizer()
+    return pairs.tokenize(words, column="source").tokenize(words, column="target", into="labels")
+
+
+def translator():
+    torch.manual_seed(0)
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=48, decoder_start_token_id=0, dropout_rate=0, **sizes)
+    return transformers.T5ForConditionalGeneration(config)
+
+
+def translating(folder, data=None, kind=Seq2SeqTrainer, more=None, **settings):
+    settings |= {"predict_with_generate": True, "generation_max_length": 6}
+    args = tiny.arguments(transformers.Seq2SeqTrainingArguments, folder, **settings)
+    data = translations(18).shuffle() if data is None else data
+    return kind(translator(), args, train_dataset=data, **more or {})
+
+
+def seq2seq(folder, killed=False):
+    return tiny.killed_or_resumed(translating, folder, killed)
+
+
+def generated(output):
+    """Without the padding, whose width depends on the batches."""
+    both = {"predictions": output.predictions, "labels": output.label_ids}
+    return {name: [row[row > 0].tolist() for row in rows] for name, rows in both.items()}
+
+
+def generation(folder):
+    trainer = translating(folder, max_steps=20, more={"compute_metrics": generated})
+    trainer.train()
+    return trainer.evaluate(translations(9))
+
+
+KILLED = [masked, seq2seq]
 FUNCTIONS = [
+    *KILLED,
+    generation,
     training,
     evaluation,
     lanes,
