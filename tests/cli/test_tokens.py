@@ -233,6 +233,7 @@ def test_check_counts_token_files_and_names_each_damaged_one(tmp_path, length):
     assert (found["files"], found["rows"], counts["tokens"], counts["largest_id"]) == (4, 3, 8, 11)
     assert (counts["padding"], counts["loss_tokens"]) == ((4, 4) if length else (0, None))
     assert report("check", odd, *options, status=1)["rows"] == 0
+    assert report("check", negative, *options, status=1)["rows"] == 0
 
 
 def test_groups_are_shown_and_their_padding_is_counted(target):

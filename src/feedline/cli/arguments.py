@@ -4,7 +4,7 @@ import importlib
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from inspect import Parameter, Signature, signature
@@ -76,11 +76,12 @@ class ReadArguments:
         assert isinstance(source, Files)
         return source
 
-    def token_source(self, on_bad: OnBad | None = None) -> Files:
+    def token_source(self, on_bad: OnBad | None = None, paths: Sequence[str] = ()) -> Files:
+        """`paths` narrows it to some of the location's files."""
         locations = spelled_out(self.location)
         context = StorageContext(self.storage_options, sites=locations)
-        how = (self.tokens, self.columns, self.options)
-        return open_tokens(locations, context, *how, self.split, self.revision, on_bad)
+        how = (self.tokens, self.columns, self.options, None if paths else self.split)
+        return open_tokens(paths or locations, context, *how, self.revision, on_bad)
 
 
 def _read_arguments(

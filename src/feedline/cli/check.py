@@ -244,12 +244,26 @@ def _open_readable_files(arguments: ReadArguments) -> tuple[Files | None, list[_
 
 def _open_readable_tokens(arguments: ReadArguments) -> tuple[Files | None, list[_CheckResult]]:
     errors: dict[str, DataError] = {}
+
+    def opened(how: ReadArguments, *paths: str) -> Files | None:
+        try:
+            return how.token_source(lambda file, error: errors.update({file.path: error}), paths)
+        except DataError as error:
+            if len(paths) == 1:
+                errors[paths[0]] = error
+            elif error not in errors.values():
+                raise
+            return None
+
     try:
-        source = arguments.token_source(lambda file, error: errors.update({file.path: error}))
-    except DataError as error:
-        if error not in errors.values():
-            raise
-        source = None
+        source = opened(arguments)
+    except DataError:  # Documents are sampled as they are opened. Windows are not.
+        windows = replace(arguments, tokens=replace(arguments.tokens, length=1), columns=None)
+        paths = (
+            [file.path for file in found.files] if (found := opened(windows)) is not None else []
+        )
+        sound = [path for path in paths if opened(arguments, path) is not None]
+        source = opened(arguments, *sound) if sound else None
     problems = (_whole_file(path, errors[path]) for path in sorted(errors))
     return source, [_CheckResult(1, problems=[problem]) for problem in problems]
 
