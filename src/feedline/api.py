@@ -15,7 +15,7 @@ from feedline.io.stores.context import CACHE_BYTES, StorageContext
 from feedline.io.stores.listing import Location, spelled_out
 from feedline.ops import combine
 from feedline.ops.columns import Constant
-from feedline.ops.mix.rounds import mix
+from feedline.ops.mix.sample import mix
 from feedline.ops.mix.schedule import Schedule
 from feedline.pipeline import Pipeline, Skippable, op_of
 from feedline.plan.apply import apply

@@ -67,6 +67,16 @@ def test_a_longer_pack_goes_on_within_its_bound(kind, steps):
     assert bound == 0 if kind in ("alone", "after a mix", "by tokens") else 0 < bound <= 11
 
 
+@pytest.mark.parametrize("steps", [6, 11, 17, 24])
+def test_long_documents_may_be_split_at_another_length(steps):
+    rows = [{"input_ids": list(range(n, n + 200))} for n in range(1, 1000, 200)]
+    before, after = (
+        small(fl.source(rows).pack(n, mode="whole", too_long="split")) for n in (8, 16)
+    )
+    seen, rest, bound = resumed(before, after, steps, 1)
+    assert errors(flat([*seen, *rest]), range(1, 1001)) <= bound * 16 <= 400
+
+
 def even(pipeline):
     return pipeline.filter(lambda row: row["id"] % 2 == 0)
 
@@ -144,6 +154,17 @@ def test_added_files_follow_the_rest_and_no_row_repeats_or_is_missed(kind, added
     fresh = fl.Loader(after, 5, workers=0)
     fresh.set_epoch(1)
     assert ids_of(rest) == ids_of(fresh)
+
+
+def test_a_mix_that_has_seen_a_source_whole_says_that_added_files_may_wait(tmp_path):
+    before, after = (
+        small(fl.sample({"web": write(tmp_path, "jsonl", name), "n": numbers(90)}, [1, 1]))
+        for name in "12"
+    )
+    first = fl.Loader(before, 100)
+    next(iter(first))
+    with pytest.warns(fl.FeedlineWarning, match="has seen 'web' whole, so added files may wait"):
+        fl.Loader(after, 5).load_state_dict(first.state_dict(), strict=False)
 
 
 def test_files_may_be_added_again_and_with_a_filter(tmp_path):

@@ -114,6 +114,20 @@ def test_with_lanes_each_rank_counts_its_own():
         assert {name: total.tokens for name, total in loader.stats().sources.items()} == seen
 
 
+def test_an_epoch_that_set_epoch_cuts_short_still_counts():
+    loader = fl.Loader(mixed(), 5)
+    for epoch in range(3):
+        loader.set_epoch(epoch)
+        list(islice(loader, 2))
+    assert sum(total.rows for total in loader.stats().sources.values()) == 30
+
+
+def test_tokens_are_unknown_where_a_function_has_joined_rows():
+    loader = fl.Loader(tokenized(mixed().map_batches(lambda batch: batch, batch_rows=8)).pack(16), 4)
+    next(iter(loader))
+    assert [total.tokens for total in loader.stats().sources.values()] == [None, None]
+
+
 def test_without_a_mix_there_are_none():
     loader = fl.Loader(fl.concat([mixed(), numbers(3)]), 4)
     next(iter(loader))

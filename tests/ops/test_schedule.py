@@ -131,6 +131,25 @@ def test_a_schedule_that_a_resume_brings_counts_from_the_start_of_the_run(before
     assert some + resumed(after, state, 23)[0] == straight
 
 
+@pytest.mark.parametrize("lanes", [1, 4])
+def test_a_new_key_holds_beyond_the_window_in_hand_and_draws_a_warning_within_it(lanes):
+    def loader(weights, state=None):
+        mix = fl.sample(parts(), weights, until="never").shuffle(8)
+        each = fl.Loader(mix, 4, lanes=lanes, workers=0)
+        each.load_state_dict(json.loads(json.dumps(state or each.state_dict())))
+        return each
+
+    before, schedule = loader([1, 1, 0]), fl.Schedule({0: [1, 1, 0], 320: [0, 0, 1]})
+    early = ids_of(islice(before, 9))
+    after = loader(schedule, before.state_dict())
+    early += ids_of(islice(after, 20))
+    seen = early + ids_of(islice(loader(schedule, after.state_dict()), 71))
+    assert [n >= 2000 for n in seen] == [False] * 320 + [True] * 80
+    assert len(set(seen)) == 400
+    with pytest.warns(fl.FeedlineWarning, match="among rows that a later window had in hand"):
+        loader(fl.Schedule({0: [1, 1, 0], 38: [0, 0, 1]}), before.state_dict())
+
+
 def test_a_schedule_may_give_way_to_plain_weights_and_to_fewer_sources():
     first_run = fl.Loader(anneal(), 10, workers=0)
     seen = ids_of(islice(first_run, 2))

@@ -36,6 +36,11 @@ def stored(totals: Totals) -> dict[str, list[int | None]]:
     return {name: list(total) for name, total in sorted(totals.items()) if total.rows}
 
 
+def has_totals(position: Any) -> bool:
+    """Whether it ends with what `stored` gave. No position of format 1 does."""
+    return position is not None and isinstance(position[-1], Mapping)
+
+
 def restored(totals: Mapping[str, Sequence[Any]]) -> dict[str, Total]:
     return {name: Total(*total) for name, total in totals.items()}
 

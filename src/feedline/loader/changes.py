@@ -13,10 +13,11 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from feedline.data.stream import Position
-from feedline.errors import StateError
+from feedline.errors import StateError, listed
 from feedline.ops.combine import Zip
+from feedline.ops.mix.inputs import Mark
 from feedline.ops.mix.reweighting import BranchPath
-from feedline.ops.mix.rounds import Mix, main_mix
+from feedline.ops.mix.sample import Mix, MixOperator, main_mix
 from feedline.ops.shuffle import Shuffle
 from feedline.plan.added_files import Runs, among_former_files, is_divided
 from feedline.plan.apply import Apply
@@ -70,16 +71,18 @@ class Changes:
         self._plan, self._saved, self._number, self._lanes = plan, saved, number, lanes
         self._found: list[str] = []
         self._at_risk: Counter[str] = Counter()
-        self._of_main_mix = _Move()
-        self.moved = self._branch(plan.root, ())
-        """For the position of one lane. The rows at risk are counted."""
+        self._grown: set[BranchPath] = set()
+        self._seen_whole: set[BranchPath] = set()
+        self._move_marks: Callable[[Any], Any] = lambda marks: marks
+        self._move = self._branch(plan.root, ())
+
+    def follow(self, position: Position) -> Position:
+        """The position that one lane has now. Its rows at risk are added to the report."""
+        return self._move(position)
 
     def carried(self, carried: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Where the sources of a mix stood as an epoch ended is much like a position of it."""
-        return {
-            key: [number, self._of_main_mix([0, 0, marks, 0])[2]]
-            for key, (number, marks) in carried.items()
-        }
+        """As `follow`, for where the sources of a mix stood when the epoch before ended."""
+        return {key: [number, self._move_marks(marks)] for key, (number, marks) in carried.items()}
 
     @property
     def exact(self) -> bool:
@@ -88,6 +91,8 @@ class Changes:
     def report(self) -> str:
         risks = [f"{rows:,} row{'s' * (rows > 1)} of {at}" for at, rows in self._at_risk.items()]
         bound = f"Up to {' and '.join(risks)} may repeat, and as many may be missed."
+        if late := listed(sorted("/".join(path) for path in self._seen_whole)):
+            bound += f" The mix has seen {late} whole, so added files may wait for the next epoch."
         return (
             f"The pipeline has changed since the state was saved: {'; '.join(self._found)}. Each "
             f"source goes on where it was. {bound if risks else 'No row repeats or is missed.'}"
@@ -135,6 +140,8 @@ class Changes:
             else self._step(each, earlier, path, divided or divides)
             for name, each in operator.branches.items()
         }
+        if was != own and op.properties.windowed:
+            inputs = {"": self._from_whole_documents(inputs[""], own[0], path)}
         move = self._around(operator, inputs, (was, filters) != (own, own_filters), path)
         if (added := move.added) is not None and not divided:
             return _Move(lambda at: among_former_files(added, move(at)), True)
@@ -150,6 +157,9 @@ class Changes:
         if changed and isinstance(op, Mix) and op.until == "shortest" and not is_main:
             raise _refused('a mix with until="shortest" is joined with others', path)
 
+        def change(name: str, position: Position) -> Position:
+            return inputs[name](position)
+
         def apply(position: Position) -> Position:
             if is_divided(position):
                 return position | {"at": move(position["at"])}
@@ -157,11 +167,29 @@ class Changes:
             at = operator.offset_at
             if changed and at is not None and (rows := position[at] + op.properties.windowed):
                 self._at_risk[f"{op.describe() or 'a filter'}{_within(path)}"] += rows
-            return operator.with_inputs(position, lambda name, at: inputs[name](at))
+            if isinstance(op, Mix) and op.until in ("longest", "once"):
+                ended = [
+                    (*path, n) for n, mark in position[2].items() if Mark(*mark).length is not None
+                ]
+                self._seen_whole |= {
+                    at for at in ended for each in self._grown if each[: len(at)] == at
+                }
+            return operator.with_inputs(position, change)
 
         move = _Move(apply, changed, inputs.get("", _Move()).added) if inputs else _Move()
-        self._of_main_mix = move if is_main else self._of_main_mix
+        if is_main and isinstance(operator, MixOperator) and operator.op.until == "shortest":
+            self._move_marks = partial(operator.moved_marks, change=change)
         return move
+
+    def _from_whole_documents(self, below: _Move, pack: str, path: BranchPath) -> _Move:
+        """Long documents are now split elsewhere, so the one in hand starts again."""
+
+        def apply(position: Position) -> Position:
+            start, pieces = below(position)
+            self._at_risk[f"{pack}{_within(path)}"] += pieces
+            return [start, 0]
+
+        return below._replace(apply=apply)
 
     def _added_files(self, op: Read, was: str, path: BranchPath, divided: bool) -> _Move:
         by_bytes = self._plan.order.by_bytes and op.source.shards_by_bytes
@@ -174,6 +202,7 @@ class Changes:
             )
         count = sum(stop - start for start, stop in added)
         self._note(f"{count:,} added file{'s follow' if count > 1 else ' follows'} the rest", path)
+        self._grown.add(path)
         if divided:
             return _Move(added=added)
         if self._lanes > 1:  # A shard's position is around its source's.

@@ -13,7 +13,7 @@ from feedline.distributed.lanes import in_lanes
 from feedline.distributed.steps import Step, StepBuilder
 from feedline.errors import ArgumentError, LengthError
 from feedline.loader.collate import Collator
-from feedline.ops.mix.rounds import main_mix
+from feedline.ops.mix.sample import main_mix
 from feedline.plan.logical import Op
 from feedline.plan.passes import Plan, compile_plan
 from feedline.plan.physical import Scope

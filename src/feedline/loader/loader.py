@@ -30,7 +30,7 @@ from feedline.loader.stats import Diagnosis, Setting, Stats, diagnose
 from feedline.loader.wrapping import Wrapping
 from feedline.media.image.options import Normalize
 from feedline.mixing import warn_if_weak
-from feedline.ops.mix.rounds import main_mix
+from feedline.ops.mix.sample import main_mix
 from feedline.ops.slice import Repeat
 from feedline.order.spec import OrderSpec
 from feedline.pipeline import Pipeline, op_of
@@ -171,7 +171,7 @@ class Loader:
             self._jax.check_batch_size(batch_size)
         if self._settled is not None and batch_size != self._batch_size:
             plan, progress = self._settled.resized(batch_size or 1), self._progress.settled()
-            needed = [progress.place, progress.start][: 1 + plan.has_epochs]
+            needed = [progress.place, progress.start] if plan.has_epochs else [progress.place]
             if not all(map(plan.has_lanes, needed)):
                 raise ArgumentError(
                     f"With batch_size={batch_size}, this rank would need other lanes. Keep "
@@ -257,7 +257,8 @@ class Loader:
                 "To go on instead, count epochs from loader.epoch."
             )
         place = epochs.start_of(int(epoch))
-        place = replace(place, totals=self._place.totals) if ahead > 0 else place
+        if ahead > 0 and not self._op.properties.endless:
+            place = replace(place, totals=epochs.totals(self._place))
         if epochs.steps and ahead > 0 and self._place.position is not None:
             # From here and not from the start, since the batch size or the mix may have changed.
             rows = max(self._place.rows, ahead * epochs.steps * epochs.step_rows)

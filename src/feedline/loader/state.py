@@ -113,9 +113,9 @@ class StateFormat:
     def _changed(self, place: Place, changes: Changes) -> Place:
         position = place.position
         if self.lanes > 1 and position is not None:
-            position = [position[0], {lane: changes.moved(at) for lane, at in position[1].items()}]
+            position = [position[0], {lane: changes.follow(at) for lane, at in position[1].items()}]
         else:
-            position = changes.moved(position)
+            position = changes.follow(position)
         return _as_change(replace(place, position=position, carried=changes.carried(place.carried)))
 
     def _common(self, place: Place) -> State:

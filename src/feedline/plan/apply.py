@@ -172,7 +172,8 @@ class SharedOperator(Operator[Op]):
                 rows, nbytes = run.budget.held(result.rows), int(result.rows.nbytes)
             if tested is not None:  # Slots shape the order, so they stay whoever has read the rows.
                 rows = replace(rows, slot=span.rows.slot[result.parents])
-            rows = rows.made_of(span.rows, result.parents)
+            if self.unit == 1:  # A row that is made of several has no one source.
+                rows = rows.made_of(span.rows, result.parents)
             return _Done(replace(result, rows=rows), span.before, nbytes)
 
         def make_task(span: Span, _: Span | None) -> Callable[[], _Done]:

@@ -19,6 +19,7 @@ from feedline.data.totals import (
     DocumentTotals,
     TokenCounter,
     Totals,
+    has_totals,
     restored,
     stored,
     with_passes,
@@ -26,7 +27,7 @@ from feedline.data.totals import (
 from feedline.data.transform import Identity
 from feedline.errors import ArgumentError, check_choice, check_int, listed
 from feedline.ops.batch import lengths_of
-from feedline.ops.mix.rounds import main_mix
+from feedline.ops.mix.sample import main_mix
 from feedline.order.hashing import Hashes
 from feedline.order.indices import Indices, inverse, ramps
 from feedline.order.spec import OrderSpec
@@ -147,11 +148,11 @@ class _PackOperator(Operator[Pack]):
 
     def totals(self, position: Position) -> Totals:
         below = super().totals(position)
-        return with_passes(restored(position[-1]), below) if _has_totals(position) else below
+        return with_passes(restored(position[-1]), below) if has_totals(position) else below
 
     def open(self, scope: Scope, position: Position) -> Stream:
         mix, totals = main_mix(self.op), None
-        if mix and scope.totals is not None and (position is None or _has_totals(position)):
+        if mix and scope.totals is not None and (position is None or has_totals(position)):
             totals = restored(position[-1]) if position else {}
         counter = TokenCounter(list(mix.sources) if mix else [], totals)
         yield from self._packed(replace(scope, tagged=totals is not None), position, counter)
@@ -160,10 +161,6 @@ class _PackOperator(Operator[Pack]):
 
     @abstractmethod
     def _packed(self, scope: Scope, position: Position, counter: TokenCounter) -> Stream: ...
-
-
-def _has_totals(position: Position) -> bool:
-    return position is not None and isinstance(position[-1], Mapping)
 
 
 def _with_totals(span: Span, totals: DocumentTotals | None, tokens: Indices) -> Span:
@@ -196,7 +193,7 @@ class CutOperator(_PackOperator):
             block = scope.run.gather(span.rows)
             documents = Documents.of(block)
             # A resume with other filters may have put a shorter document in the place.
-            used *= used < int(documents.edges[1])
+            used = used if used < documents.edges[1] else 0
             total = int(documents.edges[-1]) - used
             rows = -(-total // self.op.length) if ended else total // self.op.length
             reached = used + rows * self.op.length

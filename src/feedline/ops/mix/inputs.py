@@ -60,9 +60,17 @@ class _Length:
 
 class MixInput:
     def __init__(
-        self, mark: Mark, source: Operator[Any], scope: Scope, once: bool, empty: EmptyPasses
+        self,
+        number: int,
+        mark: Mark,
+        source: Operator[Any],
+        scope: Scope,
+        once: bool,
+        empty: EmptyPasses,
     ) -> None:
         """`scope` is that of the source's pass number 0."""
+        self.number = number
+        """Among the sources of the mix."""
         self._source, self.row_tokens = source, source.op.properties.schema.row_tokens
         self.taken, self.earlier, self.credit = mark.taken, mark.earlier, mark.credit
         self.quota = mark.quota

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from feedline.data.stream import Stream
 from feedline.errors import StateError, listed
-from feedline.ops.mix.rounds import Mix
+from feedline.ops.mix.sample import Mix
 from feedline.ops.mix.schedule import Rule, alike, names_in, restored_rule
 from feedline.plan.logical import Op
 from feedline.plan.passes import Plan
@@ -56,7 +56,7 @@ def reweight(
     changed = [(each, old) for each in found if (old := saved(each.path))]
     changed = [(each, old) for each, old in changed if not alike(old, each.mix.rule)]
     former: dict[Op, Rule] = {each.mix: old for each, old in changed if each.held}
-    phases = [restored_rule(old) for each in history.values() for _, old in each]
+    phases = [restored_rule(phase[1]) for each in history.values() for phase in each]
     gone = set().union(*map(names_in, phases)).difference(*(each.mix.sources for each in found))
     for each, old in changed:
         # The order of a round in tokens follows from the lengths of all its documents.
