@@ -2,8 +2,8 @@
 
 python benchmarks/tokens.py [rate] [huge]
 
-Both sides give int64 tensors from a file that is in the page cache. feedline also gives positions
-that restart with each document, and sees each window once in an epoch.
+Both sides give ids and labels as int64 tensors, from a file that is in the page cache. feedline runs
+again with all that it can give: positions, and labels that end with each document.
 """
 
 import statistics
@@ -18,7 +18,7 @@ DOCUMENT_TOKENS = 1100
 """About the mean of OpenWebText."""
 SHAPES = ((12, 1024), (8, 2048), (64, 1024))
 """The first is nanoGPT's own."""
-SECONDS = 4
+SECONDS = 3
 HUGE_BYTES = 100 * 10**9
 
 
@@ -41,16 +41,17 @@ def cached(path):
             pass
 
 
-def loader(path, batch, length, **options):
+def loader(path, batch, length, documents=True, **options):
     import feedline as fl
 
-    windows = fl.read(path, format="tokens", dtype="uint16", length=length, eos=EOS, shift=True)
+    more = {"eos": EOS} if documents else {"columns": ["input_ids", "labels"]}
+    windows = fl.read(path, format="tokens", dtype="uint16", length=length, shift=True, **more)
     return fl.Loader(windows.shuffle().repeat(), batch, **options)
 
 
-def feedline(path, batch, length, workers=None):
+def feedline(path, batch, length, documents=False, workers=None):
     cached(path)
-    for each in loader(path, batch, length, format="torch", workers=workers):
+    for each in loader(path, batch, length, documents, format="torch", workers=workers):
         yield each["labels"].numel()
 
 
@@ -59,14 +60,15 @@ def memmap_slices(path, batch, length):
     import numpy as np
     import torch
 
-    def stacked(ids, starts):
-        return torch.stack([torch.from_numpy(ids[n : n + length].astype(np.int64)) for n in starts])
+    def stacked(slices):
+        return torch.stack([torch.from_numpy(each.astype(np.int64)) for each in slices])
 
     cached(path)
     while True:
         ids = np.memmap(path, np.uint16, "r")
         starts = torch.randint(len(ids) - length, (batch,))
-        _, labels = stacked(ids, starts), stacked(ids, starts + 1)
+        stacked(ids[start : start + length] for start in starts)
+        labels = stacked(ids[start + 1 : start + 1 + length] for start in starts)
         yield labels.numel()
 
 
@@ -76,7 +78,9 @@ def from_huge_file(path):
 
 
 def rate():
-    contenders = [feedline, variant(feedline, "feedline, no workers", workers=0), memmap_slices]
+    alone = variant(feedline, "feedline, no workers", workers=0)
+    whole = variant(feedline, "feedline, with positions", documents=True)
+    contenders = [feedline, alone, whole, memmap_slices]
     for batch, length in SHAPES:
         title = f"Batches of {batch} windows of {length:,}"
         compare(title, "tokens", contenders, token_file(), batch, length, seconds=SECONDS)

@@ -37,10 +37,11 @@ class PackedRows(NamedTuple):
         arrays = {"input_ids": self.ids}
         if "position_ids" in names or "labels" in names:
             begins = np.arange(rows) * length
-            restarts = [begins, self.starts(), begins + self.filled % length]
+            ends = (begins + self.filled)[self.filled < length]
+            restarts = [begins, self.starts(), ends]
             if self.labels is not None:
                 restarts.append(np.flatnonzero(self.labels == RESTART))
-            starts = np.unique(np.concatenate(restarts))
+            starts = np.sort(np.concatenate(restarts))
             if "position_ids" in names:
                 arrays["position_ids"] = positions(starts, self.ids.size)
             if "labels" in names:

@@ -59,7 +59,8 @@ class LocalStore:
     def read_into(self, file: File, starts: list[int], buffers: Iterable[Any]) -> None:
         """Fill each buffer from its start on, as far as the file goes.
 
-        Mapping the file was no faster, and what is mapped counts as the process's memory.
+        Mapping the file was up to a fifth faster, but all of it came to count as the process's
+        memory, and a disk's error would be a crash.
         """
         try:
             with open(file.path, "rb", buffering=0) as handle:
