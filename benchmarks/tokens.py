@@ -2,8 +2,8 @@
 
 python benchmarks/tokens.py [rate] [huge]
 
-Both sides give ids and labels as int64 tensors, from a file that is in the page cache. feedline runs
-again with all that it can give: positions, and labels that end with each document.
+Both sides give ids and labels as int64 tensors, from a file that is in the page cache. feedline
+runs again with all that it can give: positions, and labels that end with each document.
 """
 
 import statistics
