@@ -123,7 +123,9 @@ def test_an_epoch_that_set_epoch_cuts_short_still_counts():
 
 
 def test_tokens_are_unknown_where_a_function_has_joined_rows():
-    loader = fl.Loader(tokenized(mixed().map_batches(lambda batch: batch, batch_rows=8)).pack(16), 4)
+    loader = fl.Loader(
+        tokenized(mixed().map_batches(lambda batch: batch, batch_rows=8)).pack(16), 4
+    )
     next(iter(loader))
     assert [total.tokens for total in loader.stats().sources.values()] == [None, None]
 
