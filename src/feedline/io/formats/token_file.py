@@ -67,7 +67,7 @@ class TokenFile:
     def loss_mask(self, start: int, stop: int) -> NDArray[np.bool_]:
         if self.loss is None:
             return np.ones(stop - start, bool)
-        return np.frombuffer(self.loss.read(start, stop), np.bool_) != 0
+        return np.frombuffer(self.loss.read(start, stop), np.uint8).astype(bool)
 
     def likelier_type(self) -> str | None:
         """Another type, if the first ids look as those of that type do when read as this one."""
@@ -189,4 +189,5 @@ def _with_companions(found: TokenFile, sibling: Sibling) -> TokenFile:
             f"read: {loss.path} has {loss.size:,} bytes, but must have one for each of the "
             f"{found.tokens:,} tokens of {file.path}."
         )
-    return replace(found, index=ends and EndsIndex.of(ends, file, found.tokens), loss=loss)
+    index = EndsIndex.of(ends, file, found.tokens) if ends else None
+    return replace(found, index=index, loss=loss)

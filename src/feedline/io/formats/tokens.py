@@ -47,7 +47,8 @@ class _Documents:
         self, file: TokenFile, ids: NDArray[Any] | None, edges: Indices, names: Collection[str]
     ) -> pa.RecordBatch:
         """The documents between `edges`. `ids` are their tokens, if those have been read."""
-        start, stop, flat = int(edges[0]), int(edges[-1]), {}
+        start, stop = int(edges[0]), int(edges[-1])
+        flat: dict[str, NDArray[Any]] = {}
         if "input_ids" in names:
             ids = file.read(start, stop) if ids is None else ids
             if (place := first_bad_id(ids)) is not None:

@@ -139,7 +139,8 @@ class Windows(Files):
             if eos is None:
                 return first[:0]
             after = np.flatnonzero(ids == eos) + 1
-            return after[after % length < filled[(after - 1) // length]] % ids.size
+            within: Indices = after[after % length < filled[(after - 1) // length]]
+            return within % ids.size
 
         following = np.where(goes_on, following, IGNORED)
         return PackedRows(ids, labels, starts, filled, following if shift else None)
