@@ -77,3 +77,11 @@ def test_a_batch_depends_on_its_own_rows():
 def test_it_is_refused_where_it_cannot_apply(row, options, error, message):
     with pytest.raises(error, match=message):
         list(fl.Loader(fl.source([row]), 1, varlen=True, **options))
+
+
+def test_masks_and_restarts_are_obeyed_as_in_pack():
+    row = {"input_ids": [1, 2, 3, 4], "labels": [1, 2, 3, 4]}
+    for more in ({"completion_mask": [0, 0, 1, 1]}, {"position_ids": [0, 1, 0, 1]}):
+        rows = fl.source([row | more] * 2)
+        (batch,) = fl.Loader(rows, 2, varlen=True)
+        assert batch["labels"].ravel().tolist() == next(rows.pack(8).rows())["labels"]

@@ -433,3 +433,24 @@ def test_a_type_that_the_file_contradicts_and_an_eos_that_never_comes_are_refuse
         read(tmp_path, dtype="uint16", length=4)
     with pytest.raises(fl.DataError, match=r"a\.npy has no token 7 in"):
         read(tmp_path, eos=EOS, max_record_bytes=1000)
+
+
+def test_a_row_of_an_array_is_not_labelled_with_the_next(tmp_path):
+    np.save(tmp_path / "a.npy", np.array([[1, 2, 3], [4, 5, 6]]))
+    rows = fl.read(tmp_path, format="tokens", length=3, shift=True).rows()
+    assert [row["labels"] for row in rows] == [[2, 3, X], [5, 6, X]]
+
+
+def test_files_that_are_plainly_no_tokens_are_not_read_as_such(tmp_path):
+    def read(path):
+        return fl.read(path, format="tokens", dtype="uint16", length=2)
+
+    np.array([8, 9], np.uint16).tofile(tmp_path / "part-0.npy")
+    np.ones(2, bool).tofile(tmp_path / "part-0-label_mask.npy")
+    with pytest.warns(fl.FeedlineWarning, match="label_mask.npy' are not named like token files"):
+        assert read(tmp_path).count() == 1
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'a' * 64}\nsize 1234567\n"
+    for name, message in (("a.bin", "Git LFS pointer"), ("a.jsonl", "holds json")):
+        (tmp_path / name).write_text(pointer if name == "a.bin" else "{}")
+        with pytest.raises(fl.DataError, match=message):
+            read(tmp_path / name)

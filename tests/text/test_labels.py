@@ -67,3 +67,9 @@ def test_shifted_and_unshifted_labels_are_not_joined():
         fl.sample({"a": shifted, "b": fl.source(TEXTS).pack(4)}, [1, 1])
     with pytest.raises(fl.DataError, match="row 0 of the source: its labels are not shifted"):
         list(fl.concat([shifted, fl.source(CHATS).map(dict)]).rows())
+
+
+def test_labels_that_a_text_had_before_it_was_tokenised_are_not_about_its_tokens():
+    sources = [fl.source([row]) for row in ({"text": "a", "labels": [1, 0, 1]}, {"text": "b"})]
+    (batch,) = fl.Loader(fl.concat([s.tokenize("bytes") for s in sources]), 2, pad={"labels": -1})
+    assert batch["labels"].tolist() == [[1, 0, 1], [-1, -1, -1]]

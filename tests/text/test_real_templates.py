@@ -24,6 +24,12 @@ WEATHER, CLOCK = call("weather", city="OWN5"), call("clock", zone="OWN6")
 CHATS = {
     "plain": [user("FOREIGN1"), assistant("OWN1 é"), user(" FOREIGN2\n"), assistant("OWN2")],
     "system": [{"role": "system", "content": "FOREIGN0"}, user("FOREIGN1"), assistant("OWN1")],
+    "greeting": [
+        {"role": "system", "content": "FOREIGN0"},
+        assistant("OWN1"),
+        user("FOREIGN1"),
+        assistant("OWN2"),
+    ],
     "reasoning": [
         user("FOREIGN1"),
         assistant("OWN1", reasoning_content="OWN3", thinking="OWN3"),

@@ -6,6 +6,7 @@ import pickle
 import datasets
 import numpy as np
 import pyarrow as pa
+import pyarrow.json
 import pyarrow.parquet as pq
 import pytest
 from chats import TURNS, assistant, call, result, shown, tagged, texts, tool, user
@@ -434,3 +435,59 @@ def test_bad_arguments_are_refused_when_the_pipeline_is_built(options, message):
     rows = fl.source(pa.table({name: ["a"] for name in ("p", *PAIR)}))
     with pytest.raises(fl.ArgumentError, match=message):
         rows.tokenize("bytes", **options)
+
+
+def test_a_prompt_and_a_completion_may_be_messages_as_json_and_other_json_is_text():
+    rows = [
+        {"prompt": json.dumps([user("a")]), "text": json.dumps([assistant("b")])},
+        {"prompt": "a", "text": '[{"name": "f"}]'},
+    ]
+    assert (
+        texts(rows, prompt="prompt", chat_template=TURNS)[0] == "<s>user:a</s><s>assistant:«b</s>»"
+    )
+    assert texts(rows[1:], prompt="prompt") == ['a«[{"name": "f"}]</s>»']
+
+
+def test_a_date_that_arrow_took_for_a_timestamp_is_written_as_it_was(tmp_path):
+    line = json.dumps({"messages": [user("q"), assistant(None, call("f", day="2024-05-01"))]})
+    table = pyarrow.json.read_json(pa.BufferReader(line.encode()))
+    assert "timestamp" in str(table.schema)
+    assert '{"day": "2024-05-01"}' in texts(fl.source(table), **CHAT)[0]
+
+
+def test_other_spellings_of_what_was_said_are_understood():
+    parts = [user([{"type": "input_text", "text": "a"}]), assistant(None, refusal="b")]
+    assert of_chats(parts) == ["<s>user:a</s><s>assistant:«b</s>»"]
+    speakers = [
+        user("q"),
+        {"role": "function_call", "content": '{"name": "f", "arguments": {"city": "Oslo"}}'},
+        {"role": "observation", "content": "r"},
+    ]
+    assert of_chats(speakers) == [f"{CALLED[0]}<s>tool:r</s>"]
+
+
+@pytest.mark.parametrize(
+    ("message", "problem"),
+    [
+        ({"role": "assistant", "value": "b"}, "which has 'value' but no \"content\""),
+        ({"role": "bot", "content": "b"}, "whose role is 'bot'"),
+    ],
+)
+def test_a_message_that_the_template_would_pass_over_is_refused(message, problem):
+    template = TURNS.replace("in messages", "in messages if m.role in ('user', 'assistant')")
+    with pytest.raises(fl.DataError, match=f"leaves out message 1, {problem}"):
+        of_chats([user("a"), message], chat_template=template)
+
+
+def test_an_added_eos_gets_no_loss_where_a_chat_was_cut_or_has_no_reply():
+    chats = [TWO_TURNS[:2], [user("a" * 99), assistant("b")], [user("a"), assistant("b", weight=0)]]
+    ends = [text.endswith("</s>»") for text in of_chats(*chats, eos=True, max_length=40)]
+    assert ends == [True, False, False]
+
+
+def test_a_target_keeps_its_own_mask():
+    rows = fl.source([{"text": "a", "target": "b"}, {"text": "a", "target": "bc"}])
+    (batch,) = fl.Loader(
+        rows.tokenize("bytes").tokenize("bytes", column="target", into="labels"), 2
+    )
+    assert batch["labels_attention_mask"].tolist() == [[1, 1, 0], [1, 1, 1]]

@@ -246,6 +246,7 @@ class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
     """As `Trainer`, with evaluation by generation. Rows need no `DataCollatorForSeq2Seq`."""
 
     def _completed(self, inputs: Inputs) -> Inputs:
+        inputs.pop("labels_attention_mask", None)
         # Label smoothing hides the labels from the model, which would else make these itself.
         prepare = getattr(self.model, "prepare_decoder_input_ids_from_labels", None)
         if prepare and inputs.get("labels") is not None and "decoder_input_ids" not in inputs:

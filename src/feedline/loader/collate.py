@@ -34,6 +34,7 @@ from feedline.plan.logical import Op
 from feedline.runtime.task import UserCall, watched
 from feedline.sources.python import owned
 from feedline.text.labels import FILLED, filled, has_cells, partly_present
+from feedline.text.tokenize import Tokenize
 
 _BESIDE_TOKENS = ("labels", "position_ids", "token_type_ids", "attention_mask")
 _SHORT_COPY = 64 << 10
@@ -53,6 +54,8 @@ class Collator:
     shifted: bool = False
     mixed: bool = False
     """Rows come from several pipelines, which may differ in columns that the plan does not know."""
+    seq2seq: bool = False
+    """`labels` are the ids of a text of their own, and so get a mask as other ids do."""
 
     @classmethod
     def checked(
@@ -86,12 +89,16 @@ class Collator:
         schema = op.properties.schema
         mixed = any(len(each.branches) > 1 for each in op.walk())
         fills = dict(pad or {})
-        return cls(form, fills, schema.tokens, collate, target, varlen, schema.shifted, mixed)
+        steps = [step for each in op.walk() for step in each.transforms]
+        seq2seq = any(isinstance(step, Tokenize) and "labels" in step.ids for step in steps)
+        flags = (varlen, schema.shifted, mixed, seq2seq and "labels" in schema.tokens)
+        return cls(form, fills, schema.tokens, collate, target, *flags)
 
     @property
     def _ids(self) -> set[str]:
         """The columns that get a mask: those of tokens, but not of labels."""
-        return {"input_ids", *(name for name, pad in self.tokens.items() if pad != IGNORED)}
+        ids = {name for name, pad in self.tokens.items() if pad != IGNORED}
+        return ids | ({"input_ids", "labels"} if self.seq2seq else {"input_ids"})
 
     def here(self) -> "Collator":
         """For use in this process, and with the GPU that the calling thread has chosen."""

@@ -10,7 +10,7 @@ from feedline.data.block import Block
 from feedline.data.packed import IGNORED
 from feedline.distributed.steps import VALID
 from feedline.errors import DataError, no_such_column
-from feedline.text.labels import BadRow, Sequences, filled, has_cells
+from feedline.text.labels import LOSS_MASKS, BadRow, Sequences, filled, has_cells
 
 Batch = dict[str, Any]
 
@@ -43,6 +43,10 @@ def varlen_batch(block: Block, padded: Callable[[Block], Batch], *, shifted: boo
     batch = padded(block) if "position_ids" in block.names else None
     if batch is None or "attention_mask" in batch or not has_cells(block, "position_ids").all():
         batch = _flattened(block, padded, shifted)
+    if not shifted and "labels" in batch:  # As `pack` has it.
+        for name in batch.keys() & {"position_ids", *LOSS_MASKS}:
+            if np.shape(batch[name]) == np.shape(batch["labels"]):
+                batch["labels"][batch[name] == 0] = IGNORED
     return batch | varlen_inputs(batch["position_ids"])
 
 

@@ -114,7 +114,7 @@ class HubDataset:
         if not files:
             raise NotFoundError(f"read: that split of {self._root} has no file.")
         shared = shared_folder([file.path for file in files])[len(self._root) :]
-        _refuse_pointer(files[0])
+        refuse_pointer(files[0])
         return Listing(files, self._root + split_folder(shared), "glob")
 
     def _pick(
@@ -279,7 +279,7 @@ def _is_data(path: str) -> bool:
     return known and name not in _NOT_DATA and not is_about_the_data(name)
 
 
-def _refuse_pointer(file: File) -> None:
+def refuse_pointer(file: File) -> None:
     if file.size in _LFS_POINTER_BYTES and file.read(0, len(_LFS_POINTER)) == _LFS_POINTER:
         raise DataError(
             f"read: {file.path} is a Git LFS pointer, not the data. Run `git lfs pull`."

@@ -5,12 +5,15 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from feedline.errors import warn
+from feedline.errors import listed, warn
 from feedline.text.messages import Message, function_of, parsed
 from feedline.text.replies import MarkedChat, Span, TurnSyntax
 from feedline.text.template import CLOSE, OPEN, ChatTemplate
 
 _TOOLS_OR_REASONING = re.compile("tool_call|think|channel", re.IGNORECASE)
+_USUAL_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+_IN_PLACE_OF_CONTENT = ("tool_calls", "function_call", "reasoning_content")
+_NOT_SAID = ("role", "name", "tool_call_id")
 _BRACKET = re.compile(f"[{OPEN}{CLOSE}]")
 
 
@@ -56,8 +59,11 @@ class Chat:
         """`skipped` has the numbers of the replies that get no loss. None asks for no cuts."""
         with_tools = (tools or self._variables.get("tools")) and "tool_use" in self._syntax
         syntax = self._syntax["tool_use" if with_tools else "default"]
-        messages = syntax.template.adapted(messages)
+        given, messages = messages, syntax.template.adapted(messages)
         text = syntax.template.render(messages, tools)
+        for turn, message in enumerate(given):
+            if problem := _lost_text(message, syntax.template, text):
+                raise ValueError(f"it leaves out message {turn}, {problem}")
         _warn_of_lost_calls(messages, text)
         if skipped is None:
             return RenderedChat(text)
@@ -96,6 +102,19 @@ def _marked_replies(
         for start, end in blocks
         if start < high and end > low
     ]
+
+
+def _lost_text(message: Message, template: ChatTemplate, text: str) -> str | None:
+    """Most templates pass over a role or a key that they do not know."""
+    role, content = message["role"], message.get("content")
+    if role not in _USUAL_ROLES and isinstance(content, str) and not template.renders(role):
+        return f"whose role is {role!r}" if content.strip() else None
+    if content is not None or not message.keys().isdisjoint(_IN_PLACE_OF_CONTENT):
+        return None
+    said = {k: v for k, v in message.items() if isinstance(v, str) and k not in _NOT_SAID}
+    if not said or any(key in template.source and each in text for key, each in said.items()):
+        return None
+    return f'which has {listed(said)} but no "content"'
 
 
 def _warn_of_lost_calls(messages: list[Message], text: str) -> None:

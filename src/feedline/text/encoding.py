@@ -65,9 +65,13 @@ class Encoder:
         learnt = np.zeros(edges[-1], bool)
         bodies = np.repeat(edges[:-1] + len(ends.prefix), lengths) + ramps(lengths)
         learnt[bodies] = _between_cuts(self.tokenizer, examples, tokens)[kept]
-        for place in range(1, len(ends.suffix) + 1):
-            # A model must not learn to stop where a completion was cut.
-            learnt[edges[1:] - place] = ~truncated if completion else True
+        if ends.suffix:
+            # A model must not learn to stop where a text was cut, or after no reply.
+            stops = ~truncated
+            if is_chat:
+                stops &= np.diff(np.append(0, np.cumsum(learnt))[edges]) > 0
+            for place in range(1, len(ends.suffix) + 1):
+                learnt[edges[1:] - place] = stops
         so_far = np.append(0, np.cumsum(learnt))
         events["without a reply"] += int((np.diff(so_far[edges]) == 0).sum())
         labels = np.where(learnt, ids.values.to_numpy(), np.int32(IGNORED))

@@ -11,7 +11,15 @@ from typing import Any, NamedTuple
 from feedline.errors import FeedlineWarning, MissingExtraError
 from feedline.text.backends import Tokenizer
 from feedline.text.chat import Chat
-from feedline.text.messages import Message, is_chat, is_sharegpt, messages_of, parsed_chat, tools_of
+from feedline.text.messages import (
+    Message,
+    holds_messages,
+    is_chat,
+    is_sharegpt,
+    messages_of,
+    parsed_chat,
+    tools_of,
+)
 
 
 class Example(NamedTuple):
@@ -88,7 +96,7 @@ class ExampleReader:
         if isinstance(cell, Mapping) and self.prompt is not None:
             cell = [cell]
         whole_chat = self.prompt is None and self.loss_on is not None
-        if whole_chat:
+        if whole_chat or (self.labelled and holds_messages(cell)):
             cell = parsed_chat(cell)
         if isinstance(cell, str) and not whole_chat:
             return cell

@@ -171,6 +171,8 @@ def _beside_ids(schema: Schema) -> set[str]:
     known = schema.known
     kinds = {name: each.arrow for name, each in schema.types.items()}
     plain = {n for n, kind in kinds.items() if column.is_number(kind) or column.is_text(kind)}
+    if "input_ids" not in kinds:  # What a source held before it was tokenised is not about tokens.
+        plain = set(kinds)
     return known.intersection(FILLED) - plain if "input_ids" in known else set()
 
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
+from datetime import date
 from functools import lru_cache
 from typing import Any, TypeAlias
 
@@ -61,6 +62,15 @@ def parsed_chat(cell: Any) -> Any:
     return held if is_chat(held) else cell
 
 
+def holds_messages(cell: Any) -> bool:
+    """Whether it is a chat as JSON. A completion may be any other JSON, which is then its text."""
+    held = parsed(cell) if isinstance(cell, str) and cell.lstrip()[:1] == "[" else None
+    return is_chat(held) and all(
+        isinstance(each, Mapping) and ("role" in each or {"from", "value"} <= each.keys())
+        for each in held or ()
+    )
+
+
 def is_chat(cell: Any) -> bool:
     if isinstance(cell, np.ndarray):  # As pandas holds a list.
         cell = list(cell) if cell.ndim == 1 else None
@@ -83,9 +93,13 @@ def messages_of(cell: Any) -> list[Message]:
             )
     # Only Arrow gives a user's message `tool_calls`. The rows may have left it in a `map`.
     filled = any(each.get("role") == "user" and "tool_calls" in each for each in given)
+    # LLaMA-Factory has ShareGPT's speakers among OpenAI's keys.
+    speakers = any(each.get("role") == "function_call" for each in given)
     messages: list[Message] = []
     for each in given:
         message = {key: to_json_types(value) for key, value in each.items() if value is not None}
+        if speakers and message.get("role") in ("function_call", "observation"):
+            message |= {"from": message.pop("role"), "value": message.pop("content", "")}
         if filled:
             message = _without_nulls(message)
         messages.append(_openai(message) if "role" in message else _sharegpt(message, messages))
@@ -94,6 +108,12 @@ def messages_of(cell: Any) -> list[Message]:
 
 def _openai(message: Message) -> Message:
     message["role"] = ROLE_ALIASES.get(message["role"], message["role"])
+    if not message.get("content") and isinstance(message.get("refusal"), str):
+        message["content"] = message["refusal"]
+    content = message.get("content")
+    for part in content if isinstance(content, list) else ():
+        if isinstance(part, dict) and part.get("type") in ("input_text", "output_text"):
+            part["type"] = "text"
     if calls := message.get("tool_calls"):
         message["tool_calls"] = [parsed(call) for call in _as_list(parsed(calls))]
     if reasoning := [message[key] for key in _REASONING if key in message]:
@@ -188,4 +208,6 @@ def to_json_types(value: Any) -> Any:
         return [to_json_types(item) for item in value]
     if isinstance(value, np.generic | np.ndarray):
         return to_json_types(value.tolist())
+    if isinstance(value, date):  # Arrow's reader of JSON makes timestamps of dates.
+        return value.isoformat().removesuffix("T00:00:00")
     return str.__str__(value) if isinstance(value, str) else f"<{type(value).__name__}>"

@@ -8,6 +8,7 @@ message, and its text is compared with that of a part of the chat, from a mark t
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
@@ -207,13 +208,17 @@ class MarkedChat:
         first, last = places.get((turn, _START)), places.get((turn, _END))
         calls = [mark for mark in _marks_of(turn, self._given[turn]) if mark[1] >= _CALL]
         call = max(filter(places.__contains__, calls), key=places.__getitem__, default=None)
-        start = min(self._start(turn), len(text) if first is None else first)
+        if first is not None and not self._follows_a_user(turn):
+            start = self._start_of_greeting(turn, first)
+        else:
+            start = min(self._start(turn), len(text) if first is None else first)
         if call is None:
             if last is not None:
                 return [(start, syntax.past_closing(text, last))]
             return [(start, self._end_without_marks(turn, start))]
 
-        end, rest = self._past_calls(call, self._turns[0])
+        opening = self._turns[0]
+        end, rest = self._past_calls(call, opening if self._follows_a_user(opening) else turn)
         if syntax.closes_soon(text, end):  # What closes its calls depends on the turns before.
             end, rest = self._past_calls(call, turn)
         if last is None or last < places[call]:
@@ -234,6 +239,19 @@ class MarkedChat:
         if part is None or call not in part[1]:
             raise _lost(turn)
         return self._syntax.past_last_turn(part[0][part[1][call] :], self._text, self._places[call])
+
+    def _follows_a_user(self, turn: int) -> bool:
+        return any(message["role"] == "user" for message in self._given[:turn])
+
+    def _start_of_greeting(self, turn: int, content: int) -> int:
+        """Some templates refuse a chat without a user. The prompt after a user then stands in."""
+        with suppress(ValueError):
+            return min(self._start(turn), content)
+        template = self._syntax.template
+        asked = [template.saying("user", "q")]
+        prompt = template.attempt(asked, prompt=True).removeprefix(template.attempt(asked))
+        at = self._text.rfind(prompt.strip().partition("\n")[0], 0, content)
+        return content if at < 0 else min(self._syntax.follow(prompt, self._text, at)[0], content)
 
     def _start(self, turn: int) -> int:
         before = (turn - 1, _END)

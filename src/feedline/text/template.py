@@ -102,6 +102,9 @@ class ChatTemplate:
     def saying(self, role: str, text: str) -> Message:
         return self.adapted([{"role": role, "content": text}])[0]
 
+    def renders(self, role: str) -> bool:
+        return self._quotes(role) or bool(self._forms(role))
+
     def _adapted_content(self, message: Message) -> Any:
         content, forms = message.get("content", ""), self._forms(message["role"])
         if isinstance(content, str):

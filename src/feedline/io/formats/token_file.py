@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.errors import ArgumentError, DataError
+from feedline.io.formats import format_of
 from feedline.io.formats.compression import is_sequential
 from feedline.io.formats.token_index import (
     DocumentIndex,
@@ -97,6 +98,8 @@ def token_file(file: File, dtype: np.dtype[Any] | None, sibling: Sibling) -> Tok
     """`dtype` is the user's. A file that states its own must agree with it."""
     if is_sequential(file):
         raise DataError(f"read: {file.path} is compressed. Decompress token files first.")
+    if kind := format_of(file.path):
+        raise DataError(f"read: by its name, {file.path} holds {kind}. Leave format out.")
     found = _stated(file, sibling)
     if found is None and dtype is None:
         raise ArgumentError(

@@ -1,6 +1,7 @@
 """From the arguments of `read` to a source of token files."""
 
 import posixpath
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -16,7 +17,7 @@ from feedline.io.stores.file import File, for_each
 from feedline.io.stores.listing import find, with_relative_names
 from feedline.io.stores.patterns import Listing, is_about_the_data, split_glob
 from feedline.sources.files import Files
-from feedline.sources.hub import splits_by_name
+from feedline.sources.hub import refuse_pointer, splits_by_name
 from feedline.sources.streamed import StreamedFiles
 from feedline.sources.tables import TableFiles
 from feedline.sources.tokens.options import TOKENS, TokenOptions
@@ -78,6 +79,7 @@ def _token_files(
 
     def look(file: File) -> TokenFile | DataError:
         try:
+            refuse_pointer(file)
             return token_file(file, tokens.dtype, sibling)
         except DataError as error:
             if on_bad is None:
@@ -100,18 +102,23 @@ def _meant(found: Listing) -> list[File]:
         return found.files
     notes = (*COMPANIONS, *_WRITERS_OWN)
     files = [f for f in found.files if not (f.path.endswith(notes) or is_about_the_data(f.name))]
-    usual = [file for file in files if file.path.endswith(EXTENSIONS)]
+    usual = [file for file in files if file.path.endswith(EXTENSIONS) and not _is_mask(file)]
     if not usual and (found.how == "folder" or not files):
         raise NotFoundError(
             f"read: {found.root} has no such file that ends in {listed(EXTENSIONS)}. "
             "Name token files of another extension with a glob."
         )
-    if usual and (others := [file.path for file in files if not file.path.endswith(EXTENSIONS)]):
+    if usual and (others := sorted({f.path for f in files} - {f.path for f in usual})):
         warn(
             f"read: {listed(others, 3)} are not named like token files, and are left out. "
             "Use a glob to say which files are meant."
         )
     return usual or files
+
+
+def _is_mask(file: File) -> bool:
+    """OLMo keeps label masks beside its tokens, with the same extension and no header."""
+    return re.search(r"labels?[_-]mask", posixpath.basename(file.path)) is not None
 
 
 def _in_split(found: Listing, files: list[File], split: str | None) -> list[File]:

@@ -16,6 +16,7 @@ from feedline.data.schema import ColumnNames, Projection, Schema
 from feedline.data.stream import Position, Stream
 from feedline.errors import check_columns
 from feedline.io.formats.token_file import TokenFile, first_bad_id
+from feedline.io.formats.token_index import EqualDocuments
 from feedline.io.stores.file import File
 from feedline.io.stores.ranges import read_ranges
 from feedline.order.hashing import Hashes, derive
@@ -54,6 +55,11 @@ class Windows(Files):
         self._type_of = np.array([self._types.index(each.dtype) for each in files])
         self._has_loss = np.array([each.loss is not None for each in files])
         self._tokens = np.array([each.tokens for each in files], np.int64)
+        widths = [
+            each.index.length if isinstance(each.index, EqualDocuments) else 0 for each in files
+        ]
+        self._are_rows = np.equal(widths, self.length)
+        """Each window of the file is a row of its array, and so does not go on in the next."""
         whole, self._tails = np.divmod(self._tokens, self.length)
         padded = (self._tails > 0) * (self.options.tail == "pad")
         self._starts = np.append(0, np.cumsum(whole + padded))
@@ -129,7 +135,7 @@ class Windows(Files):
         ids, following = self._ids(file, first, length + shift)
         for row in np.flatnonzero(left < length).tolist():
             ids[row, left[row] :] = self.options.pad_id
-        labels, goes_on = None, (left > length) & (ids[:, -1] != eos)
+        labels, goes_on = None, (left > length) & (ids[:, -1] != eos) & ~self._are_rows[file]
         if labelled and self._has_loss[file].any():
             mask = self._loss_mask(file, first, length + shift) != 0
             labels, goes_on = np.where(mask[:, :length], ids, IGNORED), goes_on & mask[:, -1]
