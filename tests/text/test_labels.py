@@ -73,3 +73,9 @@ def test_labels_that_a_text_had_before_it_was_tokenised_are_not_about_its_tokens
     sources = [fl.source([row]) for row in ({"text": "a", "labels": [1, 0, 1]}, {"text": "b"})]
     (batch,) = fl.Loader(fl.concat([s.tokenize("bytes") for s in sources]), 2, pad={"labels": -1})
     assert batch["labels"].tolist() == [[1, 0, 1], [-1, -1, -1]]
+
+
+def test_a_mix_says_so_if_labels_that_only_a_function_makes_are_missing_from_a_batch():
+    both = fl.concat([fl.source(rows).map(dict) for rows in (CHATS, TEXTS)])
+    with pytest.warns(fl.FeedlineWarning, match="Some batches of this mix have labels"):
+        assert ["labels" in batch for batch in fl.Loader(both, 2)] == [True, False]

@@ -90,7 +90,7 @@ class Files(Source):
 
     def _forget_files(self, indices: Sequence[int]) -> None:
         """On a copy that now has only these files: renew what was worked out from all of them."""
-        raise NotImplementedError
+        raise AssertionError(f"{self.describe()} is not divisible")
 
     def _outside(self, runs: Runs) -> tuple[list[int], list[File]]:
         """The other files, under the names that they would have by themselves."""
