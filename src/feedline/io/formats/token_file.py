@@ -98,7 +98,8 @@ def token_file(file: File, dtype: np.dtype[Any] | None, sibling: Sibling) -> Tok
     """`dtype` is the user's. A file that states its own must agree with it."""
     if is_sequential(file):
         raise DataError(f"read: {file.path} is compressed. Decompress token files first.")
-    if kind := format_of(file.path):
+    as_bytes = dtype is not None and dtype.itemsize == 1  # Any file can be meant as that.
+    if not as_bytes and (kind := format_of(file.path)):
         raise DataError(f"read: by its name, {file.path} holds {kind}. Leave format out.")
     found = _stated(file, sibling)
     if found is None and dtype is None:
