@@ -29,7 +29,7 @@ from feedline.plan.physical import Scope
 from feedline.plan.read import Read, Source, Window, folders_of
 from feedline.text.labels import MASKS
 from feedline.text.pack import Pack
-from feedline.text.tokenize import Tokenize
+from feedline.text.tokenize import Tokenize, tokenize_steps
 from feedline.text.vocabulary import tokenizers_of
 
 _PREFIX = "_cache-"
@@ -81,8 +81,7 @@ def _warn_of_mended_faults(plan: Op, folder: Path) -> None:
             f"cache: {folder} was packed by a version that ignored {listed(MASKS)}. "
             "If the rows have such a column, delete that folder."
         )
-    steps = [step for op in plan.walk() for step in op.transforms if isinstance(step, Tokenize)]
-    if any(step.tokenizer.prefix and not step.labels for step in steps):
+    if any(step.tokenizer.prefix and not step.labels for step in tokenize_steps(plan)):
         warn(
             f"cache: {folder} was tokenised by a version that gave a second BOS to a text that "
             "starts with one. If a template has rendered your texts, delete that folder."

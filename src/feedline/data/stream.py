@@ -10,6 +10,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple, TypeAlias
 
 from feedline.data.refs import RowRefs
+from feedline.data.transform import Chain
 
 Position: TypeAlias = Any
 """A JSON value that only the operator that made it understands. None is the start of a pass."""
@@ -34,6 +35,10 @@ class Span(NamedTuple):
         else:
             before = _Shifted(self.before, start)
         return Span(self.rows[start:stop], before)
+
+    def then(self, chain: Chain) -> "Span":
+        """The same rows, with more transforms to pass."""
+        return Span(self.rows.then(chain), self.before)
 
     def within(self, *outer: Position) -> "Span":
         """The same rows, at the positions `[*outer, position]`."""

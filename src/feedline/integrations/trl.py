@@ -9,6 +9,7 @@ from feedline.data.packed import IGNORED
 from feedline.errors import ArgumentError, DataError, listed, require, warn
 from feedline.loader.loader import Loader
 from feedline.pipeline import Pipeline
+from feedline.text.labels import LOSS_MASKS
 
 require("trl", extra="trl", purpose=__name__)
 
@@ -36,7 +37,6 @@ _BYPASSED = {
     "shuffle_dataset": "Call shuffle on it.",
 }
 """The settings that only shape a Dataset, each with what does the same for a pipeline."""
-_LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 _SIDES = ("chosen", "rejected")
 _REFERENCE = ("ref_chosen_logps", "ref_rejected_logps")
 
@@ -139,7 +139,7 @@ class SFTTrainer(_Trainer, trl.SFTTrainer):
         if not self.args.remove_unused_columns:
             return None
         forward = type(causal.without_adapters(self.model)).forward
-        return {*inspect.signature(forward).parameters, *_LOSS_MASKS, "position_ids", "seq_lengths"}
+        return {*inspect.signature(forward).parameters, *LOSS_MASKS, "position_ids", "seq_lengths"}
 
     def _needs_varlen(self) -> bool:
         return True
@@ -168,7 +168,7 @@ class SFTTrainer(_Trainer, trl.SFTTrainer):
         return self._padded(inputs)
 
     def _labels(self, inputs: Inputs) -> Any:
-        masks = {name: inputs.pop(name) for name in _LOSS_MASKS if name in inputs}
+        masks = {name: inputs.pop(name) for name in LOSS_MASKS if name in inputs}
         only_completions = self.args.completion_only_loss
         if only_completions is False:
             masks.pop("completion_mask", None)

@@ -3,7 +3,7 @@
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise, product
 from types import NoneType
@@ -21,7 +21,6 @@ from feedline.data.packed import IGNORED
 from feedline.errors import (
     ArgumentError,
     DataError,
-    check_choice,
     check_columns,
     no_such_column,
     warn,
@@ -34,7 +33,7 @@ from feedline.plan.logical import Op
 from feedline.runtime.task import UserCall, watched
 from feedline.sources.python import owned
 from feedline.text.labels import FILLED, filled, has_cells, partly_present
-from feedline.text.tokenize import Tokenize
+from feedline.text.tokenize import tokenize_steps
 
 _BESIDE_TOKENS = ("labels", "position_ids", "token_type_ids", "attention_mask")
 _SHORT_COPY = 64 << 10
@@ -56,6 +55,8 @@ class Collator:
     """Rows come from several pipelines, which may differ in columns that the plan does not know."""
     seq2seq: bool = False
     """`labels` are the ids of a text of their own, and so get a mask as other ids do."""
+    _labelled: set[bool] = field(default_factory=set)
+    """Whether the batches delivered so far had labels."""
 
     @classmethod
     def checked(
@@ -68,7 +69,6 @@ class Collator:
         normalize: Mapping[str, Normalize] | None = None,
         varlen: bool = False,
     ) -> "Collator":
-        check_choice("format", form, ("numpy", "torch", "arrow"))
         if pad is not None and not isinstance(pad, Mapping):
             raise ArgumentError(f"pad must be a dict from column to value, but it is {pad!r}.")
         check_columns("pad", pad or (), op.columns)
@@ -89,8 +89,7 @@ class Collator:
         schema = op.properties.schema
         mixed = any(len(each.branches) > 1 for each in op.walk())
         fills = dict(pad or {})
-        steps = [step for each in op.walk() for step in each.transforms]
-        seq2seq = any(isinstance(step, Tokenize) and "labels" in step.ids for step in steps)
+        seq2seq = any("labels" in step.ids for step in tokenize_steps(op))
         flags = (varlen, schema.shifted, mixed, seq2seq and "labels" in schema.tokens)
         return cls(form, fills, schema.tokens, collate, target, *flags)
 
@@ -111,7 +110,19 @@ class Collator:
 
     def deliver(self, batch: Any) -> Any:
         """Runs on the user's thread."""
-        return batch if self.device is None else self.device.receive(batch)
+        batch = batch if self.device is None else self.device.receive(batch)
+        if self.mixed and isinstance(batch, dict) and "input_ids" in batch:
+            self._check_labelled("labels" in batch)
+        return batch
+
+    def _check_labelled(self, labelled: bool) -> None:
+        """A mix fills in labels only if the plan knows of them, or another row has some."""
+        if self._labelled == {not labelled}:
+            warn(
+                "Some batches of this mix have labels and others have none, since only a function "
+                "makes them. Have every source make labels, or pack the rows."
+            )
+        self._labelled.add(labelled)
 
     def _on_host(self, block: Block, edges: Sequence[int]) -> Iterable[Any]:
         names = set(block.names).intersection(FILLED) if self.mixed else ()

@@ -174,12 +174,18 @@ class RankPlan:
         Without a step, the pass has ended.
         """
         rows = place.rows + (step.rows if step else 0)
-        so_far = place.checksum if place.earlier + place.rows else 0
+        so_far = place.checksum if place.in_pass else 0
         checksum = (so_far + (step.checksum if step else 0)) % _CHECKSUMS
         if step is None or step.after is None:
             history = place.weight_history if left.carried else {}
             totals = added(place.totals, left.totals or {})
-            return Place(place.epoch + 1, 0, 0, None, left.carried, None, history, checksum, totals)
+            return Place(
+                place.epoch + 1,
+                carried=left.carried,
+                weight_history=history,
+                checksum=checksum,
+                totals=totals,
+            )
         place = Place(  # `replace` takes three times as long.
             place.epoch,
             rows,

@@ -158,7 +158,6 @@ class Loader:
         self._active: object = None
         self._may_advise, self._just_loaded = op.properties.endless, False
         self._restarts = 0
-        self._labelled: set[bool] = set()
 
     @property
     def batch_size(self) -> int | None:
@@ -367,18 +366,7 @@ class Loader:
 
     def _deliver(self, plan: RankPlan, batch: Any) -> Any:
         batch = plan.collator.deliver(batch)
-        if plan.collator.mixed and isinstance(batch, dict) and "input_ids" in batch:
-            self._check_labelled("labels" in batch)
         return self._jax(batch, self._batch_size) if self._jax else batch
-
-    def _check_labelled(self, labelled: bool) -> None:
-        """A mix fills in labels only if the plan knows of them, or another row has some."""
-        if self._labelled == {not labelled}:
-            warn(
-                "Some batches of this mix have labels and others have none, since only a function "
-                "makes them. Have every source make labels, or pack the rows."
-            )
-        self._labelled.add(labelled)
 
     def _find(self, step: int | None, row: int | None, plan: RankPlan | None = None) -> Place:
         plan = plan or self._rank_plan

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 from feedline.data.refs import RowRefs
@@ -119,10 +120,7 @@ class DeferredOperator(Operator[Apply]):
     """One-to-one transforms travel with the rows until somebody needs the data."""
 
     def open(self, scope: Scope, position: Position) -> Stream:
-        return map(self._deferred, self.input.open(scope, position))
-
-    def _deferred(self, span: Span) -> Span:
-        return Span(span.rows.then(self.op.chain), span.before)
+        return map(methodcaller("then", self.op.chain), self.input.open(scope, position))
 
     def locate(self, scope: Scope, row: int) -> Position:
         return self.input.locate(scope, row)

@@ -5,12 +5,13 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
+from operator import methodcaller
 from typing import NamedTuple, Self
 
 from feedline.data.origin import FILE_BITS, Origin
 from feedline.data.schema import Projection, Schema
-from feedline.data.stream import Position, Span, Stream
+from feedline.data.stream import Position, Stream
 from feedline.data.transform import Chain, Identity
 from feedline.order.spec import ORDER_1, OrderSpec
 from feedline.plan.added_files import Runs, is_divided, open_divided
@@ -177,17 +178,13 @@ class ReadOperator(Operator[Read]):
             return open_divided(self.op, scope, position)
         scope.run.metrics.origins.register(self.op.source.whole)
         spans = self.op.source.open(self._scope(scope), self.op.projection, position)
-        return map(partial(_first, scope.first_steps), spans) if scope.first_steps else spans
+        return map(methodcaller("then", scope.first_steps), spans) if scope.first_steps else spans
 
     def locate(self, scope: Scope, row: int) -> Position:
         return self.op.source.locate(self._scope(scope), row)
 
     def _scope(self, scope: Scope) -> Scope:
         return replace(scope, scatter=scope.scatter and self.op.may_scatter)
-
-
-def _first(chain: Chain, span: Span) -> Span:
-    return Span(span.rows.then(chain), span.before)
 
 
 def sources_of(op: Op) -> list[Source]:

@@ -73,10 +73,11 @@ class Files(Source):
         return None
 
     def part(self, runs: Runs, *, inside: bool) -> "Files":
-        indices, files = self._outside(runs)
         if inside:
-            indices = [index for run in runs for index in range(*run)]
+            indices = _in_runs(runs)
             files = [self.files[index] for index in indices]
+        else:
+            indices, files = self._outside(runs)
         part = copy.copy(self)
         part.first_file, part.files = self.first_file, files
         part._part_of = self.whole, [self.file_number(index) - self.first_file for index in indices]
@@ -94,7 +95,7 @@ class Files(Source):
 
     def _outside(self, runs: Runs) -> tuple[list[int], list[File]]:
         """The other files, under the names that they would have by themselves."""
-        inside = {index for run in runs for index in range(*run)}
+        inside = set(_in_runs(runs))
         indices = [index for index in range(len(self.files)) if index not in inside]
         return indices, with_relative_names([self.files[index] for index in indices])
 
@@ -157,6 +158,10 @@ class Files(Source):
             for name, values in self.partitions.items()
             if needed is None or name in needed
         }
+
+
+def _in_runs(runs: Runs) -> list[int]:
+    return [index for run in runs for index in range(*run)]
 
 
 def _as_runs(indices: Sequence[int]) -> Runs:

@@ -113,6 +113,10 @@ def tokenize(op: Op, tokenizer: Any, options: TokenizeOptions) -> Op:
     return apply(op, Tokenize(tokenizer, options, labels))
 
 
+def tokenize_steps(op: Op) -> list["Tokenize"]:
+    return [step for each in op.walk() for step in each.transforms if isinstance(step, Tokenize)]
+
+
 def _unused_labels(op: Op) -> str | None:
     """The ids for which a `tokenize` wrote `labels`, if no function can have taken those since."""
     while isinstance(op, UnaryOp) and "labels" in op.properties.schema.tokens:

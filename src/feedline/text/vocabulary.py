@@ -9,7 +9,7 @@ from feedline.plan.logical import Op
 from feedline.plan.read import Read
 from feedline.text.backends import Tokenizer
 from feedline.text.pack import Pack
-from feedline.text.tokenize import Tokenize
+from feedline.text.tokenize import Tokenize, tokenize_steps
 
 Tokenizers: TypeAlias = dict[str, list[Tokenizer]]
 
@@ -50,8 +50,7 @@ def warn_if_vocabularies_differ(op: Op) -> None:
 
 def explain_eos(op: Op) -> list[str]:
     """A sentence for each way in which the plan ends its documents."""
-    steps = (step for each in op.walk() for step in each.transforms if isinstance(step, Tokenize))
-    return list(dict.fromkeys(step.describe_eos() for step in steps))
+    return list(dict.fromkeys(step.describe_eos() for step in tokenize_steps(op)))
 
 
 def _mixed(op: Op) -> tuple[str, list[Tokenizer]] | None:
