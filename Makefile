@@ -2,8 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 PEERS ?= .venv-peers
 BIN := $(VENV)/bin
-# The release that the tests are run against. uv would not see a wheel that pip is set up to find.
-TORCH ?= torch==2.13.0
+# The release that the tests are run against. Both environments link to one download of it.
+TORCH ?= torch==2.15.0
 
 .PHONY: demo test quick lint bench soak installs
 
@@ -42,8 +42,7 @@ $(VENV)/.base: pyproject.toml | $(BIN)/uv
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/uv
-	$(BIN)/pip install --quiet "$(TORCH)"
-	$(BIN)/uv pip install --quiet --compile-bytecode --python $(VENV) --editable ".[dev]"
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(VENV) --editable ".[dev]" "$(TORCH)"
 	touch $@ $(VENV)/.base
 
 # Modin needs pandas 2, so it gets a folder of its own, which only its test puts on the path.
@@ -52,11 +51,11 @@ $(VENV)/modin: Makefile | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(VENV) --target $@ --no-deps \
 		"modin==0.37.1" "pandas==2.3.3" pytz tzdata
 
-# torchtitan needs a newer torch and older datasets and tokenizers, so it gets its own environment.
+# torchtitan needs older datasets and tokenizers, so it gets its own environment.
 $(VENV)-torchtitan/.installed: pyproject.toml Makefile | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D) --editable ".[torchtitan]" \
-		"torchtitan==0.4.0" "torch==2.15.0" pytest
+		"torchtitan==0.4.0" "$(TORCH)" pytest
 	touch $@
 
 $(PEERS)/.peers: benchmarks/peers.txt
