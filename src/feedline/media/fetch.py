@@ -5,8 +5,9 @@ It is all that media knows of stores, and all that waits.
 
 import os
 import posixpath
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
+from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
@@ -15,7 +16,8 @@ from feedline.data.block import Block
 from feedline.data.origin import FILE_BITS
 from feedline.errors import ArgumentError, BadFile, check_int
 from feedline.io.stores.context import StorageContext
-from feedline.io.stores.fetch import Address, ParallelReader
+from feedline.io.stores.fetch import Address, Fetched, ParallelReader
+from feedline.io.stores.ranged import RangedFile
 from feedline.io.stores.urls import is_url, is_web, public
 from feedline.media.options import MediaOptions
 from feedline.plan.logical import Op
@@ -24,7 +26,7 @@ from feedline.sources.files import Files
 
 
 class MediaFile(NamedTuple):
-    content: bytes | Exception
+    content: Fetched
     """Or why there is none. Only a `BadFile` is the file's own fault."""
     name: str
 
@@ -36,11 +38,14 @@ class MediaFile(NamedTuple):
 class Fetch:
     """Unless the options say otherwise, a row's file is found and reached as its table was."""
 
-    def __init__(self, op: Op, column: str, options: MediaOptions) -> None:
+    def __init__(
+        self, op: Op, column: str, options: MediaOptions, whole_bytes: int | None = None
+    ) -> None:
         if (concurrency := options["concurrency"]) is not None:
             check_int("concurrency", concurrency, least=1)
         max_file_bytes = check_int("max_file_bytes", options["max_file_bytes"], least=1)
-        self._column, self._reader = column, ParallelReader(concurrency, max_file_bytes)
+        self._column = column
+        self._reader = ParallelReader(concurrency, max_file_bytes, whole_bytes)
 
         folder, storage_options = options["folder"], options["storage_options"]
         if folder is not None and not isinstance(folder, str | os.PathLike):
@@ -58,13 +63,22 @@ class Fetch:
         """What decides the rows. File numbers differ from process to process, and keys expire."""
         return self._folder, list(self._folders.values())
 
-    def files(self, block: Block) -> Generator[MediaFile]:
-        """Each row's file. Later ones come in on the I/O pool, until the generator is closed."""
+    def files(
+        self, block: Block, wanted: Callable[[int, RangedFile], range] | None = None
+    ) -> Generator[MediaFile]:
+        """Each row's file. Later ones come in on the I/O pool, until the generator is closed.
+
+        Of a long remote file, that is the bytes that `wanted` gives for the row's number.
+        """
         values = columns.cells(block.select([self._column]).columns[self._column])
         cells = [
             self._resolve(value, block.origins.place(row)[0]) for row, value in enumerate(values)
         ]
-        addresses = [content for content, _ in cells if isinstance(content, Address)]
+        addresses = [
+            content if wanted is None else content._replace(wanted=partial(wanted, row))
+            for row, (content, _) in enumerate(cells)
+            if isinstance(content, Address)
+        ]
         with closing(self._reader.read(addresses)) as contents:
             for content, name in cells:
                 yield MediaFile(next(contents) if isinstance(content, Address) else content, name)

@@ -19,7 +19,7 @@ class MediaOptions(TypedDict, total=False):
     concurrency: int | None
     """Files in flight for each task. By default 64 for URLs, and 1 for a disk."""
     max_file_bytes: int
-    """A larger file is a bad one, and is not fetched."""
+    """A larger file is a bad one, and is not fetched. With seeking, only what is read counts."""
     on_error: OnError
     max_errors: int | None
 

@@ -8,6 +8,7 @@ import logging
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
 from http import HTTPStatus
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -223,6 +224,31 @@ def download(
             if body is not None:
                 body.close()
         backoff.pause(failure)
+
+
+def download_start(
+    client: Client, path: str, most: int, admit: Admit
+) -> tuple[ObjectInfo, bytes] | None:
+    """A file's description and its first `most` bytes, from one request.
+
+    None if it can only be had whole: the server does not say its size, or sends no ranges.
+    """
+
+    def attempt() -> tuple[ObjectInfo, bytes] | None:
+        with closing(client.open(path, 0, most)) as body:
+            if body.size is None or (body.size > most and not client.ranges):
+                return None
+            admit(size := min(most, body.size))
+            data = b"".join(body.chunks)
+        count_read(len(data), requests=0)
+        if body.start or len(data) != size:
+            raise TransientError("the server sent other bytes than those asked for")
+        return ObjectInfo(path, body.size, body.version), data
+
+    try:
+        return Backoff(path, client.retries).run(attempt)
+    except ChangedError:  # No range lies within an empty file.
+        return None
 
 
 def changed(path: str) -> StorageError:

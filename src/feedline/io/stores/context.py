@@ -2,14 +2,18 @@
 
 import numbers
 import os
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
 from feedline.errors import ArgumentError, check_int
-from feedline.io.stores.client import RETRIES, TIMEOUT, Admit, Client, download
+from feedline.io.stores.client import RETRIES, TIMEOUT, Admit, Client, download, download_start
 from feedline.io.stores.download_cache import BlobCache, DownloadCache
+from feedline.io.stores.file import File
+from feedline.io.stores.remote import RemoteStore
 from feedline.io.stores.urls import SCHEME_AND_HOST, is_url, is_web, on_hub, public
+
+T = TypeVar("T")
 
 CACHE_BYTES = 64 << 30
 
@@ -57,6 +61,25 @@ class StorageContext:
         def fetch() -> bytes:
             return b"".join(download(client, path, admit=admit))
 
+        return self._cached(client, path, fetch, admit)
+
+    def get_start(self, url: str, most: int, admit: Admit) -> bytes | tuple[File, bytes]:
+        """Like `get`, but of a longer object only `most` bytes, with a `File` for the rest."""
+        client, path = self.locate(url)
+
+        def fetch() -> bytes | tuple[File, bytes]:
+            if (found := download_start(client, path, most, admit)) is None:
+                return b"".join(download(client, path, admit=admit))
+            entry, data = found
+            return (
+                data if len(data) == entry.size else (RemoteStore(client, self).file(entry), data)
+            )
+
+        return self._cached(client, path, fetch, admit)
+
+    def _cached(
+        self, client: Client, path: str, fetch: Callable[[], T], admit: Admit | None
+    ) -> bytes | T:
         if self.cache is None:
             return fetch()
         key = f"{client.identity(path)} {path} {self._options.get('endpoint')}"

@@ -16,11 +16,12 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from feedline.errors import ArgumentError, warn
 from feedline.runtime.task import sleep
 
+T = TypeVar("T")
 Fetch: TypeAlias = Callable[[int, int], Generator[memoryview, None, None]]
 
 BLOCK_BYTES = 1 << 20
@@ -164,12 +165,16 @@ class DownloadCache:
     def __init__(self, blobs: BlobCache) -> None:
         self._blobs = blobs
 
-    def whole(self, key: str, fetch: Callable[[], bytes], found: Callable[[int], object]) -> bytes:
-        """An object that no listing has described. `found` is told its size if it was kept."""
+    def whole(self, key: str, fetch: Callable[[], T], found: Callable[[int], object]) -> bytes | T:
+        """An object that no listing has described. `found` is told its size if it was kept.
+
+        What `fetch` gives is kept if it is bytes.
+        """
         if (data := self._blobs.get(name := _name(key))) is not None:
             found(len(data))
             return bytes(data)
-        self._blobs.put(name, fetched := fetch())
+        if isinstance(fetched := fetch(), bytes):
+            self._blobs.put(name, fetched)
         return fetched
 
     def part(

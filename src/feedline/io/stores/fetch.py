@@ -1,4 +1,4 @@
-"""Many whole files, in order, with far more in flight than there are cores."""
+"""Many files, in order, with far more in flight than there are cores."""
 
 import errno
 import logging
@@ -9,7 +9,7 @@ import stat
 import threading
 import time
 from collections import Counter
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import closing, nullcontext
 from contextvars import Context
@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, TypeAlias
 from feedline.errors import ArgumentError, BadFile, DataError, NotFoundError
 from feedline.io.stores.client import TIMEOUT, Admit
 from feedline.io.stores.context import StorageContext
+from feedline.io.stores.ranged import RangedFile, RemoteOpener, on_disk
 from feedline.io.stores.urls import is_url
 from feedline.runtime.metrics import count_read, traffic
 from feedline.runtime.pools import OrderedMap, Task, io_pool
@@ -31,6 +32,7 @@ AHEAD_BYTES = 16 << 20
 _ABOUT_THE_PATH = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG)
 # obstore spells a path anew, and only these come out as they went in.
 _PLAIN_URL = re.compile(r"(https?://[\w.-]+(?::\d+)?)((?:/[\w-][\w.-]*)+)", re.ASCII)
+_WHOLE_FROM_DISK = 256 << 10
 _WORTH_A_STORE = 8
 _REST_SECONDS = 60
 
@@ -42,19 +44,26 @@ class Address(NamedTuple):
     location: str
     """An absolute path or a URL."""
     context: StorageContext
+    wanted: Callable[[RangedFile], range] | None = None
+    """Which bytes of a long remote file to fetch ahead. It may read the file to find that out."""
 
 
-Fetched: TypeAlias = bytes | Exception
+Fetched: TypeAlias = bytes | RangedFile | Exception
 
 
 class ParallelReader:
-    def __init__(self, concurrency: int | None, max_file_bytes: int) -> None:
+    """With `whole_bytes`, a larger file comes as a `RangedFile`. Else all come as bytes."""
+
+    def __init__(
+        self, concurrency: int | None, max_file_bytes: int, whole_bytes: int | None = None
+    ) -> None:
         self._concurrency, self._max_file_bytes = concurrency, max_file_bytes
+        self._opener = RemoteOpener(whole_bytes, max_file_bytes) if whole_bytes else None
         self._usual_bytes = 0.0
         """A running estimate, shared by all calls. It decides how far to look ahead, no more."""
 
     def read(self, addresses: Sequence[Address]) -> Generator[Fetched]:
-        """The bytes of each file, or what went wrong with it.
+        """Each file, or what went wrong with it.
 
         Later files are fetched while the caller works on earlier ones. Closing the generator
         ends that.
@@ -101,10 +110,17 @@ class ParallelReader:
                 files.fill()
 
     def _one(self, address: Address, admit: Admit, sites: set[str]) -> Fetched:
-        location, context = address
+        location, context, wanted = address
         try:
             if not is_url(location):
-                return _read(location, admit)
+                return _read(location, admit, self._max_file_bytes if self._opener else None)
+            if self._opener is not None:
+                file = self._opener.open(location, context, admit)
+                if wanted is not None and isinstance(file, RangedFile):
+                    ahead = wanted(file)[: min(AHEAD_BYTES, self._max_file_bytes)]
+                    admit(len(ahead))
+                    file.load(ahead.start, ahead.stop)
+                return file
             data = _fast_get(location, sites, admit) if sites and context.plain else None
             return context.get(location, admit) if data is None else data
         except NotFoundError:
@@ -156,11 +172,13 @@ class _ByteLimit:
             self._changed.notify_all()
 
 
-def _read(path: str, admit: Admit) -> bytes:
+def _read(path: str, admit: Admit, max_ranged_bytes: int | None) -> bytes | RangedFile:
     try:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):  # A pipe or a device might never end.
             raise BadFile("not a regular file")
+        if max_ranged_bytes and status.st_size > min(_WHOLE_FROM_DISK, max_ranged_bytes):
+            return on_disk(path, status, max_ranged_bytes)
         admit(status.st_size)
         count_read(status.st_size)
         with open(path, "rb", buffering=0) as file:
@@ -176,7 +194,7 @@ def _read(path: str, admit: Admit) -> bytes:
 
 def _busy_sites(addresses: Sequence[Address]) -> set[str]:
     """The web servers that enough plain URLs are on."""
-    sites = Counter(parts[1] for url, _ in addresses if (parts := _PLAIN_URL.fullmatch(url)))
+    sites = Counter(parts[1] for url, *_ in addresses if (parts := _PLAIN_URL.fullmatch(url)))
     return {site for site, count in sites.items() if count >= _WORTH_A_STORE}
 
 

@@ -242,8 +242,10 @@ class WebClient(Client):
         self._url = url
 
     def open(self, path: str, start: int, stop: int | None) -> Body:
-        response = self._get(path, start, stop)
-        return body_of(check(response, path, _REMEDY), path)
+        response = check(self._get(path, start, stop), path, _REMEDY)
+        if start or stop is not None:
+            self.ranges = response.status == 206
+        return body_of(response, path)
 
     def stat(self, path: str) -> ObjectInfo:
         # Not HEAD: a signed URL is good for one method, and only a try shows if ranges work.

@@ -1,17 +1,14 @@
 """`decode_audio`: decoding, mixing down, cutting and resampling as one step."""
 
 import numbers
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from feedline.data.column import Column
-from feedline.data.schema import ColumnNames
 from feedline.errors import ArgumentError, check_int, require
 from feedline.media.options import MEDIA, MediaOptions, completed
-from feedline.media.step import MediaStep
+from feedline.media.step import Arrays, MediaRow, MediaStep
 from feedline.plan.logical import Op
 
 
@@ -25,7 +22,7 @@ class AudioOptions(MediaOptions, total=False):
 AUDIO: AudioOptions = {**MEDIA, "max_duration": None, "max_file_duration": 3600}
 
 
-class DecodeAudio(MediaStep):
+class DecodeAudio(MediaStep[bytes]):
     step = "decode_audio"
 
     def __init__(
@@ -53,7 +50,8 @@ class DecodeAudio(MediaStep):
                 f"{self.step} adds the column {self._rate_column!r}, but there is such a column. "
                 "Rename it, or pass sample_rate."
             )
-        self.writes = frozenset(filter(None, [self.into, self._rate_column]))
+        if self._rate_column is not None:
+            self.also_write(self._rate_column)
 
         for module in ("soundfile", "soxr", "miniaudio"):
             require(module, extra="audio", purpose=self.step)
@@ -66,13 +64,7 @@ class DecodeAudio(MediaStep):
         details = [self.column, f"{rate} Hz" if rate else None, "mono" if mono else None]
         return f"{self.step}({', '.join(filter(None, details))})"
 
-    def columns(self, known: ColumnNames) -> ColumnNames:
-        new = filter(None, [self.into, self._rate_column])
-        return known and tuple(dict.fromkeys([*known, *new]))
-
-    def decode(
-        self, data: bytes, draws: Sequence[float], out: NDArray[Any] | None
-    ) -> tuple[Any, int]:
+    def decode(self, data: bytes, row: MediaRow, out: Arrays) -> tuple[Any, int]:
         clip = self._decoder.clip(data)
         return clip, clip.samples.nbytes
 

@@ -1,24 +1,17 @@
 """`decode_image`: decoding, cropping, resizing and flipping as one step."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from feedline.data.origin import Origins
 from feedline.errors import ArgumentError, check_choice, check_int, require
 from feedline.media.image.geometry import DRAWS, Framing
 from feedline.media.image.layout import PixelLayout
-from feedline.media.image.options import IMAGE, ImageOptions
+from feedline.media.image.options import ADDED, IMAGE, ImageOptions
 from feedline.media.options import completed
-from feedline.media.step import MediaStep
-from feedline.order.hashing import derive, scramble
-from feedline.order.spec import RANDOM_SERIES
+from feedline.media.step import Arrays, MediaRow, MediaStep
 from feedline.plan.logical import Op
 
 
-class DecodeImage(MediaStep):
+class DecodeImage(MediaStep[bytes]):
     step = "decode_image"
 
     def __init__(
@@ -41,7 +34,8 @@ class DecodeImage(MediaStep):
         self._framing = Framing.checked(size, crop, flip, options)
         self._layout = PixelLayout.checked(options)
         self._check_options(gray, interpolation)
-        self.series = RANDOM_SERIES if self._framing.random else None
+        if self._framing.random:
+            self.draw(DRAWS)
 
         for module in ("PIL.Image", "simplejpeg", "cykooz_resizer"):
             require(module, extra="images", purpose=self.step)
@@ -61,6 +55,8 @@ class DecodeImage(MediaStep):
             "background": background,
             "max_pixels": max_pixels,
         }
+        for name in ADDED:
+            del self.arguments[name]
 
     def _check_options(self, gray: bool, interpolation: str) -> None:
         arranged = self._layout.channels_first or self._layout.mean is not None
@@ -79,29 +75,18 @@ class DecodeImage(MediaStep):
         details += ["flip"] * self._framing.flip + ["on the device"] * self._on_device
         return f"{self.step}({', '.join(filter(None, details))})"
 
-    def draws(self, origins: Origins) -> Sequence[Sequence[float]]:
-        if not self._framing.random:
-            return super().draws(origins)
-        seeds = origins.seeds(derive(RANDOM_SERIES, self.ordinal))
-        words = scramble(seeds[:, None], np.tile(np.arange(DRAWS), (len(seeds), 1)))
-        uniform: list[list[float]] = ((words >> np.uint64(11)) / (1 << 53)).tolist()
-        return uniform
-
-    def allocate(self, rows: int) -> NDArray[Any] | None:
+    def allocate(self, rows: int) -> Arrays:
         if self._framing.size is None or self._as_pil or self._on_device:
-            return None
-        return self._layout.empty(self._framing.size, rows)
+            return {}
+        return {self.into: self._layout.empty(self._framing.size, rows)}
 
-    def decode(
-        self, data: bytes, draws: Sequence[float], out: NDArray[Any] | None
-    ) -> tuple[Any, int]:
-        if self._on_device and (pending := self._decoder.pending(data, draws)) is not None:
+    def decode(self, data: bytes, row: MediaRow, out: Arrays) -> tuple[Any, int]:
+        if self._on_device and (pending := self._decoder.pending(data, row.draws)) is not None:
             return pending, pending.nbytes
-        pixels = self._decoder.pixels(data, draws)
-        if out is None:
-            out = self._layout.empty(pixels.shape[:2])
-        self._layout.write(pixels, out)
-        return self._decoder.as_pil(out) if self._as_pil else out, out.nbytes
+        pixels = self._decoder.pixels(data, row.draws)
+        image = out[self.into] if out else self._layout.empty(pixels.shape[:2])
+        self._layout.write(pixels, image)
+        return self._decoder.as_pil(image) if self._as_pil else image, image.nbytes
 
 
 def _colour(background: Any) -> tuple[int, int, int]:
