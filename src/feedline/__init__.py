@@ -18,6 +18,7 @@ from feedline.errors import (
     WorkerError,
 )
 from feedline.loader.loader import Loader
+from feedline.loader.padding import Pad
 from feedline.loader.source_rows import SourceRow
 from feedline.loader.stats import Stats
 from feedline.ops.mix.schedule import Schedule
@@ -54,6 +55,7 @@ __all__ = [
     "MissingExtraError",
     "NotFoundError",
     "Origin",
+    "Pad",
     "Pipeline",
     "Scale",
     "Schedule",

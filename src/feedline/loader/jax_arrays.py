@@ -1,21 +1,24 @@
 """Batches as JAX arrays. With a sharding they are global ones, and it gives the data rank."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feedline.errors import ArgumentError, DataError, require
+from feedline.loader.padding import has_fixed_shape
+from feedline.sources.python import is_a
 
 _LENGTHS = ("attention_mask", "_length")
 """How the names of the columns end that padding adds."""
 
 
 class JaxArrays:
-    def __init__(self, sharding: Any) -> None:
-        self._sharding = sharding
+    def __init__(self, sharding: Any, fixed: Collection[str]) -> None:
+        """`fixed` are the columns that are padded to one shape in every batch."""
+        self._sharding, self._fixed = sharding, fixed
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._ranks, self._shards = (_jax().process_index(), _jax().process_count()), 1
         if sharding is not None:
@@ -23,7 +26,13 @@ class JaxArrays:
 
     @classmethod
     def checked(
-        cls, sharding: Any, form: str, short: bool, varlen: bool, for_torch: Mapping[str, Any]
+        cls,
+        sharding: Any,
+        form: str,
+        short: bool,
+        varlen: bool,
+        pad: object,
+        for_torch: Mapping[str, Any],
     ) -> "JaxArrays":
         """`short` says that the last step may have fewer rows."""
         unfit = [name for name, value in for_torch.items() if value is not None]
@@ -39,7 +48,8 @@ class JaxArrays:
             )
         if sharding is not None and short:
             raise ArgumentError('sharding cannot divide a short step. Pass last="drop" or "pad".')
-        return cls(sharding)
+        pads = pad if isinstance(pad, Mapping) else {}
+        return cls(sharding, {name for name, each in pads.items() if has_fixed_shape(each)})
 
     def ranks_given(self, rank: int | None, world_size: int | None) -> tuple[Any, Any]:
         """The Loader's `rank` and `world_size`, given the user's."""
@@ -63,10 +73,12 @@ class JaxArrays:
         """`collate` may return arrays in any pytree. Strings stay as they are."""
         tree = _jax().tree_util
         if self._sharding is not None and self._ranks[1] > 1 and isinstance(batch, dict):
-            _check_not_padded(batch)
+            _check_not_padded(batch, self._fixed)
 
         def convert(path: Any, leaf: Any) -> Any:
-            if not isinstance(leaf, np.ndarray) or leaf.dtype.kind not in "biufc":
+            if is_a(leaf, "torch", "Tensor") and str(leaf.dtype) == "torch.bfloat16":
+                leaf = leaf.float().numpy(force=True).astype(_jax().numpy.bfloat16)
+            elif not isinstance(leaf, np.ndarray) or leaf.dtype.kind not in "biufc":
                 return leaf
             name = tree.keystr(path, simple=True, separator=".")
             return self._array(name, _narrowed(name, leaf), rows)
@@ -130,17 +142,24 @@ def _narrowed(name: str, values: NDArray[Any]) -> NDArray[Any]:
     return narrow
 
 
-def _check_not_padded(batch: dict[str, Any]) -> None:
+def _check_not_padded(batch: dict[str, Any], fixed: Collection[str]) -> None:
     """Each rank pads to its own longest row, and a global array needs one shape."""
     for name, values in batch.items():
         if isinstance(values, np.ndarray) and name.endswith(_LENGTHS):
-            padded = name.removesuffix("_length")
-            if not values[..., -1].all() if padded == name else padded in batch and np.ptp(values):
+            if name.endswith("_length"):
+                padded = name.removesuffix("_length")
+                uneven = padded in batch and np.ptp(values, axis=0).any()
+            else:
+                padded = name.removesuffix("attention_mask").removesuffix("_") or "input_ids"
+                uneven = not values[..., -1].all()
+            # The only column of ids has the plain mask, whatever its name.
+            is_fixed = padded in fixed if padded in batch else bool(fixed)
+            if uneven and not is_fixed:
                 raise _uneven(f"{name!r} shows rows of several lengths")
 
 
 def _uneven(problem: str) -> DataError:
     return DataError(
-        f"With sharding, all ranks need batches of one shape, but {problem}. Use pack, or a "
-        "collate that pads to a fixed length."
+        f"With sharding, all ranks need batches of one shape, but {problem}. Use pack, or "
+        "pad to a fixed length with fl.Pad(length=...)."
     )

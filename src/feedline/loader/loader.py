@@ -72,7 +72,8 @@ class Loader:
         last: A short last step is shared out ("keep"), left out ("drop"), or filled ("pad"),
             which gives every batch the column `valid`.
         format: "numpy", "torch", "arrow" or "jax".
-        pad: For each column, the value for its padding and for missing numbers.
+        pad: For each column, the value for its padding and for missing numbers; or a `Pad`, which
+            also says which axes are padded and how far; or None, which keeps its arrays a list.
         collate: Makes the batch from a list of rows, in place of `format` and `pad`.
         device: Batches are tensors on this device. For CUDA, copying overlaps the model's work.
         normalize: For each column of uint8 images, a `normalize` as `decode_image` takes it. They
@@ -130,7 +131,7 @@ class Loader:
         if format == "jax" or sharding is not None:
             short = last == "keep" and not (op.properties.endless or steps_per_epoch)
             others = {"device": device, "normalize": normalize, "group": group}
-            self._jax = JaxArrays.checked(sharding, format, short, varlen, others)
+            self._jax = JaxArrays.checked(sharding, format, short, varlen, pad, others)
             self._jax.check_batch_size(batch_size)
             format, (rank, world_size) = "numpy", self._jax.ranks_given(rank, world_size)
         self._ranks = Ranks(rank, world_size, group)

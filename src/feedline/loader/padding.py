@@ -1,8 +1,9 @@
-"""Ragged columns as rectangles."""
+"""`Pad`: which axes of a column are padded, with what, and how far."""
 
-from itertools import chain
-from operator import attrgetter
-from typing import Any, NamedTuple
+import numbers
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -10,132 +11,289 @@ from numpy.typing import NDArray
 
 from feedline.data import column
 from feedline.data.column import Column
-from feedline.data.inference import common_dtype, fits_a_float, of_numbers
+from feedline.data.inference import common_dtype, of_numbers
+from feedline.errors import ArgumentError, DataError, check_int
+from feedline.loader.ragged import full
 from feedline.order.indices import Indices
 
-_LONG = 256
-"""From this length on, a copy for each row is faster than one masked assignment."""
-_SHAPE_AND_TYPE = attrgetter("shape", "dtype")
+_PerAxis: TypeAlias = int | tuple[int | None, ...] | None
+_Cell: TypeAlias = NDArray[Any] | list[NDArray[Any]]
+"""A list holds arrays that differ in shape, and that lie along the cell's first axis."""
 
 
-class FlatSequences(NamedTuple):
-    """Sequences of numbers, or of equal arrays of numbers, end to end."""
+@dataclass(frozen=True)
+class Pad:
+    """How `Loader(pad={column: Pad(...)})` brings a column's rows to one shape.
 
-    values: NDArray[Any]
-    lengths: Indices
+    Padding goes at the end of an axis. The batch gets `<column>_length`, with each row's true
+    length, or with one for each axis if `axis` is a tuple. Nothing is ever cut.
+
+    >>> import feedline as fl
+    >>> rows = fl.source([{"boxes": [[0, 0, 4, 3], [1, 1, 2, 2]]}, {"boxes": []}])
+    >>> (batch,) = fl.Loader(rows, 2, pad={"boxes": fl.Pad(-1, axis=0, length=3)})
+    >>> batch["boxes"].shape, batch["boxes_length"]
+    ((2, 3, 4), array([2, 0]))
+
+    Args:
+        value: The number to pad with.
+        axis: The axis, or the axes, in which rows may differ. They are a row's, not the batch's.
+        length: Every batch is this long, and a longer row is an error. By default a batch is as
+            long as its longest row.
+        multiple: That longest length is rounded up to a multiple of this.
+
+    `length` and `multiple` hold for all of `axis`, or are tuples with a number or None for each.
+    """
+
+    value: float = 0
+    _: KW_ONLY
+    axis: int | tuple[int, ...] = -1
+    length: _PerAxis = None
+    multiple: _PerAxis = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.value, numbers.Real | np.bool_):
+            raise ArgumentError(f"Pad: value must be a number, but it is {self.value!r}.")
+        for name in ("axis", "length", "multiple"):
+            if isinstance(given := getattr(self, name), list):  # As from a YAML file.
+                object.__setattr__(self, name, tuple(given))
+        axes = _axes(self)
+        integers = all(isinstance(a, numbers.Integral) and not isinstance(a, bool) for a in axes)
+        if not axes or not integers or len(set(axes)) < len(axes):
+            raise ArgumentError(
+                "Pad: axis must be an integer, or a tuple of different ones, but it is "
+                f"{self.axis!r}."
+            )
+        for length, multiple in zip(_each(self, "length"), _each(self, "multiple"), strict=True):
+            if length and multiple and length % multiple:
+                raise ArgumentError(
+                    f"Pad: length is {length}, which is no multiple of {multiple}. Give only one "
+                    "of length and multiple for an axis."
+                )
+
+
+def has_fixed_shape(pad: object) -> bool:
+    return isinstance(pad, Pad) and all(_each(pad, "length"))
+
+
+def _axes(pad: Pad) -> tuple[int, ...]:
+    return pad.axis if isinstance(pad.axis, tuple) else (pad.axis,)
+
+
+def _each(pad: Pad, name: str) -> list[int | None]:
+    """`length` or `multiple`, for each axis."""
+    given, count = getattr(pad, name), len(_axes(pad))
+    each = given if isinstance(given, tuple) else (given,) * count
+    if len(each) != count:
+        raise ArgumentError(
+            f"Pad: {name} is {given}, but axis is {pad.axis}. Give one number, or one for "
+            "each axis."
+        )
+    return [None if n is None else check_int(f"Pad: {name}", n, least=1) for n in each]
+
+
+class _Piece(NamedTuple):
+    """A row's array, or one in its list."""
+
+    place: tuple[int, ...]
+    """The row, and the index in the list."""
+    array: NDArray[Any]
+    shape: tuple[int, ...]
+    """The array's, after the length of the list."""
 
     @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.values.dtype
+    def region(self) -> tuple[int | slice, ...]:
+        return (*self.place, *map(slice, self.array.shape))
+
+
+class Padded:
+    """The rows of a column in one batch, measured for a `Pad`. A missing row has length 0."""
+
+    def __init__(self, name: str, pad: Pad, values: Column, planned: pa.DataType) -> None:
+        """`planned` is the column's type at its source, for a batch in which no row shows one."""
+        self._name, self._pad = name, pad
+        cells = self._cells(values)
+        self._rows = len(cells)
+        pieces = [piece for row, cell in enumerate(cells) for piece in _pieces(row, cell)]
+        self._pieces = [piece for piece in pieces if piece.array.size]
+        self.arrays = [piece.array for piece in self._pieces]
+        model = self._pieces[0] if self._pieces else self._blank(values, planned, pieces)
+        self._axes = self._within(len(model.shape))
+        self.dtype = self._dtype(model)
+        self._shapes = [(each.place, self._checked(each, model.shape)) for each in pieces]
+        self._extents = np.zeros((len(cells), len(model.shape)), np.int64)
+        for (row, *_), shape in self._shapes:
+            np.maximum(self._extents[row], shape, out=self._extents[row])
+        self.shape = self._shape(model.shape)
+        self._listed = _holds_lists(values)
 
     @property
-    def arrays(self) -> list[NDArray[Any]]:
-        return [self.values]
+    def lengths(self) -> Indices:
+        return self._of_axes(self._extents, self._axes)
+
+    @property
+    def item_lengths(self) -> Indices | None:
+        """Where cells are lists of arrays that may differ, the lengths of each. 0 on padding."""
+        inner = [axis for axis in self._axes if axis]
+        if not self._listed or not inner:
+            return None
+        extents = np.zeros((*self.shape[:2], len(self.shape) - 1), np.int64)
+        for (row, *index), shape in self._shapes:
+            extents[row, index or slice(shape[0])] = shape
+        return self._of_axes(extents, inner)
+
+    @property
+    def lacks_width(self) -> bool:
+        """Whether the rows are all empty lists, which do not tell how wide an item would be."""
+        unknown = (not n for axis, n in enumerate(self.shape[1:]) if axis not in self._axes)
+        return self._listed and not self._pieces and any(unknown)
 
     def padded(self, fill: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
-        width = self.lengths.max(initial=0)
-        result = _filled((len(self.lengths), width, *self.values.shape[1:]), fill, dtype)
-        if width < _LONG:
-            result[mask(self.lengths)] = self.values
-            return result
-        start = 0
-        for row, length in zip(result, self.lengths.tolist(), strict=True):
-            row[:length] = self.values[start : start + length]
-            start += length
+        result = full(self.shape, fill, dtype)
+        for piece in self._pieces:
+            result[piece.region] = piece.array
         return result
 
+    def mask(self) -> NDArray[np.bool_]:
+        """False on padding."""
+        real = np.zeros(self.shape, bool)
+        for piece in self._pieces:
+            real[piece.region] = True
+        return real
 
-class ArraySequences(NamedTuple):
-    """Arrays that differ in their last axis alone, as recordings do. None is a missing one."""
+    def _of_axes(self, extents: Indices, axes: list[int]) -> Indices:
+        return extents.take(axes if isinstance(self._pad.axis, tuple) else axes[0], axis=-1)
 
-    cells: list[NDArray[Any] | None]
-    lengths: Indices
-    dtype: np.dtype[Any]
-    leading: tuple[int, ...]
+    def _cells(self, values: Column) -> list[_Cell | None]:
+        cells: list[Any]
+        if (array := column.dense(values)) is not None:
+            cells = list(array)
+        elif isinstance(values, pa.Array) and _is_nested(values.type):
+            cells = [cell.values if cell.is_valid else None for cell in values]
+        else:
+            cells = column.absent_as_none(column.cells(values, self._name))
+        return [None if cell is None else self._cell(row, cell) for row, cell in enumerate(cells)]
 
-    @property
-    def arrays(self) -> list[NDArray[Any]]:
-        return [cell for cell in self.cells if cell is not None]
+    def _cell(self, row: int, cell: Any) -> _Cell:
+        if (array := _as_array(cell)) is not None:
+            return array
+        items: Sequence[Any] = cell if isinstance(cell, list | tuple) else ()
+        if isinstance(cell, pa.Array) and _is_nested(cell.type):
+            items = [item.values for item in cell]
+        arrays = [array for array in map(_as_array, items) if array is not None and array.ndim]
+        if not arrays or len(arrays) < len(items):
+            shown = cell.to_pylist() if isinstance(cell, pa.Array) else cell
+            raise self._error(
+                f"takes arrays of numbers, or lists of them, but row {row} of the batch holds "
+                f"{shown!r:.60}. Leave the column out of pad, or convert it with map."
+            )
+        return arrays
 
-    def padded(self, fill: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
-        shape = (len(self.cells), *self.leading, int(self.lengths.max()))
-        if shape[-1] == self.lengths.min() > 0:
-            return np.array(self.cells, dtype)
-        result = _filled(shape, fill, dtype)
-        for row, cell in zip(result, self.cells, strict=True):
-            if cell is not None:
-                row[..., : cell.shape[-1]] = cell
-        return result
+    def _blank(self, values: Column, planned: pa.DataType, pieces: list[_Piece]) -> _Piece:
+        """In a batch without a number, whatever tells most about the shape and the type."""
+        if given := [piece for piece in pieces if piece.array is not _EMPTY_LIST]:
+            return max(given, key=lambda piece: (len(piece.shape), sum(piece.shape)))
+        kind = values.type if isinstance(values, pa.Array) and _is_nested(values.type) else planned
+        array = _as_array(pa.array([], kind.value_type)) if _is_nested(kind) else None
+        if array is None or array is _EMPTY_LIST:
+            axes = _axes(self._pad)
+            ndim = max(0, max(axes) + 1) + max(0, -min(axes))
+            array = np.empty((0,) * ndim, np.asarray(self._pad.value).dtype)
+        return _Piece((0,), array, array.shape)
 
+    def _within(self, ndim: int) -> list[int]:
+        axes = _axes(self._pad)
+        found = [axis % ndim for axis in axes if -ndim <= axis < ndim]
+        if len(set(found)) < len(axes):
+            raise self._error(
+                f"has axis={self._pad.axis}, but a row has {ndim} {'axis' if ndim == 1 else 'axes'}"
+                ". Name each at most once, and do not count the batch's. To fill in missing "
+                "numbers, give a plain value in place of a Pad."
+            )
+        return found
 
-Ragged = FlatSequences | ArraySequences
+    def _dtype(self, model: _Piece) -> np.dtype[Any]:
+        if (dtype := common_dtype(self.arrays or [model.array])) is None:
+            dtypes = " and ".join(sorted({str(array.dtype) for array in self.arrays}))
+            raise self._error(f"got {dtypes}, and no type holds them all. Convert them with map.")
+        return dtype
 
+    def _checked(self, piece: _Piece, model: tuple[int, ...]) -> tuple[int, ...]:
+        """The piece's shape, with all its axes: an empty list shows only the first."""
+        shape = piece.shape
+        if not piece.array.size:
+            shape += (0,) * (len(model) - len(shape))
+            if len(shape) == len(model) and not all(shape[axis] for axis in self._axes):
+                return shape
+        if len(shape) != len(model):
+            remedy = "Give them equally many axes with map."
+        else:
+            differing = {axis for axis, n in enumerate(shape) if n != model[axis]}
+            if differing.issubset(self._axes):
+                return shape
+            wanted = sorted(differing.union(() if self._pad.axis == -1 else self._axes))
+            remedy = f"Pass axis={wanted[0] if len(wanted) == 1 else tuple(wanted)}."
+        raise self._error(
+            f"has axis={self._pad.axis}, but the batch has rows of the shapes {model} and "
+            f"{piece.shape}. {remedy}"
+        )
 
-def mask(lengths: Indices) -> NDArray[np.bool_]:
-    return np.arange(lengths.max(initial=0)) < lengths[:, None]
+    def _shape(self, model: tuple[int, ...]) -> tuple[int, ...]:
+        shape, pad = list(model), self._pad
+        limits = zip(self._axes, _each(pad, "length"), _each(pad, "multiple"), strict=True)
+        for axis, length, multiple in limits:
+            row = int(self._extents[:, axis].argmax())
+            longest = int(self._extents[row, axis])
+            if length and longest > length:
+                raise self._error(
+                    f"has length={pad.length}, but row {row} of the batch is {longest} long on "
+                    f"axis {axis}. Raise length, or crop or filter such rows in the pipeline."
+                )
+            shape[axis] = length or longest + -longest % (multiple or 1)
+        return (self._rows, *shape)
 
-
-def ragged(values: Column) -> Ragged | None:
-    """The column as sequences, if that is what it holds. A missing one has length 0."""
-    if isinstance(values, pa.Array):
-        if not column.is_list(values.type):
-            return None
-        flat = column.to_numpy(values.flatten())
-        if flat is None and not pa.types.is_nested(values.type.value_type):
-            return None
-        if flat is None:  # Lists of lists, which may yet be equally long.
-            return ragged(values.to_pylist())
-        return FlatSequences(flat, values.value_lengths().fill_null(0).to_numpy().astype(np.int64))
-    if not isinstance(values, list):
-        return None
-    if set(map(type, values)) == {np.ndarray}:
-        return _of_arrays(values, values)
-    cells = column.absent_as_none(values)
-    given = [cell for cell in cells if cell is not None]
-    if given and all(isinstance(cell, np.ndarray) for cell in given):
-        return _of_arrays(cells, given)
-    return _of_lists(cells, given) if given and all(map(_is_sequence, given)) else None
-
-
-def _of_arrays(cells: list[Any], given: list[NDArray[Any]]) -> ArraySequences | None:
-    model = given[0]
-    if len(cells) == len(given) and len(set(map(_SHAPE_AND_TYPE, cells))) == 1 and len(cells) > 1:
-        one = _of_arrays([model], [model])
-        return one and one._replace(cells=cells, lengths=one.lengths.repeat(len(cells)))
-    # Three axes make an image, which has no one axis to pad.
-    if not all(cell.ndim in (1, 2) and cell.dtype.kind in "biuf" for cell in given):
-        return None
-    dtype = common_dtype([cell for cell in given if cell.size] or given[:1])
-    if dtype is None or len({cell.shape[:-1] for cell in given}) > 1:
-        return None
-    lengths = np.array([0 if cell is None else cell.shape[-1] for cell in cells], np.int64)
-    return ArraySequences(cells, lengths, dtype, given[0].shape[:-1])
-
-
-def _of_lists(cells: list[Any], given: list[Any]) -> FlatSequences | None:
-    lengths = np.array([0 if cell is None else len(cell) for cell in cells], np.int64)
-    items = list(chain.from_iterable(given))
-    try:
-        flat = of_numbers(items) if items else np.empty(0, np.int64)
-    except (TypeError, ValueError):  # Such as tensors that NumPy cannot read.
-        return None
-    return FlatSequences(flat, lengths) if flat is not None and flat.dtype.kind in "biuf" else None
-
-
-def _is_sequence(cell: Any) -> bool:
-    return isinstance(cell, list | tuple) or (isinstance(cell, np.ndarray) and cell.ndim == 1)
-
-
-def widened(dtype: np.dtype[Any], fill: Any, sequences: Ragged) -> np.dtype[Any] | None:
-    """The type that holds the sequences and also `fill`, if there is one."""
-    with np.errstate(invalid="ignore"):
-        if dtype.kind == "f" or np.array(fill).astype(dtype) == fill:
-            return dtype
-    # Such as -1 among unsigned integers, or NaN among any.
-    least = np.float32 if isinstance(fill, float | np.floating) else np.min_scalar_type(fill)
-    wider = np.result_type(dtype, least)
-    return None if wider.kind == "f" and not all(map(fits_a_float, sequences.arrays)) else wider
+    def _error(self, problem: str) -> DataError:
+        return DataError(f"pad[{self._name!r}] {problem}")
 
 
-def _filled(shape: tuple[int, ...], fill: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
-    return np.zeros(shape, dtype) if fill == 0 else np.full(shape, fill, dtype)
+_EMPTY_LIST = np.empty(0)
+"""Stands for `[]`, which has no type."""
+
+
+def _pieces(row: int, cell: _Cell | None) -> list[_Piece]:
+    if isinstance(cell, list):
+        return [_Piece((row, n), item, (len(cell), *item.shape)) for n, item in enumerate(cell)]
+    return [] if cell is None else [_Piece((row,), cell, cell.shape)]
+
+
+def _is_nested(arrow_type: pa.DataType) -> bool:
+    return column.is_list(arrow_type) or pa.types.is_fixed_size_list(arrow_type)
+
+
+def _holds_lists(values: Column) -> bool:
+    if isinstance(values, list):
+        return not any(isinstance(cell, np.ndarray) for cell in values)
+    return isinstance(values, pa.Array) and column.is_list(values.type)
+
+
+def _as_array(cell: Any) -> NDArray[Any] | None:
+    """None unless it holds numbers in a rectangle. A missing float is NaN."""
+    if isinstance(cell, pa.Array):
+        return _of_arrow(cell)
+    if isinstance(cell, list | tuple):
+        if not cell:
+            return _EMPTY_LIST
+        gaps = any(item is None for item in cell)
+        array = column.to_numpy(list(cell)) if gaps else of_numbers(cell)
+    else:
+        array = np.asarray(cell)
+    return array if array is not None and array.dtype.kind in "biufc" else None
+
+
+def _of_arrow(items: pa.Array) -> NDArray[Any] | None:
+    if pa.types.is_null(items.type) and not len(items):
+        return _EMPTY_LIST
+    if not column.is_list(items.type):
+        return column.to_numpy(items)
+    width, *others = items.value_lengths().unique().to_pylist() or [0]
+    flat = None if others or width is None else _of_arrow(items.flatten())
+    return None if flat is None else flat.reshape(len(items), width, *flat.shape[1:])

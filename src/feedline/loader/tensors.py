@@ -1,0 +1,63 @@
+"""Between torch's tensors and the NumPy arrays in which batches are made."""
+
+import sys
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from feedline.loader.device import torch_module
+
+
+def as_arrays(cells: list[Any], *, nested: bool) -> tuple[list[Any], Any]:
+    """The cells with arrays for their tensors, and the torch type to give the batch, if any.
+
+    NumPy has no bfloat16 and no float8, so those are collated as float32, which holds them exactly.
+    With `nested`, a cell may also be a list of tensors.
+    """
+    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
+    if not nested and not any(issubclass(kind, tensor) for kind in set(map(type, cells))):
+        return cells, None
+    dtypes = set()
+
+    def converted(cell: Any) -> Any:
+        if nested and isinstance(cell, list | tuple) and cell and isinstance(cell[0], tensor):
+            return list(map(converted, cell))
+        if not isinstance(cell, tensor) or not (nested or cell.is_cpu):
+            return cell
+        with suppress(RuntimeError, TypeError):  # Such as a sparse one.
+            array = (cell.float() if _numpy_lacks(cell.dtype) else cell).numpy(force=True)
+            dtypes.add(cell.dtype)
+            return array if array.ndim else array[()]
+        return cell
+
+    arrays = list(map(converted, cells))
+    return arrays, dtypes.pop() if len(dtypes) == 1 and _numpy_lacks(*dtypes) else None
+
+
+def _numpy_lacks(dtype: Any) -> bool:
+    return bool(dtype.is_floating_point and dtype.itemsize <= 2 and str(dtype) != "torch.float16")
+
+
+def says_more_than_an_array(cell: Any) -> bool:
+    """Whether it is a tensor whose class or type would be lost, as torchvision's boxes would."""
+    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
+    return isinstance(cell, tensor) and (type(cell) is not tensor or _numpy_lacks(cell.dtype))
+
+
+def as_tensors(batch: dict[str, Any]) -> dict[str, Any]:
+    from_numpy = torch_module().from_numpy
+
+    def of_cell(cell: Any) -> Any:
+        if type(cell) is list and cell and isinstance(cell[0], np.ndarray):
+            return list(map(of_cell, cell))
+        numbers = type(cell) is np.ndarray and cell.dtype.kind in "biufc" and cell.dtype.isnative
+        return from_numpy(cell) if numbers else cell
+
+    def of_column(values: Any) -> Any:
+        if not isinstance(values, list):
+            return from_numpy(values) if isinstance(values, np.ndarray) else values
+        kinds = set(map(type, values))
+        return values if kinds.isdisjoint([list, np.ndarray]) else list(map(of_cell, values))
+
+    return {name: of_column(values) for name, values in batch.items()}
