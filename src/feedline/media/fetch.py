@@ -5,29 +5,35 @@ It is all that media knows of stores, and all that waits.
 
 import os
 import posixpath
-from collections.abc import Callable, Generator, Mapping
-from contextlib import closing
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import quote, unquote, urlsplit
+
+import numpy as np
 
 from feedline.data import column as columns
 from feedline.data.block import Block
 from feedline.data.origin import FILE_BITS
 from feedline.errors import ArgumentError, BadFile, check_int
 from feedline.io.stores.context import StorageContext
-from feedline.io.stores.fetch import Address, Fetched, ParallelReader
+from feedline.io.stores.fetch import Address, ParallelReader
 from feedline.io.stores.ranged import RangedFile
 from feedline.io.stores.urls import is_url, is_web, public
 from feedline.media.options import MediaOptions
 from feedline.plan.logical import Op
 from feedline.plan.read import folders_of, sources_of
 from feedline.sources.files import Files
+from feedline.sources.python import is_a
 
 
 class MediaFile(NamedTuple):
-    content: Fetched
-    """Or why there is none. Only a `BadFile` is the file's own fault."""
+    content: Any
+    """An `Address`, until it is fetched. An image may be an array or a PIL image from the start.
+
+    An exception says why there is none. Only a `BadFile` is the file's own fault.
+    """
     name: str
 
     def blame(self, problem: Exception) -> str:
@@ -35,16 +41,19 @@ class MediaFile(NamedTuple):
         return f"{name}: {problem}" if name and name not in str(problem) else str(problem)
 
 
+Cell: TypeAlias = MediaFile | list[MediaFile]
+
+
 class Fetch:
     """Unless the options say otherwise, a row's file is found and reached as its table was."""
 
     def __init__(
-        self, op: Op, column: str, options: MediaOptions, whole_bytes: int | None = None
+        self, op: Op, options: MediaOptions, whole_bytes: int | None, takes_pixels: bool
     ) -> None:
         if (concurrency := options["concurrency"]) is not None:
             check_int("concurrency", concurrency, least=1)
         max_file_bytes = check_int("max_file_bytes", options["max_file_bytes"], least=1)
-        self._column = column
+        self._takes_pixels = takes_pixels
         self._reader = ParallelReader(concurrency, max_file_bytes, whole_bytes)
 
         folder, storage_options = options["folder"], options["storage_options"]
@@ -63,30 +72,39 @@ class Fetch:
         """What decides the rows. File numbers differ from process to process, and keys expire."""
         return self._folder, list(self._folders.values())
 
-    def files(
-        self, block: Block, wanted: Callable[[int, RangedFile], range] | None = None
-    ) -> Generator[MediaFile]:
-        """Each row's file. Later ones come in on the I/O pool, until the generator is closed.
-
-        Of a long remote file, that is the bytes that `wanted` gives for the row's number.
-        """
-        values = columns.cells(block.select([self._column]).columns[self._column])
-        cells = [
-            self._resolve(value, block.origins.place(row)[0]) for row, value in enumerate(values)
+    def cells(self, block: Block, column: str) -> list[Cell]:
+        """What each row names or holds. Nothing is fetched."""
+        values = block.select([column]).columns[column]
+        if self._takes_pixels and (array := columns.dense(values)) is not None:
+            values = array  # Or else Arrow's pixels would become Python's numbers, one by one.
+        files = block.origins.places()[0].tolist()
+        return [
+            [self._resolve(each, file) for each in value]
+            if _is_list(value)
+            else self._resolve(value, file)
+            for value, file in zip(columns.cells(values, column), files, strict=True)
         ]
+
+    def read(
+        self, files: Sequence[MediaFile], wanted: Callable[[int, RangedFile], range] | None
+    ) -> Generator[MediaFile]:
+        """With their contents. Later ones come in on the I/O pool, until the generator is closed.
+
+        Of a long remote file, that is the bytes that `wanted` gives for its place in `files`.
+        """
         addresses = [
-            content if wanted is None else content._replace(wanted=partial(wanted, row))
-            for row, (content, _) in enumerate(cells)
+            content if wanted is None else content._replace(wanted=partial(wanted, place))
+            for place, (content, _) in enumerate(files)
             if isinstance(content, Address)
         ]
         with closing(self._reader.read(addresses)) as contents:
-            for content, name in cells:
+            for content, name in files:
                 yield MediaFile(next(contents) if isinstance(content, Address) else content, name)
 
-    def _resolve(self, value: Any, file: int) -> tuple[Address | bytes | BadFile, str]:
-        """What a cell in a row from the `file` stands for, and its name.
+    def _resolve(self, value: Any, file: int) -> MediaFile:
+        """What a value in a row from the `file` stands for.
 
-        A cell is a path, a URL, bytes, or the Hub's `{bytes, path}`.
+        It is a path, a URL, bytes, the Hub's `{bytes, path}`, or for some steps an image's pixels.
         """
         name = ""
         if isinstance(value, Mapping) and ("bytes" in value or "path" in value):
@@ -98,14 +116,37 @@ class Fetch:
             value = os.fsdecode(value)
         if isinstance(value, str) and value:
             location = _absolute(value, self._folders.get(file, self._folder))
-            return Address(location, self._contexts.get(file >> FILE_BITS, self._context)), location
+            context = self._contexts.get(file >> FILE_BITS, self._context)
+            return MediaFile(Address(location, context), location)
         if isinstance(value, bytes | bytearray | memoryview):
-            return bytes(value), name
+            return MediaFile(bytes(value), name)
         # An empty cell is "" in a CSV file, and NaN in pandas.
         if value is None or isinstance(value, str) or (isinstance(value, float) and value != value):
-            return BadFile("the cell is empty"), ""
-        problem = f"the cell must hold a path, a URL, bytes or {{bytes, path}}, not {value!r:.60}"
-        return BadFile(problem), name
+            return MediaFile(BadFile("the cell is empty"), "")
+        if self._takes_pixels and (pixels := _as_pixels(value)) is not None:
+            return MediaFile(pixels, name)
+        kinds = "a path, a URL, bytes or {bytes, path}" + ", or pixels" * self._takes_pixels
+        return MediaFile(BadFile(f"the cell must hold {kinds}, not {value!r:.60}"), name)
+
+
+def _is_list(value: Any) -> bool:
+    """Whether it is a list of files or images. Lists of numbers are one image's pixels."""
+    if isinstance(value, np.ndarray):  # As pandas has a list.
+        return value.ndim == 1 and value.dtype.kind in "OU"
+    if not isinstance(value, list | tuple):
+        return False
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    return not isinstance(value, int | float)
+
+
+def _as_pixels(value: Any) -> Any:
+    if is_a(value, "PIL", "Image"):
+        return value
+    if isinstance(value, list | tuple) or hasattr(value, "__array__"):
+        with suppress(RuntimeError, TypeError, ValueError):  # Uneven lists, or a tensor on a GPU.
+            return np.asarray(value)
+    return None
 
 
 def _absolute(path: str, folder: str) -> str:

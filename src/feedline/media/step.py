@@ -6,19 +6,19 @@ of images would be decoded in parts that must be copied together, at up to half 
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import closing
-from dataclasses import replace
+from copy import copy
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feedline.data.block import Block
-from feedline.data.column import Column, cells
-from feedline.data.origin import Origins
+from feedline.data.column import Column, cells, nbytes
 from feedline.data.schema import ColumnNames, Schema
-from feedline.data.transform import ErrorPolicy, Identity, Outcome, RowError, Transform
+from feedline.data.transform import Chain, ErrorPolicy, Identity, Outcome, RowError, Transform
 from feedline.errors import (
     ArgumentError,
     BadFile,
@@ -29,9 +29,11 @@ from feedline.errors import (
     no_such_column,
 )
 from feedline.io.stores.ranged import RangedFile
-from feedline.media.fetch import Fetch, MediaFile
+from feedline.media.fetch import Cell, Fetch, MediaFile
 from feedline.media.options import MEDIA, MediaOptions, completed
-from feedline.order.hashing import derive, scramble
+from feedline.media.rows import Draws, RowFiles, arrived, files_of, regrouped, rows_of
+from feedline.media.rows import MediaRow as MediaRow
+from feedline.order.hashing import derive
 from feedline.order.spec import RANDOM_SERIES
 from feedline.plan.logical import Op
 
@@ -40,27 +42,44 @@ Arrays: TypeAlias = Mapping[str, NDArray[Any]]
 
 DECODED_SLICE_BYTES = 16 << 20
 """A slice ends with the result that takes it past this."""
+_FETCHED = "\0fetched "
+"""Before a column's name, it names the column in which a step hands that one's files to another."""
 _REMEDY = 'Pass on_error="mask" to flag such rows, or "skip" to leave them out.'
 
 
-class MediaRow(NamedTuple):
-    """What a decoder knows of a file's row."""
+class _Failure(NamedTuple):
+    file: MediaFile
+    error: Exception
 
-    cells: Mapping[str, Any]
-    """Of the columns given to `also_read`. None where a cell is null or absent."""
-    draws: Sequence[float]
-    """Its random numbers, from 0 up to 1."""
+
+@dataclass
+class _Slice:
+    """The good rows so far, and what has become of their files."""
+
+    arrays: Arrays
+    """Empty if any cell is a list: each file then gets arrays of its own, kept in `outs`."""
+    has_lists: bool
+    rows: list[RowFiles] = field(default_factory=list)
+    results: list[Any] = field(default_factory=list)
+    outs: list[Arrays] = field(default_factory=list)
+    fetched: list[dict[str, Cell]] = field(default_factory=list)
+    """For each row, the files that are handed on."""
+    nbytes: int = 0
+    fetched_bytes: int = 0
 
 
 class MediaStep(Transform, Generic[Content]):
     """Subclasses say what becomes of one file.
 
     They get its bytes. With `whole_bytes` they get a `RangedFile`, and of a file that is larger
-    than that, only what they read is fetched.
+    than that, only what they read is fetched. Where a cell is a list of files, each is decoded by
+    itself, and the new cells are lists too.
     """
 
     step: str
     io_bound = True
+    takes_pixels = False
+    """`decode` may also get an array or a PIL image."""
 
     def __init__(
         self,
@@ -82,7 +101,9 @@ class MediaStep(Transform, Generic[Content]):
             options["on_error"], options["max_errors"], allowed, _REMEDY
         )
         self.one_to_one = self.policy.on_error != "skip"
-        self._fetch, self._seeks = Fetch(op, column, options, whole_bytes), bool(whole_bytes)
+        self._fetch = Fetch(op, options, whole_bytes, self.takes_pixels)
+        self._seeks, self._fetched = bool(whole_bytes), [column]
+        self._hands_on: list[str] = []
         self._optional: dict[str, bool] = {}
         """For each further column that is read, whether it may be missing."""
         self._written, self._draws = [self.into], 0
@@ -90,7 +111,12 @@ class MediaStep(Transform, Generic[Content]):
     def also_read(self, column: str, *, optional: bool = False) -> None:
         """Show `decode` a further column. If `optional`, some rows or all may lack it."""
         self._optional[column] = optional and self._optional.get(column, True)
-        self.reads = frozenset([self.column, *self._optional])
+        self.reads = frozenset([*self._fetched, *self._optional])
+
+    def also_fetch(self, column: str) -> None:
+        """Show `decode` the files of a further column. They go with one file, and not a list."""
+        self._fetched.append(column)
+        self.reads = frozenset([*self._fetched, *self._optional])
 
     def also_write(self, column: str) -> None:
         """Declare a further column that `allocate` or `collect` gives."""
@@ -129,11 +155,41 @@ class MediaStep(Transform, Generic[Content]):
         """The new columns, of which allocated ones may be left out, and `Outcome.events`."""
         return {self.into: results}, {}
 
+    def list_problem(self) -> str | None:
+        """Why this step cannot take a list of files, if it cannot."""
+        return None
+
+    def with_results(self, block: Block, new: dict[str, Column]) -> Block:
+        return Block(block.columns_with(new), block.origins)
+
+    def ahead_of(self, rest: Chain) -> Transform:
+        """Files that a later step of the task would fetch again are handed on to it."""
+        if not (again := [name for name in self._fetched if self._is_fetched_by(rest, name)]):
+            return self
+        step = copy(self)
+        step._hands_on = again
+        return step
+
+    def _is_fetched_by(self, rest: Chain, column: str) -> bool:
+        if self._seeks or column in self._written:
+            return False
+        for step in rest:
+            if isinstance(step, MediaStep) and column in step._fetched:
+                return step._way_to_files() == self._way_to_files()
+            # A step that may look at any column must not meet the one that has the files.
+            if step.reads is None or step.writes is None or column in step.writes:
+                break
+        return False
+
+    def _way_to_files(self) -> object:
+        options = [self.arguments[name] for name in ("storage_options", "max_file_bytes")]
+        return self.step, self._seeks, self._fetch.identity(), options
+
     def bind(self, schema: Schema, ordinal: int) -> None:
         if schema.names is not None:
             names = schema.names
             self._optional = {n: o for n, o in self._optional.items() if n in names or not o}
-            self.reads = frozenset([self.column, *self._optional])
+            self.reads = frozenset([*self._fetched, *self._optional])
         super().bind(schema, ordinal)
 
     def columns(self, known: ColumnNames) -> ColumnNames:
@@ -157,69 +213,102 @@ class MediaStep(Transform, Generic[Content]):
         return self._slices(block, DECODED_SLICE_BYTES)
 
     def _first_lacking(self, block: Block) -> tuple[int, str] | None:
-        needed = [self.column, *(name for name, optional in self._optional.items() if not optional)]
+        needed = self._fetched + [name for name, optional in self._optional.items() if not optional]
         rows = [] if self.checked else [(block.first_without(name), name) for name in needed]
         return min(((row, name) for row, name in rows if row is not None), default=None)
 
-    def _rows(self, block: Block) -> list[MediaRow]:
-        chosen = block.select(list(self._optional)).columns if self._optional else {}
-        values = {name: cells(column, name) for name, column in chosen.items()}
-        return [
-            MediaRow({name: each[row] for name, each in values.items()}, draws)
-            for row, draws in enumerate(self._uniform(block.origins))
-        ]
-
-    def _uniform(self, origins: Origins) -> Sequence[Sequence[float]]:
-        if not self._draws:
-            return [()] * len(origins)
-        seeds = origins.seeds(derive(RANDOM_SERIES, self.ordinal))
-        words = scramble(seeds[:, None], np.tile(np.arange(self._draws), (len(seeds), 1)))
-        uniform: list[list[float]] = ((words >> np.uint64(11)) / (1 << 53)).tolist()
-        return uniform
-
     def _slices(self, block: Block, most: float) -> Iterator[Outcome]:
-        known = self._rows(block)
-        wanted = (lambda row, file: self.wanted(file, known[row])) if self._seeks else None
-        with closing(self._fetch.files(block, wanted)) as files:
+        given = [(name, self._cells(block, name)) for name in self._fetched]
+        if handed := [_FETCHED + name for name in self._fetched if _FETCHED + name in block.names]:
+            block = block.renamed(dict.fromkeys(handed))
+        draws = Draws(derive(RANDOM_SERIES, self.ordinal), self._draws)
+        rows = rows_of(block, given, list(self._optional), draws)
+        has_lists = any(isinstance(row.cell, list) for row in rows)
+        order = [each for row in rows for each in row.in_order()]
+        wanted = (lambda place, file: self.wanted(file, order[place][1])) if self._seeks else None
+        with closing(self._fetch.read([file for file, _ in order], wanted)) as files:
             # The files are not zipped in, since `zip` keeps each until it has the next.
-            rows, left = enumerate(known), len(block)
+            remaining, left = iter(rows), len(rows)
             while left:
-                outcome = self._slice(block, rows, files, self.allocate(left), most)
+                outcome = self._slice(block, remaining, files, self._begun(left, has_lists), most)
                 left -= len(outcome.block) + len(outcome.row_errors)
                 if any(row_error.policy.on_error == "raise" for row_error in outcome.row_errors):
                     left = 0
                 yield outcome
                 del outcome  # It must be gone before the next is made.
 
+    def _cells(self, block: Block, column: str) -> list[Cell]:
+        if _FETCHED + column in block.names:
+            return cells(block.get(_FETCHED + column))
+        return self._fetch.cells(block, column)
+
+    def _begun(self, rows: int, has_lists: bool) -> _Slice:
+        return _Slice({} if has_lists else self.allocate(rows), has_lists)
+
     def _slice(
         self,
         block: Block,
-        rows: Iterator[tuple[int, MediaRow]],
+        rows: Iterator[RowFiles],
         files: Iterator[MediaFile],
-        arrays: Arrays,
+        made: _Slice,
         most: float,
     ) -> Outcome:
-        good: list[int] = []
-        results, row_errors, held = [], [], 0
-        for number, row in rows:
-            file = next(files)
-            out = {name: array[len(good), ...] for name, array in arrays.items()}
-            if isinstance(decoded := self._decoded(file.content, row, out), Exception):
-                row_errors.append(self._row_error(block, number, file, decoded))
+        row_errors = []
+        for row in rows:
+            if (failure := self._add(made, row, files)) is not None:
+                row_errors.append(self._row_error(block, row.number, *failure))
                 if row_errors[-1].policy.on_error == "raise":
                     break
-                continue
-            good.append(number)
-            results.append(decoded[0])
-            if (held := held + decoded[1]) >= most:
+            elif max(made.nbytes, made.fetched_bytes) >= most:
                 break
 
-        parents = np.array(good, np.int64)
-        kept = block if len(good) == len(block) else block.take(parents)
-        new, events = self.collect(results)
-        new |= {n: array if kept is block else array[: len(good)] for n, array in arrays.items()}
+        parents = np.array([row.number for row in made.rows], np.int64)
+        kept = block if len(parents) == len(block) else block.take(parents)
+        new, events = self.collect(made.results)
+        if made.has_lists:
+            new |= {n: [cells(out[n])[0] for out in made.outs] for n in self.allocate(0)}
+            new = {name: regrouped(values, made.rows) for name, values in new.items()}
+        new |= {n: a if kept is block else a[: len(parents)] for n, a in made.arrays.items()}
         new = {name: new[name] for name in self._written}
-        return Outcome(Block(kept.columns_with(new), kept.origins), parents, row_errors, events)
+        new |= {_FETCHED + name: [row[name] for row in made.fetched] for name in self._hands_on}
+        return Outcome(self.with_results(kept, new), parents, row_errors, events)
+
+    def _add(self, made: _Slice, row: RowFiles, files: Iterator[MediaFile]) -> _Failure | None:
+        """Decode a row into the slice, unless it is bad. Either way it takes all of its files."""
+        fetched = {name: arrived(cell, files) for name, cell in row.others.items()}
+        failure = _first_failure(fetched)
+        if isinstance(row.cell, list) and (problem := self.list_problem()):
+            failure = _Failure(MediaFile(None, ""), BadFile(problem))
+        others = {name: _contents(cell) for name, cell in fetched.items()}
+        results, outs, own, size = [], [], [], 0
+        for number, known in enumerate(row.rows):
+            file = next(files)
+            if failure is not None:
+                continue
+            arrays, at = (self.allocate(1), 0) if made.has_lists else (made.arrays, len(made.rows))
+            out = {name: array[at, ...] for name, array in arrays.items()}
+            decoded = self._decoded(
+                file.content, known._replace(files=others) if others else known, out
+            )
+            if isinstance(decoded, Exception):
+                place = f"file {number + 1} of {len(row.rows)}" * known.in_list
+                failure = _Failure(file._replace(name=file.name or place), decoded)
+                continue
+            results.append(decoded[0])
+            outs.append(arrays)
+            size += decoded[1]
+            if self._hands_on:
+                own.append(file)
+        if failure is None:
+            made.rows.append(row)
+            made.results += results
+            made.outs += outs
+            made.nbytes += size
+            if self._hands_on:
+                fetched[self.column] = arrived(row.cell, iter(own))
+                made.fetched.append({name: fetched[name] for name in self._hands_on})
+                made.fetched_bytes += nbytes(list(made.fetched[-1].values()))
+        return failure
 
     def _decoded(self, data: Any, row: MediaRow, out: Arrays) -> tuple[Any, int] | Exception:
         if isinstance(data, Exception):
@@ -238,6 +327,18 @@ class MediaStep(Transform, Generic[Content]):
             return self.row_error(block, row, file.blame(error), error.__cause__)
         # Another rank or another try might get this file, so no `on_error` may hide its loss.
         return replace(self.row_error(block, row, file.blame(error), error), policy=ErrorPolicy())
+
+
+def _first_failure(fetched: Mapping[str, Cell]) -> _Failure | None:
+    for column, cell in fetched.items():
+        for file in files_of(cell):
+            if isinstance(file.content, Exception):
+                return _Failure(file._replace(name=file.name or f"column {column!r}"), file.content)
+    return None
+
+
+def _contents(cell: Cell) -> Any:
+    return [file.content for file in cell] if isinstance(cell, list) else cell.content
 
 
 class ReadBytes(MediaStep[bytes]):

@@ -1,12 +1,11 @@
-"""From the bytes of any image to upright 8-bit pixels of the wanted part and size."""
+"""From any image to upright pixels of the wanted part and size."""
 
-import io
 import math
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from cykooz_resizer import (
@@ -18,6 +17,7 @@ from cykooz_resizer import (
     ResizeOptions,
     Resizer,
 )
+from numpy.typing import NDArray
 from PIL import Image
 
 from feedline.errors import BadFile
@@ -27,22 +27,19 @@ from feedline.media.image.geometry import (
     Framing,
     PendingJpeg,
     Pixels,
-    orientation_in,
+    Placement,
     stored_box,
     turned,
     upright,
 )
+from feedline.media.image.reader import ImageReader
 
-# Not all that Pillow knows: some of its other readers start programs.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000")
 _ALGORITHMS = {
     "nearest": ResizeAlg.nearest(),
     "bilinear": ResizeAlg.convolution(FilterType.bilinear),
     "bicubic": ResizeAlg.convolution(FilterType.catmull_rom),
     "lanczos": ResizeAlg.convolution(FilterType.lanczos3),
 }
-
-Image.init()
 
 
 class _PerThread(threading.local):
@@ -55,76 +52,66 @@ _own = _PerThread()
 
 @dataclass(frozen=True)
 class ImageDecoder:
-    framing: Framing
+    reader: ImageReader
     gray: bool
     interpolation: str
     background: tuple[int, int, int]
-    max_pixels: int
 
-    def pixels(self, data: bytes, draws: Sequence[float]) -> Pixels:
+    def pixels(
+        self, source: Any, framing: Framing, draws: Sequence[float]
+    ) -> tuple[Pixels, Placement]:
         """The finished image, as a view that need be neither contiguous nor writable."""
-        decoded, flips = None, self.framing.flips(draws)
+        decoded, flips, nearest = None, framing.flips(draws), self.interpolation == "nearest"
         # A line of BGR, read backwards byte by byte, is the mirrored line of RGB: a fast copy.
         colours = "GRAY" if self.gray else "BGR" if flips else "RGB"
-        if (header := jpeg.header_of(data)) is not None:
-            orientation = header.orientation
-            box, size = self._plan(header.width, header.height, orientation, draws)
+        if isinstance(source, bytes) and (header := jpeg.header_of(source)) is not None:
+            placement, turn = self._place(header, framing, draws), header.orientation
+            box, size = _as_stored(placement, turn)
             # Reducing averages pixels, which is what "nearest" is chosen to avoid.
-            coarsest = None if self.interpolation == "nearest" else size
-            decoded = jpeg.decode(data, header, box, coarsest, colours)
+            decoded = jpeg.decode(source, header, box, None if nearest else size, colours)
         if decoded is None:
-            whole, orientation = self._with_pillow(data)
-            box, size = self._plan(whole.shape[1], whole.shape[0], orientation, draws)
-            decoded, colours = (whole, box), ""
-        pixels = decoded[0] if size is None else self._resized(*decoded, size)
-        pixels = upright(pixels[..., ::-1] if colours == "BGR" else pixels, orientation)
-        return pixels[:, ::-1] if flips else pixels
+            whole = self.reader.colours(source, self.gray, self.background, nearest)
+            placement, turn = framing.place(*whole.sides, whole.orientation, draws), whole.turn
+            box, size = _as_stored(placement, turn)
+            decoded, colours = (whole.pixels, box), ""
+        pixels = self._resized(*decoded, size)
+        pixels = upright(pixels[..., ::-1] if colours == "BGR" else pixels, turn)
+        return pixels[:, ::-1] if flips else pixels, placement
 
-    def pending(self, data: bytes, draws: Sequence[float]) -> PendingJpeg | None:
+    def values(
+        self, source: Any, framing: Framing, draws: Sequence[float]
+    ) -> tuple[NDArray[Any], Placement]:
+        """The finished image, in the type and the channels in which it is stored."""
+        whole = self.reader.values(source)
+        if self.gray and (channels := whole.pixels.shape[2]) > 1:
+            raise BadFile(f"it stores {channels} channels, which raw=True cannot make gray")
+        placement = framing.place(*whole.sides, whole.orientation, draws)
+        return placement.nearest(upright(whole.pixels, whole.turn)), placement
+
+    def pending(
+        self, source: Any, framing: Framing, draws: Sequence[float]
+    ) -> tuple[PendingJpeg, Placement] | None:
         """The work to be done, if the file is one that any JPEG decoder gets right."""
-        if (header := jpeg.header_of(data)) is None or header.orientation != 1:
+        header = jpeg.header_of(source) if isinstance(source, bytes) else None
+        if header is None or header.orientation != 1:
             return None
-        box, size = self._plan(header.width, header.height, 1, draws)
-        left, top, right, bottom = map(int, box)
-        return PendingJpeg(data, (left, top, right, bottom), size, self.framing.flips(draws))
+        placement = self._place(header, framing, draws)
+        left, top, right, bottom = map(int, placement.box)
+        size = placement.size if framing.size or framing.short_side else None
+        return PendingJpeg(source, (left, top, right, bottom), size, placement.flips), placement
 
     def as_pil(self, pixels: Pixels) -> Image.Image:
         return Image.fromarray(pixels[..., 0] if self.gray else pixels)
 
-    def _plan(
-        self, width: int, height: int, orientation: int, draws: Sequence[float]
-    ) -> tuple[Box, tuple[int, int] | None]:
-        """The box and the size for the image as it is stored: it is turned once it is small."""
-        self._check_size(width, height)
-        width, height = turned((width, height), orientation)
-        box = stored_box(self.framing.box(width, height, draws), width, height, orientation)
-        return box, self.framing.size and turned(self.framing.size, orientation)
+    def as_jpeg(self, pixels: Pixels, quality: int) -> bytes:
+        return jpeg.encode(pixels, quality)
 
-    def _check_size(self, width: int, height: int) -> None:
-        if width * height > self.max_pixels:
-            raise BadFile(
-                f"it has {width:,} x {height:,} pixels, more than max_pixels={self.max_pixels:,}"
-            )
-
-    def _with_pillow(self, data: bytes) -> tuple[Pixels, int]:
-        data, exif = jpeg.without_exif(data)  # Pillow would warn of any damage in it.
-        with _blaming_the_file():
-            image = _opened(data)
-            self._check_size(*image.size)
-            image.load()
-            exif = exif or image.info.get("exif")  # A TIFF has none: Pillow has turned it.
-            pixels = np.asarray(self._in_plain_colours(image))
-        orientation = orientation_in(exif) if isinstance(exif, bytes) else None
-        return np.atleast_3d(pixels), orientation or 1
-
-    def _in_plain_colours(self, image: Image.Image) -> Image.Image:
-        if image.mode.startswith(("I", "F")):
-            image = _in_eight_bits(image)
-        if image.has_transparency_data:
-            ground = Image.new("RGBA", image.size, self.background)
-            image = Image.alpha_composite(ground, image.convert("RGBA"))
-        mode = "L" if self.gray else "RGB"
-        return image if image.mode == mode else image.convert(mode)
+    def _place(
+        self, header: jpeg.JpegHeader, framing: Framing, draws: Sequence[float]
+    ) -> Placement:
+        self.reader.check_size(header.width, header.height)
+        width, height = turned((header.width, header.height), header.orientation)
+        return framing.place(width, height, header.orientation, draws)
 
     def _resized(self, pixels: Pixels, box: Box, size: tuple[int, int]) -> Pixels:
         left, top = int(box.left), int(box.top)
@@ -140,34 +127,7 @@ class ImageDecoder:
         return np.frombuffer(target.get_buffer(), np.uint8).reshape(*size, -1)
 
 
-def _opened(data: bytes) -> Image.Image:
-    """Like `Image.open`, but without its process-wide limit on pixels: the step has its own."""
-    for name in _FORMATS:
-        reader, accepts = Image.OPEN.get(name, (None, None))
-        if reader is not None and accepts is not None and accepts(data[:16]) is True:
-            return reader(io.BytesIO(data), "")
-    raise BadFile(f"not an image in a known format (it starts with {data[:16]!r})")
-
-
-def _in_eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255, which makes most 16-bit images white."""
-    values = np.asarray(image)
-    if image.mode == "F":
-        levels = np.nan_to_num(values).clip(0, 1) * 255 + 0.5
-    else:
-        levels = values.clip(0, 0xFFFF) >> 8
-    result = Image.fromarray(levels.astype(np.uint8))
-    if (clear := image.info.get("transparency")) is not None:
-        result.putalpha(Image.fromarray(values != clear))
-    return result
-
-
-@contextmanager
-def _blaming_the_file() -> Iterator[None]:
-    """Pillow's readers meet damage with almost any kind of exception."""
-    try:
-        yield
-    except (BadFile, MemoryError):
-        raise
-    except Exception as error:
-        raise BadFile(f"damaged image ({error or type(error).__name__})") from error
+def _as_stored(placement: Placement, turn: int) -> tuple[Box, tuple[int, int]]:
+    """The box and the size for the image as it is stored: it is turned once it is small."""
+    box = stored_box(placement.box, placement.width, placement.height, turn)
+    return box, turned(placement.size, turn)

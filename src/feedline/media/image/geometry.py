@@ -3,8 +3,8 @@
 import math
 import numbers
 import struct
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -20,7 +20,7 @@ _ATTEMPTS = 10
 DRAWS = 3 + 2 * _ATTEMPTS
 """The uniform numbers that a row may need: for the flip, the crop's place, and its shape."""
 
-_TAG = 0x0112
+ORIENTATION_TAG = 0x0112
 _SHORT, _LONG = 3, 4
 _ORDERS = {b"II": "<", b"MM": ">"}
 _TRANSPOSED = (5, 6, 7, 8)
@@ -44,6 +44,29 @@ class Box(NamedTuple):
         return self.bottom - self.top
 
 
+class Placement(NamedTuple):
+    """What becomes of one image. All of it is said of the upright image."""
+
+    width: int
+    height: int
+    box: Box
+    size: tuple[int, int]
+    """The height and width that the box is resized to."""
+    flips: bool
+    orientation: int
+    """The image's EXIF tag."""
+
+    def nearest(self, values: NDArray[Any]) -> NDArray[Any]:
+        """For each pixel of the result, the one of upright `values` that lies under its centre."""
+        left, top, right, bottom = map(int, self.box)
+        rows, columns = _centres(top, bottom, self.size[0]), _centres(left, right, self.size[1])
+        return values[rows].take(columns[::-1] if self.flips else columns, axis=1)
+
+
+def _centres(start: int, stop: int, count: int) -> NDArray[np.int64]:
+    return start + np.arange(1, 2 * count, 2) * (stop - start) // (2 * count)
+
+
 @dataclass(frozen=True)
 class Framing:
     size: tuple[int, int] | None
@@ -53,6 +76,8 @@ class Framing:
     scale: tuple[float, float]
     ratio: tuple[float, float]
     fraction: float
+    short_side: int | None = None
+    """In place of `size`: the most that the shorter side may be."""
 
     @classmethod
     def checked(cls, size: Any, crop: str | None, flip: bool, options: ImageOptions) -> "Framing":
@@ -82,6 +107,20 @@ class Framing:
 
     def flips(self, draws: Sequence[float]) -> bool:
         return self.flip and draws[0] < 0.5
+
+    def for_bucket(self, size: tuple[int, int]) -> "Framing":
+        """For a row with a size of its own. No one `ratio` suits all shapes, so it is relative."""
+        narrowest, widest = (end * size[1] / size[0] for end in self.ratio)
+        return replace(self, size=size, ratio=(narrowest, widest))
+
+    def place(self, width: int, height: int, orientation: int, draws: Sequence[float]) -> Placement:
+        """`width` and `height` are those of the upright image."""
+        size = self.size or (height, width)
+        if self.short_side is not None and self.short_side < min(size):
+            shrink = self.short_side / min(size)
+            size = round(height * shrink), round(width * shrink)
+        box = self.box(width, height, draws)
+        return Placement(width, height, box, size, self.flips(draws), orientation)
 
     def box(self, width: int, height: int, draws: Sequence[float]) -> Box:
         """The part to keep of an upright image. Its edges are whole numbers."""
@@ -136,7 +175,7 @@ def orientation_in(exif: bytes) -> int | None:
         (entries,) = struct.unpack_from(f"{order}H", exif, start)
         for at in range(start + 2, start + 2 + 12 * entries, 12):
             tag, kind = struct.unpack_from(f"{order}HH", exif, at)
-            if tag == _TAG and kind in (_SHORT, _LONG):
+            if tag == ORIENTATION_TAG and kind in (_SHORT, _LONG):
                 (value,) = struct.unpack_from(
                     order + ("H" if kind == _SHORT else "I"), exif, at + 8
                 )
@@ -163,7 +202,17 @@ def stored_box(box: Box, width: int, height: int, orientation: int) -> Box:
     return Box(left, top, right, bottom)
 
 
-def upright(pixels: Pixels, orientation: int) -> Pixels:
+def upright_box(edges: Iterable[Any], width: int, height: int, orientation: int) -> Box:
+    """The reverse of `stored_box`. Each of the four edges may be an array, for many boxes."""
+    return stored_box(Box(*edges), *turned((width, height), orientation), undoing(orientation))
+
+
+def undoing(orientation: int) -> int:
+    """The orientation that turns an upright image back: itself, but for the quarter turns."""
+    return {6: 8, 8: 6}.get(orientation, orientation)
+
+
+def upright(pixels: NDArray[Any], orientation: int) -> NDArray[Any]:
     """A view of stored pixels that stands upright."""
     if orientation in _TRANSPOSED:
         pixels = pixels.swapaxes(0, 1)

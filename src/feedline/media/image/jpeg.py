@@ -20,6 +20,7 @@ _DAMAGE = re.compile(r"[Pp]remature end|bad Huffman code|bad arithmetic code|ins
 _OVERSAMPLING = 1.5
 """A reduced image keeps this many pixels for each final one, so the resizer's filter decides."""
 _LEAST_REDUCED = 16
+_LONGEST_SIDE = 65_500
 
 
 class JpegHeader(NamedTuple):
@@ -99,3 +100,11 @@ def _shrink(box: Box, size: tuple[int, int]) -> int:
     height, width = (max(_OVERSAMPLING * side, _LEAST_REDUCED) for side in size)
     room = min(box.height / height, box.width / width)
     return next((shrink for shrink in (8, 4, 2) if shrink <= room), 1)
+
+
+def encode(pixels: Pixels, quality: int) -> bytes:
+    """Colour is kept at half the resolution, as is usual: it decodes faster."""
+    if max(pixels.shape) > _LONGEST_SIDE:
+        raise BadFile(f"a side has {max(pixels.shape):,} pixels, more than a JPEG can")
+    colours, subsampling = ("GRAY", "Gray") if pixels.shape[2] == 1 else ("RGB", "420")
+    return bytes(simplejpeg.encode_jpeg(pixels, quality, colours, subsampling))

@@ -1,0 +1,90 @@
+"""Bounding boxes that follow their image through its crop, resize and flip."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.errors import BadFile, warn
+from feedline.media.image.geometry import Placement, turned, upright_box
+
+BOX_FORMATS = ("xyxy", "xywh", "cxcywh", "yolo")
+
+
+def placed(
+    cell: Any, box_format: str, placement: Placement, turn: int
+) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
+    """The boxes in the finished image, clipped to it; and which of them have any area left.
+
+    `turn` is the orientation that makes the cell's boxes upright.
+    """
+    width, height = placement.width, placement.height
+    given = _as_array(cell)
+    _check_scale(given, box_format)
+    corners = to_corners(given, box_format, *turned((width, height), turn))
+    if (backwards := (corners[:, 2:] < corners[:, :2]).any(axis=1)).any():
+        raise BadFile(
+            f"the box {given[backwards][0].tolist()} has a negative width or height as "
+            f'{box_format!r}. If boxes are x, y, width and height, pass box_format="xywh"'
+        )
+    crop, (down, across) = placement.box, placement.size
+    edges = np.stack(upright_box(corners.T, width, height, turn), axis=1)
+    edges = (edges - [crop.left, crop.top] * 2) * ([across / crop.width, down / crop.height] * 2)
+    edges = edges.clip(0, [across, down] * 2)
+    if placement.flips:
+        edges[:, [0, 2]] = across - edges[:, [2, 0]]
+    edges = edges.astype(np.float32)  # A sliver that has no area in this type must not count.
+    visible = (edges[:, 2:] > edges[:, :2]).all(axis=1)
+    return _from_corners(edges, box_format, across, down), visible
+
+
+def to_corners(boxes: NDArray[Any], box_format: str, width: int, height: int) -> NDArray[Any]:
+    """N x 4 boxes in an image of this size, as x1, y1, x2, y2 in pixels."""
+    if box_format == "xyxy":
+        return boxes
+    if box_format == "yolo":
+        boxes = boxes * ([width, height] * 2)
+    starts, sides = boxes[:, :2], boxes[:, 2:]
+    starts = starts if box_format == "xywh" else starts - sides / 2
+    return np.hstack([starts, starts + sides])
+
+
+def _from_corners(
+    corners: NDArray[np.float32], box_format: str, width: int, height: int
+) -> NDArray[np.float32]:
+    if box_format == "xyxy":
+        return corners
+    starts, sides = corners[:, :2], corners[:, 2:] - corners[:, :2]
+    boxes = np.hstack([starts if box_format == "xywh" else starts + sides / 2, sides])
+    return boxes / np.array([width, height] * 2, np.float32) if box_format == "yolo" else boxes
+
+
+def _as_array(cell: Any) -> NDArray[np.float64]:
+    """A null holds no boxes, and four numbers are one."""
+    try:
+        # pandas has a list of lists as an array of objects.
+        boxes = np.asarray([] if cell is None else list(cell) if _of_objects(cell) else cell)
+        if boxes.shape in ((0,), (4,)):
+            boxes = boxes.reshape(-1, 4)
+        if boxes.shape[1:] == (4,) and boxes.dtype.kind in "iuf" and np.isfinite(boxes).all():
+            return boxes.astype(np.float64)
+    except (TypeError, ValueError):
+        pass
+    raise BadFile(f"boxes must be N x 4 finite numbers, not {cell!r:.60}")
+
+
+def _of_objects(cell: Any) -> bool:
+    return isinstance(cell, np.ndarray) and cell.dtype == object
+
+
+def _check_scale(boxes: NDArray[np.float64], box_format: str) -> None:
+    """Fractions taken for pixels, or the reverse, would lose every box without a word."""
+    most = boxes.max(initial=0)
+    if box_format == "yolo" and most > 2:
+        raise BadFile(f'box_format="yolo" is in fractions of the image, but a box has {most:g}')
+    if box_format != "yolo" and most <= 1 and (boxes % 1).any():
+        warn(
+            f"decode_image: box_format={box_format!r} is in pixels, but a row's boxes are all "
+            'within 0 and 1. Scale them first, or pass box_format="yolo" for fractions of the '
+            "image that give a centre, a width and a height."
+        )
