@@ -1,6 +1,6 @@
-"""The user's own Python: a dataset, and functions on worker processes, beside a DataLoader.
+"""The user's own Python: a dataset, functions on worker processes and `augment`, beside a DataLoader.
 
-python benchmarks/user_code.py [dataset] [python] [torchvision]
+python benchmarks/user_code.py [dataset] [python] [torchvision] [augment]
 
 Rates are those of a second epoch, so that workers have started. A DataLoader keeps its workers.
 """
@@ -14,6 +14,7 @@ from tables import second_epoch
 
 WORKERS = len(os.sched_getaffinity(0))
 SIZE = 224
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def tensors():
@@ -65,7 +66,7 @@ class Augment:
                 v2.RandomResizedCrop(SIZE, antialias=True),
                 v2.RandomHorizontalFlip(),
                 v2.ToDtype(torch.float32, scale=True),
-                v2.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+                v2.Normalize(MEAN, STD),
             ]
         )
 
@@ -75,11 +76,15 @@ class Augment:
         return {"x": self.steps(decode_image(row["path"], "RGB")), "n": row["n"]}
 
 
+def photograph_rows(count):
+    files = sorted(map(str, photographs().iterdir()))
+    return [{"n": n, "path": files[n % len(files)]} for n in range(count)]
+
+
 def job(name):
     if name == "python":
         return [{"n": n} for n in range(20_000)], in_python
-    files = sorted(map(str, photographs().iterdir()))
-    return [{"n": n, "path": files[n % len(files)]} for n in range(4096)], Augment()
+    return photograph_rows(4096), Augment()
 
 
 @peer
@@ -94,9 +99,11 @@ def feedline_map(name):
 
 @peer
 def dataloader_map(name):
-    from torch.utils.data import DataLoader, Dataset
+    yield from under_a_dataloader(*job(name))
 
-    rows, function = job(name)
+
+def under_a_dataloader(rows, function):
+    from torch.utils.data import DataLoader, Dataset
 
     class Mapped(Dataset):
         def __len__(self):
@@ -109,6 +116,47 @@ def dataloader_map(name):
     yield from second_epoch(loader.__iter__, "n")
 
 
+def recipe(library):
+    """The same work in each library: a crop, a flip, a change of colour, and normalised floats."""
+    if library == "albumentations":
+        import albumentations as A
+
+        crop = [A.RandomResizedCrop((SIZE, SIZE)), A.HorizontalFlip()]
+        return A.Compose([*crop, A.ColorJitter(0.4, 0.4, 0.4, 0, p=1), A.Normalize()])
+    import torch
+    from torchvision.transforms import v2
+
+    crop = [v2.RandomResizedCrop(SIZE), v2.RandomHorizontalFlip()]
+    floats = [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
+    return v2.Compose([*crop, v2.ColorJitter(0.4, 0.4, 0.4), *floats])
+
+
+def feedline_augment(library, executor="threads"):
+    import feedline as fl
+
+    images = fl.source(photograph_rows(1024)).shuffle().decode_image("path", into="x")
+    options = {"format": "torch", "executor": executor, "workers": WORKERS}
+    with fl.Loader(images.augment(recipe(library), "x"), 64, **options) as loader:
+        yield from second_epoch(loader.__iter__, "n")
+
+
+def dataloader_augment(library):
+    import cv2
+    from torchvision.io import decode_image
+
+    cv2.setNumThreads(0)  # As albumentations advises under a DataLoader.
+    transform = recipe(library)
+
+    def augmented(row):
+        if library == "albumentations":
+            image = transform(image=cv2.imread(row["path"], cv2.IMREAD_COLOR_RGB))["image"]
+        else:
+            image = transform(decode_image(row["path"], "RGB"))
+        return {"x": image, "n": row["n"]}
+
+    yield from under_a_dataloader(photograph_rows(1024), augmented)
+
+
 def main(jobs):
     if "dataset" in jobs:
         peers = [variant(dataloader_dataset, f"DataLoader, {n} workers", workers=n) for n in (0, 2)]
@@ -118,7 +166,12 @@ def main(jobs):
         photographs()  # Cuts them, if need be.
         contenders = [feedline_map, dataloader_map]
         compare(f"map, {name}, {WORKERS} processes", "rows", contenders, name)
+    for library in ("torchvision", "albumentations") if "augment" in jobs else ():
+        photographs()
+        processes = variant(feedline_augment, "feedline, processes", executor="processes")
+        contenders = [feedline_augment, processes, dataloader_augment]
+        compare(f"augment, {library}, {WORKERS} workers", "images", contenders, library)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["dataset", "python", "torchvision"])
+    main(sys.argv[1:] or ["dataset", "python", "torchvision", "augment"])

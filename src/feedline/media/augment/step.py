@@ -1,0 +1,286 @@
+"""`augment`: a torchvision or albumentations transform, seeded by the row."""
+
+import random
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from feedline.data import column
+from feedline.data.block import Block, Row
+from feedline.data.column import Column
+from feedline.data.schema import ColumnNames
+from feedline.data.transform import ErrorPolicy, Identity, OnError, Outcome
+from feedline.errors import ArgumentError, check_columns, listed, require, warn
+from feedline.media.augment.sample import PICTURES, ROLES, Augmented, Sample, is_pil
+from feedline.media.seeding import seeded
+from feedline.media.step import MediaStep
+from feedline.ops.map import RowFunction, WrongResult, step_name
+from feedline.order.indices import Indices
+from feedline.plan.logical import Op
+from feedline.runtime import task
+from feedline.sources.python import is_a
+
+_REMEDY = 'Pass on_error="mask" to flag such rows, or "skip" to leave them out.'
+_WATCHED_ROWS = 64
+"""So many rows are watched for draws from the generators that threads cannot seed."""
+
+
+class Library(Protocol):
+    def __call__(self, sample: Sample, rng: np.random.Generator) -> Augmented: ...
+
+    def identity(self) -> Any:
+        """The transform, as a cache's fingerprint should see it."""
+
+
+class Augment(RowFunction):
+    step = "augment"
+
+    def __init__(
+        self,
+        op: Op,
+        transform: Any,
+        columns: str | Sequence[str] | Mapping[str, str],
+        into: str | Sequence[str] | None,
+        channels_first: bool | None,
+        on_error: OnError,
+        max_errors: int | None,
+    ) -> None:
+        name = step_name(self.step, transform)
+        if not isinstance(channels_first, bool | None):
+            raise ArgumentError(f"channels_first must be a bool, but it is {channels_first!r}.")
+        roles = _roles(columns)
+        views = _views(_changed(roles), into, op.columns or ())
+        layouts = {
+            each: _decoded_layout(op, each) if channels_first is None else channels_first
+            for each in roles
+        }
+        unstated = () if isinstance(columns, Mapping) else sorted(set(roles) - set(ROLES))
+        self._views = _Views(_library(transform, roles), roles, layouts, views, unstated)
+        self._channels_first = channels_first
+
+        super().__init__(self._views, rng=True, on_error="raise", max_errors=None)
+        self.name = name
+        self.policy = ErrorPolicy.checked(on_error, max_errors, ("raise", "skip", "mask"), _REMEDY)
+        self.one_to_one = on_error != "skip"
+        self._written = [each for view in views for each in view]
+        self.reads, self.writes = frozenset(roles), frozenset(self._written)
+
+    def identity(self) -> Identity:
+        arguments = {
+            "transform": self._views.library.identity(),
+            "columns": dict(self._views.roles),
+            "into": self._written,
+            "channels_first": self._channels_first,
+        }
+        return Identity(self.step, arguments | self.policy.arguments, None)
+
+    @property
+    def code(self) -> Hashable:
+        return self
+
+    def columns(self, known: ColumnNames) -> ColumnNames:
+        return known and tuple(dict.fromkeys([*known, *self._written]))
+
+    def check(self, result: Any) -> Any:
+        return result
+
+    def collect(self, block: Block, good: Indices, results: list[Any]) -> Outcome:
+        new: dict[str, Column] = {name: [row[name] for row in results] for name in self._written}
+        return Outcome(Block(new, block.origins[good]), good)
+
+    def apply(self, block: Block) -> Outcome:
+        return _beside(block, super().apply(self._inputs(block)))
+
+    def run_in_slices(self, block: Block) -> Iterator[Outcome]:
+        if not self.checked and any(block.first_without(n) is not None for n in self._views.roles):
+            return iter([self.run(block)])
+        return (_beside(block, each) for each in super().run_in_slices(self._inputs(block)))
+
+    def _inputs(self, block: Block) -> Block:
+        return Block({name: _typed(block.get(name)) for name in self._views.roles}, block.origins)
+
+
+class _Views:
+    """The function of a row: one call of the transform for each view."""
+
+    def __init__(
+        self,
+        library: Library,
+        roles: Mapping[str, str],
+        channels_first: Mapping[str, bool | None],
+        views: Sequence[Sequence[str]],
+        unstated: Sequence[str],
+    ) -> None:
+        """`unstated` are the columns that are images only because nothing else was said."""
+        self.library, self.roles = library, roles
+        self._channels_first, self._views, self._unstated = channels_first, views, unstated
+        self._to_watch = _WATCHED_ROWS
+
+    def __call__(self, row: Row, rng: np.random.Generator) -> Row:
+        new = {}
+        for names in self._views:
+            seed = int(rng.integers(1 << 63))
+            watch = self._to_watch > 0 and not task.owns_generators
+            cells = self._watched(row, seed) if watch else self._view(row, seed)
+            new.update(zip(names, map(cells.__getitem__, _changed(self.roles)), strict=True))
+        return new
+
+    def _view(self, row: Row, seed: int) -> Row:
+        if len(self.roles) == 1 and _is_list_of_images(row, self.roles):
+            ((name, images),) = row.items()
+            seeds = np.random.default_rng(seed).integers(1 << 63, size=len(images)).tolist()
+            each = zip(images, seeds, strict=True)
+            return {name: [self._view({name: image}, own)[name] for image, own in each]}
+        sample = Sample.of(row, self.roles, self._channels_first)
+        if len(sample.cells) > 1:
+            self._check_no_mask(sample)
+        with seeded(seed):
+            augmented = self.library(sample, np.random.Generator(np.random.PCG64(seed)))
+        return sample.restored(augmented)
+
+    def _check_no_mask(self, sample: Sample) -> None:
+        """The ids in a mask would be blended and recoloured, and nothing would show it."""
+        for name in self._unstated:
+            cell = sample.cells[name]
+            if len(cell.getbands()) == 1 if is_pil(cell) else cell.shape[2:] in ((), (1,)):
+                raise WrongResult(
+                    f"column {name!r} has one channel, so it may be an image or a mask. Say "
+                    f'which, as in columns={{{name!r}: "mask", ...}}'
+                )
+
+    def _watched(self, row: Row, seed: int) -> Row:
+        """The trainer may have moved a global generator, so only a second call can tell."""
+        self._to_watch -= 1
+        before = _global_states()
+        cells = self._view(row, seed)
+        if _global_states() != before and not _equal(cells, self._view(row, seed)):
+            self._to_watch = 0
+            warn(
+                "augment: the transform draws from Python's or NumPy's global generator, which "
+                "threads share with the trainer, so its results do not repeat. Draw from torch's, "
+                'or pass executor="processes" to the Loader.'
+            )
+        return cells
+
+
+def _library(transform: Any, roles: Mapping[str, str]) -> Library:
+    if any(is_a(transform, "albumentations", kind) for kind in ("BasicTransform", "BaseCompose")):
+        from feedline.media.augment.with_albumentations import Albumentations
+
+        return Albumentations(transform, roles)
+    require("torchvision", extra="augment", purpose="augment")
+    from feedline.media.augment.with_torchvision import Torchvision
+
+    return Torchvision(transform, roles)
+
+
+def _roles(columns: Any) -> dict[str, str]:
+    """A column that is named after a role has it. Any other is an image."""
+    names = [columns] if isinstance(columns, str) else columns
+    if not isinstance(names, Mapping | list | tuple):
+        raise ArgumentError(
+            f"columns must be a name, a list of names, or a dict from name to role, but it is "
+            f"{columns!r:.60}."
+        )
+    check_columns("augment", names, None)
+    if isinstance(names, Mapping):
+        roles = dict(names)
+    else:
+        roles = {name: name if name in ROLES else "image" for name in names}
+    for name, role in roles.items():
+        if role not in ROLES:
+            raise ArgumentError(
+                f"columns maps each column to its role, one of {listed(ROLES)}, but it maps "
+                f'{name!r} to {role!r}. Write it as in {{"photo": "image"}}.'
+            )
+    given = list(roles.values())
+    if not set(given) & set(PICTURES):
+        raise ArgumentError(f"columns must include an image or a video, but it is {columns!r}.")
+    for role in ("boxes", "keypoints"):
+        if given.count(role) > 1:
+            raise ArgumentError(f"columns may have one column of {role}, but it is {columns!r}.")
+    if "labels" in given and not {"boxes", "keypoints"} & set(given):
+        raise ArgumentError(
+            f"labels belong to boxes or keypoints, but columns is {columns!r}. Leave a label of "
+            "the whole image out: it stays as it is."
+        )
+    return roles
+
+
+def _changed(roles: Mapping[str, str]) -> list[str]:
+    return [name for name, role in roles.items() if role != "metadata"]
+
+
+def _views(names: list[str], into: Any, known: Sequence[str]) -> list[list[str]]:
+    """For each view, where its columns go."""
+    if into is None:
+        return [names]
+    new = list(into) if isinstance(into, list | tuple) else [into]
+    check_columns("augment", new, None)
+    if not new or len(new) % len(names) or len(set(new)) < len(new):
+        raise ArgumentError(
+            f"into must have {len(names)} different names for each view, one for each of "
+            f"{listed(names)}, but it is {into!r}."
+        )
+    for name in new:
+        if name in known and name not in names:
+            raise ArgumentError(
+                f"into has {name!r}, but there is such a column. Choose a new name."
+            )
+    return [new[start : start + len(names)] for start in range(0, len(new), len(names))]
+
+
+def _decoded_layout(op: Op, name: str) -> bool | None:
+    """Whether the column has its channels first, if it comes straight from a decoder."""
+    for step in reversed(op.transforms):
+        if not step.drops_only and (step.writes is None or name in step.writes):
+            decodes = isinstance(step, MediaStep)
+            return bool(step.arguments.get("channels_first")) if decodes else None
+    layouts = {_decoded_layout(each, name) for each in op.inputs.values()}
+    return layouts.pop() if len(layouts) == 1 else None
+
+
+def _typed(values: Column) -> Column:
+    """Arrow's lists of numbers as arrays, so that one which ends up empty still has its type."""
+    if isinstance(values, pa.Array) and column.is_list(values.type):
+        if column.is_number(values.type.value_type):
+            return [_numbers(cell) for cell in values]
+    return values
+
+
+def _numbers(cell: Any) -> Any:
+    array = column.dense(cell.values) if cell.is_valid else None
+    return cell.as_py() if array is None else array
+
+
+def _beside(block: Block, outcome: Outcome) -> Outcome:
+    """The new columns, with the other columns of their rows."""
+    assert outcome.parents is not None
+    kept = block if len(outcome.parents) == len(block) else block.take(outcome.parents)
+    return replace(outcome, block=Block(kept.columns_with(outcome.block.columns), kept.origins))
+
+
+def _is_list_of_images(row: Row, roles: Mapping[str, str]) -> bool:
+    ((name, role),) = roles.items()
+    cell = row.get(name)
+    if role != "image" or not isinstance(cell, list):
+        return False
+    return all(is_pil(each) or getattr(each, "ndim", 0) >= 2 for each in cell)
+
+
+def _global_states() -> tuple[Any, ...]:
+    _, key, *place = np.random.get_state()  # noqa: NPY002
+    return random.getstate(), np.asarray(key).tobytes(), place
+
+
+def _equal(one: Any, other: Any) -> bool:
+    if isinstance(one, dict):
+        return _equal(list(one.values()), list(other.values()))
+    if isinstance(one, list):
+        return len(one) == len(other) and all(map(_equal, one, other))
+    if isinstance(one, np.ndarray):
+        return bool(one.shape == other.shape and one.tobytes() == other.tobytes())
+    return bool(one.equal(other) if is_a(one, "torch", "Tensor") else one == other)
