@@ -18,16 +18,23 @@ from feedline.data.block import Row
 from feedline.data.transform import OnError, Transform
 from feedline.errors import ArgumentError, check_int
 from feedline.explain import explain
+from feedline.media.array import DecodeArray
 from feedline.media.audio.step import AudioOptions, DecodeAudio
+from feedline.media.augment import Augment
 from feedline.media.image.options import ImageOptions
 from feedline.media.image.step import DecodeImage
 from feedline.media.options import MediaOptions
 from feedline.media.step import ReadBytes
+from feedline.media.video.options import Clip, VideoOptions
+from feedline.media.video.step import DecodeVideo
 from feedline.ops.batch import batch_by_length
+from feedline.ops.buckets import batch_by
 from feedline.ops.columns import Rename, Select
 from feedline.ops.filter import Where
-from feedline.ops.map import Filter, FlatMap, Map
+from feedline.ops.map import Filter, FlatMap, Map, MapColumns
 from feedline.ops.map_batches import map_batches
+from feedline.ops.resample import resample
+from feedline.ops.row_weights import RowWeights
 from feedline.ops.shuffle import shuffle
 from feedline.ops.slice import Skip, Take, repeat
 from feedline.ops.split import split
@@ -67,6 +74,7 @@ class Pipeline:
         fn: Callable[..., Mapping[str, Any]],
         *,
         rng: bool = False,
+        writes: str | Sequence[str] | None = None,
         on_error: OnError = "raise",
         max_errors: int | None = None,
     ) -> "Pipeline":
@@ -74,7 +82,13 @@ class Pipeline:
 
         It runs for a rank's own rows only, unless a later step needs its result to know which
         rows there are. `on_error="skip"` is such a step.
+
+        `writes` names all columns that `fn` adds, changes or removes. The others stay, whether or
+        not `fn` returns them, and steps that look only at those do not need its result.
         """
+        if writes is not None:
+            step = MapColumns(fn, writes, rng=rng, on_error=on_error, max_errors=max_errors)
+            return self._apply(step)
         return self._apply(Map(fn, rng=rng, on_error=on_error, max_errors=max_errors))
 
     def filter(
@@ -148,6 +162,46 @@ class Pipeline:
         else in the Loader's.
         """
         return Pipeline(shuffle(self._op, window, spill))
+
+    def resample(
+        self,
+        *,
+        weights: str | None = None,
+        balance: str | None = None,
+        rows: int | None = None,
+        totals: float | Mapping[Any, float] | None = None,
+        passes: int = 1,
+        window: int | str | None = None,
+        on_error: Skippable = "raise",
+        max_errors: int | None = None,
+    ) -> "Pipeline":
+        """Draw rows anew each epoch, with replacement, and shuffle them in a `window`.
+
+        A row's chance follows the column `weights`, and each class in the column `balance` gets an
+        equal share. An epoch has `rows` rows, by default as many as there are, drawn in `passes`
+        passes over the data.
+
+        It reads those columns now to add them up, unless `totals` has the sum of the weights, or a
+        dict with that of each class.
+
+        >>> import feedline as fl
+        >>> pets = fl.source([{"kind": kind} for kind in ["cat"] * 5 + ["dog"]])
+        >>> sorted(row["kind"] for row in pets.resample(balance="kind").rows())
+        ['cat', 'cat', 'cat', 'dog', 'dog', 'dog']
+        """
+        return Pipeline(
+            resample(
+                self._op,
+                RowWeights(weights, balance),
+                partial(scan.runs, options=RunOptions()),
+                rows=rows,
+                totals=totals,
+                passes=passes,
+                window=window,
+                on_error=on_error,
+                max_errors=max_errors,
+            )
+        )
 
     def with_order(self, version: int) -> "Pipeline":
         """The same pipeline, in the order of rows that has this version. That is 1 or 2.
@@ -284,6 +338,28 @@ class Pipeline:
         """
         return Pipeline(batch_by_length(self._op, column, max_total, too_long, window))
 
+    def batch_by(
+        self,
+        key: str,
+        size: int | Mapping[Any, int],
+        *,
+        last: Literal["keep", "drop"] = "keep",
+        window: int | None = None,
+        on_error: Skippable = "raise",
+        max_errors: int | None = None,
+    ) -> "Pipeline":
+        """Group rows that are equal in the column `key`: `size` rows, or a dict has each key's.
+
+        A batch comes as soon as it is full. One that is still short `window` rows after its first,
+        or at the end of the pass, is kept or dropped as `last` says. Load with `batch_size=None`.
+
+        >>> import feedline as fl
+        >>> rows = fl.source([{"n": n, "shape": shape} for n, shape in enumerate("wtwwt")])
+        >>> [batch["n"].tolist() for batch in fl.Loader(rows.batch_by("shape", 2), None)]
+        [[0, 2], [1, 4], [3]]
+        """
+        return Pipeline(batch_by(self._op, key, size, last, window, on_error, max_errors))
+
     def read_bytes(
         self, column: str, *, into: str | None = None, **options: Unpack[MediaOptions]
     ) -> "Pipeline":
@@ -299,7 +375,7 @@ class Pipeline:
         column: str,
         *,
         into: str | None = None,
-        size: int | tuple[int, int] | None = None,
+        size: int | tuple[int, int] | str | None = None,
         crop: Literal["center", "random"] | None = None,
         flip: bool = False,
         **options: Unpack[ImageOptions],
@@ -326,6 +402,81 @@ class Pipeline:
         `AudioOptions` lists the other options, among them `max_duration`.
         """
         return self._apply(DecodeAudio(self._op, column, into, sample_rate, mono, options))
+
+    def decode_video(
+        self,
+        column: str,
+        *,
+        into: str | None = None,
+        frames: int | None = None,
+        fps: float | None = None,
+        offset: float | str | None = None,
+        duration: float | str | None = None,
+        clip: Clip | None = None,
+        size: int | tuple[int, int] | None = None,
+        crop: Literal["center", "random"] | None = None,
+        flip: bool = False,
+        **options: Unpack[VideoOptions],
+    ) -> "Pipeline":
+        """Decode a column of paths, URLs or bytes to `uint8`, frames x height x width x 3.
+
+        `offset` and `duration` choose a segment: seconds, or the name of a column. `frames` frames
+        are taken from it, `fps` a second, where `clip` says. All get one crop and flip.
+        `VideoOptions` lists the other options.
+        """
+        return self._apply(
+            DecodeVideo(
+                self._op,
+                column,
+                into,
+                frames,
+                fps,
+                offset,
+                duration,
+                clip,
+                size,
+                crop,
+                flip,
+                options,
+            )
+        )
+
+    def decode_array(
+        self,
+        column: str,
+        *,
+        into: str | None = None,
+        arrays: str | Sequence[str] | None = None,
+        **options: Unpack[MediaOptions],
+    ) -> "Pipeline":
+        """Decode a column of paths, URLs or bytes of `.npy` files to their arrays.
+
+        An `.npz` file gives a dict. `arrays` names one of its arrays to take, or several that
+        become columns.
+        """
+        return self._apply(DecodeArray(self._op, column, into, arrays, options))
+
+    def augment(
+        self,
+        transform: Callable[..., Any],
+        columns: str | Sequence[str] | Mapping[str, str],
+        *,
+        into: str | Sequence[str] | None = None,
+        channels_first: bool | None = None,
+        on_error: OnError = "raise",
+        max_errors: int | None = None,
+    ) -> "Pipeline":
+        """Run a torchvision v2 or albumentations transform on these columns, all in one call.
+
+        Its random numbers come from the row, the seed and the epoch, on any workers.
+
+        `columns` maps each to "image", "video", "mask", "masks", "boxes", "labels" or "keypoints";
+        a plain name is an image. Images come out as the library makes them: channels first from
+        torchvision, last from albumentations. `into` names new columns, and with more names than
+        columns makes several views.
+        """
+        step = Augment(self._op, transform, columns, into, channels_first, on_error, max_errors)
+        return self._apply(step)
 
     def rows(
         self, seed: int = 0, *, executor: ExecutorChoice = "threads", workers: int | None = None

@@ -10,7 +10,7 @@ import numpy as np
 
 from feedline.data.block import Block, Row
 from feedline.data.refs import RowRefs
-from feedline.data.stream import Before, Span, Stream
+from feedline.data.stream import Before, Span, Stream, StreamReader
 from feedline.distributed.ranks import ROW_BY_ROW
 from feedline.distributed.steps import StepBuilder, StepQueue
 from feedline.errors import ArgumentError
@@ -53,6 +53,16 @@ def count(op: Op, seed: int, options: RunOptions) -> int:
     with running(op, options) as run:
         spans = compile_plan(op, frozenset()).open(run, seed)
         return sum(len(span.rows) for span in run.each_as_own(spans))
+
+
+def runs(
+    op: Op, columns: frozenset[str], options: RunOptions, length: int = 1 << 16
+) -> Iterator[RowRefs]:
+    """The first pass in at least these columns, `length` rows at a time. Only shared work runs."""
+    with running(op, options) as run:
+        reader = StreamReader(run.each_as_own(compile_plan(op, columns).open(run, 0)))
+        while reader.available(1):
+            yield reader.take(length).rows
 
 
 def rows(op: Op, seed: int, options: RunOptions) -> Iterator[Row]:

@@ -143,3 +143,37 @@ def test_a_missing_extra_gives_the_install_command():
 def test_a_seed_in_the_place_of_a_window_draws_a_warning():
     with pytest.warns(fl.FeedlineWarning, match="A seed goes to the Loader"):
         N.shuffle(42)
+
+
+def test_a_map_that_names_what_it_writes_is_held_to_that():
+    rows = fl.source([{"a": [1], "b": [2], "c": 3}])
+
+    def moved(row):
+        row["d"] = row.pop("a")
+        return row
+
+    assert next(rows.map(moved, writes=["a", "d"]).rows()) == {"b": [2], "c": 3, "d": [1]}
+    assert next(rows.map(lambda row: {"c": 4}, writes="c").rows()) == {"a": [1], "b": [2], "c": 4}
+    for function in (moved, lambda row: row | {"b": [3]}):
+        with pytest.raises(fl.DataError, match=r"gave a new '[bd]', but writes names only 'a'"):
+            next(rows.map(function, writes="a", on_error="skip").rows())
+
+
+def test_a_run_that_skips_every_row_says_so_with_the_first_error(tmp_path):
+    (tmp_path / "a.jsonl").write_text("{oops\n" * 3)
+    failing = fl.source([{"n": 0}] * 3).map(lambda row: 1 / row["n"], on_error="skip")
+    for pipeline, why in [
+        (failing, "ZeroDivisionError"),
+        (fl.read(tmp_path / "a.jsonl", on_error="skip"), "line 1"),
+        (fl.source([{"n": 9}] * 3).batch_by_length("n", max_total=2, too_long="skip"), "too long"),
+    ]:
+        with pytest.warns(fl.FeedlineWarning, match=f"No row is left, and 3 were skipped.*{why}"):
+            assert not list(pipeline.rows())
+    with pytest.warns(fl.FeedlineWarning, match="No row is left"):
+        assert len(list(fl.concat([fl.source([{"n": 1}]), failing]).rows())) == 1
+
+
+def test_a_long_pass_that_skips_every_row_says_so_early():
+    rows = fl.source({"n": [0] * 50_000 + [1]}).map(lambda r: {"n": 1 / r["n"]}, on_error="skip")
+    with pytest.warns(fl.FeedlineWarning, match="No row has come yet.*row 0.*ZeroDivision"):
+        assert list(rows.rows()) == [{"n": 1}]

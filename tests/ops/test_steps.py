@@ -10,6 +10,7 @@ from data import KINDS, as_table, ids, small, stored, untidy
 import feedline as fl
 
 ROWS = untidy(45)
+ODD = pc.bit_wise_and(pc.field("id"), 1) == 1
 
 
 def odd(row):
@@ -39,6 +40,11 @@ def steps(rows):
             lambda p: p.map(fails_on_fives, on_error="skip"),
             [fails_on_fives(row) for row in rows if row["id"] % 5],
         ),
+        "map writes": (
+            lambda p: p.map(lambda r: {"text": len(r["text"])}, writes="text").filter(ODD),
+            [row | {"text": len(row["text"])} for row in rows[1::2]],
+        ),
+        "resample": (lambda p: p.resample(weights="id", window=8), None),
         "filter": (lambda p: p.filter(odd), rows[1::2]),
         "filter rng": (lambda p: p.filter(lambda _, g: g.random() < 0.5, rng=True), None),
         "expression": (lambda p: p.filter(pc.field("id") >= 20), rows[20:]),

@@ -80,6 +80,12 @@ class Origins:
         children.words[:, _KEY] = scramble(children.keys, child_index)
         return children
 
+    def redrawn(self, copy_index: Indices) -> "Origins":
+        """The same rows, with other random numbers. Their keys stay, so a split keeps copies."""
+        words = self.words.copy()
+        words[:, _DRAW] = scramble(words[:, _DRAW], copy_index)
+        return Origins(words)
+
     def relocated(self, file: int, offsets: Indices) -> "Origins":
         """The same rows, with the same random numbers, filed under another place."""
         words = self.words.copy()

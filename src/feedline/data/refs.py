@@ -204,8 +204,8 @@ class Groups(LazyBlock):
 
     def take(self, index: Indices) -> Block:
         raise ArgumentError(
-            "batch_by_length: only a Loader and rows() can take its groups. "
-            "Put it at the end of the pipeline."
+            "Only a Loader and rows() can take the groups of batch_by_length or batch_by. "
+            "Put that step at the end of the pipeline."
         )
 
     def keys(self, index: Indices) -> Hashes:

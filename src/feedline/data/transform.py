@@ -2,12 +2,13 @@
 
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline.data.block import Block
 from feedline.data.schema import ColumnNames, Projection, Schema
@@ -107,6 +108,8 @@ class Transform(ABC):
     """It runs the user's code."""
     hidden: bool = False
     """It is part of another step, which `explain` shows in its place."""
+    reads_narrowly: bool = False
+    """That other step needs no further column either, so the rest of its rows may stay unread."""
     io_bound: bool = False
     """It may wait for a network, so more tasks than there are CPUs should run at once."""
     reads: Projection = None
@@ -190,6 +193,20 @@ class Transform(ABC):
         for start, some in block.narrow_slices():
             outcome = self.run(some)
             yield outcome if some is block else outcome.within(start + np.arange(len(some)))
+
+    def ahead_of(self, rest: "Chain") -> "Transform":
+        """This step as it runs when `rest` follows in its task: it may save those steps work."""
+        return self
+
+    def without(
+        self, block: Block, bad: NDArray[np.bool_], reason: Callable[[int], str]
+    ) -> Outcome:
+        """The outcome of a check: the rows that are not `bad`, and an error for each that is."""
+        rows, kept = np.flatnonzero(bad), np.flatnonzero(~bad)
+        if len(rows) and self.policy.on_error == "raise":
+            rows, kept = rows[:1], kept[: rows[0]]
+        row_errors = [self.row_error(block, row, reason(row)) for row in rows.tolist()]
+        return Outcome(block.take(kept) if len(rows) else block, kept, row_errors)
 
     def stop_at(
         self, block: Block, row: int, reason: str, cause: BaseException | None = None

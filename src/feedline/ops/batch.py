@@ -14,6 +14,7 @@ from feedline.data.schema import Projection
 from feedline.data.stream import Position, Stream, StreamReader, numbered
 from feedline.data.transform import Identity, Outcome, Transform
 from feedline.errors import ArgumentError, check_choice, check_int
+from feedline.ops.keys import narrowly
 from feedline.order.hashing import derive, permutation
 from feedline.order.spec import OrderSpec
 from feedline.plan.apply import apply
@@ -70,11 +71,8 @@ class _Measure(Transform):
 def lengths_of(rows: RowRefs, name: str) -> NDArray[np.float64]:
     """The length of each row's cell, for rows that have been read. No other column is copied."""
     lengths = np.empty(len(rows))
-    for ref, places in rows.by_block():
-        index = rows.index[places]
-        first = int(index.min())
-        block = ref.lazy.take(np.arange(first, index.max() + 1))
-        lengths[places] = _lengths(block, name)[index - first]
+    for block, places in narrowly(rows, frozenset([name])):
+        lengths[places] = _lengths(block, name)
     return lengths
 
 
@@ -97,20 +95,8 @@ def _length(cell: object) -> float:
 
 
 @dataclass(frozen=True, eq=False)
-class ByLength(UnaryOp):
-    """Each of its rows is a group."""
-
-    column: str
-    max_total: float
-    window: int | None
-
-    def identity(self) -> Identity:
-        arguments = {"column": self.column, "max_total": self.max_total, "window": self.window}
-        signature = f"batch_by_length({self.column}, {self.max_total:g})"
-        return Identity("batch_by_length", arguments, signature)
-
-    def describe(self) -> str:
-        return f"batch_by_length({self.column}, {self.max_total:g})"
+class Grouping(UnaryOp):
+    """Each of its rows is a group, which becomes one batch."""
 
     def analyze(self) -> Properties:
         below = self.input.properties
@@ -129,6 +115,21 @@ class ByLength(UnaryOp):
 
     def count(self) -> None:
         return None
+
+
+@dataclass(frozen=True, eq=False)
+class ByLength(Grouping):
+    column: str
+    max_total: float
+    window: int | None
+
+    def identity(self) -> Identity:
+        arguments = {"column": self.column, "max_total": self.max_total, "window": self.window}
+        signature = f"batch_by_length({self.column}, {self.max_total:g})"
+        return Identity("batch_by_length", arguments, signature)
+
+    def describe(self) -> str:
+        return f"batch_by_length({self.column}, {self.max_total:g})"
 
     def size(self, order: OrderSpec) -> Size:
         rows, row_bytes = self.input.size(order)

@@ -16,7 +16,7 @@ from feedline.data.block import Block, Row, columns_of
 from feedline.data.origin import Origins
 from feedline.data.transform import SLICE_BYTES, ErrorPolicy, Identity, Outcome, RowError, Transform
 from feedline.data.views import ViewCopier
-from feedline.errors import ArgumentError
+from feedline.errors import ArgumentError, check_columns, listed
 from feedline.order.hashing import Hashes, derive
 from feedline.order.indices import Indices, ramps
 from feedline.order.spec import FUNCTION_SERIES, RANDOM_SERIES
@@ -146,6 +146,40 @@ class Map(RowFunction):
 
     def collect(self, block: Block, good: Indices, results: list[Any]) -> Outcome:
         return Outcome(Block(columns_of(results), block.origins[good]), good)
+
+
+class MapColumns(Map):
+    """A `map` that says which columns it writes, so that it can wait for steps that test others."""
+
+    writes: frozenset[str]
+
+    def __init__(self, function: Callable[..., Any], writes: Any, **options: Any) -> None:
+        super().__init__(function, **options)
+        names = list(writes) if isinstance(writes, list | tuple | set | frozenset) else [writes]
+        check_columns(self.name, names, None)
+        self.writes, self._given = frozenset(names), function
+        self._function = functools.partial(_with_only, function, self.writes)
+
+    def identity(self) -> Identity:
+        arguments = {"fn": self._given, "writes": sorted(self.writes)}
+        return Identity(self.step, {**super().identity().arguments, **arguments}, None)
+
+    @property
+    def code(self) -> Hashable:
+        return getattr(self._given, "__code__", self)
+
+
+def _with_only(function: Callable[..., Any], writes: frozenset[str], row: Row, *rng: Any) -> Row:
+    """The row, with the columns `writes` as the function gives them or leaves them out."""
+    result = _row(function(dict(row), *rng))
+    for name, cell in result.items():
+        if name not in writes and (name not in row or cell is not row[name]):
+            raise WrongResult(
+                f"the function gave a new {name!r}, but writes names only {listed(sorted(writes))}"
+                ". Add it there"
+            )
+    kept = {name: cell for name, cell in row.items() if name in result or name not in writes}
+    return {**kept, **result}
 
 
 class Filter(RowFunction):

@@ -37,7 +37,7 @@ _USUAL_SEEDS = (42, 123, 1234, 1337)
 """In Hugging Face Datasets, the first argument of `shuffle` is the seed."""
 
 
-def shuffle(op: Op, window: int | str | None, spill: str | os.PathLike[str] | None) -> Op:
+def shuffle(op: Op, window: int | str | None, spill: str | os.PathLike[str] | None) -> "Shuffle":
     folder = checked_folder(spill)
     if isinstance(window, str):
         if not (nbytes := parse_size(window)):

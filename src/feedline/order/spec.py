@@ -28,6 +28,7 @@ class OrderSpec:
     rotation_key: str = "turn"
     shards_key: str = "shards"
     laps_key: str = "laps"
+    resample_key: str = "resample"
 
     # Permutations. A Feistel network on a few bits mixes poorly, so short ones come from a sort.
     sorted_up_to: int = 4096
@@ -44,6 +45,11 @@ class OrderSpec:
     length_window: int = 8192
     """The rows that `batch_by_length` sorts at a time."""
     first_length_window: int = 1024
+    bucket_window: int = 65536
+    """The most rows that a bucket of `batch_by` waits to fill, unless it is given a window."""
+    bucket_window_batches: int = 64
+    """However large rows are, it waits for the rows of this many batches."""
+    bucket_read_rows: int = 512
 
     # Windows under `by_bytes`. They have their full size from the start.
     window_fragments: int = 1024

@@ -19,6 +19,7 @@ from feedline.plan.physical import Operator, Scope
 from feedline.plan.read import sources_of
 from feedline.runtime.evaluate import Evaluated
 from feedline.runtime.run import Run
+from feedline.runtime.skipped import warning_if_all_skipped
 
 
 def apply(op: Op, transform: Transform) -> Op:
@@ -36,7 +37,7 @@ def bind(op: Op, transform: Transform) -> None:
     if below.grouped:
         raise ArgumentError(
             f"{transform.name} can change the number of rows, so it must come before "
-            'batch_by_length. To survive bad rows after it, pass on_error="mask".'
+            'batch_by_length or batch_by. To survive bad rows after it, pass on_error="mask".'
         )
     refuse_masks([split_chain((*each, transform))[0] for each in below.pending], transform.name)
 
@@ -60,7 +61,7 @@ def check_whole_pass(operation: str, op: Op) -> None:
         raise ArgumentError(f"{operation}: the pipeline never ends. Limit it with take.")
     if op.properties.grouped:
         raise ArgumentError(
-            f"{operation} takes single rows, but batch_by_length has grouped them. "
+            f"{operation} takes single rows, but batch_by_length or batch_by has grouped them. "
             f"Put {operation} first."
         )
     refuse_masks(op.properties.pending, operation)
@@ -153,6 +154,13 @@ class SharedOperator(Operator[Op]):
         return run.evaluate(rows, self.op.transforms, defer=True)
 
     def open(self, scope: Scope, position: Position) -> Stream:
+        spans = self._spans(scope, position)
+        if position is not None or scope.lanes > 1:
+            return spans
+        steps = {step.label for step in self.op.transforms}
+        return warning_if_all_skipped(spans, scope.run.metrics, steps)
+
+    def _spans(self, scope: Scope, position: Position) -> Stream:
         run = scope.run
         start, skip = position or (None, 0)
         tested = self._tested if scope.order.by_bytes else None

@@ -20,7 +20,9 @@ def tested_columns(op: Op) -> frozenset[str] | None:
     """Those that a shared step needs, if all that it must do now is to test them."""
     chains = (split_chain(each + op.transforms)[0] for each in op.branches[""].properties.pending)
     steps = [step for chain in chains for step in chain]
-    if not all(step.drops_only and step.reads is not None and not step.hidden for step in steps):
+    if not all(step.drops_only and step.reads is not None for step in steps):
+        return None
+    if any(step.hidden and not step.reads_narrowly for step in steps):
         return None
     return frozenset(name for step in steps for name in step.reads or ())
 

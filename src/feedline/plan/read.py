@@ -17,6 +17,7 @@ from feedline.order.spec import ORDER_1, OrderSpec
 from feedline.plan.added_files import Runs, is_divided, open_divided
 from feedline.plan.logical import Op, Properties, Size
 from feedline.plan.physical import Operator, Scope
+from feedline.runtime.skipped import warning_if_all_skipped
 
 
 class Window(NamedTuple):
@@ -178,6 +179,8 @@ class ReadOperator(Operator[Read]):
             return open_divided(self.op, scope, position)
         scope.run.metrics.origins.register(self.op.source.whole)
         spans = self.op.source.open(self._scope(scope), self.op.projection, position)
+        if position is None and scope.shard == (0, 1):
+            spans = warning_if_all_skipped(spans, scope.run.metrics, ["read"])
         return map(methodcaller("then", scope.first_steps), spans) if scope.first_steps else spans
 
     def locate(self, scope: Scope, row: int) -> Position:

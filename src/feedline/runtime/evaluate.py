@@ -146,7 +146,7 @@ def _pass_through(
     if not chain:
         yield block, parents
         return
-    step, rest = chain[0], chain[1:]
+    step, rest = chain[0].ahead_of(chain[1:]), chain[1:]
     start = time.perf_counter()
     for outcome in step.run_in_slices(block):
         seconds = time.perf_counter() - start

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from itertools import groupby
@@ -136,6 +136,7 @@ class Metrics:
         self._events: Counter[tuple[str, str]] = Counter()
         self._work: dict[str, Work] = {}
         self._errors: list[RowError] = []
+        self._failed: set[str] = set()
         self._messages: list[str] = []
 
     def count(self, step: str, event: str, rows: int) -> None:
@@ -150,7 +151,8 @@ class Metrics:
 
     def log_error(self, error: RowError) -> None:
         self.count(error.step, "masked" if error.policy.on_error == "mask" else "skipped", 1)
-        if len(self._errors) < _KEPT_ERRORS:
+        if len(self._errors) < _KEPT_ERRORS or error.step not in self._failed:
+            self._failed.add(error.step)
             self._errors.append(replace(error, cause=None))  # Its traceback holds blocks.
 
     def events(self) -> dict[tuple[str, str], int]:
@@ -166,9 +168,13 @@ class Metrics:
             return dict(self._work)
 
     def errors(self) -> list[str]:
-        """The first that were logged. Finding a line's number takes a scan, once."""
+        """The first that were logged, and each step's first. A line's number takes a scan."""
         self._messages += self.messages(self._errors[len(self._messages) :])
         return list(self._messages)
+
+    def first_error(self, steps: Collection[str]) -> str | None:
+        """The first that was logged for one of these steps."""
+        return next(iter(self.messages([e for e in self._errors if e.step in steps][:1])), None)
 
     def messages(self, errors: Sequence[RowError]) -> list[str]:
         places = self.origins.places(error.place for error in errors)

@@ -1,0 +1,59 @@
+"""Cells as keys, such as classes and buckets: equal values are one key, whatever holds them."""
+
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from feedline.data import column
+from feedline.data.block import Block
+from feedline.data.refs import RowRefs
+from feedline.order.indices import Indices
+
+
+class Keys(NamedTuple):
+    distinct: list[Hashable]
+    """In the order in which they first come. None stands for an empty cell."""
+    codes: Indices
+    """Each row's place among them."""
+
+
+def keys_in(block: Block, name: str) -> Keys:
+    values = block.select([name]).columns[name]
+    if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "biu":
+        values = pa.array(values)
+    if isinstance(values, pa.Array) and _is_plain(values.type):
+        encoded = values.dictionary_encode(null_encoding="encode")
+        cells, codes = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+    else:
+        cells, codes = column.cells(values), np.arange(len(block))
+    places: dict[Hashable, int] = {}
+    renumbered = np.array([places.setdefault(as_key(cell), len(places)) for cell in cells], int)
+    return Keys(list(places), renumbered[codes])
+
+
+def as_key(cell: Any) -> Hashable:
+    """Lists, arrays and dicts become tuples. An empty cell is "" in CSV, and NaN in pandas."""
+    if hasattr(cell, "tolist"):
+        cell = cell.tolist()
+    if isinstance(cell, list | tuple):
+        return tuple(map(as_key, cell))
+    if isinstance(cell, Mapping):
+        return tuple((name, as_key(cell[name])) for name in sorted(cell))
+    if not isinstance(cell, Hashable) or cell != cell or cell == "":
+        return None
+    return cell
+
+
+def _is_plain(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or kind in (pa.string(), pa.large_string()))
+
+
+def narrowly(rows: RowRefs, names: frozenset[str]) -> Iterator[tuple[Block, Indices]]:
+    """These columns of the rows: a block at a time, with its rows' places. No other is copied."""
+    for ref, places in rows.by_block():
+        index = rows.index[places]
+        lazy, first = ref.lazy.only(names, len(index)) or ref.lazy, int(index.min())
+        run = lazy.take(np.arange(first, index.max() + 1))
+        yield run.select(sorted(names)).take(index - first), places
