@@ -1,0 +1,59 @@
+"""Which part of a recording a row means: an `offset` and a `duration`, as seconds or columns."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+from feedline.errors import ArgumentError, BadFile
+
+_RULES = {"offset": "a number of seconds, 0 or more", "duration": "a number of seconds above 0"}
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Each is seconds, the name of a column, or None for the start and for all the rest."""
+
+    offset: float | str | None
+    duration: float | str | None
+
+    @classmethod
+    def checked(cls, offset: Any, duration: Any) -> "Segment":
+        return cls(_argument("offset", offset), _argument("duration", duration))
+
+    @property
+    def columns(self) -> list[str]:
+        return [each for each in (self.offset, self.duration) if isinstance(each, str)]
+
+    def of(self, cells: Mapping[str, Any]) -> tuple[float, float | None]:
+        """A row's offset and duration. An empty cell counts as None."""
+        return _cell("offset", self.offset, cells) or 0.0, _cell("duration", self.duration, cells)
+
+
+def _is_seconds(name: str, value: Any) -> bool:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real | Decimal):
+        return False
+    return 0 < float(value) < math.inf or (value == 0 and name == "offset")
+
+
+def _argument(name: str, value: Any) -> float | str | None:
+    if value is None or isinstance(value, str):
+        return value
+    if not _is_seconds(name, value):
+        raise ArgumentError(
+            f"{name} must be {_RULES[name]}, or the name of a column, but it is {value!r}."
+        )
+    return float(value)
+
+
+def _cell(name: str, given: float | str | None, cells: Mapping[str, Any]) -> float | None:
+    if not isinstance(given, str):
+        return given
+    # An empty cell is NaN in pandas.
+    if (value := cells.get(given)) is None or (isinstance(value, float) and value != value):
+        return None
+    if not _is_seconds(name, value):
+        raise BadFile(f"its {name}, in {given!r}, must be {_RULES[name]}, but it is {value!r:.60}")
+    return float(value)

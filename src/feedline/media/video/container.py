@@ -1,0 +1,167 @@
+"""The packets of a file's one video stream, with their times. No frame is decoded here."""
+
+import io
+import math
+import struct
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from itertools import chain
+from typing import Any
+
+import av
+
+from feedline.errors import BadFile
+
+# FFmpeg also reads playlists and scripts (HLS, DASH, concat), which name other files and hosts.
+_CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,nut,ivf,gif,apng,h264,hevc,yuv4mpegpipe"
+_INDEXED = ("mov", "matroska", "avi")
+"""In the others a seek is a guess, and times may start again in the middle of a file."""
+_PICTURES = av.stream.Disposition.attached_pic | av.stream.Disposition.timed_thumbnails
+_EBML, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
+_LAST_TICK = 1 << 52
+
+
+class Container:
+    """Times are seconds from the start of the file, as a player shows them."""
+
+    def __init__(self, file: io.RawIOBase, max_pixels: int) -> None:
+        self._file, self._size, self._max_pixels = file, file.seek(0, io.SEEK_END), max_pixels
+        self._open()
+
+    def _open(self) -> None:
+        self._file.seek(0)
+        head = self._file.read(128)
+        self._file.seek(0)
+        limit = {"max_pixels": str(_with_padding(self._max_pixels)), "threads": "1"}
+        options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none", **limit}
+        try:
+            self._input = av.open(self._file, "r", options=options, metadata_errors="ignore")
+        except av.FFmpegError as error:
+            problem = f"damaged, or not a video in a known format (it starts with {head[:16]!r})"
+            raise BadFile(problem) from error
+        try:
+            self._choose_stream()
+            self._check_length(head)
+        except BaseException:
+            self.close()
+            raise
+        self.codec.options, self.codec.thread_count = limit, 1
+        self.format: str = self._input.format.name.partition(",")[0]
+        self.indexed, self._untouched = self.format in _INDEXED, True
+        self._tick = self.stream.time_base.as_integer_ratio()
+        self._zero: int = round((self._input.start_time or 0) / self.stream.time_base / 1_000_000)
+
+    def _choose_stream(self) -> None:
+        """As ffmpeg does: one that is marked as the default, and then the largest."""
+        videos = [each for each in self._input.streams.video if not each.disposition & _PICTURES]
+        if not videos:
+            cover = ", only a cover picture" if self._input.streams.video else ""
+            raise BadFile(f"it holds no video{cover}")
+        if not (videos := [each for each in videos if each.codec_context is not None]):
+            raise BadFile("PyAV has no decoder for its video")
+        default = av.stream.Disposition.default
+        self.stream = max(videos, key=lambda s: (bool(s.disposition & default), s.width * s.height))
+        self.codec = self.stream.codec_context
+        check_pixels(self.stream.width, self.stream.height, self._max_pixels)
+        for other in self._input.streams:
+            if other is not self.stream:
+                other.discard = av.stream.Discard.all
+
+    def _check_length(self, head: bytes) -> None:
+        """FFmpeg takes the end of a file for the end of its video, wherever that comes."""
+        stated, index = _stated_size(head), self.stream.index_entries
+        if len(index):
+            last = index[len(index) - 1]
+            stated = max(stated, last.pos + last.size)
+        if self._size < stated:
+            raise BadFile(f"cut short: it has {self._size:,} of at least {stated:,} bytes")
+
+    def close(self) -> None:
+        self._input.close()
+
+    def seconds(self, ticks: int) -> float:
+        seconds: float = (ticks - self._zero) * self._tick[0] / self._tick[1]
+        return seconds
+
+    def _ticks(self, seconds: float) -> int:
+        return round(min(seconds * self._tick[1] / self._tick[0], _LAST_TICK)) + self._zero
+
+    def from_start(self) -> Iterator[Any]:
+        """Every packet, for a decoder that has seen none."""
+        if not self._untouched:
+            self.close()
+            self._open()
+        self._untouched = False
+        return self._packets()
+
+    def from_keyframe(self, time: float, first: float) -> Iterator[Any]:
+        """Packets from a keyframe no later than `time`, or from the first, which is at `first`.
+
+        An index may hold decoding times, so a seek can land too late. Then it is tried earlier.
+        """
+        aim, back = time, 0.25
+        while self.indexed and aim > first - 1:
+            self._untouched = False
+            try:
+                self._input.seek(self._ticks(max(aim, first)), stream=self.stream)
+            except av.FFmpegError:
+                break
+            packet = next(packets := self._packets(), None)
+            if packet is None or packet.pts is None:
+                break
+            found = self.seconds(packet.pts)
+            if packet.is_keyframe and (found == first or (found <= time and not packet.is_discard)):
+                return chain([packet], packets)
+            aim, back = min(aim, found) - back, 2 * back
+        return self.from_start()
+
+    def has_keyframe(self, after: float, until: float) -> bool:
+        """Whether the index knows of one between these times."""
+        if not self.indexed:
+            return False
+        index = self.stream.index_entries
+        entry = index.search_timestamp(self._ticks(until))
+        return entry >= 0 and self.seconds(index[entry].timestamp) > after
+
+    def _packets(self) -> Iterator[Any]:
+        for packet in self._input.demux(self.stream):
+            if self.format == "avi":  # It has only these. FFmpeg's guess at the others is late.
+                packet.pts = packet.dts
+            if packet.size:
+                yield packet
+
+
+@contextmanager
+def opened(file: io.RawIOBase, max_pixels: int) -> Iterator[Container]:
+    """What FFmpeg raises inside it becomes a `BadFile`."""
+    try:
+        with closing(Container(file, max_pixels)) as container:
+            yield container
+    except av.FFmpegError as error:
+        raise BadFile(f"damaged video ({error.strerror})") from error
+
+
+def check_pixels(width: int, height: int, most: int) -> None:
+    if width * height > most:
+        raise BadFile(
+            f"its frames have {width:,} x {height:,} pixels, more than max_pixels={most:,}"
+        )
+
+
+def _with_padding(pixels: int) -> int:
+    """FFmpeg's own limit keeps it from allocating huge frames, but it counts their padding too."""
+    return min(pixels + 1024 * math.isqrt(pixels), (1 << 31) - 1)
+
+
+def _stated_size(head: bytes) -> int:
+    """The size of an AVI or Matroska file by its header. 0 if it was written as a stream."""
+    if head.startswith(b"RIFF"):
+        (size,) = struct.unpack_from("<I", head, 4)
+        return 0 if size == 0xFFFF_FFFF else size
+    if head.startswith(_EBML) and (number := head.partition(_SEGMENT)[2]):
+        # Leading zeros give the number's length, and all ones mean "unknown".
+        length = 9 - number[0].bit_length()
+        unknown = (1 << 7 * length) - 1
+        size = int.from_bytes(number[:length]) & unknown
+        return 0 if size == unknown else len(head) - len(number) + length + size
+    return 0

@@ -1,0 +1,100 @@
+"""From a seekable video file to the frames of one clip, and their times."""
+
+import io
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.errors import BadFile
+from feedline.media.image.geometry import DRAWS, Framing
+from feedline.media.image.layout import PixelLayout
+from feedline.media.video.container import opened
+from feedline.media.video.picture import Picture
+from feedline.media.video.seeking import Seeking, Unreliable
+from feedline.media.video.selection import Choice, Selection, Timeline
+from feedline.media.video.straight import Straight
+
+
+class Frames(NamedTuple):
+    pixels: NDArray[Any]
+    times: NDArray[np.float64]
+    short: bool
+
+
+@dataclass(frozen=True)
+class VideoDecoder:
+    selection: Selection
+    framing: Framing
+    layout: PixelLayout
+    interpolation: str
+    allow_short: bool
+    max_pixels: int
+    max_clip_bytes: int
+
+    def frames(
+        self,
+        file: io.RawIOBase,
+        offset: float,
+        duration: float | None,
+        draws: Sequence[float],
+        out: NDArray[Any] | None,
+    ) -> Frames:
+        """Memory holds the result, a few decoded frames, and the packets since a keyframe.
+
+        `draws` are those of `Framing`, and then one that places a random clip.
+        """
+
+        def taken(video: Timeline) -> Frames:
+            choice = self.selection.choose(video, offset, duration, draws[DRAWS] if draws else 0)
+            if choice.shortfall is not None and not self.allow_short:
+                raise BadFile(f"too short for allow_short=False: {choice.shortfall}")
+            return self._decoded(video, choice, container.stream.sample_aspect_ratio, draws, out)
+
+        with opened(file, self.max_pixels) as container:
+            with suppress(Unreliable):
+                return taken(Seeking(container))
+            return taken(Straight(container))
+
+    def excess(self, size: tuple[int, int], frames: int) -> str | None:
+        """What is wrong with a clip of this shape, if it is too large."""
+        nbytes = self.layout.empty((1, 1)).nbytes * math.prod(size) * frames
+        if nbytes <= self.max_clip_bytes:
+            return None
+        return (
+            f"{frames:,} frames of {size[1]:,} x {size[0]:,} take {nbytes:,} bytes, more than "
+            f"max_clip_bytes={self.max_clip_bytes:,}. Pass a smaller size, or take fewer frames"
+        )
+
+    def _decoded(
+        self,
+        video: Timeline,
+        choice: Choice,
+        pixel_shape: Fraction | None,
+        draws: Sequence[float],
+        out: NDArray[Any] | None,
+    ) -> Frames:
+        first = next(frames := video.frames(choice.times))
+        picture = Picture(
+            first[1], pixel_shape, self.framing, self.interpolation, self.max_pixels, draws
+        )
+        times = np.empty(len(choice.times))
+        if out is None:
+            if problem := self.excess(picture.size, len(times)):
+                raise BadFile(problem)
+            out = self.layout.empty(picture.size, len(times))
+        for number, (time, frame) in enumerate(chain([first], frames)):
+            if not number or time != times[number - 1]:
+                self.layout.write(picture.pixels(frame), out[number])
+            elif number < choice.distinct:
+                raise Unreliable
+            else:
+                out[number] = out[number - 1]
+            times[number] = time
+        return Frames(out, times, choice.shortfall is not None)
