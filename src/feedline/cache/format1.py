@@ -5,6 +5,7 @@ they were set. This builds the same objects from each step's identity, so all na
 A step or an argument that the release lacked gives no fingerprint, since its rows would differ.
 """
 
+import inspect
 import re
 from abc import ABCMeta
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -161,7 +162,7 @@ class _Format1Hasher(Hasher):
             return _apply(op)
         name, arguments, signature, format1 = op.identity()
         if name != "source":
-            return _OPS[name](op, **arguments, **format1)
+            return _built(_OPS.get(name), op, **arguments, **format1)
         name = _SOURCE_CLASSES[format1["kind"]]
         if name in ("Dicts", "Table", "Arrays"):
             return _source(op, name, **arguments)
@@ -169,6 +170,16 @@ class _Format1Hasher(Hasher):
             return _Parts(name, [signature, arguments["columns"]])
         following = _Format1Hasher(keyed=False, follows_paths=True)
         return _Parts(name, [following.digest(_source(op, name, **arguments))])
+
+
+def _built(build: Callable[..., Any] | None, /, *args: Any, **arguments: Any) -> Any:
+    if build is None:
+        raise OpaqueError("the release lacked this step")
+    try:
+        inspect.signature(build).bind(*args, **arguments)
+    except TypeError as error:
+        raise OpaqueError("the release lacked an argument") from error
+    return build(*args, **arguments)
 
 
 def _new(name: str, *values: Any) -> Any:
@@ -303,8 +314,8 @@ def _apply(op: Apply) -> Any:
 
 def _transform(op: Apply) -> Any:
     below, ((name, arguments, _, format1),) = _input(op), op.identity().arguments["steps"]
-    build = partial(_select, below.columns) if name == "select" else _TRANSFORMS[name]
-    transform = build(**arguments, **format1)
+    build = partial(_select, below.columns) if name == "select" else _TRANSFORMS.get(name)
+    transform = _built(build, **arguments, **format1)
     transform.checked = below.columns is not None
     series = {"BatchFunction": "function", "_Part": "split"}.get(type(transform).__name__)
     if series := series or getattr(transform, "series", None):
@@ -374,6 +385,8 @@ def _media(step: str, arguments: dict[str, Any], also_writes: str | None = None)
 
 
 def _decode_image(format: str, decoder: str, channels_first: bool, **rest: Any) -> Any:
+    if format not in ("numpy", "pil"):
+        raise OpaqueError("the release lacked this format")
     framing = _new("Framing", *_pop(rest, "size crop flip scale ratio crop_fraction", last=False))
     gray, *decoding = _pop(rest, "gray interpolation background max_pixels", last=False)
     layout = _new("media.layout.Layout", 1 if gray else 3, channels_first, *rest.pop("normalize"))
