@@ -2,6 +2,7 @@ import logging
 
 import lightning
 import pytest
+import torch
 from integrations.jobs.diverging import assert_refused
 from integrations.jobs.with_lightning_trainer import ENDLESS, Recorder, trainer
 
@@ -12,6 +13,7 @@ pytestmark = [
     pytest.mark.usefixtures("light_training"),
     pytest.mark.filterwarnings(
         "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning",
+        "error:.*not resumable",
         "ignore:.*LeafSpec.*is deprecated",
     ),
 ]
@@ -69,6 +71,19 @@ def test_without_strict_a_run_goes_on_after_a_new_filter(tmp_path):
     with pytest.warns(fl.FeedlineWarning):
         model, _ = fit(odd, resume=checkpoint, strict=False, max_steps=2)
     assert model.seen == [(0, 1, [5, 7, 9, 11])]
+
+
+def test_lightning_warns_of_a_resume_only_if_the_position_is_lost(tmp_path):
+    whole, _ = fit(COUNTED, save_in=tmp_path, max_epochs=1)
+    fit(COUNTED, resume=tmp_path / "batch-1.ckpt", save_in=tmp_path / "again", max_epochs=1)
+    resumed, _ = fit(COUNTED, resume=tmp_path / "again/batch-1.ckpt", max_epochs=1)
+    assert resumed.seen == whole.seen[2:]
+
+    checkpoint = torch.load(tmp_path / "batch-1.ckpt")
+    del checkpoint["DataModule"]
+    torch.save(checkpoint, tmp_path / "foreign.ckpt")
+    with pytest.warns(UserWarning, match="not resumable"):
+        fit(COUNTED, resume=tmp_path / "foreign.ckpt", max_epochs=1)
 
 
 def rows(model):

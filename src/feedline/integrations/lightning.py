@@ -58,7 +58,7 @@ class DataModule(LightningDataModule):
         if self._restored is not None:  # Lightning has restored its own counters by now.
             scale = Fraction(self._restored["step_rows"], _step_rows(self.train))
             _align(self.trainer.fit_loop, self._restored["epoch_is_over"], scale)
-            self._restored = None
+            self._restored, self._batches = None, _ResumedDataLoader(self.train, self.trainer)
         if self._batches is None or self._batches.trainer is not self.trainer:
             self._batches = _TrainDataLoader(self.train, self.trainer)
         return self._batches
@@ -129,6 +129,20 @@ class _TrainDataLoader:
 
     def _processed(self) -> int:
         return int(self.trainer.fit_loop.epoch_loop.batch_progress.total.processed)
+
+
+class _ResumedDataLoader(_TrainDataLoader):
+    """Lightning warns of a resume within an epoch unless it finds these two methods.
+
+    The DataModule has restored the position, so they do nothing. Where it has not, since the
+    checkpoint was made without it, the warning is true.
+    """
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        pass
 
 
 def _step_rows(loader: Loader) -> int:
