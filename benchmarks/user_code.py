@@ -1,4 +1,4 @@
-"""The user's own Python: a dataset, functions on worker processes and `augment`, beside a DataLoader.
+"""The user's own Python: a dataset, functions on processes and `augment`, beside a DataLoader.
 
 python benchmarks/user_code.py [dataset] [python] [torchvision] [augment]
 

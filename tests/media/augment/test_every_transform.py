@@ -34,10 +34,12 @@ TORCHVISION = {
     "RandomSolarize": (100,),
     "ScaleJitter": ((40, 40),),
 }
-FIXED = (
-    "Compose ConvertBoundingBoxFormat CutMix Lambda LinearTransformation MixUp Normalize "
-    "SanitizeKeyPoints SetClampingMode ToDtype ToPILImage ToTensor Transform UniformTemporalSubsample"
-).split()
+NOT_SWEPT = [
+    *("Compose", "CutMix", "Lambda", "MixUp", "Transform", "UniformTemporalSubsample"),
+    *("ConvertBoundingBoxFormat", "SanitizeKeyPoints", "SetClampingMode"),
+    *("LinearTransformation", "Normalize", "ToDtype", "ToPILImage", "ToTensor"),
+]
+"""They need other inputs. None is random but CutMix and MixUp, which test_seeding.py has."""
 ALBUMENTATIONS = {
     **dict.fromkeys(["CenterCrop", "RandomCrop", "Resize", "CropNonEmptyMaskIfExists"], CROP),
     **dict.fromkeys(["RandomSizedBBoxSafeCrop", "AtLeastOneBBoxRandomCrop"], CROP),
@@ -74,7 +76,7 @@ def classes(module, base):
 
 def of_torchvision():
     for name, kind in classes(v2, v2.Transform).items():
-        if name not in FIXED:
+        if name not in NOT_SWEPT:
             yield pytest.param(lambda k=kind, n=name: k(*TORCHVISION.get(n, ())), id=f"v2.{name}")
 
 

@@ -245,10 +245,9 @@ def _decoded_layout(op: Op, name: str) -> bool | None:
 
 def _typed(values: Column) -> Column:
     """Arrow's lists of numbers as arrays, so that one which ends up empty still has its type."""
-    if isinstance(values, pa.Array) and column.is_list(values.type):
-        if column.is_number(values.type.value_type):
-            return [_numbers(cell) for cell in values]
-    return values
+    if not isinstance(values, pa.Array) or not column.is_list(values.type):
+        return values
+    return list(map(_numbers, values)) if column.is_number(values.type.value_type) else values
 
 
 def _numbers(cell: Any) -> Any:

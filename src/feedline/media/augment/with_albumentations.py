@@ -21,11 +21,12 @@ from feedline.ops.map import WrongResult
 
 _TRANSFORMS = (A.BasicTransform, A.BaseCompose)
 _PROCESSED = {"boxes": "bboxes", "keypoints": "keypoints"}
-_INCIDENTAL = frozenset(
-    "random_generator py_random seed params _key2func _images_was_list _masks_was_list "
-    "processors check_each_transform".split()
+_INCIDENTAL = (
+    *("random_generator", "py_random", "seed"),
+    *("params", "_images_was_list", "_masks_was_list"),
+    *("_key2func", "processors", "check_each_transform"),
 )
-"""Attributes that a call changes, that differ by process, or that follow from the others."""
+"""Attributes that the row's seed replaces, that a call changes, or that follow from others."""
 
 
 class Albumentations:
