@@ -1,26 +1,32 @@
 """From a block to batches that the user owns."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from feedline.data import column
-from feedline.data.block import Block, Row
+from feedline.data.block import Block
 from feedline.data.inference import REFUSALS
+from feedline.data.origin import Origins
+from feedline.distributed.steps import VALID
 from feedline.errors import ArgumentError, DataError, check_columns, no_such_column, warn
 from feedline.loader.columns import ColumnCollator
 from feedline.loader.device import Device, torch_module
 from feedline.loader.padding import Pad
+from feedline.loader.records import Records
 from feedline.loader.tensors import as_tensors
+from feedline.loader.transform import BatchFunction, Collated, check_transform
 from feedline.loader.varlen import varlen_batch
 from feedline.media.image.options import Normalize
+from feedline.media.step import MediaStep
 from feedline.plan.logical import Op
 from feedline.runtime.task import UserCall, watched
-from feedline.sources.python import owned
+from feedline.sources.python import ITEM, owned
 from feedline.text.labels import FILLED, filled, has_cells, partly_present
 from feedline.text.tokenize import tokenize_steps
 
@@ -31,12 +37,15 @@ class Collator:
 
     form: str
     columns: ColumnCollator
-    collate: Callable[[list[Row]], Any] | None
+    collate: Callable[[list[Any]], Any] | None
     device: Device | None
     varlen: bool = False
     shifted: bool = False
     mixed: bool = False
     """Rows come from several pipelines, which may differ in columns that the plan does not know."""
+    raw: bool = False
+    """Rows may hold the items of a dataset, which are then collated as by a DataLoader."""
+    transform: BatchFunction | None = None
     _labelled: set[bool] = field(default_factory=set)
     """Whether the batches delivered so far had labels."""
 
@@ -46,10 +55,11 @@ class Collator:
         op: Op,
         form: str,
         pad: Mapping[str, Any] | None,
-        collate: Callable[[list[Row]], Any] | None,
+        collate: Callable[[list[Any]], Any] | None,
         device: Any = None,
         normalize: Mapping[str, Normalize] | None = None,
         varlen: bool = False,
+        transform: BatchFunction | None = None,
     ) -> "Collator":
         if pad is not None and not isinstance(pad, Mapping):
             raise ArgumentError(f"pad must be a dict from column to value, but it is {pad!r}.")
@@ -58,6 +68,17 @@ class Collator:
             raise ArgumentError(f"collate must be a function, but it is {collate!r}.")
         if pad and (collate is not None or form == "arrow"):
             raise ArgumentError('pad has no effect with collate or with format="arrow".')
+        if transform is not None:
+            check_transform(transform)
+        raw = op.columns is None or ITEM in op.columns
+        if collate is None and (pad or varlen or form in ("arrow", "jax")):
+            if op.columns == (ITEM,):
+                named = "pad" if pad else "varlen" if varlen else f"format={form!r}"
+                raise ArgumentError(
+                    f"{named} works on columns, but the source has raw=True. Give it columns=[...] "
+                    "in place of that, or pass collate."
+                )
+            raw = False
         pads = {name: value for name, value in (pad or {}).items() if isinstance(value, Pad)}
         if varlen:
             _check_varlen(op, form, collate, pads)
@@ -66,12 +87,13 @@ class Collator:
             if form == "arrow":
                 raise ArgumentError('device and normalize give tensors, but format is "arrow".')
             form, target = "torch", Device.checked(device, normalize)
-            check_columns("normalize", normalize or (), None if collate else op.columns)
+            check_columns("normalize", normalize or (), None if collate or raw else op.columns)
         if form == "torch":
             torch_module()
         schema = op.properties.schema
         mixed = any(len(each.branches) > 1 for each in op.walk())
         seq2seq = any("labels" in step.ids for step in tokenize_steps(op))
+        unpadded, decoded = _media_columns(op)
         columns = ColumnCollator(
             fills={name: value for name, value in (pad or {}).items() if name not in pads},
             pads=pads,
@@ -80,21 +102,41 @@ class Collator:
             seq2seq=seq2seq and "labels" in schema.tokens,
             for_torch=form == "torch",
             has_device=target is not None,
+            has_transform=transform is not None,
+            unpadded=unpadded,
+            decoded=decoded,
         )
-        return cls(form, columns, collate, target, varlen, schema.shifted, mixed)
+        return cls(form, columns, collate, target, varlen, schema.shifted, mixed, raw, transform)
 
     def here(self) -> "Collator":
         """For use in this process, and with the GPU that the calling thread has chosen."""
         return self if self.device is None else replace(self, device=self.device.here())
 
     def __call__(self, block: Block, edges: Sequence[int]) -> Iterable[Any]:
-        """Runs on a worker thread. Each result must go through `deliver`."""
+        """Runs on a worker thread. Each result must go through `deliver`.
+
+        If there is a `transform`, it must go through that and `send` first.
+        """
         batches = self._on_host(block, edges)
-        return batches if self.device is None else map(self.device.send, batches)
+        if self.transform is not None:
+            return map(Collated, batches, (block.origins[a:b] for a, b in pairwise(edges)))
+        return batches if self.device is None else map(self.send, batches)
+
+    def send(self, batch: Any) -> Any:
+        if self.device is None:
+            return batch
+        # The device makes lists anew, which would lose what `transform` has done to these by key.
+        by_key = {name: records.collated for name, records in _records_in(batch)}
+        return self.device.send(batch), by_key
 
     def deliver(self, batch: Any) -> Any:
         """Runs on the user's thread."""
-        batch = batch if self.device is None else self.device.receive(batch)
+        if self.device is not None:
+            sent, by_key = batch
+            batch = self.device.receive(sent)
+            for name, records in _records_in(batch):
+                records.collated = by_key[name]
+                batch[name] = records.to(self.device.target)
         if self.mixed and isinstance(batch, dict) and "input_ids" in batch:
             self._check_labelled("labels" in batch)
         return batch
@@ -120,9 +162,32 @@ class Collator:
         return filled(block, names, shift=self.shifted) if names else block
 
     def _batches(self, block: Block, edges: Sequence[int]) -> Iterable[Any]:
-        if self.collate is not None:
+        if self.raw and ITEM in block.names:
+            return (self._of_items(block.slice(start, stop)) for start, stop in pairwise(edges))
+        return self._of_rows(block, edges)
+
+    def _of_items(self, block: Block) -> Any:
+        """Unless a step has made other columns of them."""
+        if block.present().keys() - {VALID} != {ITEM} or not has_cells(block, ITEM).all():
+            (batch,) = self._of_rows(block, [0, len(block)])
+            return batch
+        items = owned(column.cells(block.get(ITEM)), keep_tensors=True)
+        collate = self.collate or torch_module().utils.data.default_collate
+        batch = _collated(collate, items, block.origins)
+        if VALID not in block.names:
+            return batch
+        valid = np.array(column.cells(block.get(VALID)))
+        if self.collate is None or self.form == "torch":
+            valid = torch_module().from_numpy(valid)
+        if not isinstance(batch, MutableMapping):
+            return batch, valid
+        batch[VALID] = valid
+        return batch
+
+    def _of_rows(self, block: Block, edges: Sequence[int]) -> Iterable[Any]:
+        if (collate := self.collate) is not None:
             rows = block.with_objects(partial(owned, keep_tensors=True))[0].rows()
-            return (self._collated(rows, block, *each) for each in pairwise(edges))
+            return (_collated(collate, rows[a:b], block.origins[a:b]) for a, b in pairwise(edges))
         if self.form == "arrow":
             return [_arrow(block.slice(start, stop)) for start, stop in pairwise(edges)]
 
@@ -136,13 +201,31 @@ class Collator:
             columns.fill_nan(batch)
         return list(map(as_tensors, batches)) if self.form == "torch" else batches
 
-    def _collated(self, rows: list[Row], block: Block, start: int, stop: int) -> Any:
-        assert self.collate is not None
-        try:
-            with watched(UserCall("collate", block.origins[start:stop].place, stop - start)):
-                return self.collate(rows[start:stop])
-        except Exception as error:
-            raise DataError(f"collate failed with {type(error).__name__}: {error}") from error
+
+def _collated(collate: Callable[[list[Any]], Any], rows: list[Any], origins: Origins) -> Any:
+    try:
+        with watched(UserCall("collate", origins.place, len(rows))):
+            return collate(rows)
+    except Exception as error:
+        raise DataError(f"collate failed with {type(error).__name__}: {error}") from error
+
+
+def _records_in(batch: Any) -> list[tuple[str, Records]]:
+    columns = batch.items() if type(batch) is dict else ()
+    return [(name, values) for name, values in columns if isinstance(values, Records)]
+
+
+def _media_columns(op: Op) -> tuple[set[str], set[str]]:
+    """`ColumnCollator.unpadded` and `decoded`."""
+    unpadded: set[str] = set()
+    decoded: set[str] = set()
+    for step in (step for each in op.walk() for step in each.transforms):
+        unpadded.update(getattr(step, "unpadded", ()))
+        if isinstance(step, MediaStep):
+            decoded.update(step.writes or ())
+        elif step.writes is None and not step.drops_only:  # It may have put anything there.
+            decoded.clear()
+    return unpadded, decoded
 
 
 def _check_varlen(op: Op, form: str, collate: object, pads: Mapping[str, Pad]) -> None:

@@ -1,7 +1,7 @@
 """A batch as a dict of arrays: each column stacked or padded, with its lengths or its mask."""
 
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -19,7 +19,7 @@ from feedline.data.inference import BOOLEANS
 from feedline.data.packed import IGNORED
 from feedline.data.schema import UNKNOWN, ColumnType
 from feedline.errors import ArgumentError, DataError, warn
-from feedline.loader.device import check_needs_no_device, torch_module
+from feedline.loader.device import check_needs_no_device, has_jpegs, torch_module
 from feedline.loader.padding import Pad, Padded
 from feedline.loader.ragged import Ragged, ragged, widened
 from feedline.loader.tensors import as_arrays, says_more_than_an_array
@@ -44,6 +44,11 @@ class ColumnCollator:
     """`labels` are the ids of a text of their own, and so get a mask as other ids do."""
     for_torch: bool
     has_device: bool
+    has_transform: bool
+    unpadded: Collection[str]
+    """Masks and boxes. They have two axes as a stereo recording has, but the last is not time."""
+    decoded: Collection[str]
+    """The columns as a media step has written them, in which a list is one of images or clips."""
     _warned: dict[str, object] = field(default_factory=dict)
 
     @property
@@ -110,13 +115,14 @@ class ColumnCollator:
     def _add(self, batch: Batch, name: str, is_ids: bool, block: Block, rows: slice) -> None:
         given = values = block.columns[name][rows]
         tensor_type, pad = None, self.pads.get(name)
+        is_sequence = name not in self.unpadded
         if isinstance(values, list) and set(map(type, values)) != {np.ndarray}:
-            if not self.has_device:
-                check_needs_no_device(name, values)
+            self._check_decoded(name, values)
+            is_sequence &= not (name in self.decoded and _are_lists_of_arrays(values))
             values, tensor_type = as_arrays(values, nested=pad is not None)
         sequences: Ragged | Padded | None
         if pad is None:
-            sequences = ragged(values)
+            sequences = ragged(values) if is_sequence else None
         else:
             sequences = Padded(name, pad, values, self.types.get(name, UNKNOWN).arrow)
         if self._stays_a_list(name, is_ids) and (sequences is not None or _has_arrays(values)):
@@ -129,6 +135,15 @@ class ColumnCollator:
         if tensor_type is not None and isinstance(batch[name], np.ndarray):
             self.fill_nan(batch)
             batch[name] = torch_module().from_numpy(batch[name]).to(tensor_type)
+
+    def _check_decoded(self, name: str, cells: list[Any]) -> None:
+        if not self.has_device:
+            check_needs_no_device(name, cells)
+        elif (self.has_transform or name in self.pads) and has_jpegs(cells):
+            raise ArgumentError(
+                f'Column {name!r} comes from decoder="device", so it has no pixels yet when '
+                f'{"transform" if self.has_transform else "Pad"} runs. Pass decoder="cpu".'
+            )
 
     def _add_stacked(
         self, batch: Batch, name: str, given: Column, values: Column, is_ids: bool
@@ -268,6 +283,11 @@ def _listed(name: str, given: Column, values: Column) -> list[Any]:
 
 def _has_arrays(values: Column) -> bool:
     return isinstance(values, list) and any(isinstance(cell, np.ndarray) for cell in values)
+
+
+def _are_lists_of_arrays(cells: list[Any]) -> bool:
+    lists = [cell for cell in cells if type(cell) is list]
+    return bool(lists) and all(isinstance(cell[0], np.ndarray) for cell in lists if cell)
 
 
 def _differ_in_first_axis(values: Column) -> bool:

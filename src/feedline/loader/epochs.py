@@ -139,8 +139,12 @@ class RankPlan:
         own = replace(own, batch_size=batch_size, rank=rank, world_size=world_size)
         return replace(self, builder=replace(self.builder, rank_slice=own))
 
+    def pass_of(self, place: Place) -> int:
+        """An endless stream is one pass, however many epochs it is cut into."""
+        return 0 if self.op.properties.endless else place.epoch
+
     def scope(self, run: Run, place: Place) -> Scope:
-        scope = self.plan.scope(run, self.seed, 0 if self.op.properties.endless else place.epoch)
+        scope = self.plan.scope(run, self.seed, self.pass_of(place))
         history = dict(place.weight_history)
         totals: dict[str, Total] | None = {} if main_mix(self.op) else None
         scope = replace(scope, own_slots=self.builder.rank_slice.slots, totals=totals)

@@ -8,7 +8,6 @@ from functools import cache, cached_property, partial
 from typing import Any, Literal, Self
 
 from feedline import scan
-from feedline.data.block import Row
 from feedline.data.origin import Origin
 from feedline.distributed.lanes import check_lanes
 from feedline.distributed.ranks import Ranks, RankSlice
@@ -20,6 +19,7 @@ from feedline.errors import (
     check_int,
     warn,
 )
+from feedline.loader.arguments import check_batch_size, refusing_dataloader_arguments
 from feedline.loader.collate import Collator
 from feedline.loader.epochs import Place, Progress, RankPlan
 from feedline.loader.jax_arrays import JaxArrays
@@ -27,6 +27,7 @@ from feedline.loader.run_context import RunContext
 from feedline.loader.source_rows import SourceRow, source_rows
 from feedline.loader.state import State, StateFormat
 from feedline.loader.stats import Diagnosis, Setting, Stats, diagnose
+from feedline.loader.transform import BatchFunction
 from feedline.loader.wrapping import Wrapping
 from feedline.media.image.options import Normalize
 from feedline.mixing import warn_if_weak
@@ -66,7 +67,7 @@ class Loader:
     [{'n': array([6, 7])}, {'n': array([9])}]
 
     Args:
-        batch_size: Rows a step on this rank. None after `batch_by_length`: one group a step.
+        batch_size: Rows a step on this rank. None after `batch_by` or `batch_by_length`.
         rank, world_size, group: The data-parallel ones. Left out, they come at first use from
             `torch.distributed`, Ray Train, or `RANK` and `WORLD_SIZE`, or are 0 and 1.
         last: A short last step is shared out ("keep"), left out ("drop"), or filled ("pad"),
@@ -74,7 +75,8 @@ class Loader:
         format: "numpy", "torch", "arrow" or "jax".
         pad: For each column, the value for its padding and for missing numbers; or a `Pad`, which
             also says which axes are padded and how far; or None, which keeps its arrays a list.
-        collate: Makes the batch from a list of rows, in place of `format` and `pad`.
+        collate: Makes the batch from a list of rows, in place of `format` and `pad`. After
+            `source(raw=True)` it gets the items of the dataset, as a `collate_fn` does.
         device: Batches are tensors on this device. For CUDA, copying overlaps the model's work.
         normalize: For each column of uint8 images, a `normalize` as `decode_image` takes it. They
             become float32 with their channels first, on the device.
@@ -90,8 +92,12 @@ class Loader:
             and each rank then has a state of its own.
         varlen: Batches of tokens also have the inputs of variable-length attention.
         sharding: A JAX `NamedSharding`. Batches are global arrays, and it gives the ranks.
+        transform: `transform(batch, rng)` gives the batch to deliver, as for mixup. It runs on a
+            worker thread, before `device` and `normalize`. The NumPy generator `rng`, and torch's
+            random functions, follow from the seed, the epoch, the step's first row and the rank.
     """
 
+    @refusing_dataloader_arguments
     def __init__(
         self,
         pipeline: Pipeline,
@@ -104,7 +110,7 @@ class Loader:
         last: Literal["keep", "drop", "pad"] = "keep",
         format: Literal["numpy", "torch", "arrow", "jax"] = "numpy",
         pad: Mapping[str, Any] | None = None,
-        collate: Callable[[list[Row]], Any] | None = None,
+        collate: Callable[[list[Any]], Any] | None = None,
         device: Any = None,
         normalize: Mapping[str, Normalize] | None = None,
         steps_per_epoch: int | Literal["count"] | None = None,
@@ -116,13 +122,14 @@ class Loader:
         warn_after: float | None = RunOptions.warn_after,
         varlen: bool = False,
         sharding: Any = None,
+        transform: BatchFunction | None = None,
     ) -> None:
         self.pipeline = pipeline
         self._batch_size = batch_size
         self.lanes = check_int("lanes", lanes, least=1)
         self.seed = check_int("seed", seed, least=0)
         op = op_of(pipeline, "Loader")
-        _check_batch_size(op, batch_size)
+        check_batch_size(op, batch_size)
         if self.lanes > 1:
             check_lanes(op, self.lanes)
         warn_if_vocabularies_differ(op)
@@ -133,7 +140,7 @@ class Loader:
             others = {"device": device, "normalize": normalize, "group": group}
             self._jax = JaxArrays.checked(sharding, format, short, varlen, pad, others)
             self._jax.check_batch_size(batch_size)
-            format, (rank, world_size) = "numpy", self._jax.ranks_given(rank, world_size)
+            format, (rank, world_size) = "jax", self._jax.ranks_given(rank, world_size)
         self._ranks = Ranks(rank, world_size, group)
         self._wrapping = Wrapping(Loader, ranks_given=self._ranks.given)
         check_choice("last", last, ("keep", "drop", "pad"))
@@ -148,7 +155,9 @@ class Loader:
             raise ArgumentError('steps_per_epoch is "count", but the pipeline never ends.')
 
         self._last, self._steps = last, steps_per_epoch
-        self._collator = Collator.checked(op, format, pad, collate, device, normalize, varlen)
+        self._collator = Collator.checked(
+            op, format, pad, collate, device, normalize, varlen, transform
+        )
         options = RunOptions(
             executor, workers, checked_memory(memory), checked_folder(spill), warn_after
         )
@@ -167,7 +176,7 @@ class Loader:
 
     @batch_size.setter
     def batch_size(self, batch_size: int | None) -> None:
-        _check_batch_size(op_of(self.pipeline, "Loader"), batch_size)
+        check_batch_size(op_of(self.pipeline, "Loader"), batch_size)
         if self._jax:
             self._jax.check_batch_size(batch_size)
         if self._settled is not None and batch_size != self._batch_size:
@@ -476,17 +485,3 @@ class _Batches(Iterator[Any]):
     def __del__(self) -> None:
         if self._token is not None and self._loader._active is self._token and not self._ended:
             self._loader._abandon()
-
-
-def _check_batch_size(op: Op, batch_size: int | None) -> None:
-    if not op.properties.grouped:
-        check_int("batch_size, without batch_by_length,", batch_size, least=1)
-    elif batch_size is not None:
-        raise ArgumentError(
-            f"batch_size is {batch_size!r}, but batch_by_length has made the batches. "
-            "Pass batch_size=None."
-        )
-    if any(
-        len({below.properties.grouped for below in each.inputs.values()}) > 1 for each in op.walk()
-    ):
-        raise ArgumentError("Only some of the pipelines that are joined have batch_by_length.")

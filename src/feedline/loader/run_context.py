@@ -16,6 +16,8 @@ from feedline.distributed.ranks import ROW_BY_ROW
 from feedline.distributed.steps import Step, StepBuilder, StepQueue, Steps
 from feedline.errors import DataError
 from feedline.loader.epochs import Left, Place, RankPlan
+from feedline.loader.transform import TRANSFORM, BatchTransform
+from feedline.order.hashing import derive
 from feedline.plan.physical import Scope
 from feedline.runtime.metrics import Metrics
 from feedline.runtime.run import Run, RunOptions
@@ -129,7 +131,12 @@ if hasattr(os, "register_at_fork"):
 
 def _steps(rank: RankPlan, builder: StepBuilder, scope: Scope, place: Place) -> Iterator[Steps]:
     find_good_row = partial(_good_row, scope.run, rank, place.epoch)
-    return builder.steps(scope.run, partial(rank.open, scope, place), find_good_row)
+    steps = builder.steps(scope.run, partial(rank.open, scope, place), find_good_row)
+    if (function := rank.collator.transform) is None:
+        return steps
+    key = derive(TRANSFORM, rank.seed, rank.pass_of(place), builder.rank_slice.rank)
+    transform = BatchTransform(function, rank.collator.send, scope.run, key, builder.flagged)
+    return transform.steps(steps, place.in_pass)
 
 
 def _first_batch(run: Run, rank: RankPlan, builder: StepBuilder, place: Place) -> Any:

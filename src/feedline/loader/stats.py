@@ -17,6 +17,7 @@ _REMEDIES = {
     "arrange": "Use a smaller shuffle window, or fewer sources.",
     "spill": "Raise memory=, or use a smaller shuffle window.",
     "batch": "Use larger batches, fewer columns, or a cheaper collate.",
+    "transform": "It runs on threads. Give it more workers, or do it on the GPU in your loop.",
 }
 
 
@@ -63,7 +64,8 @@ def _bottleneck(
     chains += op.properties.pending  # A source can bring a transform of its own.
     transform = next((each for chain in chains for each in chain if each.label == step), None)
     if transform is None:
-        shared = step == "arrange" or (step not in ("batch", "spill") and not op.properties.counted)
+        own = step in ("batch", "spill", "transform")
+        shared = step == "arrange" or not (own or op.properties.counted)
     else:
         shared = not any(transform in chain for chain in op.properties.pending)
 

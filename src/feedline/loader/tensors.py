@@ -1,12 +1,14 @@
 """Between torch's tensors and the NumPy arrays in which batches are made."""
 
-import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from feedline.loader.device import torch_module
+from feedline.loader.records import Records
+from feedline.sources.python import tensor_class
 
 
 def as_arrays(cells: list[Any], *, nested: bool) -> tuple[list[Any], Any]:
@@ -15,7 +17,7 @@ def as_arrays(cells: list[Any], *, nested: bool) -> tuple[list[Any], Any]:
     NumPy has no bfloat16 and no float8, so those are collated as float32, which holds them exactly.
     With `nested`, a cell may also be a list of tensors.
     """
-    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
+    tensor = tensor_class()
     if not nested and not any(issubclass(kind, tensor) for kind in set(map(type, cells))):
         return cells, None
     dtypes = set()
@@ -41,7 +43,7 @@ def _numpy_lacks(dtype: Any) -> bool:
 
 def says_more_than_an_array(cell: Any) -> bool:
     """Whether it is a tensor whose class or type would be lost, as torchvision's boxes would."""
-    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
+    tensor = tensor_class()
     return isinstance(cell, tensor) and (type(cell) is not tensor or _numpy_lacks(cell.dtype))
 
 
@@ -58,6 +60,8 @@ def as_tensors(batch: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(values, list):
             return from_numpy(values) if isinstance(values, np.ndarray) else values
         kinds = set(map(type, values))
+        if all(issubclass(kind, Mapping) for kind in kinds):
+            return Records(values)
         return values if kinds.isdisjoint([list, np.ndarray]) else list(map(of_cell, values))
 
     return {name: of_column(values) for name, values in batch.items()}

@@ -21,7 +21,7 @@ from feedline.plan.logical import Size
 from feedline.plan.physical import Scope
 from feedline.runtime.task import UserCall, check_still_wanted, watched
 from feedline.sources.frames import frame_columns, is_frame
-from feedline.sources.python import DataLocation, PythonSource, as_row, stored_bytes
+from feedline.sources.python import ITEM, DataLocation, PythonSource, as_row, raw_row, stored_bytes
 
 _MOST_ROWS = 4096
 _SAMPLE_ROWS = ORDER_1.sample_rows
@@ -51,9 +51,14 @@ class Replayed(PythonSource):
     data_lies: DataLocation = "behind code"
 
     def __init__(
-        self, given: Iterable[Any] | Callable[[], Iterable[Any]], name: str, selected: ColumnNames
+        self,
+        given: Iterable[Any] | Callable[[], Iterable[Any]],
+        name: str,
+        selected: ColumnNames,
+        *,
+        raw: bool = False,
     ) -> None:
-        self._given, self._name, self.selected = given, name, selected
+        self._given, self._name, self.selected, self._raw = given, name, selected, raw
         self._had_rows = False
 
     def content(self) -> object:
@@ -100,7 +105,7 @@ class Replayed(PythonSource):
         done, deadline, room, call = 0, 0.0, nbytes, call or UserCall("")
         try:
             for item in self._start():
-                if type(item) is not dict and is_frame(item):
+                if type(item) is not dict and not self._raw and is_frame(item):
                     if rows:
                         yield _Items(columns_of(rows), done - len(rows), len(rows))
                     rows, (data, length) = [], frame_columns(item)
@@ -109,7 +114,7 @@ class Replayed(PythonSource):
                     call.row = done = done + length
                     continue
                 if done >= skip:
-                    rows.append(as_row(item, names))
+                    rows.append(raw_row(item) if self._raw else as_row(item, names))
                     if not len(rows) % _ROWS_BETWEEN_CHECKS:
                         room -= column.rows_bytes(rows[-_ROWS_BETWEEN_CHECKS:])
                 call.row = done = done + 1
@@ -178,7 +183,7 @@ class Replayed(PythonSource):
 
     @property
     def schema(self) -> Schema:
-        return Schema(self.selected)
+        return Schema((ITEM,) if self._raw else self.selected)
 
     def signature(self) -> str:
         return f"source({self._name})"

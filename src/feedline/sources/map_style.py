@@ -21,7 +21,7 @@ from feedline.runtime import task
 from feedline.runtime.gil import Turns
 from feedline.runtime.task import UserCall, check_still_wanted, seed_global_generators, watched
 from feedline.sources.indexed import Indexed
-from feedline.sources.python import as_row, is_a, owned
+from feedline.sources.python import ITEM, as_row, is_a, owned, raw_row
 from feedline.sources.tensor_rows import stacked_cells
 
 _INDEX = "\0index"
@@ -37,9 +37,11 @@ class MapStyle(Indexed):
 
     kind = "dataset"
 
-    def __init__(self, dataset: Any, selected: ColumnNames, known: ColumnNames = None) -> None:
-        super().__init__(len(dataset), selected or known)
-        self._dataset, self.pending = dataset, (_GetItem(dataset, selected),)
+    def __init__(
+        self, dataset: Any, selected: ColumnNames, known: ColumnNames = None, *, raw: bool = False
+    ) -> None:
+        super().__init__(len(dataset), (ITEM,) if raw else selected or known)
+        self._dataset, self.pending = dataset, (_GetItem(dataset, selected, raw),)
         self.selected = selected
         self.data_lies = "here" if type(dataset) is list else "behind code"
 
@@ -62,11 +64,11 @@ class _GetItem(Transform):
 
     hidden = calls_user = True
 
-    def __init__(self, dataset: Any, selected: ColumnNames) -> None:
+    def __init__(self, dataset: Any, selected: ColumnNames, raw: bool) -> None:
         self.name = f"source({type(dataset).__name__})"
-        self._dataset, self._names = dataset, selected or ()
+        self._dataset, self._names, self._raw = dataset, selected or (), raw
         self._batched, self._turns = _fetches_batches(dataset), Turns()
-        self._stacks: bool | None = None
+        self._stacks: bool | None = False if raw else None
         """Whether all items so far have been rows of tensors in memory."""
 
     def identity(self) -> Identity:
@@ -180,6 +182,8 @@ class _GetItem(Transform):
         return ()
 
     def _row(self, item: Any) -> Row:
+        if self._raw:
+            return raw_row(item)
         for name in self._names if isinstance(item, Mapping) else ():
             if name not in item:
                 raise _WrongItem(no_such_column(name, list(item)))

@@ -20,8 +20,10 @@ from feedline.sources.map_style import MapStyle
 from feedline.sources.python import is_a
 
 
-def open_object(data: Any, selected: ColumnNames) -> Source:
+def open_object(data: Any, selected: ColumnNames, *, raw: bool = False) -> Source:
     _refuse_mistakes(data)
+    if raw:
+        return _of_items(data, selected)
     if source := open_hugging_face(data, selected) or open_engine_frame(data, selected):
         return source
     if isinstance(data, list | tuple):
@@ -55,6 +57,24 @@ def _refuse_mistakes(data: Any) -> None:
     raise ArgumentError(f"source takes rows, but got {type(data).__name__}. {problem}.")
 
 
+def _of_items(data: Any, selected: ColumnNames) -> Source:
+    if selected is not None:
+        raise ArgumentError(
+            f"source: raw=True keeps each item whole, but columns is {list(selected)}. Give only "
+            "one of the two."
+        )
+    other = open_hugging_face(data, None)
+    if isinstance(other, Replayed):
+        return Replayed(data.__iter__, "IterableDataset", None, raw=True)
+    is_table = isinstance(data, Mapping) or is_frame(data) or open_engine_frame(data, None)
+    if other is None and is_table:
+        raise ArgumentError(
+            f"source: raw=True is for datasets and generator functions, but got "
+            f"{type(data).__name__}, which has columns. Leave it out."
+        )
+    return _from_code(data, None, raw=True)
+
+
 def _from_arrays(arrays: Mapping[str, Any], selected: ColumnNames) -> Source:
     if not arrays:
         raise ArgumentError("source: the dict has no columns.")
@@ -74,20 +94,20 @@ def _named(array: Any, selected: ColumnNames) -> dict[str, Any]:
     )
 
 
-def _from_code(data: Any, selected: ColumnNames) -> Source:
+def _from_code(data: Any, selected: ColumnNames, *, raw: bool = False) -> Source:
     kind = type(data)
     iterable_dataset = is_a(data, "torch", "IterableDataset")
     if hasattr(kind, "__getitem__") and hasattr(kind, "__len__") and not iterable_dataset:
-        return MapStyle(data, selected)
+        return MapStyle(data, selected, raw=raw)
     if isinstance(data, Iterator) and not iterable_dataset:
         raise ArgumentError(
             f"source: a {kind.__name__} can be read only once, but each epoch and each resume "
             "starts anew. Pass the function that makes it: fl.source(rows), not fl.source(rows())."
         )
     if isinstance(data, Iterable):
-        source = Replayed(data, kind.__name__, selected)
+        source = Replayed(data, kind.__name__, selected, raw=raw)
     elif callable(data):
-        source = Replayed(data, _function_name(data), selected)
+        source = Replayed(data, _function_name(data), selected, raw=raw)
     else:
         raise ArgumentError(
             "source takes a list of dicts, a dict of arrays, a table, a dataset or a generator "

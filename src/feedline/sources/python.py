@@ -1,6 +1,9 @@
 """What all sources of Python objects share: their base, and values as a block can hold them."""
 
+import copy
+import sys
 from abc import abstractmethod
+from collections import UserDict
 from collections.abc import Mapping, Sequence
 from functools import cache
 from itertools import repeat
@@ -19,6 +22,9 @@ from feedline.order.spec import PYTHON_FILE
 from feedline.plan.read import Source
 
 DataLocation: TypeAlias = Literal["here", "behind code", "in an engine"]
+
+ITEM = "__item__"
+"""The one column of `source(raw=True)`. The name alone tells a Loader so, even after a cache."""
 
 
 class PythonSource(Source):
@@ -106,6 +112,33 @@ def is_as_in_python(dtype: object) -> bool:
     return str(dtype).rpartition(".")[2] in ("int64", "float64", "bool")
 
 
+def raw_row(item: Any) -> Row:
+    return {ITEM: _cloned(item)}
+
+
+def _cloned(value: Any) -> Any:
+    """A copy in the same classes. Rows are fetched ahead, and a dataset may reuse a buffer."""
+    kind = type(value)
+    if kind in PLAIN:
+        return value
+    if isinstance(value, tensor_class()):
+        return value.detach().clone() if value.requires_grad else value.clone()
+    if kind is list or kind is tuple:
+        return kind(value if PLAIN.issuperset(map(type, value)) else map(_cloned, value))
+    if isinstance(value, tuple) and hasattr(kind, "_make"):
+        return kind._make(map(_cloned, value))
+    if isinstance(value, dict | UserDict):
+        clone = copy.copy(value)
+        clone.update(zip(value, map(_cloned, value.values()), strict=True))
+        return clone
+    return owned(value, keep_tensors=True)
+
+
+def tensor_class() -> Any:
+    """For `isinstance`. If the program has not imported torch, nothing is one."""
+    return getattr(sys.modules.get("torch"), "Tensor", ())
+
+
 def as_row(item: Any, names: ColumnNames) -> Row:
     """A dataset's item as a row. `names` chooses among a dict's columns, and names a tuple's."""
     if not names and type(item) is dict and PLAIN.issuperset(map(type, item.values())):
@@ -120,7 +153,8 @@ def as_row(item: Any, names: ColumnNames) -> Row:
     if names is None:
         raise ArgumentError(
             f"the item is a {type(item).__name__} and not a dict, so its {len(values)} "
-            f"value{'s' * (len(values) != 1)} must be named. Pass columns=[...] to fl.source"
+            f"value{'s' * (len(values) != 1)} must be named. Pass columns=[...] to fl.source, "
+            "or raw=True for the batches of PyTorch's DataLoader"
         )
     if len(values) != len(names):
         raise ArgumentError(
