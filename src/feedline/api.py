@@ -74,9 +74,11 @@ def read(
     Args:
         location: A path, `hf://datasets/owner/name`, or a URL of S3, Google Cloud Storage, Azure,
             a web server or any scheme of fsspec. `{000..127}` stands for a range of numbers.
-        format: "text", "json", "csv", "tsv", "parquet", "arrow", "libsvm", "webdataset" or "zip".
-            By default, the extension's. "files", the default for a tree of images or sounds,
-            gives each file's `path`, `folder` and `label`. "tokens" gives the `input_ids` of the
+        format: "text", "json", "csv", "tsv", "parquet", "arrow", "libsvm", "webdataset", "zip",
+            "npy" or "npz". By default, the extension's. "files", the default for a tree of images,
+            sounds or videos, gives each file's `path`, `folder` and `label`. "metadata" gives the
+            rows of the `metadata.csv`, `.jsonl` or `.parquet` in such a tree. "coco" gives an
+            image a row, with its `boxes` and `labels`. "tokens" gives the `input_ids` of the
             files of Megatron, nanoGPT, llm.c, OLMo, datatrove and NumPy, a document a row.
         columns: The columns to keep. A row that lacks one has None there.
         types: For some columns, the type to convert them to.
@@ -89,7 +91,7 @@ def read(
             is listed, `len` is exact, and each rank reads only its share. It is built if absent.
         index_executor, index_workers: What builds it, as `executor` and `workers` of a Loader.
         on_error: "skip" leaves out malformed records and counts them, up to `max_errors`.
-        classes: For "files": the folders' names, in the order of their labels.
+        classes: For "files" and "coco": the names of the classes, in the order of their labels.
         encoding: Of text formats. By default UTF-8, or what a byte-order mark says.
         delimiter, decimal: Of CSV. By default they are told from the first lines.
         header: Of CSV: the header's line, from 1, or the names for a file that has no header.
@@ -132,7 +134,7 @@ def read(
     return Pipeline(Read(open_files(listings, format, selected, options, policy, classes)))
 
 
-def source(obj: Any, *, columns: Sequence[str] | None = None) -> Pipeline:
+def source(obj: Any, *, columns: Sequence[str] | None = None, raw: bool = False) -> Pipeline:
     """The rows of something that is already in Python.
 
     Lists of dicts, dicts of arrays, tables (pandas, Polars, any Arrow stream) and map-style
@@ -140,11 +142,14 @@ def source(obj: Any, *, columns: Sequence[str] | None = None) -> Pipeline:
     functions, iterable datasets and Ray Datasets resume by replay. Dask, Modin and Spark frames
     are computed a partition at a time. `columns` chooses among columns, or names a tuple's values.
 
+    With `raw`, each item of a dataset stays whole, tensors included, in the column `__item__`. A
+    Loader then gives the batches of PyTorch's DataLoader, and its `collate` gets those items.
+
     >>> import feedline as fl
     >>> next(fl.source({"x": [1, 2], "y": ["a", "b"]}).rows())
     {'x': 1, 'y': 'a'}
     """
-    return Pipeline(Read(open_object(obj, _selected(columns))))
+    return Pipeline(Read(open_object(obj, _selected(columns), raw=raw)))
 
 
 def sample(

@@ -348,8 +348,8 @@ def test_token_files_add_no_rows_to_a_folder_of_another_format(tmp_path):
     (tmp_path / "a.txt").write_text("line\n")
     with pytest.warns(fl.FeedlineWarning, match="b.npy' in no known format"):
         assert list(fl.read(tmp_path).rows()) == [{"text": "line"}]
-    with pytest.raises(fl.ArgumentError, match="'tokens'"):
-        fl.read(tmp_path / "b.npy")
+    stored = np.load(tmp_path / "b.npy").tolist()
+    assert [row["array"] for row in fl.read(tmp_path / "b.npy").rows()] == stored
 
 
 def changed(at, data):

@@ -96,3 +96,33 @@ def test_origin_names_the_file(tmp_path):
 def test_the_contract_holds_for_a_tree(tmp_path, window):
     grow(tmp_path, [f"{folder}/{n}.png" for folder in "abc" for n in range(5)])
     check_contract(fl.read(tmp_path).shuffle(window))
+
+
+def test_a_tree_of_videos_reads_like_one_of_images(server):
+    root = server.folder / "clips"
+    grow(root, ["train/run/a.mp4", "train/run/b.WEBM", "train/jump/c.avi", "test/run/d.mkv"])
+    server.publish("someone/clips", root)
+    hub = {"storage_options": server.options("hf")}
+    for pipeline in (
+        fl.read(root / "train"),
+        fl.read(root, split="train"),
+        fl.read("hf://datasets/someone/clips", split="train", **hub),
+    ):
+        found = [(row["path"].rpartition("/")[2], row["label"]) for row in pipeline.rows()]
+        assert found == [("c.avi", 0), ("a.mp4", 1), ("b.WEBM", 1)]
+
+
+@pytest.mark.parametrize(
+    ("others", "first"),
+    [(["cover.jpg"], "0.mp4"), (["a/0.jpg", "a/1.jpg"], "0.jpg")],
+)
+def test_videos_are_the_rows_unless_they_have_many_images_among_them(tmp_path, others, first):
+    grow(tmp_path, [*(f"a/{n}.mp4" for n in range(11)), *others])
+    with pytest.warns(fl.FeedlineWarning, match="left out"):
+        assert next(fl.read(tmp_path).rows())["path"].endswith(first)
+
+
+def test_a_table_among_videos_is_still_the_data(tmp_path):
+    (grow(tmp_path, [f"{n}.mp4" for n in range(30)]) / "labels.csv").write_text("clip\n0.mp4\n")
+    with pytest.warns(fl.FeedlineWarning, match="left out"):
+        assert list(fl.read(tmp_path).rows()) == [{"clip": "0.mp4"}]

@@ -34,6 +34,7 @@ _Texts: TypeAlias = list[str] | None
 _where = partial(typer.Option, rich_help_panel="Where to read")
 _how = partial(typer.Option, rich_help_panel="How to read")
 _tokens = partial(typer.Option, rich_help_panel="With --format tokens")
+_STRICT = ErrorPolicy(remedy="Run feedline check to list all such records.")
 _TARGET = re.compile(r"(.+\.py|[\w.]+):([^\W\d]\w*)")
 
 
@@ -68,13 +69,10 @@ class ReadArguments:
         usual = "train" if "train" in names else names[0]
         return replace(self, config=config, split=self.split or usual)
 
-    def source(self) -> Files:
+    def source(self, policy: ErrorPolicy = _STRICT) -> Files:
         if self.format == TOKENS:
             return self.token_source()
-        policy = ErrorPolicy(remedy="Run feedline check to list all such records.")
-        source = open_files(self.listings(), self.format, self.columns, self.options, policy, None)
-        assert isinstance(source, Files)
-        return source
+        return open_files(self.listings(), self.format, self.columns, self.options, policy, None)
 
     def token_source(self, on_bad: OnBad | None = None, paths: Sequence[str] = ()) -> Files:
         """`paths` narrows it to some of the location's files."""

@@ -28,15 +28,18 @@ from feedline.plan.read import Read
 from feedline.runtime.metrics import Metrics
 from feedline.runtime.pools import io_map
 from feedline.runtime.run import RunOptions
+from feedline.sources.choice import choose_files
 from feedline.sources.files import Files
-from feedline.sources.read import choose_files, open_files
+from feedline.sources.metadata import METADATA
+from feedline.sources.read import open_files
 from feedline.sources.streamed import StreamedFiles
 from feedline.sources.tables import TableFiles
 from feedline.sources.tokens.options import TOKENS
 from feedline.sources.tokens.windows import Windows
 
 _THUMBNAIL = 8
-"""An image is decoded whole, but need not be kept."""
+"""An image or a frame is decoded whole, but need not be kept."""
+_MOST_FRAMES = 5_000_000
 _REMOTE_FILES_AT_ONCE = 8
 _mixing = partial(typer.Option, rich_help_panel="How well it is shuffled")
 _running = partial(typer.Option, rich_help_panel="For a pipeline, or with --shuffle")
@@ -47,6 +50,27 @@ class _Problem(NamedTuple):
     place: str | None
     """Such as "line 7". None if the file as a whole is bad, or cannot be read to its end."""
     reason: str
+
+
+class _Media(NamedTuple):
+    """The columns to decode."""
+
+    images: list[str] | None
+    audio: list[str] | None
+    video: list[str] | None
+    folder: str | None
+
+    def decoded(self, pipeline: Pipeline) -> Pipeline:
+        options: dict[str, Any] = {"on_error": "skip", "folder": self.folder}
+        for column in self.images or ():
+            pipeline = pipeline.decode_image(column, size=_THUMBNAIL, **options)
+        for column in self.audio or ():  # Its file stays, since it may be a video's too.
+            pipeline = pipeline.decode_audio(column, into=f"{column} sound", **options)
+        for column in self.video or ():
+            pipeline = pipeline.decode_video(
+                column, size=_THUMBNAIL, max_frames=_MOST_FRAMES, **options
+            )
+        return pipeline
 
 
 @dataclass
@@ -70,6 +94,12 @@ def check(
     ] = None,
     audio: Annotated[
         list[str] | None, typer.Option(metavar="COLUMN", help="Decode this column's sounds too.")
+    ] = None,
+    video: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN", help="Decode this column's videos too.")
+    ] = None,
+    folder: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Where those columns' relative paths start.")
     ] = None,
     most: Annotated[int, typer.Option(min=0, help="The bad rows to list for each file.")] = 10_000,
     shuffle: Annotated[
@@ -95,19 +125,20 @@ def check(
     With --shuffle, measure how well a location, or module:pipeline, is shuffled.
     """
     measure = ShuffleCheck(window, batch_size, seed, world_size, seconds)
-    if shuffle and (images or audio):
-        raise ArgumentError("--shuffle decodes nothing. Leave out --images and --audio.")
+    media = _Media(images, audio, video, folder)
+    if shuffle and any(media):
+        raise ArgumentError("--shuffle decodes nothing. Leave out --images, --audio and --video.")
     if shuffle:
         _refuse("is not for --shuffle. Limit that with --seconds", rows=rows)
         ok = measure.run(output, arguments)
     elif is_target(arguments.location):
         _refuse("is for --shuffle. Add that", window=window, world_size=world_size)
-        _refuse("is for a location. Decode in the pipeline", images=images, audio=audio)
+        _refuse("is for a location. Decode in the pipeline", **media._asdict())
         ok = PipelineCheck(rows, seconds, batch_size, seed).run(output, arguments.location)
     else:
         _refuse("is for --shuffle. Add that", **vars(measure))
         _refuse("is for a pipeline. A location is read whole", rows=rows)
-        ok = _check_location(output, arguments, images or (), audio or (), most)
+        ok = _check_location(output, arguments, media.decoded, most)
     raise typer.Exit(0 if ok else FOUND_PROBLEMS)
 
 
@@ -118,15 +149,8 @@ def _refuse(why: str, **options: object) -> None:
 
 
 def _check_location(
-    output: Output, arguments: ReadArguments, images: Sequence[str], audio: Sequence[str], most: int
+    output: Output, arguments: ReadArguments, decoded: Callable[[Pipeline], Pipeline], most: int
 ) -> bool:
-    def decoded(pipeline: Pipeline) -> Pipeline:
-        for column in images:
-            pipeline = pipeline.decode_image(column, size=_THUMBNAIL, on_error="skip")
-        for column in audio:
-            pipeline = pipeline.decode_audio(column, on_error="skip")
-        return pipeline
-
     total = _CheckResult(0)
     with _ProgressBar(output) as bar:
         for split in _splits(arguments):
@@ -211,15 +235,14 @@ def _open_readable_files(arguments: ReadArguments) -> tuple[Files | None, list[_
     """The source that `read` would open, less the files that make it fail, and their problems."""
     if arguments.format == TOKENS:
         return _open_readable_tokens(arguments)
+    if arguments.format == METADATA:  # It needs the listing of its media too.
+        return arguments.source(ErrorPolicy("skip")), []
     listings, kind = choose_files(arguments.listings(), arguments.format)
 
     def opened(listings: Sequence[Listing]) -> Files:
         named = [found._replace(how="file") for found in listings]
-        source = open_files(
-            named, kind, arguments.columns, arguments.options, ErrorPolicy("skip"), None
-        )
-        assert isinstance(source, Files)
-        return source
+        skipping = ErrorPolicy("skip")
+        return open_files(named, kind, arguments.columns, arguments.options, skipping, None)
 
     def open_problem(file: File) -> _Problem | None:
         try:

@@ -1,6 +1,7 @@
 """`feedline peek`: what a location or a pipeline holds, from its first rows alone."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,19 +16,19 @@ from feedline import scan
 from feedline.cli.arguments import ReadArguments, is_target, load_target, with_read_arguments
 from feedline.cli.output import Output, counted, shown, summary
 from feedline.cli.peek_tokens import Decoder, print_decoded
+from feedline.cli.sheet import Sheet
 from feedline.data.block import Block, Row, columns_of
 from feedline.data.column import ABSENT, Column
 from feedline.data.origin import Origins
 from feedline.distributed.lanes import in_lanes
-from feedline.errors import ArgumentError, check_columns, listed
+from feedline.errors import ArgumentError, listed
 from feedline.loader.loader import Loader
-from feedline.media.image.contact_sheet import contact_sheet, is_images
 from feedline.order.spec import DEFAULT_ORDER
 from feedline.pipeline import Pipeline, op_of
 from feedline.plan.logical import Op
 from feedline.plan.read import Read
 from feedline.runtime.run import RunOptions
-from feedline.sources.tree import is_media
+from feedline.sources.choice import MANIFESTS, TREE
 from feedline.text.backends import Tokenizer
 from feedline.text.load import load_tokenizer
 from feedline.text.vocabulary import tokenizers_of, warn_if_vocabularies_differ
@@ -36,8 +37,7 @@ _ROWS_FOR_TYPES = 16
 _CELL_LETTERS, _DECODED_CELL_LETTERS = 300, 40
 _LEAST_COLUMN_WIDTH = 14
 _PLAIN_NAMES = {str: "string", int: "int64", float: "double", type(None): "null", bytes: "binary"}
-_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"RIFF", b"BM", b"II*\0", b"MM\0*")
-_CAPTIONS = ("folder", "label", "cls", "caption", "txt", "text")
+_sheet = partial(typer.Option, rich_help_panel="With --sheet", metavar="COLUMN")
 
 
 @with_read_arguments
@@ -49,7 +49,17 @@ def peek(
     sheet: Annotated[
         Path | None, typer.Option(metavar="FILE.png", help="Save a batch's images as one picture.")
     ] = None,
-    images: Annotated[str | None, typer.Option(metavar="COLUMN", help="For --sheet.")] = None,
+    images: Annotated[str | None, _sheet(help="The images, or lists of them.")] = None,
+    video: Annotated[str | None, _sheet(help="The videos, each shown as a strip.")] = None,
+    mask: Annotated[str | None, _sheet(help="Masks to lay over the images.")] = None,
+    boxes: Annotated[str | None, _sheet(help="Boxes to draw.")] = None,
+    labels: Annotated[str | None, _sheet(help="A label for each box.")] = None,
+    box_format: Annotated[
+        str | None, _sheet(metavar="NAME", help="xyxy, xywh, cxcywh or yolo.", show_default="xyxy")
+    ] = None,
+    folder: Annotated[
+        str | None, _sheet(metavar="PATH", help="Where relative paths start.")
+    ] = None,
     batch_size: Annotated[int, typer.Option(min=1, help="The images on the sheet.")] = 16,
     tokenizer: Annotated[
         str | None, typer.Option(metavar="NAME", help="Decodes stored ids. As for tokenize.")
@@ -84,7 +94,8 @@ def peek(
                 "input_ids. To see text tokenised, name a pipeline that has tokenize."
             )
     if sheet is not None:
-        _save_sheet(pipeline.take(batch_size), seed, images, sheet)
+        columns = Sheet(images, video, mask, boxes, labels, box_format, folder)
+        columns.save(pipeline.take(batch_size), seed, sheet)
         report["sheet"] = str(sheet)
     if output.as_json:
         output.json(report)
@@ -115,7 +126,7 @@ def _opened(arguments: ReadArguments) -> tuple[Pipeline, dict[str, Any]]:
     # Counting more tables than that would read a footer for each.
     exact = (
         source.count()
-        if source.kind == "files" or len(source.files) <= DEFAULT_ORDER.table_group_files
+        if source.kind in (TREE, *MANIFESTS) or len(source.files) <= DEFAULT_ORDER.table_group_files
         else None
     )
     return Pipeline(Read(source)), {
@@ -195,35 +206,3 @@ def _by_columns(columns: dict[str, str], rows: list[Row]) -> Table:
 def _cell(row: Row, name: str, letters: int) -> str:
     text = summary(row.get(name, ""))
     return text if len(text) <= letters else f"{text[:letters]}…"
-
-
-def _save_sheet(batch: Pipeline, seed: int, column: str | None, path: Path) -> None:
-    """Save the images in `column`, or in the first that seems to have any, decoded if need be."""
-    rows = list(batch.rows(seed))
-    first = rows[0] if rows else {}
-    decoded = (name for name, cell in first.items() if is_images([cell]))
-    held = (name for name, cell in first.items() if _holds_image(cell))
-    named = (name for name, cell in first.items() if isinstance(cell, str) and is_media(cell))
-    column = column or next(decoded, None) or next(held, None) or next(named, None)
-    if column is None:
-        raise ArgumentError(
-            f"--sheet found no images in the columns {listed(first)}. Name one with --images."
-        )
-    check_columns("--images", [column], first)
-    if not is_images([first[column]]):
-        rows = list(batch.decode_image(column).rows(seed))
-    try:
-        contact_sheet([row[column] for row in rows], path, _captions(rows, column))
-    except OSError as error:
-        raise ArgumentError(f"--sheet: cannot write {path}: {error.strerror}.") from error
-
-
-def _holds_image(cell: Any) -> bool:
-    if isinstance(cell, dict):  # As the Hub stores them.
-        return _holds_image(cell.get("bytes")) or is_media(str(cell.get("path")))
-    return isinstance(cell, bytes) and cell.startswith(_SIGNATURES)
-
-
-def _captions(rows: list[Row], column: str) -> list[object] | None:
-    name = next((name for name in _CAPTIONS if name in rows[0] and name != column), None)
-    return None if name is None else [row.get(name, "") for row in rows]

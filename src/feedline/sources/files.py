@@ -135,7 +135,7 @@ class Files(Source):
         return f"read({len(files)} {self.kind}, {total_size(files)} bytes, {digest:016x})"
 
     def places(self, file: int, offsets: Sequence[int]) -> list[str]:
-        return [f"{path}, {within}" for path, within in self.whereabouts(file, offsets)]
+        return [", ".join(filter(None, place)) for place in self.whereabouts(file, offsets)]
 
     def whereabouts(self, file: int, offsets: Sequence[int]) -> list[tuple[str, str | None]]:
         """Each row's file, and its place there unless the row is the whole file."""

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from feedline.errors import ArgumentError, DataError, NotFoundError, listed, warn
-from feedline.io.formats import format_of
+from feedline.io.formats import array_format_of, format_of
 from feedline.io.formats.listing import matching, within_zip
 from feedline.io.stores.context import StorageContext
 from feedline.io.stores.file import File
@@ -27,7 +27,7 @@ from feedline.io.stores.patterns import (
 )
 from feedline.io.stores.remote import RemoteStore
 from feedline.io.stores.urls import is_web, on_hub, public
-from feedline.sources.tree import is_media
+from feedline.sources.tree import are_videos, is_media, is_video
 
 _DEFAULT = "default"
 _NOT_DATA = ("config.json", "dataset_dict.json", "dummy_data.zip")
@@ -88,7 +88,7 @@ class HubDataset:
         assigned = {path for paths in splits.values() for path in paths}
         files = self._under(chosen.folder)
         kind = format_of(splits[name][0]) if splits[name] else None  # A logo is not left out.
-        left = [p for p in files if p not in assigned and _is_data(p) and format_of(p) == kind]
+        left = [p for p in _data_among(list(files)) if p not in assigned and format_of(p) == kind]
         if left and not self._saved:
             problem = f"read: by their names, {listed(left, 3)} in {self._root} are in no split"
             if split is None:
@@ -101,8 +101,8 @@ class HubDataset:
         if self._saved and not self._card:
             return self._saved
         prefix = posixpath.join(config.folder, "")
-        paths = [path[len(prefix) :] for path in self._under(config.folder) if _is_data(path)]
-        if not paths:
+        inside = [path[len(prefix) :] for path in self._under(config.folder)]
+        if not (paths := _data_among(inside)):
             raise NotFoundError(
                 f"read: {self._root}/{prefix} holds no file in a known format. "
                 "Name the files with a glob, and pass format=."
@@ -271,6 +271,13 @@ def _zipped(text: str, context: StorageContext, revision: str | None) -> Listing
         if archive.how == "file":
             return matching(archive, inside[1])
     return None
+
+
+def _data_among(paths: list[str]) -> list[str]:
+    """Videos and arrays are data where a folder of them would be read as that."""
+    if are_videos([path for path in paths if _is_data(path) or is_video(path)]):
+        return list(filter(is_video, paths))
+    return list(filter(_is_data, paths)) or list(filter(array_format_of, paths))
 
 
 def _is_data(path: str) -> bool:

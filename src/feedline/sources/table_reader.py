@@ -306,6 +306,7 @@ class FragmentReader(SequentialReader):
         self._resident, self._waits = resident, self._waits or on_a_worker
         self._pass_seed, self._as_block = scope.pass_seed, stacked if scope.scatter else Block
         self._target, self._with_target = target, partial(FragmentReader, scope, fragment)
+        self._columns = reader.columns
         self._held: pa.RecordBatch | None = None
         self._cut = (0, 0, 0)
         self._narrow: dict[frozenset[str], dict[int, tuple[LazyBlock, int]]] = {}
@@ -351,7 +352,8 @@ class FragmentReader(SequentialReader):
         def where(row: int) -> str:
             return f"{self._file.path}, row {first + row}"
 
-        block = self._as_block(self._target.conform(batch, where, stop - start), origins)
+        data = self._columns(self._target.conform(batch, where, stop - start))
+        block = Block(data, origins) if isinstance(data, dict) else self._as_block(data, origins)
         self._run.metrics.meter("read", len(block), block.nbytes)
         return block
 

@@ -1,4 +1,4 @@
-"""Files that state their row counts: Parquet and Arrow.
+"""Files that state their row counts, such as Parquet and Arrow.
 
 Their order is arithmetic on those counts, and nothing is read until rows are asked for. Files are
 taken a group at a time, so that starting needs the footers of one group and not of all.
@@ -68,6 +68,7 @@ class TableFiles(CountedFiles):
     ) -> None:
         super().__init__(files, kind, selected, partitions)
         self._format = reader
+        reader.select(selected)
         self._forget_files(range(len(files)))
         # Columns and types are the same in every order, so they come from the first one's sample.
         self._all_sampled = len(files) <= ORDER_1.table_group_files
@@ -151,6 +152,8 @@ class TableFiles(CountedFiles):
         return window.reach(count, slot_count(order, window.share, 1, some))
 
     def finer(self) -> str | None:
+        if self.kind in ("npy", "npz"):
+            return "save the arrays without compression, and in C order"
         return f"write smaller {'row groups' if self.kind == 'parquet' else 'record batches'}"
 
     def groups(self, scope: Scope, first: int = 0) -> Iterator[Fragments]:

@@ -14,6 +14,7 @@ from feedline.data.refs import LazyBlock
 from feedline.data.schema import ColumnNames, Projection, Schema
 from feedline.data.stream import Position, Stream
 from feedline.errors import ArgumentError, DataError, check_columns, listed
+from feedline.io.formats import format_of
 from feedline.io.stores.patterns import Listing
 from feedline.order.hashing import Hashes, derive
 from feedline.order.indices import Indices
@@ -26,12 +27,35 @@ from feedline.sources.indexed import by_index
 
 _IMAGES = ("avif", "bmp", "gif", "jfif", "jp2", "jpeg", "jpg", "mpo", "pgm", "png", "ppm", "webp")
 _SOUNDS = ("aac", "aif", "aiff", "flac", "m4a", "mp3", "oga", "ogg", "opus", "wav", "webm")
-_MEDIA = frozenset([*_IMAGES, "tif", "tiff", *_SOUNDS])
+_TIFF = ("tif", "tiff")
+_MEDIA = frozenset([*_IMAGES, *_TIFF, *_SOUNDS])
+_VIDEOS = frozenset(
+    ["3gp", "avi", "flv", "m4v", "mkv", "mov", "mp4", "mpeg", "mpg", "mts", "ogv", "webm", "wmv"]
+)
 
 
 def is_media(path: str) -> bool:
     """Whether the name is that of an image or a sound."""
     return path.rpartition(".")[2].lower() in _MEDIA
+
+
+def is_image(path: str) -> bool:
+    return path.rpartition(".")[2].lower() in _IMAGES + _TIFF
+
+
+def is_video(path: str) -> bool:
+    """Whether the name is that of a video. WebM may be either that or a sound."""
+    return path.rpartition(".")[2].lower() in _VIDEOS
+
+
+def are_videos(paths: Sequence[str]) -> bool:
+    """Whether videos are the data here. They are not beside a table, which may well name them."""
+    if not (videos := set(filter(is_video, paths))):
+        return False
+    media = set(filter(is_media, paths))
+    # A cover picture does not make them a tree of images, nor a few WebM files one of sounds.
+    mostly = len(videos - media) > 10 * len(media - videos) + len(media & videos)
+    return mostly and not any(map(format_of, paths))
 
 
 class Tree(Files):
@@ -49,7 +73,7 @@ class Tree(Files):
         files = [file for found in listings for file in found.files]
         super().__init__(files, "files", selected, partitions)
         folders = [_class_of(file.path, found.root) for found in listings for file in found.files]
-        numbers = _numbers(folders, classes)
+        numbers = class_numbers(folders, classes, "folder")
         columns = {
             "path": _strings([file.path for file in files]),
             "folder": _strings(folders),
@@ -135,19 +159,18 @@ def _class_of(path: str, root: str) -> str:
     return first if slash else posixpath.basename(root)
 
 
-def _numbers(folders: Sequence[str], classes: Sequence[str] | None) -> dict[str, int]:
+def class_numbers(found: Sequence[str], classes: Sequence[str] | None, what: str) -> dict[str, int]:
+    """The label of each name. `what` says what the names that were `found` are of."""
     if classes is None:
-        classes = sorted(set(folders))
+        classes = sorted(set(found))
     elif not isinstance(classes, list | tuple) or not all(isinstance(n, str) for n in classes):
-        raise ArgumentError(f"classes must be a list of folder names, but it is {classes!r:.80}.")
+        raise ArgumentError(f"classes must be a list of {what} names, but it is {classes!r:.80}.")
     numbers = {name: number for number, name in enumerate(classes)}
     if len(numbers) < len(classes):
-        raise ArgumentError(f"classes must name each folder once, but it is {listed(classes)}.")
-    if unknown := sorted(set(folders) - numbers.keys()):
-        raise ArgumentError(
-            f"read: classes lacks {listed(unknown, 5)}. Name every folder, or use a glob that "
-            "leaves the others out."
-        )
+        raise ArgumentError(f"classes must name each {what} once, but it is {listed(classes)}.")
+    if unknown := sorted(set(found) - numbers.keys()):
+        glob = ", or use a glob that leaves the others out" * (what == "folder")
+        raise ArgumentError(f"read: classes lacks {listed(unknown, 5)}. Name every {what}{glob}.")
     return numbers
 
 

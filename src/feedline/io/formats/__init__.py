@@ -11,6 +11,7 @@ from feedline.io.formats.compression import without_compression_suffix
 from feedline.io.formats.csv import Csv
 from feedline.io.formats.json import Json
 from feedline.io.formats.libsvm import LibSvm
+from feedline.io.formats.npy import Npy, Npz
 from feedline.io.formats.parquet import Parquet
 from feedline.io.formats.text import Text
 from feedline.io.formats.webdataset import WebDataset
@@ -32,6 +33,9 @@ FORMATS = {
     "libsvm": Entry(LibSvm, (".libsvm", ".svm", ".svmlight")),
     "webdataset": Entry(WebDataset, (".tar", ".tgz")),
     "zip": Entry(ZipMembers, (".zip",)),
+    # Arrays often lie beside the data, so their extensions count only where there is no other.
+    "npy": Entry(Npy, ()),
+    "npz": Entry(Npz, ()),
 }
 ALIASES = {"jsonl": "json", "txt": "text", "svmlight": "libsvm", "tar": "webdataset"}
 _BY_EXTENSION = {ext: name for name, entry in FORMATS.items() for ext in entry.extensions}
@@ -40,3 +44,9 @@ _BY_EXTENSION = {ext: name for name, entry in FORMATS.items() for ext in entry.e
 def format_of(path: str) -> str | None:
     """The name of the format that a file's extension stands for."""
     return _BY_EXTENSION.get(posixpath.splitext(without_compression_suffix(path).lower())[1])
+
+
+def array_format_of(path: str) -> str | None:
+    """As `format_of`, for NumPy's files."""
+    extension = path.rpartition(".")[2].lower()
+    return extension if extension in ("npy", "npz") else None

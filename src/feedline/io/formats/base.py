@@ -137,6 +137,9 @@ class TableFormat(ABC):
     def __init__(self, options: Options) -> None:
         self.options = options
 
+    def select(self, selected: ColumnNames) -> None:  # noqa: B027
+        """Is told of `columns` first, in case a file's rows depend on which are chosen."""
+
     @abstractmethod
     def layout(self, file: File, order: OrderSpec) -> TableLayout | Callable[[], TableLayout]:
         """One that takes much memory to make is left to a call, of which few run at a time."""
@@ -164,6 +167,10 @@ class TableFormat(ABC):
     ) -> pa.RecordBatch:
         """Some rows of a fragment that has `least_rows`, without reading the others."""
         raise AssertionError("its fragments are read from their start")
+
+    def columns(self, batch: pa.RecordBatch) -> Columns:
+        """What a block holds of a batch, once that has the types of the whole source."""
+        return batch
 
 
 Format: TypeAlias = StreamedFormat | TableFormat

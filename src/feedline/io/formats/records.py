@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from feedline.errors import DataError
 from feedline.io.formats.base import Chunk, Fragment, Options, Parsed, StreamedFormat
-from feedline.io.formats.compression import is_sequential
+from feedline.io.formats.compression import is_sequential, without_compression_suffix
 from feedline.io.formats.cursor import Cursor, PerFile, Ranges
 from feedline.io.formats.encoding import HEAD_BYTES, TextStream, open_text
 from feedline.io.stores.file import File
@@ -164,10 +164,12 @@ def lines_at(file: File, offsets: Sequence[int], options: Options) -> Iterator[i
 
 
 def too_long(file: File, offset: int, options: Options) -> DataError:
+    is_json = without_compression_suffix(file.path).lower().endswith(".json")
+    hint = ' For COCO annotations, pass format="coco".' if is_json else ""
     return DataError(
         f"read: {file.path}, line {next(lines_at(file, [offset], options))}: a record is longer "
         f"than max_record_bytes={options.max_record_bytes:,}. Raise that limit, unless the file "
-        "is in another format or has a quote that is never closed."
+        f"is in another format or has a quote that is never closed.{hint}"
     )
 
 

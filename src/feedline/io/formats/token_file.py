@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from feedline.errors import ArgumentError, DataError
 from feedline.io.formats import format_of
 from feedline.io.formats.compression import is_sequential
+from feedline.io.formats.npy_header import MAGIC, read_header
 from feedline.io.formats.token_index import (
     DocumentIndex,
     EndsIndex,
@@ -34,7 +35,6 @@ Sibling: TypeAlias = Callable[[File, str], File | None]
 _LLMC_HEADER_BYTES = 1024
 _LLMC_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _LLMC_EVALUATION = 20240522
-_NUMPY_HEADERS = {1: np.lib.format.read_array_header_1_0, 2: np.lib.format.read_array_header_2_0}
 _LARGEST_ID = np.iinfo(np.int32).max
 _LARGEST_VOCABULARY = 1 << 24
 _SAMPLE_TOKENS = 64
@@ -128,7 +128,7 @@ def _stated(file: File, sibling: Sibling) -> TokenFile | None:
     if file.path.endswith(".ds") and (beside := sibling(file, ".ds.metadata")):
         return _datatrove(file, beside)
     head = file.read(0, _LLMC_HEADER_BYTES)
-    if head.startswith(np.lib.format.MAGIC_PREFIX):
+    if head.startswith(MAGIC):
         return _numpy(file, head)
     if file.path.endswith(".npz"):
         raise DataError(f"read: {file.path} is an archive. Save each array with numpy.save.")
@@ -158,10 +158,9 @@ def _llmc(file: File, magic: int, version: int, tokens: int) -> TokenFile | None
 
 
 def _numpy(file: File, head: bytes) -> TokenFile:
-    stream = io.BytesIO(head)
     try:
-        shape, fortran, dtype = _NUMPY_HEADERS[np.lib.format.read_magic(stream)[0]](stream)
-    except (KeyError, ValueError) as error:
+        shape, fortran, dtype, size = read_header(io.BytesIO(head))
+    except ValueError as error:
         raise DataError(f"read: {file.path}: its NumPy header cannot be read ({error}).") from error
     if dtype.kind not in "iu" or len(shape) not in (1, 2) or (fortran and len(shape) > 1):
         raise DataError(
@@ -169,7 +168,7 @@ def _numpy(file: File, head: bytes) -> TokenFile:
             "tokens must be integers, in one axis or in rows."
         )
     index = EqualDocuments(*shape) if len(shape) == 2 else None
-    return _as_long_as_stated(TokenFile(file, dtype, stream.tell(), index), math.prod(shape))
+    return _as_long_as_stated(TokenFile(file, dtype, size, index), math.prod(shape))
 
 
 def _as_long_as_stated(found: TokenFile, tokens: int) -> TokenFile:

@@ -155,13 +155,13 @@ class Zipped:
     def read(self, file: File, start: int, stop: int) -> bytes:
         if self.compressed:
             return _inflated(file)[start:stop]
-        first = self._first_byte(file)
+        first = self.first_byte(file)
         return self.archive.read(first + start, first + stop)
 
     def stream(self, file: File, start: int, stop: int) -> io.RawIOBase:
         member = self.member
         if start and not self.compressed:
-            first = self._first_byte(file)
+            first = self.first_byte(file)
             source = self.archive.stream(first + start, first + stop)
             steps = range(start, member.size, _STEP_BYTES)
             return ChunkStream(source.read(min(_STEP_BYTES, member.size - at)) for at in steps)
@@ -176,7 +176,8 @@ class Zipped:
     def check_unchanged(self, file: File) -> None:
         self.archive.store.check_unchanged(self.archive)
 
-    def _first_byte(self, file: File) -> int:
+    def first_byte(self, file: File) -> int:
+        """Where the member's content starts in the archive."""
         end = self.member.offset + _LOCAL_HEADER.size
         return end + _header_rest(self.archive.read(self.member.offset, end), f"read: {file.path}")
 

@@ -21,6 +21,7 @@ from feedline.io.stores.listing import spelled_out
 from feedline.io.stores.local import local_path, read_whole, write_whole
 from feedline.io.stores.urls import is_url, public
 from feedline.runtime.run import RunOptions
+from feedline.sources.choice import MANIFESTS, TREE, choose_files
 from feedline.sources.files import Files
 from feedline.sources.hub import find_data
 from feedline.sources.index.build import scan_files
@@ -28,7 +29,7 @@ from feedline.sources.index.file import Index, edges
 from feedline.sources.index.locations import Locations
 from feedline.sources.index.records import IndexedRecords
 from feedline.sources.index.tables import IndexedTables
-from feedline.sources.read import TREE, check_options, choose_files, open_named, partitions_of
+from feedline.sources.read import check_options, open_named, partitions_of
 from feedline.sources.streamed import StreamedFiles
 
 _CSV = ("csv", "tsv")
@@ -49,6 +50,12 @@ class IndexedRead:
     options: Options
     policy: ErrorPolicy
     classes: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        if self.format in MANIFESTS:
+            raise ArgumentError(
+                f'read: index is not for format="{self.format}", whose rows are counted without it.'
+            )
 
     def load(self, storage_options: Mapping[str, Any] | None = None) -> Index | None:
         if not is_url(self.path):
@@ -133,6 +140,7 @@ class IndexedRead:
             given |= {name: getattr(self.options, name) for name in ("delimiter", "decimal")}
             given["header"] = list(header) if isinstance(header, tuple) else header and int(header)
             given["multiline"] = bool(self.options.multiline)
+        if kind in (*_CSV, "npz"):
             given["columns"] = self.selected and sorted(self.selected)
         return given
 

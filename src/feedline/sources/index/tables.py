@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from feedline.data.block import Columns
 from feedline.data.refs import LazyBlock
 from feedline.data.schema import ColumnNames, Projection
 from feedline.errors import DataError
@@ -78,6 +79,12 @@ class _FromIndex(TableFormat):
         self._numbers = dict(zip(index.files.names, range(len(files)), strict=True))
         self._footers = PerFile[TableLayout](_KEPT_FOOTERS)
         self._schemas: dict[int, pa.Schema] = {}
+
+    def select(self, selected: ColumnNames) -> None:
+        self._reader.select(selected)
+
+    def columns(self, batch: pa.RecordBatch) -> Columns:
+        return self._reader.columns(batch)
 
     def layout(self, file: File, order: OrderSpec) -> TableLayout:
         index, counts, number = self._index, self._index.counts, self._numbers[file.name]

@@ -1,0 +1,150 @@
+"""Which of a location's files are the data, and what their format is.
+
+Videos and NumPy's files often lie beside other data, so they count only where there is no other.
+"""
+
+import posixpath
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from feedline.errors import ArgumentError, check_choice, listed, warn
+from feedline.io.formats import ALIASES, FORMATS, array_format_of, format_of
+from feedline.io.formats.listing import unpacked
+from feedline.io.stores.file import File, total_size
+from feedline.io.stores.patterns import Listing, is_about_the_data
+from feedline.sources.coco import COCO
+from feedline.sources.index.file import without_indexes
+from feedline.sources.metadata import METADATA, is_metadata, metadata_files
+from feedline.sources.tokens.options import TOKENS
+from feedline.sources.tree import are_videos, is_media, is_video
+
+TREE = "files"
+MANIFESTS = (COCO, METADATA)
+
+
+def choose_files(listings: Sequence[Listing], kind: str | None) -> tuple[list[Listing], str]:
+    """The files that are meant, and their format."""
+    if kind is not None:
+        check_choice("format", kind := ALIASES.get(kind, kind), [*FORMATS, TREE, *MANIFESTS])
+    listings = list(map(without_indexes, listings))
+    if kind in MANIFESTS:
+        chosen = metadata_files if kind == METADATA else _coco_files
+        return [found._replace(files=chosen(found)) for found in listings], kind
+    if kind == TREE:
+        return [found._replace(files=_meant(found, asked=True)) for found in listings], TREE
+    if kind is None and (is_row := _kind_of_tree(listings)):
+        return [found._replace(files=_tree_files(found, is_row)) for found in listings], TREE
+    listings = [unpacked(found, kind) for found in listings]
+    by_name = array_format_of if _are_arrays(listings, kind) else format_of
+    listings = [found._replace(files=_data_files(found, kind, by_name)) for found in listings]
+    return listings, kind or common_format(files_of(listings), by_name)
+
+
+def files_of(listings: Sequence[Listing]) -> list[File]:
+    return [file for found in listings for file in found.files]
+
+
+def _meant(found: Listing, *, asked: bool) -> list[File]:
+    """A folder may hold more than data. If a format was `asked` for, all of a glob is meant."""
+    if found.how == "file" or (found.how == "glob" and asked):
+        return found.files
+    return [file for file in found.files if not is_about_the_data(file.name)] or found.files
+
+
+def _kind_of_tree(listings: Sequence[Listing]) -> Callable[[str], bool] | None:
+    """Which files are rows, if the listings are a tree of media."""
+    files = [file for file in files_of(listings) if not is_about_the_data(file.name)]
+    if are_videos([file.path for file in files]):
+        return is_video
+    media = [file for file in files if is_media(file.path)]
+    tables = [file for file in files if format_of(file.path)]
+    # By count, for trees that have a caption beside each file, and by bytes, for a stray plot.
+    if not media or 2 * len(media) < len(tables):
+        return None
+    mostly = len(media) > 10 * len(tables) or total_size(media) > total_size(tables)
+    return is_media if mostly else None
+
+
+def _tree_files(found: Listing, is_row: Callable[[str], bool]) -> list[File]:
+    if found.how == "file":
+        return found.files
+    files = _meant(found, asked=False)
+    others = [file.path for file in files if not is_row(file.path)]
+    if tables := list(filter(is_metadata, others)):
+        warn(
+            f"read: the columns of {listed(tables, 3)} are left out, and a row is a file. Pass "
+            'format="metadata" for those columns, or format="files" to list all files.'
+        )
+    if others := [path for path in others if not is_metadata(path)]:
+        media = "videos" if is_row is is_video else "images or sounds"
+        warn(
+            f"read: {listed(others, 3)} are no {media}, and are left out. Use a glob to "
+            'say which files are meant, or format="files" to list all.'
+        )
+    return [file for file in files if is_row(file.path)]
+
+
+def _are_arrays(listings: Sequence[Listing], kind: str | None) -> bool:
+    if kind is not None:
+        return kind in ("npy", "npz")
+    files = [file for found in listings for file in _meant(found, asked=False)]
+    if any(format_of(file.path) for file in files):
+        return False
+    if len(arrays := [file.path for file in files if array_format_of(file.path)]) > 1:
+        warn(
+            f"read: {listed(arrays, 2)} are read as parts of one table, with rows along their "
+            f'first axes. Pass format="{array_format_of(arrays[0])}" to confirm that. For one row '
+            'a file, pass format="files" and use decode_array.'
+        )
+    return bool(arrays)
+
+
+def _data_files(
+    found: Listing, kind: str | None, by_name: Callable[[str], str | None]
+) -> list[File]:
+    files = _meant(found, asked=kind is not None)
+    if found.how == "file" or (found.how == "glob" and kind is not None):
+        return files
+    formats = [by_name(file.path) for file in files]
+    chosen = [f for f, its in zip(files, formats, strict=True) if its and kind in (its, None)]
+    unknown = [file.path for file in files if not (by_name(file.path) or format_of(file.path))]
+    if chosen and unknown:
+        hint = ""
+        if kind is None and any(is_metadata(file.path) for file in chosen):
+            hint = ' To check the files that its rows name, pass format="metadata".'
+        warn(
+            f"read: {listed(unknown, 3)} in no known format, and left out. "
+            f"Use a glob to say which files are meant.{hint}"
+        )
+    return chosen or files
+
+
+def _coco_files(found: Listing) -> list[File]:
+    """They often lie among their images."""
+    if found.how == "file":
+        return found.files
+    files = _meant(found, asked=False)
+    if chosen := [file for file in files if format_of(file.path) == "json"]:
+        return chosen
+    names = [posixpath.basename(file.path) for file in files]
+    raise ArgumentError(
+        f"read: {found.root} has no JSON file, but {listed(names, 3)}. Name the file of "
+        "annotations, and give the images' folder to decode_image."
+    )
+
+
+def common_format(files: Sequence[File], by_name: Callable[[str], str | None] = format_of) -> str:
+    formats = Counter(by_name(file.path) for file in files)
+    if None in formats:
+        unknown = next(file.path for file in files if by_name(file.path) is None)
+        raise ArgumentError(
+            f"read: the extension of {unknown} stands for no format. Pass format= with one of "
+            f"{listed([*FORMATS, TOKENS, *MANIFESTS])}, or {TREE!r} for a row a file."
+        )
+    if len(formats) > 1:
+        counts = ", ".join(f"{count} {kind}" for kind, count in formats.items())
+        raise ArgumentError(
+            f"read: the files have several formats ({counts}). Choose one with a glob or "
+            "format=, and join the results with fl.concat."
+        )
+    return str(next(iter(formats)))

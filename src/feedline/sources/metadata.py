@@ -1,0 +1,242 @@
+"""`read(format="metadata")`: the rows of the `metadata.csv` files that lie beside media.
+
+It is the layout of Hugging Face's image, audio and video folders.
+"""
+
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from feedline import scan
+from feedline.data import column
+from feedline.data.block import Block, Columns
+from feedline.data.column import ABSENT, Column
+from feedline.data.origin import Origin, Origins
+from feedline.data.schema import ColumnNames, Projection
+from feedline.data.transform import ErrorPolicy, RowError
+from feedline.errors import ArgumentError, DataError, DeniedError, NotFoundError, listed, warn
+from feedline.io.formats import array_format_of, format_of
+from feedline.io.formats.base import Options
+from feedline.io.formats.compression import without_compression_suffix
+from feedline.io.stores.file import File
+from feedline.io.stores.listing import find
+from feedline.io.stores.patterns import Listing, matches
+from feedline.io.stores.urls import is_web
+from feedline.order.indices import Indices
+from feedline.plan.read import Read
+from feedline.runtime.metrics import Metrics
+from feedline.runtime.run import RunOptions
+from feedline.sources.files import Files
+from feedline.sources.manifest import BadRecord, Contents, Manifest
+from feedline.sources.python import owned
+from feedline.sources.tree import is_media, is_video
+
+METADATA = "metadata"
+_FILE_NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+_FILE_KEY = re.compile(r"(.*_)?file_name(s?)", re.DOTALL)
+_OUTSIDE = re.compile(r"/|\.\.(/|$)|[a-zA-Z]:/")
+
+
+def is_metadata(path: str) -> bool:
+    return posixpath.basename(without_compression_suffix(path)).lower() in _FILE_NAMES
+
+
+def metadata_files(found: Listing) -> list[File]:
+    """Those with the usual name. Tables that are named or matched by themselves may have any."""
+    files = [file for file in found.files if is_metadata(file.path)]
+    if found.how == "file" or (found.how == "glob" and all(format_of(f.path) for f in found.files)):
+        return files or found.files
+    if not files:
+        raise NotFoundError(
+            f"read: the files that are meant in {found.root} include none of "
+            f"{listed(_FILE_NAMES)}. If the table lies elsewhere or has another name, name it."
+        )
+    folder, count = Counter(posixpath.dirname(file.path) for file in files).most_common(1)[0]
+    if count > 1:
+        raise ArgumentError(f"read: {folder} has {count} metadata files. Name the one to read.")
+    return files
+
+
+class Metadata(Manifest):
+    """The rows are held in memory, as a listing of the media is. Origins are those of `tables`."""
+
+    def __init__(
+        self,
+        tables: Files,
+        listings: Sequence[Listing],
+        selected: ColumnNames,
+        options: Options,
+        policy: ErrorPolicy,
+    ) -> None:
+        """`tables` has all columns, and skips its bad records. `listings` include the media."""
+        self._tables, errors = tables, _AllErrors()
+        blocks = list(scan.blocks(Read(tables), RunOptions(workers=0), metrics=errors))
+        rows = Block.concat(blocks or [Block({}, Origins.of(0, "", np.arange(0), 0))])
+        numbers, offset = (each.astype(np.int64) for each in rows.origins.places())
+        file = numbers - tables.first_file
+
+        naming = [name for name, values in rows.columns.items() if _names_files(name, values)]
+        if len(rows) and not naming:
+            raise DataError(
+                f"read: {tables.files[0].path} has no column file_name, file_names, or one that "
+                f"ends in _file_name, but {listed(rows.names)}. Rename the column of the files, "
+                "or read the table without format=."
+            )
+        # So that `columns` can leave out one such as `original_file_name`, which names no file.
+        used = [name for name in naming if name in (selected or naming)] or naming
+        paths = _Paths(tables.files, file)
+        resolved = {name: paths.resolved(name, rows.columns[name]) for name in used}
+        self._media = _MediaFiles(tables.files, listings)
+        reasons = paths.problems(self._media)
+        good = np.delete(np.arange(len(rows)), list(reasons))
+        self._rows = Block(rows.columns_with(resolved), rows.origins).take(good)
+
+        bad = [BadRecord(e.place[0] - tables.first_file, e.place[1], e.reason) for e in errors.all]
+        bad += [BadRecord(int(file[row]), int(offset[row]), why) for row, why in reasons.items()]
+        contents = Contents(rows.names, file[good], offset[good], bad)
+        super().__init__(tables.files, METADATA, selected, options, policy, contents)
+        if bare := sorted(set(good.tolist()).difference(*paths.rows.values())):
+            (first,) = self.places(int(file[bare[0]]), [int(offset[bare[0]])])
+            warn(
+                f"read: {len(bare):,} of the rows name no file, and the first is {first}. They are "
+                "kept. If that is not meant, fill them in or filter them out."
+            )
+        if used == naming and (unnamed := self._media.unnamed(paths.rows)):
+            warn(
+                f"read: no row of the metadata names {listed(unnamed, 3)}, so they are left out. "
+                'Add their rows, or pass format="files" to list all.'
+            )
+
+    def fetch(self, index: Indices, needed: Projection) -> Columns:
+        rows = self._rows.take(index).only(needed)
+        return rows.with_objects(owned)[0].columns_with({})
+
+    def arguments(self) -> dict[str, Any]:
+        return super().arguments() | {"media": list(self._media.known.values())}
+
+    def origins(self, file: int, offsets: Sequence[int]) -> list[Origin]:
+        return self._tables.origins(file, offsets)
+
+    def whereabouts(self, file: int, offsets: Sequence[int]) -> list[tuple[str, str | None]]:
+        return self._tables.whereabouts(file, offsets)
+
+
+class _AllErrors(Metrics):
+    def __init__(self) -> None:
+        super().__init__()
+        self.all: list[RowError] = []
+
+    def log_error(self, row_error: RowError) -> None:
+        self.all.append(row_error)
+
+
+def _names_files(name: str, values: Column) -> bool:
+    """Also by a key within its cells, as the messages of a chat may."""
+    if _FILE_KEY.fullmatch(name):
+        return True
+    if isinstance(values, pa.Array):
+        return "file_name" in str(values.type)
+    return any(map(_FILE_KEY.fullmatch, set(_keys_within(values))))
+
+
+def _keys_within(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield from value
+        value = list(value.values())
+    for item in value if isinstance(value, list) else ():
+        if isinstance(item, dict | list):
+            yield from _keys_within(item)
+
+
+class _Paths:
+    """Turns the names in cells into full paths, and notes which rows have which."""
+
+    def __init__(self, tables: Sequence[File], file: Indices) -> None:
+        self._tables, self._file = tables, file.tolist()
+        self._folders = [posixpath.dirname(table.path) for table in tables]
+        self._reasons: dict[int, str] = {}
+        self.rows: dict[str, list[int]] = {}
+        """By path."""
+
+    def resolved(self, name: str, values: Column) -> Column:
+        cells = enumerate(column.cells(values, name))
+        return column.compact([self._cell(row, name, cell) for row, cell in cells])
+
+    def problems(self, media: "_MediaFiles") -> dict[int, str]:
+        """Why each bad row is."""
+        reasons: dict[int, str] = {}
+        for path, rows in self.rows.items():
+            if not media.has(path, self._tables[self._file[rows[0]]]):
+                reasons |= dict.fromkeys(rows, f"it names {path!r}, which does not exist")
+        return reasons | self._reasons
+
+    def _cell(self, row: int, key: str, value: Any) -> Any:
+        if (match := _FILE_KEY.fullmatch(key)) is None:
+            if isinstance(value, dict):
+                return {name: self._cell(row, name, item) for name, item in value.items()}
+            return [self._cell(row, "", v) for v in value] if isinstance(value, list) else value
+        if value is None or value is ABSENT or value == "":  # An empty cell of CSV is "".
+            return value or None
+        if not match[2]:
+            return self._path(row, key, value)
+        if not isinstance(value, list):
+            problem = f"{key} must be a list, as JSON and Parquet have, but it is {value!r:.60}"
+            self._reasons[row] = problem
+            return None
+        return [self._path(row, key, name) for name in value]
+
+    def _path(self, row: int, key: str, name: Any) -> str | None:
+        if not isinstance(name, str):
+            self._reasons[row] = f"{key} holds {name!r:.60}, which is no file's name"
+            return None
+        relative = posixpath.normpath(name.replace("\\", "/"))
+        if "://" in name or _OUTSIDE.match(relative):
+            self._reasons[row] = (
+                f"{key} holds {name!r:.200}, which leads out of the folder. To allow that, read "
+                "the table without format="
+            )
+            return None
+        path = f"{self._folders[self._file[row]]}/{relative}"
+        self.rows.setdefault(path, []).append(row)
+        return path
+
+
+class _MediaFiles:
+    """What lies beside the tables. Their folders are listed only if `listings` fall short."""
+
+    def __init__(self, tables: Sequence[File], listings: Sequence[Listing]) -> None:
+        self.known = {file.path: file for found in listings for file in found.files}
+        # A table of another name, such as `train.csv`, may well be about some of the files only.
+        self._about_all = all(is_metadata(table.path) for table in tables)
+        whole = [found for found in listings if found.how == "folder"]
+        self._listed = {file.path for found in whole for file in found.files}
+        self._unlistable = {table.path for table in tables if is_web(table.path)}
+
+    def has(self, path: str, table: File) -> bool:
+        """Where a folder cannot be listed, a missing file shows only when it is fetched."""
+        folder = posixpath.dirname(table.path)
+        if path not in self.known and table.path not in self._listed:
+            self._list(folder, table)
+        if path in self.known or table.path in self._unlistable:
+            return True
+        hidden = not matches("", path[len(folder) + 1 :])  # Listings pass over `_raw/a.jpg`.
+        return hidden and table.store.beside(replace(table, path=path), "") is not None
+
+    def unnamed(self, named: dict[str, Any]) -> list[str]:
+        paths = (path for path in self.known if self._about_all and path not in named)
+        return [path for path in paths if is_media(path) or is_video(path) or array_format_of(path)]
+
+    def _list(self, folder: str, table: File) -> None:
+        self._listed.add(table.path)
+        try:
+            found = [] if is_web(folder) else find(f"{folder}/", table.store.context)
+        except DeniedError:
+            self._unlistable.add(table.path)
+        else:
+            self.known |= {file.path: file for each in found for file in each.files}
