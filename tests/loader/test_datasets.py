@@ -229,6 +229,15 @@ def test_what_a_transform_does_by_key_reaches_the_device():
     assert {moved[key].device.type for key in ("twice", "weight", "array")} == {"meta"}
 
 
+def test_it_does_so_also_in_a_tuple():
+    def changed(batch, rng):
+        batch["target"]["id"] += 1
+        return batch["n"], batch["target"]
+
+    dataset = fl.source(Items(lambda n: {"n": n, "target": {"id": n}}))
+    assert fl.Loader(dataset, 2, transform=changed, device="cpu").peek()[1]["id"].tolist() == [1, 2]
+
+
 def test_accelerate_moves_a_column_of_dicts():
     from accelerate.utils import send_to_device
 

@@ -1,3 +1,4 @@
+import io
 import pickle
 import warnings
 
@@ -8,9 +9,11 @@ import torch
 from contract import check_batches
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from torchvision import tv_tensors
 
 import feedline as fl
+from feedline.loader.jax_arrays import _check_not_padded
 
 
 def batch_of(rows, **options):
@@ -271,6 +274,40 @@ def test_bfloat16_stays_a_tensor_among_numpy_arrays_and_is_padded():
     wanted = torch.nn.utils.rnn.pad_sequence(cells, batch_first=True, padding_value=-1)
     torch.testing.assert_close(batch["x"], wanted, rtol=0, atol=0)
     assert batch_of(mapped([cell.T for cell in cells]))["x_length"].tolist() == [2, 1]
+
+
+def test_torchvisions_masks_are_not_taken_for_recordings():
+    narrow, wide = (tv_tensors.Mask(torch.ones(2, n)) for n in (1, 3))
+    assert list(batch_of(mapped([wide, wide]))) == ["x"]
+    assert [mask.shape for mask in batch_of(mapped([narrow, wide]))["x"]] == [(2, 1), (2, 3)]
+
+
+def png(height, width, mode="RGB"):
+    Image.new(mode, (width, height)).save(file := io.BytesIO(), "png")
+    return file.getvalue()
+
+
+def test_decoded_masks_boxes_and_lists_of_images_are_padded_only_when_asked():
+    rows = [{"x": png(4, n), "mask": png(4, n, "L"), "boxes": [[0, 0, 1, 1]]} for n in (4, 5)]
+    batch = batch_of(fl.source(rows).decode_image("x", mask="mask", boxes="boxes"))
+    assert list(batch) == ["x", "mask", "boxes"]
+    assert [mask.shape for mask in batch["mask"]] == [(4, 4), (4, 5)]
+    chats = fl.source([{"x": [png(4, 4)] * n} for n in (2, 0)]).decode_image("x")
+    assert [list(map(type, each)) for each in batch_of(chats, format="torch")["x"]] == [
+        [torch.Tensor] * 2,
+        [],
+    ]
+    assert batch_of(chats, pad={"x": fl.Pad(axis=0)})["x"].shape == (2, 2, 4, 4, 3)
+
+
+def test_sharding_takes_rows_of_several_lengths_only_in_a_fixed_shape():
+    rows = [{"input_ids": [1] * n, "x": np.ones((n, 3))} for n in (1, 2)]
+    pad = {"input_ids": fl.Pad(length=4), "x": fl.Pad(axis=(0, 1), length=4)}
+    batch = batch_of(rows, pad=pad)
+    _check_not_padded(batch, fixed=pad)
+    for name in pad:
+        with pytest.raises(fl.DataError, match="rows of several lengths"):
+            _check_not_padded(batch, fixed=[name])
 
 
 def test_boxes_that_stay_a_list_keep_their_class():

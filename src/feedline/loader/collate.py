@@ -18,7 +18,7 @@ from feedline.errors import ArgumentError, DataError, check_columns, no_such_col
 from feedline.loader.columns import ColumnCollator
 from feedline.loader.device import Device, torch_module
 from feedline.loader.padding import Pad
-from feedline.loader.records import Records
+from feedline.loader.records import records_in
 from feedline.loader.tensors import as_tensors
 from feedline.loader.transform import BatchFunction, Collated, check_transform
 from feedline.loader.varlen import varlen_batch
@@ -126,17 +126,15 @@ class Collator:
         if self.device is None:
             return batch
         # The device makes lists anew, which would lose what `transform` has done to these by key.
-        by_key = {name: records.collated for name, records in _records_in(batch)}
-        return self.device.send(batch), by_key
+        return self.device.send(batch), [records.collated for records in records_in(batch)]
 
     def deliver(self, batch: Any) -> Any:
         """Runs on the user's thread."""
         if self.device is not None:
             sent, by_key = batch
             batch = self.device.receive(sent)
-            for name, records in _records_in(batch):
-                records.collated = by_key[name]
-                batch[name] = records.to(self.device.target)
+            for collated, records in zip(by_key, records_in(batch), strict=False):
+                records.move(collated, self.device.target)
         if self.mixed and isinstance(batch, dict) and "input_ids" in batch:
             self._check_labelled("labels" in batch)
         return batch
@@ -208,11 +206,6 @@ def _collated(collate: Callable[[list[Any]], Any], rows: list[Any], origins: Ori
             return collate(rows)
     except Exception as error:
         raise DataError(f"collate failed with {type(error).__name__}: {error}") from error
-
-
-def _records_in(batch: Any) -> list[tuple[str, Records]]:
-    columns = batch.items() if type(batch) is dict else ()
-    return [(name, values) for name, values in columns if isinstance(values, Records)]
 
 
 def _media_columns(op: Op) -> tuple[set[str], set[str]]:

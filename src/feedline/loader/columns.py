@@ -22,7 +22,7 @@ from feedline.errors import ArgumentError, DataError, warn
 from feedline.loader.device import check_needs_no_device, has_jpegs, torch_module
 from feedline.loader.padding import Pad, Padded
 from feedline.loader.ragged import Ragged, ragged, widened
-from feedline.loader.tensors import as_arrays, says_more_than_an_array
+from feedline.loader.tensors import as_arrays, has_subclass, says_more_than_an_array
 from feedline.loader.varlen import Batch
 from feedline.sources.python import owned
 from feedline.text.labels import LOSS_MASKS
@@ -118,7 +118,9 @@ class ColumnCollator:
         is_sequence = name not in self.unpadded
         if isinstance(values, list) and set(map(type, values)) != {np.ndarray}:
             self._check_decoded(name, values)
-            is_sequence &= not (name in self.decoded and _are_lists_of_arrays(values))
+            # torchvision's masks and boxes come in classes of their own.
+            if has_subclass(values) or (name in self.decoded and _are_lists_of_arrays(values)):
+                is_sequence = False
             values, tensor_type = as_arrays(values, nested=pad is not None)
         sequences: Ragged | Padded | None
         if pad is None:
@@ -273,7 +275,9 @@ def _copied(array: NDArray[Any]) -> NDArray[Any]:
 
 def _listed(name: str, given: Column, values: Column) -> list[Any]:
     """`values` are the `given` ones, with arrays for tensors and with nulls filled in."""
-    cells = column.absent_as_none(column.cells(values, name))
+    cells = (
+        column.absent_as_none(values) if isinstance(values, list) else column.cells(values, name)
+    )
     if isinstance(given, list) and given is not values:
         pairs = zip(given, cells, strict=True)
         cells = [own if says_more_than_an_array(own) else cell for own, cell in pairs]

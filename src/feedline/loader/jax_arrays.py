@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from feedline.errors import ArgumentError, DataError, require
 from feedline.loader.padding import has_fixed_shape
 from feedline.sources.python import is_a
+from feedline.text.labels import LOSS_MASKS
 
 _LENGTHS = ("attention_mask", "_length")
 """How the names of the columns end that padding adds."""
@@ -49,7 +50,8 @@ class JaxArrays:
         if sharding is not None and short:
             raise ArgumentError('sharding cannot divide a short step. Pass last="drop" or "pad".')
         pads = pad if isinstance(pad, Mapping) else {}
-        return cls(sharding, {name for name, each in pads.items() if has_fixed_shape(each)})
+        fixed = {name for name, each in pads.items() if has_fixed_shape(each)}
+        return cls(sharding, fixed.union(LOSS_MASKS) if "input_ids" in fixed else fixed)
 
     def ranks_given(self, rank: int | None, world_size: int | None) -> tuple[Any, Any]:
         """The Loader's `rank` and `world_size`, given the user's."""

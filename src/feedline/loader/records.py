@@ -1,9 +1,11 @@
 """A column of dicts in a batch of tensors."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
 from operator import methodcaller
 from typing import Any
 
+from feedline.data.column import PLAIN
 from feedline.errors import DataError
 from feedline.loader.device import torch_module
 
@@ -51,10 +53,25 @@ class Records(list[Any]):
 
     def to(self, *args: Any, **options: Any) -> "Records":
         """As a tensor's. Lightning and Accelerate move a batch by this method."""
-        move = methodcaller("to", *args, **options)
-        moved = Records(_moved(row, [move]) for row in self)
-        moved.collated, moved._moves = _moved(self.collated, [move]), [*self._moves, move]
+        moved = Records(_moved(row, [methodcaller("to", *args, **options)]) for row in self)
+        moved._moves = self._moves
+        moved.move(self.collated, *args, **options)
         return moved
+
+    def move(self, collated: dict[str, Any], *args: Any, **options: Any) -> None:
+        """Take over what has been collated. That and all further keys go through `to`."""
+        move = methodcaller("to", *args, **options)
+        self.collated, self._moves = _moved(collated, [move]), [*self._moves, move]
+
+
+def records_in(value: Any) -> Iterator[Records]:
+    """In any nest of dicts, lists and tuples, as `transform` may return."""
+    if isinstance(value, Records):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        items = value.values() if isinstance(value, Mapping) else value
+        if not PLAIN.issuperset(map(type, items)):
+            yield from chain.from_iterable(map(records_in, items))
 
 
 def _collated(key: str, cells: list[Any]) -> Any:

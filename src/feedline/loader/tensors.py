@@ -1,11 +1,12 @@
 """Between torch's tensors and the NumPy arrays in which batches are made."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from feedline.data.column import PLAIN
 from feedline.loader.device import torch_module
 from feedline.loader.records import Records
 from feedline.sources.python import tensor_class
@@ -47,21 +48,27 @@ def says_more_than_an_array(cell: Any) -> bool:
     return isinstance(cell, tensor) and (type(cell) is not tensor or _numpy_lacks(cell.dtype))
 
 
+def has_subclass(cells: list[Any]) -> bool:
+    tensor = tensor_class()
+    return any(kind is not tensor and issubclass(kind, tensor) for kind in set(map(type, cells)))
+
+
 def as_tensors(batch: dict[str, Any]) -> dict[str, Any]:
     from_numpy = torch_module().from_numpy
+    for name, values in batch.items():
+        if isinstance(values, np.ndarray):
+            batch[name] = from_numpy(values)
+        elif isinstance(values, list) and not PLAIN.issuperset(kinds := set(map(type, values))):
+            dicts = all(issubclass(kind, Mapping) for kind in kinds)
+            batch[name] = Records(values) if dicts else _each_as_tensor(values, from_numpy)
+    return batch
 
-    def of_cell(cell: Any) -> Any:
-        if type(cell) is list and cell and isinstance(cell[0], np.ndarray):
-            return list(map(of_cell, cell))
-        numbers = type(cell) is np.ndarray and cell.dtype.kind in "biufc" and cell.dtype.isnative
-        return from_numpy(cell) if numbers else cell
 
-    def of_column(values: Any) -> Any:
-        if not isinstance(values, list):
-            return from_numpy(values) if isinstance(values, np.ndarray) else values
-        kinds = set(map(type, values))
-        if all(issubclass(kind, Mapping) for kind in kinds):
-            return Records(values)
-        return values if kinds.isdisjoint([list, np.ndarray]) else list(map(of_cell, values))
-
-    return {name: of_column(values) for name, values in batch.items()}
+def _each_as_tensor(cells: list[Any], from_numpy: Callable[[Any], Any]) -> list[Any]:
+    """A cell may be a list of arrays in its turn."""
+    for index, cell in enumerate(cells):
+        if type(cell) is np.ndarray and cell.dtype.kind in "biufc" and cell.dtype.isnative:
+            cells[index] = from_numpy(cell)
+        elif type(cell) is list and cell and type(cell[0]) is np.ndarray:
+            _each_as_tensor(cell, from_numpy)
+    return cells
