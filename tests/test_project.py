@@ -39,6 +39,7 @@ HOMES = {
     "soxr": ["media"],
     "tiktoken": ["text"],
     "torch": ["loader", "integrations", "media/augment", "media/seeding.py", "cache/part_file.py"],
+    "torchcodec": ["loader"],
     "torchtitan": ["integrations"],
     "torchvision": ["loader", "media/augment"],
     "transformers": ["integrations"],

@@ -54,6 +54,10 @@ class LazyBlock(ABC):
         """The block in these columns, if that is far less to read. `rows` are going to be taken."""
         return None
 
+    def uncopied(self, columns: frozenset[str]) -> "LazyBlock":
+        """The same rows for a step that `consumes` these columns, which may be read-only views."""
+        return self
+
     def keys(self, index: Indices) -> Hashes | None:
         """The `Origins.keys` of these rows, if every rank knows them without reading."""
         return None

@@ -115,6 +115,8 @@ class Transform(ABC):
     reads: Projection = None
     writes: Projection = None
     """The columns that it adds, changes or removes."""
+    consumes: frozenset[str] = frozenset()
+    """Columns that it replaces, and whose cells it neither changes nor keeps."""
     checked: bool = False
     """`reads` was found among the known columns. A row that still lacks one has None there."""
     policy: ErrorPolicy = ErrorPolicy()

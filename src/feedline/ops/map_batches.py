@@ -344,6 +344,10 @@ def _column(name: str, values: Any) -> Column:
         return column.of_arrow(values)
     if isinstance(values, list | tuple):
         return column.compact(ViewCopier().copied(list(values)))
+    if hasattr(values, "to_cupy"):  # Of cuDF. CuPy holds only numbers, and no null but NaN.
+        if values.dtype.kind not in ("f" if values.null_count else "biuf"):
+            return column.of_arrow(values.to_arrow())
+        values = values.to_cupy(na_value=np.nan if values.null_count else None)
     if (cupy := sys.modules.get("cupy")) and column.on_device(values):
         on_device: Column = cupy.array(values)
         return on_device

@@ -75,7 +75,8 @@ def gather(
     groups: list[_Group] = []
     arrays = nbytes = 0
     for ref, places in rows.by_block():
-        for block, own in ref.lazy.take_apart(rows.index.take(places)):
+        lazy = ref.lazy.uncopied(ref.pending[0].consumes) if ref.pending else ref.lazy
+        for block, own in lazy.take_apart(rows.index.take(places)):
             arrays += block.width
             if ref.lazy.row_bytes >= LONG_ROW_BYTES:  # Short rows were counted well enough.
                 check_size(nbytes := nbytes + block.nbytes)
