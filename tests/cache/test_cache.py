@@ -4,6 +4,7 @@ import collections
 import datetime
 import decimal
 import json
+import math
 import os
 import pickle
 import subprocess
@@ -11,10 +12,12 @@ import sys
 import textwrap
 import uuid
 import zoneinfo
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 from contract import LARGE, TINY, check_contract, cut_by, plain
 from hypothesis import given, settings
@@ -22,11 +25,14 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import feedline as fl
+from feedline.cache import format1
 from feedline.cache.part_file import unpickled
 from feedline.cache.writer import row_sizes
 from feedline.data.block import Block
 from feedline.data.column import compact
 from feedline.data.origin import Origins
+from feedline.order.spec import DEFAULT_ORDER
+from feedline.pipeline import op_of
 
 ROWS = [{"n": n, "text": "word " * (n % 5 + 1)} for n in range(40)]
 
@@ -348,3 +354,49 @@ def test_a_new_key_in_each_row_takes_no_cell_in_the_others(tmp_path):
         assert list(cached.rows()) == rows
     assert sum(path.stat().st_size for path in parts(tmp_path)) < 100 * len(rows)
     assert list(cached.select("key1").take(2).rows()) == [{"key1": None}, {"key1": 1}]
+
+
+def photographs(count):
+    rng = np.random.default_rng(0)
+    return [{"n": n, "x": rng.integers(0, 256, (60 + n, 50, 3), np.uint8)} for n in range(count)]
+
+
+@pytest.mark.parametrize("dtype", ["u1", ">u2", "f2", "c8", "?"])
+def test_arrays_of_many_shapes_come_back_exactly_and_may_be_changed(tmp_path, dtype):
+    shapes = [(3, 5), (0, 4), (1, 1), (7, 2)]
+    arrays = [np.arange(math.prod(shape)).reshape(shape).astype(dtype).T for shape in shapes]
+    source = fl.source([{"n": n} for n in range(4)]).map(lambda row: {"x": arrays[row["n"]]})
+    cached = source.cache(tmp_path, key="v1")
+    for _ in range(2):
+        for row, array in zip(cached.rows(), arrays, strict=True):
+            assert plain(row["x"]) == plain(array)
+            row["x"][...] = 1
+
+
+def test_a_shuffle_of_images_in_many_parts_gives_each_its_own_pixels(tmp_path):
+    rows = photographs(24)
+    cached = fl.source(rows).cache(tmp_path, part_bytes=40_000)
+    images = cached.shuffle().decode_image("x")
+    check_contract(images, rows, resumes=4)
+    assert all(row["x"].flags.writeable for row in images.rows())
+
+
+def test_labels_are_read_without_the_images_beside_them(tmp_path):
+    rows = photographs(40)
+    cached = fl.source(rows).cache(tmp_path, part_bytes=90_000)
+    some = cached.filter(pc.field("n") >= 10).shuffle()
+    some = some.with_order(replace(DEFAULT_ORDER, small_bytes=None))  # As for a large cache.
+    check_contract(some, rows[10:], resumes=3)
+    loader = fl.Loader(some, 2, rank=0, world_size=5)
+    assert list(loader)
+    assert 0 < loader.stats().bytes_read < sum(row["x"].nbytes for row in rows) / 2
+
+
+def test_a_released_cache_that_skipped_lists_of_files_warns(tmp_path):
+    files = fl.source([{"x": [b"a"]}]).read_bytes("x", on_error="skip")
+    files.cache(tmp_path, key="v1")
+    (folder,) = tmp_path.iterdir()
+    released = format1.fingerprint(op_of(files, "test"), "v1", 0)
+    folder.rename(tmp_path / f"_cache-{released}")
+    with pytest.warns(fl.FeedlineWarning, match="skipped rows with a list"):
+        files.cache(tmp_path, key="v1")

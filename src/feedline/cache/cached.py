@@ -1,7 +1,7 @@
 """`cache`: run a pipeline once, and from then on read its rows from a folder."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -10,17 +10,19 @@ import numpy as np
 from feedline.cache import format1
 from feedline.cache.fingerprint import OpaqueError
 from feedline.cache.journal import Journal, local_folder, locked, reporting_disk_errors
-from feedline.cache.part_file import PartFile, write_part
+from feedline.cache.part_file import write_part
+from feedline.cache.rows import CachedRows, Parts
 from feedline.cache.writer import WriteJob
-from feedline.data.block import Block
+from feedline.data.column import is_list
 from feedline.data.origin import Origin
-from feedline.data.refs import LazyBlock, RowRefs
+from feedline.data.refs import RowRefs
 from feedline.data.schema import Projection, Schema
 from feedline.data.stream import Position, Stream, numbered
 from feedline.data.transform import Identity
 from feedline.errors import ArgumentError, listed, warn
+from feedline.media.step import MediaStep
 from feedline.order.hashing import derive, permute
-from feedline.order.indices import Indices, by_key, inverse
+from feedline.order.indices import Indices
 from feedline.order.slots import slots_of
 from feedline.order.spec import DEFAULT_ORDER, OrderSpec
 from feedline.plan.logical import Op, Size, is_io_bound
@@ -37,6 +39,8 @@ _PREFIX = "_cache-"
 _PART_ROWS = 1 << 20
 """While it is written, each row takes about 150 bytes beside its values."""
 _SPAN_BYTES, _SPAN_ROWS = 8 << 20, 1 << 16
+_LEAST_SPAN_ROWS, _MOST_SPAN_BYTES = 1024, 128 << 20
+"""Each span maps its parts anew, which takes as long as reading several images."""
 
 
 def cache(job: WriteJob, folder: object) -> Op:
@@ -60,7 +64,7 @@ def cache(job: WriteJob, folder: object) -> Op:
 def _find(job: WriteJob, root: Path, released: str | None) -> Journal:
     """The journal of the job's cache, or an empty one if there is none yet."""
     if released and (journal := Journal.read(root / f"{_PREFIX}{released}")):
-        _warn_of_mended_faults(job.op, journal.folder)
+        _warn_of_mended_faults(job.op, journal)
         return journal
     try:
         fingerprints = job.fingerprints()
@@ -74,8 +78,14 @@ def _find(job: WriteJob, root: Path, released: str | None) -> Journal:
     return next(filter(None, found), None) or job.new_journal(root / f"{_PREFIX}{new}", new)
 
 
-def _warn_of_mended_faults(plan: Op, folder: Path) -> None:
+def _warn_of_mended_faults(plan: Op, journal: Journal) -> None:
     """Only the data shows whether they touched a cache of format 1, so it is not built again."""
+    folder = journal.folder
+    if any(_may_have_skipped_lists(op, journal) for op in plan.walk()):
+        warn(
+            f"cache: {folder} was made by a version that skipped rows with a list of files, an "
+            "array or a PIL image. If the data has such rows, delete that folder."
+        )
     if any(_may_add_masks(op.input.branches[""]) for op in plan.walk() if isinstance(op, Pack)):
         warn(
             f"cache: {folder} was packed by a version that ignored {listed(MASKS)}. "
@@ -86,6 +96,14 @@ def _warn_of_mended_faults(plan: Op, folder: Path) -> None:
             f"cache: {folder} was tokenised by a version that gave a second BOS to a text that "
             "starts with one. If a template has rendered your texts, delete that folder."
         )
+
+
+def _may_have_skipped_lists(op: Op, journal: Journal) -> bool:
+    for step in op.transforms:
+        if isinstance(step, MediaStep) and step.policy.on_error == "skip":
+            known = op.inputs[""].properties.schema.types.get(step.column)
+            return not journal.rows or (known is not None and is_list(known.arrow))
+    return False
 
 
 def _may_add_masks(op: Op) -> bool:
@@ -127,10 +145,8 @@ class Cached(Source):
         """`released` is its fingerprint in format 1, by which a cache of this cache is found."""
         self._released = released
         self._home, self._fingerprint = journal.folder, journal.fingerprint
-        self._parts = [part._replace(after=None) for part in journal.parts]
-        self._starts = np.cumsum([0, *(part.rows for part in journal.parts)])
-        nbytes = sum(part.nbytes for part in journal.parts)
-        self._row_bytes = max(1, nbytes // max(1, self.count()))
+        self._parts = Parts.of(journal)
+        self._row_bytes, nbytes = self._parts.row_bytes, sum(part.nbytes for part in journal.parts)
         self._schema, self._folders = job.op.properties.schema, folders
         self.tokenizers = tokenizers_of(job.op)
         # Later steps keep the random numbers that they would have had without the cache.
@@ -144,7 +160,8 @@ class Cached(Source):
         return Identity("cache", arguments, self._signature, {"released": self._released})
 
     def open(self, scope: Scope, projection: Projection, position: Position) -> Stream:
-        total, step = self.count(), max(1, min(_SPAN_ROWS, _SPAN_BYTES // self._row_bytes))
+        total, least = self.count(), min(_LEAST_SPAN_ROWS, _MOST_SPAN_BYTES // self._row_bytes)
+        step = max(1, least, min(_SPAN_ROWS, _SPAN_BYTES // self._row_bytes))
         for start in range(position[0] if position else 0, total, step):
             index = np.arange(start, min(start + step, total))
             slots = np.zeros(len(index), np.int64)
@@ -152,7 +169,8 @@ class Cached(Source):
                 index, slots = self._scattered(scope, index)
                 if scope.order.by_bytes:
                     slots = slots_of(slots, scope.order.max_slots).astype(np.int64)
-            rows = self._rows(scope, projection, index)
+            lazy = CachedRows(self._parts, index, self.first_file, scope.pass_seed, projection)
+            rows = RowRefs.of(lazy, np.arange(len(index)))
             yield numbered(replace(rows, slot=slots.astype(np.uint16)), first=start)
 
     def _scattered(self, scope: Scope, places: Indices) -> tuple[Indices, Indices]:
@@ -171,18 +189,6 @@ class Cached(Source):
         rotation = derive(scope.pass_seed, order.rotation_key) % total
         return (fragment * length + offset + rotation) % total, slots
 
-    def _rows(self, scope: Scope, projection: Projection, index: Indices) -> RowRefs:
-        numbers = np.searchsorted(self._starts, index, "right") - 1
-        rows, order = [], []
-        for number, places in by_key(numbers):
-            part, first = PartFile(self._home, self._parts[number]), int(self._starts[number])
-            for segment, which in by_key(part.segments(index[places] - first)):
-                origin = (self.first_file, first, scope.pass_seed)
-                lazy = _Segment(part, segment, origin, projection, self._row_bytes)
-                rows.append(RowRefs.of(lazy, index[places[which]] - first))
-                order.append(places[which])
-        return RowRefs.concat(rows)[inverse(np.concatenate(order))]
-
     def locate(self, scope: Scope, row: int) -> Position:
         return [row]
 
@@ -194,7 +200,7 @@ class Cached(Source):
         return min(length, max(1, self.count() // order.max_slots**2))
 
     def count(self) -> int:
-        return int(self._starts[-1])
+        return int(self._parts.starts[-1])
 
     def size(self, order: OrderSpec) -> Size:
         return Size(self.count(), self._row_bytes)
@@ -214,18 +220,3 @@ class Cached(Source):
 
     def places(self, file: int, offsets: Sequence[int]) -> list[str]:
         return [f"{self._home}, row {offset}" for offset in offsets]
-
-
-@dataclass
-class _Segment(LazyBlock):
-    part: PartFile
-    segment: int
-    origin: tuple[int, int, int]
-    """The arguments of `PartFile.origins`."""
-    projection: Projection
-    row_bytes: float
-
-    def take(self, index: Indices) -> Block:
-        origins = self.part.origins(index, *self.origin)
-        data = self.part.take(self.segment, index, self.projection)
-        return Block(data, origins).only(self.projection if isinstance(data, dict) else None)

@@ -12,12 +12,12 @@ import importlib
 import io
 import json
 import pickle
-import threading
+import struct
 import zoneinfo
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -26,13 +26,11 @@ from feedline.cache.journal import Part
 from feedline.data import column
 from feedline.data.block import SPARSE, Block, Columns, filled_cells
 from feedline.data.column import ABSENT, Column
-from feedline.data.origin import Origins
 from feedline.data.refs import RowRefs
 from feedline.data.schema import Projection
 from feedline.errors import DataError
 from feedline.order.hashing import Hashes
-from feedline.order.indices import Indices, is_run
-from feedline.runtime.metrics import count_read
+from feedline.order.indices import Indices, by_key, is_run
 from feedline.sources.python import is_a
 
 _STORED_AS = b"feedline"
@@ -130,11 +128,22 @@ def _encoded_column(values: Column) -> tuple[pa.Array, Any]:
         return values, None
     if isinstance(values, np.ndarray) and values.size and column.dense(values) is not None:
         flat = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
-        kind = pa.binary(len(flat) // len(values))
-        array = pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(flat)])
+        each_row = pa.binary(len(flat) // len(values))
+        array = pa.Array.from_buffers(each_row, len(values), [None, pa.py_buffer(flat)])
         return array, [values.dtype.str, values.shape[1:]]
+    if isinstance(values, list) and (kind := _kind_of_arrays(values)) is not None:
+        cells = [struct.pack(f"<{each.ndim}q", *each.shape) + each.tobytes() for each in values]
+        return pa.array(cells, pa.large_binary()), kind
     pickled = [None if cell is ABSENT else _pickled(cell) for cell in column.cells(values)]
     return pa.array(pickled, pa.large_binary()), "objects"
+
+
+def _kind_of_arrays(cells: list[Any]) -> dict[str, Any] | None:
+    """If they differ only in shape, as images do. Unlike a pickle, each is read with one copy."""
+    if set(map(type, cells)) != {np.ndarray}:
+        return None
+    (dtype, ndim), *others = {(cell.dtype, cell.ndim) for cell in cells}
+    return None if others or dtype.kind not in "biufc" else {"dtype": dtype.str, "ndim": ndim}
 
 
 def _to_arrow_where_exact(segments: list[dict[str, Column]]) -> None:
@@ -166,69 +175,92 @@ def _exactly_in_arrow(cells: list[Any]) -> "pa.Array | None":
     return None
 
 
-def _decoded(field: pa.Field, array: pa.Array) -> Column:
+def _reader(field: pa.Field, array: pa.Array) -> Callable[[Indices, bool], Column]:
+    """What takes rows of a stored column. If it is told so, it may give views of the file."""
     how = json.loads((field.metadata or {}).get(_STORED_AS, b"null"))
     if how is None:
-        return array
+        return lambda index, _: _taken(array, index)
     if how == "objects":
-        return [ABSENT if cell is None else unpickled(cell) for cell in array.to_pylist()]
-    width = field.type.byte_width
-    raw = np.frombuffer(array.buffers()[1], np.uint8, len(array) * width, array.offset * width)
-    return raw.view(how[0]).reshape(len(array), *how[1]).copy()
+        return lambda index, _: [
+            ABSENT if cell is None else unpickled(cell) for cell in _taken(array, index).to_pylist()
+        ]
+    if isinstance(how, list):
+        raw = np.frombuffer(array.buffers()[1], np.uint8, len(array) * field.type.byte_width)
+        rows = raw.view(how[0]).reshape(len(array), *how[1])
+        return lambda index, as_views: [rows[i] for i in index] if as_views else rows[index]
+    _, offsets, data = array.buffers()
+    starts, dtype = np.frombuffer(offsets, np.int64), np.dtype(how["dtype"])
+    shape = struct.Struct(f"<{how['ndim']}q")
+
+    def arrays(index: Indices, as_views: bool) -> Column:
+        views = [
+            np.ndarray(shape.unpack_from(data, at), dtype, data, at + shape.size)
+            for at in starts[index].tolist()
+        ]
+        return views if as_views else [view.copy() for view in views]
+
+    return arrays
+
+
+def _taken(data: Any, index: Indices) -> Any:
+    if len(index) == 1 or is_run(index):
+        return data.slice(index.item(0), len(index))
+    return column.arrow_take(data, index)
+
+
+class _Segment:
+    def __init__(self, batch: pa.RecordBatch, projection: Projection) -> None:
+        if projection is not None:
+            batch = batch.select([n for n in batch.schema.names if n in projection or n == SPARSE])
+        schema, self._batch = batch.schema, batch
+        self.layout = schema.serialize().to_pybytes()
+        encoded = zip(schema, batch.columns, strict=True) if any(f.metadata for f in schema) else ()
+        self._readers = {field.name: _reader(field, array) for field, array in encoded}
+
+    def take(self, index: Indices, views: frozenset[str]) -> Columns:
+        if self._readers or not self._batch.num_columns:
+            return {name: read(index, name in views) for name, read in self._readers.items()}
+        return _taken(self._batch, index)
+
+
+class Piece(NamedTuple):
+    """Rows of one segment."""
+
+    layout: bytes
+    """Equal for pieces that have the same columns, of the same types."""
+    data: Columns
+    places: Indices
 
 
 class PartFile:
-    """Mapped when first needed, and for as long as rows point to it. It holds no descriptor."""
+    """Mapped for as long as rows point to it. It holds no descriptor."""
 
-    def __init__(self, folder: Path, part: Part) -> None:
+    def __init__(self, folder: Path, part: Part, projection: Projection) -> None:
         self._path, self._part = folder / part.name, part
-        self._lock = threading.Lock()
-        self._mapped: Sequence[pa.RecordBatch] = ()
-
-    def segments(self, index: Indices) -> Indices:
-        if len(self._part.details) == 2:
-            return np.zeros(len(index), np.int64)
-        return self._word("segment", index).astype(np.int64)
-
-    def origins(self, index: Indices, first_file: int, first_row: int, pass_seed: int) -> Origins:
-        """A row is filed under its place in the cache, and keeps its key."""
-        files = self._word("folder", index) + np.uint64(first_file)
-        offsets = (index + first_row).astype(np.uint64)
-        draws = self._word("draw", index) ^ np.uint64(pass_seed)
-        return Origins(np.stack([files, offsets, self._word("key", index), draws], axis=1))
-
-    def take(self, segment: int, index: Indices, projection: Projection) -> Columns:
-        batches = self._batches()
-        if "within" in batches[0].schema.names:
-            index = self._word("within", index).astype(np.int64)
-        batch = batches[1 + segment]
-        if projection is not None:
-            batch = batch.select([n for n in batch.schema.names if n in projection or n == SPARSE])
-        if not batch.num_columns:
-            return {}
-        batch = batch.slice(index[0], len(index)) if is_run(index) else batch.take(index)
-        count_read(batch.nbytes, requests=0)
-        if not any(field.metadata for field in batch.schema):
-            return batch
         try:
-            return {
-                f.name: _decoded(f, a) for f, a in zip(batch.schema, batch.columns, strict=True)
-            }
-        except (pickle.UnpicklingError, EOFError, ValueError) as error:
+            index, *segments = self._map()
+            self._words = {name: index[name].to_numpy() for name in index.schema.names}
+            self._segments = [_Segment(batch, projection) for batch in segments]
+        except (OSError, ValueError, StopIteration, pa.ArrowException) as error:
             raise self._damaged(error) from error
 
-    def _word(self, name: str, index: Indices) -> Hashes:
-        words: Hashes = self._batches()[0][name].to_numpy()[index]
-        return words
+    def words(self, index: Indices) -> tuple[Hashes, Hashes, Hashes]:
+        """Each row's folder, its key, and the word that gives its draws with the pass's seed."""
+        words = self._words
+        return words["folder"][index], words["key"][index], words["draw"][index]
 
-    def _batches(self) -> Sequence[pa.RecordBatch]:
-        with self._lock:
-            if not self._mapped:
-                try:
-                    self._mapped = self._map()
-                except (OSError, ValueError, StopIteration, pa.ArrowException) as error:
-                    raise self._damaged(error) from error
-            return self._mapped
+    def take(self, index: Indices, places: Indices, views: frozenset[str]) -> list[Piece]:
+        """Arrays in the columns `views` may be read-only views of the file."""
+        groups = [(self._segments[0], index, places)]
+        if (within := self._words.get("within")) is not None:
+            groups = [
+                (self._segments[number], within[index[own]].astype(np.int64), places[own])
+                for number, own in by_key(self._words["segment"][index].astype(np.int64))
+            ]
+        try:
+            return [Piece(each.layout, each.take(rows, views), own) for each, rows, own in groups]
+        except (pickle.UnpicklingError, EOFError, ValueError, TypeError, struct.error) as error:
+            raise self._damaged(error) from error
 
     def _map(self) -> list[pa.RecordBatch]:
         with pa.memory_map(str(self._path)) as file:

@@ -106,6 +106,8 @@ class Fetch:
 
         It is a path, a URL, bytes, the Hub's `{bytes, path}`, or for some steps an image's pixels.
         """
+        if self._takes_pixels and type(value) is np.ndarray:
+            return MediaFile(value, "")
         name = ""
         if isinstance(value, Mapping) and ("bytes" in value or "path" in value):
             if value.get("bytes") is None:

@@ -45,6 +45,7 @@ _ALGORITHMS = {
 class _PerThread(threading.local):
     def __init__(self) -> None:
         self.resizer, self.target = Resizer(), lru_cache(1)(ImageData)
+        self.options = {name: ResizeOptions(each) for name, each in _ALGORITHMS.items()}
 
 
 _own = _PerThread()
@@ -121,8 +122,8 @@ class ImageDecoder:
         kind = PixelType.U8 if self.gray else PixelType.U8x3
         source = ImageData(part.shape[1], part.shape[0], kind, part.tobytes())
         target = _own.target(size[1], size[0], kind)
-        within = CropBox(box.left - left, box.top - top, box.width, box.height)
-        options = ResizeOptions(_ALGORITHMS[self.interpolation], crop_box=within)
+        options = _own.options[self.interpolation]
+        options.crop_box = CropBox(box.left - left, box.top - top, box.width, box.height)
         _own.resizer.resize(source, target, options)
         return np.frombuffer(target.get_buffer(), np.uint8).reshape(*size, -1)
 

@@ -234,4 +234,7 @@ class PendingJpeg:
 
     @property
     def nbytes(self) -> int:
-        return len(self.data)
+        """With the pixels to come, which are what a batch that waits on the device holds."""
+        left, top, right, bottom = self.box
+        height, width = self.size or (bottom - top, right - left)
+        return len(self.data) + 3 * height * width

@@ -57,7 +57,7 @@ class ImageReader:
         self, source: Any, gray: bool, background: tuple[int, int, int], nearest: bool
     ) -> WholeImage:
         """8-bit RGB or gray."""
-        if not isinstance(source, bytes | Image.Image):
+        if isinstance(source, np.ndarray):
             array = _as_levels(self._array(source))
             if array.dtype == np.uint8 and array.shape[2] == (1 if gray else 3):
                 return WholeImage(array)
@@ -75,7 +75,7 @@ class ImageReader:
 
     def values(self, source: Any) -> WholeImage:
         """A palette's indices, and numbers of any width, neither scaled nor blended."""
-        if not isinstance(source, bytes | Image.Image):
+        if isinstance(source, np.ndarray):
             return WholeImage(self._array(source))
         image, layout, *turns = self._loaded(source)
         values = np.asarray(image)
@@ -101,9 +101,7 @@ class ImageReader:
         turn = (orientation_in(exif) if isinstance(exif, bytes) else None) or 1
         return _Loaded(image, layout, turn, (layout and layout.orientation) or turn)
 
-    def _array(self, source: Any) -> NDArray[Any]:
-        with _blaming_the_file():
-            array = np.asarray(source)
+    def _array(self, array: NDArray[Any]) -> NDArray[Any]:
         if array.ndim not in (2, 3) or array.dtype.kind not in "biuf":
             raise BadFile(
                 "an array must hold numbers, height x width or height x width x channels, but it "

@@ -67,6 +67,8 @@ class DecodeImage(MediaStep[bytes]):
         background = _colour(options["background"])
         reader = ImageReader(check_int("max_pixels", options["max_pixels"], least=1))
         self._decoder = ImageDecoder(reader, options["gray"], options["interpolation"], background)
+        if self.into == column:
+            self.consumes = frozenset([column])
         self.annotations = Annotations.checked(options, reader)
         if self.annotations is not None:
             self._declare(op, self.annotations)

@@ -1,0 +1,120 @@
+"""Rows of a cache by reference. A shuffle draws each batch from many parts, a few from each."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from feedline.cache.journal import Journal, Part
+from feedline.cache.part_file import PartFile, Piece
+from feedline.data import column
+from feedline.data.block import Block, Columns
+from feedline.data.origin import Origins
+from feedline.data.refs import LazyBlock
+from feedline.data.schema import Projection
+from feedline.order.indices import Indices, by_key
+from feedline.runtime.metrics import count_read
+
+_LONG_ROW_BYTES = 8 << 10
+
+
+class Parts(NamedTuple):
+    """Those of a finished cache."""
+
+    folder: Path
+    parts: list[Part]
+    starts: Indices
+    """Each part's first row, and then the number of all rows."""
+    row_bytes: int
+    plain: bool
+    """No part has rows of several types."""
+
+    @classmethod
+    def of(cls, journal: Journal) -> "Parts":
+        parts = [part._replace(after=None) for part in journal.parts]
+        starts = np.cumsum([0, *(part.rows for part in parts)])
+        row_bytes = max(1, sum(part.nbytes for part in parts) // max(1, int(starts[-1])))
+        plain = all(len(part.details) == 2 for part in parts if part.rows)
+        return cls(journal.folder, parts, starts, row_bytes, plain)
+
+
+@dataclass(eq=False)
+class CachedRows(LazyBlock):
+    """The `rows` of a cache. One block for all parts costs far less than one for each.
+
+    A part is mapped when it is first needed, and stays so for as long as this block is in use.
+    """
+
+    parts: Parts
+    rows: Indices
+    first_file: int
+    pass_seed: int
+    projection: Projection
+    views: frozenset[str] = frozenset()
+    mapped: dict[int, PartFile] = field(default_factory=dict)
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def __post_init__(self) -> None:
+        self.row_bytes = self.parts.row_bytes
+
+    def only(self, columns: frozenset[str], rows: int) -> LazyBlock | None:
+        """Labels, say, without the images beside them."""
+        if self.row_bytes < _LONG_ROW_BYTES or not self.parts.plain:
+            return None
+        chosen = columns if self.projection is None else columns & self.projection
+        return replace(self, projection=chosen, mapped={})
+
+    def uncopied(self, columns: frozenset[str]) -> LazyBlock:
+        return replace(self, views=columns) if columns else self
+
+    def take(self, index: Indices) -> Block:
+        blocks, places = zip(*self.take_apart(index), strict=True)
+        return Block.merge(list(blocks), np.concatenate(places))
+
+    def take_apart(self, index: Indices) -> list[tuple[Block, Indices]]:
+        rows, starts = self.rows[index], self.parts.starts
+        numbers = starts.searchsorted(rows, "right") - 1
+        within, groups = rows - starts[numbers], by_key(numbers)
+        alike: dict[bytes, list[Piece]] = defaultdict(list)
+        words = []
+        for number, places in groups:
+            part, own = self._part(number), within[places]
+            words.append(part.words(own))
+            for piece in part.take(own, places, self.views):
+                alike[piece.layout].append(piece)
+
+        # A row is filed under its place in the cache, and keeps its key.
+        folders, keys, draws = map(np.concatenate, zip(*words, strict=True))
+        order = np.concatenate([places for _, places in groups])
+        origins = np.empty((len(rows), 4), np.uint64)
+        files, offsets = folders + np.uint64(self.first_file), rows[order].astype(np.uint64)
+        origins[order] = np.stack([files, offsets, keys, draws ^ np.uint64(self.pass_seed)], 1)
+        return [self._joined(pieces, Origins(origins)) for pieces in alike.values()]
+
+    def _joined(self, pieces: list[Piece], origins: Origins) -> tuple[Block, Indices]:
+        places = np.concatenate([piece.places for piece in pieces])
+        data = _concat([piece.data for piece in pieces])
+        block = Block(data, origins[places])
+        if (places[1:] < places[:-1]).any():
+            block, places = block.take(order := np.argsort(places)), places[order]
+        count_read(block.nbytes - block.origins.words.nbytes, requests=0)
+        return block.only(self.projection if isinstance(data, dict) else None), places
+
+    def _part(self, number: int) -> PartFile:
+        with self.lock:
+            if number not in self.mapped:
+                part = self.parts.parts[number]
+                self.mapped[number] = PartFile(self.parts.folder, part, self.projection)
+            return self.mapped[number]
+
+
+def _concat(pieces: Sequence[Columns]) -> Columns:
+    if len(pieces) == 1:
+        return pieces[0]
+    if isinstance(pieces[0], dict):
+        return {name: column.concat([each[name] for each in pieces]) for name in pieces[0]}
+    return column.arrow_concat(pieces)
