@@ -56,7 +56,7 @@ def _from_corners(
         return corners
     starts, sides = corners[:, :2], corners[:, 2:] - corners[:, :2]
     boxes = np.hstack([starts if box_format == "xywh" else starts + sides / 2, sides])
-    return boxes / np.array([width, height] * 2, np.float32) if box_format == "yolo" else boxes
+    return (boxes / ([width, height] * 2) if box_format == "yolo" else boxes).astype(np.float32)
 
 
 def _as_array(cell: Any) -> NDArray[np.float64]:

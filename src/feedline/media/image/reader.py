@@ -145,12 +145,14 @@ class _Layout(NamedTuple):
         if self.format in ("AVIF", "JPEG2000") or (self.most or 0) > full:
             raise BadFile(
                 f"the stored values of this kind of {self.format} cannot be read exactly. "
-                "Convert it to PNG"
+                "Store it as a gray or RGB PNG"
             )
         if self.inverted:
             values = full - values
         if self.most is not None and self.most != full:
-            return np.rint(values * (self.most / full)).astype(values.dtype)
+            values = np.rint(values * (self.most / full)).astype(values.dtype)
+        if self.format == "PPM" and mode == "I":
+            return values.astype(np.uint16)
         return values.view(np.uint32) if self.rawmode in ("I;32", "I;32N") else values
 
 
@@ -189,14 +191,14 @@ def _as_levels(array: NDArray[Any]) -> NDArray[Any]:
     if array.dtype == np.uint8:
         return array
     if array.dtype.kind == "u" and array.itemsize == 2:
-        return (array >> 8).astype(np.uint8)
+        return np.asarray(array >> 8, np.uint8)
     most = 1 if array.dtype.kind in "bf" else 0xFF
     if not 0 <= array.min() <= array.max() <= most:
         raise BadFile(
             f"an array of {array.dtype} must hold 0 to {most}, but it holds {array.min()} to "
             f"{array.max()}. Pass raw=True to keep other values"
         )
-    return (array * np.float32(0xFF / most) + 0.5).astype(np.uint8)
+    return np.asarray(array * np.float32(0xFF / most) + 0.5, np.uint8)
 
 
 def _as_pil(levels: NDArray[Any]) -> Image.Image:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,11 +66,10 @@ class DecodeImage(MediaStep[bytes]):
         background = _colour(options["background"])
         reader = ImageReader(check_int("max_pixels", options["max_pixels"], least=1))
         self._decoder = ImageDecoder(reader, options["gray"], options["interpolation"], background)
-        if self.into == column:
-            self.consumes = frozenset([column])
         self.annotations = Annotations.checked(options, reader)
         if self.annotations is not None:
             self._declare(op, self.annotations)
+        self.consumes = frozenset(self._fetched).intersection(self._written)
         self.arguments |= {
             "size": self._size_column or self._framing.size,
             "crop": crop,
@@ -124,14 +122,15 @@ class DecodeImage(MediaStep[bytes]):
     def describe(self) -> str:
         size, crop, side = self._framing.size, self._framing.crop, self._framing.short_side
         details = [self.column, self._size_column or (size and "{} x {}".format(*size))]
-        details += [side and f"short side {side}", crop and f"{crop} crop"]
+        details += [f"short side {side}" if side else None, crop and f"{crop} crop"]
         details += ["flip"] * self._framing.flip + ["on the device"] * self._on_device
         details += ["raw"] * self._raw + ["as JPEG"] * (self._format == "jpeg")
         details += [f"with {' and '.join(self.annotations.columns)}"] if self.annotations else []
         return f"{self.step}({', '.join(filter(None, details))})"
 
     def list_problem(self) -> str | None:
-        return self.annotations and "mask and boxes go with one image, but the cell is a list"
+        problem = "mask and boxes go with one image, but the cell is a list"
+        return None if self.annotations is None else problem
 
     def allocate(self, rows: int) -> Arrays:
         if self._framing.size is None or self._size_column is not None:
@@ -175,7 +174,11 @@ class DecodeImage(MediaStep[bytes]):
     def _size_in(self, cell: Any) -> tuple[int, int]:
         sides = cell.tolist() if hasattr(cell, "tolist") else cell
         sides = sides if isinstance(sides, list | tuple) else [sides, sides]
-        whole = [side for side in sides if isinstance(side, Real) and side >= 1 and not side % 1]
+        whole = [
+            side
+            for side in sides
+            if isinstance(side, int | float | np.number) and side >= 1 and not side % 1
+        ]
         if len(sides) != 2 or len(whole) != 2:
             raise BadFile(
                 f"column {self._size_column!r} must hold a side or (height, width), in whole "
