@@ -32,19 +32,32 @@ def tone(hertz, seconds=0.5, rate=44100):
     return (0.5 * np.sin(2 * np.pi * hertz * np.arange(round(seconds * rate)) / rate)).astype("f4")
 
 
+def babble(seconds, rate=16000, seed=0):
+    """Bursts of a gliding tone and of noise, with pauses: no two places are alike."""
+    time = np.arange(round(seconds * rate)) / rate
+    voice = np.sin(2 * np.pi * (200 * time + 3 * np.sin(5 * time))) * np.sin(3 * time + seed) ** 2
+    noise = np.random.default_rng(seed).normal(0, 0.02, len(time)) * (np.sin(time) > -0.5)
+    return (0.3 * voice + noise).astype("f4")
+
+
 def recorded(samples, rate=44100, kind="WAV", subtype=None):
     """`samples` are mono, or channels first."""
-    buffer = io.BytesIO()
-    if kind != "M4A":
-        soundfile.write(buffer, samples.T, rate, subtype, format=kind)
-        return buffer.getvalue()
+    if kind == "M4A":
+        return muxed(samples, rate, "ipod", "aac")
+    soundfile.write(buffer := io.BytesIO(), samples.T, rate, subtype, format=kind)
+    return buffer.getvalue()
+
+
+def muxed(samples, rate, container, codec, bit_rate=0, **options):
+    """As FFmpeg writes them. `options` are the container's."""
     samples = np.ascontiguousarray(np.atleast_2d(samples))
     layout = "mono" if len(samples) == 1 else "stereo"
-    with av.open(buffer, "w", format="ipod") as container:
-        stream = container.add_stream("aac", rate, layout=layout)
+    with av.open(buffer := io.BytesIO(), "w", format=container, options=options) as output:
+        stream = output.add_stream(codec, rate, layout=layout)
+        stream.bit_rate = bit_rate or stream.bit_rate or 0
         frame = av.AudioFrame.from_ndarray(samples, format="fltp", layout=layout)
         frame.sample_rate, frame.pts = rate, 0
-        container.mux([*stream.encode(frame), *stream.encode(None)])
+        output.mux([*stream.encode(frame), *stream.encode(None)])
     return buffer.getvalue()
 
 

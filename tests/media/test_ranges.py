@@ -160,6 +160,14 @@ def test_a_failure_inside_a_decoders_read_is_neither_hidden_nor_a_short_clip(at,
         results(seeking([{"x": location}], read, on_error="skip", **options))
 
 
+def test_nor_is_one_while_a_step_works_out_what_to_fetch_ahead(at, server, monkeypatch):
+    monkeypatch.setattr(Seeking, "wanted", lambda _, file, row: blaming_the_file(file, row))
+    location, options = at("s3", LONG)
+    server.inject("ranged", status=403, skip=1, times=99)
+    with pytest.raises(fl.DataError, match="access is denied"):
+        results(seeking([{"x": location}], on_error="skip", **options))
+
+
 @pytest.mark.parametrize("scheme", ["disk", "s3"])
 def test_a_file_that_changes_between_two_reads_is_an_error(at, server, scheme):
     def touching(file, _):

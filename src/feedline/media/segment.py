@@ -9,8 +9,6 @@ from typing import Any
 
 from feedline.errors import ArgumentError, BadFile
 
-_RULES = {"offset": "a number of seconds, 0 or more", "duration": "a number of seconds above 0"}
-
 
 @dataclass(frozen=True)
 class Segment:
@@ -21,7 +19,7 @@ class Segment:
 
     @classmethod
     def checked(cls, offset: Any, duration: Any) -> "Segment":
-        return cls(_argument("offset", offset), _argument("duration", duration))
+        return cls(checked_seconds("offset", offset), checked_seconds("duration", duration))
 
     @property
     def columns(self) -> list[str]:
@@ -29,7 +27,12 @@ class Segment:
 
     def of(self, cells: Mapping[str, Any]) -> tuple[float, float | None]:
         """A row's offset and duration. An empty cell counts as None."""
-        return _cell("offset", self.offset, cells) or 0.0, _cell("duration", self.duration, cells)
+        offset = seconds_in("offset", self.offset, cells) or 0.0
+        return offset, seconds_in("duration", self.duration, cells)
+
+
+def _rule(name: str) -> str:
+    return "a number of seconds, 0 or more" if name == "offset" else "a number of seconds above 0"
 
 
 def _is_seconds(name: str, value: Any) -> bool:
@@ -38,22 +41,22 @@ def _is_seconds(name: str, value: Any) -> bool:
     return 0 < float(value) < math.inf or (value == 0 and name == "offset")
 
 
-def _argument(name: str, value: Any) -> float | str | None:
+def checked_seconds(name: str, value: Any) -> float | str | None:
     if value is None or isinstance(value, str):
         return value
     if not _is_seconds(name, value):
         raise ArgumentError(
-            f"{name} must be {_RULES[name]}, or the name of a column, but it is {value!r}."
+            f"{name} must be {_rule(name)}, or the name of a column, but it is {value!r}."
         )
     return float(value)
 
 
-def _cell(name: str, given: float | str | None, cells: Mapping[str, Any]) -> float | None:
+def seconds_in(name: str, given: float | str | None, cells: Mapping[str, Any]) -> float | None:
     if not isinstance(given, str):
         return given
     # An empty cell is NaN in pandas.
     if (value := cells.get(given)) is None or (isinstance(value, float) and value != value):
         return None
     if not _is_seconds(name, value):
-        raise BadFile(f"its {name}, in {given!r}, must be {_RULES[name]}, but it is {value!r:.60}")
+        raise BadFile(f"its {name}, in {given!r}, must be {_rule(name)}, but it is {value!r:.60}")
     return float(value)

@@ -1,7 +1,6 @@
 import io
 import struct
 
-import av
 import numpy as np
 import pytest
 import soundfile
@@ -9,7 +8,7 @@ import soxr
 from contract import check_contract
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from media_files import flat, recorded, tone
+from media_files import flat, muxed, recorded, tone
 
 import feedline as fl
 
@@ -65,8 +64,8 @@ def test_a_long_clip_is_resampled_without_seams():
 
 @pytest.mark.parametrize("kind", ["FLAC", "MP3", "OGG"])
 def test_a_clip_that_is_decoded_in_many_runs_equals_soundfiles(kind, monkeypatch):
-    monkeypatch.setattr("feedline.media.audio.readers._RUN_SAMPLES", 3001)
-    monkeypatch.setattr("feedline.media.audio.readers._WHOLE_SAMPLES", 0)
+    monkeypatch.setattr("feedline.media.audio.readers.RUN_SAMPLES", 3001)
+    monkeypatch.setattr("feedline.media.audio.flac.WHOLE_SAMPLES", 0)
     file = recorded(STEREO, kind=kind)
     theirs, _ = soundfile.read(io.BytesIO(file), dtype="float32")
     assert np.allclose(one(file, mono=False), theirs.T, atol=1e-6)
@@ -169,6 +168,7 @@ def test_a_playlist_is_not_followed(server):
 SHORT = {kind: recorded(tone(440, 0.1), kind=kind) for kind in KINDS}
 
 
+@pytest.mark.filterwarnings("ignore:No row is left")
 @settings(max_examples=150)
 @given(st.sampled_from(KINDS), st.floats(0, 1), st.binary(max_size=6))
 def test_any_damage_gives_a_clip_or_a_bad_row(kind, where, junk):
@@ -199,16 +199,17 @@ def test_the_public_samples_equal_soundfiles(samples):
 
 
 @pytest.mark.parametrize(
-    ("container", "codec"), [("ogg", "libopus"), ("webm", "libopus"), ("adts", "aac")]
+    ("container", "codec"),
+    [
+        ("ogg", "libopus"),
+        ("webm", "libopus"),
+        ("adts", "aac"),
+        ("mpegts", "mp2"),
+        ("avi", "ac3"),
+        ("tta", "tta"),
+        ("wav", "mp3"),
+    ],
 )
 def test_rarer_audio_formats_decode(container, codec):
-    file = io.BytesIO()
-    with av.open(file, "w", format=container) as output:
-        stream = output.add_stream(codec, 48000, layout="mono")
-        frame = av.AudioFrame.from_ndarray(
-            tone(440, rate=48000)[None], format="fltp", layout="mono"
-        )
-        frame.sample_rate, frame.pts = 48000, 0
-        output.mux([*stream.encode(frame), *stream.encode(None)])
-    (row,) = fl.source([{"x": file.getvalue()}]).decode_audio("x", sample_rate=8000).rows()
+    (row,) = clips(muxed(tone(440, rate=48000), 48000, container, codec), sample_rate=8000).rows()
     assert np.abs(np.fft.rfft(row["x"], 8000)).argmax() == pytest.approx(440, abs=2)

@@ -117,9 +117,7 @@ class ParallelReader:
             if self._opener is not None:
                 file = self._opener.open(location, context, admit)
                 if wanted is not None and isinstance(file, RangedFile):
-                    ahead = wanted(file)[: min(AHEAD_BYTES, self._max_file_bytes)]
-                    admit(len(ahead))
-                    file.load(ahead.start, ahead.stop)
+                    self._load(file, wanted, admit)
                 return file
             data = _fast_get(location, sites, admit) if sites and context.plain else None
             return context.get(location, admit) if data is None else data
@@ -129,6 +127,14 @@ class ParallelReader:
             return BadFile(str(error))
         except Exception as error:
             return error
+
+    def _load(self, file: RangedFile, wanted: Callable[[RangedFile], range], admit: Admit) -> None:
+        try:
+            ahead = wanted(file)[: min(AHEAD_BYTES, self._max_file_bytes)]
+        finally:
+            file.raise_any_failure()
+        admit(len(ahead))
+        file.load(ahead.start, ahead.stop)
 
     def _check_size(self, size: int | None) -> None:
         if size is not None:

@@ -2,6 +2,7 @@
 
 import io
 import os
+import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -44,10 +45,13 @@ class RangedFile(io.RawIOBase):
         *,
         remote: bool = False,
         max_bytes: int | None = None,
+        notes: dict[str, Any] | None = None,
     ) -> None:
         self.size, self.remote = size, remote
         self.whole = head if len(head) == size else None
         """All its bytes, if it is a short file."""
+        self.notes = {} if notes is None else notes
+        """For what a decoder has worked out about the file. Other rows of it may share them."""
         self._head, self._read, self._max_bytes = head, read, max_bytes
         self._kept: list[tuple[int, bytes]] = []
         self._at = self._given = self._ahead = 0
@@ -59,6 +63,9 @@ class RangedFile(io.RawIOBase):
 
     def __exit__(self, *_: object) -> None:
         self._kept = []
+        self.raise_any_failure()
+
+    def raise_any_failure(self) -> None:
         if self._failure is not None:
             raise self._failure
 
@@ -72,12 +79,10 @@ class RangedFile(io.RawIOBase):
         return self._at
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = max(0, (0, self._at, self.size)[whence] + offset)
+        self._at = max(0, min((0, self._at, self.size)[whence] + offset, sys.maxsize))
         return self._at
 
     def read(self, size: int = -1) -> bytes:
-        if self._failure is not None:
-            return b""
         try:
             data = self.between(self._at, self.size if size < 0 else self._at + size)
         except BaseException as failure:
@@ -93,6 +98,7 @@ class RangedFile(io.RawIOBase):
 
     def between(self, start: int, stop: int) -> bytes:
         """The bytes `start:stop`, as far as the file goes. Unlike `read`, it raises."""
+        self.raise_any_failure()
         stop, parts = min(stop, self.size), []
         self._given += max(0, stop - start)
         if self._max_bytes is not None and min(self._given, self.size) > self._max_bytes:
@@ -105,6 +111,14 @@ class RangedFile(io.RawIOBase):
             parts.append(data[start - first : stop - first])
             start += len(parts[-1])
         return b"".join(parts)
+
+    def view(self, start: int, stop: int) -> memoryview:
+        """Like `between`, but a short file's bytes are not copied."""
+        return (
+            memoryview(self.whole)[start:stop]
+            if self.whole
+            else memoryview(self.between(start, stop))
+        )
 
     def load(self, start: int, stop: int) -> None:
         """Fetch bytes that are going to be read, with one request, and none beyond them."""
@@ -160,6 +174,7 @@ class _Head:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self.short = False
+        self.notes: dict[str, Any] = {}
         self.found: tuple[File, bytes] | None = None
 
     @contextmanager
@@ -203,7 +218,9 @@ class RemoteOpener:
         if found is None:
             return context.get(url, admit)
         file, data = found
-        return RangedFile(file.size, data, file.read, remote=True, max_bytes=self._max_bytes)
+        return RangedFile(
+            file.size, data, file.read, remote=True, max_bytes=self._max_bytes, notes=head.notes
+        )
 
     def _request(
         self, url: str, context: StorageContext, admit: Admit

@@ -1,6 +1,7 @@
-"""From the bytes of any sound file to float samples of the wanted rate, channels and length."""
+"""From any sound file, or a segment of one, to float samples of the wanted rate and channels."""
 
 import math
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,16 +10,23 @@ import numpy as np
 import soxr
 from numpy.typing import NDArray
 
-from feedline.errors import BadFile
-from feedline.media.audio.readers import AudioStream, opened
+from feedline.errors import BadFile, warn
+from feedline.io.stores.ranged import RangedFile
+from feedline.media.audio.readers import is_streamed, seekable, sounds
+from feedline.media.audio.selection import Selection, Span
+from feedline.media.audio.sound import WHOLE_SAMPLES, Damaged, Run, Sound
+from feedline.media.audio.wave import plain_wave
 
 _HIGHEST_RATE = 1_000_000
+_FILTER_SAMPLES = 256
+"""How far the resampler looks to each side, at the lower of its two rates."""
+_FAR_SECONDS = 60
 
 
 class Clip(NamedTuple):
     samples: NDArray[np.float32]
     rate: int
-    truncated: bool
+    events: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -27,47 +35,116 @@ class AudioDecoder:
     mono: bool
     max_duration: float | None
     max_file_duration: float
+    exact: bool
 
-    def clip(self, data: bytes) -> Clip:
+    def clip(self, file: RangedFile, selection: Selection | None) -> Clip:
         """Memory holds the result and one run, however much larger the file's own samples are."""
+        seconds = min(self.max_duration or math.inf, selection.seconds if selection else math.inf)
         with ExitStack() as stack:
-            audio = opened(data, stack, self.max_duration or math.inf)
-            if not 0 < audio.rate <= _HIGHEST_RATE:
-                raise BadFile(f"damaged: its sample rate is {audio.rate:,}")
-            return self._clip(audio)
+            for sound in sounds(file, stack, seconds, selection is not None, self.exact):
+                _check_rate(sound)
+                try:
+                    return self._segment(sound, selection) if selection else self._start(sound)
+                except Damaged as error:
+                    damage = error
+        raise damage
 
-    def _clip(self, audio: AudioStream) -> Clip:
-        rate = self.sample_rate or audio.rate
-        wanted = (self.max_duration or math.inf) * audio.rate
-        self._check_duration(min(audio.frames or 0, wanted) / audio.rate)
+    def wanted(self, file: RangedFile, selection: Selection | None) -> range:
+        """The bytes that `clip` is going to read, as far as headers show that."""
+        with ExitStack() as stack:
+            if (sound := plain_wave(file) or seekable(file, stack, self.exact)) is None:
+                return range(0 if is_streamed(file) else file.size)
+            _check_rate(sound)
+            span = self._span(sound, selection or Selection(0, None, None, 0))
+            try:
+                return sound.place(*self._frames(sound, span))
+            except Damaged:
+                return range(0)
+
+    def _start(self, sound: Sound) -> Clip:
+        """The whole file, or its first `max_duration`, which is cut before it is resampled."""
+        rate, most = self.sample_rate or sound.rate, (self.max_duration or math.inf) * sound.rate
+        samples, length = self._read(sound, 0, most if math.isinf(most) else int(most))
+        if length is not None and length <= most:
+            return self._finished(samples, rate, ())
+        # Rounding may have added a sample.
+        return self._finished(samples[: round(most / sound.rate * rate)], rate, ("truncated",))
+
+    def _segment(self, sound: Sound, selection: Selection) -> Clip:
+        """The same samples as that slice of the whole file's, also when they are resampled."""
+        rate = self.sample_rate or sound.rate
+        if selection.crop is not None and sound.length is None:
+            sound = _measured(sound, (selection.end + 1) * sound.rate)
+        span = self._span(sound, selection)
+        first, last = self._frames(sound, span)
+        spare = (
+            0 if rate == sound.rate else 2 * _reach(sound.rate, rate) + _period(sound.rate, rate)
+        )
+        samples, length = self._read(sound, first, last, spare)
+        if sound.length is None and length is not None:
+            span = self._span(sound._replace(frames=length, least=length), selection)
+        before = first * rate // sound.rate
+        stop = None if math.isinf(span.stop) else int(span.stop) - before
+        return self._finished(samples[span.start - before : stop], rate, span.events)
+
+    def _span(self, sound: Sound, selection: Selection) -> Span:
+        rate = self.sample_rate or sound.rate
+        if sound.length == 0:
+            raise BadFile("it holds no samples")
+        total = math.inf if sound.length is None else int(sound.length * rate / sound.rate + 0.5)
+        return selection.span(total, rate, self.max_duration)
+
+    def _frames(self, sound: Sound, span: Span) -> tuple[int, float]:
+        """Those of the file that a span is made from.
+
+        A resampler needs some on both sides, and must start where the two rates have a sample at
+        the same instant.
+        """
+        if (rate := self.sample_rate or sound.rate) == sound.rate:
+            return span.start, span.stop
+        reach, period = _reach(sound.rate, rate), _period(sound.rate, rate)
+        first = max(0, span.start * sound.rate // rate - reach) // period * period
+        return first, span.stop if math.isinf(span.stop) else span.stop * sound.rate // rate + reach
+
+    def _read(
+        self, sound: Sound, first: int, last: float, spare: int = 0
+    ) -> tuple[NDArray[np.float32], int | None]:
+        """The frames from `first` to `last`, converted, and the file's length if that is known.
+
+        So many of them are `spare`, and do not count towards `max_file_duration`.
+        """
+        rate, length = self.sample_rate or sound.rate, sound.length
+        self._check_duration((min(sound.frames or 0, last) - first - spare) / sound.rate)
+        # Only a further frame shows that a file of unknown length does not end at `last`.
+        goal = last + 1 if length is None else min(last, length)
         parts: list[NDArray[np.float32]]
-        parts, seen, resampler = [], 0, None
-        for run in audio.runs:
-            room, seen = wanted - seen, seen + len(run)
-            self._check_duration(min(seen, wanted) / audio.rate)
-            part = _floats(run if seen <= wanted else run[: int(room)], self.mono)
-            done = seen > wanted or seen == audio.least == audio.frames
-            if rate != audio.rate and done and not parts:
-                part = soxr.resample(part, audio.rate, rate)  # A sixth faster than a stream.
-            elif rate != audio.rate:
-                resampler = resampler or soxr.ResampleStream(audio.rate, rate, part.shape[1])
+        parts, seen, passed, resampler = [], first, 0, None
+        for at, run in sound.runs(first, goal):
+            if at < first:
+                _warn_if_far(passed := passed + min(len(run), first - at), sound.rate)
+            if (seen := at + len(run)) <= first:
+                continue
+            self._check_duration((min(seen, last) - first - spare) / sound.rate)
+            part = _floats(run[max(0, first - at) : int(min(seen, last)) - at], self.mono)
+            done = seen >= goal
+            if rate != sound.rate and done and not parts:
+                part = soxr.resample(part, sound.rate, rate)  # A sixth faster than a stream.
+            elif rate != sound.rate:
+                resampler = resampler or soxr.ResampleStream(sound.rate, rate, part.shape[1])
                 part = resampler.resample_chunk(part, last=done)
             parts.append(part)
             if done:
                 break
         else:
+            length = _checked_length(sound, seen)
             if resampler is not None:
                 parts.append(resampler.resample_chunk(parts[0][:0], last=True))
-        if not seen:
-            raise BadFile("it holds no samples")
-        if seen < audio.least and seen <= wanted:
-            raise BadFile(f"cut short: it has {seen:,} of {audio.frames:,} samples")
+        parts = parts or [np.empty((0, 1), np.float32)]
+        return np.concatenate(parts) if len(parts) > 1 else parts[0], length
 
-        whole = np.concatenate(parts) if len(parts) > 1 else parts[0]
-        samples = np.require(whole.T, requirements=("C", "W"))
-        if seen > wanted:  # Rounding may have added a sample.
-            samples = samples[:, : round(wanted / audio.rate * rate)]
-        return Clip(samples[0] if self.mono else samples, rate, seen > wanted)
+    def _finished(self, frames: NDArray[np.float32], rate: int, events: tuple[str, ...]) -> Clip:
+        samples = np.require(frames.T, requirements=("C", "W"))
+        return Clip(samples[0] if self.mono else samples, rate, events)
 
     def _check_duration(self, seconds: float) -> None:
         if seconds > self.max_file_duration:
@@ -75,6 +152,56 @@ class AudioDecoder:
                 f"it lasts at least {seconds:,.1f} s, more than max_file_duration="
                 f"{self.max_file_duration:g}. max_duration would keep only its start"
             )
+
+
+def _check_rate(sound: Sound) -> None:
+    if not 0 < sound.rate <= _HIGHEST_RATE:
+        raise BadFile(f"damaged: its sample rate is {sound.rate:,}")
+
+
+def _checked_length(sound: Sound, seen: int) -> int:
+    if not seen:
+        raise BadFile("it holds no samples")
+    if seen < sound.least:
+        raise Damaged(f"cut short: it has {seen:,} of {sound.frames:,} samples")
+    return seen
+
+
+def _measured(sound: Sound, limit: float) -> Sound:
+    """With its length, unless that passes `limit`. A short sound is not decoded a second time."""
+    held: list[Run] | None = []
+    seen = 0
+    for at, run in sound.runs(int(min(limit, 1 << 40)), limit):
+        seen = at + len(run)
+        if held is not None:
+            fits = (held or not at) and seen * run.shape[1] <= WHOLE_SAMPLES
+            held = [*held, (at, run)] if fits else None
+        if seen > limit:
+            break
+    else:
+        sound = sound._replace(frames=_checked_length(sound, seen), least=seen)
+
+    def again(start: int, stop: float) -> Iterator[Run]:
+        return iter(held or ())
+
+    return sound._replace(runs=again) if held else sound
+
+
+def _reach(source: int, target: int) -> int:
+    return _FILTER_SAMPLES * math.ceil(source / target)
+
+
+def _period(source: int, target: int) -> int:
+    return source // math.gcd(source, target)
+
+
+def _warn_if_far(frames: int, rate: int) -> None:
+    if frames > _FAR_SECONDS * rate:
+        warn(
+            f"decode_audio: over {_FAR_SECONDS} s of a file are being decoded only to reach a "
+            "segment, since a seek in it would not give quite the same samples. For Opus and AAC, "
+            "pass exact=False. Otherwise convert long recordings to FLAC."
+        )
 
 
 def _floats(run: NDArray[Any], mono: bool) -> NDArray[np.float32]:

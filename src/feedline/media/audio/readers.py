@@ -1,110 +1,95 @@
-"""The bytes of a sound file as runs of samples, from the cheapest reader that knows the format."""
+"""Choosing the cheapest reader that gives a sound file's true samples. It goes by the bytes."""
 
 import io
 import os
-import re
-import struct
 from collections.abc import Iterator
 from contextlib import ExitStack
-from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
-import miniaudio
-import numpy as np
 import soundfile
 from numpy.typing import NDArray
 
-from feedline.errors import BadFile, require
+from feedline.io.stores.ranged import RangedFile
+from feedline.media.audio import ogg
+from feedline.media.audio.ffmpeg import with_ffmpeg
+from feedline.media.audio.flac import is_excerpt, joined_flacs, seekable_flac, short_flac
+from feedline.media.audio.mp3 import Mp3
+from feedline.media.audio.sound import RUN_SAMPLES, Damaged, Run, Sound, numbered
+from feedline.media.audio.wave import plain_wave
 
 _HAS_MEMORY_FILES = hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")
-_RUN_SAMPLES = 1 << 19
-_WHOLE_SAMPLES = 1 << 21
 _UNKNOWN_FRAMES = 1 << 62
-_OGG_PAGE = b"OggS\0"
-_XING = re.compile(rb"(?:Xing|Info)\0\0\0(.)", re.DOTALL)
-_PLAIN_WAVES = {(1, 16): "<i2", (1, 32): "<i4", (3, 32): "<f4"}
-"""By format tag and bits a sample."""
-_UNKNOWN_WAVE_BYTES = 0x7FFF_0000
-"""A program that writes to a pipe cannot go back to fill in the size, and leaves a huge one."""
-# FFmpeg also reads playlists, which name other files and hosts.
-_CONTAINERS = "mov,aac,matroska,ogg,mp3,flac,wav,w64,aiff,caf,asf,amr,ac3,wv,ape,nistsphere"
-_SLACK_SECONDS = 0.25
-"""Lossy formats state their length only roughly."""
+_UNCOMPRESSED = (b"RIFF", b"RIFX", b"RF64", b"riff", b"FORM", b".snd", b"NIST", b"caff")
+"""How the containers start that mostly hold such samples."""
+_FIXED_SIZE = ("PCM_", "FLOAT", "DOUBLE", "ULAW", "ALAW", "IMA_ADPCM", "MS_ADPCM")
+_MATROSKA = b"\x1a\x45\xdf\xa3"
+_WORTH_A_SEARCH = 64 << 10
+_SETTLING_SECONDS = 1
 
 
-class AudioStream(NamedTuple):
-    rate: int
-    frames: int | None
-    """As the header has it."""
-    least: int
-    """A file that ends before this many frames was cut short."""
-    runs: Iterator[NDArray[Any]]
-    """Each is frames by channels: signed integers at full scale, or floats."""
+def sounds(
+    file: RangedFile, stack: ExitStack, seconds: float, seeks: bool, exact: bool
+) -> Iterator[Sound]:
+    """Readers of the file, each for when the one before it raises `Damaged`. There is at least one.
 
-
-def opened(data: bytes, stack: ExitStack, seconds: float) -> AudioStream:
-    """The reader is chosen from the bytes. It stays open as long as `stack`.
-
-    Only the first `seconds` are going to be used, so it is not worth decoding far beyond them.
+    They stay open as long as `stack`. Only `seconds` of the file are going to be used: its first,
+    unless the caller `seeks`. With `exact`, a reader seeks only where that gives the samples of a
+    decode from the start.
     """
-    _check_last_page(data)
-    quick = _plain_wave(data) or _short_flac(data, seconds)
-    return quick or _with_libsndfile(data, stack, seconds) or _with_ffmpeg(data, stack)
+    if sound := plain_wave(file):
+        yield sound
+        return
+    if (seeks or not file.whole) and (sound := seekable(file, stack, exact)):
+        yield sound
+    if is_streamed(file):
+        yield with_ffmpeg([file], stack, lambda _: not exact)
+    else:
+        yield from _of_whole(file, stack, seconds, exact)
 
 
-def _check_last_page(data: bytes) -> None:
-    """An Ogg file has no length but its last page's, so no decoder misses the pages after it."""
-    if data.startswith(_OGG_PAGE):
-        sizes_at = data.rfind(_OGG_PAGE) + 27
-        sizes = data[sizes_at : sizes_at + sum(data[sizes_at - 1 : sizes_at])]
-        if sizes_at + len(sizes) + sum(sizes) > len(data):
-            raise BadFile("cut short: its last Ogg page is incomplete")
+def seekable(file: RangedFile, stack: ExitStack, exact: bool) -> Sound | None:
+    """A reader that needs only a file's header and the bytes of a segment."""
+    if file.size < _WORTH_A_SEARCH or (file.whole and joined_flacs(file.whole)):
+        return None
+    if (sound := seekable_flac(file)) or file.whole:
+        return sound
+    head = file.between(0, 4)
+    # Only all of an Ogg file shows for certain that it is not several, and a seek needs one.
+    if head in _UNCOMPRESSED or (
+        head == ogg.PAGE[:4] and not exact and ogg.ends_as_it_starts(file)
+    ):
+        file.seek(0)
+        return _with_libsndfile(file, stack, exact)
+    return None
 
 
-def _plain_wave(data: bytes) -> AudioStream | None:
-    """Its samples need no decoding. Any WAV is checked here: libsndfile hides a missing end."""
-    if data[:4] != b"RIFF" or data[8:12] != b"WAVE":
-        return None
-    at, form = 12, None
-    try:
-        while (chunk := struct.unpack_from("<4sI", data, at))[0] != b"data":
-            if chunk[0] == b"fmt ":
-                form = struct.unpack_from("<HHIIHH", data, at + 8)
-            at += 8 + chunk[1] + chunk[1] % 2
-    except struct.error:
-        return None
-    start, size = at + 8, chunk[1]
-    if len(data) - start < size < _UNKNOWN_WAVE_BYTES:
-        raise BadFile(f"cut short: it has {len(data) - start:,} of {size:,} bytes of samples")
-    if form is None or not 0 < size <= len(data) - start:
-        return None
-    tag, channels, rate, _, frame_bytes, bits = form
-    if (tag, bits) not in _PLAIN_WAVES or not channels or frame_bytes != channels * bits // 8:
-        return None
-    frames, step = size // frame_bytes, max(1, _RUN_SAMPLES // channels)
-    samples = np.frombuffer(data, _PLAIN_WAVES[tag, bits], frames * channels, start)
-    samples = samples.reshape(frames, channels)
-    runs = (samples[at : at + step] for at in range(0, frames, step))
-    return AudioStream(rate, frames, frames, runs)
+def is_streamed(file: RangedFile) -> bool:
+    """Whether it is MP4 or Matroska, of which FFmpeg reads only as much as it needs."""
+    head = file.between(0, 8)
+    return head[4:] == b"ftyp" or head[:4] == _MATROSKA
 
 
-def _short_flac(data: bytes, seconds: float) -> AudioStream | None:
-    """dr_flac takes two thirds of libsndfile's time, but decodes a file all at once."""
-    if not data.startswith(b"fLaC") or len(data) < 26:
-        return None
-    (info,) = struct.unpack_from(">Q", data, 18)
-    rate, channels = info >> 44, (info >> 41 & 7) + 1
-    bits, frames = (info >> 36 & 31) + 1, info & (1 << 36) - 1
-    if bits != 16 or not 0 < frames * channels <= _WHOLE_SAMPLES or frames > seconds * rate:
-        return None
-    try:
-        sound = miniaudio.flac_read_s16(data)
-    except miniaudio.MiniaudioError:
-        return None
-    samples = np.frombuffer(sound.samples, np.int16)
-    if len(samples) != frames * channels:  # It passes over damage. libsndfile will name it.
-        return None
-    return AudioStream(rate, frames, frames, iter([samples.reshape(frames, channels)]))
+def _of_whole(file: RangedFile, stack: ExitStack, seconds: float, exact: bool) -> Iterator[Sound]:
+    data = file.whole or file.between(0, file.size)
+    if is_ogg := data.startswith(ogg.PAGE):
+        ogg.check_last_page(data)
+    mp3, parts = Mp3(data), ogg.joined_oggs(data) if is_ogg else joined_flacs(data)
+    if not (parts or mp3.is_joined() or is_excerpt(file)):
+        sound = short_flac(data, seconds)
+        # Of a long lossy file libsndfile reads too little to be worth a copy.
+        source = io.BytesIO(data) if (is_ogg or mp3.found) and not file.whole else data
+        if sound := sound or _with_libsndfile(source, stack, exact, mp3):
+            yield sound
+            # FFmpeg would hide damage. But libsndfile also fails on a whole Ogg with uneven times.
+            if not is_ogg:
+                return
+    if is_ogg:
+        ogg.check_pages(data)
+
+    def may_seek(frame: int) -> bool:
+        return mp3.is_unbroken(frame) if mp3.found else not exact and not parts
+
+    yield with_ffmpeg([RangedFile.of(part) for part in parts or [data]], stack, may_seek)
 
 
 class _InOrder(soundfile.SoundFile):  # type: ignore[misc]
@@ -113,27 +98,58 @@ class _InOrder(soundfile.SoundFile):  # type: ignore[misc]
         return False
 
 
-def _with_libsndfile(data: bytes, stack: ExitStack, seconds: float) -> AudioStream | None:
-    if data[4:8] == b"ftyp":
-        return None
+def _with_libsndfile(
+    source: bytes | io.IOBase, stack: ExitStack, exact: bool, mp3: Mp3 | None = None
+) -> Sound | None:
     try:
-        file = stack.enter_context(_InOrder(_as_file(data, stack)))
+        file = _opened(source, stack)
     except soundfile.SoundFileError:
         return None
     # Where an MP3 does not state its length, libsndfile guesses one, and stops there.
-    if file.frames >= _UNKNOWN_FRAMES or (file.format == "MP3" and not _states_length(data)):
+    guessed = file.subtype.startswith("MPEG") and not (mp3 and mp3.states_length)
+    # It takes the headers of a VOC file's blocks for samples.
+    if guessed or file.format == "VOC" or not 0 < file.frames < _UNKNOWN_FRAMES:
         return None
+    fixed_size = file.subtype.startswith(_FIXED_SIZE) and file.format != "FLAC"
 
-    def runs() -> Iterator[NDArray[Any]]:
-        dtype = "int16" if file.subtype == "PCM_16" else "float32"
-        step = int(min(_RUN_SAMPLES // file.channels, file.frames, seconds * file.samplerate)) + 1
+    def reader_before(start: int, stop: float) -> tuple[Any, int]:
+        if mp3 and file.format == "MP3" and (cut := mp3.cut(start, stop)):
+            return _opened(cut[0], stack), cut[1]
+        if start and fixed_size:
+            return file, file.seek(start)
+        # Opus never quite forgets where its decoder began.
+        settles = file.subtype == "VORBIS" or (file.subtype == "OPUS" and not exact)
+        earlier = start - _SETTLING_SECONDS * file.samplerate
+        return file, file.seek(earlier) if settles and earlier > 0 else 0
+
+    def runs(start: int, stop: float) -> Iterator[Run]:
         try:
-            while len(run := file.read(step, dtype, always_2d=True)):
-                yield run
+            reader, at = reader_before(start, stop)
+            yield from numbered(_arrays(reader, int(min(stop, file.frames)) - at), at)
         except soundfile.SoundFileError as error:
-            raise BadFile(f"damaged {file.format} ({error})") from error
+            raise Damaged(f"damaged {file.format} ({error})") from error
 
-    return AudioStream(file.samplerate, file.frames, file.frames, runs())
+    def place(start: int, stop: float) -> range:
+        if not fixed_size or not isinstance(source, RangedFile):
+            return range(0)
+        file.seek(start)
+        size = (min(stop, file.frames) - start) * source.size / file.frames
+        return range(source.tell(), source.tell() + int(size) + 1)
+
+    return Sound(file.samplerate, file.frames, file.frames, runs, place)
+
+
+def _arrays(file: Any, frames: int) -> Iterator[NDArray[Any]]:
+    dtype, step = "int16" if file.subtype == "PCM_16" else "float32", RUN_SAMPLES // file.channels
+    while frames > 0 and len(run := file.read(min(step, frames), dtype, always_2d=True)):
+        frames -= len(run)
+        yield run
+
+
+def _opened(source: bytes | io.IOBase, stack: ExitStack) -> Any:
+    return stack.enter_context(
+        _InOrder(_as_file(source, stack) if isinstance(source, bytes) else source)
+    )
 
 
 def _as_file(data: bytes, stack: ExitStack) -> str | io.BytesIO:
@@ -144,58 +160,3 @@ def _as_file(data: bytes, stack: ExitStack) -> str | io.BytesIO:
     file.write(data)
     file.flush()
     return f"/proc/self/fd/{file.fileno()}"
-
-
-def _states_length(mp3: bytes) -> bool:
-    """Whether the first frame, after any ID3 tag, is a Xing header with a count of frames."""
-    start = 0
-    if mp3.startswith(b"ID3"):
-        start = 10 + sum(byte << 7 * place for place, byte in enumerate(mp3[9:5:-1]))
-    header = _XING.search(mp3, start, start + 48)
-    return header is not None and bool(header[1][0] & 1)
-
-
-def _with_ffmpeg(data: bytes, stack: ExitStack) -> AudioStream:
-    av = require("av", extra="audio", purpose="decode_audio, for a file such as M4A,")
-    options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
-    try:
-        container = av.open(io.BytesIO(data), options=options, metadata_errors="ignore")
-        stack.enter_context(container)
-    except (av.FFmpegError, OSError, ValueError) as error:
-        problem = f"damaged, or not audio in a known format (it starts with {data[:16]!r})"
-        raise BadFile(problem) from error
-    stream = next(iter(container.streams.audio), None)
-    if stream is None or stream.codec_context is None or not stream.rate:
-        raise BadFile("it holds no sound that can be decoded")
-    rate = stream.rate
-    # Only MP4's length is a count and not a guess.
-    counted = "mp4" in container.format.name and stream.duration
-    frames = round(stream.duration * stream.time_base * rate) if counted else None
-
-    def runs() -> Iterator[NDArray[Any]]:
-        # Joining frames here costs less than handing on each of a thousand samples.
-        floats = av.AudioResampler("fltp", rate=rate, frame_size=1 << 15)
-        try:
-            for frame in chain(container.decode(stream), [None]):
-                yield from (run.to_ndarray().T for run in floats.resample(frame))
-        except (av.FFmpegError, OSError, ValueError) as error:
-            raise BadFile(f"damaged audio ({error})") from error
-
-    if frames is None:
-        return AudioStream(rate, None, 0, runs())
-    slack = int(_SLACK_SECONDS * rate)
-    return AudioStream(rate, frames, frames - slack, _unpadded(runs(), frames, slack))
-
-
-def _unpadded(runs: Iterator[NDArray[Any]], frames: int, slack: int) -> Iterator[NDArray[Any]]:
-    """Without the silence that fills up the last packet. More than `slack` is not that."""
-    surplus = []
-    for run in runs:
-        keep, frames = max(0, frames), frames - len(run)
-        if keep:
-            yield run[:keep]
-        if frames < 0:
-            surplus.append(run[keep:])
-        if -frames > slack:
-            yield from chain(surplus, runs)
-            return

@@ -1,28 +1,45 @@
-"""`decode_audio`: decoding, mixing down, cutting and resampling as one step."""
+"""`decode_audio`: seeking, decoding, mixing down and resampling as one step."""
 
 import numbers
+import re
+from collections import Counter
 from typing import Any
 
 import numpy as np
 
 from feedline.data.column import Column
-from feedline.errors import ArgumentError, check_int, require
+from feedline.errors import ArgumentError, check_int, require, warn
+from feedline.io.stores.ranged import RangedFile
+from feedline.media.audio.selection import Selection
 from feedline.media.options import MEDIA, MediaOptions, completed
+from feedline.media.segment import Segment, checked_seconds, seconds_in
 from feedline.media.step import Arrays, MediaRow, MediaStep
 from feedline.plan.logical import Op
 
+_WHOLE_BYTES = 1 << 20
+"""Half a minute of speech, which is fetched sooner than a second request is answered."""
+
 
 class AudioOptions(MediaOptions, total=False):
+    offset: float | str | None
+    """Where the segment starts: seconds, or the name of a column."""
+    duration: float | str | None
+    """How long the segment lasts, likewise. By default to the file's end."""
+    crop: float | str | None
+    """The length of a random crop within the segment, likewise. A shorter segment stays whole."""
+    exact: bool
+    """False seeks in Opus and AAC too, whose samples then differ a little from a whole decode's."""
     max_duration: float | None
     """Seconds. A longer clip is cut to its start, and counted."""
     max_file_duration: float
     """Seconds. A clip that is longer, even once it is cut, is a bad one."""
 
 
-AUDIO: AudioOptions = {**MEDIA, "max_duration": None, "max_file_duration": 3600}
+_SEEKING: AudioOptions = {"offset": None, "duration": None, "crop": None, "exact": True}
+AUDIO: AudioOptions = {**MEDIA, **_SEEKING, "max_duration": None, "max_file_duration": 3600}
 
 
-class DecodeAudio(MediaStep[bytes]):
+class DecodeAudio(MediaStep[bytes | RangedFile]):
     step = "decode_audio"
 
     def __init__(
@@ -35,9 +52,21 @@ class DecodeAudio(MediaStep[bytes]):
         options: AudioOptions,
     ) -> None:
         options = completed(self.step, options, AUDIO)
-        super().__init__(op, column, into, options)
-        self.arguments |= {"sample_rate": sample_rate, "mono": mono}
         max_duration, max_file_duration = options["max_duration"], options["max_file_duration"]
+        self._segment = segment = Segment.checked(options["offset"], options["duration"])
+        self._crop, exact = checked_seconds("crop", options["crop"]), options["exact"]
+        each = {"offset": segment.offset, "duration": segment.duration, "crop": self._crop}
+        self._given = {name: value for name, value in each.items() if value is not None}
+        seeks = self._given or max_duration is not None
+        super().__init__(op, column, into, options, _WHOLE_BYTES if seeks else None)
+        # Caches are found by the arguments, so these are among them only if they are given.
+        self.arguments = {k: v for k, v in self.arguments.items() if k not in _SEEKING}
+        self.arguments |= {"sample_rate": sample_rate, "mono": mono, **self._given}
+        if not isinstance(exact, bool):
+            raise ArgumentError(f"exact must be True or False, but it is {exact!r}.")
+        if not exact:
+            self.arguments["exact"] = exact
+        self._read_segments(op)
         if sample_rate is not None:
             check_int("sample_rate", sample_rate, least=1)
         if max_duration is not None:
@@ -57,22 +86,53 @@ class DecodeAudio(MediaStep[bytes]):
             require(module, extra="audio", purpose=self.step)
         from feedline.media.audio.decoder import AudioDecoder
 
-        self._decoder = AudioDecoder(sample_rate, mono, max_duration, max_file_duration)
+        self._decoder = AudioDecoder(sample_rate, mono, max_duration, max_file_duration, exact)
+
+    def _read_segments(self, op: Op) -> None:
+        named = [value for value in self._given.values() if isinstance(value, str)]
+        for column in named:
+            # A NeMo manifest has this key only where a row is a part of its file.
+            self.also_read(column, optional=column == "offset")
+        if "offset" in named and op.columns and "offset" not in op.columns:
+            for name in op.columns:
+                if re.search("offset|start|begin", name, re.IGNORECASE):
+                    warn(
+                        f'{self.name}: there is no column "offset", so all segments start at 0. '
+                        f"Did you mean {name!r}?"
+                    )
+        if self._crop is not None:
+            self.draw(1)
 
     def describe(self) -> str:
         rate, mono = self._decoder.sample_rate, self._decoder.mono
         details = [self.column, f"{rate} Hz" if rate else None, "mono" if mono else None]
+        details += [f"{name}={value!r}" for name, value in self._given.items()]
         return f"{self.step}({', '.join(filter(None, details))})"
 
-    def decode(self, data: bytes, row: MediaRow, out: Arrays) -> tuple[Any, int]:
-        clip = self._decoder.clip(data)
-        return clip, clip.samples.nbytes
+    def wanted(self, file: RangedFile, row: MediaRow) -> range:
+        return self._decoder.wanted(file, self._selection(row))
+
+    def decode(self, data: bytes | RangedFile, row: MediaRow, out: Arrays) -> tuple[Any, int]:
+        file = RangedFile.of(data) if isinstance(data, bytes) else data
+        clip = self._decoder.clip(file, self._selection(row))
+        empty = [
+            f"without {name}"
+            for name, value in self._given.items()
+            if isinstance(value, str) and seconds_in(name, value, row.cells) is None
+        ]
+        return clip._replace(events=(*clip.events, *empty)), clip.samples.nbytes
+
+    def _selection(self, row: MediaRow) -> Selection | None:
+        if not self._given:
+            return None
+        crop = seconds_in("crop", self._crop, row.cells)
+        return Selection(*self._segment.of(row.cells), crop, row.draws[0] if row.draws else 0)
 
     def collect(self, results: list[Any]) -> tuple[dict[str, Column], dict[str, int]]:
         new: dict[str, Column] = {self.into: [clip.samples for clip in results]}
         if self._rate_column is not None:
             new[self._rate_column] = np.array([clip.rate for clip in results], np.int64)
-        return new, {"truncated": sum(clip.truncated for clip in results)}
+        return new, dict(Counter(event for clip in results for event in clip.events))
 
 
 def _check_seconds(name: str, seconds: Any) -> None:

@@ -1,0 +1,156 @@
+"""Sound through PyAV: the formats that libsndfile lacks, and files that it would cut short."""
+
+import io
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from itertools import chain, groupby
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.errors import BadFile, require
+from feedline.io.stores.ranged import RangedFile
+from feedline.media.audio.sound import Run, Sound, id3_bytes, numbered
+
+# FFmpeg also reads playlists, which name other files and hosts.
+_CONTAINERS = (
+    "aac,ac3,aiff,amr,ape,asf,au,avi,caf,dsf,dss,dts,eac3,flac,flv,loas,matroska,mov,mp3,mpc,mpc8,"
+    "mpeg,mpegts,mxf,nistsphere,nut,ogg,oma,qcp,rm,shn,sox,tak,truehd,tta,voc,w64,wav,wv,xwma"
+)
+_WELL_TIMED = ("mov", "matroska", "aac", "mp3")
+"""The times of others drift from the count of samples."""
+_SLACK_SECONDS = 0.25
+"""Lossy formats state their length only roughly."""
+_SETTLING_SECONDS = 2
+"""A decoder needs what came before, so a seek goes back this much further."""
+_TAGS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICSBEGIN")
+_MOST_PACKET_BYTES = 8192
+
+
+def with_ffmpeg(
+    parts: Sequence[RangedFile], stack: ExitStack, may_seek: Callable[[int], bool]
+) -> Sound:
+    """Files that follow each other, at the rate and with the channels of the first.
+
+    `may_seek` says whether the file's times can be trusted as far as a frame.
+    """
+    unused = [_Input(parts[0], stack)]
+    rate, frames = unused[0].rate, unused[0].stated_frames if len(parts) == 1 else None
+    slack = int(_SLACK_SECONDS * rate)
+
+    def decoded(start: int) -> tuple[int, Iterator[Any]]:
+        first = unused.pop() if unused else _Input(parts[0], stack)
+        if len(parts) == 1 and start > 2 * _SETTLING_SECONDS * rate and may_seek(start):
+            if found := first.frames_before(start):
+                return found
+            first = _Input(parts[0], stack)
+        return 0, chain(first.frames(), _frames_of(parts[1:]))
+
+    def runs(start: int, stop: float) -> Iterator[Run]:
+        av = _av()
+        try:
+            at, each = decoded(start)
+            arrays = _arrays(each, rate)
+            yield from numbered(_unpadded(arrays, frames - at, slack) if frames else arrays, at)
+        except (av.FFmpegError, OSError, ValueError) as error:
+            raise BadFile(f"damaged audio ({error})") from error
+
+    return Sound(rate, frames, frames - slack if frames else 0, runs)
+
+
+def _av() -> Any:
+    return require("av", extra="audio", purpose="decode_audio, for a file such as M4A,")
+
+
+class _Input:
+    def __init__(self, file: RangedFile, stack: ExitStack) -> None:
+        self._av = av = _av()
+        options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
+        file.seek(0)
+        source = file if file.whole is None else io.BytesIO(file.whole)
+        try:
+            self._container = av.open(source, "r", options=options, metadata_errors="ignore")
+        except (av.FFmpegError, OSError, ValueError) as error:
+            head = file.between(0, 16)
+            problem = f"damaged, or not audio in a known format (it starts with {head!r})"
+            raise BadFile(problem) from error
+        stack.enter_context(self._container)
+        self._stream: Any = next(iter(self._container.streams.audio), None)
+        if self._stream is None or self._stream.codec_context is None or not self._stream.rate:
+            raise BadFile("it holds no sound that can be decoded")
+        self.rate: int = self._stream.rate
+
+    @property
+    def stated_frames(self) -> int | None:
+        """Only MP4's length is a count and not a guess."""
+        counted = "mp4" in self._container.format.name and self._stream.duration
+        return self._in_frames(self._stream.duration) if counted else None
+
+    def frames(self) -> Iterator[Any]:
+        """Tags between joined files come as packets that fail. Any other failure is damage."""
+        tag_end = -1
+        for packet in self._container.demux(self._stream):
+            try:
+                yield from packet.decode()
+            except self._av.FFmpegError:
+                data, at = bytes(packet), packet.pos or 0
+                if data.startswith(_TAGS):
+                    size = id3_bytes(data[max(0, data.find(b"ID3")) :])
+                    tag_end = at + size + _MOST_PACKET_BYTES
+                if at > tag_end:
+                    raise
+
+    def frames_before(self, start: int) -> tuple[int, Iterator[Any]] | None:
+        """Those from a little before `start` or the end. None if no seek gets there."""
+        if not self._container.format.name.startswith(_WELL_TIMED):
+            return None
+        with suppress(self._av.FFmpegError, StopIteration, TypeError):  # A time may be None.
+            origin = next(self.frames()).pts
+            seconds = start / self.rate
+            if self._container.duration:
+                seconds = min(seconds, self._container.duration / self._av.time_base)
+            target = origin + int((seconds - _SETTLING_SECONDS) / self._stream.time_base)
+            self._container.seek(target, stream=self._stream)
+            # Opus drops samples from the first frame after a seek, as it does at the start.
+            _, first = next(each := self.frames()), next(each)
+            if 0 <= (at := self._in_frames(first.pts - origin)) <= start:
+                return at, chain([first], each)
+        return None
+
+    def _in_frames(self, time: int) -> int:
+        return round(float(time * self._stream.time_base * self.rate))
+
+
+def _frames_of(files: Iterable[RangedFile]) -> Iterator[Any]:
+    for file in files:
+        with ExitStack() as stack:
+            yield from _Input(file, stack).frames()
+
+
+def _arrays(frames: Iterator[Any], rate: int) -> Iterator[NDArray[Any]]:
+    """Floats at `rate`, with the first frame's number of channels."""
+    av, channels = _av(), 0
+    for _, alike in groupby(frames, lambda f: (f.sample_rate, f.layout.name, f.format.name)):
+        # Joining frames here costs less than handing on each of a thousand samples.
+        floats = av.AudioResampler("fltp", rate=rate, frame_size=1 << 15)
+        for frame in chain(alike, [None]):
+            for run in floats.resample(frame):
+                samples = run.to_ndarray()
+                if len(samples) != (channels := channels or len(samples)):
+                    samples = np.tile(samples.mean(axis=0), (channels, 1))
+                yield samples.T
+
+
+def _unpadded(runs: Iterator[NDArray[Any]], frames: int, slack: int) -> Iterator[NDArray[Any]]:
+    """Without the silence that fills up the last packet. More than `slack` is not that."""
+    surplus = []
+    for run in runs:
+        keep, frames = max(0, frames), frames - len(run)
+        if keep:
+            yield run[:keep]
+        if frames < 0:
+            surplus.append(run[keep:])
+        if -frames > slack:
+            yield from chain(surplus, runs)
+            return

@@ -1,0 +1,269 @@
+"""Parts of FLAC files: frames are found by their headers, and only those wanted are decoded.
+
+libsndfile can seek too, but decodes a frame at each place that it tries, does not say which bytes
+a segment needs, and cannot seek in a file that was written to a pipe.
+"""
+
+import re
+import struct
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import miniaudio
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.io.stores.ranged import RangedFile
+from feedline.media.audio.sound import RUN_SAMPLES, WHOLE_SAMPLES, Damaged, Run, Sound, id3_bytes
+
+_MARKER = re.compile(rb"fLaC[\0\x80]\0\0\x22")
+_SYNC = re.compile(rb"\xff[\xf8\xf9]")
+_SEEK_TABLE = 3
+_HEADER_BYTES = 16
+_NEAR_BYTES = 32 << 10
+"""So much before a segment is cheaper to fetch and pass over than to avoid with another request."""
+_MOST_PROBES = 40
+_BLOCK_SIZES = [0, 192, 576, 1152, 2304, 4608, 0, 0, *(256 << n for n in range(8))]
+
+
+class _Info(NamedTuple):
+    """The STREAMINFO block."""
+
+    raw: bytes
+    least_block: int
+    most_block: int
+    most_frame_bytes: int
+    """0 if unknown, as is `frames`."""
+    rate: int
+    channels: int
+    bits: int
+    frames: int
+
+    @classmethod
+    def of(cls, head: bytes) -> "_Info | None":
+        if not _MARKER.match(head) or len(head) < 42:
+            return None
+        least, most, sizes, word = struct.unpack_from(">HH6sQ", head, 8)
+        form = word >> 44, (word >> 41 & 7) + 1, (word >> 36 & 31) + 1, word & (1 << 36) - 1
+        return cls(head[8:42], least, most, int.from_bytes(sizes[3:]), *form)
+
+    def most_bytes(self, frames: int) -> int:
+        """That the blocks around so many frames may take, with the header that follows them."""
+        uncompressed = self.channels * (self.bits + 1) / 8 + 32 / self.least_block
+        each = min(uncompressed, self.most_frame_bytes / self.least_block or uncompressed)
+        return int((frames + self.most_block) * each) + _HEADER_BYTES
+
+    def decoded(self, blocks: bytes, frames: int) -> NDArray[Any] | None:
+        """Whole blocks that hold `frames`, made a file of their own."""
+        word = int.from_bytes(self.raw[10:18]) - self.frames + frames
+        head = b"fLaC\x80\0\0\x22" + self.raw[:10] + word.to_bytes(8) + bytes(16)
+        return _decoded(head + blocks, self, frames)
+
+
+class _Point(NamedTuple):
+    """Where a block starts. FLAC calls that a frame, but here a frame is one sample a channel."""
+
+    frame: int
+    byte: int
+
+
+def short_flac(data: bytes, seconds: float) -> Sound | None:
+    """dr_flac takes two thirds of libsndfile's time, but decodes a file all at once."""
+    if (info := _Info.of(data[:42])) is None or info.bits != 16:
+        return None
+    if not 0 < info.frames * info.channels <= WHOLE_SAMPLES or info.frames > seconds * info.rate:
+        return None
+    if (samples := _decoded(data, info, info.frames)) is None:  # libsndfile will name the damage.
+        return None
+    return Sound(info.rate, info.frames, info.frames, lambda start, stop: iter([(0, samples)]))
+
+
+def joined_flacs(data: bytes) -> list[bytes]:
+    """The files that were put end to end to make this one. Empty if it is not that."""
+    if not _MARKER.match(data, id3_bytes(data)):
+        return []
+    starts = [marker.start() for marker in _MARKER.finditer(data)]
+    return [data[a:b] for a, b in pairwise([*starts, len(data)])] if len(starts) > 1 else []
+
+
+def is_excerpt(file: RangedFile) -> bool:
+    """Whether it was cut from a longer FLAC file and still has that one's header."""
+    return (found := _metadata(file)) is not None and found[2].frame > 0
+
+
+def seekable_flac(file: RangedFile) -> Sound | None:
+    """None unless it is FLAC whose header, first block and last block agree."""
+    if "flac" not in file.notes:
+        file.notes["flac"] = _Index.of(file)
+    if (index := file.notes["flac"]) is None:
+        return None
+    blocks, frames = _Blocks(file, index), int(index.frames[-1])
+    return Sound(index.info.rate, frames, frames, blocks.runs, blocks.place)
+
+
+class _Index(NamedTuple):
+    """The points that are known without a search: both ends, and any seek table."""
+
+    info: _Info
+    frames: NDArray[np.uint64]
+    places: NDArray[np.uint64]
+
+    @classmethod
+    def of(cls, file: RangedFile) -> "_Index | None":
+        if (found := _metadata(file)) is None:
+            return None
+        info, table, (first, at) = found
+        if first or (end := _last_frame(file, info)) is None or info.frames not in (0, end):
+            return None
+        # Joined files of one length pass that test. Mostly they are too large for their header.
+        if file.size - at > info.most_bytes(end) + _NEAR_BYTES:
+            return None
+        points = np.frombuffer(table, ">u8,>u8,>u2", len(table) // 18)
+        points = points[(points["f0"] < end) & (points["f1"] > 0) & (points["f1"] < file.size - at)]
+        frames = np.concatenate([[0], points["f0"], [end]], dtype=np.uint64, casting="unsafe")
+        places = np.concatenate(
+            [[0], points["f1"], [file.size - at]], dtype=np.uint64, casting="unsafe"
+        )
+        return cls(info, frames, places + np.uint64(at))
+
+    def around(self, frame: int) -> tuple[_Point, _Point]:
+        after = int(self.frames.searchsorted(np.uint64(frame), "right"))
+        low, high = (_Point(int(self.frames[n]), int(self.places[n])) for n in (after - 1, after))
+        return low, high
+
+
+class _Blocks:
+    def __init__(self, file: RangedFile, index: _Index) -> None:
+        self._file, self._index, self._info = file, index, index.info
+        self._frames = int(index.frames[-1])
+        self._step = RUN_SAMPLES // self._info.channels
+
+    def place(self, start: int, stop: float) -> range:
+        frame, byte = self._before(start)
+        return range(byte, byte + self._info.most_bytes(int(min(stop, self._frames)) - frame))
+
+    def runs(self, start: int, stop: float) -> Iterator[Run]:
+        point, stop = self._before(start), int(min(stop, self._frames))
+        while point.frame < stop:
+            until = min(stop, point.frame + self._step)
+            data = self._read(point.byte, self._info.most_bytes(until - point.frame))
+            edges = list(self._edges(data, point.frame, until))
+            first = max((edge for edge in edges if edge.frame <= start), default=edges[0])
+            if (last := edges[-1]) != first:
+                samples = self._info.decoded(data[first.byte : last.byte], last.frame - first.frame)
+                if samples is None:
+                    raise Damaged("damaged FLAC")
+                yield first.frame, samples
+            point = _Point(last.frame, point.byte + last.byte)
+
+    def _edges(self, data: bytes, frame: int, until: int) -> Iterator[_Point]:
+        """Of the blocks in `data`, which starts with `frame`, up to one that reaches `until`."""
+        for at, first, size in _headers(data, self._info):
+            if first == frame:  # Any other is chance.
+                yield _Point(frame, at)
+                if frame >= until:
+                    return
+                if (frame := frame + size) == self._frames:
+                    yield _Point(frame, len(data))
+                    return
+        raise Damaged("damaged FLAC")
+
+    def _before(self, frame: int) -> _Point:
+        """A block that starts a little before `frame`, by interpolating between known ones."""
+        low, high = self._index.around(frame)
+        for probe in range(_MOST_PROBES):
+            share = (frame - low.frame) / (high.frame - low.frame)
+            ahead = int(share * (high.byte - low.byte))
+            if ahead <= _NEAR_BYTES + self._info.most_bytes(0):
+                break
+            # Long silences take no room, and interpolating across them closes in slowly.
+            ahead = (high.byte - low.byte) // 2 if probe > 3 and probe % 2 else ahead
+            aim = low.byte + max(1, ahead - _NEAR_BYTES // 2 - self._info.most_bytes(0))
+            found = self._first_from(aim)
+            if found is None or not low.frame < found.frame < high.frame:
+                raise Damaged("damaged FLAC")
+            low, high = (found, high) if found.frame <= frame else (low, found)
+        return low
+
+    def _first_from(self, byte: int) -> _Point | None:
+        data = self._read(byte, self._info.most_bytes(0))
+        found = next(_headers(data, self._info, checked=True), None)
+        return found and _Point(found[1], byte + found[0])
+
+    def _read(self, start: int, size: int) -> bytes:
+        self._file.load(start, start + size)
+        return self._file.between(start, start + size)
+
+
+def _metadata(file: RangedFile) -> tuple[_Info, bytes, _Point] | None:
+    """The header, any seek table, and the first block."""
+    at = id3_bytes(file.between(0, 10))
+    if (info := _Info.of(file.between(at, at + 42))) is None or info.least_block < 16:
+        return None
+    at, table, last = at + 4, b"", False
+    while not last and any(head := file.between(at, at + 4)):
+        size, last = int.from_bytes(head[1:]), head[0] > 127
+        if head[0] & 127 == _SEEK_TABLE:
+            table = file.between(at + 4, at + 4 + size)
+        at += 4 + size
+    first = _header(file.between(at, at + _HEADER_BYTES), 0, info)
+    return first and (info, table, _Point(first[0], at))
+
+
+def _last_frame(file: RangedFile, info: _Info) -> int | None:
+    """Where the last block ends. A tag may follow it, but no other file."""
+    for size in (info.most_bytes(0) + 128, 1 << 20):
+        file.load(start := max(0, file.size - size), file.size)
+        tail = file.between(start, file.size)
+        if headers := list(_headers(tail, info, checked=True)):
+            at, first, frames = headers[-1]
+            return None if _MARKER.search(tail, at) else first + frames
+    return None
+
+
+def _headers(data: bytes, info: _Info, *, checked: bool = False) -> Iterator[tuple[int, int, int]]:
+    """The place, first frame and number of frames of all that look like blocks."""
+    for sync in _SYNC.finditer(data):
+        if header := _header(data, sync.start(), info, checked):
+            yield sync.start(), *header
+
+
+def _header(data: bytes, at: int, info: _Info, checked: bool = True) -> tuple[int, int] | None:
+    if len(head := data[at : at + _HEADER_BYTES]) < 6 or not _SYNC.match(head):
+        return None
+    # The number is written as UTF-8 would write it.
+    ones = 8 - (head[4] ^ 255).bit_length()
+    number, end = head[4] & 127 >> ones, 4 + max(1, ones)
+    for byte in head[5:end]:
+        number = number << 6 | byte & 63
+    size_code, rate_code, layout = head[2] >> 4, head[2] & 15, head[3] >> 4
+    size = _BLOCK_SIZES[size_code]
+    if size_code in (6, 7):
+        size, end = int.from_bytes(head[end : end + size_code - 5]) + 1, end + size_code - 5
+    end += (rate_code == 12) + 2 * (rate_code in (13, 14))
+    channels = layout + 1 if layout < 8 else 2 * (layout < 11)
+    if channels != info.channels or not 0 < size <= info.most_block or ones == 1 or head[3] & 1:
+        return None
+    if checked and (len(head) <= end or _crc8(head[: end + 1])):
+        return None
+    return number if head[1] & 1 else number * info.most_block, size
+
+
+def _crc8(data: bytes) -> int:
+    crc = 0
+    for byte in data:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc << 1 ^ (0x107 if crc & 128 else 0)
+    return crc
+
+
+def _decoded(data: bytes, info: _Info, frames: int) -> NDArray[Any] | None:
+    """None if it is damaged: dr_flac passes over a block whose checksum is wrong."""
+    read = miniaudio.flac_read_s16 if info.bits <= 16 else miniaudio.flac_read_s32
+    try:
+        samples = np.asarray(read(data).samples)
+    except miniaudio.MiniaudioError:
+        return None
+    return samples.reshape(frames, -1) if len(samples) == frames * info.channels else None
