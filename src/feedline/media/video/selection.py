@@ -73,7 +73,7 @@ class Selection:
         """A time beyond which the video does not matter. To find its end, one must seek there."""
         if self.fps is None or self.clip != "start":
             return math.inf
-        return start + (self.frames or self.max_frames + 1) / self.fps
+        return start + (self.frames or self.max_frames) / self.fps + 1
 
     def _all(self, video: Timeline, start: float, stop: float) -> Choice:
         if self.fps is None:
