@@ -61,15 +61,19 @@ def pixels(pipeline, **options):
 
 
 @RANDOM
+@pytest.mark.filterwarnings("ignore:RandomErasing.. is currently passing through")
 @pytest.mark.parametrize("on_error", ["skip", "mask"])
 def test_contract_on_untidy_rows(transform, on_error):
     def row(n):
         boxes = [[1, 1, 9, 9], [0, 2, 5, 11]][: n % 3]
         image = None if n == 4 else noise(12 + n, 16, 3, seed=n)
-        return {"image": image, "boxes": boxes, "labels": ["cat", "dog"][: n % 3]}
+        labels = {} if n == 2 else {"labels": ["cat", "dog"][: n % 3]}
+        return {"image": image, "boxes": [[1, 1, None, 9]] if n == 7 else boxes, **labels}
 
     columns = ["image", "boxes", "labels"]
-    pipeline = fl.source(list(map(row, range(8)))).augment(transform, columns, on_error=on_error)
+    rows = fl.source([{"n": n} for n in range(8)]).map(lambda each: row(each["n"]))
+    pipeline = rows.augment(transform, columns, on_error=on_error)
+    assert pipeline.count() == (5 if on_error == "skip" else 8)
     check_contract(pipeline.shuffle(), resumes=2)
 
 
@@ -138,6 +142,14 @@ def test_a_transform_that_cannot_be_seeded_gets_a_warning(draw):
     pipeline = images().augment(v2.Lambda(lambda image: image * draw()), "image")
     with pytest.warns(fl.FeedlineWarning, match='executor="processes"'):
         pixels(pipeline, workers=0)
+
+
+def test_albumentations_behind_a_wrapper_gets_a_warning():
+    def wrapper(image):
+        return ALBUMENTATIONS(image=np.array(image))["image"]
+
+    with pytest.warns(fl.FeedlineWarning, match="an augment of its own"):
+        images().augment(v2.Compose([v2.ToPILImage(), v2.Lambda(wrapper)]), "image")
 
 
 @FLIPS

@@ -48,6 +48,7 @@ ALBUMENTATIONS = {
     "Crop": {"x_max": 20, "y_max": 20},
     "CropAndPad": {"px": (-5, 5)},
     "GridElasticDeform": {"num_grid_xy": (3, 3), "magnitude": 4},
+    "HEStain": {"method": "vahadane"},  # It fits an object of its own to each image.
     "LongestMaxSize": {"max_size": [20, 30, 40]},
     "Mosaic": {"target_size": (48, 48), "cell_shape": (32, 32)},
     "PadIfNeeded": {"min_height": 60, "min_width": 60, "position": "random"},

@@ -50,7 +50,7 @@ class Sample:
         sample = cls(roles)
         for name in roles:
             if row.get(name) is None:
-                raise ValueError(f"column {name!r} is null")
+                raise ValueError(f"column {name!r} is null or absent")
         pictures = sample.named(*PICTURES)
         for name in pictures:
             sample.cells[name] = _picture(name, roles[name], row[name], channels_first[name])
@@ -81,8 +81,8 @@ class Sample:
                 f"{'a mask' if role == 'mask' else 'a stack of masks'} for an image of "
                 f"{self.size[0]} x {self.size[1]}"
             )
-        # Neither library has kernels for the wider and the unsigned types.
-        usual = mask.dtype in (np.uint8, np.float32)
+        # Neither library has kernels for bool, and for most types of integer.
+        usual = mask.dtype in (np.uint8, np.float32, np.float64)
         dtype = {"b": np.uint8, "f": np.float32}.get(mask.dtype.kind, np.int32)
         self.cells[name] = mask.astype(mask.dtype if usual else dtype, order="C")
         if mask.dtype.kind in "iu" and mask.itemsize >= 4 and (self.cells[name] != mask).any():
@@ -93,10 +93,10 @@ class Sample:
         return self.roles[name] == "mask" and len(shape) == 3 and shape[:2] == self.size
 
     def _add_coordinates(self, name: str, cell: Any) -> None:
-        values, boxes = _array(cell).astype(np.float32), self.roles[name] == "boxes"
+        values, boxes = np.array(as_cell(cell), np.float32), self.roles[name] == "boxes"
         if values.shape == (0,):
             values = values.reshape(0, 4 if boxes else 2)
-        if boxes and (values.shape[1:] != (4,) or (values[:, 2:] < values[:, :2]).any()):
+        if boxes and (values.shape[1:] != (4,) or not (values[:, 2:] >= values[:, :2]).all()):
             raise ValueError(
                 f"column {name!r} must hold rows of x1, y1, x2, y2, but it holds "
                 f"{values.tolist()!r:.80}"
@@ -162,6 +162,10 @@ class Sample:
 
 def is_pil(cell: Any) -> bool:
     return is_a(cell, "PIL", "Image")
+
+
+def is_albumentations(transform: Any) -> bool:
+    return is_a(transform, "albumentations", "BasicTransform", "BaseCompose")
 
 
 def as_cell(result: Any) -> Any:

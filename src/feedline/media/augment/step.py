@@ -14,7 +14,14 @@ from feedline.data.column import Column
 from feedline.data.schema import ColumnNames
 from feedline.data.transform import ErrorPolicy, Identity, OnError, Outcome
 from feedline.errors import ArgumentError, check_columns, listed, require, warn
-from feedline.media.augment.sample import PICTURES, ROLES, Augmented, Sample, is_pil
+from feedline.media.augment.sample import (
+    PICTURES,
+    ROLES,
+    Augmented,
+    Sample,
+    is_albumentations,
+    is_pil,
+)
 from feedline.media.seeding import seeded
 from feedline.media.step import MediaStep
 from feedline.ops.map import RowFunction, WrongResult, step_name
@@ -95,8 +102,9 @@ class Augment(RowFunction):
         return _beside(block, super().apply(self._inputs(block)))
 
     def run_in_slices(self, block: Block) -> Iterator[Outcome]:
-        if not self.checked and any(block.first_without(n) is not None for n in self._views.roles):
-            return iter([self.run(block)])
+        lacking = any(block.first_without(name) is not None for name in self._views.roles)
+        if lacking and self.policy.on_error == "raise":
+            return iter([self.run(block)])  # It names the columns that there are.
         return (_beside(block, each) for each in super().run_in_slices(self._inputs(block)))
 
     def _inputs(self, block: Block) -> Block:
@@ -167,7 +175,7 @@ class _Views:
 
 
 def _library(transform: Any, roles: Mapping[str, str]) -> Library:
-    if any(is_a(transform, "albumentations", kind) for kind in ("BasicTransform", "BaseCompose")):
+    if is_albumentations(transform):
         from feedline.media.augment.with_albumentations import Albumentations
 
         return Albumentations(transform, roles)
@@ -237,8 +245,9 @@ def _decoded_layout(op: Op, name: str) -> bool | None:
     """Whether the column has its channels first, if it comes straight from a decoder."""
     for step in reversed(op.transforms):
         if not step.drops_only and (step.writes is None or name in step.writes):
-            decodes = isinstance(step, MediaStep)
-            return bool(step.arguments.get("channels_first")) if decodes else None
+            if isinstance(step, MediaStep) and step.step in ("decode_image", "decode_video"):
+                return bool(step.arguments.get("channels_first"))
+            return None
     layouts = {_decoded_layout(each, name) for each in op.inputs.values()}
     return layouts.pop() if len(layouts) == 1 else None
 

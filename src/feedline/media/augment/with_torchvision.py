@@ -1,7 +1,9 @@
 """Calls a torchvision transform, or any function that takes what one does."""
 
 import copy
+import inspect
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,8 +12,15 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from feedline.errors import ArgumentError
-from feedline.media.augment.sample import PICTURES, Augmented, Sample, as_cell, is_pil
+from feedline.errors import ArgumentError, warn
+from feedline.media.augment.sample import (
+    PICTURES,
+    Augmented,
+    Sample,
+    as_cell,
+    is_albumentations,
+    is_pil,
+)
 from feedline.ops.map import WrongResult
 
 _NUMBERS = {"boxes": "box labels", "keypoints": "keypoint numbers"}
@@ -29,7 +38,12 @@ class Torchvision:
         parts = list(_parts(transform))
         for part in parts:
             _check(part, roles)
-        if any(_sanitizes(part) for part in parts):
+        if any(map(_uses_albumentations, parts)):
+            warn(
+                "augment cannot seed an albumentations transform that other code calls, so the "
+                "results will not repeat. Pass it to an augment of its own."
+            )
+        if any(map(_sanitizes, parts)):
             transform = copy.deepcopy(transform)
             for part in filter(_sanitizes, _parts(transform)):
                 _follow_numbers(part)
@@ -136,6 +150,16 @@ def _check(part: Any, roles: Mapping[str, str]) -> None:
             f"augment has {len(roles)} columns, but torchvision.transforms.{kind.__name__} takes "
             "only an image. Import it from torchvision.transforms.v2."
         )
+
+
+def _uses_albumentations(part: Any) -> bool:
+    """Whether a wrapper holds such a transform, or its function names one."""
+    held = [part, *getattr(part, "__dict__", {}).values()]
+    for function in filter(inspect.isfunction, held.copy()):
+        with suppress(ValueError):  # A variable has no value yet.
+            used = inspect.getclosurevars(function)
+            held += [*used.nonlocals.values(), *used.globals.values()]
+    return any(map(is_albumentations, held))
 
 
 def _sanitizes(part: Any) -> bool:
