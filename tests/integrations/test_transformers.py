@@ -134,6 +134,17 @@ def drawing(draw, rows):
     return {"input_ids": ids, "labels": ids}
 
 
+def test_a_collator_gets_the_items_of_a_raw_dataset(tmp_path):
+    def collator(rows):
+        assert all(torch.is_tensor(row["input_ids"]) for row in rows)
+        return drawing(lambda: 0.5, rows)
+
+    items = [{"input_ids": torch.tensor([n, n])} for n in range(4)]
+    dataset = fl.source(torch.utils.data.Subset(items, range(4)), raw=True)
+    trainer = trained(tmp_path, dataset, more={"data_collator": collator}, max_steps=1)
+    assert trainer.seen == [[24] * 4]
+
+
 def test_a_collator_that_is_set_after_construction_is_used(tmp_path):
     trainer = Recording(tmp_path, SHUFFLED, max_steps=1)
     trainer.data_collator = partial(drawing, lambda: 0.5)

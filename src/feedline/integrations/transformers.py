@@ -1,6 +1,7 @@
 """Transformers' Trainer and Seq2SeqTrainer, for pipelines and Loaders."""
 
 from collections.abc import Callable, Collection, Iterator
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 from feedline.data.packed import IGNORED
@@ -8,6 +9,7 @@ from feedline.errors import ArgumentError, LengthError, StateError, require
 from feedline.integrations.torch import CheckpointGuard, Snapshot, check_world_size, gathered
 from feedline.loader.loader import Loader
 from feedline.pipeline import Pipeline, op_of
+from feedline.sources.python import ITEM
 
 require("transformers", extra="transformers", purpose=__name__)
 require("accelerate", extra="transformers", purpose=__name__)
@@ -155,6 +157,8 @@ class BaseTrainer(transformers.Trainer):
                     "the pipeline, or give the Loader the collator as collate."
                 )
             return data, self._adapter(data, None)
+        if op_of(data, "Trainer").columns == (ITEM,):  # A dataset's items are its rows here.
+            data = data.map(itemgetter(ITEM))
         collator = None
         if self._given_collator is not None or self.data_collator is not self._first_collator:
             ahead = args.dataloader_num_workers > 0
