@@ -3,13 +3,15 @@
 import numpy as np
 import pyarrow as pa
 import pytest
-import xgboost
 
 import feedline as fl
-from feedline.trees import cuda
 
-NO_GPU = cuda._problem("0")
-pytestmark = pytest.mark.skipif(bool(NO_GPU), reason=str(NO_GPU))
+xgboost = pytest.importorskip("xgboost")
+NO_GPU = pytest.importorskip("feedline.trees.cuda")._problem("0")
+pytestmark = [
+    pytest.mark.skipif(bool(NO_GPU), reason=str(NO_GPU)),
+    pytest.mark.filterwarnings("ignore:(?s).*overhead of iterating through external memory"),
+]
 
 ROWS, NAMES = 4000, ["a", "b", "kind", "query", "w", "margin", "y"]
 
@@ -86,6 +88,35 @@ def test_columns_on_the_gpu_may_have_any_type(table, dtype):
     np.testing.assert_allclose(predicted(model(with_cupy), data), predicted(model(np.array), data))
 
 
+def test_the_data_chooses_the_gpu_and_queries_stay_whole(table):
+    data = moved(fl.source(table).shuffle(), with_cupy, ["query", "a", "y"])
+    built = fl.trees.matrix(data, label="y", group="query", batch_rows=300)
+    assert (built.device, len(built.get_uint_info("group_ptr"))) == ("cuda", ROWS // 10 + 1)
+
+
+def test_the_model_is_that_of_plain_xgboost_on_the_gpu(table):
+    features = np.stack([table["a"], table["b"]], 1).astype(np.float32)
+    theirs = xgboost.QuantileDMatrix(with_cupy(features), table["y"].to_numpy())
+    wanted = xgboost.train({"device": "cuda"}, theirs, 5).predict(theirs)
+    data = fl.source(table)
+    model = fl.trees.train({"device": "cuda"}, data, label="y", features=["a", "b"], rounds=5)
+    np.testing.assert_allclose(predicted(model, data), wanted, atol=1e-4)
+
+
+def test_cudf_columns_may_have_nulls_and_strings(table):
+    cudf = pytest.importorskip("cudf")
+    n, a, b = np.arange(ROWS), table["a"].to_numpy(), table["b"].to_numpy()
+    text = pa.array(table["kind"].to_numpy().astype(str).tolist(), mask=n % 11 == 0)
+    columns = {"a": pa.array(a / 2, mask=n % 5 == 0), "b": pa.array(b, mask=n == 700)}
+    untidy = pa.table(columns | {"text": text, "codes": text.dictionary_encode(), "y": table["y"]})
+    there = fl.source(pa.table({"n": n})).map_batches(
+        lambda batch: cudf.DataFrame.from_arrow(untidy.take(batch["n"])), batch_rows=500
+    )
+    data = fl.source(untidy)
+    wanted, found = (fl.trees.train({}, each, label="y", rounds=8) for each in (data, there))
+    np.testing.assert_allclose(predicted(found, there), predicted(wanted, data), atol=0.05)
+
+
 def sparse_rows(table):
     return fl.source(
         [
@@ -106,9 +137,10 @@ def test_sparse_features_train_on_the_gpu(table, external):
     np.testing.assert_allclose(predicted(found, data), predicted(wanted, data), atol=0.05)
 
 
-def test_the_pages_of_external_memory_lie_in_scratch(table, tmp_path):
+@pytest.mark.parametrize("rows", [fl.source, sparse_rows])
+def test_the_pages_of_external_memory_lie_in_scratch(table, tmp_path, rows):
     options = {"external_memory": True, "scratch": tmp_path, "batch_rows": 700, "device": "cuda"}
-    built = fl.trees.matrix(fl.source(table), label="y", **options)
+    built = fl.trees.matrix(rows(table), label="y", **options)
     booster = xgboost.train({"device": "cuda"}, built, 2)
     assert booster.num_boosted_rounds() == 2
     assert sum(file.stat().st_size for file in tmp_path.iterdir()) > ROWS

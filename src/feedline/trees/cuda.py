@@ -1,14 +1,14 @@
 """The builder for NVIDIA GPUs. It is a plug-in like any other."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import xgboost
-from scipy import sparse
 
 from feedline.data.column import on_device
 from feedline.errors import ArgumentError
-from feedline.trees.matrices.builders import Batch, Builder, Settings
+from feedline.trees.matrices.builders import Batch, BatchIter, Builder, Settings
 
 
 class CudaBuilder(Builder):
@@ -35,21 +35,33 @@ class CudaBuilder(Builder):
         return _cupy().asnumpy(array)
 
     def build(self, batches: Iterable[Batch], settings: Settings) -> xgboost.DMatrix:
-        uploads = _Uploads(self, batches)
-        # What needs external memory would not fit on the GPU, and is uploaded in each pass.
-        return super().build(uploads if settings.cache_prefix else list(uploads), settings)
+        external = settings.cache_prefix is not None
+        if not settings.sparse:
+            uploads = _Each(batches, lambda b: b._replace(features=self.array(b.features)))
+            # What needs external memory would not fit on the GPU, and is uploaded in each pass.
+            return super().build(uploads if external else list(uploads), settings)
+
+        # XGBoost takes sparse rows only from the host.
+        on_host = _Each(batches, lambda batch: Batch(*map(self._on_host, batch)))
+        if not external:
+            return super().build(on_host, settings)
+        # Pages that are binned on the host cannot train on a GPU. These are binned in training.
+        passes = BatchIter(on_host, settings)
+        return xgboost.DMatrix(passes, nthread=settings.threads, enable_categorical=True)
+
+    def _on_host(self, array: Any) -> Any:
+        return self.host(array) if on_device(array) else array
 
 
-class _Uploads:
-    def __init__(self, builder: Builder, batches: Iterable[Batch]) -> None:
-        self._builder, self._batches = builder, batches
+@dataclass(frozen=True)
+class _Each:
+    """Like `map`, but it can be iterated again."""
+
+    batches: Iterable[Batch]
+    change: Callable[[Batch], Batch]
 
     def __iter__(self) -> Iterator[Batch]:
-        for batch in self._batches:
-            if sparse.issparse(batch.features):  # XGBoost bins these on the host.
-                yield batch
-            else:
-                yield batch._replace(features=self._builder.array(batch.features))
+        return map(self.change, self.batches)
 
 
 def _problem(ordinal: str) -> str | None:

@@ -4,6 +4,7 @@ import sys
 import types
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import xgboost
 
@@ -12,7 +13,6 @@ from feedline.trees import cuda
 from feedline.trees.matrices import builders
 
 NO_GPU = cuda._problem("0")
-needs_gpu = pytest.mark.skipif(bool(NO_GPU), reason=str(NO_GPU))
 
 
 class Simulated(np.lib.mixins.NDArrayOperatorsMixin):
@@ -80,6 +80,8 @@ class SimulatedBuilder(cuda.CudaBuilder):
         pass
 
     def build(self, batches, settings):
+        if settings.sparse:
+            return super().build(batches, settings)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(builders.Builder, "build", staticmethod(lambda batches, _: batches))
             uploaded = super().build(batches, settings)
@@ -98,11 +100,8 @@ def simulated(tmp_path, monkeypatch):
     (tmp_path / "simulated-1.dist-info/entry_points.txt").write_text(entry)
     monkeypatch.syspath_prepend(tmp_path)
     library = types.ModuleType("simulated")
-    library.Builder, library.asarray, library.asnumpy = (
-        SimulatedBuilder,
-        Simulated.asarray,
-        Simulated.get,
-    )
+    library.Builder, library.asarray = SimulatedBuilder, Simulated.asarray
+    library.asnumpy = lambda array: array.get() if isinstance(array, Simulated) else array
     library.array, library.empty = np.copy, lambda *args: Simulated(np.empty(*args))
     monkeypatch.setitem(sys.modules, "simulated", library)
     monkeypatch.setitem(sys.modules, "cupy", library)
@@ -142,6 +141,55 @@ def test_ranking_on_a_device_brings_only_the_query_ids_to_the_host(simulated, se
     assert (Simulated.uploaded, sum(Simulated.downloaded)) == ([], data.count())
 
 
+@pytest.mark.parametrize("group", [None, "query"])
+def test_sparse_rows_in_external_memory_are_left_for_the_device_to_bin(simulated, tmp_path, group):
+    def row(n):
+        features = {"indices": [n % 5, 9], "values": [1, n % 7], "kind": "abc"[n % 3]}
+        return features | {"query": n // 10, "y": n % 5 // 2 + n % 3}
+
+    data = fl.source(list(map(row, range(400))))
+    options = {"label": "y", "group": group, "features": ["kind", "indices", "values"]}
+    paged = {"external_memory": True, "scratch": tmp_path / "pages", "device": "sim"}
+    built = fl.trees.matrix(moved(data, Simulated, "y"), **options, **paged, batch_rows=150)
+    assert type(built) is xgboost.DMatrix
+    assert list((tmp_path / "pages").iterdir())
+    options["evals"] = {"some": data.take(100)}
+    assert dump(data, **options, **paged) == dump(data, **options)
+
+
+class Series:
+    """What cuDF's does: only numbers without nulls can become CuPy's."""
+
+    def __init__(self, array):
+        self.to_arrow, self.null_count = lambda: array, array.null_count
+        is_number = pa.types.is_floating(array.type) or pa.types.is_integer(array.type)
+        self.dtype = np.dtype(array.type.to_pandas_dtype() if is_number else object)
+
+    @property
+    def __cuda_array_interface__(self):
+        raise TypeError("as for a categorical")
+
+    def to_cupy(self, na_value=None):
+        assert self.dtype.kind == "f" if self.null_count else self.dtype.kind in "if"
+        array = self.to_arrow()
+        return Simulated((array.fill_null(na_value) if self.null_count else array).to_numpy())
+
+
+def test_cudf_columns_may_have_nulls_and_strings(simulated):
+    n = np.arange(400)
+    kinds = pa.array(np.array(["a", "b", "c"])[n % 3], mask=n % 11 == 0)
+    columns = {"floats": pa.array(n % 7 / 2, mask=n % 5 == 0), "text": kinds}
+    columns |= {"integers": pa.array(n % 4, mask=n == 70), "codes": kinds.dictionary_encode()}
+    table = pa.table(columns | {"y": (n % 5 == 0) + n % 3 + n % 4 / 2})
+
+    def as_cudf(batch):
+        return {name: Series(table[name].take(batch["n"]).chunk(0)) for name in table.column_names}
+
+    there = fl.source(pa.table({"n": n})).map_batches(as_cudf, batch_rows=64)
+    assert dump(there, label="y") == dump(fl.source(table), label="y")
+    assert Simulated.downloaded == []
+
+
 def test_a_missing_label_on_a_device_is_named(simulated, houses):
     with pytest.raises(fl.DataError, match="column 'age' is the label, but is not finite"):
         fl.trees.matrix(moved(fl.source(houses(99)), Simulated, "age"), label="age")
@@ -157,26 +205,3 @@ def test_without_a_gpu_cuda_is_an_error_before_any_row_is_read(houses):
     for params in ({"device": "cuda:0"}, {"device": "gpu"}):
         with pytest.raises(fl.ArgumentError, match="device is 'cuda"):
             fl.trees.train(params, data, label="price")
-
-
-@needs_gpu
-@pytest.mark.parametrize("names", [(), ("area", "age", "price")], ids=["host", "device"])
-def test_training_on_a_gpu_equals_plain_xgboost_there(houses, plain, predictions, names):
-    import cupy
-
-    table = houses(5000)
-    data = moved(fl.source(table), cupy.asarray, *names)
-    model = fl.trees.train({} if names else {"device": "cuda"}, data, label="price", rounds=10)
-    theirs = plain(table, "price")
-    expected = xgboost.train({"device": "cuda"}, theirs, 10).predict(theirs)
-    found, truth = predictions(data, model), table["price"].to_numpy()
-    assert np.std(found - truth) == pytest.approx(np.std(expected - truth), rel=0.01)
-
-
-@needs_gpu
-def test_ranking_on_a_gpu_keeps_queries_whole(searches):
-    import cupy
-
-    data = moved(fl.source(searches(200)).shuffle(), cupy.asarray, "query", "match", "grade")
-    built = fl.trees.matrix(data, label="grade", group="query", batch_rows=300)
-    assert (built.device, len(built.get_uint_info("group_ptr"))) == ("cuda", 201)

@@ -243,6 +243,7 @@ class PendingMatrix:
                 device=self._device,
                 cache_prefix=prefix if storage.external_memory else None,
                 feature_types=layout.types,
+                sparse=layout.features[-1].kind == "sparse",
             )
             with translate_errors(operation):
                 built: Any = self._builder.build(batches, settings)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,8 @@ from feedline.errors import ArgumentError, listed
 from feedline.order.indices import Indices
 
 ENTRY_POINTS = "feedline.builders"
+_CUDA = EntryPoint("cuda", "feedline.trees.cuda:CudaBuilder", ENTRY_POINTS)
+"""Named here, so that it is found also in a checkout that is not installed."""
 
 
 class Batch(NamedTuple):
@@ -69,6 +71,8 @@ class Settings:
     cache_prefix: str | None = None
     """For external memory, how the paths of XGBoost's pages start."""
     feature_types: list[str] | None = None
+    sparse: bool = False
+    """Whether the features of all batches are CSR matrices."""
 
 
 class Builder:
@@ -102,7 +106,7 @@ class Builder:
 
     def build(self, batches: Iterable[Batch], settings: Settings) -> xgboost.DMatrix:
         """The matrix. `batches` can be iterated again and again, and is never empty."""
-        passes = _BatchIter(batches, settings)
+        passes = BatchIter(batches, settings)
         external = settings.cache_prefix is not None
         kind = xgboost.ExtMemQuantileDMatrix if external else xgboost.QuantileDMatrix
         return kind(
@@ -117,9 +121,10 @@ class Builder:
 CPU = Builder()
 
 
-class _BatchIter(xgboost.DataIter):
+class BatchIter(xgboost.DataIter):
     def __init__(self, batches: Iterable[Batch], settings: Settings) -> None:
-        super().__init__(settings.cache_prefix)
+        # For a GPU, XGBoost would else join the pages, and keep them in the host's memory.
+        super().__init__(settings.cache_prefix, on_host=False, min_cache_page_bytes=0)
         self._batches, self._types = batches, settings.feature_types
         self._rest: Iterator[Batch] | None = None
 
@@ -159,7 +164,8 @@ def name_of(builder: Builder) -> str:
 @cache
 def _registered() -> dict[str, Any]:
     """Other packages' builders come first, so that they can claim columns before ours does."""
-    found = sorted(entry_points(group=ENTRY_POINTS), key=lambda e: e.module.startswith("feedline."))
+    others = [e for e in entry_points(group=ENTRY_POINTS) if not e.module.startswith("feedline.")]
+    found = [*others, _CUDA]
     return {entry.name: next(e for e in found if e.name == entry.name) for entry in found}
 
 
