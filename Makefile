@@ -4,8 +4,12 @@ PEERS ?= .venv-peers
 BIN := $(VENV)/bin
 # The release that the tests are run against. Both environments link to one download of it.
 TORCH ?= torch==2.15.0
+# `make gpu GPU_PYTHON=python3` uses that interpreter as it is, and installs nothing.
+GPU_PYTHON ?=
+CUPY ?= cupy-cuda13x
+GPU_RUN := PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(or $(GPU_PYTHON),$(VENV)-gpu/bin/python)
 
-.PHONY: demo test quick lint bench soak installs
+.PHONY: demo test quick lint bench gpu has-gpu soak installs
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
@@ -23,9 +27,20 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.dev $(PEERS)/.peers
-	for name in text tokens tables images user_code overhead workers on_ray audio media_table remote trees shuffle_quality ranks scale memory; do \
+	for name in text tokens tables images prepared user_code overhead workers on_ray audio video media_table remote trees shuffle_quality ranks scale memory; do \
 		FEEDLINE_BENCH_PEERS=$(PEERS) $(BIN)/python benchmarks/$$name.py || exit; \
 	done
+
+# The tests run without the project's settings and fixtures, which need more than pytest.
+# The benchmarks run also if a test fails, since time on a GPU may be short.
+gpu: $(if $(GPU_PYTHON),,$(VENV)-gpu/.installed)
+	@$(GPU_RUN) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make gpu: torch finds no GPU.")'
+	$(GPU_RUN) -c 'import feedline, loky, psutil, pytest'
+	$(GPU_RUN) -m pytest tests/gpu -c /dev/null --rootdir . --confcutdir tests/gpu -q -rfEs; \
+		tested=$$?; $(GPU_RUN) benchmarks/gpu.py && exit $$tested
+
+has-gpu:
+	@nvidia-smi -L 2>/dev/null || { echo "make gpu: nvidia-smi finds no GPU." >&2; exit 1; }
 
 soak: $(VENV)/.dev
 	$(BIN)/python benchmarks/soak.py
@@ -56,6 +71,13 @@ $(VENV)-torchtitan/.installed: pyproject.toml Makefile | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D) --editable ".[torchtitan]" \
 		"torchtitan==0.4.0" "$(TORCH)" pytest
+	touch $@
+
+# The development environment has an XGBoost without CUDA, under the same name.
+$(VENV)-gpu/.installed: pyproject.toml Makefile | has-gpu $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --editable ".[augment,gpu-jpeg,trees]" \
+		"$(TORCH)" "$(CUPY)" pytest
 	touch $@
 
 $(PEERS)/.peers: benchmarks/peers.txt

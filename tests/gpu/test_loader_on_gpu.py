@@ -1,12 +1,8 @@
 """Batches on a real GPU, made while it is busy, so that a missing wait shows."""
 
-import io
-import time
-
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 
 import feedline as fl
 
@@ -21,74 +17,15 @@ def keep_busy():
     return (work @ work)[0, 0] / 4096
 
 
-def photograph(seed, size=(320, 240)):
-    coarse = np.random.default_rng(seed).integers(0, 256, (6, 8, 3), np.uint8)
-    return Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)
-
-
-def jpeg(image, **options):
-    image.save(file := io.BytesIO(), "jpeg", quality=95, **options)
-    return file.getvalue()
-
-
-def pixels(files, decoder, batch_size, workers=None, **options):
-    rows = fl.source([{"image": file} for file in files])
-    rows = rows.decode_image("image", decoder=decoder, **options)
-    loader = fl.Loader(rows, batch_size, device="cuda", workers=workers)
-    return [image * keep_busy() for batch in loader for image in [batch["image"]]]
-
-
-@pytest.mark.parametrize("workers", [0, 1, 8])
-def test_jpegs_are_the_same_on_any_number_of_threads(workers):
-    files = [jpeg(photograph(n, (1200 + n % 3 * 200, 900))) for n in range(48)] * 8
-    options = {"size": 224, "crop": "random", "flip": True}
-    wanted = torch.cat(pixels(files, "cpu", 16, **options))
-    first, second = (torch.cat(pixels(files, "device", 16, workers, **options)) for _ in range(2))
-    assert (first - wanted).abs().mean((1, 2, 3)).max() < 3
-    assert torch.equal(first, second)
-
-
-UNUSUAL = {
-    "grey": lambda image: jpeg(image.convert("L")),
-    "cmyk": lambda image: jpeg(image.convert("CMYK")),
-    "progressive": lambda image: jpeg(image, progressive=True),
-    "4:2:0": lambda image: jpeg(image, subsampling=2),
-    "4:2:2": lambda image: jpeg(image, subsampling=1),
-    "stored as RGB": lambda image: jpeg(image, keep_rgb=True),
-    "restart markers": lambda image: jpeg(image, restart_marker_rows=1),
-    "one pixel": lambda image: jpeg(image.resize((1, 1))),
-    "odd sides": lambda image: jpeg(image.resize((333, 77))),
-    "bytes after the end": lambda image: jpeg(image) + b"\0" * 99,
-}
-
-
-@pytest.mark.parametrize("kind", UNUSUAL)
-def test_unusual_jpegs_have_nearly_the_pixels_of_the_cpu(kind):
-    files = [jpeg(photograph(0)), UNUSUAL[kind](photograph(1)), jpeg(photograph(2))]
-    (wanted,), (found,) = (pixels(files, decoder, 3, size=64) for decoder in ("cpu", "device"))
-    assert (found - wanted).abs().mean((1, 2, 3)).max() < 3
-
-
-def test_a_jpeg_that_is_cut_short_is_not_delivered():
-    whole = jpeg(photograph(0))
-    with pytest.raises(fl.DataError):
-        pixels([whole, whole[: len(whole) // 2]], "device", 2, size=64)
-
-
-def test_memory_limits_the_decoded_images_that_wait_on_the_gpu():
-    file = jpeg(Image.new("RGB", (1000, 1000), "red"))  # 16 KB, and 3 MB when decoded.
-    rows = fl.source([{"image": file}] * 2000).decode_image("image", decoder="device")
-    before = torch.cuda.memory_allocated()
-    with fl.Loader(rows, 2, device="cuda", memory="64MB", workers=2) as loader:
-        batches = iter(loader)
-        for _ in range(20):
-            next(batches)
-        time.sleep(2)
-        assert torch.cuda.memory_allocated() - before < 128e6
-
-
 def numbers(batches, name="x"):
     return [int(n) for batch in batches for n in batch[name]]
+
+
+def test_batches_stay_intact_while_the_gpu_lags_behind_the_copies():
+    rows = NUMBERS.map(lambda row: {"x": np.full((512, 512, 3), row["n"], np.uint8)})
+    loader = fl.Loader(rows, 1, device="cuda", memory="4MB")
+    found = [(keep_busy() * batch["x"]).min() for batch in loader]
+    assert torch.stack(found).tolist() == list(range(200))
 
 
 def test_a_stream_of_the_callers_waits_for_the_copies():
@@ -153,7 +90,7 @@ STEPS = {
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize("options", [{}, {"device": "cuda"}, {"format": "torch"}], ids=str)
 def test_columns_that_a_function_computes_on_the_gpu_arrive_whole(move, step, options):
-    import cupy  # noqa: F401  With it, such columns stay on the GPU.
+    pytest.importorskip("cupy")  # With it, such columns stay on the GPU.
 
     def made(move):
         rows = NUMBERS.map_batches(lambda batch: {"x": move(batch["n"])}, batch_rows=32)

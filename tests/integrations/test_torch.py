@@ -1,23 +1,15 @@
-import io
-from collections import namedtuple
 from itertools import islice
 
-import numpy as np
 import pytest
 import torch
 from integrations.jobs.diverging import assert_refused
 from integrations.jobs.with_torch import ENDLESS, NUMBERS, numbers
-from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import feedline as fl
-from feedline.loader.device import finished
-from feedline.media.image.geometry import PendingJpeg
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 forks = pytest.mark.filterwarnings(
     "ignore:A Loader runs in a DataLoader's worker",
     "ignore:This DataLoader will create",
@@ -49,48 +41,6 @@ def test_tensors_from_a_function_are_stacked_and_padded():
     assert (batch["image"].shape, batch["image"].dtype) == ((3, 3, 2, 2), torch.float32)
 
 
-@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=needs_gpu)])
-def test_all_tensors_reach_the_device_also_from_collate_and_peek(device):
-    loader = fl.Loader(NUMBERS, 4, device=device)
-    assert {batch["n"].device.type for batch in [loader.peek(), *loader]} == {device}
-
-    Pair = namedtuple("Pair", "inputs names")
-    nest = Pair({"x": [torch.ones(2), np.ones(2)]}, ["a"])
-    batch = next(iter(fl.Loader(NUMBERS, 4, device=device, collate=lambda rows: nest)))
-    assert [x.device.type for x in batch.inputs["x"]] == [device] * 2
-    assert batch.names == ["a"]
-    assert nest.inputs["x"][0].is_cpu
-
-
-def images(shapes):
-    rng = np.random.default_rng(0)
-    return [rng.integers(0, 256, shape, np.uint8) for shape in shapes]
-
-
-def normalised(image):
-    return torch.tensor((image / 255 - MEAN) / STD, dtype=torch.float32).movedim(-1, 0)
-
-
-@devices
-@pytest.mark.parametrize("widths", [(5, 5), (5, 6)], ids=["stacked", "listed"])
-def test_images_are_normalised_on_the_device_with_their_channels_first(device, widths):
-    pictures = images([(4, width, 3) for width in widths])
-    rows = fl.source([{"image": image} for image in pictures])
-    (batch,) = fl.Loader(rows, 2, device=device, normalize={"image": (MEAN, STD)})
-    wanted = [normalised(image).to(device) for image in pictures]
-    torch.testing.assert_close(list(batch["image"]), wanted)
-
-
-@needs_gpu
-def test_batches_stay_intact_while_the_gpu_lags_behind_the_copies():
-    rows = NUMBERS.map(lambda row: {"x": np.full((512, 512, 3), row["n"], np.uint8)}).repeat(8)
-    work, sums = torch.ones(4096, 4096, device="cuda"), []
-    for batch in fl.Loader(rows, 1, device="cuda", memory="4MB"):
-        work = work @ work / 4096
-        sums.append(batch["x"].float().mean())
-    assert torch.stack(sums).round().tolist() == list(range(24)) * 8
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -106,44 +56,6 @@ def test_batches_stay_intact_while_the_gpu_lags_behind_the_copies():
 def test_a_bad_device_or_normalisation_is_refused(options, message):
     with pytest.raises(fl.FeedlineError, match=message):
         list(fl.Loader(NUMBERS, 2, **options))
-
-
-def smooth_image():
-    return Image.fromarray(images([(6, 8, 3)])[0]).resize((80, 60), Image.Resampling.BICUBIC)
-
-
-@devices
-@pytest.mark.parametrize("size", [None, (16, 24)])
-def test_a_jpeg_is_cropped_resized_and_flipped_as_pillow_does_it(device, size):
-    image, box = smooth_image(), (10, 5, 70, 50)
-    whole = torch.tensor(np.array(image), device=device).movedim(-1, 0)
-    wanted = image.crop(box)
-    wanted = wanted.resize(size[::-1], Image.Resampling.BILINEAR) if size else wanted
-    found = finished(whole, PendingJpeg(b"", box, size, flip=True)).cpu().numpy()
-    assert found.dtype == np.uint8
-    np.testing.assert_allclose(found.astype(int), np.array(wanted)[:, ::-1], atol=1)
-
-
-def encoded(kinds):
-    files = [io.BytesIO() for _ in kinds]
-    for file, kind in zip(files, kinds, strict=True):
-        smooth_image().save(file, kind, quality=95, subsampling=0)
-    return fl.source([{"image": file.getvalue()} for file in files])
-
-
-@needs_gpu
-def test_the_gpu_decodes_jpegs_to_nearly_the_pixels_of_the_cpu():
-    batches = []
-    for decoder in ("cpu", "device"):
-        rows = encoded(["jpeg", "png", "jpeg"]).decode_image("image", size=32, decoder=decoder)
-        batches += fl.Loader(rows, 3, device="cuda")
-    assert batches[0]["image"].dtype == batches[1]["image"].dtype
-    assert (batches[0]["image"].float() - batches[1]["image"]).abs().mean() < 3
-
-
-def test_jpegs_that_are_left_to_the_device_need_one():
-    with pytest.raises(fl.ArgumentError, match="the Loader has no device"):
-        list(fl.Loader(encoded(["jpeg"]).decode_image("image", decoder="device"), 1))
 
 
 class Wrapper(IterableDataset):

@@ -1,16 +1,20 @@
 """Batches on a device. Workers send them ahead, so that copying overlaps the model's work."""
 
 import copy
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from feedline.errors import ArgumentError, DataError, no_such_column, require
+from feedline.loader.device_jpeg import decoded
 from feedline.media.image.geometry import PendingJpeg
 from feedline.media.image.options import Normalize, mean_and_std
+
+_MOST_CHANNELS = 4
+"""With one mean for all channels, an axis this short is taken for them."""
 
 
 def torch_module() -> Any:
@@ -54,17 +58,29 @@ class Device:
             index = torch.cuda.current_device() if target.index is None else target.index
             target = torch.device("cuda", index)
             stream = torch.cuda.Stream(target)
+        tensor = partial(torch.tensor, dtype=torch.float32, device=target)
         affine = {
-            name: tuple(torch.tensor(each, device=target).view(-1, 1, 1) for each in pair)
+            name: tuple(tensor(each).view(-1, 1, 1) for each in pair)
             for name, pair in self.affine.items()
         }
         return replace(self, target=target, affine=affine, stream=stream)
 
     def send(self, batch: Any) -> _Sent:
         """Start the copies, from pinned memory and on the side stream."""
-        with nullcontext() if self.stream is None else torch_module().cuda.stream(self.stream):
-            batch = _each_leaf(batch, self._copied)
-        return _Sent(batch, None if self.stream is None else self.stream.record_event())
+        if self.stream is None:
+            return _Sent(_each_leaf(batch, self._copied), None)
+        cuda = torch_module().cuda
+        maker = cuda.current_stream(self.target)
+
+        def copied(leaf: Any) -> Any:
+            # Only then, since that stream is the model's too, and copies would queue behind it.
+            if getattr(leaf, "is_cuda", False):
+                self.stream.wait_stream(maker)
+            return self._copied(leaf)
+
+        with cuda.stream(self.stream):
+            batch = _each_leaf(batch, copied)
+        return _Sent(batch, self.stream.record_event())
 
     def receive(self, sent: _Sent) -> Any:
         """Make the caller's stream wait for the copies. The caller itself does not wait.
@@ -123,16 +139,25 @@ def _affine(name: str, pair: Any) -> tuple[list[float], list[float]]:
 
 
 def _normalised(name: str, images: Any, scale: Any, shift: Any) -> Any:
+    """Images or videos, with their channels first."""
     if isinstance(images, list):  # They differ in size.
         return [_normalised(name, image, scale, shift) for image in images]
     torch = torch_module()
     shape, dtype = tuple(getattr(images, "shape", ())), getattr(images, "dtype", type(images))
-    if dtype != torch.uint8 or len(shape) < 3 or len(scale) not in (1, shape[-1]):
+    axis = _channel_axis(shape, len(scale)) if len(shape) >= 3 else None
+    if dtype != torch.uint8 or axis is None:
         raise DataError(
-            f"normalize: column {name!r} must hold uint8 images with their channels last, and as "
-            f"many channels as there are means ({len(scale)}), but it holds {dtype} {shape}."
+            f"normalize: column {name!r} must hold uint8 images, with as many channels as there "
+            f"are means ({len(scale)}), first or last, but it holds {dtype} {shape}."
         )
-    return torch.addcmul(shift, images.movedim(-1, -3), scale)
+    return torch.addcmul(shift, images.movedim(axis, -3), scale)
+
+
+def _channel_axis(shape: tuple[int, ...], means: int) -> int | None:
+    """Where both ends would fit, the channels are last, as the decoders give them."""
+    if means > 1:
+        return next((axis for axis in (-1, -3) if shape[axis] == means), None)
+    return -3 if shape[-3] <= _MOST_CHANNELS < shape[-1] else -1
 
 
 def check_needs_no_device(name: str, cells: list[Any]) -> None:
@@ -145,37 +170,3 @@ def check_needs_no_device(name: str, cells: list[Any]) -> None:
 
 def has_jpegs(value: Any) -> bool:
     return isinstance(value, list) and any(isinstance(cell, PendingJpeg) for cell in value)
-
-
-def decoded(cells: Sequence[Any], device: Any, copied: Callable[[Any], Any]) -> Any:
-    """What the CPU decoder's batch would be: uint8 with channels last, stacked if shapes allow.
-
-    Images of other formats are among the cells, already decoded. They are only `copied`.
-    """
-    vision = require("torchvision.io", extra="gpu-jpeg", purpose='decoder="device"')
-    import torch
-
-    jpegs = [cell for cell in cells if isinstance(cell, PendingJpeg)]
-    files = [torch.frombuffer(bytearray(jpeg.data), dtype=torch.uint8) for jpeg in jpegs]
-    try:
-        wholes = vision.decode_jpeg(files, mode=vision.ImageReadMode.RGB, device=device)
-    except RuntimeError as error:
-        raise DataError(
-            f"decode_image: a JPEG in this batch cannot be decoded on {device} ({error}). Pass "
-            'decoder="cpu", which names the file and can skip it.'
-        ) from error
-    ready = map(finished, wholes, jpegs)
-    images = [next(ready) if isinstance(cell, PendingJpeg) else copied(cell) for cell in cells]
-    return torch.stack(images) if len({image.shape for image in images}) == 1 else images
-
-
-def finished(whole: Any, jpeg: PendingJpeg) -> Any:
-    """From a whole image with its channels first, what `jpeg` asks for."""
-    from torch.nn.functional import interpolate
-
-    left, top, right, bottom = jpeg.box
-    image = whole[:, top:bottom, left:right]
-    if jpeg.size is not None and image.shape[1:] != jpeg.size:
-        resized = interpolate(image[None].float(), jpeg.size, mode="bilinear", antialias=True)
-        image = resized[0].round_().clamp_(0, 255).to(whole.dtype)
-    return (image.flip(-1) if jpeg.flip else image).movedim(0, -1)
