@@ -31,6 +31,7 @@ from feedline.runtime import task
 from feedline.sources.python import is_a
 
 _REMEDY = 'Pass on_error="mask" to flag such rows, or "skip" to leave them out.'
+_DECODERS = ("decode_image", "decode_video")
 _WATCHED_ROWS = 64
 """So many rows are watched for draws from the generators that threads cannot seed."""
 
@@ -128,7 +129,7 @@ class _Views:
         self._to_watch = _WATCHED_ROWS
 
     def __call__(self, row: Row, rng: np.random.Generator) -> Row:
-        new = {}
+        new: Row = {}
         for names in self._views:
             seed = int(rng.integers(1 << 63))
             watch = self._to_watch > 0 and not task.owns_generators
@@ -245,7 +246,7 @@ def _decoded_layout(op: Op, name: str) -> bool | None:
     """Whether the column has its channels first, if it comes straight from a decoder."""
     for step in reversed(op.transforms):
         if not step.drops_only and (step.writes is None or name in step.writes):
-            if isinstance(step, MediaStep) and step.step in ("decode_image", "decode_video"):
+            if isinstance(step, MediaStep) and step.step in _DECODERS and step.into == name:
                 return bool(step.arguments.get("channels_first"))
             return None
     layouts = {_decoded_layout(each, name) for each in op.inputs.values()}
