@@ -124,12 +124,12 @@ def test_a_size_that_changes_is_stretched_to_that_of_the_first_frame():
 
 
 def _index_first(tmp_path):
-    with av.open(io.BytesIO(VIDEO)) as old:
-        with av.open(tmp_path / "a.mp4", "w", container_options={"movflags": "faststart"}) as new:
-            stream = new.add_stream_from_template(old.streams.video[0])
-            for packet in filter(lambda each: each.size, old.demux()):
-                packet.stream = stream
-                new.mux(packet)
+    new = av.open(tmp_path / "a.mp4", "w", container_options={"movflags": "faststart"})
+    with av.open(io.BytesIO(VIDEO)) as old, new:
+        stream = new.add_stream_from_template(old.streams.video[0])
+        for packet in filter(lambda each: each.size, old.demux()):
+            packet.stream = stream
+            new.mux(packet)
     return (tmp_path / "a.mp4").read_bytes()
 
 
@@ -231,7 +231,7 @@ def test_a_long_remote_file_is_read_by_ranges(long_video, server):
 def test_a_server_that_fails_in_the_middle_is_no_bad_file(long_video, server):
     (server.folder / "long").write_bytes(long_video)
     server.inject("long", skip=2, times=100, status=403)
-    with pytest.raises(fl.FeedlineError, match="403|refuse|denied"):
+    with pytest.raises(fl.FeedlineError, match=r"403|refuse|denied"):
         clip_of(f"{server.url}/long", frames=4, on_error="skip")
 
 
@@ -308,11 +308,13 @@ def test_nothing_of_ffmpeg_waits_for_the_garbage_collector():
     gc.collect()
     gc.disable()
     try:
-        for data in (VIDEO, filmed(9, "avi"), filmed(2, turn=(90,)), VIDEO[:-400]):
+        for data in (VIDEO, filmed(90, "avi"), filmed(2, turn=(90,)), VIDEO[:-400]):
             clips = fl.source([{"video": data}, {"video": VIDEO}])
             gc.collect()
             list(
-                clips.decode_video("video", frames=2, size=8, crop="random", on_error="skip").rows()
+                clips.decode_video(
+                    "video", duration=0.2, size=8, crop="random", on_error="skip"
+                ).rows()
             )
             kinds = av.VideoFrame | av.Packet | av.CodecContext
             assert not [each for each in gc.get_objects() if issubclass(type(each), kinds)]

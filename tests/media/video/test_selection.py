@@ -90,7 +90,7 @@ def test_a_short_clip_is_counted_and_can_be_refused(arguments, numbers, reason):
 def test_a_segment_outside_the_video_is_bad():
     with pytest.raises(fl.DataError, match="starts at 3 s, but the video ends at 3 s"):
         clip_of(THREE_SECONDS, offset=3, frames=2)
-    with pytest.raises(fl.DataError, match="starts at 1e.30 s, but the video ends at 3 s"):
+    with pytest.raises(fl.DataError, match=r"starts at 1e\+30 s, but the video ends at 3 s"):
         clip_of(THREE_SECONDS, offset=1e30, frames=2, fps=1)
     with pytest.raises(fl.DataError, match="ends at 1 s, but the video starts at 2 s"):
         clip_of(filmed(kind="matroska", stamps=range(20, 30), sound=3), duration=1)
@@ -136,6 +136,7 @@ SEEKABLE = {
     "vp9": (lambda: filmed(60, "webm", "libvpx-vp9", options={"g": "12", "speed": "8"}), EVEN),
     "avi": (lambda: _mpeg4("avi", 0), EVEN),
     "transport stream": (lambda: filmed(60, "mpegts"), EVEN),
+    "only keyframes": (lambda: filmed(60, "mpegts", options={"g": "1"}), EVEN),
     "flv": (lambda: filmed(60, "flv"), EVEN),
 }
 MISLEADING = {
@@ -193,6 +194,18 @@ def test_keyframes_that_are_too_far_apart_to_queue_their_packets(monkeypatch):
     data = filmed(90, options=_x264("keyint=1000"))
     frames, _ = clip_of(data, frames=2)
     assert np.array_equal(frames, np.stack(every_frame(data))[[22, 67]])
+
+
+@pytest.mark.parametrize(
+    ("name", "most"), [("mp4", 20), ("transport stream", 20), ("only keyframes", 3)]
+)
+def test_frames_far_from_the_wanted_ones_are_not_decoded(name, most, monkeypatch):
+    decoded, receive = [], seeking._Run._receive
+    monkeypatch.setattr(
+        seeking._Run, "_receive", lambda run, frames: receive(run, frames) or decoded.extend(frames)
+    )
+    clip_of(_video(name)[0], frames=3)
+    assert 3 <= len(decoded) <= most
 
 
 @pytest.mark.parametrize("factor", [0, 0.3, 50])

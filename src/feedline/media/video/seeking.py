@@ -131,8 +131,8 @@ class _Run:
         """The times of the frames that have been read, in order."""
         self._queue: deque[_Packet] = deque()
         """Read, and not yet decoded."""
-        self._keyframes: deque[float] = deque()
-        """The times of those in the queue."""
+        self._keyframes: deque[_Packet] = deque()
+        """Those in the queue that have not been skipped to."""
         self._decoded: deque[tuple[float, Any]] = deque()
         self._shown: tuple[float, Any] | None = None
         self._start: float | None = None
@@ -148,8 +148,8 @@ class _Run:
     def read_past(self, time: float) -> None:
         """Read until all frames up to `time` are known. Packets before a keyframe are dropped."""
         while True:
-            while self._keyframes and self._keyframes[0] <= time:
-                self._start_at_keyframe()
+            while self._keyframes and self._keyframes[0].time <= time:
+                self._skip_to(self._keyframes.popleft())
             if self._ended or len(self._known) - bisect_right(self._known, time) > self._reorder:
                 return
             if len(self._queue) > _MOST_QUEUED:
@@ -185,21 +185,20 @@ class _Run:
         if not packet.data.is_discard:
             insort(self._known, packet.time)
         if packet.data.is_keyframe:
-            self._keyframes.append(packet.time)
+            self._keyframes.append(packet)
 
-    def _start_at_keyframe(self) -> None:
-        if not self._queue[0].data.is_keyframe:
+    def _skip_to(self, keyframe: _Packet) -> None:
+        if self._queue[0] is not keyframe:
             self._drain()
             self._decoded.clear()
             self._shown = None
-            while not self._queue[0].data.is_keyframe:
+            while self._queue[0] is not keyframe:
                 self._queue.popleft()
-        self._decode_next()
 
     def _decode_next(self) -> None:
-        time, packet = self._queue.popleft()
-        if packet.is_keyframe:
+        if self._keyframes and self._keyframes[0] is self._queue[0]:
             self._keyframes.popleft()
+        time, packet = self._queue.popleft()
         if self._start is None:
             self._start, self._unconfirmed = time, not packet.is_discard
         if self._skips:
