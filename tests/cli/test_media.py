@@ -92,6 +92,13 @@ def test_a_mask_is_laid_over_its_image_in_a_colour_for_each_id(tmp_path, module,
     assert np.abs(quarters[:, 1] - 0.55 * np.array([_colour(1), _colour(2)])).max() <= 1
 
 
+def test_a_stored_mask_may_be_missing_or_of_another_size(tmp_path):
+    save(tmp_path / "a.png", flat(0))
+    save(tmp_path / "m.png", encoded(Image.new("L", (3, 3), 1), "PNG"))
+    pixels = sheet(tmp_path, save(tmp_path / "a.csv", "x,mask\na.png,\na.png,m.png\n"))
+    assert middles(pixels, 2) == [0, round(0.55 * _colour(1)[0])]
+
+
 def test_a_video_is_a_strip_from_its_first_frame_to_its_last(tmp_path, module):
     levels = list(range(10, 160, 10))
     save(tmp_path / "clips/run/a.mkv", clip(levels[:8]))

@@ -14,6 +14,7 @@ import feedline as fl
 from feedline.io.formats import json_members
 
 CATEGORIES = [{"id": 90, "name": "zèbre"}, {"id": 3, "name": "car"}, {"id": 17, "name": "cat"}]
+USUAL = ["image_id", "width", "labels", "category_ids", "annotation_ids", "iscrowd"]
 RUNS = {"counts": [3, 4, 5], "size": [3, 4]}
 
 
@@ -142,6 +143,18 @@ def test_captions_keypoints_and_bare_images(tmp_path):
     assert coco(written(path, content | {"annotations": []}))[0]["boxes"].shape == (0, 4)
     with pytest.raises(fl.ArgumentError, match="Name files of one kind"):
         fl.read([tmp_path / "c.json", tmp_path / "k.json"], format="coco")
+
+
+def test_ids_may_be_written_with_a_point_or_be_very_large(tmp_path):
+    path = written(tmp_path / "a.json", instances())
+    expected = list(map(plain, coco(path, columns=USUAL)))
+    written(path, json.loads(path.read_text(), parse_int=float))
+    assert list(map(plain, coco(path, columns=USUAL))) == expected
+
+    images = [{"id": 2**70 + n, "file_name": "a.jpg"} for n in range(2)]
+    captions = [{"image_id": 2**70 + 1, "caption": "x"}]
+    rows = coco(written(path, {"images": images, "annotations": captions}))
+    assert [(row["image_id"] - 2**70, row["captions"]) for row in rows] == [(0, []), (1, ["x"])]
 
 
 def labels(*paths, **options):

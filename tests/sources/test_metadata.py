@@ -1,6 +1,7 @@
 """`metadata.csv` beside media. The folder builders of Datasets are the oracle."""
 
 import shutil
+from itertools import permutations
 
 import pytest
 from contract import check_batches, check_contract
@@ -69,6 +70,12 @@ def test_further_files_and_lists_are_those_of_datasets(tmp_path):
     assert metadata(tmp_path) == by_datasets("imagefolder", str(tmp_path), "train")
 
 
+def test_sounds_are_those_of_datasets(tmp_path):
+    save(tmp_path / "data/a.wav", recorded(tone(440, 0.1)))
+    save(tmp_path / "metadata.jsonl", [{"file_name": "data/a.wav", "sentence": "Hello"}])
+    assert metadata(tmp_path) == by_datasets("audiofolder", str(tmp_path), "train")
+
+
 def test_sounds_are_decoded_with_their_transcripts(tmp_path):
     save(tmp_path / "a.wav", recorded(tone(440, 0.1)))
     save(tmp_path / "metadata.csv", "file_name;sentence;mask_file_name\r\na.wav;Hello;\r\n")
@@ -101,12 +108,12 @@ def test_rows_keep_their_own_keys(tmp_path):
     path = f"{tmp_path}/a.png"
     expected = [{"n": 1, "file_name": path}, {"file_names": [path], "n": 2.5}] * 3
     check_contract(fl.read(tmp_path, format="metadata"), expected, resumes=2)
-    with pytest.warns(fl.FeedlineWarning, match="3 of the rows name no file.*line 2"):
+    with pytest.warns(fl.FeedlineWarning, match="no file is named in 3 of the rows.*line 2"):
         rows = metadata(tmp_path, columns=["file_name"])
     assert rows == [{"file_name": path}, {"file_name": None}] * 3
 
 
-@pytest.mark.parametrize("where", ["s3", "hf", "file in s3", "http"])
+@pytest.mark.parametrize("where", ["s3", "hf", "file in s3", "file in hf", "http"])
 def test_buckets_the_hub_and_servers(server, where):
     grow(root := server.folder / "bucket/pets/train")
     grow(server.folder / "bucket/pets/test", count=2)
@@ -115,6 +122,7 @@ def test_buckets_the_hub_and_servers(server, where):
         "s3": ("s3://bucket/pets", {"split": "train"}),
         "hf": ("hf://datasets/someone/pets", {"split": "train"}),
         "file in s3": ("s3://bucket/pets/train/metadata.csv", {}),
+        "file in hf": ("hf://datasets/someone/pets/train/metadata.csv", {}),
         "http": (f"{server.url}/bucket/pets/train/metadata.csv", {}),
     }[where]
     options["storage_options"] = server.options(where.split()[-1])
@@ -148,6 +156,13 @@ def test_a_bad_row_is_an_error_or_is_counted(tmp_path, location, name, message):
         assert list(loader) == [expected]
         (error,) = loader.stats().errors
         assert message in error
+
+
+@pytest.mark.parametrize(("stored", "named"), list(permutations(["\xe9.png", "e\u0301.png"])))
+def test_an_accent_may_be_spelled_either_way(tmp_path, stored, named):
+    save(tmp_path / stored, flat(0))
+    save(tmp_path / "metadata.csv", f"file_name\n{named}\n")
+    assert metadata(tmp_path) == [{"file_name": f"{tmp_path}/{stored}"}]
 
 
 def test_a_malformed_line_is_a_bad_row(tmp_path):

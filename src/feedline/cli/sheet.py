@@ -5,8 +5,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from feedline.data.block import Row
 from feedline.errors import ArgumentError, check_choice, check_columns, listed, warn
 from feedline.media.image.boxes import BOX_FORMATS
@@ -47,8 +45,10 @@ class Sheet:
         steps = [step for op in op_of(batch, "peek").walk() for step in op.transforms]
         column = self.images or self.video or self._column(steps, cells)
         sheet = self._with_annotations(column, steps, cells)
-        if (decoded := sheet._decoded(batch, column, cells)) is not batch:
-            rows = list(decoded.rows(seed))
+        if not is_images([_with_channels(cells[column])]):
+            rows = list(self._decoded(batch, column, cells[column]).rows(seed))
+        if sheet.mask is not None and _is_file(cells[sheet.mask]):
+            self._decode_masks(batch, seed, sheet.mask, rows)
         images = [_with_channels(row.get(column)) for row in rows]
         captions, overlays = _captions(rows, column), list(map(sheet._overlay, rows))
         try:
@@ -91,37 +91,41 @@ class Sheet:
         return replace(
             self,
             mask=self.mask or first(masks, lambda cell: _axes(cell) > 1 or _is_file(cell)),
-            boxes=self.boxes or first(boxes, lambda cell: _axes(cell) == 2),
+            boxes=self.boxes or first(boxes, _are_boxes),
             labels=self.labels or first(labels, lambda cell: _axes(cell) == 1),
             box_format=self.box_format or box_format,
         )
 
-    def _decoded(self, batch: Pipeline, column: str, cells: Row) -> Pipeline:
-        cell, options = cells[column], dict[str, Any](folder=self.folder)
-        mask = self.mask if self.mask is not None and _is_file(cells[self.mask]) else None
-        if is_images([_with_channels(cell)]):
-            return batch.decode_image(mask, raw=True, **options) if mask else batch
+    def _decoded(self, batch: Pipeline, column: str, cell: Any) -> Pipeline:
         if self.video is not None or (self.images is None and _kind_of_file(cell) == "video"):
-            return batch.decode_video(column, frames=STRIP, **options)
-        return batch.decode_image(column, mask=mask, **options)
+            return batch.decode_video(column, frames=STRIP, folder=self.folder)
+        return batch.decode_image(column, folder=self.folder)
+
+    def _decode_masks(self, batch: Pipeline, seed: int, column: str, rows: list[Row]) -> None:
+        """Apart from the images, so that one that is missing or of another size shows as that."""
+        masks = batch.filter(lambda row: bool(row.get(column))).select(column)
+        decoded = iter(list(masks.decode_image(column, raw=True, folder=self.folder).rows(seed)))
+        for row in rows:
+            row[column] = next(decoded)[column] if row.get(column) else None
 
     def _overlay(self, row: Row) -> Overlay:
-        mask, boxes, labels = (row.get(name or "") for name in (self.mask, self.boxes, self.labels))
-        if boxes is not None and labels is not None and np.shape(labels) != np.shape(boxes)[:1]:
+        cells: list[Any] = [row.get(name or "") for name in (self.mask, self.boxes, self.labels)]
+        mask, boxes, labels = cells
+        if _axes(boxes) and labels is not None and (not _axes(labels) or len(labels) != len(boxes)):
             warn(
                 f"--sheet: {self.labels!r} does not have one entry for each box, and is not shown. "
                 "If a crop removes boxes, name it in decode_image(box_columns=)."
             )
             labels = None
-        labels = None if labels is None else np.asarray(labels).tolist()
+        labels = labels.tolist() if hasattr(labels, "tolist") else labels
         return Overlay(mask, boxes, self.box_format or "xyxy", labels)
 
 
 def _first_cells(rows: list[Row]) -> Row:
-    """For each column, the first cell that is neither null nor an empty list."""
+    """For each column, the first cell that is neither null nor empty."""
     cells: Row = {}
     for name, cell in (item for row in rows for item in row.items()):
-        if cells.get(name) is None or (isinstance(cells[name], list) and not cells[name]):
+        if cells.get(name) is None or (isinstance(cells[name], list | str) and not cells[name]):
             cells[name] = cell
     return cells
 
@@ -132,6 +136,10 @@ def _axes(cell: Any) -> int:
     if isinstance(cell, list):
         return 1 + (_axes(cell[0]) if cell else 0)
     return len(getattr(cell, "shape", ()))
+
+
+def _are_boxes(cell: Any) -> bool:
+    return _axes(cell) == 2 and all(len(box) == 4 for box in cell)
 
 
 def _with_channels(cell: Any) -> Any:

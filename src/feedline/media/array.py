@@ -37,9 +37,8 @@ class DecodeArray(MediaStep[Any]):
         options = completed(self.step, options, MEDIA)
         self._one = arrays if isinstance(arrays, str) else None
         self._several = [] if arrays is None or self._one is not None else _names(op, arrays, into)
-        first, *others = self._several or [into]
-        super().__init__(op, column, first, options)
-        for name in others:
+        super().__init__(op, column, self._several[0] if self._several else into, options)
+        for name in self._several[1:]:
             self.also_write(name)
         self._most_bytes = options["max_file_bytes"]
         self.arguments["arrays"] = self._several or self._one

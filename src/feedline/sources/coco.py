@@ -14,7 +14,7 @@ from feedline.data.schema import ColumnNames, Projection
 from feedline.data.transform import ErrorPolicy
 from feedline.errors import ArgumentError, listed
 from feedline.io.formats.base import Options
-from feedline.io.formats.coco import CocoFile, Record
+from feedline.io.formats.coco import CocoFile, Record, whole
 from feedline.io.stores.file import File
 from feedline.order.indices import Indices, by_key
 from feedline.sources.manifest import BadRecord, Contents, Manifest
@@ -70,7 +70,8 @@ class Coco(Manifest):
             keys = {name: key for name, key in self._image_columns.items() if name in columns}
             for row, image in zip(rows.tolist(), part.images(places) if keys else (), strict=False):
                 for name, key in keys.items():
-                    columns[name][row] = image.get(key)
+                    value = image.get(key)
+                    columns[name][row] = whole(value) if name in _IMAGE_COLUMNS else value
             for row, own in zip(rows, part.annotations(places) if cells else (), strict=False):
                 for name, cell in cells.items():
                     columns[name][row] = cell(own)
@@ -91,16 +92,16 @@ class Coco(Manifest):
         if "bbox" in keys:
             cells["boxes"] = _boxes
         if "category_id" in keys:
-            whole = all(type(key) is int for part in parts for key in part.categories)
+            integers = all(type(key) is int for part in parts for key in part.categories)
             names, labels = parts[number].categories, self._labels[number]
             cells["labels"] = lambda own: _integers([labels[each["category_id"]] for each in own])
-            cells["category_ids"] = partial(_field, "category_id", _integers if whole else list)
+            cells["category_ids"] = partial(_field, "category_id", _integers if integers else list)
             cells["category_names"] = lambda own: [names[each["category_id"]] for each in own]
         if "caption" in keys:
             cells["captions"] = partial(_field, "caption", list)
         if "id" in keys:
-            whole = all(part.whole_ids for part in parts)
-            cells["annotation_ids"] = partial(_field, "id", _integers if whole else list)
+            integers = all(part.whole_ids for part in parts)
+            cells["annotation_ids"] = partial(_field, "id", _integers if integers else list)
         if "bbox" in keys:
             cells["area"] = _areas
             cells["iscrowd"] = lambda own: _integers([each.get("iscrowd") or 0 for each in own])

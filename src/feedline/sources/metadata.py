@@ -8,7 +8,8 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
@@ -40,6 +41,7 @@ from feedline.sources.tree import is_media, is_video
 METADATA = "metadata"
 _FILE_NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 _FILE_KEY = re.compile(r"(.*_)?file_name(s?)", re.DOTALL)
+_FORMS: tuple[Literal["NFC", "NFD"], ...] = ("NFC", "NFD")
 _OUTSIDE = re.compile(r"/|\.\.(/|$)|[a-zA-Z]:/")
 
 
@@ -90,10 +92,10 @@ class Metadata(Manifest):
             )
         # So that `columns` can leave out one such as `original_file_name`, which names no file.
         used = [name for name in naming if name in (selected or naming)] or naming
-        paths = _Paths(tables.files, file)
+        media = _MediaFiles(tables.files, listings)
+        paths = _Paths([tables.files[number] for number in file.tolist()], media)
         resolved = {name: paths.resolved(name, rows.columns[name]) for name in used}
-        self._media = _MediaFiles(tables.files, listings)
-        reasons = paths.problems(self._media)
+        self._media, reasons = list(media.known.values()), paths.reasons
         good = np.delete(np.arange(len(rows)), list(reasons))
         self._rows = Block(rows.columns_with(resolved), rows.origins).take(good)
 
@@ -101,13 +103,13 @@ class Metadata(Manifest):
         bad += [BadRecord(int(file[row]), int(offset[row]), why) for row, why in reasons.items()]
         contents = Contents(rows.names, file[good], offset[good], bad)
         super().__init__(tables.files, METADATA, selected, options, policy, contents)
-        if bare := sorted(set(good.tolist()).difference(*paths.rows.values())):
+        if bare := sorted(set(good.tolist()) - paths.naming):
             (first,) = self.places(int(file[bare[0]]), [int(offset[bare[0]])])
             warn(
-                f"read: {len(bare):,} of the rows name no file, and the first is {first}. They are "
+                f"read: no file is named in {len(bare):,} of the rows, first at {first}. They are "
                 "kept. If that is not meant, fill them in or filter them out."
             )
-        if used == naming and (unnamed := self._media.unnamed(paths.rows)):
+        if used == naming and (unnamed := media.unnamed(paths.named)):
             warn(
                 f"read: no row of the metadata names {listed(unnamed, 3)}, so they are left out. "
                 'Add their rows, or pass format="files" to list all.'
@@ -118,7 +120,7 @@ class Metadata(Manifest):
         return rows.with_objects(owned)[0].columns_with({})
 
     def arguments(self) -> dict[str, Any]:
-        return super().arguments() | {"media": list(self._media.known.values())}
+        return super().arguments() | {"media": self._media}
 
     def origins(self, file: int, offsets: Sequence[int]) -> list[Origin]:
         return self._tables.origins(file, offsets)
@@ -155,26 +157,20 @@ def _keys_within(value: Any) -> Iterator[str]:
 
 
 class _Paths:
-    """Turns the names in cells into full paths, and notes which rows have which."""
+    """Turns the names in cells into the full paths of files that exist."""
 
-    def __init__(self, tables: Sequence[File], file: Indices) -> None:
-        self._tables, self._file = tables, file.tolist()
-        self._folders = [posixpath.dirname(table.path) for table in tables]
-        self._reasons: dict[int, str] = {}
-        self.rows: dict[str, list[int]] = {}
-        """By path."""
+    def __init__(self, tables: Sequence[File], media: "_MediaFiles") -> None:
+        """`tables` has that of each row."""
+        self._tables, self._media = tables, media
+        self.reasons: dict[int, str] = {}
+        """Why each bad row is."""
+        self.naming: set[int] = set()
+        """The rows that name a file."""
+        self.named: set[str] = set()
 
     def resolved(self, name: str, values: Column) -> Column:
         cells = enumerate(column.cells(values, name))
         return column.compact([self._cell(row, name, cell) for row, cell in cells])
-
-    def problems(self, media: "_MediaFiles") -> dict[int, str]:
-        """Why each bad row is."""
-        reasons: dict[int, str] = {}
-        for path, rows in self.rows.items():
-            if not media.has(path, self._tables[self._file[rows[0]]]):
-                reasons |= dict.fromkeys(rows, f"it names {path!r}, which does not exist")
-        return reasons | self._reasons
 
     def _cell(self, row: int, key: str, value: Any) -> Any:
         if (match := _FILE_KEY.fullmatch(key)) is None:
@@ -187,23 +183,26 @@ class _Paths:
             return self._path(row, key, value)
         if not isinstance(value, list):
             problem = f"{key} must be a list, as JSON and Parquet have, but it is {value!r:.60}"
-            self._reasons[row] = problem
+            self.reasons[row] = problem
             return None
         return [self._path(row, key, name) for name in value]
 
     def _path(self, row: int, key: str, name: Any) -> str | None:
         if not isinstance(name, str):
-            self._reasons[row] = f"{key} holds {name!r:.60}, which is no file's name"
+            self.reasons[row] = f"{key} holds {name!r:.60}, which is no file's name"
             return None
         relative = posixpath.normpath(name.replace("\\", "/"))
         if "://" in name or _OUTSIDE.match(relative):
-            self._reasons[row] = (
+            self.reasons[row] = (
                 f"{key} holds {name!r:.200}, which leads out of the folder. To allow that, read "
                 "the table without format="
             )
             return None
-        path = f"{self._folders[self._file[row]]}/{relative}"
-        self.rows.setdefault(path, []).append(row)
+        if (path := self._media.find(relative, self._tables[row])) is None:
+            self.reasons[row] = f"{key} holds {name!r:.200}, which does not exist"
+            return None
+        self.naming.add(row)
+        self.named.add(path)
         return path
 
 
@@ -218,17 +217,20 @@ class _MediaFiles:
         self._listed = {file.path for found in whole for file in found.files}
         self._unlistable = {table.path for table in tables if is_web(table.path)}
 
-    def has(self, path: str, table: File) -> bool:
+    def find(self, relative: str, table: File) -> str | None:
         """Where a folder cannot be listed, a missing file shows only when it is fetched."""
         folder = posixpath.dirname(table.path)
-        if path not in self.known and table.path not in self._listed:
+        if (path := f"{folder}/{relative}") not in self.known and table.path not in self._listed:
             self._list(folder, table)
         if path in self.known or table.path in self._unlistable:
-            return True
-        hidden = not matches("", path[len(folder) + 1 :])  # Listings pass over `_raw/a.jpg`.
-        return hidden and table.store.beside(replace(table, path=path), "") is not None
+            return path
+        if not matches("", relative):  # Listings pass over such as `_raw/a.jpg`.
+            return path if table.store.beside(replace(table, path=path), "") else None
+        # macOS stores the accents in a name apart from their letters.
+        spellings = (f"{folder}/{normalize(form, relative)}" for form in _FORMS)
+        return next(filter(self.known.__contains__, spellings), None)
 
-    def unnamed(self, named: dict[str, Any]) -> list[str]:
+    def unnamed(self, named: set[str]) -> list[str]:
         paths = (path for path in self.known if self._about_all and path not in named)
         return [path for path in paths if is_media(path) or is_video(path) or array_format_of(path)]
 

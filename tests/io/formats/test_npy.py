@@ -5,7 +5,7 @@ import zipfile
 
 import numpy as np
 import pytest
-from contract import check_batches, check_contract, plain
+from contract import check_batches, check_contract, job, joined, plain
 from format_files import people, read, save
 
 import feedline as fl
@@ -99,6 +99,13 @@ def test_a_shuffle_draws_on_all_of_an_array_that_is_larger_than_its_window(tmp_p
     first = fl.Loader(fl.read(tmp_path / "a.npy").shuffle(2048), 256).peek()["array"]
     assert (first == first[:, :1]).all()
     assert len(set(first[:, 0] >> 10)) == 16
+
+
+@pytest.mark.parametrize("write", SAVERS)
+def test_lanes_divide_an_array(tmp_path, write):
+    write(tmp_path / "a.npz", n=np.arange(24))
+    steps, _ = job(fl.read(tmp_path / "a.npz").shuffle().repeat(), 4, 2, 4, 3)
+    assert sorted(joined(steps)) == sorted(plain({"n": n}) for n in range(24))
 
 
 def test_columns_chooses_among_arrays_of_several_lengths(tmp_path):

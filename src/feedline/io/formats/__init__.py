@@ -48,5 +48,5 @@ def format_of(path: str) -> str | None:
 
 def array_format_of(path: str) -> str | None:
     """As `format_of`, for NumPy's files."""
-    extension = path.rpartition(".")[2].lower()
+    extension = without_compression_suffix(path).rpartition(".")[2].lower()
     return extension if extension in ("npy", "npz") else None

@@ -146,7 +146,7 @@ class CocoFile:
         key = _id(category.get("id")) if isinstance(category, dict) else None
         if key is None:
             raise DataError(f"read: {self.file.path}: the category {category!r:.80} has no id.")
-        name = str(category.get("name", key))
+        name = str(key if category.get("name") is None else category["name"])
         if self.categories.setdefault(key, name) != name:
             raise DataError(
                 f"read: {self.file.path}: the categories {self.categories[key]!r} and {name!r} "
@@ -206,8 +206,13 @@ class _Targets:
         self.categories.append(_id(record.get("category_id")))
 
 
+def whole(value: Any) -> Any:
+    """What has been through pandas or a spreadsheet has 12.0 for 12."""
+    return int(value) if type(value) is float and value.is_integer() else value
+
+
 def _id(value: Any) -> Any:
-    return value if type(value) in _ID and value == value else None
+    return whole(value) if type(value) in _ID and value == value else None
 
 
 def _image_problem(image: Record) -> str | None:
@@ -218,7 +223,7 @@ def _image_problem(image: Record) -> str | None:
 
 
 def _annotation_problem(record: Record) -> str | None:
-    box, points, area = record.get("bbox"), record.get("keypoints"), record.get("area")
+    box, points, area = record.get("bbox", ()), record.get("keypoints"), record.get("area")
     if "bbox" in record and not (_are_numbers(box) and len(box) == 4 and min(box[2:]) >= 0):
         return f"its bbox must be x, y, width and height, but it is {box!r:.80}"
     if points is not None and not (_are_numbers(points) and len(points) % 3 == 0):

@@ -236,4 +236,4 @@ def _to_arrow(values: NDArray[Any]) -> pa.Array:
     if values.dtype.kind in "SUV":  # Arrow would end each value at its first zero.
         kind = pa.large_string() if values.dtype.kind == "U" else pa.large_binary()
         return pa.array(values.tolist(), kind)
-    return pa.array(np.require(values, requirements="CA"))
+    return pa.array(np.require(values, requirements=("C_CONTIGUOUS", "ALIGNED")))
