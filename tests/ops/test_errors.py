@@ -177,3 +177,15 @@ def test_a_long_pass_that_skips_every_row_says_so_early():
     rows = fl.source({"n": [0] * 50_000 + [1]}).map(lambda r: {"n": 1 / r["n"]}, on_error="skip")
     with pytest.warns(fl.FeedlineWarning, match="No row has come yet.*row 0.*ZeroDivision"):
         assert list(rows.rows()) == [{"n": 1}]
+
+
+@pytest.mark.parametrize("on_error", ["skip", "mask"])
+@pytest.mark.parametrize("step", ["read_bytes", "tokenize"])
+def test_a_row_that_lacks_a_column_takes_no_other_row_with_it(step, on_error):
+    cell = b"x" if step == "read_bytes" else "x"
+    rows = numbers(50).map(lambda row: row | {"text": cell} if row["id"] % 7 else row)
+    name = "text" if step == "read_bytes" else "bytes"
+    loader = fl.Loader(getattr(rows, step)(name, on_error=on_error), 50, collate=list)
+    good = [row["id"] for batch in loader for row in batch if row.get("valid", True)]
+    assert good == [n for n in range(50) if n % 7]
+    assert loader.stats().skipped + loader.stats().masked == 8

@@ -2,7 +2,7 @@
 
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.data.block import Block
+from feedline.data.column import ABSENT
 from feedline.data.schema import ColumnNames, Projection, Schema
 from feedline.errors import ArgumentError, check_choice, check_columns, check_int, no_such_column
 from feedline.order.indices import Indices
@@ -177,14 +178,38 @@ class Transform(ABC):
     ) -> RowError:
         return RowError(row, block.origins.place(row), self.label, reason, self.policy, cause)
 
+    @property
+    def required(self) -> Iterable[str]:
+        """The columns without which a row is bad."""
+        return self.reads or ()
+
+    def lacking(self, block: Block) -> dict[int, str]:
+        """The rows that lack a column that could not be checked beforehand, each with its name."""
+        names = () if self.checked else sorted(self.required, reverse=True)
+        cells = ((name, block.get(name)) for name in names)
+        return {
+            row: name
+            for name, values in cells
+            if isinstance(values, list)
+            for row, cell in enumerate(values)
+            if cell is ABSENT
+        }
+
     def run(self, block: Block) -> Outcome:
-        """`apply`, after checking for the columns that could not be checked beforehand."""
-        for name in () if self.checked else sorted(self.reads or ()):
-            if (row := block.first_without(name)) is not None:
-                problem = no_such_column(name, block.slice(row, row + 1).present())
-                remedy = "If only some rows have it, name it in read(columns=[...])"
-                return self.stop_at(block, row, f"{problem} {remedy}")
-        return self.apply(block)
+        """`apply`, for the rows that have the columns that it needs."""
+        if not (lacking := self.lacking(block)):
+            return self.apply(block)
+
+        def reason(row: int) -> str:
+            problem = no_such_column(lacking[row], block.slice(row, row + 1).present())
+            return f"{problem} If only some rows have it, name it in read(columns=[...])"
+
+        whole = self.without(block, np.isin(np.arange(len(block)), list(lacking)), reason)
+        if whole.parents is None or not len(whole.block):
+            return whole
+        outcome = self.apply(whole.block).within(whole.parents)
+        row_errors = sorted([*outcome.row_errors, *whole.row_errors], key=lambda each: each.row)
+        return replace(outcome, row_errors=row_errors)
 
     def run_in_slices(self, block: Block) -> Iterator[Outcome]:
         """`run`, in slices that each pass the rest of the chain before the next is made.
@@ -213,14 +238,17 @@ class Transform(ABC):
     def stop_at(
         self, block: Block, row: int, reason: str, cause: BaseException | None = None
     ) -> Outcome:
-        """The outcome when `row` is beyond repair: the rows before it, and then the error."""
+        """The outcome when `row` is beyond repair: the rows before it, and then the error.
+
+        It is raised whatever `on_error` says, since the rows after it are not in the outcome.
+        """
+        error = self.row_error(block, row, reason, cause)
+        if self.policy.on_error != "raise":
+            error = replace(error, policy=ErrorPolicy())
         if row == 0:
-            return Outcome(
-                Block({}, block.origins[:0]), None, [self.row_error(block, 0, reason, cause)]
-            )
+            return Outcome(Block({}, block.origins[:0]), None, [error])
         good = self.run(block.slice(0, row))
-        row_errors = [*good.row_errors, self.row_error(block, row, reason, cause)]
-        return Outcome(good.block, good.parents, row_errors, good.events)
+        return replace(good, row_errors=[*good.row_errors, error])
 
 
 Chain: TypeAlias = tuple[Transform, ...]
