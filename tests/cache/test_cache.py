@@ -22,6 +22,7 @@ import pytest
 from contract import LARGE, TINY, check_contract, cut_by, plain
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from media_files import recorded
 from PIL import Image
 
 import feedline as fl
@@ -392,11 +393,16 @@ def test_labels_are_read_without_the_images_beside_them(tmp_path):
     assert 0 < loader.stats().bytes_read < sum(row["x"].nbytes for row in rows) / 2
 
 
-def test_a_released_cache_that_skipped_lists_of_files_warns(tmp_path):
-    files = fl.source([{"x": [b"a"]}]).read_bytes("x", on_error="skip")
+@pytest.mark.parametrize(
+    ("step", "fault"), [("read_bytes", "skipped rows with a list"), ("decode_audio", "cut joined")]
+)
+def test_a_released_cache_of_media_that_may_lack_something_warns(tmp_path, step, fault):
+    sound = recorded(np.zeros(4))
+    rows = fl.source([{"x": [sound] if step == "read_bytes" else sound}])
+    files = getattr(rows, step)("x", on_error="skip")
     files.cache(tmp_path, key="v1")
     (folder,) = tmp_path.iterdir()
     released = format1.fingerprint(op_of(files, "test"), "v1", 0)
     folder.rename(tmp_path / f"_cache-{released}")
-    with pytest.warns(fl.FeedlineWarning, match="skipped rows with a list"):
+    with pytest.warns(fl.FeedlineWarning, match=fault):
         files.cache(tmp_path, key="v1")

@@ -20,6 +20,7 @@ from feedline.data.schema import Projection, Schema
 from feedline.data.stream import Position, Stream, numbered
 from feedline.data.transform import Identity
 from feedline.errors import ArgumentError, listed, warn
+from feedline.media.audio.step import DecodeAudio
 from feedline.media.step import MediaStep
 from feedline.order.hashing import derive, permute
 from feedline.order.indices import Indices
@@ -85,6 +86,12 @@ def _warn_of_mended_faults(plan: Op, journal: Journal) -> None:
         warn(
             f"cache: {folder} was made by a version that skipped rows with a list of files, an "
             "array or a PIL image. If the data has such rows, delete that folder."
+        )
+    if any(isinstance(step, DecodeAudio) for op in plan.walk() for step in op.transforms):
+        warn(
+            f"cache: {folder} was decoded by a version that cut joined Ogg, MP3 and FLAC files "
+            "short, and refused a WAV that states no size. If you have such files, delete that "
+            "folder."
         )
     if any(_may_add_masks(op.input.branches[""]) for op in plan.walk() if isinstance(op, Pack)):
         warn(
