@@ -133,7 +133,8 @@ def test_max_file_bytes_counts_what_is_read(at, scheme):
     rows, options = [{"x": location, "at": 2_000_000}], options | {"max_file_bytes": 1000}
     assert results(seeking(rows, **options)) == [LONG[2_000_000:2_000_100]]
     loader = fl.Loader(seeking(rows, lambda file, _: file.read(), on_error="skip", **options), 1)
-    assert not list(loader)
+    with pytest.warns(fl.FeedlineWarning, match="No row is left"):
+        assert not list(loader)
     assert "max_file_bytes=1,000 of its 3,000,000 bytes" in loader.stats().errors[0]
 
 

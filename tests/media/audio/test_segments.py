@@ -34,6 +34,12 @@ def with_seek_table(flac):
     return flac[:42] + b"\3" + len(table).to_bytes(3) + table + flac[42:]
 
 
+def with_a_bang(samples):
+    """Its largest block is many times its usual one."""
+    bang = np.random.default_rng(0).uniform(-1, 1, 9000)
+    return recorded(np.concatenate([bang, samples / 200]), RATE, "FLAC")
+
+
 FILES = {
     "wav": lambda: recorded(STEREO, RATE),
     "wav, 24 bits": lambda: recorded(STEREO, RATE, "WAVEX", "PCM_24"),
@@ -49,6 +55,7 @@ FILES = {
     "flac, seek table": lambda: with_seek_table(file("flac")),
     "flac, tagged": lambda: b"ID3\4\0\0\0\0\0\5hello" + file("flac") + b"TAG" + bytes(125),
     "flac, joined": lambda: file("flac") + recorded(STEREO[::-1], RATE, "FLAC"),
+    "flac, joined, one bang": lambda: b"".join(map(with_a_bang, STEREO)),
     "mp3": lambda: recorded(STEREO, RATE, "MP3"),
     "mp3, 44 kHz": lambda: muxed(VOICE, 44100, "mp3", "mp3", 64_000),
     "mp3, 8 kbit/s": lambda: muxed(STEREO, 24000, "mp3", "mp3", 8000),

@@ -99,6 +99,8 @@ class RangedFile(io.RawIOBase):
     def between(self, start: int, stop: int) -> bytes:
         """The bytes `start:stop`, as far as the file goes. Unlike `read`, it raises."""
         self.raise_any_failure()
+        if stop <= len(self._head):
+            return self._head[start:stop]
         stop, parts = min(stop, self.size), []
         self._given += max(0, stop - start)
         if self._max_bytes is not None and min(self._given, self.size) > self._max_bytes:
@@ -205,7 +207,8 @@ class RemoteOpener:
 
     def open(self, url: str, context: StorageContext, admit: Admit) -> bytes | RangedFile:
         with self._lock:
-            head = self._heads[url, context] = self._heads.pop((url, context), None) or _Head()
+            head = self._heads.setdefault((url, context), _Head())
+            self._heads.move_to_end((url, context))
             if len(self._heads) > _KEPT_HEADS:
                 self._heads.popitem(last=False)
         with head.claim():

@@ -74,7 +74,7 @@ class AudioDecoder:
         """The same samples as that slice of the whole file's, also when they are resampled."""
         rate = self.sample_rate or sound.rate
         if selection.crop is not None and sound.length is None:
-            sound = _measured(sound, (selection.end + 1) * sound.rate)
+            sound = _measured(sound, (selection.end + 1) * sound.rate + _reach(sound.rate, rate))
         span = self._span(sound, selection)
         first, last = self._frames(sound, span)
         spare = (

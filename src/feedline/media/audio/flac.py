@@ -93,7 +93,9 @@ def is_excerpt(file: RangedFile) -> bool:
 
 
 def seekable_flac(file: RangedFile) -> Sound | None:
-    """None unless it is FLAC whose header, first block and last block agree."""
+    """None unless it is one FLAC file, whose header, first block and last block agree."""
+    if file.whole and joined_flacs(file.whole):
+        return None
     if "flac" not in file.notes:
         file.notes["flac"] = _Index.of(file)
     if (index := file.notes["flac"]) is None:
@@ -116,8 +118,7 @@ class _Index(NamedTuple):
         info, table, (first, at) = found
         if first or (end := _last_frame(file, info)) is None or info.frames not in (0, end):
             return None
-        # Joined files of one length pass that test. Mostly they are too large for their header.
-        if file.size - at > info.most_bytes(end) + _NEAR_BYTES:
+        if not file.whole and _starts_again(file, info, at, end):
             return None
         points = np.frombuffer(table, ">u8,>u8,>u2", len(table) // 18)
         points = points[(points["f0"] < end) & (points["f1"] > 0) & (points["f1"] < file.size - at)]
@@ -147,7 +148,7 @@ class _Blocks:
         point, stop = self._before(start), int(min(stop, self._frames))
         while point.frame < stop:
             until = min(stop, point.frame + self._step)
-            data = self._read(point.byte, self._info.most_bytes(until - point.frame))
+            data = _read(self._file, point.byte, self._info.most_bytes(until - point.frame))
             edges = list(self._edges(data, point.frame, until))
             first = max((edge for edge in edges if edge.frame <= start), default=edges[0])
             if (last := edges[-1]) != first:
@@ -180,20 +181,11 @@ class _Blocks:
             # Long silences take no room, and interpolating across them closes in slowly.
             ahead = (high.byte - low.byte) // 2 if probe > 3 and probe % 2 else ahead
             aim = low.byte + max(1, ahead - _NEAR_BYTES // 2 - self._info.most_bytes(0))
-            found = self._first_from(aim)
+            found = _first_from(self._file, self._info, aim)
             if found is None or not low.frame < found.frame < high.frame:
                 raise Damaged("damaged FLAC")
             low, high = (found, high) if found.frame <= frame else (low, found)
         return low
-
-    def _first_from(self, byte: int) -> _Point | None:
-        data = self._read(byte, self._info.most_bytes(0))
-        found = next(_headers(data, self._info, checked=True), None)
-        return found and _Point(found[1], byte + found[0])
-
-    def _read(self, start: int, size: int) -> bytes:
-        self._file.load(start, start + size)
-        return self._file.between(start, start + size)
 
 
 def _metadata(file: RangedFile) -> tuple[_Info, bytes, _Point] | None:
@@ -211,11 +203,37 @@ def _metadata(file: RangedFile) -> tuple[_Info, bytes, _Point] | None:
     return first and (info, table, _Point(first[0], at))
 
 
+def _starts_again(file: RangedFile, info: _Info, first: int, frames: int) -> bool:
+    """Whether it is files of one length that were joined, so that its two ends seem to agree."""
+
+    def share_at(share: float) -> float:
+        found = _first_from(file, info, first + int(share * (file.size - first)))
+        return found.frame / frames if found else 1
+
+    if file.size - first > info.most_bytes(frames) + _NEAR_BYTES:
+        return True
+    # Most files show with one look that their frames are about where they should be.
+    if abs(share_at(0.7) - 0.7) < 0.1:
+        return False
+    shares = [share_at(step / 17) for step in range(1, 17)]
+    return shares != sorted(shares)
+
+
+def _first_from(file: RangedFile, info: _Info, byte: int) -> _Point | None:
+    found = next(_headers(_read(file, byte, info.most_bytes(0)), info, checked=True), None)
+    return found and _Point(found[1], byte + found[0])
+
+
+def _read(file: RangedFile, start: int, size: int) -> bytes:
+    """Without reading ahead."""
+    file.load(start, start + size)
+    return file.between(start, start + size)
+
+
 def _last_frame(file: RangedFile, info: _Info) -> int | None:
     """Where the last block ends. A tag may follow it, but no other file."""
     for size in (info.most_bytes(0) + 128, 1 << 20):
-        file.load(start := max(0, file.size - size), file.size)
-        tail = file.between(start, file.size)
+        tail = _read(file, max(0, file.size - size), size)
         if headers := list(_headers(tail, info, checked=True)):
             at, first, frames = headers[-1]
             return None if _MARKER.search(tail, at) else first + frames

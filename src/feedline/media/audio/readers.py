@@ -49,7 +49,7 @@ def sounds(
 
 def seekable(file: RangedFile, stack: ExitStack, exact: bool) -> Sound | None:
     """A reader that needs only a file's header and the bytes of a segment."""
-    if file.size < _WORTH_A_SEARCH or (file.whole and joined_flacs(file.whole)):
+    if file.size < _WORTH_A_SEARCH:
         return None
     if (sound := seekable_flac(file)) or file.whole:
         return sound
