@@ -1,6 +1,6 @@
 """H.264 videos of 10 s named in a table, to batches of 4 clips of 224 x 224 frames.
 
-python benchmarks/video.py [train | dense | spread | memory] [--rows 96]
+python benchmarks/video.py [train | dense | spread | memory] [--rows 72]
 
 train:  16 frames at 7.5 a second from a random place in 456 x 256, with a random crop and flip.
 dense:  the same, but 16 frames in a row, so that fewer frames can be left out.
@@ -20,9 +20,9 @@ from photographs import photographs, read_table, write_table
 
 SIZE, BATCH, RATE = 224, 4, 30
 JOBS = {
-    "train": ("small", 96, {"frames": 16, "fps": 7.5, "clip": "random"}),
-    "dense": ("small", 96, {"frames": 16, "fps": 30, "clip": "random"}),
-    "spread": ("large", 24, {"frames": 8, "fps": None, "clip": "spread"}),
+    "train": ("small", 72, {"frames": 16, "fps": 7.5, "clip": "random"}),
+    "dense": ("small", 72, {"frames": 16, "fps": 30, "clip": "random"}),
+    "spread": ("large", 16, {"frames": 8, "fps": None, "clip": "spread"}),
 }
 KINDS = {
     "small": (456, 256, 10, {"g": "250", "crf": "20"}),  # 0.6 Mbit/s, and x264's usual keyframes.
@@ -41,7 +41,7 @@ def feedline(table, frames, fps, clip, **options):
     yield 0
     for batch in fl.Loader(clips, BATCH, seed=random.getrandbits(32), **options):
         assert batch["path"].shape[1:] == (frames, SIZE, SIZE, 3)
-        yield len(batch["path"])
+        yield len(batch["path"]) * frames
 
 
 def _times(seconds, frames, fps):
@@ -76,7 +76,7 @@ def _dataloader(table, clip, read):
     workers = len(os.sched_getaffinity(0))
     yield 0
     for clips, _ in torch.utils.data.DataLoader(Clips(), BATCH, True, num_workers=workers):
-        yield len(clips)
+        yield clips.shape[0] * clips.shape[1]
 
 
 @peer
@@ -182,7 +182,7 @@ def main():
         table = write_table("videos.csv", videos(kind), arguments.rows or rows)
         contenders = [feedline, dataloader_pyav, dataloader_torchcodec]
         contenders = [variant(each, each.__name__, **options) for each in contenders]
-        compare(job, "clips", contenders, table)
+        compare(job, "frames", contenders, table)
 
 
 if __name__ == "__main__":
