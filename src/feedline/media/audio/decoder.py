@@ -10,8 +10,8 @@ import numpy as np
 import soxr
 from numpy.typing import NDArray
 
+from feedline.data.ranged_file import RangedFile
 from feedline.errors import BadFile, warn
-from feedline.io.stores.ranged import RangedFile
 from feedline.media.audio.readers import is_streamed, seekable, sounds
 from feedline.media.audio.selection import Selection, Span
 from feedline.media.audio.sound import WHOLE_SAMPLES, Damaged, Run, Sound

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.data.ranged_file import RangedFile
 from feedline.errors import BadFile, require
-from feedline.io.stores.ranged import RangedFile
 from feedline.media.audio.sound import Run, Sound, id3_bytes, numbered
 
 # FFmpeg also reads playlists, which name other files and hosts.

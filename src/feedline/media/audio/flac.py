@@ -14,7 +14,7 @@ import miniaudio
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.io.stores.ranged import RangedFile
+from feedline.data.ranged_file import RangedFile
 from feedline.media.audio.sound import RUN_SAMPLES, WHOLE_SAMPLES, Damaged, Run, Sound, id3_bytes
 
 _MARKER = re.compile(rb"fLaC[\0\x80]\0\0\x22")

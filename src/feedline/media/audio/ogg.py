@@ -5,8 +5,8 @@ import struct
 import zlib
 from itertools import pairwise
 
+from feedline.data.ranged_file import RangedFile
 from feedline.errors import BadFile
-from feedline.io.stores.ranged import RangedFile
 
 PAGE = b"OggS\0"
 _FIRST_PAGE = re.compile(rb"OggS\0[\2\6]")

@@ -9,7 +9,7 @@ from typing import Any
 import soundfile
 from numpy.typing import NDArray
 
-from feedline.io.stores.ranged import RangedFile
+from feedline.data.ranged_file import RangedFile
 from feedline.media.audio import ogg
 from feedline.media.audio.ffmpeg import with_ffmpeg
 from feedline.media.audio.flac import is_excerpt, joined_flacs, seekable_flac, short_flac

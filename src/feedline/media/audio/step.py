@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from feedline.data.column import Column
+from feedline.data.ranged_file import RangedFile
 from feedline.errors import ArgumentError, check_int, require, warn
-from feedline.io.stores.ranged import RangedFile
 from feedline.media.audio.selection import Selection
 from feedline.media.options import MEDIA, MediaOptions, completed
 from feedline.media.segment import Segment, checked_seconds, seconds_in

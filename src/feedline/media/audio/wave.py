@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.data.ranged_file import RangedFile
 from feedline.errors import BadFile
-from feedline.io.stores.ranged import RangedFile
 from feedline.media.audio.sound import RUN_SAMPLES, Run, Sound
 
 _PLAIN = {(1, 16): "<i2", (1, 24): "<i4", (1, 32): "<i4", (3, 32): "<f4"}
