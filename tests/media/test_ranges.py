@@ -181,6 +181,11 @@ def test_a_file_that_changes_between_two_reads_is_an_error(at, server, scheme):
         results(seeking([{"x": location}], touching, on_error="skip", **options))
 
 
+def test_a_file_on_disk_that_is_rewritten_between_runs_is_read_afresh(at):
+    for content in (LONG, LONG[::-1]):
+        assert results(seeking([{"x": at("disk", content)[0]}])) == [content[:100]]
+
+
 def test_a_decoder_that_waits_for_a_range_lends_its_core(at, server):
     inside, most = set(), []
 

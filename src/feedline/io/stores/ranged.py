@@ -1,12 +1,15 @@
-"""Opening a long file on a disk or a server, to be read by ranges."""
+"""Opening a long file on a disk or a server, to be read by ranges.
+
+The heads and notes of the latest files are kept, since many rows are often segments of one file.
+"""
 
 import os
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 from feedline.data.ranged_file import RangedFile
 from feedline.errors import DataError
@@ -18,28 +21,43 @@ from feedline.runtime.task import waiting
 
 __all__ = ["RangedFile", "RemoteOpener", "on_disk"]
 
-HEAD_BYTES = 64 << 10
+_HEAD_BYTES, _DISK_HEAD_BYTES = 64 << 10, 16 << 10
 _KEPT_HEADS = 256
 _LONG_IN_A_ROW = 8
 _PATIENCE = 1.0
 
 
 def on_disk(path: str, status: os.stat_result, max_bytes: int) -> RangedFile:
-    return RangedFile(status.st_size, b"", partial(_from_disk, path, status), max_bytes=max_bytes)
+    file = _OnDisk(path, status.st_size, status.st_mtime_ns)
+    head, notes = _head_on_disk(
+        file, status.st_ctime_ns, min(_DISK_HEAD_BYTES, max_bytes, file.size)
+    )
+    return RangedFile(file.size, head, file.read, max_bytes=max_bytes, notes=notes)
 
 
-def _from_disk(path: str, before: os.stat_result, start: int, stop: int) -> bytes:
-    """No descriptor stays open, so a file that is fetched and never decoded needs no closing."""
-    try:
-        with open(path, "rb") as file:
-            file.seek(start)
-            data, now = file.read(stop - start), os.fstat(file.fileno())
-    except OSError as error:
-        raise DataError(str(error.strerror)) from error
-    count_read(len(data))
-    if len(data) < stop - start or now.st_mtime_ns != before.st_mtime_ns:
-        raise changed(path)
-    return data
+class _OnDisk(NamedTuple):
+    path: str
+    size: int
+    modified: int
+
+    def read(self, start: int, stop: int) -> bytes:
+        """No descriptor stays open, so a file that is never decoded needs no closing."""
+        try:
+            with open(self.path, "rb") as file:
+                file.seek(start)
+                data, now = file.read(stop - start), os.fstat(file.fileno())
+        except OSError as error:
+            raise DataError(str(error.strerror)) from error
+        count_read(len(data))
+        if len(data) < stop - start or now.st_mtime_ns != self.modified:
+            raise changed(self.path)
+        return data
+
+
+@lru_cache(_KEPT_HEADS)
+def _head_on_disk(file: _OnDisk, changed_at: int, size: int) -> tuple[bytes, dict[str, Any]]:
+    """With its notes. `changed_at` tells apart a copy that has kept another file's time."""
+    return file.read(0, size), {}
 
 
 def _from_server(file: File, start: int, stop: int) -> bytes:
@@ -66,10 +84,7 @@ class _Head:
 
 
 class RemoteOpener:
-    """Opens URLs with at most one request, which brings all of a short file, or a long one's head.
-
-    The latest heads are kept, since many rows are often segments of one file.
-    """
+    """Opens URLs with at most one request, which brings a short file or a long one's head."""
 
     def __init__(self, whole_bytes: int, max_bytes: int) -> None:
         self._whole_bytes, self._max_bytes = whole_bytes, max_bytes
@@ -92,7 +107,7 @@ class RemoteOpener:
                 if isinstance(opened, bytes):
                     head.short = True
                     return opened
-                found, head.found = opened, (opened[0], opened[1][:HEAD_BYTES])
+                found, head.found = opened, (opened[0], opened[1][:_HEAD_BYTES])
         if found is None:
             return context.get(url, admit)
         file, data = found
@@ -110,7 +125,7 @@ class RemoteOpener:
     ) -> bytes | tuple[File, bytes]:
         """Only its answer tells a file's size. Where all files are long, it asks for little."""
         most = min(self._whole_bytes, self._max_bytes)
-        asked = min(most, HEAD_BYTES) if self._long_in_a_row >= _LONG_IN_A_ROW else most
+        asked = min(most, _HEAD_BYTES) if self._long_in_a_row >= _LONG_IN_A_ROW else most
         opened = context.get_start(url, asked, admit)
         is_long = isinstance(opened, tuple) and opened[0].size > most
         self._long_in_a_row = self._long_in_a_row + 1 if is_long else 0

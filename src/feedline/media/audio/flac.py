@@ -4,8 +4,10 @@ libsndfile can seek too, but decodes a frame at each place that it tries, does n
 a segment needs, and cannot seek in a file that was written to a pipe.
 """
 
+import math
 import re
 import struct
+from bisect import bisect_right, insort
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -23,7 +25,7 @@ _SEEK_TABLE = 3
 _HEADER_BYTES = 16
 _NEAR_BYTES = 32 << 10
 """So much before a segment is cheaper to fetch and pass over than to avoid with another request."""
-_MOST_PROBES = 40
+_MOST_PROBES, _MOST_POINTS = 40, 400
 _BLOCK_SIZES = [0, 192, 576, 1152, 2304, 4608, 0, 0, *(256 << n for n in range(8))]
 
 
@@ -100,16 +102,15 @@ def seekable_flac(file: RangedFile) -> Sound | None:
         file.notes["flac"] = _Index.of(file)
     if (index := file.notes["flac"]) is None:
         return None
-    blocks, frames = _Blocks(file, index), int(index.frames[-1])
+    blocks, frames = _Blocks(file, index), index.points[-1].frame
     return Sound(index.info.rate, frames, frames, blocks.runs, blocks.place)
 
 
 class _Index(NamedTuple):
-    """The points that are known without a search: both ends, and any seek table."""
+    """The points that are known: both ends, any seek table, and what searches have found."""
 
     info: _Info
-    frames: NDArray[np.uint64]
-    places: NDArray[np.uint64]
+    points: list[_Point]
 
     @classmethod
     def of(cls, file: RangedFile) -> "_Index | None":
@@ -120,24 +121,25 @@ class _Index(NamedTuple):
             return None
         if not file.whole and _starts_again(file, info, at, end):
             return None
-        points = np.frombuffer(table, ">u8,>u8,>u2", len(table) // 18)
-        points = points[(points["f0"] < end) & (points["f1"] > 0) & (points["f1"] < file.size - at)]
-        frames = np.concatenate([[0], points["f0"], [end]], dtype=np.uint64, casting="unsafe")
-        places = np.concatenate(
-            [[0], points["f1"], [file.size - at]], dtype=np.uint64, casting="unsafe"
-        )
-        return cls(info, frames, places + np.uint64(at))
+        rows = struct.iter_unpack(">QQ2x", table[: len(table) // 18 * 18])
+        stated = [_Point(f, at + byte) for f, byte in rows if f < end and 0 < byte < file.size - at]
+        inner = sorted(stated[:: 1 + len(stated) // _MOST_POINTS])
+        return cls(info, [_Point(0, at), *inner, _Point(end, file.size)])
 
     def around(self, frame: int) -> tuple[_Point, _Point]:
-        after = int(self.frames.searchsorted(np.uint64(frame), "right"))
-        low, high = (_Point(int(self.frames[n]), int(self.places[n])) for n in (after - 1, after))
-        return low, high
+        points = self.points.copy()  # Another thread may add one.
+        after = bisect_right(points, (frame, math.inf))
+        return points[after - 1], points[after]
+
+    def remember(self, point: _Point) -> None:
+        if len(self.points) < _MOST_POINTS:
+            insort(self.points, point)
 
 
 class _Blocks:
     def __init__(self, file: RangedFile, index: _Index) -> None:
         self._file, self._index, self._info = file, index, index.info
-        self._frames = int(index.frames[-1])
+        self._frames = index.points[-1].frame
         self._step = RUN_SAMPLES // self._info.channels
 
     def place(self, start: int, stop: float) -> range:
@@ -184,6 +186,7 @@ class _Blocks:
             found = _first_from(self._file, self._info, aim)
             if found is None or not low.frame < found.frame < high.frame:
                 raise Damaged("damaged FLAC")
+            self._index.remember(found)
             low, high = (found, high) if found.frame <= frame else (low, found)
         return low
 
