@@ -107,3 +107,14 @@ def test_a_row_without_a_bucket_is_named_or_skipped(cell, message):
 def test_bad_arguments_are_refused(arguments, message):
     with pytest.raises(fl.ArgumentError, match=message):
         fl.source(ROWS).batch_by("shape", **arguments)
+
+
+@pytest.mark.parametrize("size", [3, 40])
+def test_a_resume_with_another_size_keeps_to_it_and_loses_no_row(size):
+    rows = fl.source([{"id": n, "key": n % 3} for n in range(200)]).shuffle()
+    before = groups(rows.batch_by("key", 16), limit=2)
+    after = groups(rows.batch_by("key", size), before[-1][1])
+    assert sorted(n for batch, _ in before + after for n in batch) == list(range(200))
+    assert {len(batch) for batch, _ in after[:-3]} == {size}
+    for done, (_, state) in enumerate(after[:-1][:8], 1):
+        assert groups(rows.batch_by("key", size), state) == after[done:]

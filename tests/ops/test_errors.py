@@ -5,8 +5,10 @@ import subprocess
 import sys
 import threading
 
+import numpy as np
 import pyarrow.compute as pc
 import pytest
+from contract import check_batches, check_contract
 from data import ids_of, numbers
 
 import feedline as fl
@@ -157,6 +159,21 @@ def test_a_map_that_names_what_it_writes_is_held_to_that():
     for function in (moved, lambda row: row | {"b": [3]}):
         with pytest.raises(fl.DataError, match=r"gave a new '[bd]', but writes names only 'a'"):
             next(rows.map(function, writes="a", on_error="skip").rows())
+
+
+def test_a_map_that_names_what_it_writes_leaves_the_types_of_the_rest():
+    rows = fl.source({"a": np.arange(4, dtype=np.int8), "b": np.ones(4, np.float16)})
+    batch = fl.Loader(rows.map(lambda row: {"c": row["a"]}, writes="c"), 4).peek()
+    assert [values.dtype for values in batch.values()] == [np.int8, np.float16, np.int64]
+
+
+def test_a_map_that_names_what_it_writes_may_remove_it_from_some_rows():
+    rows = fl.source([{"n": 0, "x": 0}, {"n": 1}, {"n": 2, "x": 2, "y": 2}, {"n": 3, "y": 3}])
+    odd = rows.map(lambda row: {"x": -1} if row["n"] % 2 else {}, writes=["x", "never"])
+    kept = [{"n": 0}, {"n": 1, "x": -1}, {"n": 2, "y": 2}, {"n": 3, "y": 3, "x": -1}]
+    check_contract(odd, kept)
+    check_batches(odd, 2)
+    assert set(fl.Loader(odd, 2).peek()) == {"n", "x"}
 
 
 def test_a_run_that_skips_every_row_says_so_with_the_first_error(tmp_path):

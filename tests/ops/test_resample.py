@@ -186,3 +186,33 @@ def test_lanes_draw_by_the_same_weights():
     batches = islice(fl.Loader(drawn.select("kind"), 100, lanes=4), 12)
     counts = Counter(kind for batch in batches for kind in batch["kind"])
     assert all(340 < counts[kind] < 460 for kind in "abc")
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [np.zeros((9, 1)), [np.zeros(n + 1) for n in range(9)], [[0] for _ in range(9)]],
+    ids=["one array", "arrays", "lists"],
+)
+def test_a_change_in_place_reaches_no_other_copy(cells):
+    def raised(row):
+        row["x"][0] += 1
+        return {"x": row["x"][0]}
+
+    drawn = fl.source({"rare": np.arange(9) < 1, "x": cells}).resample(balance="rare")
+    assert [row["x"] for row in drawn.map(raised).rows(workers=0)] == [1] * 9
+
+
+def test_random_steps_that_cannot_wait_for_the_copies_get_a_warning():
+    def noise(row, rng):
+        return row | {"noise": rng.random()}
+
+    for options in ({}, {"writes": "noise", "on_error": "skip"}):
+        with pytest.warns(fl.FeedlineWarning, match=r"map\(noise\).*put resample first"):
+            fl.source(ROWS).map(noise, rng=True, **options).resample(balance="kind")
+
+
+@pytest.mark.parametrize("total", [10, 10_000])
+def test_totals_that_are_far_off_get_a_warning(total):
+    drawn = fl.source(ROWS).resample(weights="id", totals=total)
+    with pytest.warns(fl.FeedlineWarning, match="not about 45. totals must say"):
+        ids(drawn)

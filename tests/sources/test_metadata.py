@@ -223,3 +223,11 @@ def test_a_state_moves_with_the_folder_but_does_not_fit_other_rows(tmp_path):
     (moved / "sub/1 é.png").unlink()
     with pytest.raises(fl.StateError):
         loader(moved).load_state_dict(state)
+
+
+@pytest.mark.parametrize("within", ["", "/metadata.csv"])
+def test_an_archive_is_refused_and_not_taken_for_missing_files(tmp_path, within):
+    grow(tmp_path / "photos")
+    archive = shutil.make_archive(tmp_path / "photos", "zip", tmp_path / "photos")
+    with pytest.raises(fl.ArgumentError, match="Unpack it"):
+        metadata(archive + within, on_error="skip")

@@ -100,7 +100,7 @@ def test_the_contract_holds_for_a_tree(tmp_path, window):
 
 def test_a_tree_of_videos_reads_like_one_of_images(server):
     root = server.folder / "clips"
-    grow(root, ["train/run/a.mp4", "train/run/b.WEBM", "train/jump/c.avi", "test/run/d.mkv"])
+    grow(root, ["train/run/a.mp4", "train/run/b.MOV", "train/jump/c.avi", "test/run/d.mkv"])
     server.publish("someone/clips", root)
     hub = {"storage_options": server.options("hf")}
     for pipeline in (
@@ -109,20 +109,34 @@ def test_a_tree_of_videos_reads_like_one_of_images(server):
         fl.read("hf://datasets/someone/clips", split="train", **hub),
     ):
         found = [(row["path"].rpartition("/")[2], row["label"]) for row in pipeline.rows()]
-        assert found == [("c.avi", 0), ("a.mp4", 1), ("b.WEBM", 1)]
+        assert found == [("c.avi", 0), ("a.mp4", 1), ("b.MOV", 1)]
 
 
-@pytest.mark.parametrize(
-    ("others", "first"),
-    [(["cover.jpg"], "0.mp4"), (["a/0.jpg", "a/1.jpg"], "0.jpg")],
-)
-def test_videos_are_the_rows_unless_they_have_many_images_among_them(tmp_path, others, first):
-    grow(tmp_path, [*(f"a/{n}.mp4" for n in range(11)), *others])
-    with pytest.warns(fl.FeedlineWarning, match="left out"):
-        assert next(fl.read(tmp_path).rows())["path"].endswith(first)
+@pytest.mark.parametrize("other", ["cover.jpg", "a.webm"])
+def test_one_image_or_sound_among_videos_is_still_the_data(server, other):
+    root = server.folder / other
+    grow(root, [*(f"train/a/{n}.mp4" for n in range(30)), f"train/a/{other}"])
+    server.publish(repository := f"someone/{other}", root)
+    hub = {"storage_options": server.options("hf")}
+    for location, options in (
+        (root, {}),
+        (root, {"split": "train"}),
+        (f"hf://datasets/{repository}", hub),
+    ):
+        with pytest.warns(fl.FeedlineWarning, match=r'left out.*format="files".*/\*\*/\*.mp4'):
+            (row,) = fl.read(location, **options).rows()
+        assert row["path"].endswith(other)
+    assert fl.read(f"{root}/train/**/*.mp4", format="files").count() == 30
+    assert fl.read(f"hf://datasets/{repository}/**/*.mp4", format="files", **hub).count() == 30
 
 
 def test_a_table_among_videos_is_still_the_data(tmp_path):
     (grow(tmp_path, [f"{n}.mp4" for n in range(30)]) / "labels.csv").write_text("clip\n0.mp4\n")
-    with pytest.warns(fl.FeedlineWarning, match="left out"):
+    with pytest.warns(fl.FeedlineWarning, match="left out.*a row for each video"):
         assert list(fl.read(tmp_path).rows()) == [{"clip": "0.mp4"}]
+
+
+def test_a_split_says_that_it_leaves_arrays_out_for_a_video(tmp_path):
+    grow(tmp_path, ["train/0.npy", "train/1.npy", "train/demo.mp4"])
+    with pytest.warns(fl.FeedlineWarning, match="1.npy' are no videos"):
+        fl.read(tmp_path, split="train")

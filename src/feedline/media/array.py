@@ -49,9 +49,8 @@ class DecodeArray(MediaStep[Any]):
             if not (isinstance(data, bytes) and data.startswith(_ZIP)):
                 if wanted:
                     raise ValueError("it is no .npz file, which alone has named arrays")
-                return (
-                    array := _npy(data) if isinstance(data, bytes) else _plain(data)
-                ), array.nbytes
+                array = _npy(data) if isinstance(data, bytes) else _plain(data)
+                return array, array.nbytes
             arrays = _npz(data, wanted, self._most_bytes)
         except _DAMAGE as error:
             raise BadFile(str(error) or "it is cut short") from error

@@ -111,7 +111,7 @@ class _Closed(NamedTuple):
     rows: list[int]
     read: int
     firsts: list[int]
-    """The first row of this bucket, and then of the others that were open."""
+    """The first row of each bucket that was open, this one included."""
 
 
 class _Buckets:
@@ -134,8 +134,9 @@ class _Buckets:
             if row in starts or key in self._open:
                 self._open.setdefault(key, []).append(row)
         self.read = len(keys)
-        if firsts[0] < len(keys):
-            yield self._close(keys[firsts[0]])
+        # One is full at most, unless the sizes are smaller than those that were saved with.
+        while full := [key for key, rows in self._open.items() if len(rows) >= self._size_of(key)]:
+            yield self._close(full[0])
         yield from self._overdue()
 
     def add(self, keys: list[Hashable]) -> Iterator[_Closed]:
@@ -154,22 +155,25 @@ class _Buckets:
             yield self._close(next(iter(self._open)))
 
     def _close(self, key: Hashable) -> _Closed:
-        rows = self._open.pop(key)
-        return _Closed(key, rows, self.read, [rows[0], *(each[0] for each in self._open.values())])
+        firsts = [rows[0] for rows in self._open.values()]
+        rows, size = self._open.pop(key), self._size_of(key)
+        if rest := rows[size:]:
+            self._open = dict(sorted([*self._open.items(), (key, rest)], key=lambda each: each[1]))
+        return _Closed(key, rows[:size], self.read, firsts)
 
 
 class ByKeyOperator(Operator[ByKey]):
-    """A position is `[window, input position, rows read since, each open bucket's first row]`.
+    """A position is `[input position, rows read since, each open bucket's first row]`.
 
-    The input position is that of the oldest row that waits, and the bucket that is due comes first.
+    The input position is that of the oldest row that waits.
     """
 
-    input_at, offset_at = 1, 2
+    input_at, offset_at = 0, 1
 
     def open(self, scope: Scope, position: Position) -> Stream:
-        window, start, read, firsts = position or (self._window(scope), None, 0, [])
+        start, read, firsts = position or (None, 0, [])
         reader = StreamReader(self.input.open(scope, start))
-        buckets, passed = _Buckets(self.op.size_of, window), 0
+        buckets, passed = _Buckets(self.op.size_of, self._window(scope)), 0
         wanted, ended = read or scope.order.bucket_read_rows, False
         while not ended:
             seen = buckets.read - passed
@@ -178,7 +182,7 @@ class ByKeyOperator(Operator[ByKey]):
             closed = list(buckets.restore(keys, firsts) if firsts else buckets.add(keys))
             closed += buckets.finish() if ended else ()
             if closed := self._kept(scope, closed):
-                yield _batches(held, passed, closed, window)
+                yield _batches(held, passed, closed)
             reader.drop(buckets.oldest - passed)
             passed, wanted, firsts = buckets.oldest, scope.order.bucket_read_rows, []
 
@@ -205,15 +209,15 @@ class ByKeyOperator(Operator[ByKey]):
         return full
 
 
-def _batches(held: Span, passed: int, closed: list[_Closed], window: int) -> Span:
+def _batches(held: Span, passed: int, closed: list[_Closed]) -> Span:
     """`held` starts at the row `passed`."""
     members = held.rows[np.concatenate([each.rows for each in closed]) - passed].pruned()
     groups = Groups(members, np.cumsum([0, *(len(each.rows) for each in closed)]))
-    before = partial(_before, held.before, passed, closed, window)
+    before = partial(_before, held.before, passed, closed)
     return Span(RowRefs.of(groups, np.arange(len(closed))), before)
 
 
-def _before(inner: Before, passed: int, closed: list[_Closed], window: int, batch: int) -> Position:
+def _before(inner: Before, passed: int, closed: list[_Closed], batch: int) -> Position:
     _, _, read, firsts = closed[batch]
-    oldest = min(firsts)
-    return [window, inner(oldest - passed), read - oldest, [row - oldest for row in firsts]]
+    oldest = firsts[0]
+    return [inner(oldest - passed), read - oldest, [row - oldest for row in firsts]]

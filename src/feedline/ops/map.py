@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from feedline.data import column
-from feedline.data.block import Block, Row, columns_of
+from feedline.data.block import SPARSE, Block, Row, columns_of
 from feedline.data.origin import Origins
 from feedline.data.transform import SLICE_BYTES, ErrorPolicy, Identity, Outcome, RowError, Transform
 from feedline.data.views import ViewCopier
@@ -158,7 +158,23 @@ class MapColumns(Map):
         names = list(writes) if isinstance(writes, list | tuple | set | frozenset) else [writes]
         check_columns(self.name, names, None)
         self.writes, self._given = frozenset(names), function
-        self._function = functools.partial(_with_only, function, self.writes)
+        self._function = functools.partial(_written, function, self.writes)
+
+    def collect(self, block: Block, good: Indices, results: list[Any]) -> Outcome:
+        """The other columns never become Python's values, and so keep their types."""
+        new = super().collect(block, good, results).block
+        kept = block if len(good) == len(block) else block.take(good)
+        data = kept.columns_with({name: new.get(name) for name in sorted(self.writes)})
+        if SPARSE in data:  # An absent cell does not remove what is there.
+            data[SPARSE] = [
+                {
+                    name: cell
+                    for name, cell in rare.items()
+                    if name in given or name not in self.writes
+                }
+                for rare, given in zip(data[SPARSE], results, strict=True)
+            ]
+        return Outcome(Block(data, new.origins), good)
 
     def identity(self) -> Identity:
         arguments = {"fn": self._given, "writes": sorted(self.writes)}
@@ -169,8 +185,8 @@ class MapColumns(Map):
         return getattr(self._given, "__code__", self)
 
 
-def _with_only(function: Callable[..., Any], writes: frozenset[str], row: Row, *rng: Any) -> Row:
-    """The row, with the columns `writes` as the function gives them or leaves them out."""
+def _written(function: Callable[..., Any], writes: frozenset[str], row: Row, *rng: Any) -> Row:
+    """Those of the columns `writes` that the function gives."""
     result = _row(function(dict(row), *rng))
     for name, cell in result.items():
         if name not in writes and (name not in row or cell is not row[name]):
@@ -178,8 +194,7 @@ def _with_only(function: Callable[..., Any], writes: frozenset[str], row: Row, *
                 f"the function gave a new {name!r}, but writes names only {listed(sorted(writes))}"
                 ". Add it there"
             )
-    kept = {name: cell for name, cell in row.items() if name in result or name not in writes}
-    return {**kept, **result}
+    return {name: cell for name, cell in result.items() if name in writes}
 
 
 class Filter(RowFunction):

@@ -8,6 +8,7 @@ an exact length, each row's copies are within two of what it is due, and no row 
 import math
 import numbers
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeAlias
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from feedline.data.block import Block
+from feedline.data.column import PLAIN, Column
 from feedline.data.refs import LazyBlock, RowRefs
 from feedline.data.stream import Before, Position, Span, Stream
 from feedline.data.transform import ErrorPolicy, Identity
@@ -68,6 +70,7 @@ def resample(
     passes = check_int("passes", passes, least=1)
     policy = ErrorPolicy.checked(on_error, max_errors, ("raise", "skip"), _REMEDY)
     checked = apply(op, CheckWeights(row_weights, policy))
+    _warn_if_copies_are_alike(checked)
 
     plain = _as_far_as_needed(op, row_weights.columns)
     if totals is None:
@@ -84,7 +87,8 @@ def resample(
     rows = -(-(rows or found.rows) // passes)
     scales = dict.fromkeys(found.totals, 0.0)
     scales |= {key: rows / len(weighty) / total for key, total in weighty.items()}
-    drawn = Resample(checked, row_weights, scales, rows, totals is None and _is_steady(plain))
+    stated = totals is not None
+    drawn = Resample(checked, row_weights, scales, rows, not stated and _is_steady(plain), stated)
     shuffled = shuffle(drawn if passes == 1 else Repeat(drawn, passes), window, None)
     _warn_if_copies_crowd(shuffled, found, scales, passes)
     return shuffled
@@ -124,6 +128,19 @@ def _stated(op: Op, row_weights: RowWeights, totals: Any, rows: int | None) -> C
     return Census(rows, sums, {})
 
 
+def _warn_if_copies_are_alike(op: Op) -> None:
+    """A step that cannot wait runs once for a row, before there are copies."""
+    waiting = {step for chain in op.properties.pending for step in chain}
+    steps = (step for each in op.walk() for step in each.transforms)
+    for step in steps:
+        if step.series == RANDOM_SERIES and not step.drops_only and step not in waiting:
+            warn(
+                f"resample: {step.name} has to run before it, on every rank, so all copies of a "
+                "row share its random numbers. To draw them anew for each, put resample first."
+            )
+            return
+
+
 def _warn_if_copies_crowd(
     op: Shuffle, found: Census, scales: Mapping[Hashable, float], passes: int
 ) -> None:
@@ -148,6 +165,8 @@ class Resample(UnaryOp):
     rows: int
     steady: bool
     """Whether the `scales` were found from the very rows that every pass has."""
+    stated: bool
+    """Whether they rest on `totals`, which nothing has checked."""
 
     @cached_property
     def digest(self) -> str:
@@ -175,10 +194,13 @@ class Resample(UnaryOp):
             input_order="any",
         )
 
+    @property
+    def is_whole(self) -> bool:
+        """Lanes put a shard below it, and a mix takes a part of its sources."""
+        return all(isinstance(op, _KEEP_ALL_ROWS + _GO_BY_ORDER) for op in self.input.walk())
+
     def count(self) -> int | None:
-        # Lanes put a shard below it, and a mix takes a part of its sources.
-        whole = all(isinstance(op, _KEEP_ALL_ROWS + _GO_BY_ORDER) for op in self.input.walk())
-        return self.rows if self.steady and whole else None
+        return self.rows if self.steady and self.is_whole else None
 
     def size(self, order: OrderSpec) -> Size:
         return Size(self.rows, self.input.size(order).row_bytes)
@@ -225,6 +247,11 @@ class ResampleOperator(Operator[Resample]):
                 f"{self.op.describe()} ended after {point:,} of {stop:,} rows: its input is not "
                 "what it was when the weights were added up. The data must stay as it is, and a "
                 "function that draws random numbers needs rng=True."
+            )
+        if self.op.stated and self.op.is_whole and not 0.5 < (point + 2) / (self.op.rows + 2) < 2:
+            warn(
+                f"{self.op.describe()} drew {point:,} rows in a pass, and not about "
+                f"{self.op.rows:,}. totals must say what the data holds, and not what is wanted."
             )
 
     def _task(self, span: Span, _: Span | None) -> Callable[[], _Lengths]:
@@ -273,7 +300,7 @@ def _copies(rows: RowRefs, points: Indices) -> RowRefs:
 
 
 class _Copies(LazyBlock):
-    """Rows of another block, each with random numbers of its own, and so with its own crop."""
+    """Rows of another block, each with cells and random numbers of its own."""
 
     def __init__(self, lazy: LazyBlock, index: Indices, points: Indices) -> None:
         self._lazy, self._index, self._points = lazy, index, points
@@ -297,4 +324,19 @@ class _Copies(LazyBlock):
         return self._lazy.keys(self._index[index])
 
     def _redrawn(self, block: Block, index: Indices) -> Block:
-        return Block(block.columns_with({}), block.origins.redrawn(self._points[index]))
+        data = {name: _unshared(values) for name, values in block.columns_with({}).items()}
+        return Block(data, block.origins.redrawn(self._points[index]))
+
+
+def _unshared(values: Column) -> Column:
+    """A function may change a cell in place, which the row's other copies must not see."""
+    if isinstance(values, list):
+        return [_copy(cell) for cell in values]
+    return values.copy() if isinstance(values, np.ndarray) else values
+
+
+def _copy(cell: Any) -> Any:
+    if type(cell) is not list:
+        return deepcopy(cell)
+    # `deepcopy` is slow on long lists of numbers, such as tokens and polygons.
+    return cell.copy() if PLAIN.issuperset(map(type, cell)) else [_copy(item) for item in cell]

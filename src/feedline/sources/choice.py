@@ -16,7 +16,7 @@ from feedline.sources.coco import COCO
 from feedline.sources.index.file import without_indexes
 from feedline.sources.metadata import METADATA, is_metadata, metadata_files
 from feedline.sources.tokens.options import TOKENS
-from feedline.sources.tree import are_videos, is_media, is_video
+from feedline.sources.tree import hint_at_videos, is_media, is_video
 
 TREE = "files"
 MANIFESTS = (COCO, METADATA)
@@ -54,12 +54,12 @@ def _meant(found: Listing, *, asked: bool) -> list[File]:
 def _kind_of_tree(listings: Sequence[Listing]) -> Callable[[str], bool] | None:
     """Which files are rows, if the listings are a tree of media."""
     files = [file for file in files_of(listings) if not is_about_the_data(file.name)]
-    if are_videos([file.path for file in files]):
-        return is_video
     media = [file for file in files if is_media(file.path)]
     tables = [file for file in files if format_of(file.path)]
+    if not media:
+        return is_video if not tables and any(is_video(file.path) for file in files) else None
     # By count, for trees that have a caption beside each file, and by bytes, for a stray plot.
-    if not media or 2 * len(media) < len(tables):
+    if 2 * len(media) < len(tables):
         return None
     mostly = len(media) > 10 * len(tables) or total_size(media) > total_size(tables)
     return is_media if mostly else None
@@ -79,7 +79,7 @@ def _tree_files(found: Listing, is_row: Callable[[str], bool]) -> list[File]:
         media = "videos" if is_row is is_video else "images or sounds"
         warn(
             f"read: {listed(others, 3)} are no {media}, and are left out. Use a glob to "
-            'say which files are meant, or format="files" to list all.'
+            f'say which files are meant, or format="files" to list all.{hint_at_videos(others)}'
         )
     return [file for file in files if is_row(file.path)]
 
@@ -109,7 +109,7 @@ def _data_files(
     chosen = [f for f, its in zip(files, formats, strict=True) if its and kind in (its, None)]
     unknown = [file.path for file in files if not (by_name(file.path) or format_of(file.path))]
     if chosen and unknown:
-        hint = ""
+        hint = hint_at_videos(unknown) if kind is None else ""
         if kind is None and any(is_metadata(file.path) for file in chosen):
             hint = ' To check the files that its rows name, pass format="metadata".'
         warn(

@@ -27,7 +27,7 @@ from feedline.io.stores.patterns import (
 )
 from feedline.io.stores.remote import RemoteStore
 from feedline.io.stores.urls import is_web, on_hub, public
-from feedline.sources.tree import are_videos, is_media, is_video
+from feedline.sources.tree import hint_at_videos, is_media, is_video
 
 _DEFAULT = "default"
 _NOT_DATA = ("config.json", "dataset_dict.json", "dummy_data.zip")
@@ -83,10 +83,15 @@ class HubDataset:
         if chosen.patterns is not None:
             globs = chosen.patterns[self._pick("split", split, chosen.patterns)]
             return self._found(self._matching(globs))
-        splits = self.splits(chosen)
-        name = self._pick("split", split, splits)
+        splits, files = self.splits(chosen), self._under(chosen.folder)
         assigned = {path for paths in splits.values() for path in paths}
-        files = self._under(chosen.folder)
+        videos = [path for path in files if is_video(path) and path not in assigned]
+        if len(videos) > len(assigned) > 0 and all(map(is_media, assigned)):
+            warn(
+                f"read: {self._root} has images or sounds, such as {min(assigned)!r}, so its "
+                f"{len(videos):,} videos are left out.{hint_at_videos(videos)}"
+            )
+        name = self._pick("split", split, splits)
         kind = format_of(splits[name][0]) if splits[name] else None  # A logo is not left out.
         left = [p for p in _data_among(list(files)) if p not in assigned and format_of(p) == kind]
         if left and not self._saved:
@@ -274,10 +279,8 @@ def _zipped(text: str, context: StorageContext, revision: str | None) -> Listing
 
 
 def _data_among(paths: list[str]) -> list[str]:
-    """Videos and arrays are data where a folder of them would be read as that."""
-    if are_videos([path for path in paths if _is_data(path) or is_video(path)]):
-        return list(filter(is_video, paths))
-    return list(filter(_is_data, paths)) or list(filter(array_format_of, paths))
+    """As in any folder, videos and arrays count only where there is no other data."""
+    return list(filter(_is_data, paths)) or [p for p in paths if is_video(p) or array_format_of(p)]
 
 
 def _is_data(path: str) -> bool:

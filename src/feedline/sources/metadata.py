@@ -25,6 +25,7 @@ from feedline.errors import ArgumentError, DataError, DeniedError, NotFoundError
 from feedline.io.formats import array_format_of, format_of
 from feedline.io.formats.base import Options
 from feedline.io.formats.compression import without_compression_suffix
+from feedline.io.formats.zip import Zipped
 from feedline.io.stores.file import File
 from feedline.io.stores.listing import find
 from feedline.io.stores.patterns import Listing, matches
@@ -77,6 +78,11 @@ class Metadata(Manifest):
         policy: ErrorPolicy,
     ) -> None:
         """`tables` has all columns, and skips its bad records. `listings` include the media."""
+        if tables.kind == "zip" or isinstance(tables.files[0].store, Zipped):
+            raise ArgumentError(
+                f'read: format="metadata" cannot name files within an archive, as '
+                f"{tables.files[0].path} would. Unpack it."
+            )
         self._tables, errors = tables, _AllErrors()
         blocks = list(scan.blocks(Read(tables), RunOptions(workers=0), metrics=errors))
         rows = Block.concat(blocks or [Block({}, Origins.of(0, "", np.arange(0), 0))])

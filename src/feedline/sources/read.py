@@ -67,8 +67,9 @@ def _warn_of_several_splits(listings: Sequence[Listing]) -> None:
 
 def _warn_of_coco(source: Files) -> None:
     """Such a file is one row, which holds all of it."""
-    names, rows = source.schema.known, source.size(ORDER_1).rows
-    if "images" in names and names & {"annotations", "categories"} and rows <= len(source.files):
+    names = source.schema.known
+    has_sections = "images" in names and names & {"annotations", "categories"}
+    if has_sections and source.size(ORDER_1).rows <= len(source.files):
         warn(
             f"read: {source.files[0].path} looks like COCO annotations, and is read as one row. "
             'Pass format="coco" for a row for each image, or format="json" to confirm this.'

@@ -2,7 +2,8 @@
 
 import math
 import posixpath
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,6 @@ from feedline.data.refs import LazyBlock
 from feedline.data.schema import ColumnNames, Projection, Schema
 from feedline.data.stream import Position, Stream
 from feedline.errors import ArgumentError, DataError, check_columns, listed
-from feedline.io.formats import format_of
 from feedline.io.stores.patterns import Listing
 from feedline.order.hashing import Hashes, derive
 from feedline.order.indices import Indices
@@ -48,14 +48,12 @@ def is_video(path: str) -> bool:
     return path.rpartition(".")[2].lower() in _VIDEOS
 
 
-def are_videos(paths: Sequence[str]) -> bool:
-    """Whether videos are the data here. They are not beside a table, which may well name them."""
-    if not (videos := set(filter(is_video, paths))):
-        return False
-    media = set(filter(is_media, paths))
-    # A cover picture does not make them a tree of images, nor a few WebM files one of sounds.
-    mostly = len(videos - media) > 10 * len(media - videos) + len(media & videos)
-    return mostly and not any(map(format_of, paths))
+def hint_at_videos(left_out: Iterable[str]) -> str:
+    """For a warning about these files: how to get the videos among them, if there are any."""
+    if not (videos := Counter(posixpath.splitext(p)[1] for p in left_out if is_video(p))):
+        return ""
+    glob = f"/**/*{videos.most_common(1)[0][0]}"
+    return f' For a row for each video, pass format="files" and a glob that ends in "{glob}".'
 
 
 class Tree(Files):

@@ -195,3 +195,11 @@ def test_splits_and_zip_archives_hold_arrays(tmp_path):
 def test_a_header_of_many_fields_is_read():
     dtype = np.dtype([(f"field {n}", "f4") for n in range(900)])
     assert read_header(io.BytesIO(saved(np.zeros(1, dtype)))).dtype == dtype
+
+
+def test_files_whose_rows_differ_in_shape_still_give_arrays_of_their_type(tmp_path):
+    arrays = [np.arange(12, dtype=np.uint8).reshape(2, *shape) for shape in [(2, 3), (3, 2)]]
+    for number, array in enumerate(arrays):
+        np.save(tmp_path / f"{number}.npy", array)
+    rows = [{"array": row} for array in arrays for row in array]
+    check_contract(fl.read(tmp_path, format="npy").shuffle(), rows, resumes=2)

@@ -5,7 +5,6 @@ A row of an uncompressed array is found by arithmetic, so any rows can be read b
 
 import math
 from collections.abc import Collection, Iterator, Mapping
-from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +27,7 @@ COLUMN = "array"
 _HEAD_BYTES = 4 << 10
 _STREAM_BYTES = 1 << 20
 """About what an array holds while it is being inflated."""
+_LISTS = (pa.FixedSizeListArray, pa.ListArray, pa.LargeListArray)
 _ONE_A_FILE = 'For one array a file, pass format="files" and use decode_array'
 
 
@@ -131,10 +131,8 @@ class Npy(TableFormat):
     def columns(self, batch: pa.RecordBatch) -> Columns:
         """A row of several axes stays an array of its type, where Arrow would give Python lists."""
         columns = by_name(batch)
-        for name, values in columns.items():
-            if pa.types.is_fixed_size_list(values.type) and (array := dense(values)) is not None:
-                columns[name] = array
-        return columns if any(map(isinstance, columns.values(), repeat(np.ndarray))) else batch
+        arrays = {name: a for name, v in columns.items() if (a := _stacked(v)) is not None}
+        return columns | arrays if arrays else batch
 
     def _arrays(self, file: File) -> dict[str, _Array]:
         with file.stream(0, _HEAD_BYTES) as stream:
@@ -201,6 +199,16 @@ def _row_bytes(arrays: Collection[_Array]) -> int:
 def _needed(layout: TableLayout, columns: Collection[str]) -> dict[str, _Array]:
     arrays: dict[str, _Array] = layout.details.arrays
     return {n: each for n, each in arrays.items() if n in columns or (columns and not n)}
+
+
+def _stacked(values: pa.Array) -> NDArray[Any] | None:
+    """Lists of numbers as one array. They are of any length if files differ, but equal in one."""
+    shape = [len(values)]
+    while isinstance(values, _LISTS) and len(values) and not values.null_count:
+        shape.append(len(flat := values.flatten()) // len(values))
+        values = flat
+    array = dense(values) if len(shape) > 1 else None
+    return None if array is None else array.reshape(shape)
 
 
 def _blank(rows: int) -> pa.RecordBatch:
