@@ -14,6 +14,7 @@ from tables import second_epoch
 
 WORKERS = len(os.sched_getaffinity(0))
 SIZE = 224
+AUGMENTED = 512
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
@@ -134,7 +135,7 @@ def recipe(library):
 def feedline_augment(library, executor="threads"):
     import feedline as fl
 
-    images = fl.source(photograph_rows(1024)).shuffle().decode_image("path", into="x")
+    images = fl.source(photograph_rows(AUGMENTED)).shuffle().decode_image("path", into="x")
     options = {"format": "torch", "executor": executor, "workers": WORKERS}
     with fl.Loader(images.augment(recipe(library), "x"), 64, **options) as loader:
         yield from second_epoch(loader.__iter__, "n")
@@ -154,7 +155,7 @@ def dataloader_augment(library):
             image = transform(decode_image(row["path"], "RGB"))
         return {"x": image, "n": row["n"]}
 
-    yield from under_a_dataloader(photograph_rows(1024), augmented)
+    yield from under_a_dataloader(photograph_rows(AUGMENTED), augmented)
 
 
 def main(jobs):

@@ -144,6 +144,17 @@ def test_a_transform_that_cannot_be_seeded_gets_a_warning(draw):
         pixels(pipeline, workers=0)
 
 
+def jittered(image):
+    return image * torch.rand(1)
+
+
+@pytest.mark.filterwarnings("ignore:.torch.jit.script. is deprecated")
+def test_torchscript_gets_that_warning_too():
+    pipeline = images().augment(torch.jit.script(jittered), "image")
+    with pytest.warns(fl.FeedlineWarning, match="TorchScript"):
+        pixels(pipeline, workers=0)
+
+
 def test_albumentations_behind_a_wrapper_gets_a_warning():
     def wrapper(image):
         return ALBUMENTATIONS(image=np.array(image))["image"]
@@ -261,6 +272,66 @@ def test_boxes_that_are_removed_take_their_labels_and_masks_with_them(crop, left
     assert np.array_equal(result["masks"], row["masks"][kept, :, :12])
     assert np.array_equal(result["keypoints"], row["keypoints"][kept])
     assert np.array_equal(result["mask"], row["mask"][:, :12])
+
+
+@pytest.mark.parametrize("channels", [(), (8,)])
+def test_a_mask_with_as_many_rows_as_there_are_boxes_keeps_them(channels):
+    row = {"image": noise(16, 12, 3), "mask": noise(16, 12, *channels)}
+    row["boxes"] = [[1, 1, 9, 9]] * 7 + [[0, 0, 0, 0]]
+    result = augmented(v2.Compose([v2.Resize((8, 6)), v2.SanitizeBoundingBoxes()]), row)
+    assert (result["mask"].shape, result["boxes"].shape) == ((8, 6, *channels), (7, 4))
+
+
+def test_an_object_whose_keypoints_are_removed_loses_its_mask():
+    crop = v2.Compose([v2.Pad([12, 0, 0, 0]), v2.CenterCrop(12), v2.SanitizeKeyPoints()])
+    row = {"image": noise(12, 24, 3), "keypoints": [[[20, 3]], [[4, 5]]], "masks": noise(2, 12, 24)}
+    assert np.array_equal(augmented(crop, row)["masks"], row["masks"][1:, :, :12])
+
+
+@pytest.mark.parametrize("stored", [list, pa.Table.from_pylist])
+def test_entries_that_stay_when_their_boxes_go_get_a_warning(stored):
+    def row(n):
+        boxes = [[2, 2, 8, 8], [15, 2, 20, 8]][:n]
+        return {"image": encoded(picture(24, 12)), "boxes": boxes, "area": [1.0] * n, "hw": [1, 2]}
+
+    scenes = fl.source(stored([row(n % 3) for n in range(1, 64)])).decode_image("image")
+    with pytest.warns(fl.FeedlineWarning, match="not their entries in 'area'"):
+        list(scenes.augment(LEFT_HALF["A"], ["image", "boxes"]).rows(workers=0))
+    roles = {"image": "image", "boxes": "boxes", "area": "labels"}
+    assert len(list(scenes.augment(LEFT_HALF["A"], roles).rows(workers=0))) == 63
+
+
+@pytest.mark.parametrize("library", [v2, v1, A], ids=["v2", "v1", "A"])
+def test_a_mask_that_stays_when_its_image_moves_gets_a_warning(library):
+    crop = library.RandomResizedCrop((4, 4))
+    files = fl.source([{"image": b"", "ids": b""}]).decode_image("image", mask="ids")
+    for pipeline, name in [(files, "ids"), (fl.source([{"image": 0, "boxes": 0}]), "boxes")]:
+        with pytest.warns(fl.FeedlineWarning, match=f"'{name}' is not in columns"):
+            pipeline.augment(crop, "image")
+        pipeline.select("image").augment(crop, "image")
+        pipeline.augment(crop, "image", into="view")
+        pipeline.augment(library.ColorJitter(0.4), "image")
+
+
+def test_boxes_that_are_known_to_be_in_another_format_are_refused():
+    row = {"image": encoded(picture(24, 12)), "boxes": [[1, 1, 5, 5]]}
+    decoded = fl.source([row]).decode_image("image", boxes="boxes", box_format="xywh")
+    with pytest.raises(fl.ArgumentError, match='box_format="xywh"'):
+        decoded.augment(TORCHVISION, ["image", "boxes"])
+    boxes = tv_tensors.BoundingBoxes(row["boxes"], format="XYWH", canvas_size=(12, 24))
+    mapped = decoded.map(lambda each: each | {"boxes": boxes})
+    with pytest.raises(fl.DataError, match="its format is XYWH"):
+        mapped.augment(A.NoOp(), ["image", "boxes"], on_error="skip").count()
+
+
+@FLIPS
+def test_what_comes_out_is_not_padded_as_a_recording_is(flip):
+    def row(width):
+        return {"image": noise(6, width), "mask": noise(6, width), "keypoints": np.ones((3, 2))}
+
+    (batch,) = fl.Loader(fl.source([row(8), row(9)]).augment(flip, list(row(8))), 2)
+    assert list(batch) == ["image", "mask", "keypoints"]
+    assert [mask.shape for mask in batch["mask"]] == [(6, 8), (6, 9)]
 
 
 @pytest.mark.parametrize("crop", [LEFT_HALF["v2"], LEFT_HALF["A"]], ids=["v2", "A"])

@@ -105,7 +105,7 @@ def scene(n):
 
 def columns_for(name):
     if "Augment" in name or name in ("v2.AugMix", "v2.FiveCrop", "v2.TenCrop"):
-        return "image"
+        return ["image"]
     objects = [] if name in ("A.Mosaic", "A.OverlayElements") else ["boxes", "labels"]
     further = {METADATA[name][0]: "metadata"} if name in METADATA else {}
     return {role: role for role in ["image", "mask", *objects]} | further
@@ -133,7 +133,8 @@ def test_a_row_gets_the_same_pixels_in_any_order_on_any_thread(make, scenes, poo
     name, transform = request.node.callspec.id, make()
     if name == "v2.GaussianNoise":
         transform = v2.Compose([v2.ToDtype(torch.float32, scale=True), transform])
-    (step,) = fl.source(scenes).augment(transform, columns_for(name))._op.transforms
+    columns = columns_for(name)
+    (step,) = fl.source(scenes).select(*columns).augment(transform, columns)._op.transforms
     identity = Hasher(keyed=False).fingerprint(step.identity())
     block = Block(columns_of(scenes), Origins.of(0, "scenes", np.arange(ROWS), 0))
 

@@ -93,6 +93,11 @@ class Sample:
         return self.roles[name] == "mask" and len(shape) == 3 and shape[:2] == self.size
 
     def _add_coordinates(self, name: str, cell: Any) -> None:
+        if is_a(cell, "torchvision", "BoundingBoxes") and cell.format.name != "XYXY":
+            raise WrongResult(
+                f"column {name!r} must hold x1, y1, x2, y2, but its format is {cell.format.name}. "
+                'Convert it first, with ConvertBoundingBoxFormat("XYXY")'
+            )
         values, boxes = np.array(as_cell(cell), np.float32), self.roles[name] == "boxes"
         if values.shape == (0,):
             values = values.reshape(0, 4 if boxes else 2)
@@ -117,9 +122,9 @@ class Sample:
         """The other columns that have an item for each object."""
         if (leader := self._leader()) is None:
             return []
-        if self.roles[leader] == "keypoints":
-            return self.named("labels")
         grouped = [name for name in self.named("keypoints") if self._given[name].ndim == 3]
+        if self.roles[leader] == "keypoints":
+            return self.named("labels", "masks") if grouped else self.named("labels")
         return self.named("labels", "masks") + grouped
 
     def _check_counts(self) -> None:

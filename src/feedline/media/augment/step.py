@@ -1,6 +1,7 @@
 """`augment`: a torchvision or albumentations transform, seeded by the row."""
 
 import random
+import sys
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
@@ -12,7 +13,7 @@ from feedline.data import column
 from feedline.data.block import Block, Row
 from feedline.data.column import Column
 from feedline.data.schema import ColumnNames
-from feedline.data.transform import ErrorPolicy, Identity, OnError, Outcome
+from feedline.data.transform import ErrorPolicy, Identity, OnError, Outcome, Transform
 from feedline.errors import ArgumentError, check_columns, listed, require, warn
 from feedline.media.augment.sample import (
     PICTURES,
@@ -22,6 +23,7 @@ from feedline.media.augment.sample import (
     is_albumentations,
     is_pil,
 )
+from feedline.media.image.step import DecodeImage
 from feedline.media.seeding import seeded
 from feedline.media.step import MediaStep
 from feedline.ops.map import RowFunction, WrongResult, step_name
@@ -37,6 +39,9 @@ _WATCHED_ROWS = 64
 
 
 class Library(Protocol):
+    moves_pixels: bool
+    """Whether the transform is known to crop, flip, resize or warp."""
+
     def __call__(self, sample: Sample, rng: np.random.Generator) -> Augmented: ...
 
     def identity(self) -> Any:
@@ -66,7 +71,9 @@ class Augment(RowFunction):
             for each in roles
         }
         unstated = () if isinstance(columns, Mapping) else sorted(set(roles) - set(ROLES))
-        self._views = _Views(_library(transform, roles), roles, layouts, views, unstated)
+        library = _library(transform, roles)
+        _check_box_format(op, roles)
+        self._views = _Views(library, roles, layouts, views, unstated)
         self._channels_first = channels_first
 
         super().__init__(self._views, rng=True, on_error="raise", max_errors=None)
@@ -75,6 +82,12 @@ class Augment(RowFunction):
         self.one_to_one = on_error != "skip"
         self._written = [each for view in views for each in view]
         self.reads, self.writes = frozenset(roles), frozenset(self._written)
+        made_of = dict(zip(self._written, _changed(roles) * len(views), strict=True))
+        self.unpadded = frozenset(new for new, old in made_of.items() if roles[old] != "labels")
+        """As `DecodeImage.unpadded`."""
+        check_columns(name, roles, op.columns)
+        if library.moves_pixels and into is None:
+            _warn_of_annotations_left_out(op, roles)
 
     def identity(self) -> Identity:
         arguments = {
@@ -100,16 +113,24 @@ class Augment(RowFunction):
         return Outcome(Block(new, block.origins[good]), good)
 
     def apply(self, block: Block) -> Outcome:
-        return _beside(block, super().apply(self._inputs(block)))
+        return self._beside(block, super().apply(self._inputs(block)))
 
     def run_in_slices(self, block: Block) -> Iterator[Outcome]:
-        lacking = any(block.first_without(name) is not None for name in self._views.roles)
-        if lacking and self.policy.on_error == "raise":
+        if self.policy.on_error == "raise" and self.lacking(block):
             return iter([self.run(block)])  # It names the columns that there are.
-        return (_beside(block, each) for each in super().run_in_slices(self._inputs(block)))
+        return (self._beside(block, each) for each in super().run_in_slices(self._inputs(block)))
 
     def _inputs(self, block: Block) -> Block:
         return Block({name: _typed(block.get(name)) for name in self._views.roles}, block.origins)
+
+    def _beside(self, block: Block, outcome: Outcome) -> Outcome:
+        """The new columns, with the other columns of their rows."""
+        assert outcome.parents is not None
+        kept = block if len(outcome.parents) == len(block) else block.take(outcome.parents)
+        for name, role in self._views.roles.items():
+            if role == "boxes" and name in self._written:
+                _warn_of_entries_left_out(kept, outcome.block.columns, name)
+        return replace(outcome, block=Block(kept.columns_with(outcome.block.columns), kept.origins))
 
 
 class _Views:
@@ -168,9 +189,9 @@ class _Views:
         if _global_states() != before and not _equal(cells, self._view(row, seed)):
             self._to_watch = 0
             warn(
-                "augment: the transform draws from Python's or NumPy's global generator, which "
-                "threads share with the trainer, so its results do not repeat. Draw from torch's, "
-                'or pass executor="processes" to the Loader.'
+                "augment: the transform draws from a generator that threads share with the "
+                "trainer, as random, np.random and TorchScript do, so its results do not repeat. "
+                'Call torch\'s functions from Python, or pass executor="processes" to the Loader.'
             )
         return cells
 
@@ -242,15 +263,73 @@ def _views(names: list[str], into: Any, known: Sequence[str]) -> list[list[str]]
     return [new[start : start + len(names)] for start in range(0, len(new), len(names))]
 
 
-def _decoded_layout(op: Op, name: str) -> bool | None:
-    """Whether the column has its channels first, if it comes straight from a decoder."""
+def _writers(op: Op, name: str) -> list[Transform | None]:
+    """In each branch, the last step that may have written the column. None stands for a source."""
     for step in reversed(op.transforms):
         if not step.drops_only and (step.writes is None or name in step.writes):
-            if isinstance(step, MediaStep) and step.step in _DECODERS and step.into == name:
-                return bool(step.arguments.get("channels_first"))
-            return None
-    layouts = {_decoded_layout(each, name) for each in op.inputs.values()}
+            return [step]
+    return [step for each in op.inputs.values() for step in _writers(each, name)] or [None]
+
+
+def _decoded_layout(op: Op, name: str) -> bool | None:
+    """Whether the column has its channels first, if it comes straight from a decoder."""
+    layouts = {
+        bool(step.arguments.get("channels_first"))
+        if isinstance(step, MediaStep) and step.step in _DECODERS and step.into == name
+        else None
+        for step in _writers(op, name)
+    }
     return layouts.pop() if len(layouts) == 1 else None
+
+
+def _check_box_format(op: Op, roles: Mapping[str, str]) -> None:
+    for name in (name for name, role in roles.items() if role == "boxes"):
+        for step in _writers(op, name):
+            found = step.annotations if isinstance(step, DecodeImage) else None
+            if found is not None and found.box_format != "xyxy":
+                raise ArgumentError(
+                    f"augment: boxes are x1, y1, x2, y2 in pixels, but decode_image gives {name!r} "
+                    f'with box_format="{found.box_format}". Convert the column with map first.'
+                )
+
+
+def _warn_of_annotations_left_out(op: Op, roles: Mapping[str, str]) -> None:
+    """If `columns` has one of their kind, the others may belong to another image."""
+    found = {name: name for name in op.properties.schema.known & {"mask", "masks", "boxes"}}
+    for step in (step for name in roles for step in _writers(op, name)):
+        if isinstance(step, DecodeImage) and (own := step.annotations) is not None:
+            found |= dict.fromkeys(own.masks.values(), "mask")
+            found |= dict.fromkeys(own.boxes.values(), "boxes")
+    kinds = {role.removesuffix("s") for role in roles.values()}
+    for name in sorted(found.keys() & set(op.columns or found) - set(roles)):
+        if found[name].removesuffix("s") not in kinds:
+            warn(
+                f"augment: the transform moves pixels, but {name!r} is not in columns, so it will "
+                f"no longer fit the image. Add it, as in {{{name!r}: {found[name]!r}}}, or drop it "
+                "with select first."
+            )
+
+
+def _warn_of_entries_left_out(before: Block, new: Mapping[str, Column], boxes: str) -> None:
+    """A column has an entry for each box if it does so in rows with several numbers of boxes."""
+    counts = _lengths(before.get(boxes))
+    if len(set(counts)) > 1 and counts != _lengths(new[boxes]):
+        for name in before.names:
+            if name not in new and _lengths(before.get(name)) == counts:
+                warn(
+                    f"augment: the transform has removed boxes, but not their entries in {name!r}. "
+                    f"Add it to columns, as in {{{name!r}: 'labels'}}, or drop it with select."
+                )
+
+
+def _lengths(values: Column) -> list[int | None]:
+    """None for a cell that is no list or array."""
+    if isinstance(values, pa.Array) and column.is_list(values.type):
+        return list(values.value_lengths().to_pylist())
+    return [
+        len(cell) if isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) > 0 else None
+        for cell in (values if isinstance(values, list) else ())
+    ]
 
 
 def _typed(values: Column) -> Column:
@@ -265,13 +344,6 @@ def _numbers(cell: Any) -> Any:
     return cell.as_py() if array is None else array
 
 
-def _beside(block: Block, outcome: Outcome) -> Outcome:
-    """The new columns, with the other columns of their rows."""
-    assert outcome.parents is not None
-    kept = block if len(outcome.parents) == len(block) else block.take(outcome.parents)
-    return replace(outcome, block=Block(kept.columns_with(outcome.block.columns), kept.origins))
-
-
 def _is_list_of_images(row: Row, roles: Mapping[str, str]) -> bool:
     ((name, role),) = roles.items()
     cell = row.get(name)
@@ -282,7 +354,9 @@ def _is_list_of_images(row: Row, roles: Mapping[str, str]) -> bool:
 
 def _global_states() -> tuple[Any, ...]:
     _, key, *place = np.random.get_state()  # noqa: NPY002
-    return random.getstate(), np.asarray(key).tobytes(), place
+    torch = sys.modules.get("torch")
+    of_torch = torch and torch.get_rng_state().numpy().tobytes()
+    return random.getstate(), np.asarray(key).tobytes(), place, of_torch
 
 
 def _equal(one: Any, other: Any) -> bool:

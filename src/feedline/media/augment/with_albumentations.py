@@ -21,6 +21,7 @@ from feedline.ops.map import WrongResult
 
 _TRANSFORMS = (A.BasicTransform, A.BaseCompose)
 _PROCESSED = {"boxes": "bboxes", "keypoints": "keypoints"}
+_GEOMETRY = ("albumentations.augmentations.geometric", "albumentations.augmentations.crops")
 _INCIDENTAL = (
     *("random_generator", "py_random", "seed"),
     *("params", "_images_was_list", "_masks_was_list"),
@@ -32,6 +33,7 @@ _INCIDENTAL = (
 class Albumentations:
     def __init__(self, transform: Any, roles: Mapping[str, str]) -> None:
         transform = copy.deepcopy(transform)
+        self.moves_pixels = any(map(_moves_pixels, _parts(transform)))
         mosaic = any(isinstance(part, A.Mosaic) for part in _parts(transform))
         if mosaic and _PROCESSED.keys() & roles.values():
             raise ArgumentError(
@@ -127,6 +129,10 @@ class Albumentations:
                 part.params = {}  # They may hold arrays as large as the image.
         self._idle.append((transform, parts))
         return outputs
+
+
+def _moves_pixels(part: Any) -> bool:
+    return type(part).__module__.startswith(_GEOMETRY)
 
 
 def _key(kind: str, number: int) -> str:

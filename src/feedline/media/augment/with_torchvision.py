@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -43,10 +44,14 @@ class Torchvision:
                 "augment cannot seed an albumentations transform that other code calls, so the "
                 "results will not repeat. Pass it to an augment of its own."
             )
+        self.moves_pixels = any(map(_moves_pixels, parts))
+        self._given = transform
         if any(map(_sanitizes, parts)):
             transform = copy.deepcopy(transform)
+            whole = [name for name, role in roles.items() if role == "mask"]
             for part in filter(_sanitizes, _parts(transform)):
                 _follow_numbers(part)
+                part.register_forward_hook(partial(_with_masks_uncut, whole))
         self._transform = transform
         # These would pass a tensor on as it is, where the user counts on floats from 0 to 1.
         converts = (v1.ToTensor, v2.ToTensor, v1.ToPILImage, v2.ToPILImage, v2.ToImage)
@@ -54,7 +59,7 @@ class Torchvision:
         self._wants_pil = isinstance(first, v1.ToTensor | v2.ToTensor)
 
     def identity(self) -> Any:
-        return self._transform
+        return self._given
 
     def __call__(self, sample: Sample, rng: np.random.Generator) -> Augmented:
         """The caller has seeded torch, so `rng` is not needed."""
@@ -72,7 +77,7 @@ class Torchvision:
                 f"the transform must give a dict with the keys that it got, {list(inputs)}, but it "
                 f"gave {outputs!r:.60}"
             )
-        cells = {name: _unwrapped(sample, name, outputs[name]) for name in sample.cells}
+        cells = {name: as_cell(outputs[name]) for name in sample.cells}
         kept = {role: as_cell(outputs[_NUMBERS[role]]).astype(np.int64) for role in counted}
         for role, name in counted.items():
             if len(kept[role]) != len(cells[name]):
@@ -95,23 +100,7 @@ class Torchvision:
             return tv_tensors.BoundingBoxes(cell, format="XYXY", canvas_size=sample.size)
         if role == "keypoints":
             return tv_tensors.KeyPoints(cell, canvas_size=sample.size)
-        if role == "masks":
-            return tv_tensors.Mask(cell)
-        return [_plane(sample, each) for each in cell] if cell.ndim == 3 else _plane(sample, cell)
-
-
-def _plane(sample: Sample, mask: Any) -> Any:
-    """SanitizeBoundingBoxes cuts up any mask whose first axis is as long as the boxes' is."""
-    boxes = sum(len(sample.cells[name]) for name in sample.named("boxes"))
-    return tv_tensors.Mask(mask[None] if boxes >= len(mask) else mask)
-
-
-def _unwrapped(sample: Sample, name: str, output: Any) -> Any:
-    cell = as_cell(output)
-    if sample.roles[name] != "mask":
-        return cell
-    planes = [each.reshape(each.shape[-2:]) for each in (cell if type(cell) is list else [cell])]
-    return np.stack(planes) if type(cell) is list else planes[0]
+        return tv_tensors.Mask(cell)
 
 
 def _as_pil(name: str, pixels: Any) -> Any:
@@ -162,6 +151,12 @@ def _uses_albumentations(part: Any) -> bool:
     return any(map(is_albumentations, held))
 
 
+def _moves_pixels(part: Any) -> bool:
+    """By its name, so that the classes from before v2 count too."""
+    kind = getattr(v2, type(part).__name__, None)
+    return getattr(kind, "__module__", None) in (v2.Resize.__module__, v2.RandAugment.__module__)
+
+
 def _sanitizes(part: Any) -> bool:
     return type(part).__name__ in _SANITIZERS
 
@@ -172,6 +167,11 @@ def _follow_numbers(part: Any) -> None:
         part.__init__(part.min_size, part.min_area, labels_getter=_box_numbers)
     else:
         part.__init__(labels_getter=_keypoint_numbers)
+
+
+def _with_masks_uncut(names: list[str], part: Any, inputs: tuple[Any, ...], outputs: Any) -> Any:
+    """SanitizeBoundingBoxes cuts up any mask whose first axis is as long as the boxes' is."""
+    return {**outputs, **{name: inputs[0][name] for name in names}}
 
 
 def _box_numbers(inputs: Mapping[str, Any]) -> Any:
