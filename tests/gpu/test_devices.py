@@ -43,6 +43,22 @@ def test_images_are_normalised_with_their_channels_first(
     torch.testing.assert_close(list(batch["image"]), [x.float().movedim(-1, -3) for x in wanted])
 
 
+@pytest.mark.parametrize("rows", [1, 3, 8])
+@pytest.mark.parametrize("pair", [(0.5, 0.25), (MEAN, STD)], ids=str)
+def test_the_rows_of_a_batch_are_not_taken_for_channels(rows, pair):
+    gray = fl.source({"image": np.zeros((rows, 5, 6), np.uint8)})
+    with pytest.raises(fl.DataError, match="with an axis of as many channels"):
+        list(fl.Loader(gray, rows, normalize={"image": pair}))
+
+
+def test_one_mean_for_many_bands_gets_a_warning():
+    bands = fl.source({"image": np.zeros((2, 13, 5, 6), np.uint8)})
+    with pytest.warns(fl.FeedlineWarning, match="a mean and a std for each channel"):
+        list(fl.Loader(bands, 2, normalize={"image": (0.5, 0.25)}))
+    (batch,) = fl.Loader(bands, 2, normalize={"image": ([0.5] * 13, [0.25] * 13)})
+    assert batch["image"].shape == (2, 13, 5, 6)
+
+
 def test_images_that_have_no_axis_as_long_as_the_means_are_refused():
     rows = fl.source([{"image": np.zeros((5, 6, 4), np.uint8)}])
     with pytest.raises(fl.DataError, match=r"as there are means \(3\), first or last"):

@@ -161,6 +161,11 @@ def test_valid_joins_a_dict_and_stands_beside_any_other_batch():
     assert_same(last, ("8989", flags.numpy()))
 
 
+def test_collate_gets_the_none_that_a_dataset_gives_for_a_bad_item():
+    batches = raw_batches(Items(lambda n: n if n < 3 else None, 8), collate=list)
+    assert batches == [[0, 1, 2, None], [None] * 4]
+
+
 def test_steps_see_the_items_and_may_make_columns_of_them():
     pairs = fl.source(Items(lambda n: (ones(n, 1, 1, 1), n)), raw=True)
     odd = pairs.filter(lambda row: row["__item__"][1] % 2)

@@ -282,6 +282,19 @@ def test_torchvisions_masks_are_not_taken_for_recordings():
     assert [mask.shape for mask in batch_of(mapped([narrow, wide]))["x"]] == [(2, 1), (2, 3)]
 
 
+def test_a_list_of_torchvisions_tensors_is_the_batchs_own():
+    masks = [tv_tensors.Mask(torch.zeros(2, n)) for n in (1, 3)]
+    for mask in batch_of(mapped(masks))["x"]:
+        mask += 1
+    assert not any(mask.any() for mask in masks)
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_equally_many_boxes_do_not_get_their_width_as_a_length(rows):
+    batch = batch_of([{"gt_boxes": np.ones((3, 4)), "boxed_sound": np.ones((2, 9))}] * rows)
+    assert list(batch) == ["gt_boxes", "boxed_sound", "boxed_sound_length"]
+
+
 def png(height, width, mode="RGB"):
     Image.new(mode, (width, height)).save(file := io.BytesIO(), "png")
     return file.getvalue()
@@ -289,9 +302,11 @@ def png(height, width, mode="RGB"):
 
 def test_decoded_masks_boxes_and_lists_of_images_are_padded_only_when_asked():
     rows = [{"x": png(4, n), "mask": png(4, n, "L"), "boxes": [[0, 0, 1, 1]]} for n in (4, 5)]
-    batch = batch_of(fl.source(rows).decode_image("x", mask="mask", boxes="boxes"))
+    decoded = fl.source(rows).decode_image("x", mask="mask", boxes="boxes")
+    batch = batch_of(decoded)
     assert list(batch) == ["x", "mask", "boxes"]
     assert [mask.shape for mask in batch["mask"]] == [(4, 4), (4, 5)]
+    assert list(batch_of(decoded.rename({"mask": "ids", "boxes": "at"}))) == ["x", "ids", "at"]
     chats = fl.source([{"x": [png(4, 4)] * n} for n in (2, 0)]).decode_image("x")
     assert [list(map(type, each)) for each in batch_of(chats, format="torch")["x"]] == [
         [torch.Tensor] * 2,

@@ -24,6 +24,7 @@ from feedline.loader.transform import BatchFunction, Collated, check_transform
 from feedline.loader.varlen import varlen_batch
 from feedline.media.image.options import Normalize
 from feedline.media.step import MediaStep
+from feedline.ops.columns import Rename
 from feedline.plan.logical import Op
 from feedline.runtime.task import UserCall, watched
 from feedline.sources.python import ITEM, owned
@@ -166,7 +167,7 @@ class Collator:
 
     def _of_items(self, block: Block) -> Any:
         """Unless a step has made other columns of them."""
-        if block.present().keys() - {VALID} != {ITEM} or not has_cells(block, ITEM).all():
+        if block.present().keys() - {VALID} != {ITEM} or block.first_without(ITEM) is not None:
             (batch,) = self._of_rows(block, [0, len(block)])
             return batch
         items = owned(column.cells(block.get(ITEM)), keep_tensors=True)
@@ -212,9 +213,14 @@ def _media_columns(op: Op) -> tuple[set[str], set[str]]:
     """`ColumnCollator.unpadded` and `decoded`."""
     unpadded: set[str] = set()
     decoded: set[str] = set()
-    for step in (step for each in op.walk() for step in each.transforms):
+    for of_input in map(_media_columns, op.inputs.values()):
+        unpadded |= of_input[0]
+        decoded |= of_input[1]
+    for step in op.transforms:
         unpadded.update(getattr(step, "unpadded", ()))
-        if isinstance(step, MediaStep):
+        if isinstance(step, Rename):
+            unpadded, decoded = (set(step.columns(tuple(n)) or ()) for n in (unpadded, decoded))
+        elif isinstance(step, MediaStep):
             decoded.update(step.writes or ())
         elif step.writes is None and not step.drops_only:  # It may have put anything there.
             decoded.clear()

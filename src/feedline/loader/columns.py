@@ -124,7 +124,7 @@ class ColumnCollator:
             values, tensor_type = as_arrays(values, nested=pad is not None)
         sequences: Ragged | Padded | None
         if pad is None:
-            sequences = ragged(values) if is_sequence else None
+            sequences = ragged(values) if is_sequence and not _are_boxes(name, values) else None
         else:
             sequences = Padded(name, pad, values, self.types.get(name, UNKNOWN).arrow)
         if self._stays_a_list(name, is_ids) and (sequences is not None or _has_arrays(values)):
@@ -280,13 +280,21 @@ def _listed(name: str, given: Column, values: Column) -> list[Any]:
     )
     if isinstance(given, list) and given is not values:
         pairs = zip(given, cells, strict=True)
-        cells = [own if says_more_than_an_array(own) else cell for own, cell in pairs]
+        cells = [own.clone() if says_more_than_an_array(own) else cell for own, cell in pairs]
     copies: list[Any] = owned(cells, keep_tensors=True)
     return copies
 
 
 def _has_arrays(values: Column) -> bool:
     return isinstance(values, list) and any(isinstance(cell, np.ndarray) for cell in values)
+
+
+def _are_boxes(name: str, values: Column) -> bool:
+    """Else a batch whose rows have equally many would get 4 as their length."""
+    if "box" not in name or not isinstance(values, list):
+        return False
+    arrays = [cell for cell in values if isinstance(cell, np.ndarray)]
+    return bool(arrays) and all(array.shape[1:] == (4,) for array in arrays)
 
 
 def _are_lists_of_arrays(cells: list[Any]) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.errors import ArgumentError, DataError, no_such_column, require
+from feedline.errors import ArgumentError, DataError, no_such_column, require, warn
 from feedline.loader.device_jpeg import decoded
 from feedline.media.image.geometry import PendingJpeg
 from feedline.media.image.options import Normalize, mean_and_std
@@ -138,17 +138,25 @@ def _affine(name: str, pair: Any) -> tuple[list[float], list[float]]:
     return (1 / (255 * std)).tolist(), (-mean / std).tolist()
 
 
-def _normalised(name: str, images: Any, scale: Any, shift: Any) -> Any:
+def _normalised(name: str, images: Any, scale: Any, shift: Any, *, stacked: bool = True) -> Any:
     """Images or videos, with their channels first."""
     if isinstance(images, list):  # They differ in size.
-        return [_normalised(name, image, scale, shift) for image in images]
+        return [_normalised(name, image, scale, shift, stacked=False) for image in images]
     torch = torch_module()
     shape, dtype = tuple(getattr(images, "shape", ())), getattr(images, "dtype", type(images))
     axis = _channel_axis(shape, len(scale)) if len(shape) >= 3 else None
+    guessed = axis is not None and len(scale) == 1 and shape[axis] > _MOST_CHANNELS
+    if stacked and len(shape) == 3 and (guessed or axis == -3):  # Rows of height x width.
+        axis = None
     if dtype != torch.uint8 or axis is None:
         raise DataError(
-            f"normalize: column {name!r} must hold uint8 images, with as many channels as there "
-            f"are means ({len(scale)}), first or last, but it holds {dtype} {shape}."
+            f"normalize: column {name!r} must hold uint8 images, with an axis of as many channels "
+            f"as there are means ({len(scale)}), first or last, but it holds {dtype} {shape}."
+        )
+    if guessed:
+        warn(
+            f"normalize: the shape of column {name!r} does not show where its channels are, so the "
+            "last axis is taken for them. Give a mean and a std for each channel."
         )
     return torch.addcmul(shift, images.movedim(axis, -3), scale)
 
