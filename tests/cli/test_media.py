@@ -148,3 +148,14 @@ def test_check_lists_the_bad_records_of_coco_and_of_metadata(tmp_path):
     save(tmp_path / "pets/metadata.csv", "file_name\nb.png\na.png\n../a.png\n")
     found = report("check", tmp_path / "pets", "--format=metadata", status=1)
     assert (found["rows"], [problem["line"] for problem in found["problems"]]) == (1, [2, 4])
+
+
+def test_peek_and_bench_take_the_batches_that_batch_by_makes(tmp_path):
+    image, mask = (str(save(tmp_path / f"{n}.png", flat(n))) for n in (90, 1))
+    rows = [{"image": image, "mask": mask if n else None, "key": 0} for n in range(12)]
+    code = f"import feedline as fl\nbuckets = fl.source({rows}).batch_by('key', 4)"
+    target = f"{save(tmp_path / 'buckets.py', code)}:buckets"
+    pixels = sheet(tmp_path, target)
+    assert pixels.shape[:2] == (2 * (CELL + GAP),) * 2
+    assert middles(pixels, 2)[0] == 90 != middles(pixels, 2)[1]
+    assert report("bench", target)["steps"] == 3

@@ -66,6 +66,11 @@ def test_dropped_rows_are_counted():
     assert (len(ids_of(loader)), loader.stats().dropped) == (8, 3)
 
 
+def test_dropping_every_row_gets_a_warning():
+    with pytest.warns(fl.FeedlineWarning, match="no bucket got full.*all 70 rows"):
+        assert not groups(fl.source(ROWS).batch_by("shape", 70, last="drop"))
+
+
 def test_a_map_that_names_what_it_writes_waits_for_the_rank_s_own_rows():
     calls = []
     rows = fl.source(ROWS).map(lambda row: {"call": calls.append(row["id"])}, writes="call")
@@ -97,6 +102,7 @@ def test_a_row_without_a_bucket_is_named_or_skipped(cell, message):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        ({"key": ["shape", "id"], "size": 2}, "a column name must be a string"),
         ({"size": 0}, "size, unless"),
         ({"size": {}}, "size, unless"),
         ({"size": {"a": 0}}, r"size\['a'\]"),
@@ -106,7 +112,7 @@ def test_a_row_without_a_bucket_is_named_or_skipped(cell, message):
 )
 def test_bad_arguments_are_refused(arguments, message):
     with pytest.raises(fl.ArgumentError, match=message):
-        fl.source(ROWS).batch_by("shape", **arguments)
+        fl.source(ROWS).batch_by(**{"key": "shape"} | arguments)
 
 
 @pytest.mark.parametrize("size", [3, 40])

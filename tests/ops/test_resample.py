@@ -3,6 +3,7 @@ from collections import Counter
 from itertools import islice
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -111,7 +112,7 @@ def test_equal_values_are_one_class_whatever_their_type():
     ("argument", "cell"),
     [
         *(("weights", cell) for cell in (None, -1, float("nan"), float("inf"), "2", [1])),
-        *(("balance", cell) for cell in (None, "", float("nan"), [1, 2])),
+        *(("balance", cell) for cell in (None, "", float("nan"), pd.NA, [1, 2])),
     ],
 )
 def test_a_bad_cell_is_named_or_skipped(argument, cell):

@@ -16,6 +16,7 @@ from feedline.cli.job import Usage, job_report
 from feedline.cli.output import Json, Output, counted, shown
 from feedline.errors import ArgumentError, listed
 from feedline.loader.loader import Loader
+from feedline.pipeline import op_of
 
 _BATCH_SIZE = 32
 
@@ -89,7 +90,8 @@ def _loader(target: str, settings: Mapping[str, Any]) -> Loader:
             raise ArgumentError("--rank needs --world-size.")
         if "world_size" in given:
             given.setdefault("rank", 0)
-        return Loader(found, **{"batch_size": _BATCH_SIZE, **given})
+        usual = None if op_of(found, "bench").properties.grouped else _BATCH_SIZE
+        return Loader(found, **{"batch_size": usual, **given})
     if given:
         raise ArgumentError(
             f"{target} is a Loader, which has its own {listed(given)}. Set it there."

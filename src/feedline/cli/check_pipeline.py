@@ -183,7 +183,7 @@ class PipelineCheck:
             raise ArgumentError(f"{target} never ends. Limit the check with --rows or --seconds.")
         if op.properties.grouped and batch_size is not None:
             raise ArgumentError(
-                f"batch_by_length makes the batches of {target}. Drop --batch-size."
+                f"batch_by or batch_by_length makes the batches of {target}. Drop --batch-size."
             )
         warn_if_vocabularies_differ(op)
         return op, None if op.properties.grouped else batch_size or 1, seed or 0

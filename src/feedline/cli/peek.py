@@ -95,7 +95,7 @@ def peek(
             )
     if sheet is not None:
         columns = Sheet(images, video, mask, boxes, labels, box_format, folder)
-        columns.save(pipeline.take(batch_size), seed, sheet)
+        columns.save(pipeline.take(1 if op.properties.grouped else batch_size), seed, sheet)
         report["sheet"] = str(sheet)
     if output.as_json:
         output.json(report)

@@ -19,6 +19,8 @@ _IMAGE_BRANDS = (b"WEBP", b"avif")
 _MATROSKA = b"\x1a\x45\xdf\xa3"
 _CAPTIONS = ("folder", "label", "cls", "caption", "captions", "txt", "text")
 _MASKS = ("mask", "masks", "mask_file_name", "mask.png", "seg.png")
+_NO_MASK = b"P5 1 1 255 \0"
+"""A file of one pixel, which keeps the place of a row without a mask."""
 _LABELS = ("category_names", "labels")
 
 
@@ -103,10 +105,10 @@ class Sheet:
 
     def _decode_masks(self, batch: Pipeline, seed: int, column: str, rows: list[Row]) -> None:
         """Apart from the images, so that one that is missing or of another size shows as that."""
-        masks = batch.filter(lambda row: bool(row.get(column))).select(column)
-        decoded = iter(list(masks.decode_image(column, raw=True, folder=self.folder).rows(seed)))
-        for row in rows:
-            row[column] = next(decoded)[column] if row.get(column) else None
+        masks = batch.map(lambda row: {column: row.get(column) or _NO_MASK})
+        decoded = masks.decode_image(column, raw=True, folder=self.folder).rows(seed)
+        for row, mask in zip(rows, decoded, strict=True):
+            row[column] = mask[column] if row.get(column) else None
 
     def _overlay(self, row: Row) -> Overlay:
         cells: list[Any] = [row.get(name or "") for name in (self.mask, self.boxes, self.labels)]

@@ -11,7 +11,7 @@ from feedline.data.block import Block
 from feedline.data.refs import Groups, RowRefs
 from feedline.data.stream import Before, Position, Span, Stream, StreamReader
 from feedline.data.transform import ErrorPolicy, Identity, Outcome, Transform
-from feedline.errors import check_choice, check_int, listed
+from feedline.errors import check_choice, check_columns, check_int, listed, warn
 from feedline.ops.batch import Grouping
 from feedline.ops.keys import as_key, keys_in, narrowly
 from feedline.order.spec import OrderSpec
@@ -31,6 +31,7 @@ def batch_by(
     on_error: Any,
     max_errors: int | None,
 ) -> Op:
+    check_columns("batch_by", [key], op.columns)
     sizes: int | dict[Hashable, int]
     if isinstance(size, Mapping) and size:
         sizes = {as_key(k): check_int(f"size[{k!r}]", n, least=1) for k, n in size.items()}
@@ -175,6 +176,7 @@ class ByKeyOperator(Operator[ByKey]):
         reader = StreamReader(self.input.open(scope, start))
         buckets, passed = _Buckets(self.op.size_of, self._window(scope)), 0
         wanted, ended = read or scope.order.bucket_read_rows, False
+        none_yet = position is None and scope.lanes == 1
         while not ended:
             seen = buckets.read - passed
             held = reader.look(seen + wanted)
@@ -182,9 +184,15 @@ class ByKeyOperator(Operator[ByKey]):
             closed = list(buckets.restore(keys, firsts) if firsts else buckets.add(keys))
             closed += buckets.finish() if ended else ()
             if closed := self._kept(scope, closed):
+                none_yet = False
                 yield _batches(held, passed, closed)
             reader.drop(buckets.oldest - passed)
             passed, wanted, firsts = buckets.oldest, scope.order.bucket_read_rows, []
+        if none_yet and buckets.read:
+            warn(
+                f'{self.op.describe()}: no bucket got full, so last="drop" left out all '
+                f'{buckets.read:,} rows. Pass a smaller size, a larger window, or last="keep".'
+            )
 
     def _window(self, scope: Scope) -> int:
         order = scope.order

@@ -41,9 +41,9 @@ def as_key(cell: Any) -> Hashable:
         return tuple(map(as_key, cell))
     if isinstance(cell, Mapping):
         return tuple((name, as_key(cell[name])) for name in sorted(cell))
-    if not isinstance(cell, Hashable) or cell != cell or cell == "":
-        return None
-    return cell
+    # Compared with anything, the NA of pandas gives itself.
+    is_value = isinstance(cell, Hashable) and (cell == cell) is True and cell != ""
+    return cell if is_value else None
 
 
 def _is_plain(kind: pa.DataType) -> bool:
