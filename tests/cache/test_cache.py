@@ -359,13 +359,14 @@ def test_a_new_key_in_each_row_takes_no_cell_in_the_others(tmp_path):
 
 def photographs(count):
     rng = np.random.default_rng(0)
-    return [{"n": n, "x": rng.integers(0, 256, (60 + n, 50, 3), np.uint8)} for n in range(count)]
+    return [{"n": n, "x": rng.integers(0, 256, (110 + n, 100, 3), np.uint8)} for n in range(count)]
 
 
 @pytest.mark.parametrize("dtype", ["u1", ">u2", "f2", "c8", "?"])
-def test_arrays_of_many_shapes_come_back_exactly_and_may_be_changed(tmp_path, dtype):
-    shapes = [(3, 5), (0, 4), (1, 1), (7, 2)]
-    arrays = [np.arange(math.prod(shape)).reshape(shape).astype(dtype).T for shape in shapes]
+@pytest.mark.parametrize("side", [0, 3, 400])
+def test_arrays_of_many_shapes_come_back_exactly_and_may_be_changed(tmp_path, dtype, side):
+    shapes = [(side, 5), (0, 4), (side, side), (7, side)]
+    arrays = [(np.arange(math.prod(shape)) % 99).reshape(shape).astype(dtype).T for shape in shapes]
     source = fl.source([{"n": n} for n in range(4)]).map(lambda row: {"x": arrays[row["n"]]})
     cached = source.cache(tmp_path, key="v1")
     for _ in range(2):
@@ -376,15 +377,35 @@ def test_arrays_of_many_shapes_come_back_exactly_and_may_be_changed(tmp_path, dt
 
 def test_a_shuffle_of_images_in_many_parts_gives_each_its_own_pixels(tmp_path):
     rows = photographs(24)
-    cached = fl.source(rows).cache(tmp_path, part_bytes=40_000)
+    cached = fl.source(rows).cache(tmp_path, part_bytes=140_000)
     images = cached.shuffle().decode_image("x")
     check_contract(images, rows, resumes=4)
     assert all(row["x"].flags.writeable for row in images.rows())
 
 
+def test_large_arrays_are_cropped_as_without_the_cache_and_reach_other_steps_whole(tmp_path):
+    source = fl.source([row | {"m": row["x"][..., 0] * np.int32(9)} for row in photographs(6)])
+    cached = source.cache(tmp_path, part_bytes=200_000)
+    framing = {"size": 9, "crop": "random", "flip": True}
+    for options in ({"mask": "m"}, {"raw": True}, {"gray": True}, {"into": "y"}):
+        ours, theirs = (each.decode_image("x", **framing, **options) for each in (cached, source))
+        assert list(map(plain, ours.rows())) == list(map(plain, theirs.rows()))
+    check_contract(cached.decode_image("x", mask="m", **framing), processes=True, resumes=2)
+
+
+def test_a_part_that_goes_missing_during_a_run_is_no_bad_row(tmp_path):
+    cached = fl.source(photographs(80)).cache(tmp_path)
+    batches = iter(fl.Loader(cached.decode_image("x", size=4, on_error="mask"), 1, workers=0))
+    next(batches)
+    (part,) = tmp_path.glob("*/part-*")
+    part.unlink()
+    with pytest.raises(fl.DataError, match="cannot be read"):
+        list(batches)
+
+
 def test_labels_are_read_without_the_images_beside_them(tmp_path):
     rows = photographs(40)
-    cached = fl.source(rows).cache(tmp_path, part_bytes=90_000)
+    cached = fl.source(rows).cache(tmp_path, part_bytes=300_000)
     some = cached.filter(pc.field("n") >= 10).shuffle()
     some = some.with_order(replace(DEFAULT_ORDER, small_bytes=None))  # As for a large cache.
     check_contract(some, rows[10:], resumes=3)

@@ -10,7 +10,7 @@ import numpy as np
 from feedline.cache import format1
 from feedline.cache.fingerprint import OpaqueError
 from feedline.cache.journal import Journal, local_folder, locked, reporting_disk_errors
-from feedline.cache.part_file import write_part
+from feedline.cache.part_file import PartFile, write_part
 from feedline.cache.rows import CachedRows, Parts
 from feedline.cache.writer import WriteJob
 from feedline.data.column import is_list
@@ -169,6 +169,7 @@ class Cached(Source):
     def open(self, scope: Scope, projection: Projection, position: Position) -> Stream:
         total, least = self.count(), min(_LEAST_SPAN_ROWS, _MOST_SPAN_BYTES // self._row_bytes)
         step = max(1, least, min(_SPAN_ROWS, _SPAN_BYTES // self._row_bytes))
+        kept: dict[int, PartFile] = {}
         for start in range(position[0] if position else 0, total, step):
             index = np.arange(start, min(start + step, total))
             slots = np.zeros(len(index), np.int64)
@@ -176,7 +177,9 @@ class Cached(Source):
                 index, slots = self._scattered(scope, index)
                 if scope.order.by_bytes:
                     slots = slots_of(slots, scope.order.max_slots).astype(np.int64)
-            lazy = CachedRows(self._parts, index, self.first_file, scope.pass_seed, projection)
+            lazy = CachedRows(
+                self._parts, index, self.first_file, scope.pass_seed, projection, kept
+            )
             rows = RowRefs.of(lazy, np.arange(len(index)))
             yield numbered(replace(rows, slot=slots.astype(np.uint16)), first=start)
 

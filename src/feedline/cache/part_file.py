@@ -12,9 +12,9 @@ import importlib
 import io
 import json
 import pickle
-import struct
 import zoneinfo
 from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -28,6 +28,7 @@ from feedline.data.block import SPARSE, Block, Columns, filled_cells
 from feedline.data.column import ABSENT, Column
 from feedline.data.refs import RowRefs
 from feedline.data.schema import Projection
+from feedline.data.stored_array import StoredArray
 from feedline.errors import DataError
 from feedline.order.hashing import Hashes
 from feedline.order.indices import Indices, by_key, is_run
@@ -35,6 +36,7 @@ from feedline.sources.python import is_a
 
 _STORED_AS = b"feedline"
 _ALIGNMENT = 64
+_LARGE_ARRAY = 32 << 10
 _SPARSITY = 64
 """A key is rare if fewer than one row in this many has it. This many rare keys are no columns."""
 _PICKLE_PROTOCOL = 5
@@ -131,19 +133,21 @@ def _encoded_column(values: Column) -> tuple[pa.Array, Any]:
         each_row = pa.binary(len(flat) // len(values))
         array = pa.Array.from_buffers(each_row, len(values), [None, pa.py_buffer(flat)])
         return array, [values.dtype.str, values.shape[1:]]
-    if isinstance(values, list) and (kind := _kind_of_arrays(values)) is not None:
-        cells = [struct.pack(f"<{each.ndim}q", *each.shape) + each.tobytes() for each in values]
-        return pa.array(cells, pa.large_binary()), kind
+    if isinstance(values, list) and _differ_only_in_shape(values):
+        shapes = column.to_arrow(np.array([cell.shape for cell in values], np.int64))
+        data = pa.array([cell.tobytes() for cell in values], pa.large_binary())
+        arrays = pa.StructArray.from_arrays([shapes, data], ["shape", "data"])
+        return arrays, {"dtype": values[0].dtype.str}
     pickled = [None if cell is ABSENT else _pickled(cell) for cell in column.cells(values)]
     return pa.array(pickled, pa.large_binary()), "objects"
 
 
-def _kind_of_arrays(cells: list[Any]) -> dict[str, Any] | None:
-    """If they differ only in shape, as images do. Unlike a pickle, each is read with one copy."""
+def _differ_only_in_shape(cells: list[Any]) -> bool:
+    """As images do. Unlike a pickle, such an array can be read in part, and with one copy."""
     if set(map(type, cells)) != {np.ndarray}:
-        return None
+        return False
     (dtype, ndim), *others = {(cell.dtype, cell.ndim) for cell in cells}
-    return None if others or dtype.kind not in "biufc" else {"dtype": dtype.str, "ndim": ndim}
+    return not others and ndim > 0 and dtype.kind in "biufc"
 
 
 def _to_arrow_where_exact(segments: list[dict[str, Column]]) -> None:
@@ -175,31 +179,36 @@ def _exactly_in_arrow(cells: list[Any]) -> "pa.Array | None":
     return None
 
 
-def _reader(field: pa.Field, array: pa.Array) -> Callable[[Indices, bool], Column]:
-    """What takes rows of a stored column. If it is told so, it may give views of the file."""
-    how = json.loads((field.metadata or {}).get(_STORED_AS, b"null"))
+class _Arrays:
+    """A stored column of arrays that differ in shape."""
+
+    def __init__(self, array: pa.StructArray, dtype: str, path: str, file_address: int) -> None:
+        shapes, data = array.flatten()
+        _, starts, self._data = data.buffers()
+        self._shapes = shapes.values.to_numpy().reshape(len(array), -1)
+        self._starts, self._dtype = np.frombuffer(starts, np.int64), np.dtype(dtype)
+        self._path, self._offset = path, self._data.address - file_address
+        self.unmapped_bytes = self._data.size * (self._data.size >= _LARGE_ARRAY * len(array))
+
+    def take(self, index: Indices, lazily: bool) -> Column:
+        cells = zip(self._starts[index].tolist(), self._shapes[index].tolist(), strict=True)
+        if not self.unmapped_bytes:
+            return [np.ndarray(shape, self._dtype, self._data, at).copy() for at, shape in cells]
+        stored = [
+            StoredArray(self._path, self._offset + at, tuple(shape), self._dtype)
+            for at, shape in cells
+        ]
+        return stored if lazily else [each[:] for each in stored]
+
+
+def _decoded(how: Any, array: pa.Array, index: Indices, lazily: bool) -> Column:
     if how is None:
-        return lambda index, _: _taken(array, index)
+        return _taken(array, index)
     if how == "objects":
-        return lambda index, _: [
-            ABSENT if cell is None else unpickled(cell) for cell in _taken(array, index).to_pylist()
-        ]
-    if isinstance(how, list):
-        raw = np.frombuffer(array.buffers()[1], np.uint8, len(array) * field.type.byte_width)
-        rows = raw.view(how[0]).reshape(len(array), *how[1])
-        return lambda index, as_views: [rows[i] for i in index] if as_views else rows[index]
-    _, offsets, data = array.buffers()
-    starts, dtype = np.frombuffer(offsets, np.int64), np.dtype(how["dtype"])
-    shape = struct.Struct(f"<{how['ndim']}q")
-
-    def arrays(index: Indices, as_views: bool) -> Column:
-        views = [
-            np.ndarray(shape.unpack_from(data, at), dtype, data, at + shape.size)
-            for at in starts[index].tolist()
-        ]
-        return views if as_views else [view.copy() for view in views]
-
-    return arrays
+        cells = _taken(array, index).to_pylist()
+        return [ABSENT if cell is None else unpickled(cell) for cell in cells]
+    raw = np.frombuffer(array.buffers()[1], np.uint8, len(array) * array.type.byte_width)
+    return raw.view(how[0]).reshape(len(array), *how[1])[index]
 
 
 def _taken(data: Any, index: Indices) -> Any:
@@ -209,17 +218,30 @@ def _taken(data: Any, index: Indices) -> Any:
 
 
 class _Segment:
-    def __init__(self, batch: pa.RecordBatch, projection: Projection) -> None:
+    """It is asked for each image of a shuffle, so it works out beforehand what it can."""
+
+    def __init__(self, batch: pa.RecordBatch, projection: Projection, path: str, at: int) -> None:
+        """`at` is the address to which the file at `path` is mapped."""
         if projection is not None:
             batch = batch.select([n for n in batch.schema.names if n in projection or n == SPARSE])
-        schema, self._batch = batch.schema, batch
-        self.layout = schema.serialize().to_pybytes()
-        encoded = zip(schema, batch.columns, strict=True) if any(f.metadata for f in schema) else ()
-        self._readers = {field.name: _reader(field, array) for field, array in encoded}
+        self._batch, self.layout = batch, batch.schema.serialize().to_pybytes()
+        self._readers: dict[str, Callable[[Indices, bool], Column]] = {}
+        self.mapped_bytes = batch.get_total_buffer_size()
+        fields = list(batch.schema)
+        if not any(field.metadata for field in fields):
+            return
+        for field, array in zip(fields, batch.columns, strict=True):
+            how = json.loads((field.metadata or {}).get(_STORED_AS, b"null"))
+            if isinstance(how, dict):
+                arrays = _Arrays(array, how["dtype"], path, at)
+                self._readers[field.name] = arrays.take
+                self.mapped_bytes -= arrays.unmapped_bytes
+            else:
+                self._readers[field.name] = partial(_decoded, how, array)
 
-    def take(self, index: Indices, views: frozenset[str]) -> Columns:
+    def take(self, index: Indices, lazy: frozenset[str]) -> Columns:
         if self._readers or not self._batch.num_columns:
-            return {name: read(index, name in views) for name, read in self._readers.items()}
+            return {name: read(index, name in lazy) for name, read in self._readers.items()}
         return _taken(self._batch, index)
 
 
@@ -238,19 +260,21 @@ class PartFile:
     def __init__(self, folder: Path, part: Part, projection: Projection) -> None:
         self._path, self._part = folder / part.name, part
         try:
-            index, *segments = self._map()
+            address, (index, *segments) = self._map()
             self._words = {name: index[name].to_numpy() for name in index.schema.names}
-            self._segments = [_Segment(batch, projection) for batch in segments]
+            self._segments = [_Segment(b, projection, str(self._path), address) for b in segments]
         except (OSError, ValueError, StopIteration, pa.ArrowException) as error:
             raise self._damaged(error) from error
+        self.mapped_bytes = index.nbytes + sum(each.mapped_bytes for each in self._segments)
+        """The most that taking its rows brings into memory, for as long as it is mapped."""
 
     def words(self, index: Indices) -> tuple[Hashes, Hashes, Hashes]:
         """Each row's folder, its key, and the word that gives its draws with the pass's seed."""
         words = self._words
         return words["folder"][index], words["key"][index], words["draw"][index]
 
-    def take(self, index: Indices, places: Indices, views: frozenset[str]) -> list[Piece]:
-        """Arrays in the columns `views` may be read-only views of the file."""
+    def take(self, index: Indices, places: Indices, lazy: frozenset[str]) -> list[Piece]:
+        """Large arrays in the columns `lazy` come as `StoredArray`s."""
         groups = [(self._segments[0], index, places)]
         if (within := self._words.get("within")) is not None:
             groups = [
@@ -258,11 +282,11 @@ class PartFile:
                 for number, own in by_key(self._words["segment"][index].astype(np.int64))
             ]
         try:
-            return [Piece(each.layout, each.take(rows, views), own) for each, rows, own in groups]
-        except (pickle.UnpicklingError, EOFError, ValueError, TypeError, struct.error) as error:
+            return [Piece(each.layout, each.take(rows, lazy), own) for each, rows, own in groups]
+        except (pickle.UnpicklingError, EOFError, ValueError, TypeError) as error:
             raise self._damaged(error) from error
 
-    def _map(self) -> list[pa.RecordBatch]:
+    def _map(self) -> tuple[int, list[pa.RecordBatch]]:
         with pa.memory_map(str(self._path)) as file:
             whole = file.read_buffer()
         if whole.size != self._part.size:
@@ -271,7 +295,7 @@ class PartFile:
         batches = [pa.ipc.open_stream(whole[start:stop]).read_next_batch() for start, stop in edges]
         for batch in batches:
             batch.validate()
-        return batches
+        return whole.address, batches
 
     def _damaged(self, error: Exception) -> DataError:
         return DataError(

@@ -20,6 +20,7 @@ from feedline.order.indices import Indices, by_key
 from feedline.runtime.metrics import count_read
 
 _LONG_ROW_BYTES = 8 << 10
+_KEPT_PARTS, _KEPT_PART_BYTES = 1024, 256 << 10
 
 
 class Parts(NamedTuple):
@@ -54,7 +55,9 @@ class CachedRows(LazyBlock):
     first_file: int
     pass_seed: int
     projection: Projection
-    views: frozenset[str] = frozenset()
+    kept: dict[int, PartFile]
+    """Parts that stay mapped for the whole pass, since little of them is read that way."""
+    lazy: frozenset[str] = frozenset()
     mapped: dict[int, PartFile] = field(default_factory=dict)
     lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -66,10 +69,10 @@ class CachedRows(LazyBlock):
         if self.row_bytes < _LONG_ROW_BYTES or not self.parts.plain:
             return None
         chosen = columns if self.projection is None else columns & self.projection
-        return replace(self, projection=chosen, mapped={})
+        return replace(self, projection=chosen, kept={}, mapped={})
 
     def uncopied(self, columns: frozenset[str]) -> LazyBlock:
-        return replace(self, views=columns) if columns else self
+        return replace(self, lazy=columns) if columns else self
 
     def take(self, index: Indices) -> Block:
         blocks, places = zip(*self.take_apart(index), strict=True)
@@ -84,7 +87,7 @@ class CachedRows(LazyBlock):
         for number, places in groups:
             part, own = self._part(number), within[places]
             words.append(part.words(own))
-            for piece in part.take(own, places, self.views):
+            for piece in part.take(own, places, self.lazy):
                 alike[piece.layout].append(piece)
 
         # A row is filed under its place in the cache, and keeps its key.
@@ -106,10 +109,11 @@ class CachedRows(LazyBlock):
 
     def _part(self, number: int) -> PartFile:
         with self.lock:
-            if number not in self.mapped:
-                part = self.parts.parts[number]
-                self.mapped[number] = PartFile(self.parts.folder, part, self.projection)
-            return self.mapped[number]
+            if (part := self.kept.get(number) or self.mapped.get(number)) is None:
+                part = PartFile(self.parts.folder, self.parts.parts[number], self.projection)
+                stays = part.mapped_bytes <= _KEPT_PART_BYTES and len(self.kept) < _KEPT_PARTS
+                (self.kept if stays else self.mapped)[number] = part
+            return part
 
 
 def _concat(pieces: Sequence[Columns]) -> Columns:

@@ -16,6 +16,7 @@ import numpy as np
 from feedline.data import column as columns
 from feedline.data.block import Block
 from feedline.data.origin import FILE_BITS
+from feedline.data.stored_array import StoredArray
 from feedline.errors import ArgumentError, BadFile, check_int
 from feedline.io.stores.context import StorageContext
 from feedline.io.stores.fetch import Address, ParallelReader
@@ -106,7 +107,7 @@ class Fetch:
 
         It is a path, a URL, bytes, the Hub's `{bytes, path}`, or for some steps an image's pixels.
         """
-        if self._takes_pixels and type(value) is np.ndarray:
+        if self._takes_pixels and type(value) in (np.ndarray, StoredArray):
             return MediaFile(value, "")
         name = ""
         if isinstance(value, Mapping) and ("bytes" in value or "path" in value):

@@ -116,7 +116,7 @@ class ImageDecoder:
 
     def _resized(self, pixels: Pixels, box: Box, size: tuple[int, int]) -> Pixels:
         left, top = int(box.left), int(box.top)
-        part = pixels[top : math.ceil(box.bottom), left : math.ceil(box.right)]
+        part = pixels[top : math.ceil(box.bottom)][:, left : math.ceil(box.right)]
         if part.shape[:2] == size:
             return part
         kind = PixelType.U8 if self.gray else PixelType.U8x3

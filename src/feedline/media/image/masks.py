@@ -27,7 +27,7 @@ class MaskDecoder:
         """Height x width, and the mask's own EXIF tag. A stack of instances stays one."""
         sides = turned((placement.height, placement.width), self._turn(placement))
         if is_stack := _is_stack(source, sides):
-            mask = WholeImage(np.moveaxis(source, 0, 2))
+            mask = WholeImage(np.moveaxis(np.asarray(source), 0, 2))
         else:
             mask = self.reader.values(source)
         if isinstance(source, bytes) and source.startswith(_JPEG):

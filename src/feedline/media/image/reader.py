@@ -27,7 +27,7 @@ Image.init()
 
 class WholeImage(NamedTuple):
     pixels: NDArray[Any]
-    """Height by width by channels."""
+    """Height by width by channels. It may be a `StoredArray`, whose rows are read when sliced."""
     turn: int = 1
     """The orientation that makes `pixels` upright."""
     orientation: int = 1
@@ -57,11 +57,12 @@ class ImageReader:
         self, source: Any, gray: bool, background: tuple[int, int, int], nearest: bool
     ) -> WholeImage:
         """8-bit RGB or gray."""
-        if isinstance(source, np.ndarray):
-            array = _as_levels(self._array(source))
-            if array.dtype == np.uint8 and array.shape[2] == (1 if gray else 3):
-                return WholeImage(array)
-            source = _as_pil(array)
+        if not isinstance(source, bytes | Image.Image):
+            channels = (1,) if gray else (3,)
+            if source.dtype == np.uint8 and source.shape[2:] == channels:
+                self.check_size(source.shape[1], source.shape[0])
+                return WholeImage(source)
+            source = _as_pil(_as_levels(self._array(source)))
         image, _, *turns = self._loaded(source)
         if nearest and image.mode.startswith(("P", "I")):
             warn(
@@ -75,7 +76,7 @@ class ImageReader:
 
     def values(self, source: Any) -> WholeImage:
         """A palette's indices, and numbers of any width, neither scaled nor blended."""
-        if isinstance(source, np.ndarray):
+        if not isinstance(source, bytes | Image.Image):
             return WholeImage(self._array(source))
         image, layout, *turns = self._loaded(source)
         values = np.asarray(image)
@@ -101,7 +102,8 @@ class ImageReader:
         turn = (orientation_in(exif) if isinstance(exif, bytes) else None) or 1
         return _Loaded(image, layout, turn, (layout and layout.orientation) or turn)
 
-    def _array(self, array: NDArray[Any]) -> NDArray[Any]:
+    def _array(self, source: Any) -> NDArray[Any]:
+        array = np.asarray(source)
         if array.ndim not in (2, 3) or array.dtype.kind not in "biuf":
             raise BadFile(
                 "an array must hold numbers, height x width or height x width x channels, but it "
