@@ -156,6 +156,9 @@ class Cached(Source):
         self._row_bytes, nbytes = self._parts.row_bytes, sum(part.nbytes for part in journal.parts)
         self._schema, self._folders = job.op.properties.schema, folders
         self.tokenizers = tokenizers_of(job.op)
+        steps = (step for op in job.op.walk() for step in op.transforms)
+        self.decoded = {name for s in steps if isinstance(s, MediaStep) for name in s.writes or ()}
+        """Columns that hold media, and no longer name it."""
         # Later steps keep the random numbers that they would have had without the cache.
         self.series = list(job.op.ordinals.elements())
         # Not the fingerprint: a state must still load once the data has moved to another machine.

@@ -36,6 +36,7 @@ from feedline.sources.python import is_a
 
 _STORED_AS = b"feedline"
 _ALIGNMENT = 64
+_FEW_ROWS = 8
 _LARGE_ARRAY = 32 << 10
 _SPARSITY = 64
 """A key is rare if fewer than one row in this many has it. This many rare keys are no columns."""
@@ -280,6 +281,12 @@ class PartFile:
             groups = [
                 (self._segments[number], within[index[own]].astype(np.int64), places[own])
                 for number, own in by_key(self._words["segment"][index].astype(np.int64))
+            ]
+        if len(index) <= _FEW_ROWS:  # Arrow's `take` gives up the GIL, and a slice does not.
+            groups = [
+                (each, rows[n : n + 1], own[n : n + 1])
+                for each, rows, own in groups
+                for n in range(len(rows))
             ]
         try:
             return [Piece(each.layout, each.take(rows, lazy), own) for each, rows, own in groups]

@@ -132,6 +132,14 @@ class Fetch:
         return MediaFile(BadFile(f"the cell must hold {kinds}, not {value!r:.60}"), name)
 
 
+def may_name_files(op: Op, column: str) -> bool:
+    """False if the column comes unchanged from a cache of a media step's results."""
+    steps = (step for each in op.walk() for step in each.transforms if not step.drops_only)
+    if any(step.writes is None or column in step.writes for step in steps):
+        return True
+    return not all(column in getattr(source, "decoded", ()) for source in sources_of(op))
+
+
 def _is_list(value: Any) -> bool:
     """Whether it is a list of files or images. Lists of numbers are one image's pixels."""
     if isinstance(value, np.ndarray):  # As pandas has a list.

@@ -29,7 +29,7 @@ from feedline.errors import (
     no_such_column,
 )
 from feedline.io.stores.ranged import RangedFile
-from feedline.media.fetch import Cell, Fetch, MediaFile
+from feedline.media.fetch import Cell, Fetch, MediaFile, may_name_files
 from feedline.media.options import MEDIA, MediaOptions, completed
 from feedline.media.rows import Draws, RowFiles, arrived, files_of, regrouped, rows_of
 from feedline.media.rows import MediaRow as MediaRow
@@ -77,7 +77,6 @@ class MediaStep(Transform, Generic[Content]):
     """
 
     step: str
-    io_bound = True
     takes_pixels = False
     """`decode` may also get an array or a PIL image."""
 
@@ -103,6 +102,8 @@ class MediaStep(Transform, Generic[Content]):
         self.one_to_one = self.policy.on_error != "skip"
         self._fetch = Fetch(op, options, whole_bytes, self.takes_pixels)
         self._seeks, self._fetched = bool(whole_bytes), [column]
+        # Tasks that outnumber the CPUs only get in each other's way if none of them waits.
+        self.io_bound = may_name_files(op, column)
         self._hands_on: list[str] = []
         self._optional: dict[str, bool] = {}
         """For each further column that is read, whether it may be missing."""
@@ -113,9 +114,10 @@ class MediaStep(Transform, Generic[Content]):
         self._optional[column] = optional and self._optional.get(column, True)
         self.reads = frozenset([*self._fetched, *self._optional])
 
-    def also_fetch(self, column: str) -> None:
+    def also_fetch(self, op: Op, column: str) -> None:
         """Show `decode` the files of a further column. They go with one file, and not a list."""
         self._fetched.append(column)
+        self.io_bound |= may_name_files(op, column)
         self.reads = frozenset([*self._fetched, *self._optional])
 
     def also_write(self, column: str) -> None:

@@ -10,6 +10,8 @@ from media_files import encoded, picture
 from PIL import Image
 
 import feedline as fl
+from feedline.pipeline import op_of
+from feedline.plan.logical import is_io_bound
 
 RANDOM = {"size": (20, 24), "crop": "random", "flip": True}
 
@@ -137,6 +139,14 @@ def test_prepared_images_get_new_crops_in_each_epoch_and_their_annotations_follo
         )
         assert ((row["x"][..., 0] > 126) == (row["m"] == 9)).mean() > 0.9
     check_contract(crops, resumes=4)
+
+
+def test_only_a_step_that_may_fetch_gets_more_tasks_than_cpus(tmp_path):
+    rows = fl.source([{"x": encoded(picture()), "m": "mask.png"}])
+    cached = rows.decode_image("x").cache(tmp_path, key="v1").shuffle()
+    steps = [cached.decode_image("x"), cached.decode_image("x", mask="m")]
+    steps += [cached.map(dict).decode_image("x"), rows.decode_image("x")]
+    assert [is_io_bound(op_of(each, "test")) for each in steps] == [False, True, True, True]
 
 
 def test_each_new_option_makes_a_cache_of_its_own(tmp_path):

@@ -79,6 +79,17 @@ class ImageDecoder:
         pixels = upright(pixels[..., ::-1] if colours == "BGR" else pixels, turn)
         return pixels[:, ::-1] if flips else pixels, placement
 
+    def plain(self, source: Any, framing: Framing, draws: Sequence[float]) -> Placement | None:
+        """Where to crop, if the source is an array that needs no more, and so cannot be bad."""
+        if not self.reader.is_plain(source, self.gray):
+            return None
+        return framing.place(source.shape[1], source.shape[0], 1, draws)
+
+    def cropped(self, source: Pixels, placement: Placement) -> Pixels:
+        """`pixels`, for a source that is `plain`."""
+        pixels = self._resized(source, placement.box, placement.size)
+        return pixels[:, ::-1] if placement.flips else pixels
+
     def values(
         self, source: Any, framing: Framing, draws: Sequence[float]
     ) -> tuple[NDArray[Any], Placement]:
@@ -120,7 +131,10 @@ class ImageDecoder:
         if part.shape[:2] == size:
             return part
         kind = PixelType.U8 if self.gray else PixelType.U8x3
-        source = ImageData(part.shape[1], part.shape[0], kind, part.tobytes())
+        # NumPy would give up the GIL for this short copy, which costs more than the copy does.
+        source = ImageData(
+            part.shape[1], part.shape[0], kind, part.reshape(len(part), -1).data.tobytes()
+        )
         target = _own.target(size[1], size[0], kind)
         options = _own.options[self.interpolation]
         options.crop_box = CropBox(box.left - left, box.top - top, box.width, box.height)

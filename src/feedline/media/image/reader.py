@@ -53,15 +53,21 @@ class ImageReader:
         if not width or not height:
             raise BadFile(f"it has {width:,} x {height:,} pixels")
 
+    def is_plain(self, source: Any, gray: bool) -> bool:
+        """Whether it is an array that `colours` would leave as it is."""
+        shape = getattr(source, "shape", ())
+        if shape[2:] != ((1,) if gray else (3,)) or source.dtype != np.uint8:
+            return False
+        self.check_size(shape[1], shape[0])
+        return True
+
     def colours(
         self, source: Any, gray: bool, background: tuple[int, int, int], nearest: bool
     ) -> WholeImage:
         """8-bit RGB or gray."""
+        if self.is_plain(source, gray):
+            return WholeImage(source)
         if not isinstance(source, bytes | Image.Image):
-            channels = (1,) if gray else (3,)
-            if source.dtype == np.uint8 and source.shape[2:] == channels:
-                self.check_size(source.shape[1], source.shape[0])
-                return WholeImage(source)
             source = _as_pil(_as_levels(self._array(source)))
         image, _, *turns = self._loaded(source)
         if nearest and image.mode.startswith(("P", "I")):

@@ -12,7 +12,7 @@ from feedline.data.block import Block
 from feedline.data.column import Column
 from feedline.errors import ArgumentError, BadFile, check_choice, check_int, require
 from feedline.media.image.annotations import Annotations
-from feedline.media.image.geometry import DRAWS, Framing, Placement
+from feedline.media.image.geometry import DRAWS, Framing, Pixels, Placement
 from feedline.media.image.layout import PixelLayout
 from feedline.media.image.options import ADDED, IMAGE, ImageOptions
 from feedline.media.options import completed
@@ -25,6 +25,18 @@ class _Decoded(NamedTuple):
     annotations: Mapping[str, Any]
     """By the columns that they are made from."""
     lost_boxes: bool
+
+
+class _Crop(NamedTuple):
+    """Pixels that `collect` has yet to crop into their place in the batch.
+
+    Threads wait for the GIL after each resize. Planning all crops first leaves little Python
+    between those, which makes prepared images about a tenth faster.
+    """
+
+    source: Pixels
+    placement: Placement
+    out: Pixels
 
 
 class DecodeImage(MediaStep[bytes]):
@@ -96,7 +108,10 @@ class DecodeImage(MediaStep[bytes]):
                     f"{name!r} is to become {result!r}, but there is such a column. "
                     "Choose a new name."
                 )
-            (self.also_fetch if name in annotations.masks else self.also_read)(name)
+            if name in annotations.masks:
+                self.also_fetch(op, name)
+            else:
+                self.also_read(name)
             self.also_write(result)
         self._check_not_cropped(op, set(annotations.columns))
         self.arguments |= annotations.arguments
@@ -164,6 +179,8 @@ class DecodeImage(MediaStep[bytes]):
         deferred = self._on_device and not row.in_list
         if deferred and (found := decoder.pending(data, framing, row.draws)):
             return found[0], found[0].nbytes, found[1]
+        if out and (plain := decoder.plain(data, framing, row.draws)):
+            return _Crop(data, plain, out[self.into]), out[self.into].nbytes, plain
         pixels, placement = decoder.pixels(data, framing, row.draws)
         array = out[self.into] if out else self._layout.empty(placement.size)
         self._layout.write(pixels, array)
@@ -190,6 +207,8 @@ class DecodeImage(MediaStep[bytes]):
         return height, width
 
     def collect(self, results: list[Any]) -> tuple[dict[str, Column], dict[str, int]]:
+        for crop in (each.image for each in results if type(each.image) is _Crop):
+            self._layout.write(self._decoder.cropped(crop.source, crop.placement), crop.out)
         new: dict[str, Column] = {self.into: [each.image for each in results]}
         if self.annotations is None:
             return new, {}
