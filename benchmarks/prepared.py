@@ -30,6 +30,10 @@ def _crops(table, form):
 
     images = prepared(table, form).shuffle()
     images = images.decode_image("path", size=SIZE, crop="random", flip=True)
+    for part in (CACHES / form).glob("*/part-*"):  # Into the page cache, where the originals are.
+        with part.open("rb", buffering=0) as file:
+            while file.read(1 << 20):
+                pass
     yield 0
     for batch in fl.Loader(images, BATCH):
         assert batch["path"].shape[1:] == (SIZE, SIZE, 3)

@@ -300,12 +300,13 @@ def png(height, width, mode="RGB"):
     return file.getvalue()
 
 
-def test_decoded_masks_boxes_and_lists_of_images_are_padded_only_when_asked():
+def test_decoded_masks_boxes_and_lists_of_images_are_padded_only_when_asked(tmp_path):
     rows = [{"x": png(4, n), "mask": png(4, n, "L"), "boxes": [[0, 0, 1, 1]]} for n in (4, 5)]
     decoded = fl.source(rows).decode_image("x", mask="mask", boxes="boxes")
     batch = batch_of(decoded)
     assert list(batch) == ["x", "mask", "boxes"]
     assert [mask.shape for mask in batch["mask"]] == [(4, 4), (4, 5)]
+    assert list(batch_of(decoded.cache(tmp_path, key="v1"))) == ["x", "mask", "boxes"]
     assert list(batch_of(decoded.rename({"mask": "ids", "boxes": "at"}))) == ["x", "ids", "at"]
     chats = fl.source([{"x": [png(4, 4)] * n} for n in (2, 0)]).decode_image("x")
     assert [list(map(type, each)) for each in batch_of(chats, format="torch")["x"]] == [

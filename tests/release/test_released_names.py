@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import feedline as fl
 from release import named
 from release.programs import PLANTED, STORED
 from release.runs import recorded
@@ -56,7 +57,9 @@ def test_a_cache_is_found_under_its_released_name(name):
     for folder, fingerprint in folders.items():
         plant(stored, folder, fingerprint)
     skip_under_other_libraries(CACHES[name])
-    cached = build().cache("caches", workers=0, **options)
+    may_be_cut = pytest.warns(fl.FeedlineWarning, match="cut joined Ogg, MP3 and FLAC files short")
+    with may_be_cut if name.startswith("decode_audio") else contextlib.nullcontext():
+        cached = build().cache("caches", workers=0, **options)
     assert list(cached.rows(workers=0)) == PLANTED
     assert {part.parent for part in Path("caches").rglob("part-*")} == folders.keys()
 

@@ -62,6 +62,8 @@ class Schema:
     """Whether `labels` hold the next token, and not the token itself."""
     row_tokens: int | None = None
     """The length of `input_ids`, if it is known to be the same in every row."""
+    unpadded: frozenset[str] = frozenset()
+    """Masks and boxes. They have two axes as a stereo recording has, but the last is not time."""
 
     @property
     def known(self) -> set[str]:
@@ -92,7 +94,8 @@ class Schema:
         tokens = {name: pad for schema in schemas for name, pad in schema.tokens.items()}
         shifted = any(schema.shifted for schema in schemas)
         row_tokens = next((schema.row_tokens for schema in schemas if schema.row_tokens), None)
-        return cls(tuple(names) if known else None, tokens, types, shifted, row_tokens)
+        unpadded = frozenset(name for schema in schemas for name in schema.unpadded)
+        return cls(tuple(names) if known else None, tokens, types, shifted, row_tokens, unpadded)
 
     @classmethod
     def union(cls, schemas: Iterable["Schema"]) -> "Schema":

@@ -52,9 +52,9 @@ class StoredArray:
 
 def _fill(array: NDArray[Any], descriptor: int, offset: int) -> None:
     """One call reads at most 2 GB."""
-    done = os.preadv(descriptor, [array], offset) if array.size else 0
+    done = os.preadv(descriptor, [array.data], offset) if array.size else 0
     while done < array.nbytes:
         rest = array.reshape(-1).view(np.uint8)[done:]
-        if not (more := os.preadv(descriptor, [rest], offset + done)):
+        if not (more := os.preadv(descriptor, [rest.data], offset + done)):
             raise OSError("it ends early")
         done += more

@@ -142,7 +142,13 @@ class Transform(ABC):
         tokens = self.token_columns(before.tokens)
         shifted = before.shifted and "labels" not in (writes or ())
         row_tokens = None if writes is None or "input_ids" in writes else before.row_tokens
-        return Schema(self.columns(before.names), tokens, types, shifted, row_tokens)
+        unpadded = before.unpadded | self.unpadded
+        return Schema(self.columns(before.names), tokens, types, shifted, row_tokens, unpadded)
+
+    @property
+    def unpadded(self) -> frozenset[str]:
+        """The columns that it adds to `Schema.unpadded`."""
+        return frozenset()
 
     def columns(self, known: ColumnNames) -> ColumnNames:
         """The columns that come out, given those that go in."""

@@ -94,7 +94,6 @@ class Collator:
         schema = op.properties.schema
         mixed = any(len(each.branches) > 1 for each in op.walk())
         seq2seq = any("labels" in step.ids for step in tokenize_steps(op))
-        unpadded, decoded = _media_columns(op)
         columns = ColumnCollator(
             fills={name: value for name, value in (pad or {}).items() if name not in pads},
             pads=pads,
@@ -104,8 +103,8 @@ class Collator:
             for_torch=form == "torch",
             has_device=target is not None,
             has_transform=transform is not None,
-            unpadded=unpadded,
-            decoded=decoded,
+            unpadded=schema.unpadded,
+            decoded=_decoded_columns(op),
         )
         return cls(form, columns, collate, target, varlen, schema.shifted, mixed, raw, transform)
 
@@ -209,22 +208,16 @@ def _collated(collate: Callable[[list[Any]], Any], rows: list[Any], origins: Ori
         raise DataError(f"collate failed with {type(error).__name__}: {error}") from error
 
 
-def _media_columns(op: Op) -> tuple[set[str], set[str]]:
-    """`ColumnCollator.unpadded` and `decoded`."""
-    unpadded: set[str] = set()
-    decoded: set[str] = set()
-    for of_input in map(_media_columns, op.inputs.values()):
-        unpadded |= of_input[0]
-        decoded |= of_input[1]
+def _decoded_columns(op: Op) -> set[str]:
+    decoded = {name for each in op.inputs.values() for name in _decoded_columns(each)}
     for step in op.transforms:
-        unpadded.update(getattr(step, "unpadded", ()))
         if isinstance(step, Rename):
-            unpadded, decoded = (set(step.columns(tuple(n)) or ()) for n in (unpadded, decoded))
+            decoded = set(step.columns(tuple(decoded)) or ())
         elif isinstance(step, MediaStep):
             decoded.update(step.writes or ())
         elif step.writes is None and not step.drops_only:  # It may have put anything there.
             decoded.clear()
-    return unpadded, decoded
+    return decoded
 
 
 def _check_varlen(op: Op, form: str, collate: object, pads: Mapping[str, Pad]) -> None:

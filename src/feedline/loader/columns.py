@@ -46,7 +46,6 @@ class ColumnCollator:
     has_device: bool
     has_transform: bool
     unpadded: Collection[str]
-    """Masks and boxes. They have two axes as a stereo recording has, but the last is not time."""
     decoded: Collection[str]
     """The columns as a media step has written them, in which a list is one of images or clips."""
     _warned: dict[str, object] = field(default_factory=dict)

@@ -26,7 +26,6 @@ from feedline.errors import (
     NotFoundError,
     StorageError,
     check_columns,
-    no_such_column,
 )
 from feedline.io.stores.ranged import RangedFile
 from feedline.media.fetch import Cell, Fetch, MediaFile, may_name_files
@@ -201,23 +200,14 @@ class MediaStep(Transform, Generic[Content]):
         (outcome,) = self._slices(block, math.inf)
         return outcome
 
-    def run(self, block: Block) -> Outcome:
-        if (lacking := self._first_lacking(block)) is None:
-            return self.apply(block)
-        row, name = lacking
-        problem = no_such_column(name, block.slice(row, row + 1).present())
-        remedy = "If only some rows have it, name it in read(columns=[...])"
-        return self.stop_at(block, row, f"{problem} {remedy}")
+    @property
+    def required(self) -> list[str]:
+        return self._fetched + [name for name, optional in self._optional.items() if not optional]
 
     def run_in_slices(self, block: Block) -> Iterator[Outcome]:
-        if self._first_lacking(block) is not None:
+        if self.lacking(block):
             return super().run_in_slices(block)
         return self._slices(block, DECODED_SLICE_BYTES)
-
-    def _first_lacking(self, block: Block) -> tuple[int, str] | None:
-        needed = self._fetched + [name for name, optional in self._optional.items() if not optional]
-        rows = [] if self.checked else [(block.first_without(name), name) for name in needed]
-        return min(((row, name) for row, name in rows if row is not None), default=None)
 
     def _slices(self, block: Block, most: float) -> Iterator[Outcome]:
         given = [(name, self._cells(block, name)) for name in self._fetched]

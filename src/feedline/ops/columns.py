@@ -38,7 +38,8 @@ class Select(Transform):
         types = {name: before.types[name] for name in self._names if name in before.types}
         shifted = before.shifted and "labels" in self._names
         row_tokens = before.row_tokens if "input_ids" in self._names else None
-        return Schema(self._names, tokens, types, shifted, row_tokens)
+        unpadded = before.unpadded.intersection(self._names)
+        return Schema(self._names, tokens, types, shifted, row_tokens, unpadded)
 
 
 class Rename(Transform):
@@ -76,7 +77,8 @@ class Rename(Transform):
     def schema(self, before: Schema) -> Schema:
         tokens = {self._mapping.get(name, name): pad for name, pad in before.tokens.items()}
         types = {self._mapping.get(name, name): each for name, each in before.types.items()}
-        return replace(super().schema(before), tokens=tokens, types=types)
+        unpadded = frozenset(self._mapping.get(name, name) for name in before.unpadded)
+        return replace(super().schema(before), tokens=tokens, types=types, unpadded=unpadded)
 
     def _clash(self, names: tuple[str, ...]) -> str:
         twice = [name for name, count in Counter(self.columns(names)).items() if count > 1]

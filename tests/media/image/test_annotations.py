@@ -3,6 +3,7 @@
 import io
 import struct
 import zlib
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -225,6 +226,18 @@ def test_boxes_are_clipped_and_none_is_dropped_unless_its_entries_can_go_too():
     assert (left["b"].tolist(), left["label"]) == ([[0, 5, 10, 20]], ["b"])
     assert left["points"].tolist() == [[2, 3]]
     assert loader.stats().total("lost boxes") == 1
+
+
+def test_a_column_that_keeps_the_entries_of_dropped_boxes_draws_a_warning():
+    rows = [
+        scene() | {"b": THREE[:n], "label": [1] * n, "crowd": [0] * n, "tags": ["a", "b", "c"]}
+        for n in (3, 2)
+    ]
+    cropped = partial(fl.source(rows).decode_image, "x", boxes="b", **CENTRE)
+    with pytest.warns(fl.FeedlineWarning, match="not their entries in 'crowd'. Add them"):
+        list(fl.Loader(cropped(box_columns="label"), 2, collate=list, workers=0))
+    (batch,) = fl.Loader(cropped(box_columns=["label", "crowd"]), 2, collate=list, workers=0)
+    assert [row["crowd"] for row in batch] == [[0], [0]]
 
 
 def test_masks_of_instances_are_stacked_and_dropped_with_their_boxes():

@@ -265,7 +265,7 @@ def test_a_file_that_is_cut_short_is_bad_wherever_the_crop_falls(kind):
     file = encoded(picture(), kind)
     rows = [{"x": file[: len(file) * 3 // 4]}] * 20
     options = {"size": 8, "crop": "random", "scale": (0.01, 0.02), "on_error": "skip"}
-    assert fl.source(rows).decode_image("x", **options).count() == 0
+    assert fl.source([*rows, {"x": file}]).decode_image("x", **options).count() == 1
 
 
 def test_a_jpeg_with_a_hole_in_it_is_bad():
@@ -283,8 +283,8 @@ def test_any_damage_gives_an_image_or_a_bad_row(kind, where, junk):
     at = int(where**3 * len(file))
     damaged = file[:at] + junk + file[at + len(junk) :]
     options = {"size": 8, "crop": "random", "on_error": "skip", "max_pixels": 10**6}
-    first, again = (np.array(decoded(damaged, **options)) for _ in range(2))
-    assert first.shape in ((0,), (1, 8, 8, 3))
+    first, again = (np.array(decoded(damaged, file, **options)) for _ in range(2))
+    assert first.shape in ((1, 8, 8, 3), (2, 8, 8, 3))
     assert np.array_equal(first, again)
 
 

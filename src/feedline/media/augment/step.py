@@ -4,6 +4,7 @@ import random
 import sys
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import cycle
 from typing import Any, Protocol
 
 import numpy as np
@@ -23,6 +24,7 @@ from feedline.media.augment.sample import (
     is_albumentations,
     is_pil,
 )
+from feedline.media.image.boxes import entries_left_out
 from feedline.media.image.step import DecodeImage
 from feedline.media.seeding import seeded
 from feedline.media.step import MediaStep
@@ -82,12 +84,15 @@ class Augment(RowFunction):
         self.one_to_one = on_error != "skip"
         self._written = [each for view in views for each in view]
         self.reads, self.writes = frozenset(roles), frozenset(self._written)
-        made_of = dict(zip(self._written, _changed(roles) * len(views), strict=True))
-        self.unpadded = frozenset(new for new, old in made_of.items() if roles[old] != "labels")
-        """As `DecodeImage.unpadded`."""
         check_columns(name, roles, op.columns)
         if library.moves_pixels and into is None:
             _warn_of_annotations_left_out(op, roles)
+
+    @property
+    def unpadded(self) -> frozenset[str]:
+        roles = self._views.roles
+        made_of = zip(self._written, cycle(_changed(roles)))
+        return frozenset(new for new, old in made_of if roles[old] != "labels")
 
     def identity(self) -> Identity:
         arguments = {
@@ -311,25 +316,11 @@ def _warn_of_annotations_left_out(op: Op, roles: Mapping[str, str]) -> None:
 
 
 def _warn_of_entries_left_out(before: Block, new: Mapping[str, Column], boxes: str) -> None:
-    """A column has an entry for each box if it does so in rows with several numbers of boxes."""
-    counts = _lengths(before.get(boxes))
-    if len(set(counts)) > 1 and counts != _lengths(new[boxes]):
-        for name in before.names:
-            if name not in new and _lengths(before.get(name)) == counts:
-                warn(
-                    f"augment: the transform has removed boxes, but not their entries in {name!r}. "
-                    f"Add it to columns, as in {{{name!r}: 'labels'}}, or drop it with select."
-                )
-
-
-def _lengths(values: Column) -> list[int | None]:
-    """None for a cell that is no list or array."""
-    if isinstance(values, pa.Array) and column.is_list(values.type):
-        return list(values.value_lengths().to_pylist())
-    return [
-        len(cell) if isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) > 0 else None
-        for cell in (values if isinstance(values, list) else ())
-    ]
+    for name in entries_left_out(before, new, boxes):
+        warn(
+            f"augment: the transform has removed boxes, but not their entries in {name!r}. "
+            f"Add it to columns, as in {{{name!r}: 'labels'}}, or drop it with select."
+        )
 
 
 def _typed(values: Column) -> Column:

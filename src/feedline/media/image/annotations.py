@@ -8,7 +8,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.errors import ArgumentError, BadFile, check_choice, check_columns, check_int, warn
+from feedline.data.block import Block
+from feedline.data.column import Column
+from feedline.errors import (
+    ArgumentError,
+    BadFile,
+    check_choice,
+    check_columns,
+    check_int,
+    listed,
+    warn,
+)
 from feedline.media.image import boxes
 from feedline.media.image.geometry import Placement
 from feedline.media.image.options import ADDED, ImageOptions
@@ -101,6 +111,14 @@ class Annotations:
                 "were drawn on the pixels as the file stores them."
             )
         return results, dropped
+
+    def warn_of_entries_left_out(self, before: Block, new: Mapping[str, Column]) -> None:
+        for name in self.boxes.keys() & new.keys() if self.box_columns else ():
+            if left_out := boxes.entries_left_out(before, new, name):
+                warn(
+                    "decode_image: the crop has removed boxes, but not their entries in "
+                    f"{listed(left_out)}. Add them to box_columns, or drop them with select."
+                )
 
     def as_files(self, results: Mapping[str, Any]) -> dict[str, Any]:
         """The masks among `results`, compressed without loss."""

@@ -1,10 +1,14 @@
 """Bounding boxes that follow their image through its crop, resize and flip."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
+from feedline.data.block import Block
+from feedline.data.column import Column, is_list
 from feedline.errors import BadFile, warn
 from feedline.media.image.geometry import Placement, turned, upright_box
 
@@ -88,3 +92,24 @@ def _check_scale(boxes: NDArray[np.float64], box_format: str) -> None:
             'within 0 and 1. Scale them first, or pass box_format="yolo" for fractions of the '
             "image that give a centre, a width and a height."
         )
+
+
+def entries_left_out(before: Block, new: Mapping[str, Column], boxes: str) -> list[str]:
+    """The columns that still have an entry for each box, after a step has dropped some boxes.
+
+    A column counts if it has as many entries as there were boxes, in rows that differ in that.
+    """
+    counts = _lengths(before.get(boxes))
+    if len(set(counts)) < 2 or counts == _lengths(new[boxes]):
+        return []
+    return [n for n in before.names if n not in new and _lengths(before.get(n)) == counts]
+
+
+def _lengths(values: Column) -> list[int | None]:
+    """None for a cell that is no list or array."""
+    if isinstance(values, pa.Array) and is_list(values.type):
+        return list(values.value_lengths().to_pylist())
+    return [
+        len(cell) if isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) > 0 else None
+        for cell in (values if isinstance(values, list) else ())
+    ]

@@ -55,7 +55,7 @@ class ImageReader:
 
     def is_plain(self, source: Any, gray: bool) -> bool:
         """Whether it is an array that `colours` would leave as it is."""
-        shape = getattr(source, "shape", ())
+        shape: Any = getattr(source, "shape", ())
         if shape[2:] != ((1,) if gray else (3,)) or source.dtype != np.uint8:
             return False
         self.check_size(shape[1], shape[0])
@@ -88,7 +88,7 @@ class ImageReader:
         values = np.asarray(image)
         # Pillow's booleans are the bytes 0 and 255.
         values = values.astype(np.uint8 if image.mode == "1" else values.dtype.newbyteorder("="))
-        if layout is not None:
+        if layout is not None and isinstance(source, bytes):
             values = layout.restored(values, image.mode, source)
         return WholeImage(np.atleast_3d(values), *turns)
 

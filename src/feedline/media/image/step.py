@@ -19,6 +19,8 @@ from feedline.media.options import completed
 from feedline.media.step import Arrays, MediaRow, MediaStep
 from feedline.plan.logical import Op
 
+_NUMBER = (int, float, np.integer, np.floating)
+
 
 class _Decoded(NamedTuple):
     image: Any
@@ -191,11 +193,7 @@ class DecodeImage(MediaStep[bytes]):
     def _size_in(self, cell: Any) -> tuple[int, int]:
         sides = cell.tolist() if hasattr(cell, "tolist") else cell
         sides = sides if isinstance(sides, list | tuple) else [sides, sides]
-        whole = [
-            side
-            for side in sides
-            if isinstance(side, int | float | np.number) and side >= 1 and not side % 1
-        ]
+        whole = [side for side in sides if isinstance(side, _NUMBER) and side >= 1 and not side % 1]
         if len(sides) != 2 or len(whole) != 2:
             raise BadFile(
                 f"column {self._size_column!r} must hold a side or (height, width), in whole "
@@ -218,6 +216,8 @@ class DecodeImage(MediaStep[bytes]):
 
     def with_results(self, block: Block, new: dict[str, Column]) -> Block:
         """Lists of numbers keep their Arrow type, which an empty list of Python's would lose."""
+        if self.annotations is not None:
+            self.annotations.warn_of_entries_left_out(block, new)
         for name, result in self.annotations.box_columns.items() if self.annotations else ():
             before = block.get(name)
             item = (
