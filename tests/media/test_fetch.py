@@ -82,7 +82,8 @@ def test_whatever_names_no_file_is_a_bad_row(tmp_path, server):
     ]
     rows = fl.source([{"x": cell} for cell, _ in reasons])
     loader = fl.Loader(rows.read_bytes("x", folder=tmp_path, max_file_bytes=10, on_error="skip"), 1)
-    assert not list(loader)
+    with pytest.warns(fl.FeedlineWarning, match="No row is left, and 12 were skipped"):
+        assert not list(loader)
     for error, (_, reason) in zip(loader.stats().errors, reasons, strict=True):
         assert reason in error
         assert "secret" not in error

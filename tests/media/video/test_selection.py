@@ -110,7 +110,8 @@ def _x264(settings):
 
 
 def _x265(settings):
-    return {"x265-params": f"keyint=12:b-adapt=0:log-level=none:pools=none:{settings}"}
+    """With `cutree`, x265 writes past a buffer if frames are this narrow."""
+    return {"x265-params": f"keyint=12:b-adapt=0:cutree=0:log-level=none:pools=none:{settings}"}
 
 
 def _mpeg4(kind, b_frames):
