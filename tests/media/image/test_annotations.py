@@ -79,6 +79,24 @@ def png(values, bits):
     )
 
 
+def tiff(values, tags=()):
+    """Compressed, in the byte order of `values`, and with a plane for each channel."""
+    order, planes = values.dtype.str[0].replace("|", "<"), np.atleast_3d(values).transpose(2, 0, 1)
+    strips = [zlib.compress(plane.tobytes()) for plane in planes]
+    count, sizes = len(strips), list(map(len, strips))
+    fields = {256: [values.shape[1]], 257: [len(values)], 258: [8 * values.itemsize] * count}
+    fields |= {259: [8], 262: [1], 273: 8 + np.cumsum([0, *sizes[:-1]]), 277: [count], 279: sizes}
+    fields |= {284: [2], 339: ["_uif".index(values.dtype.kind)] * count, **dict(tags)}
+    body, entries = b"".join(strips), b""
+    for tag, numbers in sorted(fields.items()):
+        packed = np.array(numbers, f"{order}u2").tobytes()
+        if len(packed) > 4:
+            packed, body = struct.pack(f"{order}I", 8 + len(body)), body + packed
+        entries += struct.pack(f"{order}HHI4s", tag, 3, len(numbers), packed)
+    head = struct.pack(f"{order}2sHI", b"II" if order == "<" else b"MM", 42, 8 + len(body))
+    return head + body + struct.pack(f"{order}H", len(fields)) + entries + bytes(4)
+
+
 def turned(file, tag, kind="PNG", tagged=True):
     """The file as a camera that was held so would have stored it."""
     exif = Image.Exif()
@@ -134,6 +152,8 @@ def test_mask_dtype_refuses_what_it_cannot_hold():
     assert mask_of(depth, mask_dtype="float32").tolist() == (IDS / 4).tolist()
     with pytest.raises(fl.DataError, match=r"holds 0\.25"):
         mask_of(depth)
+    with pytest.raises(fl.DataError, match=r"holds 80000\.0"):
+        mask_of(IDS * 80_000.0, mask_dtype="float16")
 
 
 def test_masks_that_are_likely_to_be_misread_warn():
@@ -249,6 +269,21 @@ def test_masks_of_instances_are_stacked_and_dropped_with_their_boxes():
     assert empty["m"].shape == (0, 20, 20)
 
 
+def test_masks_of_instances_that_outlast_their_boxes_draw_a_warning():
+    row = scene() | {"b": THREE, "label": [1, 2, 3], "m": np.ones((3, HEIGHT, WIDTH), bool)}
+    with pytest.warns(fl.FeedlineWarning, match="not their entries in 'm'. Add them"):
+        one(row, mask="m", boxes="b", box_columns="label", **CENTRE)
+
+
+def test_there_may_be_as_many_instances_as_pixels_on_a_side():
+    planes = np.arange(6**3).reshape(6, 6, 6)
+    row = {"x": np.zeros((6, 6), np.uint8), "m": planes}
+    assert one(row, mask="m")["m"].tolist() == planes.tolist()
+    assert one(row, mask="m", mask_channel=1)["m"].tolist() == planes[..., 1].tolist()
+    with pytest.raises(fl.DataError, match=r"an array of \(2, 5, 6\), but its image is 6 x 6"):
+        one(row | {"m": planes[:2, :5]}, mask="m")
+
+
 def test_a_row_without_boxes_has_an_empty_array_and_labels_of_their_own_type():
     table = pa.table(
         {
@@ -340,6 +375,28 @@ def test_raw_keeps_values_type_and_channels(values, file):
     assert doubled.tolist() == values.repeat(2, 0).repeat(2, 1).transpose(2, 0, 1).tolist()
 
 
+@pytest.mark.parametrize("dtype", ["i1", "<i2", ">i2", ">u2", "<u4", ">i4", "<f4", ">f4"])
+def test_raw_keeps_the_sign_and_the_byte_order_of_a_compressed_tiff(dtype):
+    values = (IDS * -21.5).astype(int).astype(dtype)
+    image = one({"x": tiff(values)}, raw=True)["x"]
+    assert (image.dtype.name, image[..., 0].tolist()) == (values.dtype.name, values.tolist())
+
+
+@pytest.mark.parametrize(
+    ("bands", "tags"),
+    [(2, {338: [0]}), (4, {262: [2], 338: [0]}), (4, {262: [2], 338: [1]})],
+    ids=["two bands", "near infrared", "premultiplied"],
+)
+def test_raw_neither_drops_nor_rescales_the_bands_of_a_tiff(bands, tags):
+    with pytest.raises(fl.DataError, match="cannot be read exactly"):
+        one({"x": tiff(np.dstack([IDS] * bands), tags)}, raw=True)
+
+
+def test_raw_warns_of_an_array_whose_channels_seem_to_come_first():
+    with pytest.warns(fl.FeedlineWarning, match="transpose it"):
+        one({"x": np.zeros((1, HEIGHT, WIDTH), np.float32)}, raw=True, size=8)
+
+
 def test_raw_refuses_values_that_it_cannot_keep():
     with pytest.raises(fl.DataError, match="cannot be read exactly"):
         one({"x": png(np.dstack([WIDE, WIDE]), 16)}, raw=True)
@@ -364,6 +421,7 @@ def test_nearest_warns_that_it_does_not_keep_ids(kind):
         ({"mask": "x"}, "twice"),
         ({"mask": {"m": "b"}}, "there is such a column"),
         ({"mask": "m", "boxes": "m"}, "named in boxes"),
+        ({"mask": "m", "boxes": "b", "box_columns": {"m": "new"}}, "same new name"),
         ({"mask": "m", "mask_dtype": "text"}, "mask_dtype must be"),
         ({"box_columns": "m"}, "box_columns is for boxes"),
         ({"boxes": ["b", "m"], "box_columns": "x"}, "one column of boxes"),

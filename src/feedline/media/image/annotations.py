@@ -65,6 +65,12 @@ class Annotations:
             )
         for name in of_boxes.keys() & (masks.keys() | entries.keys()):
             raise ArgumentError(f"{name!r} is named in boxes, so leave it out of the other option.")
+        for name in entries.keys() & masks.keys():
+            if entries[name] not in (name, masks[name]):
+                raise ArgumentError(
+                    f"{name!r} is to become {masks[name]!r} by mask, but {entries[name]!r} by "
+                    "box_columns. Give it the same new name in both."
+                )
         check_choice("box_format", options["box_format"], boxes.BOX_FORMATS)
         if (annotated_on := options["annotated_on"]) is not None:
             check_choice("annotated_on", annotated_on, ("upright", "stored"))
@@ -104,6 +110,9 @@ class Annotations:
                 dropped = not kept.all()
         except BadFile as error:
             raise BadFile(f"column {name!r}: {error}") from error.__cause__
+        for name in self.masks.keys() - self.box_columns.keys() if dropped else ():
+            if results[name].shape[:-2] == kept.shape:
+                _warn_of_entries([name])
         if in_doubt and placement.orientation != 1 and self.annotated_on is None:
             warn(
                 "decode_image: an image has an EXIF orientation, and its masks and boxes are taken "
@@ -115,10 +124,7 @@ class Annotations:
     def warn_of_entries_left_out(self, before: Block, new: Mapping[str, Column]) -> None:
         for name in self.boxes.keys() & new.keys() if self.box_columns else ():
             if left_out := boxes.entries_left_out(before, new, name):
-                warn(
-                    "decode_image: the crop has removed boxes, but not their entries in "
-                    f"{listed(left_out)}. Add them to box_columns, or drop them with select."
-                )
+                _warn_of_entries(left_out)
 
     def as_files(self, results: Mapping[str, Any]) -> dict[str, Any]:
         """The masks among `results`, compressed without loss."""
@@ -137,6 +143,13 @@ class Annotations:
             stack[number] = ids
             tags.append(tag)
         return stack, tags
+
+
+def _warn_of_entries(columns: list[str]) -> None:
+    warn(
+        "decode_image: the crop has removed boxes, but not their entries in "
+        f"{listed(columns)}. Add them to box_columns, or drop them with select."
+    )
 
 
 def _kept(entries: Any, kept: NDArray[np.bool_]) -> Any:

@@ -20,7 +20,7 @@ from cykooz_resizer import (
 from numpy.typing import NDArray
 from PIL import Image
 
-from feedline.errors import BadFile
+from feedline.errors import BadFile, warn
 from feedline.media.image import jpeg
 from feedline.media.image.geometry import (
     Box,
@@ -95,7 +95,13 @@ class ImageDecoder:
     ) -> tuple[NDArray[Any], Placement]:
         """The finished image, in the type and the channels in which it is stored."""
         whole = self.reader.values(source)
-        if self.gray and (channels := whole.pixels.shape[2]) > 1:
+        height, width, channels = whole.pixels.shape
+        if 4 * height < min(width, channels):
+            warn(
+                "decode_image: an array is taken as height x width x channels, but its first axis "
+                "is by far the shortest. If its channels come first, transpose it."
+            )
+        if self.gray and channels > 1:
             raise BadFile(f"it stores {channels} channels, which raw=True cannot make gray")
         placement = framing.place(*whole.sides, whole.orientation, draws)
         return placement.nearest(upright(whole.pixels, whole.turn)), placement

@@ -26,7 +26,7 @@ class MaskDecoder:
     def ids(self, source: Any, placement: Placement) -> tuple[NDArray[Any], int]:
         """Height x width, and the mask's own EXIF tag. A stack of instances stays one."""
         sides = turned((placement.height, placement.width), self._turn(placement))
-        if is_stack := _is_stack(source, sides):
+        if is_stack := self._is_stack(source, sides):
             mask = WholeImage(np.moveaxis(np.asarray(source), 0, 2))
         else:
             mask = self.reader.values(source)
@@ -43,6 +43,13 @@ class MaskDecoder:
     def _turn(self, placement: Placement) -> int:
         return placement.orientation if self.stored else 1
 
+    def _is_stack(self, source: Any, sides: tuple[int, int]) -> bool:
+        """Whether it is an array of instances x height x width. A cube may have channels last."""
+        shape = tuple(getattr(source, "shape", ()))
+        if len(shape) != 3 or shape[1:] != sides:
+            return False
+        return shape[:2] != sides or (self.channel is None and shape[2] > 4)
+
     def _upright(self, mask: WholeImage, placement: Placement) -> NDArray[Any]:
         values = upright(mask.pixels, mask.turn)
         if self.stored:
@@ -50,10 +57,8 @@ class MaskDecoder:
         height, width = values.shape[:2]
         if (width, height) == (placement.width, placement.height):
             return values
-        problem = (
-            f"the mask is {width} x {height}, but its image is "
-            f"{placement.width} x {placement.height}"
-        )
+        found = f"an array of {values.shape}" if values.shape[2] > 4 else f"{width} x {height}"
+        problem = f"the mask is {found}, but its image is {placement.width} x {placement.height}"
         if turned((width, height), placement.orientation) == (placement.width, placement.height):
             other = "upright" if self.stored else "stored"
             problem += f' once EXIF has turned it. If all masks lie so, pass annotated_on="{other}"'
@@ -83,20 +88,15 @@ class MaskDecoder:
     def _converted(self, ids: NDArray[Any]) -> NDArray[Any]:
         with np.errstate(invalid="ignore", over="ignore"):
             result = ids.astype(self.dtype, order="C")
-        if np.can_cast(ids.dtype, self.dtype) or ids.dtype.kind == self.dtype.kind == "f":
+        if np.can_cast(ids.dtype, self.dtype):
             return result
-        if (lost := result != ids).any():
+        may_round = ids.dtype.kind == self.dtype.kind == "f"
+        if (lost := np.isinf(result) != np.isinf(ids) if may_round else result != ids).any():
             raise BadFile(
                 f"the mask holds {ids[lost][0]}, which mask_dtype={self.dtype.name!r} cannot. "
                 "Pass a type that can"
             )
         return result
-
-
-def _is_stack(source: Any, sides: tuple[int, int]) -> bool:
-    """Whether it is an array of instances x height x width."""
-    shape = tuple(getattr(source, "shape", ()))
-    return len(shape) == 3 and shape[1:] == sides and shape[:2] != sides
 
 
 def _as_file(ids: NDArray[Any]) -> bytes:

@@ -18,7 +18,9 @@ from feedline.media.image.geometry import ORIENTATION_TAG, orientation_in, turne
 
 # Not all that Pillow knows: some of its other readers start programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000")
-_BITS_TAG, _PHOTOMETRIC_TAG, _WHITE_IS_ZERO = 258, 262, 0
+_BITS_TAG, _PHOTOMETRIC_TAG, _SAMPLES_TAG, _SAMPLE_FORMAT_TAG = 258, 262, 277, 339
+_WHITE_IS_ZERO, _SIGNED = 0, 2
+_IN_NATIVE_ORDER = {"I;16BS": "I;16NS", "I;32BS": "I;32NS", "F;32BF": "F;32NF"}
 _LOCKS = [threading.Lock() for _ in range(61)]
 """A PIL image that has yet to read its file may be in several rows, and so on several threads."""
 
@@ -128,7 +130,10 @@ class _Layout(NamedTuple):
     """The highest value that the file can hold, where Pillow's mode may have another."""
     inverted: bool
     orientation: int | None
-    """A TIFF's."""
+    """A TIFF's, as are the rest."""
+    dtype: str | None
+    """Where Pillow has no mode for it."""
+    channels: int
 
     @classmethod
     def of(cls, image: Any) -> "_Layout":
@@ -144,16 +149,24 @@ class _Layout(NamedTuple):
             most = (1 << max(tags[_BITS_TAG])) - 1
         inverted = tags.get(_PHOTOMETRIC_TAG) == _WHITE_IS_ZERO and image.mode in ("1", "L")
         tag = tags.get(ORIENTATION_TAG)
-        return cls(image.format, rawmode, most, inverted, tag if tag in range(1, 9) else None)
+        orientation, dtype = tag if tag in range(1, 9) else None, None
+        if _SIGNED in tags.get(_SAMPLE_FORMAT_TAG, ()):
+            dtype = f"int{tags[_BITS_TAG][0]}"
+        elif rawmode in ("I;32", "I;32N"):
+            dtype = "uint32"
+        channels = tags.get(_SAMPLES_TAG, 1)
+        return cls(image.format, rawmode, most, inverted, orientation, dtype, channels)
 
     def restored(self, values: NDArray[Any], mode: str, data: bytes) -> NDArray[Any]:
         full = {"1": 1, "I": 0xFFFF}.get(mode, 0xFF)
         if self.format == "PNG" and self.rawmode in ("RGB;16B", "RGBA;16B"):
             return values.astype(np.uint16) << 8 | _low_bytes(data, self.rawmode)
-        if self.format in ("AVIF", "JPEG2000") or (self.most or 0) > full:
+        # Pillow leaves out the bands that it has no mode for, and undoes premultiplied alpha.
+        changed = self.channels > Image.getmodebands(mode) or "a" in self.rawmode
+        if changed or self.format in ("AVIF", "JPEG2000") or (self.most or 0) > full:
             raise BadFile(
                 f"the stored values of this kind of {self.format} cannot be read exactly. "
-                "Store it as a gray or RGB PNG"
+                "Store it as a gray or RGB PNG, or as .npy for decode_array"
             )
         if self.inverted:
             values = full - values
@@ -161,7 +174,7 @@ class _Layout(NamedTuple):
             values = np.rint(values * (self.most / full)).astype(values.dtype)
         if self.format == "PPM" and mode == "I":
             return values.astype(np.uint16)
-        return values.view(np.uint32) if self.rawmode in ("I;32", "I;32N") else values
+        return values if self.dtype is None else values.astype(self.dtype)
 
 
 class _Loaded(NamedTuple):
@@ -185,8 +198,17 @@ def _opened(data: bytes) -> ImageFile.ImageFile:
     for name in _FORMATS:
         reader, accepts = Image.OPEN.get(name, (None, None))
         if reader is not None and accepts is not None and accepts(data[:16]) is True:
-            return reader(io.BytesIO(data), "")
+            return _with_right_byte_order(reader(io.BytesIO(data), ""))
     raise BadFile(f"not an image in a known format (it starts with {data[:16]!r})")
+
+
+def _with_right_byte_order(image: ImageFile.ImageFile) -> ImageFile.ImageFile:
+    """libtiff gives a compressed TIFF's numbers in native order. Pillow would swap some again."""
+    if image.tile and image.tile[0].codec_name == "libtiff":
+        details: Any = image.tile[0].args
+        rawmode = _IN_NATIVE_ORDER.get(details[0], details[0])
+        image.tile = [image.tile[0]._replace(args=(rawmode, *details[1:]))]
+    return image
 
 
 def _as_levels(array: NDArray[Any]) -> NDArray[Any]:
