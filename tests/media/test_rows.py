@@ -8,6 +8,7 @@ from contract import check_contract
 from media_files import encoded, flat, picture, recorded, write_table
 
 import feedline as fl
+from feedline.media.image.step import DecodeImage
 
 RANDOM = {"crop": "random", "flip": True}
 
@@ -80,6 +81,25 @@ def test_the_contract_holds_for_two_views_of_lists(monkeypatch, on_error):
     rows = fl.source([{"x": cell} for cell in cells]).shuffle()
     first = rows.decode_image("x", into="a", size=3, on_error=on_error, **RANDOM)
     check_contract(first.decode_image("x", size=2, on_error=on_error, **RANDOM), resumes=6)
+
+
+def test_a_row_that_lacks_its_file_leaves_the_others_in_small_slices(monkeypatch):
+    monkeypatch.setattr("feedline.media.step.DECODED_SLICE_BYTES", 1)
+    rows = fl.source([{"n": n} for n in range(8)])
+    rows = rows.map(lambda row: row | ({"x": flat(row["n"])} if row["n"] % 4 != 2 else {}))
+    slices = []
+    collect = DecodeImage.collect
+    monkeypatch.setattr(
+        DecodeImage, "collect", lambda step, made: slices.append(len(made)) or collect(step, made)
+    )
+    (batch,) = fl.Loader(rows.decode_image("x", size=2, on_error="mask"), 8, workers=0)
+    assert levels_in(batch["x"][batch["valid"]]) == [0, 1, 3, 4, 5, 7]
+    assert max(slices) == 1
+    seen = []
+    with pytest.raises(fl.DataError, match=r"row 2 .* no column 'x'"):
+        seen.extend(row["n"] for row in rows.decode_image("x").rows())
+    assert seen == [0, 1]
+    check_contract(rows.shuffle().decode_image("x", size=2, on_error="skip"), resumes=3)
 
 
 def views(table, between=lambda pipeline: pipeline, **options):

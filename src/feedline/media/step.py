@@ -205,9 +205,15 @@ class MediaStep(Transform, Generic[Content]):
         return self._fetched + [name for name, optional in self._optional.items() if not optional]
 
     def run_in_slices(self, block: Block) -> Iterator[Outcome]:
-        if self.lacking(block):
-            return super().run_in_slices(block)
-        return self._slices(block, DECODED_SLICE_BYTES)
+        if not (lacking := self.lacking(block)):
+            yield from self._slices(block, DECODED_SLICE_BYTES)
+            return
+        bad = np.array(sorted(lacking))
+        good = np.delete(np.arange(len(block)), bad)
+        yield self.run(block.take(bad)).within(bad)
+        for outcome in self._slices(block.take(good), DECODED_SLICE_BYTES):
+            yield outcome.within(good)
+            del outcome
 
     def _slices(self, block: Block, most: float) -> Iterator[Outcome]:
         given = [(name, self._cells(block, name)) for name in self._fetched]
