@@ -100,6 +100,14 @@ def test_where_all_files_are_long_little_of_each_is_asked_for(at, server):
     assert server.requests()[-1].size == 64 << 10
 
 
+def test_a_short_file_is_whole_even_after_many_long_ones(at):
+    """A decoder may treat the two differently, and a row must not depend on those before it."""
+    rows = [{"x": at("http", LONG[: 2 * WHOLE], f"long{n}")[0]} for n in range(9)]
+    rows.append({"x": at("http", LONG[:WHOLE], "short")[0]})
+    *_, last = seeking(rows, lambda file, _: file.whole, concurrency=1).rows(workers=0)
+    assert last["x"] == LONG[:WHOLE]
+
+
 def test_reading_on_takes_ever_larger_ranges(at, server):
     def in_pieces(file, _):
         return b"".join(iter(lambda: file.read(4096), b""))

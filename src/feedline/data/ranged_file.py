@@ -83,8 +83,9 @@ class RangedFile(io.RawIOBase):
     def between(self, start: int, stop: int) -> bytes:
         """The bytes `start:stop`, as far as the file goes. Unlike `read`, it raises."""
         self.raise_any_failure()
-        if stop <= len(self._head):
-            return self._head[start:stop]
+        if self.whole is not None:
+            return self.whole[start:stop]
+        # The head counts too, since its size depends on which files were opened before.
         stop, parts = min(stop, self.size), []
         self._given += max(0, stop - start)
         if self._max_bytes is not None and min(self._given, self.size) > self._max_bytes:

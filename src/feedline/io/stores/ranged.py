@@ -84,7 +84,7 @@ class _Head:
 
 
 class RemoteOpener:
-    """Opens URLs with at most one request, which brings a short file or a long one's head."""
+    """Opens URLs, mostly with one request, which brings a short file or a long one's head."""
 
     def __init__(self, whole_bytes: int, max_bytes: int) -> None:
         self._whole_bytes, self._max_bytes = whole_bytes, max_bytes
@@ -127,6 +127,9 @@ class RemoteOpener:
         most = min(self._whole_bytes, self._max_bytes)
         asked = min(most, _HEAD_BYTES) if self._long_in_a_row >= _LONG_IN_A_ROW else most
         opened = context.get_start(url, asked, admit)
-        is_long = isinstance(opened, tuple) and opened[0].size > most
-        self._long_in_a_row = self._long_in_a_row + 1 if is_long else 0
+        if isinstance(opened, tuple) and (file := opened[0]).size <= most:
+            # A decoder may treat a whole file differently, so the files before must not decide.
+            admit(file.size)
+            opened = opened[1] + file.read(len(opened[1]), file.size)
+        self._long_in_a_row = 0 if isinstance(opened, bytes) else self._long_in_a_row + 1
         return opened
