@@ -72,6 +72,14 @@ def test_a_resize_is_antialiased():
     assert np.abs(frames[:, :, 1:-1].astype(int) - 128).max() < 6
 
 
+def test_the_fields_of_an_interlaced_frame_are_resized_together():
+    def lines(_, width, height):
+        return np.tile(np.uint8([0, 255]).reshape(2, 1, 1), (height // 2, width, 3))
+
+    data = filmed(1, size=(112, 112), draw=lines, options=FINE | {"x264-params": "tff=1"})
+    assert np.abs(clip_of(data, size=16)[0][:, 1:-1].astype(int) - 128).max() < 6
+
+
 @pytest.mark.parametrize("mirrored", [False, True])
 @pytest.mark.parametrize("degrees", [0, 90, 180, 270])
 def test_frames_stand_upright_before_they_are_cropped(degrees, mirrored):
@@ -175,6 +183,7 @@ def test_any_damage_is_a_bad_row_at_worst(kind):
         (lambda: sound_only(cover=False), {}, "holds no video"),
         (lambda: sound_only(cover=True), {}, "only a cover picture"),
         (lambda: filmed(1, turn=(45,)), {}, "turned by 45 degrees"),
+        (lambda: filmed(1, tags={"colorspace": 8}), {}, "cannot convert its colours .*matrix 8"),
         (lambda: VIDEO, {"max_pixels": 1535}, "48 x 32 pixels, more than max_pixels=1,535"),
         (lambda: filmed(1, size=(640, 480)), {"max_pixels": 100}, "max_pixels=100"),
         (lambda: VIDEO, {"max_frames": 29}, "more frames than max_frames=29"),

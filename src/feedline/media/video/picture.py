@@ -68,9 +68,18 @@ class Picture:
     def pixels(self, frame: Any) -> Pixels:
         """A view that need not be contiguous."""
         check_pixels(frame.width, frame.height, self._max_pixels)
+        try:
+            return self._converted(frame)
+        except av.FFmpegError as error:
+            colours = f"{frame.format.name}, matrix {frame.colorspace}"
+            raise BadFile(f"FFmpeg cannot convert its colours ({colours}) to RGB") from error
+
+    def _converted(self, frame: Any) -> Pixels:
         rows = _span(self._part.top, self._part.bottom, frame.height, self._grid)
         columns = _span(self._part.left, self._part.right, frame.width, self._grid)
-        if (rows, columns) != (slice(0, frame.height), slice(0, frame.width)):
+        whole = (rows, columns) == (slice(0, frame.height), slice(0, frame.width))
+        # FFmpeg would resize each field by itself, and so enlarge the comb. A crop has no fields.
+        if not whole or frame.interlaced_frame:
             frame = self._cropped(frame, rows, columns)
         height, width = turned(self.size, self._orientation)
         # `PixelLayout` mirrors BGR fastest.
