@@ -16,6 +16,7 @@ from feedline.media.audio.readers import is_streamed, seekable, sounds
 from feedline.media.audio.selection import Selection, Span
 from feedline.media.audio.sound import WHOLE_SAMPLES, Damaged, Run, Sound
 from feedline.media.audio.wave import plain_wave
+from feedline.media.stated_size import HEAD_BYTES, check_size, stated_size
 
 _HIGHEST_RATE = 1_000_000
 _FILTER_SAMPLES = 256
@@ -44,9 +45,14 @@ class AudioDecoder:
             for sound in sounds(file, stack, seconds, selection is not None, self.exact):
                 _check_rate(sound)
                 try:
-                    return self._segment(sound, selection) if selection else self._start(sound)
+                    clip = self._segment(sound, selection) if selection else self._start(sound)
                 except Damaged as error:
                     damage = error
+                    continue
+                # A start that `max_duration` cut off is right, whatever became of the file's end.
+                if selection or "truncated" not in clip.events:
+                    check_size(file.size, stated_size(file.between(0, HEAD_BYTES)))
+                return clip
         raise damage
 
     def wanted(self, file: RangedFile, selection: Selection | None) -> range:
@@ -144,6 +150,9 @@ class AudioDecoder:
 
     def _finished(self, frames: NDArray[np.float32], rate: int, events: tuple[str, ...]) -> Clip:
         samples = np.require(frames.T, requirements=("C", "W"))
+        # A view would keep all that was decoded, of which the budget sees nothing.
+        if isinstance(samples.base, np.ndarray) and samples.base.nbytes > 1.25 * samples.nbytes:
+            samples = samples.copy()
         return Clip(samples[0] if self.mono else samples, rate, events)
 
     def _check_duration(self, seconds: float) -> None:

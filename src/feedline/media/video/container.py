@@ -2,7 +2,6 @@
 
 import io
 import math
-import struct
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from itertools import chain
@@ -11,13 +10,13 @@ from typing import Any
 import av
 
 from feedline.errors import BadFile
+from feedline.media.stated_size import HEAD_BYTES, check_size, stated_size
 
 # FFmpeg also reads playlists and scripts (HLS, DASH, concat), which name other files and hosts.
 _CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,nut,ivf,gif,apng,h264,hevc,yuv4mpegpipe"
 _INDEXED = ("mov", "matroska", "avi")
 """In the others a seek is a guess, and times may start again in the middle of a file."""
 _PICTURES = av.stream.Disposition.attached_pic | av.stream.Disposition.timed_thumbnails
-_EBML, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
 _LAST_TICK = 1 << 52
 
 
@@ -30,7 +29,7 @@ class Container:
 
     def _open(self) -> None:
         self._file.seek(0)
-        head = self._file.read(128)
+        head = self._file.read(HEAD_BYTES)
         self._file.seek(0)
         limit = {"max_pixels": str(_with_padding(self._max_pixels)), "threads": "1"}
         options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none", **limit}
@@ -69,12 +68,11 @@ class Container:
 
     def _check_length(self, head: bytes) -> None:
         """FFmpeg takes the end of a file for the end of its video, wherever that comes."""
-        stated, index = _stated_size(head), self.stream.index_entries
+        stated, index = stated_size(head), self.stream.index_entries
         if len(index):
             last = index[len(index) - 1]
             stated = max(stated, last.pos + last.size)
-        if self._size < stated:
-            raise BadFile(f"cut short: it has {self._size:,} of at least {stated:,} bytes")
+        check_size(self._size, stated)
 
     def close(self) -> None:
         self._input.close()
@@ -151,17 +149,3 @@ def check_pixels(width: int, height: int, most: int) -> None:
 def _with_padding(pixels: int) -> int:
     """FFmpeg's own limit keeps it from allocating huge frames, but it counts their padding too."""
     return min(pixels + 1024 * math.isqrt(pixels), (1 << 31) - 1)
-
-
-def _stated_size(head: bytes) -> int:
-    """The size of an AVI or Matroska file by its header. 0 if it was written as a stream."""
-    if head.startswith(b"RIFF"):
-        (size,) = struct.unpack_from("<I", head, 4)
-        return 0 if size == 0xFFFF_FFFF else size
-    if head.startswith(_EBML) and (number := head.partition(_SEGMENT)[2]):
-        # Leading zeros give the number's length, and all ones mean "unknown".
-        length = 9 - number[0].bit_length()
-        unknown = (1 << 7 * length) - 1
-        size = int.from_bytes(number[:length]) & unknown
-        return 0 if size == unknown else len(head) - len(number) + length + size
-    return 0
