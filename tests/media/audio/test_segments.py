@@ -287,6 +287,26 @@ def test_damage_to_a_flac_file_never_moves_a_segment(where, junk):
         assert np.array_equal(row["x"], one(file("flac"), **options))
 
 
+@pytest.mark.parametrize("hole", [9000, 100_000])
+def test_a_hole_in_a_flac_file_spoils_only_the_segments_that_it_touches(hole, tmp_path):
+    """What one row's search finds is kept for the next, and must not decide that one's fate."""
+    samples = np.random.default_rng(0).integers(-(2**15), 2**15, 40 * RATE, np.int16)
+    flac = recorded(samples, RATE, "FLAC")  # Noise takes two bytes a sample.
+    (path := tmp_path / "a.flac").write_bytes(flac[:640_000] + bytes(hole) + flac[640_000 + hole :])
+    after = 20.3 + hole / 2 / RATE
+    for offset in [after, 35, after + 1, 19, 3, after + 2, after]:
+        clip = one(path, offset=offset, duration=0.5)
+        assert numbers(clip) == samples[round(offset * RATE) :][: RATE // 2].tolist()
+    with pytest.raises(fl.DataError, match="damaged FLAC"):
+        one(path, offset=19.9, duration=0.5)
+
+
+@pytest.mark.parametrize("kind", ["opus", "aac", "mp3, no header"])
+def test_a_brief_segment_does_not_keep_all_that_was_decoded(kind):
+    clip = one(file(kind), offset=0.5, duration=0.1)
+    assert (clip if clip.base is None else clip.base).nbytes <= 2 * clip.nbytes
+
+
 @pytest.fixture(scope="module")
 def hours(running_server):
     """An hour in each format, with stretches of silence, and its samples."""

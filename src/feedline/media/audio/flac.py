@@ -151,7 +151,7 @@ class _Blocks:
         while point.frame < stop:
             until = min(stop, point.frame + self._step)
             data = _read(self._file, point.byte, self._info.most_bytes(until - point.frame))
-            edges = list(self._edges(data, point.frame, until))
+            edges = list(self._edges(data, point.frame, start, until))
             first = max((edge for edge in edges if edge.frame <= start), default=edges[0])
             if (last := edges[-1]) != first:
                 samples = self._info.decoded(data[first.byte : last.byte], last.frame - first.frame)
@@ -160,9 +160,11 @@ class _Blocks:
                 yield first.frame, samples
             point = _Point(last.frame, point.byte + last.byte)
 
-    def _edges(self, data: bytes, frame: int, until: int) -> Iterator[_Point]:
+    def _edges(self, data: bytes, frame: int, start: int, until: int) -> Iterator[_Point]:
         """Of the blocks in `data`, which starts with `frame`, up to one that reaches `until`."""
         for at, first, size in _headers(data, self._info):
+            if frame < first <= start and _header(data, at, self._info):
+                frame = first  # The damage between them is none of the segment's.
             if first == frame:  # Any other is chance.
                 yield _Point(frame, at)
                 if frame >= until:
@@ -173,7 +175,10 @@ class _Blocks:
         raise Damaged("damaged FLAC")
 
     def _before(self, frame: int) -> _Point:
-        """A block that starts a little before `frame`, by interpolating between known ones."""
+        """A block that starts a little before `frame`, by interpolating between known ones.
+
+        Other rows decide which are known, so damage that it meets on the way must not matter.
+        """
         low, high = self._index.around(frame)
         for probe in range(_MOST_PROBES):
             share = (frame - low.frame) / (high.frame - low.frame)
@@ -183,12 +188,22 @@ class _Blocks:
             # Long silences take no room, and interpolating across them closes in slowly.
             ahead = (high.byte - low.byte) // 2 if probe > 3 and probe % 2 else ahead
             aim = low.byte + max(1, ahead - _NEAR_BYTES // 2 - self._info.most_bytes(0))
-            found = _first_from(self._file, self._info, aim)
-            if found is None or not low.frame < found.frame < high.frame:
+            if (found := self._first_between(aim, high.byte)) is None:
+                high = high._replace(byte=aim)
+                continue
+            if not low.frame < found.frame < high.frame:
                 raise Damaged("damaged FLAC")
             self._index.remember(found)
             low, high = (found, high) if found.frame <= frame else (low, found)
         return low
+
+    def _first_between(self, start: int, stop: int) -> _Point | None:
+        size = self._info.most_bytes(0)
+        while start < stop:
+            if found := _first_in(self._file, self._info, start, size):
+                return found if found.byte < stop else None
+            start, size = start + size - _HEADER_BYTES, min(4 * size, 1 << 20)
+        return None
 
 
 def _metadata(file: RangedFile) -> tuple[_Info, bytes, _Point] | None:
@@ -210,7 +225,7 @@ def _starts_again(file: RangedFile, info: _Info, first: int, frames: int) -> boo
     """Whether it is files of one length that were joined, so that its two ends seem to agree."""
 
     def share_at(share: float) -> float:
-        found = _first_from(file, info, first + int(share * (file.size - first)))
+        found = _first_in(file, info, first + int(share * (file.size - first)), info.most_bytes(0))
         return found.frame / frames if found else 1
 
     if file.size - first > info.most_bytes(frames) + _NEAR_BYTES:
@@ -222,8 +237,8 @@ def _starts_again(file: RangedFile, info: _Info, first: int, frames: int) -> boo
     return shares != sorted(shares)
 
 
-def _first_from(file: RangedFile, info: _Info, byte: int) -> _Point | None:
-    found = next(_headers(_read(file, byte, info.most_bytes(0)), info, checked=True), None)
+def _first_in(file: RangedFile, info: _Info, byte: int, size: int) -> _Point | None:
+    found = next(_headers(_read(file, byte, size), info, checked=True), None)
     return found and _Point(found[1], byte + found[0])
 
 
