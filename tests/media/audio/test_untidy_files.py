@@ -94,15 +94,21 @@ def test_damage_to_an_ogg_file_is_not_passed_over(fault, copies):
         one(file)
 
 
-def test_an_opus_file_with_uneven_times_is_read_whole():
-    source = av.open(io.BytesIO(WRITERS["opus"](babble(4))))
+def retimed(ogg, moved):
+    """The same packets, each later by `moved(number)`."""
+    source = av.open(io.BytesIO(ogg))
     with source, av.open(file := io.BytesIO(), "w", format="ogg") as output:
         stream = output.add_stream_from_template(source.streams.audio[0])
         for number, packet in enumerate(each for each in source.demux() if each.size):
             packet.stream = stream
-            packet.pts = packet.dts = packet.pts - 300 * (number > 70)
+            packet.pts = packet.dts = packet.pts + moved(number)
             output.mux(packet)
-    assert len(one(file.getvalue(), sample_rate=RATE)) == pytest.approx(4 * RATE, abs=320)
+    return file.getvalue()
+
+
+def test_an_opus_file_with_uneven_times_is_read_whole():
+    file = retimed(WRITERS["opus"](babble(4)), lambda number: -300 * (number > 70))
+    assert len(one(file, sample_rate=RATE)) == pytest.approx(4 * RATE, abs=320)
 
 
 def test_a_flac_file_that_kept_the_header_of_a_longer_one_is_read():
@@ -124,3 +130,23 @@ def test_a_wav_whose_size_was_never_filled_in_is_read_to_its_end(subtype, stated
 def test_the_tags_of_an_empty_wav_are_not_samples():
     with pytest.raises(fl.DataError, match="no samples"):
         one(recorded(FIRST[:0], RATE) + b"LIST\4\0\0\0INFO")
+
+
+@pytest.mark.parametrize(
+    "moved",
+    [lambda n: -4096, lambda n: 4096, lambda n: 4096 * (n > 90), lambda n: n % 16],
+    ids=["cut", "late", "gap", "rounded"],
+)
+def test_a_vorbis_segment_is_that_slice_whatever_times_its_pages_state(moved):
+    file = retimed(WRITERS["vorbis"](babble(8)), moved)
+    segment, whole = one(file, offset=5, duration=1), one(file)
+    assert np.allclose(segment, whole[5 * RATE : 6 * RATE], atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["AIFF", "RF64", "W64", "AU", "webm"])
+def test_a_file_that_is_smaller_than_its_header_states_is_bad(kind):
+    file = muxed(FIRST, RATE, kind, "libopus") if kind == "webm" else recorded(FIRST, RATE, kind)
+    assert len(one(file, sample_rate=RATE)) == pytest.approx(len(FIRST), abs=320)
+    with pytest.raises(fl.DataError, match="cut short: it has"):
+        one(cut := file[: len(file) * 3 // 4])
+    assert np.array_equal(one(cut, max_duration=0.5), one(file, max_duration=0.5))

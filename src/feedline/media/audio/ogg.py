@@ -1,8 +1,9 @@
-"""What the pages of an Ogg file show, and no decoder reports: damage, and joined files."""
+"""What the pages of an Ogg file show, and no decoder reports: damage, joins and wrong times."""
 
 import re
 import struct
 import zlib
+from collections.abc import Iterator
 from itertools import pairwise
 
 from feedline.data.ranged_file import RangedFile
@@ -56,6 +57,41 @@ def ends_as_it_starts(file: RangedFile) -> bool:
         tail = file.between(max(0, file.size - _MOST_PAGE_BYTES), file.size)
         file.notes["ogg"] = tail[tail.rfind(PAGE) :][14:18] == file.between(14, 18)
     return bool(file.notes["ogg"])
+
+
+def is_well_timed_vorbis(file: RangedFile, data: bytes) -> bool:
+    """Whether the times of its pages, by which a decoder seeks, count its samples.
+
+    They do not in a file that was cut, joined or taken out of WebM without being encoded again.
+    """
+    if "vorbis" not in file.notes:
+        # The last page's time also cuts off the padding. A broadcast may start at any time.
+        leads = set(list(_vorbis_leads(data))[:-1])
+        file.notes["vorbis"] = len(leads) == 1 and min(leads) >= 0
+    return bool(file.notes["vorbis"])
+
+
+def _vorbis_leads(data: bytes) -> Iterator[int]:
+    """For each page of sound, how far its time is ahead of the samples so far."""
+    header = data[_body(data, 0)]
+    if not header.startswith(b"\1vorbis") or len(header) < 30:
+        return
+    # A packet's second bit chooses between two sizes of block, which overlap by half. If an encoder
+    # uses it otherwise, the count is off, and the file is merely decoded from its start.
+    quarters = (1 << (header[28] & 15)) // 4, (1 << (header[28] >> 4)) // 4
+    page, begins, previous, samples = 0, True, 0, 0
+    while data.startswith(PAGE, page) and (body := _body(data, page)).stop <= len(data):
+        at, ended = body.start, None
+        for size in data[page + 27 : at]:
+            if begins and size and not data[at] & 1:
+                quarter = quarters[data[at] >> 1 & 1]
+                samples, previous = samples + (previous and previous + quarter), quarter
+            if begins := size < 255:
+                ended = samples
+            at += size
+        if ended:
+            yield int.from_bytes(data[page + 6 : page + 14], "little", signed=True) - ended
+        page = body.stop
 
 
 def _body(data: bytes, page: int) -> slice:

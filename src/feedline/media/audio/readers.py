@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -16,13 +16,13 @@ from feedline.media.audio.flac import is_excerpt, joined_flacs, seekable_flac, s
 from feedline.media.audio.mp3 import Mp3
 from feedline.media.audio.sound import RUN_SAMPLES, Damaged, Run, Sound, numbered
 from feedline.media.audio.wave import plain_wave
+from feedline.media.stated_size import EBML
 
 _HAS_MEMORY_FILES = hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")
 _UNKNOWN_FRAMES = 1 << 62
 _UNCOMPRESSED = (b"RIFF", b"RIFX", b"RF64", b"riff", b"FORM", b".snd", b"NIST", b"caff")
 """How the containers start that mostly hold such samples."""
 _FIXED_SIZE = ("PCM_", "FLOAT", "DOUBLE", "ULAW", "ALAW", "IMA_ADPCM", "MS_ADPCM")
-_MATROSKA = b"\x1a\x45\xdf\xa3"
 _WORTH_A_SEARCH = 64 << 10
 _SETTLING_SECONDS = 1
 
@@ -59,14 +59,14 @@ def seekable(file: RangedFile, stack: ExitStack, exact: bool) -> Sound | None:
         head == ogg.PAGE[:4] and not exact and ogg.ends_as_it_starts(file)
     ):
         file.seek(0)
-        return _with_libsndfile(file, stack, exact)
+        return _with_libsndfile(file, stack, lambda _: not exact)
     return None
 
 
 def is_streamed(file: RangedFile) -> bool:
     """Whether it is MP4 or Matroska, of which FFmpeg reads only as much as it needs."""
     head = file.between(0, 8)
-    return head[4:] == b"ftyp" or head[:4] == _MATROSKA
+    return head[4:] == b"ftyp" or head[:4] == EBML
 
 
 def _of_whole(file: RangedFile, stack: ExitStack, seconds: float, exact: bool) -> Iterator[Sound]:
@@ -74,21 +74,24 @@ def _of_whole(file: RangedFile, stack: ExitStack, seconds: float, exact: bool) -
     if is_ogg := data.startswith(ogg.PAGE):
         ogg.check_last_page(data)
     mp3, parts = Mp3(data), ogg.joined_oggs(data) if is_ogg else joined_flacs(data)
+
+    def may_seek(frame: int) -> bool:
+        if mp3.found:
+            return mp3.is_unbroken(frame)
+        # Opus never quite forgets where its decoder began, but Vorbis does.
+        return not parts and (not exact or (is_ogg and ogg.is_well_timed_vorbis(file, data)))
+
     if not (parts or mp3.is_joined() or is_excerpt(file)):
         sound = short_flac(data, seconds)
         # Of a long lossy file libsndfile reads too little to be worth a copy.
         source = io.BytesIO(data) if (is_ogg or mp3.found) and not file.whole else data
-        if sound := sound or _with_libsndfile(source, stack, exact, mp3):
+        if sound := sound or _with_libsndfile(source, stack, may_seek, mp3):
             yield sound
             # FFmpeg would hide damage. But libsndfile also fails on a whole Ogg with uneven times.
             if not is_ogg:
                 return
     if is_ogg:
         ogg.check_pages(data)
-
-    def may_seek(frame: int) -> bool:
-        return mp3.is_unbroken(frame) if mp3.found else not exact and not parts
-
     yield with_ffmpeg([RangedFile.of(part) for part in parts or [data]], stack, may_seek)
 
 
@@ -99,7 +102,10 @@ class _InOrder(soundfile.SoundFile):  # type: ignore[misc]
 
 
 def _with_libsndfile(
-    source: bytes | io.IOBase, stack: ExitStack, exact: bool, mp3: Mp3 | None = None
+    source: bytes | io.IOBase,
+    stack: ExitStack,
+    may_seek: Callable[[int], bool],
+    mp3: Mp3 | None = None,
 ) -> Sound | None:
     try:
         file = _opened(source, stack)
@@ -117,10 +123,9 @@ def _with_libsndfile(
             return _opened(cut[0], stack), cut[1]
         if start and fixed_size:
             return file, file.seek(start)
-        # Opus never quite forgets where its decoder began.
-        settles = file.subtype == "VORBIS" or (file.subtype == "OPUS" and not exact)
         earlier = start - _SETTLING_SECONDS * file.samplerate
-        return file, file.seek(earlier) if settles and earlier > 0 else 0
+        seeks = earlier > 0 and file.subtype in ("VORBIS", "OPUS") and may_seek(earlier)
+        return file, file.seek(earlier) if seeks else 0
 
     def runs(start: int, stop: float) -> Iterator[Run]:
         try:
