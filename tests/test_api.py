@@ -13,12 +13,13 @@ import feedline as fl
 from feedline.media.audio.step import AUDIO, AudioOptions
 from feedline.media.image.options import IMAGE, ImageOptions
 from feedline.media.options import MEDIA, MediaOptions
+from feedline.media.video.options import VIDEO, VideoOptions
 
 PAGE = (Path(__file__).parents[1] / "docs/api.md").read_text()
 SPANS = re.findall(r"`([^`]+)`", PAGE)
-OPTIONS = {MediaOptions: MEDIA, ImageOptions: IMAGE, AudioOptions: AUDIO}
+OPTIONS = {MediaOptions: MEDIA, ImageOptions: IMAGE, AudioOptions: AUDIO, VideoOptions: VIDEO}
 REQUIRED = inspect.Parameter.empty
-MADE_BY_USERS = {fl.Loader, fl.Schedule, fl.Scale, fl.Categories}
+MADE_BY_USERS = {fl.Loader, fl.Pad, fl.Schedule, fl.Scale, fl.Categories}
 """Other classes come from a function, so that their constructors are internal."""
 INTERNAL = {
     "Categories.prepare",

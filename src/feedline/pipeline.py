@@ -383,7 +383,8 @@ class Pipeline:
         """Decode a column of paths, URLs or bytes to upright RGB: `uint8`, height x width x 3.
 
         The whole image, its centre, or a random part is resized to `size`, with antialiasing.
-        `flip` mirrors half of the images. `ImageOptions` lists the other options.
+        `flip` mirrors half of the images. `ImageOptions` lists the other options, such as `mask`
+        and `boxes`.
         """
         return self._apply(DecodeImage(self._op, column, into, size, crop, flip, options))
 
@@ -399,7 +400,7 @@ class Pipeline:
         """Decode a column of paths, URLs or bytes to `float32` samples, channels first unless mono.
 
         Without `sample_rate`, each clip keeps its own, given in the column `<into>_sample_rate`.
-        `AudioOptions` lists the other options, among them `max_duration`.
+        `AudioOptions` lists the other options, such as `offset`, `duration` and `crop` for a part.
         """
         return self._apply(DecodeAudio(self._op, column, into, sample_rate, mono, options))
 

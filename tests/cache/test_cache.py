@@ -414,13 +414,14 @@ def test_labels_are_read_without_the_images_beside_them(tmp_path):
     assert 0 < loader.stats().bytes_read < sum(row["x"].nbytes for row in rows) / 2
 
 
-@pytest.mark.parametrize(
-    ("step", "fault"), [("read_bytes", "skipped rows with a list"), ("decode_audio", "cut joined")]
-)
-def test_a_released_cache_of_media_that_may_lack_something_warns(tmp_path, step, fault):
+@pytest.mark.parametrize("fault", ["skipped rows with a list", "cut joined", "lost good rows"])
+def test_a_released_cache_of_media_that_may_lack_something_warns(tmp_path, fault):
     sound = recorded(np.zeros(4))
-    rows = fl.source([{"x": [sound] if step == "read_bytes" else sound}])
-    files = getattr(rows, step)("x", on_error="skip")
+    files = {
+        "skipped rows with a list": fl.source({"x": [[sound]]}).read_bytes("x", on_error="skip"),
+        "cut joined": fl.source({"x": [sound]}).decode_audio("x"),
+        "lost good rows": fl.source([{"x": sound}]).map(dict).read_bytes("x", on_error="skip"),
+    }[fault]
     files.cache(tmp_path, key="v1")
     (folder,) = tmp_path.iterdir()
     released = format1.fingerprint(op_of(files, "test"), "v1", 0)

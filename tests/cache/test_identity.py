@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 from release import inputs, named
+from torchvision.transforms import v2
 
 import feedline as fl
 from feedline.cache.fingerprint import Hasher
@@ -24,6 +25,7 @@ from feedline.runtime.run import RunOptions
 ROWS = [{"id": n, "text": "a b", "other": "b", "input_ids": [1, 2]} for n in range(6)]
 CHAT = {"column": "other", "chat_template": named.TEMPLATE}
 CROP = {"size": 4, "crop": "random"}
+BATCHED = {"batch_by", "batch_by_length"}
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +66,7 @@ def step(name):
     def build(**arguments):
         names = arguments.pop("names", ())
         made = getattr(rows(), name)(*names, **arguments)
-        if name == "batch_by_length":  # Only a function can bring this one to a cache.
+        if name in BATCHED:  # Only a function can bring these to a cache.
             return rows().map(lambda row: made and row)
         return made[0] if name == "split" else made
 
@@ -82,6 +84,16 @@ SCHEDULES = [
 SKIPS = [{"on_error": "skip"}, {"on_error": "skip", "max_errors": 1}]
 FUNCTIONS = [*SKIPS, *variants(fn=[other_row], rng=[True])]
 FILES = [*SKIPS, *variants(column=["other"], into=["x"], folder=["/a", "/b"], max_file_bytes=[9])]
+FRAMING = [
+    *variants(size=[4, (4, 5), (5, 4)], flip=[True], interpolation=["nearest"], max_pixels=[9]),
+    *variants(channels_first=[True], normalize=[True, "imagenet"]),
+    CROP,
+    CROP | {"scale": (0.5, 1)},
+    CROP | {"ratio": (0.5, 1)},
+    CROP | {"crop": "center"},
+    CROP | {"crop": "center", "crop_fraction": 0.5},
+]
+SEGMENTS = variants(offset=[1, "id"], duration=[1, "id"])
 MIXES = variants(pipelines=[[few(), rows()], {"a": rows(), "b": few()}], into=["x", "y"])
 UNTIL = variants(until=["shortest", "once"])
 
@@ -118,6 +130,8 @@ CHANGES = {
             *({"obj": [(n,)], "columns": [name]} for n in (1, 2) for name in "ab"),
             *({"obj": named.Items(), "columns": list(names)} for names in ("ab", "ba")),
             {"obj": named.generated, "columns": ["id"]},
+            {"obj": named.Items(), "raw": True},
+            {"obj": named.Items()},
         ],
     ),
     "sample": (
@@ -132,7 +146,7 @@ CHANGES = {
     "round_robin": ({"pipelines": [rows(), few()]}, [*MIXES, *UNTIL]),
     "concat": ({"pipelines": [rows(), few()]}, MIXES),
     "zip": ({"pipelines": [rows(), few()]}, MIXES[:1]),
-    "map": ({"fn": named.same}, FUNCTIONS),
+    "map": ({"fn": named.same}, [*FUNCTIONS, *variants(writes=["id", "text", ["id", "text"]])]),
     "flat_map": ({"fn": named.same}, FUNCTIONS),
     "filter": (
         {"fn": named.same},
@@ -151,6 +165,14 @@ CHANGES = {
     "skip": ({"n": 1}, variants(n=[2])),
     "repeat": ({"times": 2}, variants(times=[3])),
     "shuffle": ({}, variants(window=[3, 5])),
+    "resample": (
+        {"balance": "text"},
+        [
+            *SKIPS,
+            *variants(balance=["other"], weights=["id"], rows=[12], totals=[{"a b": 5}]),
+            *variants(passes=[2], window=[3]),
+        ],
+    ),
     "split": ({"fractions": [0.5, 0.5]}, variants(fractions=[[0.4, 0.6]], by=["id", "text"])),
     "tokenize": (
         {"tokenizer": "bytes"},
@@ -179,26 +201,53 @@ CHANGES = {
         {"column": "text", "max_total": 9},
         variants(column=["other"], max_total=[8], too_long=["skip"], window=[2]),
     ),
+    "batch_by": (
+        {"key": "text", "size": 2},
+        [*SKIPS, *variants(key=["other"], size=[3, {"a b": 4}], last=["drop"], window=[9])],
+    ),
     "read_bytes": ({"column": "text"}, FILES),
+    "decode_array": ({"column": "text"}, [*FILES, *variants(arrays=["a", "b", ["a", "b"]])]),
     "decode_image": (
         {"column": "text"},
         [
             *FILES,
-            *variants(size=[4, (4, 5), (5, 4)], flip=[True], interpolation=["nearest"]),
-            *variants(gray=[True], channels_first=[True], normalize=[True, "imagenet"]),
-            *variants(format=["pil"], decoder=["device"], background=[(0, 0, 0)], max_pixels=[9]),
-            CROP,
-            CROP | {"scale": (0.5, 1)},
-            CROP | {"ratio": (0.5, 1)},
-            CROP | {"crop": "center"},
-            CROP | {"crop": "center", "crop_fraction": 0.5},
+            *FRAMING,
+            *variants(size=["id"], short_side=[4, 5], gray=[True], raw=[True]),
+            *variants(format=["pil", "jpeg"], decoder=["device"], background=[(0, 0, 0)]),
+            {"format": "jpeg", "quality": 80},
+            *variants(mask=["other", {"other": "ids"}], boxes=["other", "id"]),
+            *({"mask": "id"} | each for each in [{}, {"mask_dtype": "uint8"}, {"mask_channel": 0}]),
+            {"boxes": "other", "box_format": "yolo"},
+            {"boxes": "other", "box_columns": ["id"]},
+            {"boxes": "other", "annotated_on": "stored"},
         ],
     ),
     "decode_audio": (
         {"column": "text"},
         [
             *FILES,
+            *SEGMENTS,
             *variants(sample_rate=[8000], mono=[False], max_duration=[1], max_file_duration=[1]),
+            *variants(crop=[1, "id"], exact=[False]),
+        ],
+    ),
+    "decode_video": (
+        {"column": "text", "frames": 2},
+        [
+            *FILES,
+            *FRAMING,
+            *SEGMENTS,
+            *variants(frames=[3], fps=[1, 2], clip=["start", "random"], allow_short=[False]),
+            *variants(max_frames=[9], max_clip_bytes=[999]),
+        ],
+    ),
+    "augment": (
+        {"transform": v2.RandomHorizontalFlip(), "columns": "text"},
+        [
+            *SKIPS,
+            *variants(columns=["other", {"text": "video"}, {"text": "image", "other": "mask"}]),
+            *variants(into=["x", ["x", "y"]], channels_first=[False, True]),
+            *variants(transform=[v2.RandomHorizontalFlip(0.2), v2.RandomVerticalFlip()]),
         ],
     ),
 }
@@ -211,6 +260,8 @@ HARMLESS = {
     "read_bytes": FETCHING,
     "decode_image": FETCHING,
     "decode_audio": FETCHING,
+    "decode_video": FETCHING,
+    "decode_array": FETCHING,
 }
 ON_THE_HUB = {"config", "revision"}
 NO_STEPS = {"rows", "count", "fit", "write_parquet", "to_ray", "explain"}
@@ -244,9 +295,10 @@ def test_each_argument_that_decides_rows_changes_the_fingerprint():
             assert seen.setdefault(fingerprint(built(name, change)), case) is case
 
 
-@pytest.mark.parametrize("name", sorted(CHANGES.keys() - {"batch_by_length"}))
+@pytest.mark.parametrize("name", sorted(CHANGES.keys() - BATCHED))
 def test_a_key_stands_for_code_and_for_no_other_argument(name):
     changes = [each for each in [{}, *CHANGES[name][1]] if each.get("fn") is not other_row]
+    changes = [each for each in changes if "transform" not in each]  # A callable is code too.
     assert len({fingerprint(built(name, each), "v1") for each in changes}) == len(changes)
 
 

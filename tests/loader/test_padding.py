@@ -309,11 +309,18 @@ def test_decoded_masks_boxes_and_lists_of_images_are_padded_only_when_asked(tmp_
     assert list(batch_of(decoded.cache(tmp_path, key="v1"))) == ["x", "mask", "boxes"]
     assert list(batch_of(decoded.rename({"mask": "ids", "boxes": "at"}))) == ["x", "ids", "at"]
     chats = fl.source([{"x": [png(4, 4)] * n} for n in (2, 0)]).decode_image("x")
-    assert [list(map(type, each)) for each in batch_of(chats, format="torch")["x"]] == [
-        [torch.Tensor] * 2,
-        [],
-    ]
+    for same in (chats, chats.cache(tmp_path, key="v1")):
+        lists = batch_of(same.rename({"x": "images"}), format="torch")["images"]
+        assert [list(map(type, each)) for each in lists] == [[torch.Tensor] * 2, []]
     assert batch_of(chats, pad={"x": fl.Pad(axis=0)})["x"].shape == (2, 2, 4, 4, 3)
+
+
+def test_labels_are_padded_also_in_a_batch_that_has_lost_all_its_boxes():
+    row = {"x": png(4, 12), "boxes": [[0, 0, 1, 1]], "labels": [7]}
+    cropped = fl.source([row]).map(dict)
+    cropped = cropped.decode_image("x", size=4, crop="center", boxes="boxes", box_columns="labels")
+    batch = batch_of(cropped, pad={"labels": -1, "boxes": fl.Pad(axis=0)})
+    assert (batch["labels"].shape, batch["labels_length"].tolist()) == ((1, 0), [0])
 
 
 def test_sharding_takes_rows_of_several_lengths_only_in_a_fixed_shape():

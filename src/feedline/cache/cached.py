@@ -87,11 +87,17 @@ def _warn_of_mended_faults(plan: Op, journal: Journal) -> None:
             f"cache: {folder} was made by a version that skipped rows with a list of files, an "
             "array or a PIL image. If the data has such rows, delete that folder."
         )
-    if any(isinstance(step, DecodeAudio) for op in plan.walk() for step in op.transforms):
+    media = [step for op in plan.walk() for step in op.transforms if isinstance(step, MediaStep)]
+    for step in (step for step in media if step.policy.on_error == "skip" and not step.checked):
+        warn(
+            f"cache: {folder} was made by a version that lost good rows after one that lacked "
+            f"the column {step.column!r}. If some rows have no such key, delete that folder."
+        )
+    if any(isinstance(step, DecodeAudio) for step in media):
         warn(
             f"cache: {folder} was decoded by a version that cut joined Ogg, MP3 and FLAC files "
-            "short, and refused a WAV that states no size. If you have such files, delete that "
-            "folder."
+            "short, refused some sounds such as a WAV that states no size, and took some that were "
+            "cut short for whole. If you have such files, delete that folder."
         )
     if any(_may_add_masks(op.input.branches[""]) for op in plan.walk() if isinstance(op, Pack)):
         warn(
@@ -156,9 +162,6 @@ class Cached(Source):
         self._row_bytes, nbytes = self._parts.row_bytes, sum(part.nbytes for part in journal.parts)
         self._schema, self._folders = job.op.properties.schema, folders
         self.tokenizers = tokenizers_of(job.op)
-        steps = (step for op in job.op.walk() for step in op.transforms)
-        self.decoded = {name for s in steps if isinstance(s, MediaStep) for name in s.writes or ()}
-        """Columns that hold media, and no longer name it."""
         # Later steps keep the random numbers that they would have had without the cache.
         self.series = list(job.op.ordinals.elements())
         # Not the fingerprint: a state must still load once the data has moved to another machine.

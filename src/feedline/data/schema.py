@@ -64,6 +64,8 @@ class Schema:
     """The length of `input_ids`, if it is known to be the same in every row."""
     unpadded: frozenset[str] = frozenset()
     """Masks and boxes. They have two axes as a stereo recording has, but the last is not time."""
+    decoded: frozenset[str] = frozenset()
+    """As a media step wrote them: they name no file, and a list in one holds images or clips."""
 
     @property
     def known(self) -> set[str]:
@@ -95,7 +97,9 @@ class Schema:
         shifted = any(schema.shifted for schema in schemas)
         row_tokens = next((schema.row_tokens for schema in schemas if schema.row_tokens), None)
         unpadded = frozenset(name for schema in schemas for name in schema.unpadded)
-        return cls(tuple(names) if known else None, tokens, types, shifted, row_tokens, unpadded)
+        decoded = frozenset(name for schema in schemas for name in schema.decoded)
+        columns = tuple(names) if known else None
+        return cls(columns, tokens, types, shifted, row_tokens, unpadded, decoded)
 
     @classmethod
     def union(cls, schemas: Iterable["Schema"]) -> "Schema":

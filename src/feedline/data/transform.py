@@ -143,11 +143,18 @@ class Transform(ABC):
         shifted = before.shifted and "labels" not in (writes or ())
         row_tokens = None if writes is None or "input_ids" in writes else before.row_tokens
         unpadded = before.unpadded | self.unpadded
-        return Schema(self.columns(before.names), tokens, types, shifted, row_tokens, unpadded)
+        decoded = frozenset() if writes is None else before.decoded | self.decoded
+        names = self.columns(before.names)
+        return Schema(names, tokens, types, shifted, row_tokens, unpadded, decoded)
 
     @property
     def unpadded(self) -> frozenset[str]:
         """The columns that it adds to `Schema.unpadded`."""
+        return frozenset()
+
+    @property
+    def decoded(self) -> frozenset[str]:
+        """The columns that it adds to `Schema.decoded`."""
         return frozenset()
 
     def columns(self, known: ColumnNames) -> ColumnNames:

@@ -23,8 +23,6 @@ from feedline.loader.tensors import as_tensors
 from feedline.loader.transform import BatchFunction, Collated, check_transform
 from feedline.loader.varlen import varlen_batch
 from feedline.media.image.options import Normalize
-from feedline.media.step import MediaStep
-from feedline.ops.columns import Rename
 from feedline.plan.logical import Op
 from feedline.runtime.task import UserCall, watched
 from feedline.sources.python import ITEM, owned
@@ -104,7 +102,7 @@ class Collator:
             has_device=target is not None,
             has_transform=transform is not None,
             unpadded=schema.unpadded,
-            decoded=_decoded_columns(op),
+            decoded=schema.decoded,
         )
         return cls(form, columns, collate, target, varlen, schema.shifted, mixed, raw, transform)
 
@@ -206,18 +204,6 @@ def _collated(collate: Callable[[list[Any]], Any], rows: list[Any], origins: Ori
             return collate(rows)
     except Exception as error:
         raise DataError(f"collate failed with {type(error).__name__}: {error}") from error
-
-
-def _decoded_columns(op: Op) -> set[str]:
-    decoded = {name for each in op.inputs.values() for name in _decoded_columns(each)}
-    for step in op.transforms:
-        if isinstance(step, Rename):
-            decoded = set(step.columns(tuple(decoded)) or ())
-        elif isinstance(step, MediaStep):
-            decoded.update(step.writes or ())
-        elif step.writes is None and not step.drops_only:  # It may have put anything there.
-            decoded.clear()
-    return decoded
 
 
 def _check_varlen(op: Op, form: str, collate: object, pads: Mapping[str, Pad]) -> None:

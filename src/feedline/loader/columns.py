@@ -47,7 +47,6 @@ class ColumnCollator:
     has_transform: bool
     unpadded: Collection[str]
     decoded: Collection[str]
-    """The columns as a media step has written them, in which a list is one of images or clips."""
     _warned: dict[str, object] = field(default_factory=dict)
 
     @property

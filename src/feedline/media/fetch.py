@@ -137,7 +137,7 @@ def may_name_files(op: Op, column: str) -> bool:
     steps = (step for each in op.walk() for step in each.transforms if not step.drops_only)
     if any(step.writes is None or column in step.writes for step in steps):
         return True
-    return not all(column in getattr(source, "decoded", ()) for source in sources_of(op))
+    return not all(column in source.schema.decoded for source in sources_of(op))
 
 
 def _is_list(value: Any) -> bool:

@@ -193,6 +193,10 @@ class MediaStep(Transform, Generic[Content]):
             self.reads = frozenset([*self._fetched, *self._optional])
         super().bind(schema, ordinal)
 
+    @property
+    def decoded(self) -> frozenset[str]:
+        return frozenset(self._written)
+
     def columns(self, known: ColumnNames) -> ColumnNames:
         return known and tuple(dict.fromkeys([*known, *self._written]))
 

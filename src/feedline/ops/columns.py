@@ -39,7 +39,8 @@ class Select(Transform):
         shifted = before.shifted and "labels" in self._names
         row_tokens = before.row_tokens if "input_ids" in self._names else None
         unpadded = before.unpadded.intersection(self._names)
-        return Schema(self._names, tokens, types, shifted, row_tokens, unpadded)
+        decoded = before.decoded.intersection(self._names)
+        return Schema(self._names, tokens, types, shifted, row_tokens, unpadded, decoded)
 
 
 class Rename(Transform):
@@ -78,7 +79,9 @@ class Rename(Transform):
         tokens = {self._mapping.get(name, name): pad for name, pad in before.tokens.items()}
         types = {self._mapping.get(name, name): each for name, each in before.types.items()}
         unpadded = frozenset(self._mapping.get(name, name) for name in before.unpadded)
-        return replace(super().schema(before), tokens=tokens, types=types, unpadded=unpadded)
+        decoded = frozenset(self._mapping.get(name, name) for name in before.decoded)
+        after = super().schema(before)
+        return replace(after, tokens=tokens, types=types, unpadded=unpadded, decoded=decoded)
 
     def _clash(self, names: tuple[str, ...]) -> str:
         twice = [name for name, count in Counter(self.columns(names)).items() if count > 1]

@@ -136,6 +136,11 @@ class DecodeImage(MediaStep[bytes]):
         found = self.annotations
         return frozenset([*found.masks.values(), *found.boxes.values()] if found else ())
 
+    @property
+    def decoded(self) -> frozenset[str]:
+        """Not the boxes' entries, such as labels: a list of those is a sequence."""
+        return self.unpadded | {self.into}
+
     def describe(self) -> str:
         size, crop, side = self._framing.size, self._framing.crop, self._framing.short_side
         details = [self.column, self._size_column or (size and "{} x {}".format(*size))]
