@@ -1,6 +1,8 @@
 """`metadata.csv` beside media. The folder builders of Datasets are the oracle."""
 
+import gc
 import shutil
+import warnings
 from itertools import permutations
 
 import pytest
@@ -34,7 +36,9 @@ def by_datasets(builder, folder, split):
 
     names = {"image": "file_name", "audio": "file_name", "mask": "mask_file_name"}
     names["frames"] = "frames_file_names"
-    rows = datasets.load_dataset(builder, data_dir=folder, split=split, streaming=True)
+    with warnings.catch_warnings(action="ignore", category=ResourceWarning):
+        rows = datasets.load_dataset(builder, data_dir=folder, split=split, streaming=True)
+        gc.collect()  # Datasets leaves the metadata open, which would fail some later test.
     return [
         {
             names.get(name, name): paths(cell) if name in names else cell
