@@ -125,10 +125,10 @@ def outcome(path, constants=(), **options):
     results = []
     for chosen in (TINY, LARGE):
         pipeline = in_order(fl.read(path, on_error="skip", **options), **dict(constants))
-        with cut_by(chosen), fl.Loader(pipeline, 1000, collate=list, workers=0) as loader:
-            with warnings.catch_warnings():  # All rows of a file may be bad.
-                warnings.filterwarnings("ignore", "No row is left")
-                results.append((joined(loader), list(loader.stats().errors)))
+        loader = fl.Loader(pipeline, 1000, collate=list, workers=0)
+        with cut_by(chosen), loader, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "No row is left")  # All rows of a file may be bad.
+            results.append((joined(loader), list(loader.stats().errors)))
     assert repr(sorted_keys(results[0][0])) == repr(sorted_keys(results[1][0]))
     assert results[0][1] == results[1][1]
     return results[0]
