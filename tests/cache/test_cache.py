@@ -3,6 +3,7 @@
 import collections
 import datetime
 import decimal
+import gc
 import json
 import math
 import os
@@ -10,12 +11,14 @@ import pickle
 import subprocess
 import sys
 import textwrap
+import threading
 import uuid
 import zoneinfo
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
@@ -28,6 +31,7 @@ from PIL import Image
 import feedline as fl
 from feedline.cache import format1
 from feedline.cache.part_file import unpickled
+from feedline.data import stored_array
 from feedline.cache.writer import row_sizes
 from feedline.data.block import Block
 from feedline.data.column import compact
@@ -393,7 +397,21 @@ def test_large_arrays_are_cropped_as_without_the_cache_and_reach_other_steps_who
     check_contract(cached.decode_image("x", mask="m", **framing), processes=True, resumes=2)
 
 
-def test_a_part_that_goes_missing_during_a_run_is_no_bad_row(tmp_path):
+def test_long_bytes_come_back_exactly_and_leave_no_file_open(tmp_path):
+    lengths = [30_000, 0, 9_000, 70_000] * 4 + [3] * 40 + [20_000] * 4
+    cells = [bytes([n]) * length for n, length in enumerate(lengths)] + [None, bytes(50_000)]
+    table = pa.table({"n": range(len(cells)), "x": pa.array(cells, pa.large_binary())})
+    cached = fl.source(table).cache(tmp_path, part_bytes=100_000)
+    check_contract(cached.shuffle(), table.to_pylist(), resumes=3)
+    (batch,) = fl.Loader(cached, len(cells), format="arrow")
+    assert batch["x"].type == pa.large_binary()
+    gc.collect()
+    assert not [file for file in psutil.Process().open_files() if str(tmp_path) in file.path]
+
+
+def test_a_part_that_goes_missing_during_a_run_is_no_bad_row(tmp_path, monkeypatch):
+    """As in a cache of more parts than can stay open."""
+    monkeypatch.setattr(stored_array, "_SPARE_DESCRIPTORS", threading.Semaphore(0))
     cached = fl.source(photographs(80)).cache(tmp_path)
     batches = iter(fl.Loader(cached.decode_image("x", size=4, on_error="mask"), 1, workers=0))
     next(batches)

@@ -14,7 +14,7 @@ import json
 import pickle
 import zoneinfo
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -28,7 +28,7 @@ from feedline.data.block import SPARSE, Block, Columns, filled_cells
 from feedline.data.column import ABSENT, Column
 from feedline.data.refs import RowRefs
 from feedline.data.schema import Projection
-from feedline.data.stored_array import StoredArray
+from feedline.data.stored_array import StoredArray, StoredFile
 from feedline.errors import DataError
 from feedline.order.hashing import Hashes
 from feedline.order.indices import Indices, by_key, is_run
@@ -37,7 +37,8 @@ from feedline.sources.python import is_a
 _STORED_AS = b"feedline"
 _ALIGNMENT = 64
 _FEW_ROWS = 8
-_LARGE_ARRAY = 32 << 10
+_LARGE_ARRAY, _LARGE_BYTES = 32 << 10, 8 << 10
+"""Cells of this size on average are read from the file, and not through its mapping."""
 _SPARSITY = 64
 """A key is rare if fewer than one row in this many has it. This many rare keys are no columns."""
 _PICKLE_PROTOCOL = 5
@@ -180,26 +181,60 @@ def _exactly_in_arrow(cells: list[Any]) -> "pa.Array | None":
     return None
 
 
+class _Mapping:
+    """A part's file, and the address to which it is mapped."""
+
+    def __init__(self, path: Path, address: int) -> None:
+        self._path, self._address = path, address
+
+    @cached_property
+    def file(self) -> StoredFile:
+        return StoredFile(str(self._path))
+
+    def offset_of(self, buffer: pa.Buffer) -> int:
+        return int(buffer.address - self._address)
+
+
 class _Arrays:
     """A stored column of arrays that differ in shape."""
 
-    def __init__(self, array: pa.StructArray, dtype: str, path: str, file_address: int) -> None:
+    def __init__(self, array: pa.StructArray, dtype: str, mapping: _Mapping) -> None:
         shapes, data = array.flatten()
         _, starts, self._data = data.buffers()
         self._shapes = shapes.values.to_numpy().reshape(len(array), -1)
         self._starts, self._dtype = np.frombuffer(starts, np.int64), np.dtype(dtype)
-        self._path, self._offset = path, self._data.address - file_address
         self.unmapped_bytes = self._data.size * (self._data.size >= _LARGE_ARRAY * len(array))
+        self._file = mapping.file if self.unmapped_bytes else None
+        self._offset = mapping.offset_of(self._data)
 
     def take(self, index: Indices, lazily: bool) -> Column:
-        cells = zip(self._starts[index].tolist(), self._shapes[index].tolist(), strict=True)
-        if not self.unmapped_bytes:
+        cells = [(self._starts.item(row), self._shapes[row].tolist()) for row in index.tolist()]
+        if self._file is None:
             return [np.ndarray(shape, self._dtype, self._data, at).copy() for at, shape in cells]
         stored = [
-            StoredArray(self._path, self._offset + at, tuple(shape), self._dtype)
+            StoredArray(self._file, self._offset + at, tuple(shape), self._dtype)
             for at, shape in cells
         ]
         return stored if lazily else [each[:] for each in stored]
+
+
+class _Files:
+    """A stored column of long bytes, such as JPEGs."""
+
+    def __init__(self, array: pa.LargeBinaryArray, mapping: _Mapping) -> None:
+        _, edges, data = array.buffers()
+        self._edges, self.unmapped_bytes = np.frombuffer(edges, np.int64), data.size
+        self._file, self._offset = mapping.file, mapping.offset_of(data)
+
+    @staticmethod
+    def fits(array: pa.Array) -> bool:
+        is_bytes = array.type == pa.large_binary() and not array.null_count
+        return bool(is_bytes and array.nbytes > _LARGE_BYTES * len(array))
+
+    def take(self, index: Indices, lazily: bool) -> Column:
+        spans = (self._edges[row : row + 2].tolist() for row in index.tolist())
+        files = [self._file.read(self._offset + a, b - a).tobytes() for a, b in spans]
+        return files if lazily else pa.array(files, pa.large_binary())
 
 
 def _decoded(how: Any, array: pa.Array, index: Indices, lazily: bool) -> Column:
@@ -221,24 +256,28 @@ def _taken(data: Any, index: Indices) -> Any:
 class _Segment:
     """It is asked for each image of a shuffle, so it works out beforehand what it can."""
 
-    def __init__(self, batch: pa.RecordBatch, projection: Projection, path: str, at: int) -> None:
-        """`at` is the address to which the file at `path` is mapped."""
+    def __init__(self, batch: pa.RecordBatch, projection: Projection, mapping: _Mapping) -> None:
         if projection is not None:
             batch = batch.select([n for n in batch.schema.names if n in projection or n == SPARSE])
         self._batch, self.layout = batch, batch.schema.serialize().to_pybytes()
         self._readers: dict[str, Callable[[Indices, bool], Column]] = {}
         self.mapped_bytes = batch.get_total_buffer_size()
-        fields = list(batch.schema)
-        if not any(field.metadata for field in fields):
+        fields, long = list(batch.schema), list(map(_Files.fits, batch.columns))
+        if not any(long) and not any(field.metadata for field in fields):
             return
-        for field, array in zip(fields, batch.columns, strict=True):
+        self.layout += bytes(long)
+        for field, array, is_long in zip(fields, batch.columns, long, strict=True):
             how = json.loads((field.metadata or {}).get(_STORED_AS, b"null"))
+            cells: _Arrays | _Files
             if isinstance(how, dict):
-                arrays = _Arrays(array, how["dtype"], path, at)
-                self._readers[field.name] = arrays.take
-                self.mapped_bytes -= arrays.unmapped_bytes
+                cells = _Arrays(array, how["dtype"], mapping)
+            elif how is None and is_long:
+                cells = _Files(array, mapping)
             else:
                 self._readers[field.name] = partial(_decoded, how, array)
+                continue
+            self._readers[field.name] = cells.take
+            self.mapped_bytes -= cells.unmapped_bytes
 
     def take(self, index: Indices, lazy: frozenset[str]) -> Columns:
         if self._readers or not self._batch.num_columns:
@@ -256,14 +295,15 @@ class Piece(NamedTuple):
 
 
 class PartFile:
-    """Mapped for as long as rows point to it. It holds no descriptor."""
+    """Mapped for as long as rows point to it."""
 
     def __init__(self, folder: Path, part: Part, projection: Projection) -> None:
         self._path, self._part = folder / part.name, part
         try:
             address, (index, *segments) = self._map()
             self._words = {name: index[name].to_numpy() for name in index.schema.names}
-            self._segments = [_Segment(b, projection, str(self._path), address) for b in segments]
+            mapping = _Mapping(self._path, address)
+            self._segments = [_Segment(batch, projection, mapping) for batch in segments]
         except (OSError, ValueError, StopIteration, pa.ArrowException) as error:
             raise self._damaged(error) from error
         self.mapped_bytes = index.nbytes + sum(each.mapped_bytes for each in self._segments)
@@ -276,18 +316,15 @@ class PartFile:
 
     def take(self, index: Indices, places: Indices, lazy: frozenset[str]) -> list[Piece]:
         """Large arrays in the columns `lazy` come as `StoredArray`s."""
-        groups = [(self._segments[0], index, places)]
-        if (within := self._words.get("within")) is not None:
-            groups = [
-                (self._segments[number], within[index[own]].astype(np.int64), places[own])
-                for number, own in by_key(self._words["segment"][index].astype(np.int64))
-            ]
+        numbers, within = self._words.get("segment"), index
+        if numbers is not None:
+            numbers, within = numbers[index], self._words["within"][index].astype(np.int64)
         if len(index) <= _FEW_ROWS:  # Arrow's `take` gives up the GIL, and a slice does not.
-            groups = [
-                (each, rows[n : n + 1], own[n : n + 1])
-                for each, rows, own in groups
-                for n in range(len(rows))
-            ]
+            each_row = enumerate([0] * len(index) if numbers is None else numbers.tolist())
+            chosen: list[tuple[int, Any]] = [(number, slice(n, n + 1)) for n, number in each_row]
+        else:
+            chosen = [(0, slice(None))] if numbers is None else by_key(numbers.astype(np.int64))
+        groups = [(self._segments[number], within[own], places[own]) for number, own in chosen]
         try:
             return [Piece(each.layout, each.take(rows, lazy), own) for each, rows, own in groups]
         except (pickle.UnpicklingError, EOFError, ValueError, TypeError) as error:

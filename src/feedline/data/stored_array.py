@@ -1,7 +1,13 @@
-"""A large array that stays in its file until a step reads the rows that it needs."""
+"""Large cells that stay in their file until a step reads them, or the part that it needs.
+
+They are read and not mapped. A mapping's page faults cost more than the copy, and its pages count
+as the process's memory.
+"""
 
 import math
 import os
+import threading
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,16 +16,46 @@ from numpy.typing import NDArray
 
 from feedline.errors import DataError
 
+_SPARE_DESCRIPTORS = threading.Semaphore(128)
+
+
+class StoredFile:
+    """A local file that stays open while it is in use, unless too many others already do.
+
+    Opening and closing for each read gives up the GIL twice more.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._path, self._descriptor = path, None
+        if _SPARE_DESCRIPTORS.acquire(blocking=False):
+            weakref.finalize(self, _SPARE_DESCRIPTORS.release)
+            self._descriptor = os.open(path, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._descriptor)
+
+    def read(self, offset: int, size: int) -> NDArray[np.uint8]:
+        data, done = np.empty(size, np.uint8), 0
+        try:
+            descriptor = self._descriptor
+            if descriptor is None:
+                descriptor = os.open(self._path, os.O_RDONLY)
+            try:
+                while done < size:  # One call reads at most 2 GB.
+                    if not (more := os.preadv(descriptor, [data.data[done:]], offset + done)):
+                        raise OSError("it ends early")
+                    done += more
+            finally:
+                if self._descriptor is None:
+                    os.close(descriptor)
+        except OSError as error:
+            raise DataError(f"{self._path} cannot be read ({error.strerror or error})") from error
+        return data
+
 
 @dataclass(slots=True)
 class StoredArray:
-    """Only a step that `consumes` its column meets one.
+    """Only a step that `consumes` its column meets one."""
 
-    It is read and not mapped. A mapping's page faults cost more than the copy, and its pages
-    count as the process's memory.
-    """
-
-    path: str
+    file: StoredFile
     offset: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -31,16 +67,9 @@ class StoredArray:
     def __getitem__(self, rows: slice) -> NDArray[Any]:
         """A run of rows along the first axis, in an array of its own."""
         start, stop, _ = rows.indices(self.shape[0])
-        array = np.empty((stop - start, *self.shape[1:]), self.dtype)
-        try:
-            descriptor = os.open(self.path, os.O_RDONLY)
-            try:
-                _fill(array, descriptor, self.offset + start * array.strides[0])
-            finally:
-                os.close(descriptor)
-        except OSError as error:
-            raise DataError(f"{self.path} cannot be read ({error.strerror or error})") from error
-        return array
+        each = math.prod(self.shape[1:]) * self.dtype.itemsize
+        data = self.file.read(self.offset + start * each, (stop - start) * each)
+        return np.ndarray((stop - start, *self.shape[1:]), self.dtype, data)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.asarray(self[:], dtype)
@@ -48,13 +77,3 @@ class StoredArray:
     def __reduce__(self) -> tuple[Any, ...]:
         """Another machine may lack the file."""
         return np.asarray, (self[:],)
-
-
-def _fill(array: NDArray[Any], descriptor: int, offset: int) -> None:
-    """One call reads at most 2 GB."""
-    done = os.preadv(descriptor, [array.data], offset) if array.size else 0
-    while done < array.nbytes:
-        rest = array.reshape(-1).view(np.uint8)[done:]
-        if not (more := os.preadv(descriptor, [rest.data], offset + done)):
-            raise OSError("it ends early")
-        done += more
