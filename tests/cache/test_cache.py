@@ -31,8 +31,8 @@ from PIL import Image
 import feedline as fl
 from feedline.cache import format1
 from feedline.cache.part_file import unpickled
-from feedline.data import stored_array
 from feedline.cache.writer import row_sizes
+from feedline.data import stored_array
 from feedline.data.block import Block
 from feedline.data.column import compact
 from feedline.data.origin import Origins
