@@ -61,17 +61,17 @@ def test_a_large_array_stays_out_of_the_pickle(segment, value):
 
 def test_unusual_tensors_come_back_as_they_were(segment):
     tensors = [
+        torch.eye(3).to_sparse(),  # If unpickled last, it makes this thread's next torch.load warn.
         torch.tensor(2.5),
         torch.empty(0, 3),
         torch.ones(1, 3).expand(4, 3),
         torch.ones(3, dtype=torch.bfloat16),
         torch.ones(3, requires_grad=True),
         torch.tensor([1j]).conj(),
-        torch.eye(3).to_sparse(),
     ]
     found = unpacked(packed(tensors, segment), segment)
     torch.testing.assert_close(found, tensors)
-    assert found[4].requires_grad
+    assert found[5].requires_grad
 
 
 def block_of(cells):

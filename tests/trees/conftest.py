@@ -3,6 +3,7 @@ import pyarrow as pa
 import pytest
 import xgboost
 from table_fixtures import houses, stored  # noqa: F401
+from threadpoolctl import threadpool_limits
 
 import feedline as fl
 
@@ -61,8 +62,11 @@ def lambdarank(samples):
     return *(fl.read(path, format="libsvm") for path in paths), params, history["test"]["ndcg"]
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(autouse=True, scope="module")
 def one_thread():
-    """OpenMP's threads spin while they wait, which is slow where other tests run as well."""
-    with xgboost.config_context(nthread=1):
+    """OpenMP's threads spin while they wait, which is slow where other tests run as well.
+
+    XGBoost does not put OpenMP's thread count back, and torch shares it.
+    """
+    with threadpool_limits(1, "openmp"), xgboost.config_context(nthread=1):
         yield
