@@ -8,6 +8,8 @@ TORCH ?= torch==2.15.0
 GPU_PYTHON ?=
 CUPY ?= cupy-cuda13x
 GPU_RUN := PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(or $(GPU_PYTHON),$(VENV)-gpu/bin/python)
+# The tests start hundreds of interpreters, each of which would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test quick lint bench gpu has-gpu soak installs
 
@@ -53,17 +55,17 @@ $(BIN)/uv:
 	$(BIN)/pip install --quiet uv
 
 $(VENV)/.base: pyproject.toml | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --compile-bytecode --python $(VENV) --editable .
+	$(BIN)/uv pip install --quiet --python $(VENV) --editable .
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --compile-bytecode --python $(VENV) --editable ".[dev]" "$(TORCH)"
+	$(BIN)/uv pip install --quiet --python $(VENV) --editable ".[dev]" "$(TORCH)"
 	touch $@ $(VENV)/.base
 
 # Modin needs pandas 2, so it gets a folder of its own, which only its test puts on the path.
 $(VENV)/modin: Makefile | $(BIN)/uv
 	rm -rf $@
-	$(BIN)/uv pip install --quiet --compile-bytecode --python $(VENV) --target $@ --no-deps \
+	$(BIN)/uv pip install --quiet --python $(VENV) --target $@ --no-deps \
 		"modin==0.37.1" "pandas==2.3.3" pytz tzdata
 
 # torchtitan needs older datasets and tokenizers, so it gets its own environment.

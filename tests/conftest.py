@@ -32,6 +32,13 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(cluster or item.path.stem))
 
 
+def pytest_collection_finish(session):
+    """Or else each full collection would walk all the libraries that the tests have imported."""
+    gc.collect()
+    gc.freeze()
+    session.config.add_cleanup(gc.unfreeze)
+
+
 @pytest.fixture
 def own_threads():
     """Lists feedline's threads, of which there are none when the test begins.

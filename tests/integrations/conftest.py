@@ -1,4 +1,3 @@
-import gc
 import json
 import os
 import signal
@@ -55,12 +54,10 @@ def on_ranks(launch, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def light_training():
-    """Tiny models gain nothing from threads, and trainers run a full collection on every start."""
+    """Tiny models gain nothing from threads."""
     import torch
 
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    gc.freeze()
     yield
-    gc.unfreeze()
     torch.set_num_threads(threads)
