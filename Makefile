@@ -8,7 +8,7 @@ TORCH ?= torch==2.15.0
 GPU_PYTHON ?=
 CUPY ?= cupy-cuda13x
 GPU_RUN := PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(or $(GPU_PYTHON),$(VENV)-gpu/bin/python)
-# The tests start hundreds of interpreters, each of which would compile all that it imports.
+# The tests start many interpreters, each of which would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test quick lint bench gpu has-gpu soak installs

@@ -33,7 +33,7 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish(session):
-    """Or else each full collection would walk all the libraries that the tests have imported."""
+    """Spares the garbage collector a walk through all the libraries that the tests import."""
     gc.collect()
     gc.freeze()
     session.config.add_cleanup(gc.unfreeze)
@@ -76,3 +76,14 @@ def running_server(tmp_path_factory):
 def server(running_server):
     running_server.reset()
     return running_server
+
+
+@pytest.fixture(scope="module")
+def light_training():
+    """Tiny models gain nothing from torch's threads, which spin and starve other tests."""
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)

@@ -50,14 +50,3 @@ def on_ranks(launch, tmp_path_factory):
         return {name: [results[name] for results in ranks] for name in ranks[0]}
 
     return run
-
-
-@pytest.fixture(scope="module")
-def light_training():
-    """Tiny models gain nothing from threads."""
-    import torch
-
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
