@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 from feedline.data.schema import ColumnNames
 from feedline.data.transform import ErrorPolicy
 from feedline.errors import ArgumentError, listed
+from feedline.io.formats.arguments import check_text_options
 from feedline.io.formats.base import Options
 from feedline.io.formats.types import declared_types
 from feedline.io.stores.context import CACHE_BYTES, StorageContext
@@ -56,8 +57,16 @@ def read(
     encoding: str | None = None,
     delimiter: str | None = None,
     decimal: str | None = None,
-    header: int | Sequence[str] | None = None,
+    header: int | Sequence[str] | Literal[False] | None = None,
+    first_row: int | None = None,
+    footer: int | None = None,
+    quote: str | Literal[False] | None = None,
+    escape: str | None = None,
+    nulls: Sequence[str] | None = None,
     multiline: bool = True,
+    field: str | None = None,
+    orient: Literal["records", "columns", "index", "split", "table", "values"] | None = None,
+    pandas_index: Literal["drop", "keep"] | None = None,
     max_record_bytes: int = Options.max_record_bytes,
     max_depth: int = Options.max_depth,
     dtype: DTypeLike | None = None,
@@ -94,9 +103,20 @@ def read(
         classes: For "files" and "coco": the names of the classes, in the order of their labels.
         encoding: Of text formats. By default UTF-8, or what a byte-order mark says.
         delimiter, decimal: Of CSV. By default they are told from the first lines.
-        header: Of CSV: the header's line, from 1, or the names for a file that has no header.
+        header: Of CSV: the header's line, from 1. For a file that has none, the columns' names,
+            or False to call them `column_1` and so on.
+        first_row: Of CSV: the line on which the rows start, if units or a second header come first.
+        footer: Of CSV: how many rows to leave out at the end of each file, such as one of totals.
+        quote: Of CSV: the mark that encloses a cell, or False if quotation marks are plain text.
+        escape: Of CSV: the mark before a quote within a quoted cell. Spark writes a backslash. By
+            default such a quote is doubled.
+        nulls: Of CSV: the cells that mean None in any column, unless they are quoted.
         multiline: False promises that no CSV cell holds a line break, so that a large file can
             be read and shuffled from many places at once.
+        field: Of JSON: the key that holds the rows, if a file is one object.
+        orient: Of JSON: the layout, as pandas names it. A plain `to_json()` writes "columns".
+        pandas_index: Whether to "drop" or "keep" the unnamed index that pandas writes. By default
+            CSV keeps it, with a warning, and `orient` drops it.
         max_record_bytes, max_depth: The limits on one record's size and on JSON's nesting.
         dtype: Of "tokens": their type, such as "uint16", where the files do not state it.
         length: Of "tokens": each row is a window of so many, with the columns that `pack` gives.
@@ -115,6 +135,14 @@ def read(
         multiline,
         max_record_bytes,
         max_depth,
+        quote=quote,
+        escape=escape,
+        first_row=first_row,
+        footer=footer,
+        nulls=tuple(nulls) if isinstance(nulls, list) else nulls,  # type: ignore[arg-type]
+        pandas_index=pandas_index,
+        field=field,
+        orient=orient,
     )
     selected, locations = _selected(columns), spelled_out(location)
     context = StorageContext(storage_options, cache, max_cache_bytes, sites=locations)
@@ -122,6 +150,8 @@ def read(
     skips = None if on_error == "raise" else on_error
     tokens.check_use(format, index=index, config=config, classes=classes, on_error=skips)
     if format == TOKENS:
+        if options.added():
+            check_text_options(options, TOKENS)
         return Pipeline(
             Read(open_tokens(locations, context, tokens, selected, options, split, revision))
         )

@@ -16,6 +16,7 @@ import typer
 from feedline.cli.output import Json, Output
 from feedline.data.transform import ErrorPolicy
 from feedline.errors import ArgumentError, listed
+from feedline.io.formats.arguments import check_text_options
 from feedline.io.formats.base import Options
 from feedline.io.formats.types import declared_types
 from feedline.io.stores.context import StorageContext
@@ -95,7 +96,17 @@ def _read_arguments(
     delimiter: Annotated[_Text, _how(help=r"Of CSV. \t stands for a tab.")] = None,
     decimal: Annotated[_Text, _how(help="Of CSV: the decimal mark.")] = None,
     header: Annotated[_Text, _how(metavar="LINE|A,B", help="Of CSV: its line, or names.")] = None,
+    no_header: Annotated[bool, _how("--no-header", help="Of CSV: number the columns.")] = False,
+    first_row: Annotated[int | None, _how(metavar="LINE", help="Of CSV: where rows start.")] = None,
+    footer: Annotated[int | None, _how(help="Of CSV: the last rows to leave out.")] = None,
+    quote: Annotated[_Text, _how(help="Of CSV: the mark that encloses a cell.")] = None,
+    no_quote: Annotated[bool, _how("--no-quote", help="Of CSV: quotes are plain text.")] = False,
+    escape: Annotated[_Text, _how(help="Of CSV: the mark before a quote in a cell.")] = None,
+    null: Annotated[_Texts, _how(metavar="TEXT", help="Of CSV: a cell that means None.")] = None,
     multiline: Annotated[bool, _how(help="Of CSV: whether a cell may hold a line break.")] = True,
+    field: Annotated[_Text, _how(metavar="KEY", help="Of JSON: the key of the rows.")] = None,
+    orient: Annotated[_Text, _how(help="Of JSON: its layout, as pandas names it.")] = None,
+    pandas_index: Annotated[_Text, _how(metavar="drop|keep", help="An unnamed index.")] = None,
     max_record_bytes: Annotated[int, _how(help="Of one record.")] = Options.max_record_bytes,
     max_depth: Annotated[int, _how(help="Of nesting in JSON.")] = Options.max_depth,
     dtype: Annotated[_Text, _tokens(help="Such as uint16, if the files do not say.")] = None,
@@ -106,16 +117,29 @@ def _read_arguments(
 ) -> ReadArguments:
     tokens = TokenOptions(dtype, length, eos, shift, tail)
     tokens.check_use(format, config=config)
+    for name, value, negated in (("header", header, no_header), ("quote", quote, no_quote)):
+        if negated and value is not None:
+            raise ArgumentError(f"--{name} and --no-{name} are both given. Leave one out.")
     options = Options(
         declared_types(_pairs("--type", type)),
         encoding,
         "\t" if delimiter == r"\t" else delimiter,
         decimal,
-        None if header is None else int(header) if header.isdecimal() else tuple(header.split(",")),
+        False if no_header else _header(header),
         multiline=multiline,
         max_record_bytes=max_record_bytes,
         max_depth=max_depth,
+        quote=False if no_quote else quote,
+        escape=escape,
+        first_row=first_row,
+        footer=footer,
+        nulls=tuple(null) if null else None,
+        pandas_index=pandas_index,
+        field=field,
+        orient=orient,
     )
+    if format == TOKENS and options.added():
+        check_text_options(options, TOKENS)
     pairs = _pairs("--storage-option", storage_option)
     storage = {name: _setting(name, value) for name, value in pairs.items()} or None
     columns = tuple(dict.fromkeys(column or ())) or None
@@ -144,6 +168,10 @@ def with_read_arguments(command: Callable[..., None]) -> Callable[..., None]:
     run.__annotations__ = {each.name: each.annotation for each in parameters}
     run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
     return run
+
+
+def _header(text: str | None) -> int | tuple[str, ...] | None:
+    return None if text is None else int(text) if text.isdecimal() else tuple(text.split(","))
 
 
 def _pairs(option: str, texts: list[str] | None) -> dict[str, str]:

@@ -10,8 +10,9 @@ import pyarrow as pa
 
 from feedline.data.schema import ColumnNames
 from feedline.data.transform import ErrorPolicy
-from feedline.errors import ArgumentError, check_choice, check_int, listed, warn
+from feedline.errors import ArgumentError, check_int, listed, warn
 from feedline.io.formats import FORMATS
+from feedline.io.formats.arguments import check_text_options
 from feedline.io.formats.base import Format, Options, StreamedFormat
 from feedline.io.stores.listing import with_relative_names
 from feedline.io.stores.patterns import Listing, shared_folder
@@ -50,7 +51,7 @@ def open_files(
         tables = open_named(named, stored, None, reader, ErrorPolicy("skip"), None)
         return Metadata(tables, listings, selected, options, policy)
     source = open_named(named, kind, selected, reader, policy, classes)
-    if asked is None and kind == "json" and selected is None:
+    if asked is None and kind == "json" and selected is None and not options.added():
         _warn_of_coco(source)
     return source
 
@@ -103,16 +104,7 @@ def check_options(options: Options, kind: str, classes: Sequence[str] | None) ->
         raise ArgumentError('read: types has no effect with format="coco". Convert in a map.')
     check_int("max_record_bytes", options.max_record_bytes, least=1)
     check_int("max_depth", options.max_depth, least=1)
-    for name in ("delimiter", "decimal", "header"):
-        if getattr(options, name) is not None and kind not in ("csv", "tsv"):
-            raise ArgumentError(f"read: {name} is for CSV and TSV, but the format is {kind!r}.")
-    delimiter = options.delimiter
-    if delimiter is not None and not re.fullmatch(r'[^"\r\n\x80-\U0010ffff]', str(delimiter)):
-        raise ArgumentError(f"delimiter must be one ASCII character, but it is {delimiter!r}.")
-    if options.decimal is not None:
-        check_choice("decimal", options.decimal, (".", ","))
-    if options.header is not None and not isinstance(options.header, tuple):
-        check_int("header, the number of the header's line,", options.header, least=1)
+    check_text_options(options, kind)
     try:
         codecs.lookup(options.encoding or "utf-8")
     except LookupError as error:

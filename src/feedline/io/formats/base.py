@@ -4,7 +4,7 @@ state how many rows they hold."""
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +15,8 @@ from feedline.data.schema import ColumnNames, Projection
 from feedline.io.stores.file import File
 from feedline.order.indices import Indices
 from feedline.order.spec import OrderSpec
+
+_ADDED = ("quote", "escape", "first_row", "footer", "nulls", "pandas_index", "field", "orient")
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,24 @@ class Options:
     multiline: bool = True
     max_record_bytes: int = 256 << 20
     max_depth: int = 128
+    quote: str | Literal[False] | None = None
+    escape: str | None = None
+    first_row: int | None = None
+    footer: int | None = None
+    nulls: tuple[str, ...] | None = None
+    pandas_index: str | None = None
+    field: str | None = None
+    orient: str | None = None
+
+    def __post_init__(self) -> None:
+        # Fingerprints are taken of `vars(options)`. The class still supplies these defaults.
+        for name in _ADDED:
+            if getattr(self, name) is None:
+                object.__delattr__(self, name)
+
+    def added(self) -> dict[str, Any]:
+        """Those that were given, of the options that release 0.1.0 lacked."""
+        return {name: value for name, value in vars(self).items() if name in _ADDED}
 
 
 class Fragment(NamedTuple):
