@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from feedline.data.block import Block
+from feedline.data.old_arrow import CASTS_VIEWS
 from feedline.data.origin import Origins
 from feedline.data.refs import RowRefs
 from feedline.data.transform import Chain
@@ -143,7 +144,8 @@ def _gather_long(rows: RowRefs) -> Gathered | None:
 
 def _gathered(arrays: list[pa.Array], which: Indices, index: Indices) -> pa.Array:
     """For each `i`, the cell `index[i]` of the array `which[i]`."""
-    if arrays[0].type.id in _STRINGS and (strings := _by_views(arrays, which, index)) is not None:
+    by_views = CASTS_VIEWS and arrays[0].type.id in _STRINGS
+    if by_views and (strings := _by_views(arrays, which, index)) is not None:
         return strings
     owners = map(arrays.__getitem__, which.tolist())
     return pa.concat_arrays(list(map(pa.Array.slice, owners, index.tolist(), repeat(1))))

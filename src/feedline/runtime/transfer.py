@@ -126,7 +126,7 @@ def _pickler() -> Any:
             if (torch := sys.modules.get("torch")) and type(value) is torch.Tensor:
                 with suppress(RuntimeError, TypeError):  # NumPy cannot hold every tensor.
                     array = value.numpy()
-                    axes = np.argsort(array.strides, stable=True)[::-1]
+                    axes = np.argsort(array.strides, kind="stable")[::-1]
                     in_order = np.asarray(array.transpose(axes), order="C")
                     return _tensor, (torch.from_numpy, in_order, axes.tolist())
             return super().reducer_override(value)

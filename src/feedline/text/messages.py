@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from feedline.data import column
+from feedline.data.old_arrow import is_json
 
 Message: TypeAlias = dict[str, Any]
 
@@ -26,7 +27,7 @@ def stored_cells(values: column.Column) -> list[Any]:
     cells = column.cells(values)
     if not isinstance(values, pa.Array):
         return cells
-    if isinstance(values.type, pa.JsonType):
+    if is_json(values.type):
         return [parsed_chat(cell) for cell in cells]
     restore = _restorer(values.type)
     return [None if cell is None else restore(cell) for cell in cells]
@@ -34,7 +35,7 @@ def stored_cells(values: column.Column) -> list[Any]:
 
 @lru_cache(maxsize=256)
 def _restorer(kind: pa.DataType) -> Callable[[Any], Any]:
-    if isinstance(kind, pa.JsonType):
+    if is_json(kind):
         return parsed
     if pa.types.is_struct(kind):
         fields = {field.name: _restorer(field.type) for field in kind}
