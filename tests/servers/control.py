@@ -21,6 +21,7 @@ class Request(NamedTuple):
     """The answer offered `size` bytes of the file, from `start`."""
     waiting: int
     """How many requests were unanswered when it arrived, itself included."""
+    body: str
 
 
 class Server:

@@ -53,6 +53,7 @@ class Site:
         method, target, _ = first.split(" ")
         pairs = (line.split(":", 1) for line in lines)
         headers = {name.lower(): value.strip() for name, value in pairs}
+        sent = await reader.readexactly(int(headers.get("content-length", 0)))
         raw_path, _, raw_query = target.removeprefix(self.hub.url).partition("?")  # As a proxy.
         path, query = unquote(raw_path), dict(parse_qsl(raw_query))
         fault = self._fault(unquote(target))
@@ -70,6 +71,7 @@ class Site:
             {"method": method, "path": path, "query": query, "headers": headers}
             | {"time": time.monotonic(), "waiting": self.waiting, "status": answer.status}
             | {"start": answer.start, "size": answer.size * (method == "GET")}
+            | {"body": sent.decode(errors="replace")}
         )
         await asyncio.sleep(self.settings["latency"])
         self.waiting -= 1

@@ -39,21 +39,28 @@ _jitter = random.SystemRandom()  # The global generator is the user's, and ranks
 class TransientError(Exception):
     """One attempt failed, and the next may not. Its text holds no secret."""
 
-    def __init__(self, reason: str, *, wait: float = 0, unreachable: bool = False) -> None:
+    def __init__(
+        self, reason: str, *, wait: float = 0, unreachable: bool = False, denied: bool = False
+    ) -> None:
         super().__init__(reason)
         self.wait = wait
         """The pause that the server asked for."""
         self.unreachable = unreachable
+        self.denied = denied
+        """Whether it is about credentials, and so a `DeniedError` if it lasts."""
 
 
 class ChangedError(StorageError):
     """A file is no longer what its listing said."""
 
 
-def refusal(path: str, status: int, *, code: str = "", wait: float = 0, remedy: str) -> Exception:
-    """What an HTTP status means. `remedy` says how to give credentials."""
+def refusal(
+    path: str, status: int, *, code: str = "", message: str = "", wait: float = 0, remedy: str
+) -> Exception:
+    """What an HTTP status means. `message` is the server's. `remedy` says how to log in."""
     phrase = next((known.phrase for known in HTTPStatus if known == status), "")
     answer = f"the server answered {status} {code or phrase}".rstrip()
+    answer += f": {message}" if message else ""
     if status in (404, 410):
         return NotFoundError(f"read: {path} does not exist ({answer}).")
     if status in (401, 403):
@@ -89,7 +96,7 @@ class Backoff:
                 else 'storage_options={"retries": n} sets that.'
             )
             attempts = f"{self._failures} attempt{'s' * (self._failures > 1)}"
-            raise StorageError(
+            raise (DeniedError if failure.denied else StorageError)(
                 f"read: {self._path}: {failure}. Gave up after {attempts}. {remedy}"
             ) from None
         if failure.wait > _LONGEST_ASKED_PAUSE:

@@ -85,6 +85,20 @@ class StorageContext:
         key = f"{client.identity(path)} {path} {self._options.get('endpoint')}"
         return self.cache.whole(key, fetch, admit or (lambda _: None))
 
+    def object_store_options(self, url: str) -> dict[str, str]:
+        """For libraries built on Rust's `object_store`, the options that log in as feedline does.
+
+        They hold the keys or the token of this moment, so ask again for each use, and show them
+        to nobody. They are empty unless the URL is a bucket's. The first call may list the URL.
+        """
+        from feedline.io.stores import bucket
+
+        if not (parts := SCHEME_AND_HOST.match(url)) or parts[1].lower() not in bucket.CLOUDS:
+            return {}
+        client, path = self.locate(url)
+        assert isinstance(client, bucket.BucketClient)
+        return client.object_store_options(path)
+
     def locate(self, url: str, revision: str | None = None) -> tuple[Client, str]:
         """The client for a URL, and its path there. On the Hub, that path names the commit."""
         # Imported here, so that reading from disk loads no network library.
