@@ -82,6 +82,7 @@ class StreamedFiles(Files):
         self._types = self._column_types(sample)
         self._sample = sample._replace(blocks=())
         self._samples[ORDER_1.sample_files, ORDER_1.sample_bytes] = self._sample
+        self._review_single_rows(sample)
         self._check_names()
 
     def _look_at_files(self) -> None:
@@ -104,6 +105,9 @@ class StreamedFiles(Files):
     def arguments(self) -> dict[str, Any]:
         given = {"companions": self._format.companions(), **vars(self._format.options)}
         return given | self._policy.arguments
+
+    def _signature_of(self, files: Sequence[File]) -> str:
+        return super()._signature_of(files) + self._format.options.signature()
 
     @property
     def schema(self) -> Schema:
@@ -133,8 +137,10 @@ class StreamedFiles(Files):
     def finer(self) -> str | None:
         if any(map(is_sequential, self.files)):
             return "decompress the files, or write more of them"
-        if self.kind in ("csv", "tsv") and not self._format.splittable:
+        if self.kind in ("csv", "tsv") and self._format.options.multiline:
             return "pass index= to read, or multiline=False if no cell holds a line break"
+        if self._format.options.orient not in (None, "records"):
+            return 'write the files with orient="records", lines=True'
         return "pass index= to read" if self._whole(ORDER_1, 0).any() else None
 
     def open(self, scope: Scope, projection: Projection, position: Position) -> Stream:
@@ -324,6 +330,17 @@ class StreamedFiles(Files):
         """Whether the sample has every column that there is."""
         per_file = self._sample.all_files and self._format.same_columns
         return self._sample.all_rows or per_file or self.kind == "text"
+
+    def _review_single_rows(self, sample: Sample) -> None:
+        """Not if `columns` shows that the caller knows what such a row holds."""
+        files = _some_of(self._nonempty, ORDER_1.sample_files)
+        rows = [data for data, count in sample.blocks if count == 1]
+        known = self.selected is not None and set(self.selected) <= {
+            *sample.names,
+            *self.partitions,
+        }
+        if sample.rows == len(rows) == len(files) and not known:
+            self._format.review_single_rows(files, rows)
 
     def _check_names(self) -> None:
         declared, seen = self._format.options.types, self._sample

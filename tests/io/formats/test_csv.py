@@ -181,7 +181,7 @@ def test_a_late_cell_under_no_name_is_not_lost_in_silence(tmp_path):
 
 def test_what_pandas_writes_for_unnamed_columns_is_a_header(tmp_path):
     path = save(tmp_path / "a.csv", ",0,1\n0,5,6\n")
-    assert read(path) == [{"column_1": 0, "0": 5, "1": 6}]
+    assert read(path, pandas_index="keep") == [{"column_1": 0, "0": 5, "1": 6}]
 
 
 def test_a_header_may_be_very_long(tmp_path):
@@ -287,7 +287,7 @@ def test_any_text_is_split_as_the_csv_module_splits_it(text):
 @given(body=st.text('aa1",,\r\n\n ', max_size=60), multiline=st.booleans())
 def test_any_text_gives_rows_or_faults_however_it_is_cut(scratch, body, multiline):
     path = save(scratch / "a.csv", "a,b\n" + body)
-    options = {"header": 1, "delimiter": ",", "types": {"a": str, "b": str}}
+    options = {"header": 1, "delimiter": ",", "quote": '"', "types": {"a": str, "b": str}}
     rows, faults = outcome(path, multiline=multiline, **options)
     if not faults:
         found = csv.reader(io.StringIO(body, newline=""))

@@ -9,7 +9,7 @@ from feedline.io.formats.arrow import Arrow
 from feedline.io.formats.base import Format, Options
 from feedline.io.formats.compression import without_compression_suffix
 from feedline.io.formats.csv import Csv
-from feedline.io.formats.json import Json
+from feedline.io.formats.json_layouts import json_format
 from feedline.io.formats.libsvm import LibSvm
 from feedline.io.formats.npy import Npy, Npz
 from feedline.io.formats.parquet import Parquet
@@ -25,7 +25,7 @@ class Entry(NamedTuple):
 
 FORMATS = {
     "text": Entry(Text, (".txt", ".text")),
-    "json": Entry(Json, (".json", ".jsonl", ".ndjson")),
+    "json": Entry(json_format, (".json", ".jsonl", ".ndjson")),
     "csv": Entry(Csv, (".csv",)),
     "tsv": Entry(partial(Csv, usual="\t"), (".tsv", ".tab")),
     "parquet": Entry(Parquet, (".parquet", ".parq", ".pq")),

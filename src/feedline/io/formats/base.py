@@ -50,6 +50,20 @@ class Options:
         """Those that were given, of the options that release 0.1.0 lacked."""
         return {name: value for name, value in vars(self).items() if name in _ADDED}
 
+    def signature(self) -> str:
+        """For states: those of `added` that change the rows.
+
+        A run that is told to confirm a default, or to drop a column, can do so and resume.
+        """
+        usual = {"quote": '"', "escape": '"', "footer": 0, "nulls": (), "orient": "records"}
+        given = self.added() | ({"header": False} if self.header is False else {})
+        given.pop("pandas_index", None)
+        return "".join(
+            f", {name}={int(value) if isinstance(value, np.integer) else value!r}"
+            for name, value in given.items()
+            if value != usual.get(name)
+        )
+
 
 class Fragment(NamedTuple):
     """The records of a file that start within `start:stop`. Cuts depend on the file alone."""
@@ -111,6 +125,9 @@ class StreamedFormat(ABC):
 
     def learn(self, sample: Sequence[File], files: Sequence[File], selected: ColumnNames) -> None:  # noqa: B027
         """Settle, from a `sample`, whatever must hold for all `files`. Called once, first."""
+
+    def review_single_rows(self, files: Sequence[File], rows: Sequence[Columns]) -> None:  # noqa: B027
+        """Is shown the sample if each of its `files` gave one row, to warn if that is suspect."""
 
     def companions(self) -> Sequence[File]:
         """Files beside the data that `learn` found, and that the rows depend on."""

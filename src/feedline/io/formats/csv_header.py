@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
+from collections.abc import Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -11,13 +12,17 @@ import numpy as np
 
 from feedline.errors import DataError, listed, warn
 from feedline.io.formats.base import Options
-from feedline.io.formats.csv_records import Records, find_records
+from feedline.io.formats.csv_records import Quoting, Records, find_records, with_doubled_quotes
 from feedline.io.formats.encoding import NOT_UTF8, TextStream
 from feedline.io.formats.records import too_long
+
+NO_HEADER = "For a file without a header, pass the names as header=[...], or header=False."
 
 _DELIMITERS = ",;\t|"
 _EXCEL_HINT = re.compile(rb'"?sep=([^\r\n])"?\r?\n')
 _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")
+_UNNAMED = re.compile(r"|Unnamed: 0(\.\d+)?")
+"""How pandas heads its index, and what that becomes if the file is read and written again."""
 _MOST_TITLE_LINES = 20
 _LEAST_LINES = 3
 
@@ -32,6 +37,19 @@ class Header(NamedTuple):
     """Columns after the named ones that hold nothing, as spreadsheets write them."""
     spaced: bool = False
     """A space follows each delimiter, and is no part of the cell."""
+    line: int = 0
+    last_line: int = 0
+    """The line after which rows start, unless `first_row` says otherwise."""
+    unnamed: int = 0
+    """The first columns that have no name, as pandas writes its index."""
+    mostly_quoted: bool = True
+    """Its writer seems to quote cells whether or not they need it."""
+
+
+def quoting_of(options: Options, quotes: bool) -> Quoting:
+    """`quotes` is that of the file's `Header`."""
+    quote = (options.quote or '"') if quotes else ""
+    return Quoting(quote, "" if options.escape in (None, quote) else str(options.escape))
 
 
 def read_header(text: TextStream, options: Options, usual: str) -> Header:
@@ -39,31 +57,59 @@ def read_header(text: TextStream, options: Options, usual: str) -> Header:
     start, delimiter = text.first, options.delimiter
     if hint := _EXCEL_HINT.match(text.head, start):
         start, delimiter = hint.end(), delimiter or hint[1].decode(errors="replace")
-    if isinstance(options.header, int):
-        lines = text.head.split(b"\n", options.header - 1)
-        start = max(start, len(text.head) - len(lines[-1]))
-        if len(lines) < options.header:
+    headerless = options.header is False or isinstance(options.header, tuple)
+    first_row = _start_of_line(text.head, options.first_row or 1)
+    first_row = len(text.head) if first_row is None else first_row
+    if headerless:
+        start = max(start, first_row)
+    elif isinstance(options.header, int):
+        if (own := _start_of_line(text.head, options.header)) is None:
             raise DataError(
                 f"read: {text.file.path}: header={options.header}, but there is no such line "
                 f"in its first {len(text.head):,} bytes."
             )
-    head = text.head[start:]
-    delimiter = delimiter or _guess_delimiter(head, usual)
-    quotes = delimiter != "\t" or _has_sound_quotes(head)
+        start = max(start, own)
+    head, quotes = text.head[start:], options.quote is not False
+    delimiter = delimiter or _guess_delimiter(head, usual, quoting_of(options, quotes))
+    if delimiter in (options.quote, options.escape):
+        raise DataError(
+            f"read: {text.file.path}: its delimiter {delimiter!r} is given as quote or escape."
+        )
+    mostly_quoted = True
+    if delimiter == "\t" and options.quote is None and options.escape is None:
+        quotes = has_sound_quotes(head)
+        mostly_quoted = 2 * (head.count(b'\t"') + head.count(b'\n"')) >= head.count(b"\n")
+    line = text.head.count(b"\n", 0, start)
+    header = Header(delimiter, (), start, quotes, last_line=line, mostly_quoted=mostly_quoted)
     if isinstance(options.header, tuple):
-        return Header(delimiter, options.header, start, quotes)
+        return header._replace(names=options.header)
 
-    records = find_records(head, delimiter, quotes=quotes)
-    filled = np.flatnonzero(~records.blank).tolist()
-    if not filled:
-        return Header(delimiter, (), len(text.head), quotes)
-    bounds = records.bounds.tolist()
+    records = find_records(head, delimiter, quoting_of(options, quotes))
+    filled = np.flatnonzero(~records.blank)
+    if headerless and (len(filled) or (head and "" in (options.nulls or ()))):
+        width = records.fields[filled[0] if len(filled) else 0]
+        return header._replace(names=_names([""] * width, text.file.path))
+    if not len(filled):
+        return header._replace(first=len(text.head))
+    header = _named(header, text, records, options)
+    if options.first_row is not None and options.first_row <= header.last_line:
+        raise DataError(
+            f"read: {text.file.path}: first_row={options.first_row}, but the header reaches to "
+            f"line {header.last_line}. Give a later line, or the header's real line as header=."
+        )
+    return header._replace(first=max(header.first, first_row))
+
+
+def _named(header: Header, text: TextStream, records: Records, options: Options) -> Header:
+    """With the names that the `records`, which start at `header.first`, give."""
+    quoting, filled = quoting_of(options, header.quotes), np.flatnonzero(~records.blank).tolist()
+    bounds = (header.first + records.bounds).tolist()
     top = [
-        _cells(head[bounds[record] : bounds[record + 1]], delimiter, quotes)
+        _cells(text.head[bounds[record] : bounds[record + 1]], header.delimiter, quoting)
         for record in filled[: _MOST_TITLE_LINES + 1]
     ]
     titles = 0 if options.header else _title_lines(top, filled, records)
-    line = text.head.count(b"\n", 0, start + bounds[filled[titles]]) + 1
+    line = text.head.count(b"\n", 0, bounds[filled[titles]]) + 1
     where, cells = f"{text.file.path}, line {line}", top[titles]
     if filled[titles] in records.broken:
         raise DataError(f"read: {where}: in the header, {records.broken[filled[titles]]}.")
@@ -77,13 +123,26 @@ def read_header(text: TextStream, options: Options, usual: str) -> Header:
     names = _names(cells[: len(cells) - padding], where)
     if not options.header:
         _check_is_header(cells[: len(names)], where, line)
-    first = start + bounds[filled[titles] + 1]
-    return Header(delimiter, names, first, quotes, padding, _is_spaced(*top[titles:]))
+    first = bounds[filled[titles] + 1]
+    return header._replace(
+        names=names,
+        first=first,
+        padding=padding,
+        spaced=_is_spaced(*top[titles:]),
+        line=line,
+        last_line=text.head.count(b"\n", 0, first - 1) + 1,
+        unnamed=len(list(takewhile(_UNNAMED.fullmatch, cells[: len(names) - 1]))),
+    )
+
+
+def _start_of_line(head: bytes, line: int) -> int | None:
+    lines = head.split(b"\n", line - 1)
+    return len(head) - len(lines[-1]) if len(lines) == line else None
 
 
 def _hold_first_lines(text: TextStream, options: Options) -> None:
     """See that the head holds a header and a few rows, however wide the table is."""
-    while text.head.count(b"\n") < _LEAST_LINES:
+    while text.head.count(b"\n") < _LEAST_LINES + (options.first_row or 0):
         if len(text.head) - text.head.rfind(b"\n") - 1 > options.max_record_bytes:
             raise too_long(text.file, len(text.head), options)
         if not text.look_further():
@@ -100,26 +159,33 @@ def _empty_at_end(cells: list[str]) -> int:
     return len(list(takewhile(lambda cell: not cell.strip(), reversed(cells))))
 
 
+def starts_like_a_row(cells: Sequence[str]) -> bool:
+    """Whether the numbers in a header are enough to doubt it, whatever stands below."""
+    numbers = [cell for cell in cells if _NUMBER.fullmatch(cell)]
+    if not numbers or [*cells] == list(map(str, range(len(cells)))):  # As pandas names columns.
+        return False
+    return numbers[0] == cells[0] or any("." in number for number in numbers)
+
+
 def _check_is_header(cells: list[str], where: str, line: int) -> None:
     cells = [cell.strip() for cell in cells if cell.strip()]
-    numbers = [cell for cell in cells if _NUMBER.fullmatch(cell)]
-    if not numbers or cells == list(map(str, range(len(cells)))):  # As pandas names columns.
+    if not starts_like_a_row(cells):
         return
+    numbers = [cell for cell in cells if _NUMBER.fullmatch(cell)]
     doubt = (
-        f"{where}: the header holds numbers such as {numbers[0]}, so it may be a row. If it is, "
-        f"give the names as header=[...]. If not, pass header={line}."
+        f"{where}: the header holds numbers such as {numbers[0]}, so it may be a row. {NO_HEADER} "
+        f"If it is the header, pass header={line}."
     )
     if numbers == cells:
         raise DataError(f"read: {doubt}")
-    if numbers[0] == cells[0] or any("." in number for number in numbers):
-        warn(doubt)
+    warn(doubt)
 
 
-def _guess_delimiter(head: bytes, usual: str) -> str:
+def _guess_delimiter(head: bytes, usual: str, quoting: Quoting) -> str:
     """The usual one, unless another cuts the header and the rows to one width where it does not."""
 
     def fit(delimiter: str) -> tuple[bool, float]:
-        records = find_records(head, delimiter)
+        records = find_records(head, delimiter, quoting)
         widths = records.fields[~records.blank][:200].tolist()
         width = _usual_width(widths)
         above = widths.index(width) if widths else 0
@@ -129,7 +195,7 @@ def _guess_delimiter(head: bytes, usual: str) -> str:
             plausible = False  # One column of prose, rather than a table under a title.
         return plausible and above <= _MOST_TITLE_LINES, agreement - above / 100
 
-    fits = {delimiter: fit(delimiter) for delimiter in dict.fromkeys(usual + _DELIMITERS)}
+    fits = {each: fit(each) for each in dict.fromkeys(usual + _DELIMITERS) if each not in quoting}
     best = max(fits, key=fits.__getitem__)
     return best if fits[best][0] else usual
 
@@ -139,7 +205,7 @@ def _usual_width(widths: list[int]) -> int:
     return max(counts, key=lambda width: (counts[width], width == widths[0], width), default=1)
 
 
-def _has_sound_quotes(head: bytes) -> bool:
+def has_sound_quotes(head: bytes) -> bool:
     """Many TSV files use no quoting, and have fields that merely begin with a quotation mark."""
     quoted = re.finditer(rb'(?<![^\n\t])"(?:[^"]++|"")*+"(.?)', head, re.DOTALL)
     return all(match[1] in b"\t\r\n" for match in quoted)
@@ -160,12 +226,15 @@ def _title_lines(top: list[list[str]], filled: list[int], records: Records) -> i
     return 0
 
 
-def _cells(record: bytes, delimiter: str, quotes: bool) -> list[str]:
+def _cells(record: bytes, delimiter: str, quoting: Quoting) -> list[str]:
+    record = with_doubled_quotes(record, delimiter, quoting)
     line = record.decode(errors="surrogateescape").rstrip("\r\n")
-    if not quotes:
+    if not any(quoting):
         return line.split(delimiter)
+    quote, escape = (quoting.quote, None) if quoting.quote else (None, quoting.escape)
     try:
-        return next(csv.reader(io.StringIO(line, newline=""), delimiter=delimiter), [])
+        lines = io.StringIO(line, newline="")
+        return next(csv.reader(lines, delimiter=delimiter, quotechar=quote, escapechar=escape), [])
     except csv.Error:
         return [line]
 
@@ -176,7 +245,7 @@ def _names(cells: list[str], where: str) -> tuple[str, ...]:
     names = [cell.strip() or f"column_{index + 1}" for index, cell in enumerate(cells)]
     if twice := [name for name, count in Counter(names).items() if count > 1]:
         raise DataError(
-            f"read: {where}: the header names {listed(twice)} more than once. If the file has no "
-            "header, give the names as header=[...]."
+            f"read: {where}: the header names {listed(twice)} more than once. {NO_HEADER} If it "
+            "has two, give the better one's line as header=, or names with first_row=."
         )
     return tuple(names)

@@ -1,6 +1,7 @@
 """Finding the records and fields of CSV bytes, by the rules of Python's and Arrow's readers.
 
-A quote opens a quoted field only at the field's start, so the inch mark in `5" nail` is text.
+A quote opens a quoted field only at the field's start, so the inch mark in `5" nail` is text. An
+escape follows Spark: it counts within a quoted field, and there only before a quote or itself.
 """
 
 import re
@@ -13,7 +14,19 @@ from numpy.typing import NDArray
 from feedline.io.formats.records import bounds_from, line_bounds
 from feedline.order.indices import Indices
 
-_QUOTE, _LINE_FEED, _RETURN = b'"\n\r'
+_LINE_FEED, _RETURN = b"\n\r"
+
+
+class Quoting(NamedTuple):
+    quote: str = '"'
+    """Empty if there is no quoting. An escape then makes text of any character after it."""
+    escape: str = ""
+
+
+STANDARD, SPARK = Quoting(), Quoting(escape="\\")
+SPARK_REMEDY = (
+    'If Spark wrote the file, pass escape="\\\\". If quotes are doubled, pass escape=\'"\'.'
+)
 
 
 class Records(NamedTuple):
@@ -25,20 +38,68 @@ class Records(NamedTuple):
     broken: dict[int, str]
 
 
-def after_last_record(data: bytes, delimiter: str) -> int:
-    if b'"' not in data:
+def masked(data: bytes, delimiter: str, quoting: Quoting, *, multiline: bool = True) -> bytes:
+    """Of the same length, with zeros in place of each escape and what it protects.
+
+    Spark leaves an escape outside quotes as it is. Masking that does no harm, since a quote after
+    it would not be at a field's start either.
+    """
+    escape = quoting.escape.encode()
+    if escape and escape in data:
+        protected = quoting.quote or delimiter + "\r" + "\n" * multiline
+        for mark in quoting.escape + protected:
+            data = data.replace(escape + mark.encode(), b"\0\0")
+    return data
+
+
+def with_doubled_quotes(data: bytes, delimiter: str, quoting: Quoting) -> bytes:
+    """Valid records without their escapes. Other readers would also obey those outside quotes."""
+    if not (quoting.quote and quoting.escape and quoting.escape.encode() in data):
+        return data
+    plain = masked(data, delimiter, quoting)
+    codes = np.frombuffer(data, np.uint8).copy()
+    escapes = np.flatnonzero(codes != np.frombuffer(plain, np.uint8))[::2]
+    edges = _quote_edges(plain, delimiter, quoting.quote, None)
+    escapes = escapes[np.searchsorted(edges, escapes) % 2 == 1]
+    before_quote = codes[escapes + 1] == ord(quoting.quote)
+    codes[escapes[before_quote]] = ord(quoting.quote)
+    return np.delete(codes, escapes[~before_quote]).tobytes()
+
+
+def quoted_fields(data: bytes, delimiter: str, *, multiline: bool) -> tuple[Indices, Indices]:
+    """The opening and the closing quote of each field that has both, in standard quoting."""
+    codes, quote = np.frombuffer(data, np.uint8), ord(STANDARD.quote)
+    edges = _quote_edges(data, delimiter, STANDARD.quote, None if multiline else line_bounds(data))
+    opens, closes = edges[::2], edges[1::2]
+    # A doubled quote may appear as one part closing and the next opening.
+    doubled = np.flatnonzero((opens[1:] == closes[:-1] + 1) & (codes[closes[:-1]] == quote))
+    opens, closes = np.delete(opens, doubled + 1), np.delete(closes, doubled)
+    closed = (closes < len(data)) & (codes.take(closes, mode="clip") == quote)
+    return opens[closed], closes[closed]
+
+
+def after_last_record(data: bytes, delimiter: str, quoting: Quoting = STANDARD) -> int:
+    data = masked(data, delimiter, quoting)
+    if not quoting.quote or quoting.quote.encode() not in data:
         return data.rfind(b"\n") + 1
     codes = np.frombuffer(data, np.uint8)
-    ends = _unquoted(codes, _LINE_FEED, _quote_edges(data, delimiter, None))
+    ends = _unquoted(codes, _LINE_FEED, _quote_edges(data, delimiter, quoting.quote, None))
     return int(ends[-1]) + 1 if len(ends) else 0
 
 
 def find_records(
-    data: bytes, delimiter: str, *, quotes: bool = True, multiline: bool = True
+    data: bytes,
+    delimiter: str,
+    quoting: Quoting = STANDARD,
+    *,
+    multiline: bool = True,
+    null_fields: int | None = None,
 ) -> Records:
+    """A record of `null_fields` empty fields is a row of nulls, and not blank."""
+    data, quote = masked(data, delimiter, quoting, multiline=multiline), quoting.quote
     codes = np.frombuffer(data, np.uint8)
     lines = None if multiline else line_bounds(data)
-    edges = _quote_edges(data, delimiter, lines) if quotes else np.empty(0, np.int64)
+    edges = _quote_edges(data, delimiter, quote, lines) if quote else np.empty(0, np.int64)
     bounds = lines
     if bounds is None:
         bounds = bounds_from(_unquoted(codes, _LINE_FEED, edges) + 1, len(data))
@@ -46,6 +107,8 @@ def find_records(
 
     filler = b" \t\r\n" + delimiter.encode()
     blank = _among(filler)[codes[bounds[:-1]]]
+    if null_fields is not None:
+        blank &= fields != null_fields
     for record in np.flatnonzero(blank).tolist():
         blank[record] = not data[bounds[record] : bounds[record + 1]].strip(filler)
 
@@ -59,10 +122,16 @@ def find_records(
         returns = _unquoted(codes[:-1], _RETURN, edges)
         stray = returns[~_among(b"\r\n")[codes[returns + 1]]]
         mark(stray, "a carriage return stands within the row, outside quotes")
-    closing = edges[1::2]
-    if (unclosed := (closing == len(data)) | (codes.take(closing, mode="clip") != _QUOTE)).any():
-        where = "" if multiline else " on its line, and multiline is False"
-        mark(edges[::2][unclosed], f"a quote is never closed{where}")
+    where = "" if multiline else " on its line, and multiline is False"
+    if quote:
+        closing = edges[1::2]
+        unclosed = (closing == len(data)) | (codes.take(closing, mode="clip") != ord(quote))
+        if unclosed.any():
+            mark(edges[::2][unclosed], f"a quote is never closed{where}")
+    elif quoting.escape:
+        last = bounds[1:] - 1
+        last -= codes[last] == _LINE_FEED
+        mark(last[codes[last] == ord(quoting.escape)], f"nothing follows an escape{where}")
     return Records(bounds, fields, blank, broken)
 
 
@@ -77,20 +146,21 @@ def _unquoted(codes: NDArray[np.uint8], code: int, edges: Indices) -> Indices:
     return places[np.searchsorted(edges, places) % 2 == 0] if len(edges) else places
 
 
-def _quote_edges(data: bytes, delimiter: str, lines: Indices | None) -> Indices:
+def _quote_edges(data: bytes, delimiter: str, quote: str, lines: Indices | None) -> Indices:
     """Where quotes open and close, in turn. One that is never closed ends where it must.
 
     `lines` are the bounds of the lines, if each is a record.
     """
     codes = np.frombuffer(data, np.uint8)
-    quotes = np.flatnonzero(codes == _QUOTE)
+    quotes = np.flatnonzero(codes == ord(quote))
     opening = quotes[::2]
     edges = np.append(quotes, np.full(len(quotes) % 2, len(data)))
-    stray = ~_among(b'\n"' + delimiter.encode())[codes[opening[opening > 0] - 1]]
+    stray = ~_among(f"\n{quote}{delimiter}".encode())[codes[opening[opening > 0] - 1]]
     if not stray.any() and (lines is None or not _spans_lines(codes, edges, lines)):
         return edges
-    inside = b'[^"]' if lines is None else b'[^"\n]'
-    field = rb'(?<![^\n%b])"(?:%b++|"")*+()"?' % (re.escape(delimiter.encode()), inside)
+    mark, before = re.escape(quote), re.escape(delimiter)
+    inside = f"[^{mark}]" if lines is None else f"[^{mark}\n]"
+    field = f"(?<![^\n{before}]){mark}(?:{inside}++|{mark}{mark})*+(){mark}?".encode()
     found = [edge for match in re.finditer(field, data) for edge in (match.start(), match.start(1))]
     return np.array(found, np.int64)
 

@@ -17,7 +17,7 @@ from feedline.order.indices import Indices, ramps
 
 Mask: TypeAlias = NDArray[np.bool_]
 
-_MISSING = ("", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", r"\N")
+MISSING = ("", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", r"\N")
 """These mean "missing" among numbers. In a column of text they are words."""
 _INTEGER = r"-?(0|[1-9]\d*)"
 _CODE = r"\+.*|-?0[\dxX].*"
@@ -75,9 +75,16 @@ class _SampledCells:
 
 
 def infer(
-    samples: Mapping[str, pa.Array], chosen: Collection[str], delimiter: str, decimal: str | None
+    samples: Mapping[str, pa.Array],
+    chosen: Collection[str],
+    delimiter: str,
+    decimal: str | None,
+    explained: Collection[str] = (),
 ) -> dict[str, CellType]:
-    """The types of the `chosen` columns. How one column writes its numbers holds for all."""
+    """The types of the `chosen` columns. How one column writes its numbers holds for all.
+
+    Words among the numbers of the `explained` columns have drawn a warning already.
+    """
     if not chosen:
         return {}
     names, sample = list(samples), _SampledCells(list(samples.values()))
@@ -89,7 +96,7 @@ def infer(
     # "100,200" may be a list, unless something says that this file groups its digits.
     both = _grouped(mark or ".") + r"[.,]\d+"
     grouped = bool(decimal) or mark == "," or bool(sample.any(both, every).any())
-    types = _types(sample, names, among, CellType(pa.float64(), mark or ".", grouped))
+    types = _types(sample, names, among, CellType(pa.float64(), mark or ".", grouped), explained)
     return {name: each for name, each in zip(names, types, strict=True) if name in chosen}
 
 
@@ -128,7 +135,9 @@ def _refuse_if_ambiguous(sample: _SampledCells, names: list[str], among: Mask, m
             )
 
 
-def _types(sample: _SampledCells, names: list[str], among: Mask, real: CellType) -> list[CellType]:
+def _types(
+    sample: _SampledCells, names: list[str], among: Mask, real: CellType, explained: Collection[str]
+) -> list[CellType]:
     """`real` is the type of floats, which says how all numbers are written."""
     whole, mark = real._replace(arrow=pa.int64()), real.decimal
     booleans = sample.all("(?i:true|false)", among)
@@ -145,11 +154,11 @@ def _types(sample: _SampledCells, names: list[str], among: Mask, real: CellType)
     for column in np.flatnonzero(mostly).tolist():
         name, cells = names[column], sample.of(column)
         words = cells.filter(pc.invert(_matches(cells, number)))
-        if not _matches(words, _CODE).true_count:
+        if name not in explained and not _matches(words, _CODE).true_count:
             warn(
                 f"read: column {name!r} is mostly numbers, but is read as text, since it also "
                 f"holds {words[0].as_py()!r:.60}. Pass types={{{name!r}: str}} to confirm that, "
-                "or float to have such rows refused."
+                "float to have such rows refused, or nulls=[...] if that stands for no value."
             )
     types = [CellType(pa.string()), CellType(pa.bool_()), whole, real]
     return [types[code] for code in (booleans + 2 * integers + 3 * floats).tolist()]
@@ -233,7 +242,7 @@ def _plain_numbers(cells: pa.Array, to: pa.DataType) -> pa.Array | None:
 
 def _present(cells: pa.Array) -> pa.Array:
     cells = pc.ascii_trim_whitespace(cells)
-    missing = pc.is_in(cells, pa.array(_MISSING))
+    missing = pc.is_in(cells, pa.array(MISSING))
     return pc.if_else(missing, None, cells) if missing.true_count else cells
 
 

@@ -16,13 +16,16 @@ import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from feedline.data.block import columns_of
-from feedline.data.column import Column
+from feedline.data.block import Columns, columns_of
+from feedline.data.column import Column, cells
 from feedline.data.schema import Projection
-from feedline.errors import DataError
+from feedline.errors import DataError, warn
 from feedline.io.formats.base import Chunk, Fragment, Parsed
+from feedline.io.formats.compression import without_compression_suffix
 from feedline.io.formats.encoding import NOT_UTF8, TextStream
+from feedline.io.formats.json_doubts import table_options
 from feedline.io.formats.records import Head, TextFormat, arrow_source, line_bounds, to_parse
+from feedline.io.stores.file import File
 from feedline.order.indices import Indices
 
 _INDENTED = re.compile(rb"\s*\{[ \t]*\r?\n")
@@ -49,19 +52,38 @@ class Json(TextFormat):
         array, end = head.details, fragment.resume or head.first
         closed = not array or fragment.start > 0
         for offset, data in chunks:
-            if array and closed and data.strip():
-                raise self._broken(
-                    fragment, offset, "something follows the array's closing bracket"
-                )
             ends, end = _ends(data, in_array=array), offset + len(data)
             if not array:
                 starts = np.append(0, ends)
                 yield partial(parse, offset, data, starts, np.append(ends, len(data)))
             elif len(ends):
-                closed = data.endswith(b"]")
                 yield partial(parse, offset, data, np.append(0, ends[:-1]), ends - 1)
+                if data.endswith(b"]"):
+                    self.check_after_array(fragment, end, chunks)
+                    return
         if not closed and not (fragment.exact and fragment.stop is not None):
             raise self._broken(fragment, end, "the file ends before its array is closed")
+
+    def check_after_array(
+        self, fragment: Fragment, offset: int, chunks: Iterator[tuple[int, bytes]]
+    ) -> None:
+        """`chunks` are those from `offset`, just after its closing bracket."""
+        for start, data in chunks:
+            if data.strip():
+                raise self._broken(fragment, start, "something follows the array's closing bracket")
+
+    def review_single_rows(self, files: Sequence[File], rows: Sequence[Columns]) -> None:
+        for file, data in zip(files, rows, strict=True):
+            by_line = without_compression_suffix(file.path).lower().endswith((".jsonl", ".ndjson"))
+            if self.options.added() or by_line:
+                return
+            row = {name: cells(column)[0] for name, column in dict(data).items()}
+            if options := table_options(row, alone=len(files) == 1):
+                warn(
+                    f"read: {file.path} is read as one row, but seems to hold a table. Pass "
+                    f'{options} to read its rows, or orient="records" to confirm the one row.'
+                )
+                return
 
     def read_head(self, text: TextStream) -> Head:
         """Its details are whether the file is one array."""
@@ -176,7 +198,8 @@ def _parse_with_json(record: bytes, max_depth: int) -> dict[str, Any] | str:
     except ValueError as error:
         return str(error)
     if not isinstance(value, dict):
-        return f"a row must be a JSON object, but this is {json.dumps(value):.40}"
+        lists = '. For a file of one array of arrays, pass orient="values"' * (type(value) is list)
+        return f"a row must be a JSON object, but this is {json.dumps(value):.40}{lists}"
     return value
 
 

@@ -34,14 +34,25 @@ class Members:
     """Iterate over the keys. For each, call `items`, or else its value is passed over."""
 
     def __init__(self, stream: TextStream, options: Options, copy: bytearray | None) -> None:
-        """All that is read is added to `copy`."""
+        """All that is read is added to `copy`. A stream that has advanced is for `further`."""
         self._stream, self._options, self._copy = stream, options, copy
-        self._text, self._start, self._at, self._ended = "", 0, 0, False
+        self._text, self._start, self._at, self._ended = "", stream.offset, 0, False
         self._read()
-        self._at = stream.first
+        self._at = 0 if self._start else stream.first
 
     def __iter__(self) -> Iterator[str]:
-        for _ in self._separated("{}"):
+        return self._keys(self._separated("{}"))
+
+    def further(self) -> Iterator[str]:
+        """The remaining keys, if the stream was at the end of a key's value."""
+        return self._keys(iter(lambda: self._expect(",}"), "}"))
+
+    def array_start(self) -> int | None:
+        """The offset after the opening bracket, if the current key's value is an array."""
+        return self._start + self._at + 1 if self._next() == "[" else None
+
+    def _keys(self, entries: Iterator[object]) -> Iterator[str]:
+        for _ in entries:
             if self._next() != '"':
                 raise self._broken("a key was expected")
             key = self._value().value

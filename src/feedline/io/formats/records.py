@@ -165,7 +165,7 @@ def lines_at(file: File, offsets: Sequence[int], options: Options) -> Iterator[i
 
 def too_long(file: File, offset: int, options: Options) -> DataError:
     is_json = without_compression_suffix(file.path).lower().endswith(".json")
-    hint = ' For COCO annotations, pass format="coco".' if is_json else ""
+    hint = ' For COCO annotations, pass format="coco"; for rows under a key, field=.' * is_json
     return DataError(
         f"read: {file.path}, line {next(lines_at(file, [offset], options))}: a record is longer "
         f"than max_record_bytes={options.max_record_bytes:,}. Raise that limit, unless the file "

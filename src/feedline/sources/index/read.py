@@ -1,6 +1,7 @@
 """From the arguments of `read` and the path of an index to a source. A missing index is built."""
 
 import codecs
+import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -109,8 +110,8 @@ class IndexedRead:
         kept, wanted = built.get("columns"), given.get("columns")
         if not index.counts.bad.any() and (kept is None or (wanted and set(wanted) <= set(kept))):
             given["columns"] = kept
-        for name, value in given.items():
-            if value != built.get(name):
+        for name in given | built:
+            if (value := given.get(name)) != built.get(name):
                 raise self._other(f"with {name}={built.get(name)!r}, but here it is {value!r}")
 
     def _locations(self, index: Index | None, *, pinned: bool = True) -> Locations:
@@ -135,6 +136,7 @@ class IndexedRead:
             given["types"] = {name: str(each) for name, each in options.types.items()}
             given["encoding"] = options.encoding and codecs.lookup(options.encoding).name
             given["max_depth"] = int(options.max_depth)
+            given |= json.loads(json.dumps(options.added(), default=int))
         if kind in _CSV:
             header = self.options.header
             given |= {name: getattr(self.options, name) for name in ("delimiter", "decimal")}

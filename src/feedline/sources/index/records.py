@@ -63,6 +63,9 @@ class IndexedRecords(WithIndex):
     def arguments(self) -> dict[str, Any]:
         return self._plain.arguments()
 
+    def _signature_of(self, files: Sequence[File]) -> str:
+        return super()._signature_of(files) + self._format.options.signature()
+
     def size(self, order: OrderSpec) -> Size:
         rows = self._index.rows
         return Size(rows, max(1, int(self._index.first_bytes[-1]) // max(1, rows)))

@@ -1,0 +1,238 @@
+"""Signs that a CSV file is not written as it is being read. Each gives a warning, and none a guess.
+
+An ordinary file must stay quiet, so a sign is something that a well-formed table hardly ever has.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations, islice
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from feedline.errors import listed
+from feedline.io.formats.base import Options
+from feedline.io.formats.csv_header import NO_HEADER, Header, has_sound_quotes, starts_like_a_row
+from feedline.io.formats.csv_records import SPARK, SPARK_REMEDY, masked, quoted_fields
+from feedline.io.formats.csv_types import MISSING
+from feedline.io.formats.records import line_bounds
+
+_SPARK_PART = re.compile(r"part-\d{5,}-[^/]*[-.]c\d{3}\.[^/]+$")
+_NUMBER = re.compile(r"(?i)[-+]?([.,]?\d[\d.,]*(e[-+]?\d+)?|nan|inf|infinity)")
+_TOTAL = re.compile(r"(?i)(grand )?(totals?|sum):?")
+_NEEDLESS_QUOTES = re.compile(rb'"(?<![^\n\t]")[^\s"#,;][^\t\r\n",;]*+"(?![^\t\r\n])')
+"""Excel also quotes a cell for a comma, Spark for a leading #, and Go for a leading space."""
+_NO_QUOTING = "Pass quote=False if quotation marks are plain text in this file, or else quote='\"'."
+_ROWS, _COLUMNS, _FIELDS = 100, 40, 1000
+_MOST_UPPER_ROWS = 2
+
+
+class Doubt(NamedTuple):
+    kind: str
+    message: str
+    columns: Sequence[str] = ()
+    """Those whose words among numbers it explains."""
+
+
+class Sampled(NamedTuple):
+    """The first rows of one file, as text."""
+
+    path: str
+    header: Header
+    cells: Mapping[str, pa.Array]
+    whole: bool
+
+
+def doubt_of_quotes(path: str, data: bytes, header: Header, *, multiline: bool) -> Doubt | None:
+    """For whole records that are read with the default `quote` and `escape`."""
+
+    def doubt(start: int, problem: str) -> Doubt:
+        example = data[start : start + 60].decode(errors="replace").splitlines()[0]
+        return Doubt("quotes", f"read: {path}: the cell that starts with `{example}` {problem}")
+
+    as_spark = f"seems to have a backslash as its escape, and is garbled. {SPARK_REMEDY}"
+    if not header.quotes:
+        cell = re.search(rb'"(?<![^\n\t]")[^"\n]*\\"', data) if b'\\"' in data else None
+        sound = cell and has_sound_quotes(masked(data, header.delimiter, SPARK))
+        return doubt(cell.start(), as_spark) if cell and sound else None
+
+    codes, delimiter = np.frombuffer(data, np.uint8), header.delimiter.encode()
+    opens, closes = quoted_fields(data, header.delimiter, multiline=multiline)
+    after = codes.take(closes + 1, mode="clip")
+    runs_on = (after != ord(delimiter)) & (after != ord("\n")) & (after != ord("\r"))
+    cell_end = re.compile(rb"[ \t]*(%b|\r|\n|\Z)" % re.escape(delimiter))
+    for start, close in np.column_stack([opens, closes])[runs_on][:_FIELDS].tolist():
+        if not cell_end.match(data, close + 1):
+            if b'\\"' in data[start : close + 1]:
+                return doubt(start, as_spark)
+            lost = "goes on after its closing quote, so it loses its quotes and may swallow rows"
+            return doubt(start, f"{lost}. {_NO_QUOTING}")
+    if _SPARK_PART.search(path) and b"\\" in data:
+        pairs = np.flatnonzero((codes[:-1] == ord("\\")) & np.isin(codes[1:], list(b'\\"')))
+        fields = np.searchsorted(closes, pairs)
+        inside = fields[np.append(opens, len(data))[fields] < pairs]
+        if len(inside):
+            return doubt(opens[inside[0]], as_spark)
+    if delimiter != b"\t":
+        return None
+    if (width := len(header.names) + header.padding) > 1 and multiline:
+        lines = line_bounds(data)
+        first, last = (np.searchsorted(lines, edge, "right") - 1 for edge in (opens, closes))
+        tight = (codes[opens + 1] > ord(" ")) & (codes[closes - 1] > ord(" "))
+        for field in np.flatnonzero((first < last) & tight)[:_FIELDS].tolist():
+            spanned = range(first[field], last[field] + 1)
+            if all(data.count(b"\t", lines[n], lines[n + 1]) == width - 1 for n in spanned):
+                merged = f"joins {len(spanned)} lines, each of which looks like a row"
+                return doubt(opens[field], f"{merged}. {_NO_QUOTING}")
+    if not header.mostly_quoted and (cell := _NEEDLESS_QUOTES.search(data)):
+        return doubt(cell.start(), f"loses its quotes, which it has no need of. {_NO_QUOTING}")
+    return None
+
+
+def doubts_of_rows(files: Sequence[Sampled], options: Options) -> Iterator[Doubt]:
+    """Whether the header is a row, or a row is none."""
+    for file in files:
+        top = {
+            name: [(cell or "").strip() for cell in file.cells[name][:_ROWS].to_pylist()]
+            for name in islice(file.cells, _COLUMNS)
+        }
+        if options.header is None and (sign := _sign_of_no_header(file, top, files)):
+            message = f"read: {file.path}: its first line may be a row, since {sign}. {NO_HEADER}"
+            yield Doubt("header", f"{message} If it is the header, pass header={file.header.line}.")
+        if options.pandas_index is None and file.header.unnamed:
+            yield from _pandas_index(file, top)
+        if options.first_row is None:
+            yield from _upper_rows(file, top, options)
+        if options.footer is None and file.whole:
+            yield from _totals(file, top)
+
+
+def _filled(cells: Sequence[str]) -> list[str]:
+    return [cell for cell in cells if cell not in MISSING]
+
+
+def _are_numbers(cells: Sequence[str], least: int = 1) -> bool:
+    return len(filled := _filled(cells)) >= least and all(map(_NUMBER.fullmatch, filled))
+
+
+def _form(cell: str) -> str | None:
+    """What numbers, booleans, dates or numbered files have in common, and no name has."""
+    if _NUMBER.fullmatch(cell):
+        return "0"
+    if cell.lower() in ("true", "false"):
+        return "true"
+    return re.sub(r"\d+", "0", cell) if re.search(r"\d[-/:.]\w", cell) else None
+
+
+def _sign_of_no_header(
+    file: Sampled, top: Mapping[str, list[str]], files: Sequence[Sampled]
+) -> str | None:
+    if starts_like_a_row(file.header.names):  # That has drawn a warning already.
+        return None
+    columns = {
+        name: filled
+        for place, (name, cells) in enumerate(top.items(), 1)
+        if (filled := _filled(cells)) and name not in (f"column_{place}", *MISSING)
+    }
+    forms = {name: set(map(_form, cells)) for name, cells in columns.items()}
+    formed = {name: own for name, own in forms.items() if None not in own}
+    if any(_form(name) is None for name in formed):  # A word above numbers or dates is a name.
+        return None
+    alike = [name for name, own in formed.items() if _form(name) in own]
+    if alike and not _are_labels(alike):
+        return f"{alike[0]!r:.60} looks like the cells below it"
+    for name, cells in columns.items():
+        if len(set(cells)) > 1 and 10 * cells.count(name) > len(cells) and name not in alike:
+            return f"{name!r:.60} is also a value in its column"
+        ending = sum(cell.endswith((".", "!", "?")) for cell in cells)
+        if len(name.split()) > 2 and name.endswith((".", "!")) and 2 * ending > len(cells):
+            return f"{name!r:.60} is a sentence, like the cells below it"
+    headers = [each.header.names for each in files if each.header.names]
+    if _SPARK_PART.search(file.path) and headers.count(file.header.names) == 1:
+        return "Spark writes no header by default"
+    apart = (len(a) == len(b) and set(a).isdisjoint(b) for a, b in combinations(headers, 2))
+    if len(headers) > 2 and file.header.names and all(apart):
+        return "no two files start alike"
+    return None
+
+
+def _are_labels(names: Sequence[str]) -> bool:
+    """Wide tables have years or steps as names, and pandas numbers its columns from 0."""
+    if not all(name.isascii() and name.isdecimal() and len(name) < 9 for name in names):
+        return False
+    numbers = list(map(int, names))
+    rising = len(numbers) > 1 and numbers == sorted(set(numbers))
+    return rising or numbers == [0] or all(1900 <= number <= 2100 for number in numbers)
+
+
+def _pandas_index(file: Sampled, top: Mapping[str, list[str]]) -> Iterator[Doubt]:
+    name = file.header.names[0]
+    if (cells := top.get(name)) and all(map(str.isdecimal, cells)):
+        yield Doubt(
+            "index",
+            f"read: {file.path}: the column {name!r} has no name in the file, and looks like the "
+            "index that pandas writes. As a feature, it would give away the order of the rows. "
+            'Pass pandas_index="drop" to leave it out, or "keep".',
+        )
+
+
+def _upper_rows(file: Sampled, top: Mapping[str, list[str]], options: Options) -> Iterator[Doubt]:
+    """Rows that have words and no number, in all the columns that have only numbers below them."""
+    for rows in range(_MOST_UPPER_ROWS, 0, -1):
+        numeric = {name: cells for name, cells in top.items() if _are_numbers(cells[rows:], 2)}
+        upper = [_filled([cells[row] for cells in numeric.values()]) for row in range(rows)]
+        if not all(row and not any(re.match(r"[-+.,]?\d", cell) for cell in row) for row in upper):
+            continue
+        words = [word for row in upper for word in row]
+        named = [name for name, cells in numeric.items() if _filled(cells[:rows])]
+        if any(map(_NUMBER.fullmatch, words)) or _are_declared_text(named, options):
+            return
+        yield Doubt(
+            "upper rows",
+            f"read: {file.path}: {listed(words, 3)} stand above columns of numbers, and may be "
+            f"units or a second header. Pass first_row={file.header.last_line + rows + 1} to start "
+            f"below them, or types={{{named[0]!r}: str}} if they are data.",
+            named,
+        )
+        return
+
+
+def _are_declared_text(names: Sequence[str], options: Options) -> bool:
+    return any(options.types.get(name) in (pa.string(), pa.large_string()) for name in names)
+
+
+def _totals(file: Sampled, top: Mapping[str, list[str]]) -> Iterator[Doubt]:
+    """A last row that holds a column's sum, and has a label or a gap where other rows have none."""
+    rows = max(map(len, file.cells.values()), default=0) - 1
+    if rows < 2:
+        return
+    last = {name: (file.cells[name][rows].as_py() or "").strip() for name in top}
+    numeric = [name for name, cells in top.items() if _are_numbers(cells[:rows])]
+    labels = [n for n in top if _TOTAL.fullmatch(last[n]) and last[n] not in top[n][:rows]]
+    odd = [n for n in numeric if last[n] and not _NUMBER.fullmatch(last[n])]
+    gaps = [n for n in top if not last[n] and all(top[n][:rows])]
+    totals = [name for name in numeric if _NUMBER.fullmatch(last[name])]
+    # Without a label, it takes more rows to rule out chance: 1, 2 and 3 would pass for a sum.
+    summed = [name for name in totals if _ends_in_its_sum(file.cells[name], 2 if labels else 3)]
+    stands_out = labels or odd or gaps or len(summed) > 1
+    if (summed and stands_out) or (labels and totals and (gaps or set(labels) <= set(odd))):
+        yield Doubt(
+            "totals",
+            f"read: {file.path}: its last row, {listed(last.values(), 4)}, looks like a row of "
+            "totals. Pass footer=1 to leave it out, or footer=0 if it is data.",
+            odd,
+        )
+
+
+def _ends_in_its_sum(cells: pa.Array, least: int) -> bool:
+    for mark, other in (".,", ",."):
+        digits = pc.replace_substring(pc.ascii_trim_whitespace(cells), other, "")
+        digits = pc.replace_substring(digits, mark, ".")
+        plain = pc.fill_null(pc.match_substring_regex(digits, r"^-?\d{1,30}(\.\d*)?$"), False)
+        numbers = pc.if_else(plain, digits, "0").cast(pa.float64()).to_numpy()
+        above, total = numbers[:-1], numbers[-1]
+        if total and np.count_nonzero(above) >= least and np.isclose(above.sum(), total, 1e-6, 0):
+            return True
+    return False
