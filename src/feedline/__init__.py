@@ -26,6 +26,7 @@ from feedline.pipeline import Pipeline
 from feedline.tabular.categories import Categories
 from feedline.tabular.encoder import Encoder
 from feedline.tabular.scale import Scale
+from feedline.tabular.stateless import Hash, Log1p, Stack
 
 if TYPE_CHECKING:
     from feedline import trees as trees
@@ -50,8 +51,10 @@ __all__ = [
     "Encoder",
     "FeedlineError",
     "FeedlineWarning",
+    "Hash",
     "LengthError",
     "Loader",
+    "Log1p",
     "MissingExtraError",
     "NotFoundError",
     "Origin",
@@ -60,6 +63,7 @@ __all__ = [
     "Scale",
     "Schedule",
     "SourceRow",
+    "Stack",
     "StateError",
     "Stats",
     "StorageError",

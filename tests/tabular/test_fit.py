@@ -143,7 +143,7 @@ def test_an_encoder_is_saved_as_json_and_pickles(houses, tmp_path):
         ('{"feedline_encoder": 1, "col', "damaged"),
         ("[]", "holds no encoder"),
         ('{"feedline_encoder": 1, "columns": {"c": {"kind": "scale"}}}', "damaged"),
-        ('{"feedline_encoder": 2}', "has format 2"),
+        ('{"feedline_encoder": 3}', "has format 3"),
     ],
 )
 def test_a_damaged_or_newer_file_is_refused(tmp_path, text, message):

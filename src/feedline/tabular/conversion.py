@@ -1,7 +1,7 @@
 """Any column as numbers or as categories, and the base of the transforms that convert so."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from decimal import Decimal
 from functools import partial
@@ -21,6 +21,8 @@ from feedline.data.transform import Outcome, Transform
 from feedline.errors import ArgumentError, DataError, no_such_column
 from feedline.ops.map_batches import batch_columns
 from feedline.order.indices import Indices
+from feedline.sources.frames import columns_of_arrays
+from feedline.sources.python import is_a
 
 Category: TypeAlias = str | int | float | bool
 
@@ -231,24 +233,67 @@ class Conversion(Transform):
 
     def call(self, batch: Any) -> dict[str, Any]:
         """Convert a user's own batch. Columns that are not written come back untouched."""
-        if isinstance(batch, pa.Table | pa.RecordBatch):
-            batch = by_name(batch)
-        if not hasattr(batch, "keys"):
-            raise ArgumentError(
-                f"A batch must be a dict of columns or a table, but it is {batch!r:.60}."
-            )
-        given = dict(batch)
-        needed = self.needs(self.writes) or ()
-        read = {name: cells for name, cells in given.items() if name in needed}
+        given = columns_in(batch)
+        made = self.on_rows(given, slice(None)).only(self.writes).columns
+        for name, values in made.items():
+            given[name] = values.to_pylist() if isinstance(values, pa.Array) else values
+        return {n: v for n, v in given.items() if n in made or n not in (self.writes or ())}
+
+    def on_rows(self, given: Mapping[str, Any], rows: slice) -> Block:
+        """Convert some rows of a user's own columns. The others are not copied."""
+        start, stop, _ = rows.indices(self.count_rows(given))
         try:
-            data, rows = batch_columns(read)
+            some = {n: _some_rows(given[n], rows) for n in self._needed_among(given)}
+            data, _ = batch_columns(some)
         except (TypeError, ValueError) as error:
             raise ArgumentError(f"{self.name}: {error}.") from None
+        outcome = self.apply(Block(data, Origins.of(0, "", np.arange(start, stop), 0)))
+        for row_error in outcome.row_errors:
+            raise DataError(f"{self.name}: row {start + row_error.row}: {row_error.reason}.")
+        return outcome.block
+
+    def count_rows(self, given: Mapping[str, Any]) -> int:
+        """Of a user's own columns, which must include all that it needs."""
         for name in sorted(set(self.reads or ()) - given.keys()):
             raise DataError(f"{self.name}: {no_such_column(name, list(map(str, given)))}")
-        outcome = self.apply(Block(data, Origins.of(0, "", np.arange(rows), 0)))
-        for row_error in outcome.row_errors:
-            raise DataError(f"{self.name}: row {row_error.row}: {row_error.reason}.")
-        for name, values in outcome.block.only(self.writes).columns.items():
-            given[name] = values.to_pylist() if isinstance(values, pa.Array) else values
-        return given
+        names = self._needed_among(given) or list(given)[:1]  # All that it reads may be optional.
+        lengths = {name: _length(self.name, name, given[name]) for name in names}
+        if len(set(lengths.values())) > 1:
+            raise ArgumentError(f"{self.name}: the columns differ in length: {lengths}.")
+        return max(lengths.values(), default=0)
+
+    def _needed_among(self, given: Iterable[str]) -> list[str]:
+        needed = self.needs(self.writes) or ()
+        return [name for name in given if name in needed]
+
+
+def columns_in(batch: Any) -> dict[str, Any]:
+    """The columns of a dict, a data frame or an Arrow table, each as its library has it."""
+    if isinstance(batch, pa.Table | pa.RecordBatch):
+        return by_name(batch)
+    if is_a(batch, "polars", "DataFrame"):
+        return dict(batch.to_dict())
+    if not hasattr(batch, "keys"):
+        raise ArgumentError(
+            f"A batch must be a dict of columns or a table, but it is {batch!r:.60}."
+        )
+    return dict(batch)
+
+
+def _length(operation: str, name: str, values: Any) -> int:
+    if not isinstance(values, str | bytes | Mapping):
+        with suppress(TypeError):
+            return len(values)
+    raise ArgumentError(
+        f"{operation}: column {name!r} must have a value for each row, but is {values!r:.60}."
+    )
+
+
+def _some_rows(values: Any, rows: slice) -> Any:
+    if rows != slice(None):
+        values = values.iloc[rows] if hasattr(values, "iloc") else values[rows]
+    # By way of NumPy, integers beside a null would become floats, and a mask would be lost.
+    series = is_a(values, "pandas", "Series", "Index") or is_a(values, "polars", "Series")
+    if series or isinstance(values, np.ma.MaskedArray):
+        return columns_of_arrays({"": values})[""]
+    return values

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import Any, TypeAlias
 
@@ -10,24 +10,33 @@ from feedline.data.block import Block
 from feedline.data.column import Column
 from feedline.data.schema import ColumnNames, Projection
 from feedline.data.transform import Identity, Transform
-from feedline.errors import ArgumentError, DataError, StateError, unknown_format
+from feedline.errors import ArgumentError, DataError, StateError, check_columns, unknown_format
 from feedline.io.stores.local import LocalPath, local_path, read_whole, write_whole
 from feedline.plan.apply import apply, check_whole_pass
 from feedline.plan.logical import Op
 from feedline.tabular.categories import Categories, Numbering
 from feedline.tabular.conversion import Category, Conversion, as_data_error
+from feedline.tabular.hashing import Hashing
+from feedline.tabular.numeric import Logarithm, Stacking
 from feedline.tabular.scale import Scale, Scaling
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 has one fitted rule for each column. What fits it is still written so."""
 
-Rule: TypeAlias = Scaling | Numbering
-_KINDS: dict[str, type[Rule]] = {"scale": Scaling, "categories": Numbering}
+Rule: TypeAlias = Scaling | Numbering | Logarithm | Hashing
+Step: TypeAlias = Mapping[str, Rule] | Stacking
+_KINDS: dict[str, type[Rule]] = {
+    "scale": Scaling,
+    "categories": Numbering,
+    "log1p": Logarithm,
+    "hash": Hashing,
+}
 
 
 class Encoder:
-    """Replaces the columns that it was fitted on, and leaves the others as they are.
+    """Replaces some columns, and leaves the others as they are.
 
-    Give it to `map_batches`, or call it on a dict of columns or an Arrow table.
+    Give it to `map_batches`, or call it on a dict of columns, a data frame or an Arrow table.
 
     >>> import feedline as fl
     >>> cars = fl.source([{"make": "Fiat", "age": 2}, {"make": "Audi", "age": 6}])
@@ -38,36 +47,46 @@ class Encoder:
     {'make': 3}
     """
 
-    def __init__(self, rules: Mapping[str, Rule]) -> None:
-        self._rules = dict(rules)
+    def __init__(self, *steps: Step) -> None:
+        self._steps = steps
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickles of release 0.1.0 have `_rules`."""
+        self._steps = state["_steps"] if "_steps" in state else (state["_rules"],)
 
     @property
     def categories(self) -> dict[str, list[Category]]:
         """For each column of categories, its values in the order of their ids."""
-        return {n: list(r.values) for n, r in self._rules.items() if isinstance(r, Numbering)}
+        return {n: list(r.values) for n, r in self._each_rule() if isinstance(r, Numbering)}
 
     @property
     def sizes(self) -> dict[str, int]:
-        """For each column of categories, the rows that its embedding needs: one is reserved."""
-        return {name: len(values) + 1 for name, values in self.categories.items()}
+        """For each numbered or hashed column, the rows that its embedding needs, with a spare."""
+        return {
+            name: 1 + (rule.buckets if isinstance(rule, Hashing) else len(rule.values))
+            for name, rule in self._each_rule()
+            if isinstance(rule, Numbering | Hashing)
+        }
 
     @property
     def scales(self) -> dict[str, tuple[Any, Any]]:
         """For each scaled column, what is subtracted from it and what it is then divided by."""
-        return {n: (r.center, r.spread) for n, r in self._rules.items() if isinstance(r, Scaling)}
+        return {n: (r.center, r.spread) for n, r in self._each_rule() if isinstance(r, Scaling)}
 
     def __call__(self, batch: Any) -> dict[str, Any]:
-        return _Encode(self._rules).call(batch)
+        return _Encode(self).call(batch)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Encoder) and self._rules == other._rules
+        return isinstance(other, Encoder) and self._steps == other._steps
 
     def __repr__(self) -> str:
-        return f"<Encoder: {', '.join(self._rules)}>"
+        return f"<{type(self).__name__}: {', '.join(_inputs(self._steps))}>"
 
     def save(self, path: LocalPath) -> None:
         """Write one JSON file, atomically."""
-        text = json.dumps({"feedline_encoder": FORMAT, "columns": _saved(self._rules)}, indent=1)
+        saved = _saved(self._steps)
+        number = FORMAT if "steps" in saved else 1
+        text = json.dumps({"feedline_encoder": number, **saved}, indent=1)
         write_whole("save", local_path("path", path), text.encode())
 
     @classmethod
@@ -75,98 +94,204 @@ class Encoder:
         content = read_whole("load", local_path("path", path))
         try:
             saved = json.loads(content)
-            if (found := saved["feedline_encoder"]) == FORMAT:
-                columns = saved["columns"].items()
-                return cls({name: _KINDS[rule.pop("kind")](**rule) for name, rule in columns})
+            if (found := saved["feedline_encoder"]) in (1, FORMAT):
+                steps = list(map(_loaded, [saved] if found == 1 else saved["steps"]))
+                _inputs(steps)
+                return Encoder(*steps)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise StateError(
                 f"load: {path} is damaged, or holds no encoder ({error!r})."
             ) from error
         raise StateError(unknown_format(f"load: {path}", found, FORMAT))
 
+    def _each_rule(self) -> list[tuple[str, Rule]]:
+        return [item for step in self._steps if isinstance(step, Mapping) for item in step.items()]
+
     def _identity(self) -> Identity:
         """For the fingerprint of a function that uses the encoder."""
-        return Identity("encoder", {"columns": _saved(self._rules)}, None)
+        return Identity("encoder", _saved(self._steps), None)
 
     def _as_transform(self) -> Transform:
-        return _Encode(self._rules)
+        return _Encode(self)
 
 
-def _saved(rules: Mapping[str, Rule]) -> dict[str, Any]:
+def _saved(steps: Sequence[Step]) -> dict[str, Any]:
     kinds = {kind: name for name, kind in _KINDS.items()}
-    return {name: {"kind": kinds[type(r)], **dataclasses.asdict(r)} for name, r in rules.items()}
+
+    def saved(step: Step) -> dict[str, Any]:
+        if isinstance(step, Stacking):
+            return {"stack": dataclasses.asdict(step)}
+        rules = {n: {"kind": kinds[type(r)], **dataclasses.asdict(r)} for n, r in step.items()}
+        return {"columns": rules}
+
+    match steps:
+        case [Mapping() as rules] if {*map(type, rules.values())} <= {Scaling, Numbering}:
+            return saved(rules)
+    return {"steps": list(map(saved, steps))}
+
+
+def _loaded(saved: dict[str, Any]) -> Step:
+    if "stack" in saved:
+        return Stacking(**saved["stack"] | {"columns": tuple(saved["stack"]["columns"])})
+    return {name: _KINDS[rule.pop("kind")](**rule) for name, rule in saved["columns"].items()}
+
+
+def _inputs(steps: Iterable[Mapping[str, object] | Stacking]) -> list[str]:
+    """The columns that must go in. No step may read one that an earlier step has taken away."""
+    inputs: dict[str, None] = {}
+    made: set[str] = set()
+    gone: dict[str, str] = {}
+    for step in steps:
+        for name in step.columns if isinstance(step, Stacking) else step:
+            if name in gone:
+                raise ArgumentError(
+                    f"The column {name!r} is needed after Stack has moved it into {gone[name]!r}. "
+                    "Put Stack last."
+                )
+            if name not in made:
+                inputs[name] = None
+        if isinstance(step, Stacking):
+            gone |= dict.fromkeys(step.columns, step.into)
+            gone.pop(step.into, None)
+            made.add(step.into)
+    return list(inputs)
+
+
+def _encoded(block: Block, step: Step) -> Block:
+    if isinstance(step, Stacking):
+        new: dict[str, Column] = {step.into: step.stack(block.select(step.columns).columns)}
+        block = block.renamed(dict.fromkeys([*step.columns, step.into]))
+    else:
+        given = block.select(list(step)).columns
+        new = {name: rule.encode(name, given[name]) for name, rule in step.items()}
+    return Block(block.columns_with(new), block.origins)
 
 
 class _Encode(Conversion):
-    name = "map_batches(Encoder)"
-
-    def __init__(self, rules: Mapping[str, Rule]) -> None:
-        self._rules = rules
-        self.reads = self.writes = frozenset(rules)
+    def __init__(self, encoder: Encoder) -> None:
+        self.name = f"map_batches({type(encoder).__name__})"
+        self._steps = encoder._steps
+        self._stacks = [step for step in self._steps if isinstance(step, Stacking)]
+        self.reads = frozenset(_inputs(self._steps))
+        self.writes = self.reads | {step.into for step in self._stacks}
 
     def identity(self) -> Identity:
-        return Identity("map_batches", {"encoder": Encoder(self._rules)._identity()}, None)
+        return Identity("map_batches", {"encoder": Encoder(*self._steps)._identity()}, None)
 
     def convert(self, block: Block) -> dict[str, Column]:
-        given = block.select(list(self._rules)).columns
-        encoded = {name: rule.encode(name, given[name]) for name, rule in self._rules.items()}
-        return block.columns_with(encoded)
+        for step in self._steps:
+            block = _encoded(block, step)
+        return block.columns_with({})
 
     def columns(self, known: ColumnNames) -> ColumnNames:
+        for step in self._stacks:
+            gone = {*step.columns, step.into}
+            known = known and (*(name for name in known if name not in gone), step.into)
         return known
+
+
+class _Asked(dict[str, Scale | Categories]):
+    """A step whose rules are yet to be learned."""
 
 
 def fit(
     op: Op,
-    encoders: Sequence[Scale | Categories],
+    encoders: Sequence[Scale | Categories | Encoder],
     scan: Callable[[Op], Generator[Block, None, None]],
 ) -> Encoder:
+    """Each encoder sees what those before it give. If none has to learn, no row is read."""
+    steps = _in_steps(encoders)
+    check_columns("fit", sorted(_inputs(steps)), op.columns)
+    rules = _learn(op, steps, scan) if any(isinstance(step, _Asked) for step in steps) else {}
+    return Encoder(*({n: rules[n] for n in s} if isinstance(s, _Asked) else s for s in steps))
+
+
+def _in_steps(encoders: Sequence[Scale | Categories | Encoder]) -> list[Step | _Asked]:
+    steps: list[Step | _Asked] = []
+    asked = _Asked()
+    for encoder in encoders:
+        if isinstance(encoder, Encoder):
+            steps += encoder._steps
+            continue
+        if not isinstance(encoder, Scale | Categories):
+            raise ArgumentError(
+                "fit takes fl.Scale, fl.Categories, fl.Log1p, fl.Hash and fl.Stack, as in "
+                f'fit(fl.Scale("age")), but got {encoder!r:.60}.'
+            )
+        for name in encoder.columns:
+            if asked.setdefault(name, encoder) is not encoder:
+                raise ArgumentError(f"fit: two encoders have the column {name!r}. Give it to one.")
+            if not (steps and isinstance(last := steps[-1], _Asked)):
+                steps.append(last := _Asked())
+            last[name] = encoder
+    if not steps:
+        raise ArgumentError('fit needs a column to learn, as in fit(fl.Scale(["age"])).')
+    return steps
+
+
+def _learn(
+    op: Op, steps: Sequence[Step | _Asked], scan: Callable[[Op], Generator[Block, None, None]]
+) -> dict[str, Rule]:
     """Workers convert the columns, and the caller adds them up in the order of the stream."""
-    by_column = _by_column(encoders)
+    convert = _ConvertForFit(_needed_to_learn(steps))
     check_whole_pass("fit", op)
-    accumulators = {name: encoder.accumulator(name) for name, encoder in by_column.items()}
+    asked = {n: each for step in steps if isinstance(step, _Asked) for n, each in step.items()}
+    accumulators = {name: encoder.accumulator(name) for name, encoder in asked.items()}
     rows = 0
-    with as_data_error("fit"), closing(scan(apply(op, _ConvertForFit(by_column)))) as blocks:
+    with as_data_error("fit"), closing(scan(apply(op, convert))) as blocks:
         for block in blocks:
             rows += len(block)
             for name, accumulator in accumulators.items():
                 values: Any = block.columns[name]
                 if type(values) is list:  # The engine has joined blocks of different types.
-                    values = by_column[name].prepare(name, values)
+                    values = asked[name].prepare(name, values)
                 accumulator.add(values)
         if not rows:
             raise DataError("fit: the pipeline has no rows to learn from.")
-        return Encoder({name: accumulator.finish() for name, accumulator in accumulators.items()})
+        return {name: accumulator.finish() for name, accumulator in accumulators.items()}
 
 
-def _by_column(encoders: Sequence[Scale | Categories]) -> dict[str, Scale | Categories]:
-    by_column: dict[str, Scale | Categories] = {}
-    for encoder in encoders:
-        if not isinstance(encoder, Scale | Categories):
-            raise ArgumentError(
-                f"fit takes fl.Scale(...) and fl.Categories(...), but got {encoder!r:.60}."
-            )
-        for name in encoder.columns:
-            if by_column.setdefault(name, encoder) is not encoder:
-                raise ArgumentError(f"fit: two encoders have the column {name!r}. Give it to one.")
-    if not by_column:
-        raise ArgumentError('fit needs a column to learn, as in fit(fl.Scale(["age"])).')
-    return by_column
+def _needed_to_learn(steps: Sequence[Step | _Asked]) -> list[Step | _Asked]:
+    """What is to be learned, and the work that leads up to it."""
+    kept: list[Step | _Asked] = []
+    needed: set[str] = set()
+    for step in reversed(steps):
+        if isinstance(step, _Asked):
+            for name in sorted(needed & step.keys()):
+                raise ArgumentError(
+                    f"fit learns in one pass, but the column {name!r} is fitted, and then goes "
+                    "into another that is. Call fit twice, and give the first result to the second."
+                )
+            needed |= step.keys()
+            kept.append(step)
+        elif not isinstance(step, Stacking):
+            if rules := {name: rule for name, rule in step.items() if name in needed}:
+                kept.append(rules)
+        elif step.into in needed:
+            needed = (needed - {step.into}) | set(step.columns)
+            kept.append(step)
+    return kept[::-1]
 
 
 class _ConvertForFit(Conversion):
     name = "fit"
 
-    def __init__(self, by_column: Mapping[str, Scale | Categories]) -> None:
-        self._asked = by_column
-        self.reads = frozenset(by_column)
+    def __init__(self, steps: Sequence[Step | _Asked]) -> None:
+        self._steps = steps
+        self.reads = frozenset(_inputs(steps))
 
     def identity(self) -> Identity:
-        return Identity(self.name, {"encoders": self._asked}, None)
+        return Identity(self.name, {"encoders": self._steps}, None)
 
     def convert(self, block: Block) -> dict[str, Column]:
-        given = block.select(list(self._asked)).columns
-        return {name: encoder.prepare(name, given[name]) for name, encoder in self._asked.items()}
+        prepared = {}
+        for step in self._steps:
+            if isinstance(step, _Asked):
+                given = block.select(list(step)).columns
+                prepared |= {name: each.prepare(name, given[name]) for name, each in step.items()}
+            else:
+                block = _encoded(block, step)
+        return prepared
 
     def needs(self, projection: Projection) -> Projection:
         return self.reads

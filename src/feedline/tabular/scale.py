@@ -1,7 +1,5 @@
 """`Scale`: numbers, shifted and divided so that all columns have a like range."""
 
-import math
-import numbers
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -12,8 +10,9 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from feedline.data.column import Column, is_list
-from feedline.errors import ArgumentError, check_choice
+from feedline.errors import check_choice
 from feedline.tabular.conversion import CellError, as_numbers, names_of
+from feedline.tabular.scalars import checked_fill
 
 _RUN_VALUES = 1 << 14
 _EPSILON = np.finfo(np.float64).eps
@@ -37,11 +36,9 @@ class Scale:
     ) -> None:
         check_choice("method", method, ("standard", "minmax"))
         check_choice("dtype", dtype, ("float32", "float64"))
-        if fill is not None and not (isinstance(fill, numbers.Real) and math.isfinite(fill)):
-            raise ArgumentError(f"fill must be a finite number or None, but it is {fill!r}.")
         self.columns = names_of("columns", columns)
         self.method, self.dtype = method, dtype
-        self.fill = None if fill is None else float(fill)
+        self.fill = checked_fill(fill)
 
     def prepare(self, name: str, values: Column) -> Any:
         return _numbers(name, values)

@@ -1,0 +1,140 @@
+"""Categories as the ids that an embedding takes, without a vocabulary.
+
+A number is hashed as its decimal text. A hash has no memory of what it saw in training, so it could
+not notice that an id is 7 in one file, 7.0 in another and "7" in a request.
+"""
+
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from feedline.data import column
+from feedline.data.column import Column
+from feedline.errors import ArgumentError, check_int, warn
+from feedline.order.indices import Indices
+from feedline.tabular.conversion import CellError, is_sequence
+from feedline.tabular.murmur import murmur3
+from feedline.tabular.scalars import first_present, in_plain_type, plain_cell
+
+_MOST_BUCKETS = 2**32
+_LISTS = (list, tuple, np.ndarray)
+
+
+@dataclass(frozen=True)
+class Hashing:
+    """Gives each value's hash modulo `buckets`, and `buckets` for a missing one."""
+
+    buckets: int
+    lists: bool
+
+    def __post_init__(self) -> None:
+        if check_int("buckets", self.buckets, least=1) > _MOST_BUCKETS:
+            raise ArgumentError(
+                f"buckets must be at most 2**32, as the hash has 32 bits, but it is {self.buckets}."
+            )
+        if not isinstance(self.lists, bool):
+            raise ArgumentError(f"lists must be True or False, but it is {self.lists!r}.")
+
+    def encode(self, name: str, values: Column) -> Column:
+        if not self.lists:
+            return self._ids(name, values)
+        lengths, items = _flattened(name, values)
+        ends = np.cumsum(lengths)
+        try:
+            ids = self._ids(name, items)
+        except CellError as error:
+            error.row = int(np.searchsorted(ends, error.row, "right"))
+            raise
+        return pa.LargeListArray.from_arrays(np.append(0, ends), ids)
+
+    def _ids(self, name: str, values: Column) -> Indices:
+        values = in_plain_type(values)
+        if isinstance(values, pa.DictionaryArray):
+            values = values.dictionary_decode()
+        text = self._as_text(name, values)
+        hashes = murmur3(text.drop_null() if text.null_count else text)
+        if self.buckets < _MOST_BUCKETS:  # NumPy divides several times faster than it takes `%`.
+            hashes -= hashes // np.uint32(self.buckets) * np.uint32(self.buckets)
+        if not text.null_count:
+            return hashes.astype(np.int64)
+        ids: Indices = np.full(len(text), self.buckets, np.int64)
+        ids[text.is_valid().to_numpy(zero_copy_only=False)] = hashes
+        return ids
+
+    def _as_text(self, name: str, values: "pa.Array | list[Any]") -> pa.Array:
+        if isinstance(values, list):
+            cells = [self._cell_as_text(name, row, cell) for row, cell in enumerate(values)]
+            return pa.array(cells, pa.large_binary())
+        kind, types = values.type, pa.types
+        if values.null_count == len(values):
+            return pa.nulls(len(values), pa.large_binary())
+        if column.is_text(kind) or types.is_binary(kind) or types.is_large_binary(kind):
+            return values
+        if types.is_fixed_size_binary(kind):
+            return values.cast(pa.large_binary())
+        if types.is_boolean(kind):
+            return values.cast(pa.int8()).cast(pa.large_string())
+        if types.is_integer(kind) or (types.is_decimal(kind) and not kind.scale):
+            return values.cast(pa.large_string())
+        if types.is_floating(kind):
+            numbers = values.to_numpy(zero_copy_only=False)
+            missing = np.isnan(numbers)
+            numbers = np.where(missing, numbers.dtype.type(0), numbers)
+            if _are_exact(name, numbers) and (numbers == np.floor(numbers)).all():
+                return pa.array(numbers.astype(np.int64), mask=missing).cast(pa.large_string())
+        elif not types.is_decimal(kind):
+            raise self._refusal(name, kind, is_sequence(kind), first_present(values))
+        return self._as_text(name, values.to_pylist())
+
+    def _cell_as_text(self, name: str, row: int, cell: Any) -> bytes | None:
+        cell = plain_cell(cell)
+        if cell is None or isinstance(cell, bytes):
+            return cell
+        if isinstance(cell, str):
+            return cell.encode(errors="surrogatepass")
+        if not isinstance(cell, int | float | Decimal):
+            raise self._refusal(name, f"{cell!r:.40}", isinstance(cell, _LISTS), row)
+        if isinstance(cell, float):
+            if abs(cell) >= 2**53:
+                _warn_of_lost_digits(name, "float64", 53)
+            cell = int(cell) if cell.is_integer() else repr(cell)
+        text = f"{Decimal(cell or 0):f}"
+        return (text.rstrip("0").removesuffix(".") if "." in text else text).encode()
+
+    def _refusal(self, name: str, what: object, is_list: bool, row: int) -> CellError:
+        remedy = "Pass lists=True to Hash" if is_list and not self.lists else "Convert it with map"
+        return CellError(name, f"holds {what}, not strings or numbers. {remedy}", row)
+
+
+def _are_exact(name: str, floats: Any) -> bool:
+    """Whether they are so small that no two integers would have become the same float."""
+    bits = np.finfo(floats.dtype).nmant + 1
+    if np.abs(floats).max() < 2.0**bits:
+        return True
+    _warn_of_lost_digits(name, floats.dtype, bits)
+    return False
+
+
+def _warn_of_lost_digits(name: str, dtype: object, bits: int) -> None:
+    warn(
+        f"Hash: column {name!r} holds {dtype} values of 2**{bits} or more. If they are ids, they "
+        "have lost digits, and get other buckets than the ids do. Keep them as integers or strings."
+    )
+
+
+def _flattened(name: str, values: Column) -> tuple[Indices, Column]:
+    """The length of each list, and all their items. A missing list is an empty one."""
+    problem = "where lists=True expects a list. Give the column to a Hash without it"
+    values = in_plain_type(values)
+    if isinstance(values, pa.Array) and is_sequence(values.type):
+        return pc.list_value_length(values).fill_null(0).to_numpy(), values.flatten()
+    lists = list(map(plain_cell, column.cells(values, name)))
+    for row, cell in enumerate(lists):
+        if cell is not None and not isinstance(cell, _LISTS):
+            raise CellError(name, f"holds {cell!r:.40}, {problem}", row)
+    lists = [() if cell is None else cell for cell in lists]
+    return np.array(list(map(len, lists)), np.int64), [item for cell in lists for item in cell]
