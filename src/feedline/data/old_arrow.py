@@ -1,11 +1,14 @@
-"""What pyarrow 17 and 18 lack. Each function uses pyarrow's own where there is one."""
+"""What pyarrow lacks before version 21. Each function uses pyarrow's own where there is one."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import pyarrow as pa
 
-CASTS_VIEWS = int(pa.__version__.partition(".")[0]) >= 18
-"""Before that, an array of string views cannot be cast, measured or built from buffers."""
+_VERSION = int(pa.__version__.partition(".")[0])
+HAS_VIEWS = _VERSION >= 21
+"""Whether an array of string views can be built from its buffers, and cast."""
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.MapType)
 
 
 def concat_batches(batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
@@ -23,27 +26,61 @@ def copy_batch(batch: pa.RecordBatch) -> pa.RecordBatch:
     return concat_batches([batch])
 
 
+def nbytes(data: Any) -> int:
+    """Of an array or a batch. One that holds views may count the whole of its buffers."""
+    try:
+        return int(data.nbytes)
+    except pa.ArrowTypeError:
+        return int(data.get_total_buffer_size())
+
+
+def field_names(struct: pa.StructType) -> list[str]:
+    return [field.name for field in struct]
+
+
 def is_json(kind: pa.DataType) -> bool:
     return getattr(kind, "extension_name", None) == "arrow.json"
 
 
-def cast_views(values: "pa.Array | pa.ChunkedArray", plain: pa.DataType) -> pa.Array:
-    """To `plain`, which is `without_views` of their type."""
-    if CASTS_VIEWS or values.type == plain:
-        return values.cast(plain)
+def cast(values: "pa.Array | pa.ChunkedArray", target: pa.DataType) -> Any:
+    """Also from string views, and to a struct that has more fields or has them in another order."""
+    if _VERSION >= 21 or values.type == target:
+        return values.cast(target)
     if isinstance(values, pa.ChunkedArray):
-        return pa.chunked_array([cast_views(chunk, plain) for chunk in values.chunks], plain)
-    if pa.types.is_dictionary(plain):
-        words = cast_views(values.dictionary, plain.value_type)
-        return pa.DictionaryArray.from_arrays(values.indices, words, ordered=plain.ordered)
-    if not plain.num_fields:
-        return pa.array(values.to_numpy(zero_copy_only=False), plain)
-    if pa.types.is_struct(plain):
-        fields = [cast_views(values.field(at), each.type) for at, each in enumerate(plain)]
-        return pa.StructArray.from_arrays(fields, fields=list(plain), mask=values.is_null())
-    items = cast_views(values.values, plain.field(0).type)
-    same_offsets = pa.list_(items.type) if isinstance(values.type, pa.ListType) else plain
-    kind = plain if pa.types.is_map(plain) else same_offsets
+        return pa.chunked_array([cast(chunk, target) for chunk in values.chunks], target)
+    kind, types = values.type, pa.types
+    if types.is_string_view(kind) or types.is_binary_view(kind):
+        plain = pa.large_string() if types.is_string_view(kind) else pa.large_binary()
+        values = pa.array(values.to_numpy(zero_copy_only=False), plain)
+    elif types.is_dictionary(kind):
+        words = cast(values.dictionary, getattr(target, "value_type", target))
+        values = pa.DictionaryArray.from_arrays(values.indices, words, ordered=kind.ordered)
+    elif types.is_struct(kind) and types.is_struct(target):
+        values = _cast_fields(values, target)
+    elif isinstance(kind, _LISTS) and isinstance(target, _LISTS):
+        values = _cast_items(values, target.field(0).type)
+    return values.cast(target)
+
+
+def _cast_fields(values: pa.StructArray, target: pa.StructType) -> pa.StructArray:
+    given = dict(zip(field_names(values.type), values.flatten(), strict=True))
+    arrays = [
+        cast(given[field.name], field.type)
+        if field.name in given
+        else pa.nulls(len(values), field.type)
+        for field in target
+    ]
+    return pa.StructArray.from_arrays(arrays, fields=list(target), mask=values.is_null())
+
+
+def _cast_items(values: pa.Array, item: pa.DataType) -> pa.Array:
+    # A slice keeps all the items of its array, and one of the others may not fit.
+    values, kind = pa.concat_arrays([values]), values.type
+    if pa.types.is_map(kind):
+        kind = pa.map_(*item, kind.keys_sorted)
+    elif pa.types.is_fixed_size_list(kind):
+        kind = pa.list_(item, kind.list_size)
+    else:
+        kind = pa.large_list(item) if pa.types.is_large_list(kind) else pa.list_(item)
     buffers = values.buffers()[: kind.num_buffers]
-    lists = pa.Array.from_buffers(kind, len(values), buffers, -1, values.offset, [items])
-    return lists.cast(plain)
+    return pa.Array.from_buffers(kind, len(values), buffers, children=[cast(values.values, item)])

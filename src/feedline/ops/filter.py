@@ -16,6 +16,7 @@ from feedline.data import column
 from feedline.data.block import Block
 from feedline.data.column import Column
 from feedline.data.inference import REFUSALS
+from feedline.data.old_arrow import field_names
 from feedline.data.row_types import RowTypes, arrow_guesses, arrow_types, as_arrow, groups
 from feedline.data.schema import UNKNOWN, ColumnType, Projection, Schema
 from feedline.data.transform import Identity, Outcome, Transform
@@ -210,7 +211,7 @@ def _nested(arrays: Mapping[FieldPath, pa.Array]) -> dict[str, pa.Array]:
     for name, own in inner.items():
         whole, fields = columns.get(name), _nested(own)
         if whole is not None and pa.types.is_struct(whole.type):
-            fields = dict(zip(whole.type.names, whole.flatten(), strict=True)) | fields
+            fields = dict(zip(field_names(whole.type), whole.flatten(), strict=True)) | fields
         absent = None if whole is None else whole.is_null()
         columns[name] = pa.StructArray.from_arrays([*fields.values()], [*fields], mask=absent)
     return columns

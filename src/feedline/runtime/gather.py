@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from feedline.data.block import Block
-from feedline.data.old_arrow import CASTS_VIEWS
+from feedline.data.old_arrow import HAS_VIEWS
 from feedline.data.origin import Origins
 from feedline.data.refs import RowRefs
 from feedline.data.transform import Chain
@@ -144,7 +144,7 @@ def _gather_long(rows: RowRefs) -> Gathered | None:
 
 def _gathered(arrays: list[pa.Array], which: Indices, index: Indices) -> pa.Array:
     """For each `i`, the cell `index[i]` of the array `which[i]`."""
-    by_views = CASTS_VIEWS and arrays[0].type.id in _STRINGS
+    by_views = HAS_VIEWS and arrays[0].type.id in _STRINGS
     if by_views and (strings := _by_views(arrays, which, index)) is not None:
         return strings
     owners = map(arrays.__getitem__, which.tolist())
