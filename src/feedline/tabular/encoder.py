@@ -284,7 +284,7 @@ class _ConvertForFit(Conversion):
         return Identity(self.name, {"encoders": self._steps}, None)
 
     def convert(self, block: Block) -> dict[str, Column]:
-        prepared = {}
+        prepared: dict[str, Column] = {}
         for step in self._steps:
             if isinstance(step, _Asked):
                 given = block.select(list(step)).columns

@@ -1,41 +1,34 @@
 """A trained model: the booster, and all that is needed to feed it as it was fed in training."""
 
 import json
-import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import numpy as np
 import xgboost
+from numpy.typing import NDArray
 
-from feedline.data.block import Block
-from feedline.data.column import Column, compact
-from feedline.data.schema import ColumnNames, Projection
 from feedline.data.transform import Identity, Transform
-from feedline.errors import ArgumentError, StateError, unknown_format
+from feedline.errors import ArgumentError, StateError, check_int, unknown_format, warn
 from feedline.io.stores.local import LocalPath, local_path, read_whole, write_whole
-from feedline.tabular.conversion import Category, Conversion
-from feedline.trees.errors import short_message
-from feedline.trees.matrices.builders import CPU
-from feedline.trees.matrices.columns import (
-    PrepareColumns,
-    PreparedBlock,
-    Roles,
-    prepare_device_columns,
-)
+from feedline.runtime.run import RunOptions
+from feedline.runtime.workers import ExecutorChoice, check_workers
+from feedline.tabular.conversion import Category
+from feedline.trees.errors import short_message, translate_errors
 from feedline.trees.matrices.layout import FeatureLayout
+from feedline.trees.prediction import Predict, model_identity, predictions
 
 FORMAT = 1
-PREDICTION = "prediction"
 _ATTRIBUTE = "feedline"
-_PICKS_A_CLASS = ("multi:softmax", "binary:hinge")
 
 History: TypeAlias = dict[str, dict[str, list[float]]]
 
 
 class Model:
-    """Give it to `map_batches` to add the column "prediction". Features are matched by name."""
+    """Call `predict`, or give it to `map_batches` to add the column "prediction".
+
+    Features are matched by name.
+    """
 
     def __init__(
         self,
@@ -81,7 +74,47 @@ class Model:
 
     def __call__(self, batch: Any) -> dict[str, Any]:
         """A dict of columns, a data frame or an Arrow table, as a dict with "prediction" added."""
-        return _Predict(self, alone=True).call(batch)
+        return Predict(self.booster, self.layout, alone=True).call(batch)
+
+    def predict(
+        self,
+        data: Any,
+        *,
+        rounds: int | None = None,
+        seed: int = 0,
+        executor: ExecutorChoice = "threads",
+        workers: int | None = None,
+    ) -> NDArray[Any]:
+        """The prediction for each row, in order, as one array. Only that is ever whole in memory.
+
+        `data` is a pipeline, a data frame, an Arrow table, a dict of columns such as a Loader's
+        batch, or a list of rows. `rounds` uses only the first so many.
+
+        >>> import feedline as fl
+        >>> rows = fl.source([{"x": x, "size": "big" if x > 20 else "small"} for x in range(40)])
+        >>> model = fl.trees.train({}, rows, label="size", rounds=5)
+        >>> model.classes, model.predict({"x": [3, 37]}).round().tolist()
+        (['big', 'small'], [1.0, 0.0])
+        """
+        check_int("seed", seed, least=0)
+        check_workers(executor, workers)
+        with translate_errors("predict"):
+            booster = self._up_to(rounds)
+            return predictions(booster, self.layout, data, RunOptions(executor, workers), seed)
+
+    def _up_to(self, rounds: int | None) -> xgboost.Booster:
+        if rounds is None:
+            # The mark stays on a booster that is trained further, so it may be out of date.
+            best = int(self.booster.attr("best_iteration") or self.rounds) + 1
+            if best < self.rounds:
+                warn(
+                    f"predict: all {self.rounds} rounds are used, but XGBoost's early stopping "
+                    f"found the first {best} best. Pass rounds={best}, or rounds={self.rounds}."
+                )
+            return self.booster
+        if check_int("rounds", rounds, least=1) > self.rounds:
+            raise ArgumentError(f"rounds is {rounds}, but the model has only {self.rounds}.")
+        return self.booster if rounds == self.rounds else self.booster[:rounds]
 
     def __repr__(self) -> str:
         return f"<Model: {self.rounds} rounds, {self.booster.num_features()} features>"
@@ -100,13 +133,10 @@ class Model:
 
     def _identity(self) -> Identity:
         """For the fingerprint of a function that uses the model."""
-        layout = self._layout and self._layout.to_json()
-        saved = bytes(self.booster.save_raw("ubj"))
-        arguments = {"booster": saved, "history": self.history, "layout": layout}
-        return Identity("model", arguments, None, {"booster": self.booster})
+        return model_identity(self.booster, self.history, self._layout)
 
     def _as_transform(self) -> Transform:
-        return _Predict(self, alone=False)
+        return Predict(self.booster, self.layout, alone=False)
 
 
 def write_model(operation: str, path: Path, model: Model, identity: Mapping[str, str]) -> None:
@@ -136,64 +166,3 @@ def read_model(operation: str, path: Path) -> tuple[Model, dict[str, str]]:
             f"{operation}: {path} holds no model ({short_message(error):.200})."
         ) from error
     raise StateError(unknown_format(f"{operation}: {path}", found, FORMAT))
-
-
-class _Predict(Conversion):
-    name = "map_batches(Model)"
-    writes: Projection = frozenset([PREDICTION])
-
-    def __init__(self, model: Model, *, alone: bool) -> None:
-        layout = self._layout = model.layout
-        self._roles = layout.follow(
-            Roles(None, tuple(model.features), base_margin=layout.base_margin)
-        )
-        needed = [feature.name for feature in layout.features if not feature.optional]
-        self.reads = frozenset([*needed, *self._roles.others])
-        self._classes = model.classes
-        if self._classes is not None:
-            objective = json.loads(model.booster.save_config())["learner"]["objective"]["name"]
-            self._classes = self._classes if objective in _PICKS_A_CLASS else None
-        self._booster, self._alone = model.booster, alone
-        self._copies: dict[str, xgboost.Booster] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_copies": {}}
-
-    def identity(self) -> Identity:
-        model = Model(self._booster, None, self._layout)._identity()
-        return Identity("map_batches", {"model": model}, None, {"classes": self._classes})
-
-    def needs(self, projection: Projection) -> Projection:
-        read = frozenset([*(self._roles.features or ()), *self._roles.others])
-        return None if projection is None else (projection - {PREDICTION}) | read
-
-    def columns(self, known: ColumnNames) -> ColumnNames:
-        return known and tuple(dict.fromkeys([*known, PREDICTION]))
-
-    def convert(self, block: Block) -> dict[str, Column]:
-        columns = PrepareColumns(self.name, self._roles).convert(block)
-        builder = prepare_device_columns(columns, self._roles, CPU)
-        predicted = self._on(builder.device).inplace_predict(
-            self._layout.stack(
-                [PreparedBlock.packed(len(block), columns, self._roles.others)], builder
-            ),
-            base_margin=columns.get(self._layout.base_margin or ""),
-            validate_features=False,
-        )
-        if self._classes is not None:
-            picks = builder.host(predicted).astype(np.int64).tolist()
-            predicted = compact([self._classes[pick] for pick in picks])
-        return block.columns_with({PREDICTION: predicted})
-
-    def _on(self, device: str) -> xgboost.Booster:
-        """The engine has a worker for each core already, so there the booster gets one thread."""
-        if self._alone and device == "cpu":
-            return self._booster
-        with _copying:
-            if device not in self._copies:
-                self._copies[device] = self._booster.copy()
-                self._copies[device].set_param({"nthread": 1, "device": device})
-            return self._copies[device]
-
-
-_copying = threading.Lock()
