@@ -12,13 +12,15 @@ from feedline.data import column
 from feedline.data.block import Block
 from feedline.data.schema import Projection
 from feedline.data.transform import Identity, Outcome, Transform
-from feedline.errors import ArgumentError
+from feedline.errors import ArgumentError, warn
 from feedline.order.hashing import Hashes, derive, scramble
 from feedline.order.spec import SPLIT_SERIES
 from feedline.plan.apply import apply
 from feedline.plan.logical import Op
 
 _BITS = 53
+_RANKING_COLUMNS = {"qid", "indices", "values"}
+"""As LibSVM files give them. Elsewhere, `qid` is as often the id of a question and its one row."""
 
 
 def split(op: Op, given: Iterable[float], by: str | None) -> list[Op]:
@@ -33,11 +35,17 @@ def split(op: Op, given: Iterable[float], by: str | None) -> list[Op]:
             "split: these rows are put together anew in each epoch, so their content would move "
             "between the parts. Split before shuffling or mixing, and pack each part."
         )
+    schema = op.properties.schema
+    if by is None and _RANKING_COLUMNS.issubset(schema.names or schema.types):
+        warn(
+            "split: these rows belong to ranking queries, which a split by row cuts in two, so "
+            'that each part is scored on queries that another has. Pass by="qid".'
+        )
     edges = [0, *(round(edge * 2**_BITS) for edge in accumulate(fractions[:-1])), 2**_BITS]
-    return [apply(op, _SplitPart(low, high, by)) for low, high in pairwise(edges)]
+    return [apply(op, SplitPart(low, high, by)) for low, high in pairwise(edges)]
 
 
-class _SplitPart(Transform):
+class SplitPart(Transform):
     one_to_one = False
     drops_only = True
     writes: Projection = frozenset()
@@ -45,21 +53,25 @@ class _SplitPart(Transform):
 
     def __init__(self, low: int, high: int, by: str | None) -> None:
         self.name = f"split({low / 2**_BITS:.4g} to {high / 2**_BITS:.4g}{f', by {by}' * bool(by)})"
-        self._low, self._high, self._by = low, high, by
+        self.low, self.high, self.by = low, high, by
         self.reads = frozenset(() if by is None else (by,))
 
+    @property
+    def share(self) -> float:
+        return (self.high - self.low) / 2.0**_BITS
+
     def identity(self) -> Identity:
-        low, high, by = self._low / 2**_BITS, self._high / 2**_BITS, self._by
+        low, high, by = self.low / 2**_BITS, self.high / 2**_BITS, self.by
         signature = f"split({low:.9g} to {high:.9g}{'' if by is None else f', by {by}'})"
-        return Identity("split", {"low": self._low, "high": self._high, "by": by}, signature)
+        return Identity("split", {"low": self.low, "high": self.high, "by": by}, signature)
 
     def apply(self, block: Block) -> Outcome:
-        if self._by is None:
+        if self.by is None:
             keys = block.origins.keys
         else:
-            keys = _keys(block.select([self._by]).columns[self._by])
+            keys = _keys(block.select([self.by]).columns[self.by])
         point = scramble(derive(SPLIT_SERIES, self.ordinal), keys) >> np.uint64(64 - _BITS)
-        kept = np.flatnonzero((self._low <= point) & (point < self._high))
+        kept = np.flatnonzero((self.low <= point) & (point < self.high))
         return Outcome(block.take(kept), kept)
 
 

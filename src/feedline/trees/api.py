@@ -18,6 +18,7 @@ from feedline.trees.cluster.driver import Launcher, train_on
 from feedline.trees.matrices.build import ScratchOptions
 from feedline.trees.matrices.builders import builder_for
 from feedline.trees.matrices.columns import SPARSE, Roles
+from feedline.trees.matrices.cut_queries import warn_of_split_by_row
 from feedline.trees.model import Model
 from feedline.trees.training.boosting import BoostingPlan, plain_name
 from feedline.trees.training.job import Data, Placeholder, TrainingJob, WorkerSlot, operation
@@ -88,6 +89,7 @@ def train(
     for name, each in data.items():
         if isinstance(each, Op):
             roles.check(operation(name), each.columns)
+    warn_of_split_by_row("train", [d for d in data.values() if isinstance(d, Op)], roles.group)
     params = _checked_params(params, roles, converted=not _ready_made(data[None]))
     if early_stopping is not None and not evals:
         raise ArgumentError("early_stopping needs an evaluation set to watch. Pass evals.")

@@ -6,7 +6,7 @@ whole, and let XGBoost agree on the bins.
 
 import tempfile
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -29,7 +29,7 @@ from feedline.plan.apply import apply, check_whole_pass
 from feedline.plan.logical import Op
 from feedline.runtime.run import RunOptions
 from feedline.runtime.workers import ExecutorChoice, check_workers
-from feedline.tabular.conversion import as_data_error
+from feedline.tabular.conversion import Category, as_data_error
 from feedline.trees import collective
 from feedline.trees.errors import translate_errors
 from feedline.trees.matrices.builders import Batch, Settings, builder_for, join, name_of
@@ -41,6 +41,7 @@ from feedline.trees.matrices.columns import (
     Roles,
     prepare_device_columns,
 )
+from feedline.trees.matrices.cut_queries import warn_of_split_by_row
 from feedline.trees.matrices.layout import DataSummary, Feature, FeatureLayout
 from feedline.trees.matrices.ranking import QueryIndex, WholeQueries
 from feedline.trees.matrices.scratch import ScratchFile, make_scratch
@@ -122,6 +123,7 @@ def matrix(
     settings = Settings(max_bin=check_int("max_bin", max_bin, least=2), ref=ref)
     storage = ScratchOptions.checked(external_memory, scratch, batch_rows)
     roles.check("matrix", op.columns)
+    warn_of_split_by_row("matrix", [op], roles.group)
     layout = None if ref is None else layout_of(ref, "ref")
     followed = roles if layout is None else layout.follow(roles)
     with closing(PendingMatrix("matrix", followed, storage, device)) as pending:
@@ -153,6 +155,10 @@ class PendingMatrix:
         self._ordered = False
         if storage.scratch is not None and not storage.borrowed:
             make_scratch(storage.scratch)
+
+    @property
+    def query_ids(self) -> Set[Category]:
+        return self._queries.numbers.keys()
 
     def close(self) -> None:
         self._scratch.close()

@@ -15,6 +15,7 @@ from feedline.runtime.workers import ExecutorChoice
 from feedline.trees.matrices.build import PendingMatrix, ScratchOptions, layout_of
 from feedline.trees.matrices.builders import Settings
 from feedline.trees.matrices.columns import Roles
+from feedline.trees.matrices.cut_queries import warn_of_shared_queries
 from feedline.trees.model import Model
 from feedline.trees.training.boosting import BoostingPlan, Reporter, Share, boost
 
@@ -94,6 +95,10 @@ class TrainingJob:
                 matrix.read(data, self.seed, self.executor, workers, slot.rank, self.world_size)
         for name, table in slot.batches:
             pending[name].receive(table)
+        ops = {name: data for name, data in self.data.items() if isinstance(data, Op)}
+        for name in filter(None, ops) if None in ops and self.roles.group else ():
+            shared = pending[name].query_ids & pending[None].query_ids
+            warn_of_shared_queries(operation(name), ops[None], ops[name], self.roles.group, shared)
         return pending
 
     def _matrix(
