@@ -117,6 +117,36 @@ def test_cudf_columns_may_have_nulls_and_strings(table):
     np.testing.assert_allclose(predicted(found, there), predicted(wanted, data), atol=0.05)
 
 
+def test_a_query_may_span_cudf_blocks_with_nulls_and_without(table):
+    cudf = pytest.importorskip("cudf")
+    n = np.arange(ROWS)
+    untidy = table.select(["query", "y"]).append_column(
+        "a", pa.array(table["a"].to_numpy(), mask=n == 700)
+    )
+    there = fl.source(pa.table({"n": n})).map_batches(
+        lambda batch: cudf.DataFrame.from_arrow(untidy.take(batch["n"])), batch_rows=512
+    )
+    data, options = fl.source(untidy), {"label": "y", "group": "query", "batch_rows": 128}
+    wanted, found = (fl.trees.train({}, each, rounds=8, **options) for each in (data, there))
+    np.testing.assert_allclose(found.predict(data), wanted.predict(data), atol=0.05)
+
+
+@pytest.mark.parametrize("place", ["cupy", "torch", "cudf"])
+@pytest.mark.parametrize("features", [["a", "b", "kind"], ["kind"]])
+def test_predict_takes_columns_on_the_gpu_and_gives_numpy(table, place, features):
+    margin = "margin" if len(features) > 1 else None  # Categories alone end up on the host.
+    options = {"label": "y", "categorical": ["kind"], "base_margin": margin, "rounds": 4}
+    model = fl.trees.train({}, fl.source(table), features=features, **options)
+    if place == "cudf":
+        given = pytest.importorskip("cudf").DataFrame.from_arrow(table)
+    else:
+        move = with_cupy if place == "cupy" else with_torch
+        given = {name: move(table[name].to_numpy()) for name in NAMES}
+    found = model.predict(given)
+    assert type(found) is np.ndarray
+    np.testing.assert_allclose(found, model.predict(table), atol=1e-5)
+
+
 def sparse_rows(table):
     return fl.source(
         [

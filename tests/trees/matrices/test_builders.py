@@ -190,6 +190,28 @@ def test_cudf_columns_may_have_nulls_and_strings(simulated):
     assert Simulated.downloaded == []
 
 
+def test_a_query_may_span_cudf_blocks_with_nulls_and_without(simulated):
+    n = np.arange(400)
+    table = pa.table({"x": pa.array(n % 4, mask=n == 70), "query": n // 10, "y": n % 4 // 2})
+
+    def as_cudf(batch):
+        return {name: Series(table[name].take(batch["n"]).chunk(0)) for name in table.column_names}
+
+    there = fl.source(pa.table({"n": n})).map_batches(as_cudf, batch_rows=64)
+    options = {"label": "y", "group": "query", "rounds": 3, "batch_rows": 32}
+    found, wanted = (fl.trees.train({}, each, **options) for each in (there, fl.source(table)))
+    assert found.booster.get_dump() == wanted.booster.get_dump()
+
+
+def test_features_that_end_up_on_the_host_are_predicted_there(simulated):
+    n = np.arange(60)
+    given = {"indices": [[k % 3] for k in range(60)], "values": [[1.0]] * 60, "margin": n / 7}
+    data = fl.source(given | {"y": n % 3 + n / 7})
+    model = fl.trees.train({}, data, label="y", base_margin="margin", rounds=3)
+    there = given | {"margin": Simulated(given["margin"])}
+    np.testing.assert_equal(model.predict(there), model.predict(given))
+
+
 def test_a_missing_label_on_a_device_is_named(simulated, houses):
     with pytest.raises(fl.DataError, match="column 'age' is the label, but is not finite"):
         fl.trees.matrix(moved(fl.source(houses(99)), Simulated, "age"), label="age")

@@ -10,6 +10,7 @@ import numpy as np
 import xgboost
 from scipy import sparse
 
+from feedline.data.column import on_device
 from feedline.errors import ArgumentError, listed
 from feedline.order.indices import Indices
 
@@ -56,6 +57,10 @@ def join(parts: Sequence[Any]) -> Any:
     """Arrays end to end. NumPy hands those on a device to their own library."""
     if parts[0] is None or len(parts) == 1:
         return parts[0]
+    # cuDF's integers are on the host in blocks that have a null, and on the device in the others.
+    moved = [part for part in parts if on_device(part)]
+    if 0 < len(moved) < len(parts) and (builder := builder_claiming(moved[0])):
+        parts = list(map(builder.array, parts))
     return sparse.vstack(parts, "csr") if sparse.issparse(parts[0]) else np.concatenate(parts)
 
 
