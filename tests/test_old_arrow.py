@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+import feedline as fl
 from feedline.data import old_arrow
 
 WORDS = ["a", None, "long enough to lie in a buffer", "", "é"]
@@ -63,3 +64,11 @@ def test_joined_batches_keep_their_schema_and_get_memory_of_their_own():
     assert joined["n"].to_pylist() == [0, 1, 998, 999]
     assert joined.schema.equals(schema, check_metadata=True)
     assert old_arrow.concat_batches([batch[:2]]).get_total_buffer_size() < 100
+
+
+def test_json_that_pyarrow_17_leaves_undecoded_draws_a_warning():
+    marked = pa.field("item", pa.binary(), metadata={"ARROW:extension:name": "arrow.json"})
+    schema = pa.schema({"id": pa.int64(), "messages": pa.list_(marked)})
+    with pytest.warns(fl.FeedlineWarning, match=r"'messages' .* arrow\.json.* pyarrow 18") as found:
+        old_arrow.warn_of_unknown_types(schema)
+    assert len(found) == 1

@@ -5,6 +5,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from feedline.errors import warn
+
 _VERSION = int(pa.__version__.partition(".")[0])
 HAS_VIEWS = _VERSION >= 21
 """Whether an array of string views can be built from its buffers, and cast."""
@@ -42,6 +44,27 @@ def is_json(kind: pa.DataType) -> bool:
     return getattr(kind, "extension_name", None) == "arrow.json"
 
 
+def warn_of_unknown_types(schema: pa.Schema) -> None:
+    """pyarrow 17 gives only the bytes or the text in which JSON and UUIDs are stored."""
+    if _VERSION >= 18:
+        return
+    for column in schema:
+        if name := _unknown_type(column):
+            warn(
+                f"Column {column.name!r} holds values of the type {name}, which pyarrow "
+                f"{pa.__version__} does not know, so they come as raw bytes or text. Install "
+                "pyarrow 18 or later to read them as they were written."
+            )
+
+
+def _unknown_type(field: pa.Field) -> str | None:
+    name: bytes = (field.metadata or {}).get(b"ARROW:extension:name", b"")
+    if name in (b"arrow.json", b"arrow.uuid"):
+        return name.decode()
+    inner = map(field.type.field, range(field.type.num_fields))
+    return next(filter(None, map(_unknown_type, inner)), None)
+
+
 def cast(values: "pa.Array | pa.ChunkedArray", target: pa.DataType) -> Any:
     """Also from string views, and to a struct that has more fields or has them in another order."""
     if _VERSION >= 21 or values.type == target:
@@ -77,10 +100,15 @@ def _cast_items(values: pa.Array, item: pa.DataType) -> pa.Array:
     # A slice keeps all the items of its array, and one of the others may not fit.
     values, kind = pa.concat_arrays([values]), values.type
     if pa.types.is_map(kind):
-        kind = pa.map_(*item, kind.keys_sorted)
-    elif pa.types.is_fixed_size_list(kind):
-        kind = pa.list_(item, kind.list_size)
+        keys, items = item  # By place, as their names differ among writers.
+        pairs = [cast(values.keys, keys.type), cast(values.items, items.type)]
+        kind = pa.map_(keys.type, items.type, kind.keys_sorted)
+        child = pa.StructArray.from_arrays(pairs, fields=list(kind.field(0).type))
     else:
-        kind = pa.large_list(item) if pa.types.is_large_list(kind) else pa.list_(item)
+        child = cast(values.values, item)
+        if pa.types.is_large_list(kind):
+            kind = pa.large_list(item)
+        else:
+            kind = pa.list_(item, getattr(kind, "list_size", -1))
     buffers = values.buffers()[: kind.num_buffers]
-    return pa.Array.from_buffers(kind, len(values), buffers, children=[cast(values.values, item)])
+    return pa.Array.from_buffers(kind, len(values), buffers, children=[child])
