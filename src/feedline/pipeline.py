@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeAlias, Unpack, overload
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from feedline import scan
@@ -29,7 +30,7 @@ from feedline.media.video.options import Clip, VideoOptions
 from feedline.media.video.step import DecodeVideo
 from feedline.ops.batch import batch_by_length
 from feedline.ops.buckets import batch_by
-from feedline.ops.columns import Rename, Select
+from feedline.ops.columns import Drop, Rename, Select
 from feedline.ops.filter import Where
 from feedline.ops.map import Filter, FlatMap, Map, MapColumns
 from feedline.ops.map_batches import map_batches
@@ -41,6 +42,10 @@ from feedline.ops.split import split
 from feedline.plan.apply import apply
 from feedline.plan.logical import Op
 from feedline.plan.passes import with_order
+from feedline.preview.classes import classes_of
+from feedline.preview.head import head
+from feedline.preview.schema import schema_of
+from feedline.preview.steps import steps_html, steps_text
 from feedline.runtime.run import RunOptions
 from feedline.runtime.workers import EXECUTORS, ExecutorChoice
 from feedline.tabular.categories import Categories
@@ -135,6 +140,10 @@ class Pipeline:
     def select(self, *names: str) -> "Pipeline":
         """Keep these columns, in this order. Where possible, the others are not even read."""
         return self._apply(Select(names, self._op.columns))
+
+    def drop(self, *names: str) -> "Pipeline":
+        """Leave out these columns. Where all columns are known, these are not even read."""
+        return self._apply(Drop(names, self._op.columns))
 
     def rename(self, mapping: Mapping[str, str]) -> "Pipeline":
         """Rename columns, from old name to new."""
@@ -485,6 +494,33 @@ class Pipeline:
         """The stream of a Loader's first epoch, as dicts of plain Python values."""
         return scan.rows(self._op, check_int("seed", seed, least=0), RunOptions(executor, workers))
 
+    def head(self, n: int = 5, *, seed: int = 0) -> list[Row]:
+        """The first `n` of `rows`, in a list that shows as a table: in a notebook, with pictures.
+
+        >>> import feedline as fl
+        >>> fl.source({"x": [1, 2, 3]}).repeat().head(2) == [{"x": 1}, {"x": 2}]
+        True
+        """
+        return head(self._op, check_int("head: n", n, least=0), check_int("seed", seed, least=0))
+
+    @property
+    def schema(self) -> pa.Schema:
+        """The columns after all steps. Where only rows can tell, as after a `map`, a few are run.
+
+        Its metadata has, as JSON: `sampled`, the columns whose type later rows need not have;
+        `unknown`, those with no Arrow type; and `all_columns`, false if rows may have others.
+        """
+        return schema_of(self._op)
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The names of the classes in the order of their labels, or None if no source has any.
+
+        It raises if sources disagree, or if a step has dropped or rewritten the labels. It warns if
+        a function may have.
+        """
+        return classes_of(self._op)
+
     def count(
         self, seed: int = 0, *, executor: ExecutorChoice = "threads", workers: int | None = None
     ) -> int:
@@ -562,8 +598,10 @@ class Pipeline:
         )
 
     def __repr__(self) -> str:
-        steps = filter(None, (op.describe() for op in self._op.walk()))
-        return f"<Pipeline: {', '.join(steps)}>"
+        return steps_text(self._op)
+
+    def _repr_html_(self) -> str:
+        return steps_html(self._op)
 
     def __reduce__(self) -> tuple[Any, ...]:
         import cloudpickle  # It takes lambdas, which pickle does not.

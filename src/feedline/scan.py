@@ -3,8 +3,8 @@
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
-from itertools import pairwise
-from typing import Generic, NamedTuple, TypeVar
+from itertools import islice, pairwise
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,8 +12,9 @@ from feedline.data.block import Block, Row
 from feedline.data.refs import RowRefs
 from feedline.data.stream import Before, Span, Stream, StreamReader
 from feedline.distributed.ranks import ROW_BY_ROW
-from feedline.distributed.steps import StepBuilder, StepQueue
+from feedline.distributed.steps import Collate, StepBuilder, StepQueue
 from feedline.errors import ArgumentError
+from feedline.ops.slice import Take
 from feedline.plan.apply import masking
 from feedline.plan.logical import Op, is_io_bound
 from feedline.plan.passes import compile_plan
@@ -67,8 +68,23 @@ def runs(
 
 def rows(op: Op, seed: int, options: RunOptions) -> Iterator[Row]:
     """The rows of the first pass. Closing the iterator ends the work."""
+    return _each_row(op, seed, options, _as_rows)
+
+
+def first_rows(op: Op, count: int, seed: int) -> list[Block]:
+    """The first of `rows`, each as a block, which keeps its types and its origin."""
+    # Workers read ahead, which pays only where a shuffle has a whole window to fill.
+    shuffles = any(each.properties.input_order == "random" for each in op.walk())
+    options = RunOptions(workers=None if shuffles else 0)
+    with closing(_each_row(Take(op, count), seed, options, _as_single_rows)) as found:
+        return list(islice(found, count))  # `Take` counts groups, if there are any.
+
+
+def _each_row(
+    op: Op, seed: int, options: RunOptions, collate: Collate
+) -> Generator[Any, None, None]:
     flagged = masking(op.properties.pending) is not None
-    builder = StepBuilder(ROW_BY_ROW, flagged, _as_rows, op.properties.grouped)
+    builder = StepBuilder(ROW_BY_ROW, flagged, collate, op.properties.grouped)
     with running(op, options) as run:
         steps = builder.steps(run, partial(compile_plan(op).open, run, seed))
         with closing(StepQueue(run, steps, _ROWS_BYTES)) as queue:
@@ -79,6 +95,10 @@ def rows(op: Op, seed: int, options: RunOptions) -> Iterator[Row]:
 def _as_rows(block: Block, edges: Sequence[int]) -> list[list[Row]]:
     rows = block.rows()
     return [rows[start:stop] for start, stop in pairwise(edges)]
+
+
+def _as_single_rows(block: Block, edges: Sequence[int]) -> list[list[Block]]:
+    return [[block.slice(row, row + 1) for row in range(*run)] for run in pairwise(edges)]
 
 
 def blocks(

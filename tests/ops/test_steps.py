@@ -58,6 +58,13 @@ def steps(rows):
             [{"n": n + 1} for n in range(45)],
         ),
         "select": (lambda p: p.select("id"), [{"id": n} for n in range(45)]),
+        "drop": (
+            lambda p: p.drop("text", "meta", "n").filter(odd).drop("x"),
+            [
+                {k: v for k, v in r.items() if k not in ("text", "meta", "n", "x")}
+                for r in rows[1::2]
+            ],
+        ),
         "rename": (
             lambda p: p.rename({"text": "t"}),
             [text_as(r, "t", r["text"]) for r in rows],

@@ -9,29 +9,16 @@ from typing import Annotated, Any
 
 import typer
 from rich.console import Console
-from rich.text import Text
 
 from feedline.errors import FeedlineError, FeedlineWarning
+from feedline.preview.cells import counted as counted
+from feedline.preview.cells import escaped as escaped
+from feedline.preview.cells import summary
+from feedline.preview.table import shown as shown
 
 FOUND_PROBLEMS, COULD_NOT_RUN = 1, 2
-_SHOWN_BYTES = 32
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-
-
-def escaped(text: str) -> str:
-    """With what does not print, such as ESC or a change of direction, spelled out."""
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
-
-
-def shown(value: object, style: str = "") -> Text:
-    return Text(escaped(str(value)), style)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 class Output:
@@ -79,12 +66,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value)):
         return value
     return summary(value)
-
-
-def summary(value: Any) -> str:
-    """A cell as text. Arrays and all but a few bytes are described, not spelled out."""
-    if isinstance(value, bytes):
-        return repr(value) if len(value) <= _SHOWN_BYTES else f"<{len(value):,} bytes>"
-    if shape := tuple(getattr(value, "shape", ())):
-        return f"<{value.dtype} {' x '.join(map(str, shape))}>"
-    return str(value)

@@ -7,18 +7,15 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-import pyarrow as pa
 import typer
 from rich.filesize import decimal as in_units
-from rich.table import Table
 
 from feedline import scan
 from feedline.cli.arguments import ReadArguments, is_target, load_target, with_read_arguments
-from feedline.cli.output import Output, counted, shown, summary
+from feedline.cli.output import Output, counted
 from feedline.cli.peek_tokens import Decoder, print_decoded
 from feedline.cli.sheet import Sheet
-from feedline.data.block import Block, Row, columns_of
-from feedline.data.column import ABSENT, Column
+from feedline.data.block import Block, columns_of
 from feedline.data.origin import Origins
 from feedline.distributed.lanes import in_lanes
 from feedline.errors import ArgumentError, listed
@@ -27,6 +24,8 @@ from feedline.order.spec import DEFAULT_ORDER
 from feedline.pipeline import Pipeline, op_of
 from feedline.plan.logical import Op
 from feedline.plan.read import Read
+from feedline.preview.schema import type_names
+from feedline.preview.table import table_of
 from feedline.runtime.run import RunOptions
 from feedline.sources.choice import MANIFESTS, TREE
 from feedline.text.backends import Tokenizer
@@ -35,8 +34,6 @@ from feedline.text.vocabulary import tokenizers_of, warn_if_vocabularies_differ
 
 _ROWS_FOR_TYPES = 16
 _CELL_LETTERS, _DECODED_CELL_LETTERS = 300, 40
-_LEAST_COLUMN_WIDTH = 14
-_PLAIN_NAMES = {str: "string", int: "int64", float: "double", type(None): "null", bytes: "binary"}
 _sheet = partial(typer.Option, rich_help_panel="With --sheet", metavar="COLUMN")
 
 
@@ -82,7 +79,7 @@ def peek(
     op = op_of(pipeline.shuffle() if shuffle else pipeline, "peek")
     pipeline = Pipeline(in_lanes(op, lanes, range(lanes), 1))
     blocks = _first_blocks(pipeline, max(rows, _ROWS_FOR_TYPES), seed)
-    report["columns"] = _schema(blocks) or dict.fromkeys(op.columns or (), "unknown")
+    report["columns"] = type_names(blocks) or dict.fromkeys(op.columns or (), "unknown")
     report["first_rows"] = [row for block in blocks for row in block.rows()][:rows]
     if is_target(location) or op.properties.schema.tokens or tokenizer is not None:
         decoder = Decoder(op.properties.schema, _tokenizers(op, tokenizer, blocks), max_tokens)
@@ -141,25 +138,6 @@ def _opened(arguments: ReadArguments) -> tuple[Pipeline, dict[str, Any]]:
     }
 
 
-def _schema(blocks: Sequence[Block]) -> dict[str, str]:
-    kinds: dict[str, set[str]] = {}
-    for block in blocks:
-        for name, column in block.columns.items():
-            kinds.setdefault(name, set()).update(_kinds(column))
-    return {name: " | ".join(sorted(each)) for name, each in kinds.items() if each}
-
-
-def _kinds(column: Column) -> set[str]:
-    if isinstance(column, pa.Array):
-        return {
-            str(column.type).replace("large_", "").replace("item: ", "").replace("element: ", "")
-        }
-    if not isinstance(column, list):
-        return {"".join([str(column.dtype), *(f"[{size}]" for size in column.shape[1:])])}
-    kinds = {type(cell) for cell in column if cell is not ABSENT}
-    return {_PLAIN_NAMES.get(kind, kind.__name__) for kind in kinds}
-
-
 def _print(output: Output, report: dict[str, Any]) -> None:
     for line in report.get("explain", "").splitlines():
         output.line(line)
@@ -176,33 +154,8 @@ def _print(output: Output, report: dict[str, Any]) -> None:
         output.line(f"{files}, {in_units(report['bytes'])}, {about}{rows}", "bold")
     rows, columns = report["first_rows"], report["columns"]
     letters = _DECODED_CELL_LETTERS if "decoded" in report else _CELL_LETTERS
-    across = rows and len(columns) * _LEAST_COLUMN_WIDTH <= output.results.width
-    output.results.print(_by_rows(columns, rows, letters) if across else _by_columns(columns, rows))
+    output.results.print(table_of(columns, rows, letters, output.results.width))
     if "decoded" in report:
         print_decoded(output, report["decoded"])
     if "sheet" in report:
         output.line(f"Saved {report['sheet']}")
-
-
-def _by_rows(columns: dict[str, str], rows: list[Row], letters: int) -> Table:
-    table = Table(header_style="")
-    for name, kind in columns.items():
-        table.add_column(shown(name, "bold") + "\n" + shown(kind, "dim"), overflow="fold")
-    for row in rows:
-        table.add_row(*(shown(_cell(row, name, letters)) for name in columns))
-    return table
-
-
-def _by_columns(columns: dict[str, str], rows: list[Row]) -> Table:
-    """For more columns than fit side by side."""
-    table = Table("column", "type", *(f"row {number}" for number in range(len(rows))))
-    for name, kind in columns.items():
-        cells = (shown(_cell(row, name, 2 * _LEAST_COLUMN_WIDTH)) for row in rows)
-        table.add_row(shown(name, "bold"), shown(kind, "dim"), *cells)
-    table.columns[0].no_wrap = True
-    return table
-
-
-def _cell(row: Row, name: str, letters: int) -> str:
-    text = summary(row.get(name, ""))
-    return text if len(text) <= letters else f"{text[:letters]}…"

@@ -12,11 +12,8 @@ from feedline.media.image.contact_sheet import STRIP, Overlay, contact_sheet, is
 from feedline.media.image.step import DecodeImage
 from feedline.media.video.step import DecodeVideo
 from feedline.pipeline import Pipeline, op_of
-from feedline.sources.tree import is_image, is_video
+from feedline.preview.thumbnails import kind_of_file
 
-_IMAGE_STARTS = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"BM", b"II*\0", b"MM\0*")
-_IMAGE_BRANDS = (b"WEBP", b"avif")
-_MATROSKA = b"\x1a\x45\xdf\xa3"
 _CAPTIONS = ("folder", "label", "cls", "caption", "captions", "txt", "text")
 _MASKS = ("mask", "masks", "mask_file_name", "mask.png", "seg.png")
 _NO_MASK = b"P5 1 1 255 \0"
@@ -66,8 +63,8 @@ class Sheet:
         tests: list[Callable[[str, Any], bool]] = [
             lambda name, _: name in decoded,
             lambda _, cell: is_images([cell]),
-            lambda _, cell: not isinstance(cell, str) and _kind_of_file(cell) is not None,
-            lambda _, cell: _kind_of_file(cell) is not None,
+            lambda _, cell: not isinstance(cell, str) and kind_of_file(cell) is not None,
+            lambda _, cell: kind_of_file(cell) is not None,
         ]
         for name in (name for test in tests for name, cell in rest.items() if test(name, cell)):
             return name
@@ -99,7 +96,7 @@ class Sheet:
         )
 
     def _decoded(self, batch: Pipeline, column: str, cell: Any) -> Pipeline:
-        if self.video is not None or (self.images is None and _kind_of_file(cell) == "video"):
+        if self.video is not None or (self.images is None and kind_of_file(cell) == "video"):
             return batch.decode_video(column, frames=STRIP, folder=self.folder)
         return batch.decode_image(column, folder=self.folder)
 
@@ -150,23 +147,7 @@ def _with_channels(cell: Any) -> Any:
 
 
 def _is_file(cell: Any) -> bool:
-    return _kind_of_file(cell) == "image"
-
-
-def _kind_of_file(cell: Any) -> str | None:
-    """Whether the cell names or holds an "image" or a "video". Of a list, its first decides."""
-    if isinstance(cell, list):
-        return _kind_of_file(cell[0]) if cell else None
-    if isinstance(cell, dict):  # As the Hub stores them.
-        return _kind_of_file(cell.get("bytes")) or _kind_of_file(cell.get("path"))
-    if isinstance(cell, str):
-        return "video" if is_video(cell) else "image" if is_image(cell) else None
-    if not isinstance(cell, bytes):
-        return None
-    if cell.startswith(_IMAGE_STARTS) or cell[8:12] in _IMAGE_BRANDS:
-        return "image"
-    is_clip = cell.startswith(_MATROSKA) or cell[4:8] == b"ftyp" or cell[8:12] == b"AVI "
-    return "video" if is_clip else None
+    return kind_of_file(cell) == "image"
 
 
 def _captions(rows: list[Row], column: str) -> list[object] | None:

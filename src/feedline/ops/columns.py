@@ -1,15 +1,19 @@
-"""Transforms that choose, rename and add columns."""
+"""Transforms that choose, drop, rename and add columns."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from difflib import get_close_matches
 
 import pyarrow as pa
 
 from feedline.data.block import Block
 from feedline.data.schema import ColumnNames, Projection, Schema
 from feedline.data.transform import Identity, Outcome, Transform
-from feedline.errors import ArgumentError, check_columns, listed
+from feedline.errors import ArgumentError, check_columns, listed, no_such_column, warn
+
+_ALIKE = 0.7
+"""From this similarity on, one name is taken for a misspelling of another."""
 
 
 class Select(Transform):
@@ -41,6 +45,61 @@ class Select(Transform):
         unpadded = before.unpadded.intersection(self._names)
         decoded = before.decoded.intersection(self._names)
         return Schema(self._names, tokens, types, shifted, row_tokens, unpadded, decoded)
+
+
+class Drop(Transform):
+    """A row need not have the columns."""
+
+    keeps_data = True
+    reads: Projection = frozenset()
+    writes: frozenset[str]
+
+    def __init__(self, names: Sequence[str], known: ColumnNames) -> None:
+        if not names:
+            raise ArgumentError("drop needs at least one column.")
+        check_columns("drop", names, known)
+        self.name = f"drop({', '.join(dict.fromkeys(names))})"
+        self.writes, self._kept = frozenset(names), None
+        if known is not None:
+            self._kept = frozenset(known) - self.writes
+            if not self._kept:
+                raise ArgumentError(f"drop names all columns: {listed(known)}. Keep at least one.")
+        self._unseen: list[str] = []
+        """Names that only the rows can show to be right."""
+
+    def identity(self) -> Identity:
+        return Identity("drop", {"names": sorted(self.writes)}, None)
+
+    def bind(self, schema: Schema, ordinal: int) -> None:
+        super().bind(schema, ordinal)
+        if schema.names is not None:
+            return
+        unseen = sorted(self.writes - schema.known - schema.types.keys())
+        if all(each.hint for each in schema.types.values()):
+            self._unseen = unseen
+            return
+        for name in unseen:
+            warn(f"drop: in the first rows, {no_such_column(name, sorted(schema.known))}")
+
+    def apply(self, block: Block) -> Outcome:
+        names = block.names
+        kept = {name for name in names if name not in self.writes}
+        for name in self._unseen:
+            if name not in names and (close := get_close_matches(name, map(str, kept), 1, _ALIKE)):
+                warn(f"drop: some rows have no column {name!r}. Did you mean {close[0]!r}?")
+        return Outcome(block.only(kept))
+
+    def needs(self, projection: Projection) -> Projection:
+        return self._kept if projection is None else projection - self.writes
+
+    def columns(self, known: ColumnNames) -> ColumnNames:
+        return known and tuple(name for name in known if name not in self.writes)
+
+    def schema(self, before: Schema) -> Schema:
+        after = super().schema(before)
+        tokens = {name: pad for name, pad in after.tokens.items() if name not in self.writes}
+        unpadded, decoded = after.unpadded - self.writes, after.decoded - self.writes
+        return replace(after, tokens=tokens, unpadded=unpadded, decoded=decoded)
 
 
 class Rename(Transform):
@@ -85,7 +144,7 @@ class Rename(Transform):
 
     def _clash(self, names: tuple[str, ...]) -> str:
         twice = [name for name, count in Counter(self.columns(names)).items() if count > 1]
-        return f"two columns would be named {listed(twice)}. Drop one with select" if twice else ""
+        return f"two columns would be named {listed(twice)}. Drop one first" if twice else ""
 
 
 class Constant(Transform):

@@ -17,6 +17,7 @@ from feedline.io.formats.base import Options
 from feedline.io.formats.coco import CocoFile, Record, whole
 from feedline.io.stores.file import File
 from feedline.order.indices import Indices, by_key
+from feedline.sources.class_names import Classes, ClassNames
 from feedline.sources.manifest import BadRecord, Contents, Manifest
 from feedline.sources.tree import class_numbers
 
@@ -76,6 +77,16 @@ class Coco(Manifest):
                 for name, cell in cells.items():
                     columns[name][row] = cell(own)
         return {name: compact(values) for name, values in columns.items()}
+
+    def class_names(self) -> ClassNames:
+        if "category_id" not in self._keys:
+            return {}
+        each = zip(self._parts, self._labels, strict=True)
+        names = {
+            own[key]: p.categories[key] for p, own in each for key in p.categories.keys() & own
+        }
+        ordered = self._classes or [names[label] for label in sorted(names)]
+        return {("labels",): Classes(tuple(ordered))} if ordered else {}
 
     def arguments(self) -> dict[str, Any]:
         return super().arguments() | {"classes": self._classes and list(self._classes)}

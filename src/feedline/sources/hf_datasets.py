@@ -10,18 +10,30 @@ from feedline.data.schema import ColumnNames, Projection
 from feedline.errors import ArgumentError, check_columns, listed
 from feedline.order.indices import Indices, is_run
 from feedline.order.spec import OrderSpec
-from feedline.plan.read import Source
+from feedline.sources.class_names import of_features
 from feedline.sources.frames import frame_columns
 from feedline.sources.indexed import Indexed
 from feedline.sources.iterables import Replayed
 from feedline.sources.map_style import MapStyle
-from feedline.sources.python import is_a, mean_bytes
+from feedline.sources.python import PythonSource, is_a, mean_bytes
 
 _TABLE_FORMATS = ("arrow", "pandas", "polars")
 
 
-def open_hugging_face(dataset: Any, selected: ColumnNames) -> Source | None:
+def open_hugging_face(dataset: Any, selected: ColumnNames) -> PythonSource | None:
     """The source for such a dataset, or None if the object is something else."""
+    if (source := _source(dataset, selected)) is not None and dataset.features:
+        source.classes = of_features(dataset.features.to_dict())
+        if is_a(dataset, "datasets", "Dataset") and dataset.format["type"] == "custom":
+            doubt = (
+                "the dataset's transform may have changed the labels, and these are the names in "
+                "its features"
+            )
+            source.classes = {path: c._replace(doubt=doubt) for path, c in source.classes.items()}
+    return source
+
+
+def _source(dataset: Any, selected: ColumnNames) -> PythonSource | None:
     if is_a(dataset, "datasets", "DatasetDict", "IterableDatasetDict"):
         raise ArgumentError(
             f"source takes one split, but got all of {listed(dataset)}. "

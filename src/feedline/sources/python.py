@@ -20,6 +20,7 @@ from feedline.data.transform import Identity
 from feedline.errors import ArgumentError
 from feedline.order.spec import PYTHON_FILE
 from feedline.plan.read import Source
+from feedline.sources.class_names import ClassNames
 
 DataLocation: TypeAlias = Literal["here", "behind code", "in an engine"]
 
@@ -34,6 +35,8 @@ class PythonSource(Source):
     """The `columns` argument, where that does more than choose among the data's columns."""
     data_lies: DataLocation = "here"
     """Whether the source holds its data, which decides how a cache can notice a change in it."""
+    classes: ClassNames | None = None
+    """Those that the object states."""
 
     @abstractmethod
     def content(self) -> object:
@@ -45,6 +48,9 @@ class PythonSource(Source):
     def identity(self) -> Identity:
         arguments = {"obj": Content(self), "columns": self.schema.names, "selected": self.selected}
         return Identity("source", arguments, self.signature(), {"kind": self.kind})
+
+    def class_names(self) -> ClassNames:
+        return dict(self.classes or {})
 
     def describe(self) -> str:
         return self.signature()

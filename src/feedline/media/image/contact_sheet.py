@@ -1,6 +1,7 @@
 """A batch of images or clips as one picture, to see what a model is given."""
 
 import colorsys
+import io
 import math
 import os
 from collections.abc import Sequence
@@ -76,8 +77,21 @@ def contact_sheet(
     sheet.save(path, "PNG")
 
 
+def thumbnail(images: Any, side: int, most: int) -> bytes:
+    """One cell of a column that `is_images`, as a JPEG. Of several images, `most` are in a line."""
+    pictures = [_fitted(picture, side) for picture in _pictures(_strip(images, most))]
+    width = sum(picture.width + _GAP for picture in pictures) - _GAP
+    line = _pillow("Image").new("RGB", (width, max(each.height for each in pictures)), "white")
+    left = 0
+    for picture in pictures:
+        line.paste(picture, (left, 0))
+        left += picture.width + _GAP
+    line.save(file := io.BytesIO(), "JPEG", quality=85)
+    return file.getvalue()
+
+
 def _pillow(name: str) -> ModuleType:
-    return require(f"PIL.{name}", extra="images", purpose="A contact sheet")
+    return require(f"PIL.{name}", extra="images", purpose="Drawing images")
 
 
 def _is_pil(cell: Any) -> bool:
@@ -94,12 +108,12 @@ def _is_strip(cell: Any) -> bool:
     return cell is None or (several and all(map(_is_image, cell)))
 
 
-def _strip(cell: Any) -> list[Any]:
+def _strip(cell: Any, most: int = STRIP) -> list[Any]:
     """The images to show of a cell. Of too many, they are spread from the first to the last."""
     if _is_image(cell):
         return [cell]
     count = 0 if cell is None else len(cell)
-    return [cell[round(at)] for at in np.linspace(0, count - 1, min(count, STRIP)).tolist()]
+    return [cell[round(at)] for at in np.linspace(0, count - 1, min(count, most)).tolist()]
 
 
 def _pictures(strip: list[Any]) -> list[Any]:
@@ -120,10 +134,15 @@ def _pictures(strip: list[Any]) -> list[Any]:
     return [picture.convert("RGB") for picture in pictures]
 
 
+def _fitted(picture: Any, longest: int) -> Any:
+    zoom = longest / max(picture.size)
+    return picture.resize([max(1, round(side * zoom)) for side in picture.size])
+
+
 def _shown(picture: Any, overlay: Overlay) -> Any:
     """At the size of a cell. Lines and letters are drawn afterwards, so that they stay sharp."""
     zoom = _CELL / max(picture.size)
-    shown = picture.resize([max(1, round(side * zoom)) for side in picture.size])
+    shown = _fitted(picture, _CELL)
     if overlay.mask is not None:
         shown = _with_mask(shown, _ids(np.asarray(overlay.mask), picture.size[::-1]))
     if overlay.boxes is not None:

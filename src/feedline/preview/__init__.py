@@ -1,0 +1,1 @@
+"""Looking at a pipeline: its steps, its first rows, its schema and its classes."""

@@ -1,0 +1,149 @@
+"""Following the names of classes from the sources, through the steps, to a pipeline's output."""
+
+from collections.abc import Collection, Iterable, Iterator
+from weakref import WeakKeyDictionary
+
+import pyarrow as pa
+
+from feedline.data.schema import Schema
+from feedline.data.transform import Transform
+from feedline.errors import ArgumentError, listed, warn
+from feedline.io.formats.arrow import ArrowSchema
+from feedline.io.formats.base import Options, TableFormat
+from feedline.io.formats.parquet import Parquet
+from feedline.media.augment import Augment
+from feedline.media.image.step import DecodeImage
+from feedline.ops.columns import Drop, Rename, Select
+from feedline.ops.combine import Zip
+from feedline.order.spec import ORDER_1
+from feedline.plan.logical import NaryOp, Op
+from feedline.plan.read import Read, Source
+from feedline.sources.class_names import Classes, ClassNames, Part, of_files, united
+from feedline.sources.files import spread
+from feedline.sources.table_reader import read_layouts
+from feedline.sources.tables import TableFiles
+from feedline.text.documents import PrepareDocuments
+from feedline.text.pack import Pack
+
+_USUAL: tuple[tuple[str, ...], ...] = (("label",), ("labels",))
+_EARLIER = "Take classes from the pipeline before that step"
+_SCHEMA_READERS: dict[str, type[TableFormat]] = {"parquet": Parquet, "arrow": ArrowSchema}
+
+_of_tables: WeakKeyDictionary[Source, ClassNames] = WeakKeyDictionary()
+"""So that footers are read once, however often the property is used."""
+
+
+def classes_of(op: Op) -> list[str] | None:
+    if not (found := class_names(op)):
+        return None
+    live = {path: each for path, each in found.items() if not each.dropped} or found
+    paths = [path for path in _USUAL if path in live][:1] or list(live)
+    classes = live[paths[0]]
+    if not classes.dropped and len({live[path] for path in paths}) > 1:
+        raise ArgumentError(
+            f"classes: {listed(map('.'.join, paths))} each have their own. Choose a column, as in "
+            f"pipeline.select({paths[0][0]!r}).classes."
+        )
+    if classes.problem:
+        raise ArgumentError(f"classes: {classes.problem}.")
+    if classes.doubt:
+        warn(f"classes: {classes.doubt}.")
+    return list(classes.names)
+
+
+def class_names(op: Op, *, reads: bool = True) -> ClassNames:
+    """For all label columns, those that have been lost on the way included.
+
+    Without `reads`, only those of a source's files count that it has already looked into.
+    """
+    if isinstance(op, Read):
+        found = _of_source(op.source, reads)
+    elif isinstance(op, NaryOp):
+        parts = [
+            Part(
+                f"source {name!r}",
+                class_names(each, reads=reads),
+                () if isinstance(op, Zip) else _columns(each.properties.schema),
+            )
+            for name, each in op.inputs.items()
+        ]
+        found = united(parts)
+    else:
+        found = class_names(op.inputs[""], reads=reads)
+    for step in op.transforms if found else ():
+        found = _after(step, found)
+    if not found or (kept := op.keep if isinstance(op, Pack) else op.columns) is None:
+        return found
+    return _without({path[0] for path in found} - set(kept), found, op.describe())
+
+
+def _of_source(source: Source, reads: bool) -> ClassNames:
+    if not (reads and isinstance(source, TableFiles) and source.kind in _SCHEMA_READERS):
+        return getattr(source, "class_names", dict)()
+    if source not in _of_tables:
+        count, some = len(source.files), ORDER_1.table_sample_files
+        found = of_files(_schemas(source, spread(count, some)))
+        if found and count > some:  # Any one of the others may disagree.
+            found = of_files(_schemas(source, range(count)))
+        _of_tables[source] = found
+    return _of_tables[source]
+
+
+def _schemas(source: TableFiles, numbers: Iterable[int]) -> Iterator[tuple[str, pa.Schema]]:
+    """From the files themselves, since an index does not keep what a schema notes."""
+    files, reader = [source.files[n] for n in numbers], _SCHEMA_READERS[source.kind](Options())
+    for start in range(0, len(files), ORDER_1.table_group_files):
+        group = files[start : start + ORDER_1.table_group_files]
+        layouts = read_layouts(reader, source.kind, ORDER_1, group)
+        yield from ((file.path, each.schema) for file, each in zip(group, layouts, strict=True))
+
+
+def _columns(schema: Schema) -> Collection[str] | None:
+    """Those that a source states or its sample shows, unless a function may have added more."""
+    sampled = not all(each.hint for each in schema.types.values())
+    return schema.known if schema.names is not None or sampled else None
+
+
+def _after(step: Transform, found: ClassNames) -> ClassNames:
+    if step.drops_only or isinstance(step, Select | PrepareDocuments):
+        return found  # What these two keep shows in their operation's columns.
+    if isinstance(step, Drop):
+        return _without(step.writes, found, step.name)
+    live = {path: each for path, each in found.items() if not each.dropped}
+    if isinstance(step, Rename):
+        renamed = {
+            (*(step.columns(path[:1]) or ()), *path[1:]): each for path, each in live.items()
+        }
+        return {path: each for path, each in found.items() if each.dropped} | renamed
+    if step.writes is None:
+        doubt = (
+            f"{step.name} may have changed the labels, and these are the names from before it. "
+            f"{_EARLIER}, or tell map which columns it changes with writes="
+        )
+        return found | {path: c._replace(doubt=c.doubt or doubt) for path, c in live.items()}
+    found, carried = dict(found), _carried(step)
+    for path, each in live.items():
+        if path[0] in step.writes and not each.problem:
+            problem = (
+                f"{step.name} rewrites {path[0]!r}, so its numbers may stand for other classes"
+            )
+            found[path] = Classes(each.names, f"{problem}. {_EARLIER}")
+    return found | {(carried[p[0]], *p[1:]): each for p, each in live.items() if p[0] in carried}
+
+
+def _carried(step: Transform) -> dict[str, str]:
+    """The columns of which it only removes the entries of lost boxes, and where the rest go."""
+    if isinstance(step, DecodeImage) and step.annotations is not None:
+        return step.annotations.box_columns
+    if isinstance(step, Augment):
+        roles = step.identity().arguments["columns"]
+        return {name: name for name, role in roles.items() if role == "labels"}
+    return {}
+
+
+def _without(columns: Collection[str], found: ClassNames, step: str) -> ClassNames:
+    return found | {
+        path: Classes(each.names, f"{step} leaves out {path[0]!r}. {_EARLIER}", dropped=True)
+        for path, each in found.items()
+        if path[0] in columns and not each.dropped
+    }

@@ -1,0 +1,114 @@
+"""The names that sources have for the numbers in their label columns.
+
+A source that knows any has a method `class_names`, which gives `ClassNames` and reads nothing.
+"""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeAlias
+
+import pyarrow as pa
+
+_LISTS = ("List", "LargeList", "Sequence")
+
+
+class Classes(NamedTuple):
+    """Of one label column."""
+
+    names: tuple[str, ...]
+    """In the order of their labels."""
+    problem: str = ""
+    """Why the names do not hold, with the remedy."""
+    doubt: str = ""
+    """Why they may not."""
+    dropped: bool = False
+    """The problem is only that the column is gone."""
+
+
+ClassNames: TypeAlias = dict[tuple[str, ...], Classes]
+"""By a column's name, and the names of the fields within it."""
+
+
+def of_features(features: Mapping[str, Any]) -> ClassNames:
+    """From the features of a Hugging Face dataset, in their JSON form."""
+    return dict(item for name, each in features.items() for item in _class_labels((name,), each))
+
+
+def _class_labels(path: tuple[str, ...], feature: Any) -> Iterator[tuple[tuple[str, ...], Classes]]:
+    if isinstance(feature, list) and feature:
+        yield from _class_labels(path, feature[0])
+    elif not isinstance(feature, dict):
+        return
+    elif (kind := feature.get("_type")) in _LISTS:
+        yield from _class_labels(path, feature.get("feature"))
+    elif kind == "ClassLabel" and isinstance(names := feature.get("names"), list) and names:
+        yield path, Classes(tuple(map(str, names)))
+    elif not isinstance(kind, str):
+        for name, each in feature.items():
+            yield from _class_labels((*path, name), each)
+
+
+def of_schema(schema: pa.Schema) -> ClassNames:
+    """From what Hugging Face Datasets notes in a Parquet or Arrow file."""
+    with suppress(AttributeError, KeyError, RecursionError, TypeError, ValueError):
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        # Arrow keeps the note when another program takes a column out.
+        return of_features({name: features[name] for name in schema.names if name in features})
+    return {}
+
+
+def of_files(schemas: Iterable[tuple[str, pa.Schema]]) -> ClassNames:
+    """For files that are read together, each of which is given with its path."""
+    distinct: dict[object, tuple[str, pa.Schema]] = {}
+    for path, schema in schemas:
+        key = (schema.metadata or {}).get(b"huggingface"), *schema.names
+        distinct.setdefault(key, (path, schema))
+    return united([Part(path, of_schema(each), each.names) for path, each in distinct.values()])
+
+
+class Part(NamedTuple):
+    """A file or a pipeline, whose rows join those of others."""
+
+    name: str
+    classes: ClassNames
+    columns: Iterable[str] | None
+    """None if its rows may have any."""
+
+
+def united(parts: list[Part]) -> ClassNames:
+    paths = dict.fromkeys(path for part in parts for path in part.classes)
+    return {path: _united(path, parts) for path in paths}
+
+
+def _united(path: tuple[str, ...], parts: list[Part]) -> Classes:
+    found = {part.name: part.classes[path] for part in parts if path in part.classes}
+    live = {name: each for name, each in found.items() if not each.dropped}
+    if not live:
+        return next(iter(found.values()))
+    if broken := next((each for each in live.values() if each.problem), None):
+        return broken
+    # A list that only lacks the last classes of another gives every label the same name.
+    longest, column = max(live, key=lambda name: len(live[name].names)), ".".join(path)
+    names = live[longest].names
+    for name, each in live.items():
+        if each.names != names[: len(each.names)]:
+            label = next(n for n, own in enumerate(each.names) if own != names[n])
+            return Classes(
+                names,
+                f"{column!r} means different things: {label} is {names[label]!r} in {longest}, but "
+                f"{each.names[label]!r} in {name}. Give all the same classes, with classes= in "
+                "read or with a map",
+            )
+    doubt = next((each.doubt for each in live.values() if each.doubt), "")
+    nameless = [
+        part.name
+        for part in parts
+        if part.name not in live and (part.columns is None or path[0] in part.columns)
+    ]
+    if nameless and not doubt:
+        doubt = (
+            f"the names are those of {longest}. None are known for {column!r} in "
+            f"{', '.join(nameless[:3])}, so check that its numbers mean the same there"
+        )
+    return Classes(names, doubt=doubt)
