@@ -50,6 +50,14 @@ def file(path, headers, settings):
     return Answer(206, about, file=path, start=start, size=last + 1 - start)
 
 
+def wrong_region(headers, region):
+    """What S3 answers if a request is signed for another region than the bucket's."""
+    if region is None or f"/{region}/s3/" in headers.get("authorization", ""):
+        return None
+    error = f"<Error><Code>AuthorizationHeaderMalformed</Code><Region>{region}</Region></Error>"
+    return Answer(400, body=error.encode())
+
+
 class Buckets:
     def __init__(self):
         self._keys = {}

@@ -67,6 +67,8 @@ class Server:
         """Change `latency` (seconds a request), or turn off `ranges`, `lengths` or `etags`.
 
         `failing` is the share of requests that get a 429, 500 or 503, a cut body or a hang-up.
+        `largest` is the most bytes that the Hub's CDN sends in one answer. With `region`, only
+        requests that are signed for that region of S3 are served.
         """
         self._ask("set", **settings)
 

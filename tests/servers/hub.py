@@ -41,7 +41,8 @@ class Hub:
         folder, paths = repo["commits"][commit]
         if raw_path.startswith("/cdn/"):
             signed = query.get("Signature") == f"signed-{self.signature}"
-            return file(f"{folder}/{path}", headers, settings) if signed else Answer(403)
+            answer = file(f"{folder}/{path}", headers, settings) if signed else Answer(403)
+            return Answer(400) if answer.size > (settings["largest"] or answer.size) else answer
         if action == "tree":
             return self._tree(raw_path, folder, paths, path, query)
         if action != "resolve":

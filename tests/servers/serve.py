@@ -21,6 +21,7 @@ class Site:
 
     def reset(self):
         self.settings = {"latency": 0, "ranges": True, "lengths": True, "etags": True, "failing": 0}
+        self.settings |= {"largest": None, "region": None}
         self.chance = random.Random(0)
         self.faults, self.log = [], []
 
@@ -60,6 +61,8 @@ class Site:
         if "status" in fault:
             body = fault.get("body", "").encode()
             answer = answers.Answer(fault["status"], fault.get("headers", {}), body)
+        elif refused := answers.wrong_region(headers, self.settings["region"]):
+            answer = refused
         elif "list-type" in query or "comp" in query:
             answer = self.buckets.list(self.folder + path.rstrip("/"), query)
         else:

@@ -1,30 +1,20 @@
 """Every client here has an endpoint on loopback, for data and for credentials alike."""
 
-import datetime
-import ipaddress
 import json
-import ssl
-import threading
 from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from http.server import SimpleHTTPRequestHandler
 
 import boto3
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from contract import check_contract
-from moto.server import ThreadedMotoServer
+from servers.tls import https_site
 
 import feedline as fl
 from feedline.io.stores import http
 
-
-@pytest.fixture(scope="module")
-def moto():
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    yield f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    server.stop()
+pytestmark = pytest.mark.usefixtures("confined")
 
 
 @pytest.fixture
@@ -176,32 +166,10 @@ def test_the_environments_proxy_is_used(tmp_path, server, at, fresh_connections,
 
 def test_https_checks_the_certificate(tmp_path, fresh_connections, monkeypatch):
     (tmp_path / "a.txt").write_text("one\n")
-    (pem := tmp_path / "site.pem").write_bytes(self_signed())
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(pem)
     handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as site:
-        site.socket = context.wrap_socket(site.socket, server_side=True)
-        threading.Thread(target=site.serve_forever, args=[0.01], daemon=True).start()
-        url = f"https://127.0.0.1:{site.server_port}/a.txt"
+    with https_site(handler, pem := tmp_path / "site.pem") as site:
         with pytest.raises(fl.StorageError, match="certificate is not trusted"):
-            fl.read(url)
+            fl.read(f"{site}/a.txt")
         http._pools.clear()
         monkeypatch.setenv("SSL_CERT_FILE", str(pem))
-        assert list(fl.read(url).rows()) == [{"text": "one"}]
-        site.shutdown()
-
-
-def self_signed():
-    from cryptography import x509
-    from cryptography.hazmat.primitives import hashes
-    from cryptography.hazmat.primitives import serialization as forms
-    from cryptography.hazmat.primitives.asymmetric import ec
-
-    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=test")
-    valid = datetime.datetime(2020, 1, 1), datetime.datetime(2100, 1, 1)
-    address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    draft = x509.CertificateBuilder(name, name, key.public_key(), 1, *valid)
-    certificate = draft.add_extension(address, critical=False).sign(key, hashes.SHA256())
-    private = key.private_bytes(forms.Encoding.PEM, forms.PrivateFormat.PKCS8, forms.NoEncryption())
-    return private + certificate.public_bytes(forms.Encoding.PEM)
+        assert list(fl.read(f"{site}/a.txt").rows()) == [{"text": "one"}]

@@ -7,7 +7,7 @@ stops, urllib3 does not go on with a broken body, and fsspec would need a third 
 import logging
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from http import HTTPStatus
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -138,6 +138,8 @@ class Body(NamedTuple):
     """Of the whole file."""
     version: str = ""
     close: Callable[[], object] = lambda: None
+    stop: int | None = None
+    """Where the client ended its request, if that may be before the end that it was asked for."""
 
 
 class Client(ABC):
@@ -165,6 +167,9 @@ class Client(ABC):
 
     def describe(self, path: str) -> ObjectInfo:
         return self.backoff(path).run(lambda: self.stat(path))
+
+    def check_complete(self, paths: Iterable[str]) -> None:  # noqa: B027
+        """Raise or warn if the listing that gave these files promised more than can be read."""
 
     def beside(self, path: str) -> "Client":
         """The client for a path in the folder of its own."""
@@ -222,6 +227,8 @@ def download(
                     yield part
                 if at == stop:
                     return
+            if at == body.stop and at != stop:
+                continue
             if stop is None or at == stop:
                 return
             raise TransientError(f"the body ended at byte {at:,}, before byte {stop:,}")

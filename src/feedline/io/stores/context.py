@@ -102,18 +102,20 @@ class StorageContext:
     def locate(self, url: str, revision: str | None = None) -> tuple[Client, str]:
         """The client for a URL, and its path there. On the Hub, that path names the commit."""
         # Imported here, so that reading from disk loads no network library.
-        from feedline.io.stores import bucket, filesystem, http, hub
+        from feedline.io.stores import bucket, filesystem, http, hub, snapshot
 
         if not (parts := SCHEME_AND_HOST.match(url)):
             raise ArgumentError(f"read: {url!r:.80} is no URL.")
         if is_web(url):
-            trusted = _site(url) in self._sites or not self._sites
-            options = self._options if trusted else self._options | {"headers": {}}
-            return http.WebClient(url, options), unquote(public(url))
+            named = _site(url) in self._sites
+            options = self._options if named or not self._sites else self._options | {"headers": {}}
+            client = self._hub_download(url, options, named=named) if "/resolve/" in url else None
+            return client or http.WebClient(url, options), unquote(public(url))
         if on_hub(url):
             repo, revision, inside = hub.parse(public(url), revision)
-            if not isinstance(found := self._clients.get(f"{repo}@{revision}"), hub.HubClient):
-                found = hub.HubClient(repo, revision, self._options)
+            found = self._clients.get(f"{repo}@{revision}")
+            if not isinstance(found, hub.HubClient | snapshot.SnapshotClient):
+                found = hub.dataset_client(repo, revision, self._options)
                 self._clients[f"{repo}@{revision}"] = found
                 self._clients.setdefault(found.root.removeprefix(hub.PREFIX), found)
             return found, f"{found.root}/{inside}".rstrip("/")
@@ -127,6 +129,28 @@ class StorageContext:
             kind = bucket.BucketClient if scheme in bucket.CLOUDS else filesystem.FsspecClient
             self._clients.setdefault(root, kind(root, self._options))
         return self._clients[root], public(root + url[parts.end() :]).rstrip("/")
+
+    def _hub_download(self, url: str, options: dict[str, Any], *, named: bool) -> Client | None:
+        """The client for the URL of a file on the Hub. `named` says that `read` was given its site.
+
+        The options `endpoint` and `token` may be a bucket's, whose rows hold such URLs. Neither
+        side must get the other's secret.
+        """
+        from feedline.io.stores import hub
+
+        endpoint = str(options.get("endpoint", "")).rstrip("/") if named else ""
+        # Headers are meant for the host that the URL names.
+        if (parts := hub.download_url(url, endpoint, mirrored=not options.get("headers"))) is None:
+            return None
+        if (cached := hub.cached_download(parts, options)) is not None:
+            return cached
+        if parts.root not in self._clients:
+            if parts.site != endpoint:
+                token = options.get("token")
+                own = isinstance(token, bool) or str(token).startswith("hf_")
+                options = options | {"endpoint": None, "token": token if own else None}
+            self._clients.setdefault(parts.root, hub.DownloadClient(parts, options))
+        return self._clients[parts.root]
 
 
 def _site(url: str) -> str:

@@ -31,7 +31,8 @@ AHEAD_BYTES = 16 << 20
 """The most that one call holds before it is asked for, besides the file that is next."""
 _ABOUT_THE_PATH = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG)
 # obstore spells a path anew, and only these come out as they went in.
-_PLAIN_URL = re.compile(r"(https?://[\w.-]+(?::\d+)?)((?:/[\w-][\w.-]*)+)", re.ASCII)
+# A download from the Hub is not plain: it needs the token.
+_PLAIN_URL = re.compile(r"(?!.*/resolve/)(https?://[\w.-]+(?::\d+)?)((?:/[\w-][\w.-]*)+)", re.ASCII)
 _WHOLE_FROM_DISK = 256 << 10
 _WORTH_A_STORE = 8
 _REST_SECONDS = 60

@@ -93,14 +93,15 @@ def request(
     raise StorageError(f"read: {path}: the server redirects more than {_MOST_REDIRECTS} times.")
 
 
-def check(response: Response, path: str, remedy: str) -> Response:
-    """Raise what a failure's status means."""
+def check(response: Response, path: str, remedy: str, message: str = "") -> Response:
+    """Raise what a failure's status means. `message` is the server's own account of it."""
     if response.status in (200, 206):
         return response
     discard(response)
     if response.status == 416:  # The range lay within the file when it was listed.
         raise changed(path)
-    raise refusal(path, response.status, wait=_asked_pause(response.headers), remedy=remedy)
+    wait = _asked_pause(response.headers)
+    raise refusal(path, response.status, message=message, wait=wait, remedy=remedy)
 
 
 def body_of(response: Response, path: str) -> Body:

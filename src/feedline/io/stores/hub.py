@@ -1,13 +1,15 @@
-"""One commit of a data set on the Hugging Face Hub.
+"""Files on the Hugging Face Hub: one commit of a data set, or the URL of a file's download.
 
 `huggingface_hub` supplies the endpoint and the token. The requests are sent from here, because its
 listing has no time-out, and its file system spends quota on every range.
 """
 
 import re
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
-from functools import cached_property, partial
+from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urljoin
 
@@ -16,14 +18,24 @@ import orjson
 from feedline.errors import ArgumentError, DeniedError, NotFoundError, StorageError
 from feedline.io.stores import http
 from feedline.io.stores.client import Body, Client, ObjectInfo, TransientError, version_of
+from feedline.io.stores.credentials import not_renewed
+from feedline.io.stores.snapshot import SnapshotClient, cached_snapshot
+from feedline.io.stores.urls import scrubbed
 
 PREFIX = "hf://datasets/"
 
-_ADDRESS = re.compile(r"([\w.-]+/[\w.-]+)(?:@(refs/(?:convert|pr)/[^/]+|[^/]+))?(?:/(.*))?", re.S)
+_REVISION = r"refs/(?:convert|pr)/[^/]+|[^/]+"
+_ADDRESS = re.compile(rf"([\w.-]+/[\w.-]+)(?:@({_REVISION}))?(?:/(.*))?", re.S)
+_DOWNLOAD = re.compile(
+    rf"/((?:datasets/|spaces/)?[\w.-]+/[\w.-]+)/resolve/({_REVISION})/([^?#]*)(?:\?download=\w+)?"
+)
+_SITES = ("https://huggingface.co", "https://hf.co")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _NEXT_PAGE = re.compile(r'<([^>]+)>\s*;\s*rel="next"')
 _LOG_IN = 'Log in with `hf auth login`, set HF_TOKEN, or pass storage_options={"token": ...}.'
 _KEPT_LINKS = 4096
+_MOST_BYTES = 16 << 30
+"""For one request. The CDN refuses to send more than 50 GB in an answer."""
 
 
 class RepoPath(NamedTuple):
@@ -41,40 +53,219 @@ def parse(url: str, revision: str | None = None) -> RepoPath:
     return RepoPath(parts[1], written or revision, parts[3] or "")
 
 
-class HubClient(Client):
-    """The revision is resolved to a commit at once, so that later pushes change nothing."""
+class DownloadUrl(NamedTuple):
+    """The parts of `https://huggingface.co/datasets/owner/name/resolve/main/a.txt`."""
 
-    def __init__(self, repo: str, revision: str | None, options: Mapping[str, Any]) -> None:
+    site: str
+    page: str
+    """Such as `datasets/owner/name`, or `owner/name` for a model."""
+    revision: str
+    inside: str
+    """As it is written in the URL, like `revision`."""
+
+    @property
+    def root(self) -> str:
+        return unquote(f"{self.site}/{self.page}/resolve/{self.revision}")
+
+    @property
+    def dataset(self) -> str | None:
+        kind, _, repo = self.page.partition("/")
+        return repo if kind == "datasets" and "/" in repo else None
+
+
+def download_url(url: str, endpoint: str = "", *, mirrored: bool = True) -> DownloadUrl | None:
+    """None unless it is at `endpoint` or at `HF_ENDPOINT`, and holds no signature.
+
+    With `mirrored`, the Hub's public addresses count too, and stand for `HF_ENDPOINT`.
+    """
+    from huggingface_hub import constants
+
+    if ".." in unquote(url).split("/"):  # It could lead the token to any page of the Hub.
+        return None
+    for site in filter(None, (endpoint, constants.ENDPOINT, *_SITES * mirrored)):
+        site = site.rstrip("/")
+        if url.startswith(site) and (parts := _DOWNLOAD.fullmatch(url, len(site))):
+            return DownloadUrl(site, *parts.groups())
+    return None
+
+
+def dataset_client(
+    repo: str, revision: str | None, options: Mapping[str, Any]
+) -> "HubClient | SnapshotClient":
+    from huggingface_hub import constants
+
+    if not constants.HF_HUB_OFFLINE:
+        return HubClient(repo, revision, options)
+    if (folder := cached_snapshot(repo, revision or "main")) is None:
+        raise StorageError(
+            f"read: HF_HUB_OFFLINE is set, and the cache in {constants.HF_HUB_CACHE} has no "
+            f"revision {revision or 'main'!r} of {PREFIX}{repo}. Unset it, or first run "
+            f"`hf download {repo} --repo-type dataset` where there is a network."
+        )
+    return SnapshotClient(f"{PREFIX}{repo}@{folder.name}", repo, folder, options)
+
+
+def cached_download(url: DownloadUrl, options: Mapping[str, Any]) -> SnapshotClient | None:
+    """The client for the file on disk, if `HF_HUB_OFFLINE` is set and the cache has it."""
+    from huggingface_hub import constants, try_to_load_from_cache
+
+    if not constants.HF_HUB_OFFLINE or url.dataset is None:
+        return None
+    name, revision = unquote(url.inside), unquote(url.revision)
+    with suppress(ValueError):
+        file = try_to_load_from_cache(url.dataset, name, revision=revision, repo_type="dataset")
+        if isinstance(file, str):
+            folder = Path(file).parents[name.count("/")]
+            return SnapshotClient(url.root, url.dataset, folder, options)
+    return None
+
+
+class _RepoClient(Client):
+    """Downloads from a repository. The token goes to the endpoint, and to no other host."""
+
+    root: str
+
+    def __init__(self, revision: str, options: Mapping[str, Any]) -> None:
         from huggingface_hub import constants
 
         super().__init__(options)
-        self._repo, self._revision = repo, revision or "main"
         self._endpoint = str(options.get("endpoint") or constants.ENDPOINT).rstrip("/")
+        self._revision = revision
+        self._commit = revision if _COMMIT.fullmatch(revision) else ""
         self._links: dict[str, str] = {}
-        self.root = PREFIX + repo
-        if constants.HF_HUB_OFFLINE:
-            raise StorageError(
-                f"read: {self.root} needs the network, but HF_HUB_OFFLINE is set. "
-                "Unset it, or read a local clone."
-            )
-        self._commit = self._revision if _COMMIT.fullmatch(self._revision) else self._resolve()
-        self.root += f"@{self._commit}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in self.__dict__.items() if k != "_headers"} | {"_links": {}}
+        return self.__dict__ | {"_links": {}}
+
+    @property
+    @abstractmethod
+    def _page(self) -> str:
+        """The repository's path on the Hub's site."""
 
     def open(self, path: str, start: int, stop: int | None) -> Body:
-        if not start and stop is None:
-            response = self._checked(self._request("GET", self._address(path), path), path)
+        end = start + _MOST_BYTES if stop is None else min(stop, start + _MOST_BYTES)
+        response = self._download(path, start, end, whole=not start and stop is None)
+        if response.status == 416 and not start:  # No range lies within an empty file.
+            http.discard(response)
+            return Body(iter(()), 0, 0)
+        return http.body_of(self._checked(response, path), path)._replace(stop=end)
+
+    def _address(self, path: str) -> str:
+        revision = self._commit or quote(self._revision, safe="")
+        return f"{self._endpoint}/{self._page}/resolve/{revision}{quote(path[len(self.root) :])}"
+
+    def _download(self, path: str, start: int, stop: int, *, whole: bool) -> http.Response:
+        """A range, straight from the link that the Hub gave for the file, while that lasts."""
+        if link := self._links.get(path):
+            response = self._request("GET", link, path, byte_range=(start, stop))
+            if response.status not in (400, 401, 403, 404, 410):
+                return response
+            http.discard(response)
+            self._links.pop(path, None)
+        link, response = self._look_up(path, (start, stop) if whole else None)
+        if whole and not response.get_redirect_location():
+            return response
+        response = self._request("GET", link, path, byte_range=(start, stop))
+        if response.status == 403 and not self._is_hub(link):
+            # The Hub has just allowed this download, so the refusal is not about the user.
+            http.discard(response)
+            self._links.pop(path, None)
+            reason = self._message(response) or "Forbidden"
+            raise TransientError(f"the Hub's CDN answered 403 {reason}", denied=True)
+        return response
+
+    def _look_up(
+        self, path: str, byte_range: tuple[int, int] | None = None
+    ) -> tuple[str, http.Response]:
+        """The link to a file. With `byte_range`, one that the Hub itself sends is in the answer."""
+        link, method = self._address(path), "GET" if byte_range else "HEAD"
+        response = self._request(
+            method, link, path, leave=False, byte_range=byte_range or (0, None)
+        )
+        if not self._commit and _COMMIT.fullmatch(response.headers.get("x-repo-commit", "")):
+            self._commit = response.headers["x-repo-commit"]
+        if moved := response.get_redirect_location():
+            http.discard(response)
+        elif not byte_range:
+            http.discard(self._checked(response, path))
+        if len(self._links) >= _KEPT_LINKS:
+            self._links.clear()
+        link = urljoin(link, moved) if moved else self._address(path)
+        if moved or response.status in (200, 206):
+            self._links[path] = link
+        return link, response
+
+    def _is_hub(self, url: str) -> bool:
+        return http.origin(url) == http.origin(self._endpoint)
+
+    def _headers(self) -> dict[str, str]:
+        """Made for each request, since the token may be renewed at any time."""
+        from huggingface_hub.errors import LocalTokenNotFoundError
+        from huggingface_hub.utils import build_hf_headers
+
+        try:
+            return dict(build_hf_headers(token=self.options.get("token"), library_name="feedline"))
+        except LocalTokenNotFoundError:
+            raise DeniedError(f"read: {self.root}: no token was found. {_LOG_IN}") from None
+        except Exception as error:  # Some logins exchange their token at a server.
+            raise not_renewed(scrubbed(error, self.options)) from None
+
+    def _request(self, method: str, url: str, path: str, **how: Any) -> http.Response:
+        send = partial(http.request, method, url, path, timeout=self.timeout, **how)
+        if not self._is_hub(url):
+            return send(private={})
+        response = send(private=(headers := self._headers()))
+        if response.status == 401 and (renewed := self._headers()) != headers:
+            http.discard(response)
+            return send(private=renewed)
+        return response
+
+    def _checked(self, response: http.Response, path: str) -> http.Response:
+        if response.status in (200, 206):
+            return response
+        code, name = response.headers.get("x-error-code"), f"hf://{self._page}"
+        message = self._message(response)
+        said = f' (the Hub says: "{message}")' if message else ""
+        error: Exception
+        if code == "GatedRepo":
+            page = f"{http.origin(self._endpoint)}/{self._page}"
+            error = DeniedError(
+                f"read: {name} is gated{said}. Accept its terms at {page}. {_LOG_IN}"
+            )
+        elif code == "RevisionNotFound":
+            error = NotFoundError(f"read: {name} has no revision {self._revision!r}{said}.")
+        elif code == "RepoNotFound" or (response.status == 401 and path == name):
+            error = NotFoundError(f"read: {name} does not exist, or is private{said}. {_LOG_IN}")
         else:
-            response = self._part(path, start, stop)
+            return http.check(response, path, _LOG_IN, message)
+        http.discard(response)
+        raise error
+
+    def _message(self, response: http.Response) -> str:
+        if not (message := response.headers.get("x-error-message")):
+            return ""
+        sent = {name.lower(): value for name, value in self._headers().items()}
+        token = sent.get("authorization", "").removeprefix("Bearer ")
+        return scrubbed(Exception(message), self.options | {"sent token": token})
+
+
+class HubClient(_RepoClient):
+    """The revision is resolved to a commit at once, so that later pushes change nothing."""
+
+    def __init__(self, repo: str, revision: str | None, options: Mapping[str, Any]) -> None:
+        super().__init__(revision or "main", options)
+        self._repo, self.root = repo, PREFIX + repo
+        self._commit = self._commit or self._resolve()
+        self.root += f"@{self._commit}"
+
+    def open(self, path: str, start: int, stop: int | None) -> Body:
         # A commit never changes, and the CDN's ETag is not the listing's.
-        return http.body_of(response, path)._replace(version="")
+        return super().open(path, start, stop)._replace(version="")
 
     def stat(self, path: str) -> ObjectInfo:
         if path == self.root:
             raise NotFoundError(f"read: {path} is a folder.")
-        headers = self._look_up(path)[1]
+        headers = self._look_up(path)[1].headers
         if not (size := headers.get("x-linked-size") or headers.get("content-length")):
             raise StorageError(f"read: {path}: the Hub does not say how large it is.")
         version = version_of(headers.get("x-linked-etag") or headers.get("etag"))
@@ -99,44 +290,13 @@ class HubClient(Client):
     def _api(self) -> str:
         return f"{self._endpoint}/api/datasets/{self._repo}"
 
-    @cached_property
-    def _headers(self) -> dict[str, str]:
-        from huggingface_hub.utils import build_hf_headers
-
-        try:
-            return dict(build_hf_headers(token=self.options.get("token"), library_name="feedline"))
-        except OSError:
-            raise DeniedError(f"read: {self.root}: no token was found. {_LOG_IN}") from None
+    @property
+    def _page(self) -> str:
+        return f"datasets/{self._repo}"
 
     def _resolve(self) -> str:
         url = f"{self._api}/revision/{quote(self._revision, safe='')}?expand=sha"
         return str(self.backoff(self.root).run(partial(self._json, url, self.root))[0]["sha"])
-
-    def _address(self, path: str) -> str:
-        inside = quote(path[len(self.root) :])
-        return f"{self._endpoint}/datasets/{self._repo}/resolve/{self._commit}{inside}"
-
-    def _part(self, path: str, start: int, stop: int | None) -> http.Response:
-        """A range, straight from the link that the Hub gave for the file, while that lasts."""
-        known = self._links.get(path)
-        link = known or self._look_up(path)[0]
-        response = self._request("GET", link, path, byte_range=(start, stop))
-        if known and response.status in (400, 401, 403, 404, 410):
-            http.discard(response)
-            self._links.pop(path, None)
-            return self._part(path, start, stop)
-        return self._checked(response, path)
-
-    def _look_up(self, path: str) -> tuple[str, Mapping[str, str]]:
-        link = self._address(path)
-        response = self._request("HEAD", link, path, leave=False)
-        if moved := response.get_redirect_location():
-            link = urljoin(link, moved)
-        http.discard(response if moved else self._checked(response, path))
-        if len(self._links) >= _KEPT_LINKS:
-            self._links.clear()
-        self._links[path] = link
-        return link, response.headers
 
     def _json(self, url: str, path: str) -> tuple[Any, str | None]:
         """An answer of the API, and the address of its next page."""
@@ -150,21 +310,34 @@ class HubClient(Client):
             return orjson.loads(b"".join(body.chunks)), following[1] if following else None
         raise TransientError("the Hub's answer is not JSON")
 
-    def _request(self, method: str, url: str, path: str, **how: Any) -> http.Response:
-        private = self._headers if http.origin(url) == http.origin(self._endpoint) else {}
-        return http.request(method, url, path, timeout=self.timeout, private=private, **how)
 
-    def _checked(self, response: http.Response, path: str) -> http.Response:
-        code, name = response.headers.get("x-error-code"), PREFIX + self._repo
-        error: Exception
-        if code == "GatedRepo":
-            page = f"{http.origin(self._endpoint)}/datasets/{self._repo}"
-            error = DeniedError(f"read: {name} is gated. Accept its terms at {page}. {_LOG_IN}")
-        elif code == "RevisionNotFound":
-            error = NotFoundError(f"read: {name} has no revision {self._revision!r}.")
-        elif code == "RepoNotFound" or (response.status == 401 and "@" not in path):
-            error = NotFoundError(f"read: {name} does not exist, or is private. {_LOG_IN}")
-        else:
-            return http.check(response, path, _LOG_IN)
-        http.discard(response)
-        raise error
+class DownloadClient(_RepoClient):
+    """Files keep their URLs as paths, and the CDN's ETags as versions, as on any web server.
+
+    States, indexes and caches hold those. The first answer of the Hub settles the commit.
+    """
+
+    def __init__(self, url: DownloadUrl, options: Mapping[str, Any]) -> None:
+        super().__init__(unquote(url.revision), options)
+        self._url, self.root = url._replace(inside=""), url.root
+
+    def stat(self, path: str) -> ObjectInfo:
+        with closing(self.open(path, 0, 1)) as body:
+            if body.size is None:
+                raise StorageError(f"read: {path}: the Hub does not say how large it is.")
+            next(body.chunks, None)  # A body that has been read keeps its connection.
+            return ObjectInfo(path, body.size, body.version)
+
+    def list(self, folder: str) -> Iterator[ObjectInfo]:
+        raise ArgumentError(
+            f"read: {folder} cannot be listed. Give a list of URLs, or for a data set, its "
+            f"{PREFIX}owner/name."
+        )
+
+    @property
+    def _page(self) -> str:
+        return self._url.page
+
+    def _headers(self) -> dict[str, str]:
+        both = [*super()._headers().items(), *self.options.get("headers", {}).items()]
+        return {name.lower(): value for name, value in both}

@@ -17,7 +17,7 @@ from feedline.io.stores.context import StorageContext
 from feedline.io.stores.file import File, together
 from feedline.io.stores.patterns import Listing, expand_numbers, matches, shared_folder, split_glob
 from feedline.io.stores.remote import RemoteStore
-from feedline.io.stores.urls import is_url, is_web, public
+from feedline.io.stores.urls import is_url, is_web, on_hub, public
 
 Location: TypeAlias = "str | os.PathLike[str] | Sequence[str | os.PathLike[str]]"
 
@@ -43,6 +43,8 @@ def spelled_out(location: Location) -> list[str]:
             )
         if text.startswith("file://"):
             text = unquote(text.removeprefix("file://").removeprefix("localhost"))
+        if is_web(text) and "/resolve/" in text and ("*" in text or text.endswith("/")):
+            text = _as_hub_path(text)
         if "{" not in text or os.path.exists(text):
             texts.append(text)
         elif 0 < len(numbered := list(islice(expand_numbers(text), _MOST_NUMBERS))) < _MOST_NUMBERS:
@@ -53,6 +55,15 @@ def spelled_out(location: Location) -> list[str]:
                 f"but the location is {public(text)}."
             )
     return texts
+
+
+def _as_hub_path(url: str) -> str:
+    """A web server's folders cannot be listed, but those of a data set on the Hub can."""
+    from feedline.io.stores import hub
+
+    if (parts := hub.download_url(url)) is None or parts.dataset is None:
+        return url
+    return f"{hub.PREFIX}{parts.dataset}@{parts.revision}/{unquote(parts.inside)}"
 
 
 def find(
@@ -73,7 +84,16 @@ def find(
 
 
 def with_relative_names(files: Sequence[File]) -> list[File]:
-    """Name each file from the deepest folder that holds them all, however they were found."""
+    """Name each file from the deepest folder that holds them all, however they were found.
+
+    It is given the files that a `read` has settled on, so it refuses those that are not at hand.
+    """
+    chosen: dict[Client, list[str]] = defaultdict(list)
+    for file in files:
+        if on_hub(file.path) and isinstance(file.store, RemoteStore):
+            chosen[file.store.client].append(file.path)
+    for client, paths in chosen.items():
+        client.check_complete(paths)
     shared = len(shared_folder([file.path for file in files]))
     return [replace(file, name=file.path[shared:]) for file in files]
 
@@ -136,7 +156,7 @@ def _from_listings(places: Sequence[tuple[Client, str]]) -> dict[str, ObjectInfo
         named[client, posixpath.dirname(path)].add(path)
     known: dict[str, ObjectInfo] = {}
     for (client, folder), paths in named.items():
-        if len(paths) >= _MANY:
+        if len(paths) >= _MANY and not is_web(folder):
             with suppress(DeniedError):  # It may be allowed to read, but not to list.
                 entries = islice(client.list(folder), _ENTRIES_A_FILE * len(paths))
                 known |= {entry.path: entry for entry in entries if entry.path in paths}
