@@ -446,3 +446,20 @@ def test_a_released_cache_of_media_that_may_lack_something_warns(tmp_path, fault
     folder.rename(tmp_path / f"_cache-{released}")
     with pytest.warns(fl.FeedlineWarning, match=fault):
         files.cache(tmp_path, key="v1")
+
+
+@pytest.mark.parametrize("rare_keys", [0, 100])
+@pytest.mark.parametrize("cut", [TINY, LARGE], ids=["tiny", "large"])
+def test_each_row_keeps_the_order_of_its_keys(tmp_path, rare_keys, cut):
+    draw = np.random.default_rng(rare_keys)
+    rows = []
+    for n in range(150):
+        row = {"id": n, "a": [n], "b": None, "c": "x", f"k{n}" if n < rare_keys else "d": 0.5}
+        keys = [key for key in draw.permutation(list(row)).tolist() if key != "b" or n % 3]
+        rows.append({key: row[key] for key in keys})
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with cut_by(cut):
+        cached = fl.read(tmp_path / "a.jsonl").cache(tmp_path / "cache")
+    assert repr(list(cached.rows())) == repr(rows)
+    assert repr(sorted(cached.shuffle().rows(), key=lambda row: row["id"])) == repr(rows)
+    assert list(cached.select("c", "id").rows()) == [{"c": "x", "id": n} for n in range(150)]

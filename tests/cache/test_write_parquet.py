@@ -119,9 +119,25 @@ def test_values_that_parquet_cannot_hold_are_refused_by_column(tmp_path, values,
     assert [path.name for path in tmp_path.iterdir() if not path.name.startswith("_")] == []
 
 
-def test_no_rows_give_no_files(tmp_path):
-    assert fl.source(ROWS).take(0).write_parquet(tmp_path) == []
-    assert (tmp_path / "_SUCCESS").exists()
+@pytest.mark.parametrize(
+    ("rows", "columns"),
+    [
+        (fl.source([{"n": 1, "text": "a"}]), {"n": pa.int8(), "text": pa.large_string()}),
+        (fl.source([{"n": 1, "more": {}}]), {"n": pa.int8(), "more": pa.null()}),
+        (fl.source([{"n": 1}]).map(lambda row: row), {}),
+    ],
+    ids=["known columns", "a type that Parquet lacks", "unknown columns"],
+)
+def test_no_rows_read_back_as_no_rows(tmp_path, rows, columns):
+    none = rows.filter(lambda row: False)
+    for _ in range(2):
+        assert none.write_parquet(tmp_path, types={"n": "int8"}) == []
+        assert (tmp_path / "_SUCCESS").exists()
+        found = fl.read(tmp_path).select("n")
+        assert (found.count(), list(found.shuffle().rows())) == (0, [])
+        assert pq.read_table(tmp_path).schema == pa.schema(columns)
+    fl.source([{"n": 2}]).write_parquet(tmp_path, overwrite=True)
+    assert list(fl.read(tmp_path).rows()) == [{"n": 2}]
 
 
 @pytest.mark.slow

@@ -29,7 +29,8 @@ from feedline.order.spec import DEFAULT_ORDER, OrderSpec
 from feedline.plan.logical import Op, Size, is_io_bound
 from feedline.plan.passes import WithOrder, asked_order, fuse_transforms
 from feedline.plan.physical import Scope
-from feedline.plan.read import Read, Source, Window, folders_of
+from feedline.plan.read import Read, Source, Window, folders_of, sources_of
+from feedline.sources.tables import TableFiles
 from feedline.text.labels import MASKS
 from feedline.text.pack import Pack
 from feedline.text.tokenize import Tokenize, tokenize_steps
@@ -103,6 +104,11 @@ def _warn_of_mended_faults(plan: Op, journal: Journal) -> None:
         warn(
             f"cache: {folder} was packed by a version that ignored {listed(MASKS)}. "
             "If the rows have such a column, delete that folder."
+        )
+    if any(isinstance(each, TableFiles) and each.has_ray_tensors for each in sources_of(plan)):
+        warn(
+            f"cache: {folder} was made by a version that lost the shapes of Ray's tensors, unless "
+            "ray.data had been imported. If its rows are flat, delete that folder."
         )
     if any(step.tokenizer.prefix and not step.labels for step in tokenize_steps(plan)):
         warn(

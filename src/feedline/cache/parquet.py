@@ -19,6 +19,7 @@ from feedline.data.inference import REFUSALS
 from feedline.data.refs import RowRefs
 from feedline.errors import ArgumentError, DataError, check_choice, check_columns, listed
 from feedline.io.formats.types import cast, declared_types
+from feedline.io.stores.local import write_atomically
 from feedline.plan.logical import Op
 from feedline.plan.read import sources_of
 from feedline.runtime.gather import join
@@ -26,6 +27,8 @@ from feedline.sources.files import Files
 from feedline.sources.python import owned
 
 SUCCESS = "_SUCCESS"
+_NO_ROWS = "part-000000.parquet"
+"""Readers refuse a folder without a file."""
 _COMPRESSIONS = ("zstd", "snappy", "gzip", "lz4", "brotli", "none")
 _ROW_GROUP_BYTES = 8 << 20
 """Small enough that a shuffle finds several fragments in each file."""
@@ -68,6 +71,8 @@ def write_parquet(
             if not journal.complete:
                 (home / SUCCESS).unlink(missing_ok=True)
                 job.finish(journal, ".parquet", partial(_write, declared, compression))
+            if not journal.rows:
+                write_atomically(home / _NO_ROWS, partial(_write_no_rows, job.op, declared))
             (home / SUCCESS).touch()
     return [home / part.name for part in journal.parts if part.rows]
 
@@ -112,6 +117,22 @@ def _write(
         raise DataError(
             f"write_parquet: Parquet cannot hold a column ({error}). {_REMEDY}"
         ) from error
+
+
+def _write_no_rows(op: Op, types: Mapping[str, pa.DataType], file: IO[bytes]) -> None:
+    """With no column if a function decides them, since a reader would take a few for all."""
+    import pyarrow.parquet as pq
+
+    known = {name: each.arrow for name, each in op.properties.schema.types.items() if not each.hint}
+    fields = [
+        pa.field(name, (known | dict(types)).get(name, pa.null())) for name in op.columns or ()
+    ]
+    try:
+        pq.write_table(pa.schema(fields).empty_table(), sink := pa.BufferOutputStream())
+    except pa.ArrowException:  # Such as a struct without fields, which a sample of JSON may show.
+        untyped = pa.schema([(field.name, types.get(field.name, pa.null())) for field in fields])
+        pq.write_table(untyped.empty_table(), sink := pa.BufferOutputStream())
+    file.write(sink.getvalue())
 
 
 def _array(name: str, values: Column, declared: "pa.DataType | None") -> pa.Array:

@@ -105,9 +105,16 @@ def _stored_columns(block: Block) -> dict[str, Column]:
     filled = filled_cells(block.columns_with({}))
     rare = {name for name, cells in filled.items() if len(cells) * _SPARSITY < len(block)}
     if len(rare) < _SPARSITY:
-        return dict(block.columns)
-    columns = {name: block.get(name) for name in block.names if name not in rare}
-    return columns | block.only(rare).columns_with({})
+        stored = dict(block.columns)
+    else:
+        stored = {name: block.get(name) for name in block.names if name not in rare}
+        stored |= block.only(rare).columns_with({})
+    if block.uniform or (keys := block.row_keys()) == Block(stored, block.origins).row_keys():
+        return stored
+    # Rows have their keys in orders of their own, so each lists all of its keys.
+    own = stored.pop(SPARSE, None) or [{}] * len(block)
+    listed = [dict.fromkeys(names) | cells for names, cells in zip(keys, own, strict=True)]
+    return {SPARSE: listed, **stored}
 
 
 def _encoded(columns: Mapping[str, Column]) -> pa.RecordBatch:

@@ -19,7 +19,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from feedline.data import inference
+from feedline.data import inference, old_arrow, tensors
+from feedline.data.foreign_types import converted, converted_field, is_foreign
 from feedline.errors import DataError
 from feedline.order.indices import Indices
 
@@ -68,7 +69,7 @@ def arrow_concat(parts: Sequence[Any]) -> Any:
     """
     first = parts[0]
     arrays = isinstance(first, pa.Array)
-    join = pa.concat_arrays if arrays else pa.concat_batches
+    join = pa.concat_arrays if arrays else old_arrow.concat_batches
     try:
         return join(parts)
     except pa.ArrowInvalid:
@@ -115,7 +116,7 @@ def cells(column: Column, name: str | None = None) -> list[Any]:
         return column
     values: list[Any]
     if isinstance(column, pa.Array):
-        array = dense(column)
+        array = None if tensors.gives_arrays(column.type) else dense(column)
         values = _as_python(column, name) if array is None else array.tolist()
     else:
         values = column.tolist() if column.ndim == 1 else list(column)
@@ -128,14 +129,13 @@ def absent_as_none(values: list[Any]) -> list[Any]:
 
 def _as_python(array: pa.Array, name: str | None) -> list[Any]:
     try:
-        values: list[Any] = array.to_pylist()
+        return tensors.to_pylist(array)
     except (OverflowError, ValueError) as error:
         raise DataError(
             f"{'A column' if name is None else f'Column {name!r}'} holds a {array.type} that "
             f"Python cannot ({error}). Leave it out, read it as numbers with types=, or load with "
             'format="arrow".'
         ) from error
-    return values
 
 
 def dense(column: Column) -> NDArray[Any] | None:
@@ -155,6 +155,9 @@ def dense(column: Column) -> NDArray[Any] | None:
         return array
     if pa.types.is_fixed_size_list(arrow_type) and (flat := dense(column.flatten())) is not None:
         return flat.reshape(len(column), arrow_type.list_size, *flat.shape[1:])
+    if isinstance(arrow_type, pa.FixedShapeTensorType):
+        flat = dense(column.storage)
+        return None if flat is None else tensors.stacked(column, flat)
     return None
 
 
@@ -217,10 +220,21 @@ def of_array(array: NDArray[Any]) -> Column:
     return pa.array(array) if array.dtype.kind in "mM" else compact(array.tolist())
 
 
+def without_foreign_types(values: Any, field: pa.Field) -> Any:
+    """For an array, or a chunked one."""
+    if not is_foreign(field):
+        return values
+    if isinstance(values, pa.Array):
+        return converted(values, field)
+    chunks = [converted(chunk, field) for chunk in values.chunks]
+    return pa.chunked_array(chunks, converted_field(field).type)
+
+
 def of_arrow(values: "pa.Array | pa.ChunkedArray") -> pa.Array:
     """One array, in a type that Arrow's kernels take."""
+    values = without_foreign_types(values, pa.field("", values.type))
     if (plain := without_views(values.type)) != values.type:
-        values = values.cast(plain)
+        values = old_arrow.cast(values, plain)
     if isinstance(values, pa.Array):
         return values
     return arrow_concat(values.chunks) if values.num_chunks else values.combine_chunks()
@@ -239,7 +253,7 @@ def to_numpy(column: Column) -> NDArray[Any] | None:
     """
     if (array := dense(column)) is not None:
         return array.copy()
-    if isinstance(column, pa.Array):
+    if isinstance(column, pa.Array) and not tensors.is_tensor(column.type):
         floats = pa.types.is_floating(column.type)
         return np.asarray(column.to_numpy(zero_copy_only=False)) if floats else None
     values = absent_as_none(cells(column))

@@ -38,6 +38,8 @@ class ColumnType(NamedTuple):
     """The rows were chosen by it, or joined by others. They may all have a value, or none."""
     hint: bool = False
     """A function may have changed it since, so this is the type only of what shows none."""
+    pandas_index: bool = False
+    """pandas stored it as a frame's index, and would not read it back as a column."""
 
     def as_hint(self) -> "ColumnType":
         """In the type that its values have once they have been Python's."""

@@ -12,12 +12,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from feedline.data import column
+from feedline.data import column, tensors
 from feedline.data.block import Block
 from feedline.data.column import Column
 from feedline.data.inference import BOOLEANS
 from feedline.data.packed import IGNORED
 from feedline.data.schema import UNKNOWN, ColumnType
+from feedline.data.spark_vectors import VectorError, Vectors, are_vectors
 from feedline.errors import ArgumentError, DataError, warn
 from feedline.loader.device import check_needs_no_device, has_jpegs, torch_module
 from feedline.loader.padding import Pad, Padded
@@ -111,7 +112,7 @@ class ColumnCollator:
         return self.fills.get(name, 0) is None and not is_ids
 
     def _add(self, batch: Batch, name: str, is_ids: bool, block: Block, rows: slice) -> None:
-        given = values = block.columns[name][rows]
+        given = values = self._with_shapes(name, block.columns[name][rows])
         tensor_type, pad = None, self.pads.get(name)
         is_sequence = name not in self.unpadded
         if isinstance(values, list) and set(map(type, values)) != {np.ndarray}:
@@ -135,6 +136,26 @@ class ColumnCollator:
         if tensor_type is not None and isinstance(batch[name], np.ndarray):
             self.fill_nan(batch)
             batch[name] = torch_module().from_numpy(batch[name]).to(tensor_type)
+
+    def _with_shapes(self, name: str, values: Column) -> Column:
+        """Arrow's tensors as NumPy's. So too Spark's vectors if asked, since they may be huge."""
+        listed = name in self.pads or self.fills.get(name, 0) is None
+        if isinstance(values, pa.Array) and tensors.is_tensor(values.type):
+            array = None if listed else column.dense(values)
+            return column.cells(values, name) if array is None else array
+        if not are_vectors(values):
+            return values
+        if name not in self.pads and self.fills.get(name) is None:
+            if not listed:
+                self._warn_once(
+                    f"Column {name!r} holds Spark's vectors, so in a batch it is a list of dicts. "
+                    f"Pass pad={{{name!r}: 0}} for a matrix, or None in place of 0 to keep that."
+                )
+            return values
+        try:
+            return Vectors.of(values).dense(np.float64)
+        except VectorError as error:
+            raise DataError(f"Column {name!r} {error}.") from None
 
     def _check_decoded(self, name: str, cells: list[Any]) -> None:
         if not self.has_device:
@@ -215,6 +236,8 @@ class ColumnCollator:
         """What has a value for each token grows as far as the `Pad` of `input_ids` has."""
         if batch["input_ids"].ndim != 2:
             return
+        if isinstance(ids, pa.Array) and tensors.is_tensor(ids.type):
+            ids = tensors.arrays(ids)
         cells = [cell.values for cell in ids] if isinstance(ids, pa.Array) else ids
         longest = max((len(cell) for cell in cells if type(cell) not in column.NULLS), default=0)
         more = batch["input_ids"].shape[1] - longest
@@ -265,7 +288,7 @@ def _check_lengths(name: str, extra: str, own: list[Any], lengths: NDArray[Any])
 def _copied(array: NDArray[Any]) -> NDArray[Any]:
     """NumPy gives up the GIL for each copy, which costs more than a short copy does."""
     if array.nbytes > _SHORT_COPY or array.ndim > 1 or not array.flags.c_contiguous:
-        return np.array(array)
+        return np.array(array, order="C")
     copy = np.empty(len(array), array.dtype)
     copy.view(np.uint8).data[:] = array.view(np.uint8).data
     return copy

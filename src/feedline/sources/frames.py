@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from feedline.data import tensors
 from feedline.data.block import Columns, by_name
-from feedline.data.column import Column, compact, of_array, of_arrow
+from feedline.data.column import Column, compact, dense, of_array, of_arrow, without_foreign_types
+from feedline.data.foreign_types import is_foreign
 from feedline.data.inference import PANDAS_NULLS
 from feedline.errors import ArgumentError, DataError
 from feedline.sources.python import is_a, owned, plain_table
@@ -33,6 +35,10 @@ def frame_data(frame: Any) -> "pa.Table | dict[str, Column]":
             return columns
         return pa.table(columns)
     table = frame.to_arrow() if is_a(frame, "polars", "DataFrame") else pa.table(frame)
+    for number, field in enumerate(table.schema):
+        if is_foreign(field) and not _holds_objects(field.type):
+            plain = without_foreign_types(table.column(number), field)
+            table = table.set_column(number, field.name, plain)
     if any(map(_holds_objects, table.schema.types)):
         return columns_of_arrays(by_name(table))
     return table
@@ -90,9 +96,11 @@ def _arrow_column(values: "pa.Array | pa.ChunkedArray") -> Column:
         return of_arrow(values)
     chunks = values.chunks if isinstance(values, pa.ChunkedArray) else [values]
     if isinstance(values.type, pa.FixedShapeTensorType):
-        if values.null_count:
-            return [cell.to_numpy() if cell.is_valid else None for cell in values]
-        return np.concatenate([chunk.to_numpy_ndarray() for chunk in chunks]) if chunks else []
+        # Arrow's own conversion mixes up the values where three axes are permuted.
+        parts = [part for part in map(dense, chunks) if part is not None]
+        if chunks and len(parts) == len(chunks):
+            return np.ascontiguousarray(np.concatenate(parts))
+        return [cell for chunk in chunks for cell in tensors.arrays(chunk)]
     return [owned(cell.as_py()) for cell in chain.from_iterable(chunks)]
 
 

@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from feedline.data.block import Block, by_name
 from feedline.data.column import arrow_concat, is_text, without_views
+from feedline.data.foreign_types import converted, converted_field
 from feedline.data.origin import Origins
 from feedline.data.refs import LazyBlock
 from feedline.data.stacked import stacked
@@ -45,7 +46,8 @@ def unify(schemas: Sequence[pa.Schema]) -> dict[str, pa.DataType]:
     seen: dict[str, list[pa.DataType]] = {}  # An extension type need not have a hash.
     for schema in schemas:
         for field in schema:
-            if (kind := without_views(field.type)) not in seen.setdefault(field.name, []):
+            kind = without_views(converted_field(field).type)
+            if kind not in seen.setdefault(field.name, []):
                 seen[field.name].append(kind)
     unified = {}
     for name, types in seen.items():
@@ -82,6 +84,21 @@ class TargetSchema(NamedTuple):
     declared: Collection[str]
     """The columns whose type the user gave. The others only ever widen."""
     constants: Mapping[str, pa.Scalar]
+    foreign: Sequence[pa.Field] = ()
+    """The file's fields whose types are converted."""
+    ranges: Mapping[str, range] = {}
+    """Columns that the file states, with a value for each of its rows, and does not store."""
+
+    def unpacked(self, batch: pa.RecordBatch, rows: range) -> pa.RecordBatch:
+        """With `foreign` and `ranges` as plain columns. It holds these `rows` of the file."""
+        if not self.foreign and not self.ranges:
+            return batch
+        found = by_name(batch)
+        for field in (field for field in self.foreign if field.name in found):
+            found[field.name] = converted(found[field.name], field)
+        for name, values in self.ranges.items():
+            found[name] = pa.array(values.start + values.step * np.arange(rows.start, rows.stop))
+        return pa.record_batch(found) if found else batch
 
     def conform(
         self, batch: pa.RecordBatch, where: Callable[[int], str], rows: int
@@ -145,6 +162,8 @@ def read_layouts(
             layout = found() if callable(found := begun[number]) else found
             if len(set(layout.schema.names)) < len(layout.schema):
                 raise ValueError("two columns have the same name")
+            for field in layout.schema:
+                converted_field(field)  # So that a damaged one is reported with its file.
         return layout
 
     begun = for_each(begin, files)
@@ -348,6 +367,7 @@ class FragmentReader(SequentialReader):
                 batch = self._part(range(start, stop)) if self._part else self._decode(start, stop)
             finally:  # A file that was overwritten may also look damaged.
                 self._run.as_own(lambda: self._file.store.check_unchanged(self._file))
+            batch = self._target.unpacked(batch, range(first, first + stop - start))
 
         def where(row: int) -> str:
             return f"{self._file.path}, row {first + row}"

@@ -10,16 +10,20 @@ import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import starmap
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
+from feedline.data.foreign_types import is_foreign, is_ray_tensor
 from feedline.data.origin import Origin
 from feedline.data.refs import LazyBlock, RowRefs
 from feedline.data.schema import ColumnType, Projection, Schema
 from feedline.data.stream import Position, Stream, numbered
-from feedline.errors import check_columns
+from feedline.errors import check_columns, warn
+from feedline.io.formats.arrow import Arrow, ArrowSchema
 from feedline.io.formats.base import TableFormat, TableLayout
 from feedline.io.stores.file import File
 from feedline.ops.interleave import interleave, shares
@@ -32,6 +36,7 @@ from feedline.plan.physical import Scope
 from feedline.plan.read import Window
 from feedline.sources.counted import CountedFiles, Fragments, in_shard, permuted, slot_count
 from feedline.sources.files import spread, unknown_column
+from feedline.sources.table_metadata import index_columns, range_indexes, undecoded_columns
 from feedline.sources.table_reader import (
     FragmentReader,
     TableFragment,
@@ -51,6 +56,14 @@ class _Footer:
     layout: TableLayout
     starts: Indices
     """The first row of each fragment, and last the number of rows."""
+
+    @cached_property
+    def foreign(self) -> list[pa.Field]:
+        return list(filter(is_foreign, self.layout.schema))
+
+    @cached_property
+    def ranges(self) -> dict[str, range]:
+        return range_indexes(self.layout.schema, int(self.starts[-1]))
 
 
 class TableFiles(CountedFiles):
@@ -72,24 +85,43 @@ class TableFiles(CountedFiles):
         self._forget_files(range(len(files)))
         # Columns and types are the same in every order, so they come from the first one's sample.
         self._all_sampled = len(files) <= ORDER_1.table_group_files
-        layouts = self._layouts(self._sampled(ORDER_1), ORDER_1)
-        self._schema = {**unify([layout.schema for layout in layouts]), **reader.options.types}
-        found = [name for layout in layouts for name in layout.schema.names]
+        sampled, declared = self._sampled(ORDER_1), reader.options.types
+        # Arrow states its rows batch by batch, so counting them is put off if that takes requests.
+        if counts_later := self.remote and isinstance(reader, Arrow):
+            some = [files[index] for index in sampled]
+            layouts = read_layouts(ArrowSchema(reader.options), kind, ORDER_1, some)
+        else:
+            layouts = self._layouts(sampled, ORDER_1)
+        schemas = [layout.schema for layout in layouts]
+        self._schema = {**unify(schemas), **declared}
+        found = [name for schema in schemas for name in schema.names]
         self._found = tuple(dict.fromkeys([*found, *partitions]))
+        self.has_ray_tensors = any(is_ray_tensor(field) for each in schemas for field in each)
+        indexes = {name for schema in schemas for name in index_columns(schema)}
+        if (indexes - {*self._found}).intersection(selected or ()):
+            footers = self._footers(sampled, ORDER_1)
+            ranges = [name for footer in footers for name in footer.ranges]
+        else:
+            ranges = []
+        self._schema = dict.fromkeys(ranges, pa.int64()) | self._schema
         if self._all_sampled:
-            check_columns("read", reader.options.types, self._found or None)
-        known = [*self._found, *reader.options.types]
+            check_columns("read", declared, (*self._found, *ranges) or None)
+        known = [*self._found, *ranges, *declared]
         for name in selected or ():
             if known and name not in known:
                 raise unknown_column(name, known, certain=self._all_sampled)
         first = next((layout for layout in layouts if any(layout.rows)), None)
         nullable = reader.nullable(first) if first else ()
         self._types = {
-            name: ColumnType(self._schema[name], name in nullable)
+            name: ColumnType(self._schema[name], name in nullable, pandas_index=name in indexes)
             for name in selected or self._found
             if name in self._schema
         }
-        self.size(ORDER_1)
+        for name, advice in dict(undecoded_columns(schemas[0]) if schemas else ()).items():
+            if name in self._types and name not in declared:
+                warn(f"read: column {name!r} holds {advice}.")
+        if not counts_later:
+            self.size(ORDER_1)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_recent": None, "_kept": None}
@@ -191,11 +223,15 @@ class TableFiles(CountedFiles):
         (footer,) = self._footers([file], scope.order)
         layout = footer.layout
         names = [*(self.selected or self._found), *([] if self.selected else layout.schema.names)]
+        names = [name for name in dict.fromkeys(names) if needed is None or name in needed]
+        lacking = set(names).difference(layout.schema.names, self.partitions)
         target = TargetSchema(
-            [name for name in dict.fromkeys(names) if needed is None or name in needed],
+            names,
             self._schema,
             self._format.options.types,
             self.constants(file, needed),
+            footer.foreign,
+            {name: footer.ranges[name] for name in lacking if name in footer.ranges},
         )
         place = (self.file_number(file), int(footer.starts[number]))
         fragment = TableFragment(self._format, self.files[file], layout, number, *place)

@@ -198,3 +198,25 @@ def test_offsets_that_point_outside_are_an_error(tmp_path):
     path = save(tmp_path / "a.arrow", out.getvalue().replace(offsets.tobytes(), bytes(offsets * 9)))
     with pytest.raises(fl.DataError, match=r"a\.arrow: the rows from \d+ on cannot be read"):
         list(finely(fl.read(path).shuffle(4)).rows())
+
+
+@pytest.mark.parametrize("new", [pa.ipc.new_file, pa.ipc.new_stream])
+def test_opening_a_remote_file_of_small_batches_fetches_none_of_them(tmp_path, server, new):
+    table = pa.table({"id": range(2000), "text": [f"{n:500}" for n in range(2000)]})
+    path = written(tmp_path / "a.arrow", table, 10, new)
+    server.requests()
+    source = fl.read(url(server, path), columns=["id"])
+    assert sum(request.size for request in server.requests()) < path.stat().st_size / 100
+    assert source.count() == 2000
+    assert ids(source.shuffle(100)) == ids(fl.read(path, columns=["id"]).shuffle(100))
+
+
+def test_a_remote_file_is_counted_by_the_headers_that_its_footer_lists(tmp_path, server):
+    words = pa.array(["a", "b"] * 1000).dictionary_encode()
+    table = pa.table({"id": range(2000), "word": words, "text": [f"{n:500}" for n in range(2000)]})
+    path = written(tmp_path / "a.arrow", table, 100)
+    server.requests()
+    source = fl.read(url(server, path))
+    assert source.count() == 2000
+    assert sum(request.size for request in server.requests()) < path.stat().st_size / 100
+    assert list(source.rows()) == table.to_pylist()

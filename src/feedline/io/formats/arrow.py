@@ -7,16 +7,18 @@ read here, which are FlatBuffers tables of a few hundred bytes.
 import math
 import struct
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack
-from itertools import starmap
+from contextlib import ExitStack, closing
+from itertools import chain, starmap
 from typing import NamedTuple
 
 import pyarrow as pa
 
+from feedline.data.old_arrow import copy_batch
 from feedline.io.formats.arrow_rows import FlatBuffer, Header, excerpt, framed, is_divisible
 from feedline.io.formats.base import TableFormat, TableLayout
 from feedline.io.stores.file import File
 from feedline.order.spec import OrderSpec
+from feedline.runtime.pools import io_map
 
 _FILE_MAGIC = b"ARROW1"
 _CONTINUATION = b"\xff\xff\xff\xff"
@@ -26,6 +28,9 @@ _BLOCK = struct.Struct("<qi4xq")
 _HEADER_GUESS = 4 << 10
 _WORTH_A_REQUEST = 2 << 20
 """About what a remote store delivers in the time that one more request would take."""
+_WORTH_A_PARALLEL_REQUEST = 32 << 10
+"""The same, where many requests are under way at once."""
+_MOST_JOINED = 1 << 20
 _WORTH_THE_FOOTER = 1 << 20
 """Arrow's reader of files spares a copy and the unused columns, but reads the footer each time."""
 
@@ -51,22 +56,46 @@ def _messages_in_file(file: File) -> Iterator[_Message]:
     start = file.size - 10 - int.from_bytes(tail[:4], "little")
     if not tail.endswith(_FILE_MAGIC) or start < 0:
         raise ValueError("it is cut short")
-    footer, headers = FlatBuffer.root(file.read(start, file.size - 10)), _Headers(file)
+    footer = FlatBuffer.root(file.read(start, file.size - 10))
     yield _Message(start, file.size, None, footer.data)
-    for dictionaries_or_batches in (2, 3):
-        for at, _, _ in footer.structs(dictionaries_or_batches, _BLOCK):
-            if at < 0 or (message := headers.message(at)) is None:
-                raise ValueError("its footer is damaged")
-            yield message
+    dictionaries, batches = (footer.structs(field, _BLOCK) for field in (2, 3))
+    places = [range(at, at + size) for at, size, _ in chain(dictionaries, batches)]
+    if not all(0 <= place.start < place.stop <= start for place in places):
+        raise ValueError("its footer is damaged")
+
+    def read(near: list[range]) -> list[_Message]:
+        headers = _Headers(file, near[-1].stop - near[0].start, reads_on=False)
+        messages = [headers.message(place.start) for place in near]
+        if None in messages:
+            raise ValueError("its footer is damaged")
+        return list(filter(None, messages))
+
+    if not file.store.remote:
+        yield from chain.from_iterable(map(read, _near_each_other(places, _HEADER_GUESS)))
+        return
+    with closing(io_map(read, _near_each_other(places, _WORTH_A_PARALLEL_REQUEST))) as results:
+        yield from chain.from_iterable(results)
+
+
+def _near_each_other(places: list[range], gap: int) -> Iterator[list[range]]:
+    near: list[range] = []
+    for place in places:
+        if near and not (
+            0 <= place.start - near[-1].stop < gap and place.stop - near[0].start <= _MOST_JOINED
+        ):
+            yield near
+            near = []
+        near.append(place)
+    if near:
+        yield near
 
 
 class _Headers:
-    """Reads on past a header where the batches are so small that this saves requests."""
+    """In a stream, each header tells where the next is. So it `reads_on` past small batches."""
 
-    def __init__(self, file: File) -> None:
-        self._file = file
+    def __init__(self, file: File, ahead: int = _HEADER_GUESS, *, reads_on: bool = True) -> None:
+        self._file, self._ahead, self._reads_on = file, ahead, reads_on
         self._start, self._held = 0, b""
-        self._ahead = _HEADER_GUESS
 
     def message(self, at: int) -> _Message | None:
         """None at the mark that ends a stream."""
@@ -80,7 +109,7 @@ class _Headers:
         rows = header.table(2).number(0, "q") if header.number(1, "B") == _RECORD_BATCH else None
         if not 0 <= body <= self._file.size - at - 8 - length or (rows or 0) < 0:
             raise ValueError("it is cut short")
-        if rows is not None:
+        if rows is not None and self._reads_on:
             small = self._file.store.remote and 2 * body < _WORTH_A_REQUEST
             self._ahead = 4 * _WORTH_A_REQUEST if small else _HEADER_GUESS
         return _Message(at, at + 8 + length + body, rows, header.data)
@@ -117,20 +146,15 @@ class _Details(NamedTuple):
 
 class Arrow(TableFormat):
     def layout(self, file: File, order: OrderSpec) -> TableLayout:
-        has_footer = file.read(0, len(_FILE_MAGIC)) == _FILE_MAGIC
-        messages = list(_messages_in_file(file) if has_footer else _messages_in_stream(file))
-        if not messages or messages[0].rows is not None:
-            raise ValueError("it does not begin with a schema")
-        first, *messages = messages
+        has_footer, first, schema, later = _opened(file)
+        messages = list(later)
         stated = FlatBuffer.root(first.header).table(1 if has_footer else 2)
         little_endian = not stated.number(0, "h")
         if has_footer:
-            tail = len(first.header).to_bytes(4, "little") + _FILE_MAGIC
-            schema = pa.ipc.open_file(_FILE_MAGIC + b"\0\0" + first.header + tail).schema
             plain = little_endian and all(message.rows is not None for message in messages)
             head = schema.serialize().to_pybytes() if plain else _as_message(stated)
         else:
-            schema = pa.ipc.open_stream(head := framed(first.header)).schema
+            head = framed(first.header)
         types = schema.types
         in_part = order.by_bytes and little_endian and all(map(is_divisible, types))
         runs = list(_runs(messages, order, has_footer=has_footer, in_part=in_part))
@@ -164,6 +188,27 @@ class Arrow(TableFormat):
         self, file: File, layout: TableLayout, fragment: int, columns: Collection[str], rows: range
     ) -> pa.RecordBatch:
         return next(_read(file, layout.details, fragment, columns, rows))
+
+
+class ArrowSchema(Arrow):
+    """Reads no batch's header, and so knows of no rows."""
+
+    def layout(self, file: File, order: OrderSpec) -> TableLayout:
+        return TableLayout(_opened(file)[2], [], [], 0, None)
+
+
+def _opened(file: File) -> tuple[bool, _Message, pa.Schema, Iterator[_Message]]:
+    """Whether it has a footer; the schema, as stored and parsed; and the messages yet unread."""
+    has_footer = file.read(0, len(_FILE_MAGIC)) == _FILE_MAGIC
+    messages = _messages_in_file(file) if has_footer else _messages_in_stream(file)
+    if (first := next(messages, None)) is None or first.rows is not None:
+        raise ValueError("it does not begin with a schema")
+    if has_footer:
+        tail = len(first.header).to_bytes(4, "little") + _FILE_MAGIC
+        schema = pa.ipc.open_file(_FILE_MAGIC + b"\0\0" + first.header + tail).schema
+    else:
+        schema = pa.ipc.open_stream(framed(first.header)).schema
+    return has_footer, first, schema, messages
 
 
 def _as_message(schema: FlatBuffer) -> bytes:
@@ -270,4 +315,4 @@ def _read(
             batch = _with_first_offsets(batch, nested)
             # Its columns would keep the memory of the others.
             copied = projected and not in_part
-            yield batch.copy_to(pa.default_cpu_memory_manager()) if copied else batch
+            yield copy_batch(batch) if copied else batch

@@ -1,11 +1,13 @@
 """What each column is for, and the transform that brings it into the form for that.
 
 After it a column is one of: a `float32` array, a dictionary array, Arrow nulls (whose kind only
-other blocks can tell), one of the two lists of sparse features, or an array on a device.
+other blocks can tell), one of the two lists of sparse features, a struct of sparse vectors, or an
+array on a device.
 """
 
 import math
 import numbers
+import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,10 +19,11 @@ import pyarrow.compute as pc
 from feedline.data import column
 from feedline.data.block import Block
 from feedline.data.column import Column, on_device
-from feedline.data.schema import Projection
+from feedline.data.schema import Projection, Schema
+from feedline.data.spark_vectors import VectorError, Vectors, are_vectors
 from feedline.data.stacked import side_by_side
 from feedline.data.transform import Identity, Outcome
-from feedline.errors import ArgumentError, check_columns, no_such_column
+from feedline.errors import ArgumentError, check_columns, no_such_column, warn
 from feedline.tabular.conversion import (
     CellError,
     Conversion,
@@ -37,6 +40,14 @@ SPARSE = ("indices", "values")
 GAP = "\0"
 """Before a feature's name, it names a column of nulls: some rows lacked the feature."""
 _LIBSVM_EXTRAS = ("qid", "weight")
+_UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
+_WIDEST_DENSE = 1024
+"""Longer vectors of Spark's stay sparse. Those of hashed words have 262,144 places."""
+
+
+def is_unnamed_index(name: str) -> bool:
+    """pandas stores it under such a name, which stays with it through other tools."""
+    return name.startswith("__") and _UNNAMED_INDEX.fullmatch(name) is not None
 
 
 @dataclass(frozen=True)
@@ -99,10 +110,21 @@ class Roles:
     def features_among(self, names: Collection[str]) -> list[str]:
         if self.features is not None:
             return [name for name in self.features if name in names]
-        # A LibSVM file's query ids and weights would let the model cheat.
+        # A LibSVM file's query ids and weights would let the model cheat, as would rows' numbers.
         extras = _LIBSVM_EXTRAS if all(name in names for name in self.sparse) else ()
-        others = self.others
-        return [name for name in names if name not in others and name not in extras]
+        indexes = (n for n in names if is_unnamed_index(n) and n not in self.categorical)
+        others = {*self.others, *extras, *indexes}
+        return [name for name in names if name not in others]
+
+    def warn_of_indexes(self, schema: Schema) -> None:
+        """An index that has a name may be meant as a feature."""
+        indexes = [name for name, each in schema.types.items() if each.pandas_index]
+        for name in self.features_among(indexes) if self.features is None else ():
+            if name not in self.categorical and name in (schema.names or [name]):
+                warn(
+                    f"Column {name!r} is the index of a pandas frame, and is taken for a feature. "
+                    "If it only names the rows, drop it. To confirm it, list it in features=."
+                )
 
     def check(self, operation: str, known: Collection[str] | None) -> None:
         check_columns(operation, [*self.others, *(self.features or ()), *self.categorical], known)
@@ -117,6 +139,10 @@ class PrepareColumns(Conversion):
 
     def identity(self) -> Identity:
         return Identity(self.name, {"roles": self.roles}, None)
+
+    def bind(self, schema: Schema, ordinal: int) -> None:
+        super().bind(schema, ordinal)
+        self.roles.warn_of_indexes(schema)
 
     def needs(self, projection: Projection) -> Projection:
         features = self.roles.features
@@ -143,6 +169,10 @@ class PrepareColumns(Conversion):
     def _feature(self, name: str, values: Column) -> Column:
         if on_device(values):
             return values
+        if are_vectors(values):
+            values = _of_vectors(name, values, self.roles.missing)
+            if isinstance(values, pa.Array):
+                return values
         array = values if isinstance(values, np.ndarray) else in_one_type(name, values)
         if name in self.roles.categorical or _is_categorical(array):
             return as_categories(name, values)
@@ -204,6 +234,26 @@ def _is_categorical(values: Any) -> bool:
 
 def _flat(numbers: Any) -> Any:
     return numbers.reshape(len(numbers), -1) if numbers.ndim > 2 else numbers
+
+
+def _of_vectors(name: str, values: Column, missing: float | None) -> Column:
+    """A matrix, or sparse vectors. Spark stores a row either way, so no zero is kept in those."""
+    try:
+        vectors = Vectors.of(values)
+    except VectorError as error:
+        raise CellError(name, str(error), error.row) from None
+    if not vectors.present.any():
+        return pa.nulls(len(values))
+    if vectors.size <= _WIDEST_DENSE:
+        return vectors.dense(np.float32)
+    try:
+        numbers = as_numbers(name, vectors.values, np.float32)
+    except CellError as error:
+        error.row = int(vectors.rows[error.row])
+        raise
+    if missing is not None:
+        numbers = np.where(numbers == np.float32(missing), np.float32(0), numbers)
+    return vectors._replace(values=numbers).sparse()
 
 
 def _sparse(given: Mapping[str, Column], index_name: str, value_name: str) -> dict[str, Column]:

@@ -18,10 +18,15 @@ from feedline.data.column import on_device
 from feedline.errors import DataError, listed, warn
 from feedline.tabular.conversion import Category, CellError, Vocabulary
 from feedline.trees.matrices.builders import CPU, Builder
-from feedline.trees.matrices.columns import PreparedBlock, Roles
+from feedline.trees.matrices.columns import PreparedBlock, Roles, is_unnamed_index
 
 _FORBIDDEN_IN_NAMES = str.maketrans("[]<", "()_")
 _WORDS = {"number": "numbers", "category": "categories", "sparse": "sparse features"}
+_SPARSE_VECTOR = "sparse vector"
+_VECTORS = ("vector", _SPARSE_VECTOR)
+"""A model takes either for the other, if they are equally long."""
+_SPARSE_KINDS = (_SPARSE_VECTOR, "sparse")
+"""In their order in the matrix, after all other features."""
 _MOST_CATEGORIES = 1 << 24
 """Codes reach XGBoost as `float32`, which counts no further."""
 _MANY_CATEGORIES = 1000
@@ -34,6 +39,8 @@ def shape_of(values: Any) -> tuple[str | None, int]:
         return ("number", 1) if len(values.shape) == 1 else ("vector", values.shape[1])
     if pa.types.is_dictionary(values.type):
         return "category", 1
+    if pa.types.is_struct(values.type):
+        return _SPARSE_VECTOR, values.field("size")[0].as_py()
     return (None, 0) if pa.types.is_null(values.type) else ("sparse", 0)
 
 
@@ -43,14 +50,15 @@ class Feature:
 
     name: str
     kind: str
-    """One of "number", "vector", "category" and "sparse"."""
+    """One of "number", "vector", "category", "sparse vector" and "sparse"."""
     width: int = 1
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
     optional: bool = False
     """Some training rows lacked the column, so other data may lack it too."""
 
     def check(self, kind: str | None, width: int) -> None:
-        if kind is not None and (kind != self.kind or (kind == "vector" and width != self.width)):
+        vectors = kind in _VECTORS and self.kind in _VECTORS
+        if kind is not None and (width != self.width if vectors else kind != self.kind):
             here = _WORDS.get(self.kind, f"lists of {self.width} numbers")
             there = _WORDS.get(kind, f"lists of {width} numbers")
             raise CellError(
@@ -66,7 +74,7 @@ class Feature:
         into the last category's bin, and prediction would not.
         """
         if self.kind != "category":
-            return values
+            return _of_vectors(values).toarray() if isinstance(values, pa.StructArray) else values
         codes = self.vocabulary.encode(self.name, values, -1).astype(np.float32)
         codes[codes < 0] = np.nan
         return codes
@@ -102,9 +110,13 @@ class FeatureLayout:
         return sum(feature.width for feature in self.features)
 
     @property
+    def is_sparse(self) -> bool:
+        return self.features[-1].kind in _SPARSE_KINDS
+
+    @property
     def names(self) -> list[str] | None:
         """XGBoost's name for each column of the matrix. Sparse features may be millions."""
-        if self._of_kind("sparse"):
+        if self.is_sparse:
             return None
         names = [
             (f"{f.name}_{index}" if f.kind == "vector" else f.name).translate(_FORBIDDEN_IN_NAMES)
@@ -130,7 +142,9 @@ class FeatureLayout:
     def follow(self, roles: Roles) -> Roles:
         """The roles under which other data comes out as the training data did."""
         classes = self.label is not None and self.label.kind == "category" and roles.label
-        chosen = None if self.complete else tuple(feature.name for feature in self.features)
+        names = tuple(feature.name for feature in self.features)
+        # A stored model may have an index among its features, which a new one would leave out.
+        chosen = None if self.complete and not any(map(is_unnamed_index, names)) else names
         return replace(
             roles,
             features=roles.features or chosen,
@@ -143,7 +157,7 @@ class FeatureLayout:
         """The blocks' features as one matrix, on the builder's device if any column is there."""
         if len(blocks) == 1 and blocks[0].names == self._plain_names:
             return blocks[0].table
-        dense = [feature for feature in self.features if feature.kind != "sparse"]
+        dense = [feature for feature in self.features if feature.kind not in _SPARSE_KINDS]
         shape = (sum(block.rows for block in blocks), sum(feature.width for feature in dense))
         moved = any(on_device(values) for block in blocks for values in block.rest.values())
         arrays = builder if moved else CPU
@@ -153,8 +167,12 @@ class FeatureLayout:
             top += block.rows
         if len(dense) == len(self.features):
             return table
-        tail = sparse.vstack([self._sparse(block) for block in blocks], "csr")
-        return sparse.hstack([_every_cell(builder.host(table)), tail], "csr") if dense else tail
+        parts = [_every_cell(builder.host(table))] if dense else []
+        for feature in (feature for feature in self.features if feature.kind == _SPARSE_VECTOR):
+            parts.append(sparse.vstack([_sparse_vector(feature, b) for b in blocks], "csr"))
+        if self._of_kind("sparse"):
+            parts.append(sparse.vstack([self._sparse(block) for block in blocks], "csr"))
+        return sparse.hstack(parts, "csr") if parts[1:] else parts[0]
 
     def _fill(
         self, table: Any, block: PreparedBlock, dense: list[Feature], arrays: Builder
@@ -211,6 +229,22 @@ class FeatureLayout:
         features = tuple(map(Feature.from_json, saved["features"]))
         label = saved["label"] and Feature.from_json(saved["label"])
         return replace(cls(**saved), features=features, label=label)
+
+
+def _sparse_vector(feature: Feature, block: PreparedBlock) -> Any:
+    values = block.rest.get(feature.name, _NULLS)
+    kind, width = ("number", 1) if feature.name in block.names else shape_of(values)
+    feature.check(kind, width)
+    if kind is None:
+        return sparse.csr_matrix((block.rows, feature.width), dtype=np.float32)
+    return _of_vectors(values) if kind == _SPARSE_VECTOR else sparse.csr_matrix(values)
+
+
+def _of_vectors(vectors: pa.StructArray) -> Any:
+    _, _, places, numbers = vectors.flatten()
+    offsets = places.offsets.to_numpy()
+    parts = (numbers.flatten().to_numpy(), places.flatten().to_numpy(), offsets - offsets[0])
+    return sparse.csr_matrix(parts, (len(vectors), shape_of(vectors)[1]))
 
 
 def _every_cell(table: Any) -> Any:
@@ -273,7 +307,8 @@ class DataSummary:
                 raise CellError(name, "is named as a feature, but no row has it")
         names = roles.features_among(self.columns)
         features = []
-        for name in sorted(names, key=lambda name: self.columns[name].kind == "sparse"):
+        places: dict[str | None, int] = {kind: n for n, kind in enumerate(_SPARSE_KINDS, 1)}
+        for name in sorted(names, key=lambda name: places.get(self.columns[name].kind, 0)):
             seen = self.columns[name]
             kind = seen.kind or ("category" if name in roles.categorical else "number")
             width = seen.width if seen.kind else 1
