@@ -63,6 +63,52 @@ def test_splits_and_subfolders_give_the_rows_of_datasets(tmp_path, extension):
         assert len(metadata(tmp_path)) == 9
 
 
+def shared_table(root, form):
+    rows = [{"file_name": form.format(s, n), "n": n} for n, s in enumerate(["train", "val"] * 2)]
+    for row in rows:
+        save(root / row["file_name"], flat(row["n"]))
+    save(root / "metadata.csv", rows)
+    return [row | {"file_name": f"{root}/{row['file_name']}"} for row in rows]
+
+
+@pytest.mark.parametrize("form", ["{}/{}.png", "images/{}_{}.png", "{}/bullet_train/{}.png"])
+def test_one_table_above_the_splits_gives_each_its_own_rows(tmp_path, form):
+    rows = shared_table(tmp_path, form)
+    assert metadata(tmp_path, split="train") == rows[::2]
+    check_contract(fl.read(tmp_path, format="metadata", split="val"), rows[1::2], resumes=2)
+    with pytest.warns(fl.FeedlineWarning, match="into splits, and all are read"):
+        assert metadata(tmp_path) == rows
+    assert metadata(tmp_path / "metadata.csv") == rows
+    with pytest.warns(fl.FeedlineWarning, match='metadata.csv. are left out.*format="metadata"'):
+        assert len(read(tmp_path, split="train")) == 2
+
+
+def readme(root, train, test):
+    files = f"[{{split: train, path: {train}}}, {{split: test, path: {test}}}]"
+    save(root / "README.md", f"---\nconfigs: [{{config_name: a, data_files: {files}}}]\n---\n")
+
+
+@pytest.mark.parametrize("train", ["[train/*, metadata.csv]", "[train/*, '*.csv']", "'**'"])
+@pytest.mark.filterwarnings("ignore:.*They are left out of 'train'")
+def test_a_table_that_a_readme_gives_to_two_splits_leaks_no_row(server, train):
+    rows = shared_table(root := server.folder / "shared", "{}/{}.png")
+    readme(root, train, "[val/*, metadata.csv]")
+    assert metadata(root, split="train") == rows[::2]
+    assert metadata(root, split="test") == rows[1::2]
+    server.publish("someone/shared", root)
+    hub = {"split": "test", "storage_options": server.options("hf")}
+    assert [row["n"] for row in metadata("hf://datasets/someone/shared", **hub)] == [1, 3]
+
+
+@pytest.mark.parametrize("train", ["data/*", "data/**"])
+@pytest.mark.filterwarnings("ignore:.*They are left out of 'train'")
+def test_a_split_within_the_folder_of_another_keeps_its_table(tmp_path, train):
+    rows, held_out = grow(tmp_path / "data"), grow(tmp_path / "data/heldout", count=2)
+    readme(tmp_path, train, "data/heldout/**")
+    assert metadata(tmp_path, split="train") == rows
+    assert metadata(tmp_path, split="test") == held_out
+
+
 def test_further_files_and_lists_are_those_of_datasets(tmp_path):
     for name in "abc":
         save(tmp_path / f"x/{name}.png", flat(0))

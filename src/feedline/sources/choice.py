@@ -16,10 +16,13 @@ from feedline.sources.coco import COCO
 from feedline.sources.index.file import without_indexes
 from feedline.sources.metadata import METADATA, is_metadata, metadata_files
 from feedline.sources.tokens.options import TOKENS
-from feedline.sources.tree import hint_at_videos, is_media, is_video
+from feedline.sources.tree import hint_at_videos, is_media, is_video, numbered_as
 
 TREE = "files"
 MANIFESTS = (COCO, METADATA)
+_NOT_DATA = ("config.json", "dataset_dict.json", "dummy_data.zip")
+_TEXTS = ("text", "json", "csv", "tsv", "libsvm")
+"""The formats whose extensions are often mixed up."""
 
 
 def choose_files(listings: Sequence[Listing], kind: str | None) -> tuple[list[Listing], str]:
@@ -31,9 +34,9 @@ def choose_files(listings: Sequence[Listing], kind: str | None) -> tuple[list[Li
         chosen = metadata_files if kind == METADATA else _coco_files
         return [found._replace(files=chosen(found)) for found in listings], kind
     if kind == TREE:
-        return [found._replace(files=_meant(found, asked=True)) for found in listings], TREE
+        return [_tree(found, _meant(found, asked=True), None) for found in listings], TREE
     if kind is None and (is_row := _kind_of_tree(listings)):
-        return [found._replace(files=_tree_files(found, is_row)) for found in listings], TREE
+        return [_tree(found, _tree_files(found, is_row), is_row) for found in listings], TREE
     listings = [unpacked(found, kind) for found in listings]
     by_name = array_format_of if _are_arrays(listings, kind) else format_of
     listings = [found._replace(files=_data_files(found, kind, by_name)) for found in listings]
@@ -42,6 +45,17 @@ def choose_files(listings: Sequence[Listing], kind: str | None) -> tuple[list[Li
 
 def files_of(listings: Sequence[Listing]) -> list[File]:
     return [file for found in listings for file in found.files]
+
+
+def data_among(paths: list[str]) -> list[str]:
+    """As in any folder, videos and arrays count only where there is no other data."""
+    return list(filter(_is_data, paths)) or [p for p in paths if is_video(p) or array_format_of(p)]
+
+
+def _is_data(path: str) -> bool:
+    name = posixpath.basename(path)
+    known = is_media(name) or format_of(name) is not None
+    return known and name not in _NOT_DATA and not is_about_the_data(name)
 
 
 def _meant(found: Listing, *, asked: bool) -> list[File]:
@@ -65,12 +79,23 @@ def _kind_of_tree(listings: Sequence[Listing]) -> Callable[[str], bool] | None:
     return is_media if mostly else None
 
 
+def _tree(found: Listing, files: list[File], is_row: Callable[[str], bool] | None) -> Listing:
+    """A split's labels are those that the training split would get from the same call."""
+    found = found._replace(files=files)
+    if files and found.split and (train := found.split.train()):
+        rows = _meant(train, asked=is_row is None)
+        if rows := [file for file in rows if is_row is None or is_row(file.path)]:
+            return found._replace(classes=numbered_as(found, train._replace(files=rows)))
+    return found
+
+
 def _tree_files(found: Listing, is_row: Callable[[str], bool]) -> list[File]:
     if found.how == "file":
         return found.files
     files = _meant(found, asked=False)
     others = [file.path for file in files if not is_row(file.path)]
-    if tables := list(filter(is_metadata, others)):
+    above = [file.path for file in found.split.tables] if found.split else []
+    if tables := list(filter(is_metadata, others)) or above:
         warn(
             f"read: the columns of {listed(tables, 3)} are left out, and a row is a file. Pass "
             'format="metadata" for those columns, or format="files" to list all files.'
@@ -103,6 +128,8 @@ def _data_files(
     found: Listing, kind: str | None, by_name: Callable[[str], str | None]
 ) -> list[File]:
     files = _meant(found, asked=kind is not None)
+    if found.split and kind is not None:
+        return _without_other_formats(files, kind)
     if found.how == "file" or (found.how == "glob" and kind is not None):
         return files
     formats = [by_name(file.path) for file in files]
@@ -117,6 +144,16 @@ def _data_files(
             f"Use a glob to say which files are meant.{hint}"
         )
     return chosen or files
+
+
+def _without_other_formats(files: list[File], kind: str) -> list[File]:
+    """No glob narrows a split, so `format` does, where a file cannot be of that format."""
+
+    def may_be(path: str) -> bool:
+        its = format_of(path)
+        return not is_media(path) and (its in (kind, None) or {its, kind} <= set(_TEXTS))
+
+    return [file for file in files if may_be(file.path)] or files
 
 
 def _coco_files(found: Listing) -> list[File]:

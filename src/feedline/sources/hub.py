@@ -4,53 +4,56 @@ The same rules run on the same relative paths wherever the files lie, and that i
 gives the Hub's stream and takes its checkpoints.
 """
 
+import glob
 import posixpath
-import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import orjson
 
 from feedline.errors import ArgumentError, DataError, NotFoundError, listed, warn
-from feedline.io.formats import array_format_of, format_of
+from feedline.io.formats import format_of
 from feedline.io.formats.listing import matching, within_zip
+from feedline.io.stores import local
 from feedline.io.stores.context import StorageContext
 from feedline.io.stores.file import File
 from feedline.io.stores.listing import Location, files_under, find, spelled_out
-from feedline.io.stores.patterns import (
-    Listing,
-    is_about_the_data,
-    matches,
-    shared_folder,
-    split_glob,
-)
+from feedline.io.stores.patterns import ClassFolders, Listing, Split, matches, shared_folder
 from feedline.io.stores.remote import RemoteStore
 from feedline.io.stores.urls import is_web, on_hub, public
+from feedline.sources.card import Config, Globs, asks_for_hidden, configs_in, folder_of, own_paths
+from feedline.sources.choice import data_among
+from feedline.sources.metadata import is_metadata
+from feedline.sources.split_names import (
+    TRAIN,
+    Splits,
+    are_splits,
+    paths_of,
+    spelled_as,
+    split_folder,
+    splits_by_any_mention,
+    splits_by_name,
+)
 from feedline.sources.tree import hint_at_videos, is_media, is_video
 
 _DEFAULT = "default"
-_NOT_DATA = ("config.json", "dataset_dict.json", "dummy_data.zip")
+_ONCE_DATA = ("config.json", "dataset_dict.json")
+"""Release 0.1.0 read these as rows if a README's glob matched them."""
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _LFS_POINTER_BYTES = range(120, 200)
 
-_FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\r?\n---[ \t]*(\r?\n|\Z)", re.DOTALL)
-_SHARD = re.compile(r"data/([^/]+)-\d{5}-of-\d{5}[^/]*\.[^/]*")
-_WORDS = {
-    "train": "train|training",
-    "validation": "validation|valid|dev|val",
-    "test": "test|testing|eval|evaluation",
-}
-_BREAK = r"[-._ 0-9]"
-_IN_A_FOLDER = rf"(^|/|{_BREAK})(WORDS)({_BREAK}[^/]*)?/"
-_IN_THE_NAME = rf"(^|/|{_BREAK})(WORDS){_BREAK}[^/]*$"
 
+class _Chosen(NamedTuple):
+    """One split. Its paths are from the data set's root."""
 
-class Config(NamedTuple):
+    files: dict[str, File]
     folder: str
-    patterns: dict[str, list[str]] | None
-    """For each split, globs from the data set's root. None leaves it to the files' names."""
-    default: bool = False
+    """The one that holds its classes, if it has any."""
+    is_in_another: Callable[[str], bool]
+    released: Collection[str]
+    """What release 0.1.0 took for this split."""
+    tables: Collection[File] = ()
 
 
 class HubDataset:
@@ -81,46 +84,189 @@ class HubDataset:
         defaults = [name for name, each in self.configs.items() if each.default]
         chosen = self.configs[self._pick("config", config, self.configs, defaults)]
         if chosen.patterns is not None:
-            globs = chosen.patterns[self._pick("split", split, chosen.patterns)]
-            return self._found(self._matching(globs))
-        splits, files = self.splits(chosen), self._under(chosen.folder)
-        assigned = {path for paths in splits.values() for path in paths}
-        videos = [path for path in files if is_video(path) and path not in assigned]
-        if len(videos) > len(assigned) > 0 and all(map(is_media, assigned)):
-            warn(
-                f"read: {self._root} has images or sounds, such as {min(assigned)!r}, so its "
-                f"{len(videos):,} videos are left out.{hint_at_videos(videos)}"
-            )
-        name = self._pick("split", split, splits)
-        kind = format_of(splits[name][0]) if splits[name] else None  # A logo is not left out.
-        left = [p for p in _data_among(list(files)) if p not in assigned and format_of(p) == kind]
-        if left and not self._saved:
-            problem = f"read: by their names, {listed(left, 3)} in {self._root} are in no split"
-            if split is None:
-                raise ArgumentError(f"{problem}. Pass split={name!r}, or name files with a glob.")
-            warn(f"{problem}, and are left out. A glob reads any files.")
-        return self._found([files[path] for path in splits[name]])
+            return self._by_patterns(chosen.patterns, split)
+        return self._by_names(chosen, split)
 
-    def splits(self, config: Config) -> dict[str, list[str]]:
-        """For a config without patterns, the paths in each split."""
+    def splits(self, config: Config) -> Splits:
+        """For a config without patterns. Paths are from its folder."""
         if self._saved and not self._card:
-            return self._saved
-        prefix = posixpath.join(config.folder, "")
-        inside = [path[len(prefix) :] for path in self._under(config.folder)]
-        if not (paths := _data_among(inside)):
+            return {split: dict.fromkeys(paths, "") for split, paths in self._saved.items()}
+        return splits_by_name(self._data_in(config.folder))
+
+    def _data_in(self, folder: str) -> list[str]:
+        prefix = posixpath.join(folder, "")
+        if not (paths := data_among([path[len(prefix) :] for path in self._under(folder)])):
             raise NotFoundError(
                 f"read: {self._root}/{prefix} holds no file in a known format. "
                 "Name the files with a glob, and pass format=."
             )
-        return {split: [prefix + p for p in own] for split, own in splits_by_name(paths).items()}
+        return paths
 
-    def _found(self, files: list[File]) -> Listing:
-        """Rooted at the split's own folder, if it has one, so that `train/cat/1.jpg` is a cat."""
-        if not files:
+    def _by_names(self, config: Config, split: str | None) -> Listing:
+        prefix = posixpath.join(config.folder, "")
+        files = {path[len(prefix) :]: file for path, file in self._under(config.folder).items()}
+        data = [] if self._saved else self._data_in(config.folder)
+        splits = splits_by_name(data) if data else self.splits(config)
+        released = splits_by_any_mention(data) if data else self._saved
+        # Datasets does not know `Train` or `split=train`, so getting all of those may be meant.
+        if split is None and len(splits) > 1 and released == {TRAIN: data}:
+            warn(
+                f"read: by their names, the files in {self._root} are of the splits "
+                f"{listed(splits)}, and all are read. Choose one with split=, or use a glob."
+            )
+            splits = {TRAIN: dict.fromkeys(data, "")}
+        marks = paths_of(split, splits) if split else None
+        name = split if split and marks is not None else self._pick("split", split, splits)
+        marks = splits[name] if marks is None else marks
+        assigned = {path for paths in splits.values() for path in paths}
+        if data:
+            self._warn_of_the_rest(prefix, list(files), assigned, marks, None if split else name)
+            self._warn_of_splits_within(prefix, marks)
+
+        def chosen(marks: Mapping[str, str], name: str) -> _Chosen:
+            tables = [path for path in data if path not in assigned and is_metadata(path)]
+            above = [t for t in tables if any(p.startswith(t[: t.rfind("/") + 1]) for p in marks)]
+            return _Chosen(
+                {prefix + path: files[path] for path in marks},
+                prefix + _folder_of_classes(marks),
+                lambda path: path.startswith(prefix) and path[len(prefix) :] in assigned,
+                [prefix + path for path in released.get(name, marks)],
+                [files[table] for table in above],
+            )
+
+        def train() -> Listing | None:
+            own = paths_of(TRAIN, splits)
+            return self._listing(chosen(own, TRAIN)) if own and own != marks else None
+
+        return self._listing(chosen(marks, name), train)
+
+    def _warn_of_the_rest(
+        self,
+        prefix: str,
+        paths: list[str],
+        assigned: Collection[str],
+        own: Collection[str],
+        only: str | None,
+    ) -> None:
+        """`only` is the one split there is, if none was asked for."""
+        rest = [path for path in paths if path not in assigned]
+        videos = list(filter(is_video, rest))
+        if len(videos) > len(assigned) > 0 and all(map(is_media, assigned)):
+            warn(
+                f"read: {self._root} has images or sounds, such as {prefix + min(assigned)!r}, so "
+                f"its {len(videos):,} videos are left out.{hint_at_videos(videos)}"
+            )
+        kind = format_of(next(iter(own)))  # A logo is not left out.
+        data = set(data_among(paths)) if rest else set()
+        if left := [prefix + path for path in rest if path in data and format_of(path) == kind]:
+            problem = f"read: by their names, {listed(left, 3)} in {self._root} are in no split"
+            if only is not None:
+                raise ArgumentError(f"{problem}. Pass split={only!r}, or name files with a glob.")
+            warn(f"{problem}, and are left out. A glob reads any files.")
+
+    def _warn_of_splits_within(self, prefix: str, marks: Mapping[str, str]) -> None:
+        """Such as `train/{train,val}` beside `test`. They may as well be classes."""
+        inside: dict[str, set[str]] = {}
+        for path, mark in marks.items():
+            if mark and mark != path:
+                inside.setdefault(mark, set()).add(path[len(mark) + 1 :].partition("/")[0])
+        for mark, names in inside.items():
+            if are_splits(names):
+                warn(
+                    f"read: {listed(sorted(names), 3)} in {self._root}/{prefix}{mark} are named "
+                    "like splits, and all are read. To choose one, give read that folder."
+                )
+
+    def _by_patterns(self, patterns: dict[str, list[str]], split: str | None) -> Listing:
+        def chosen(name: str, *, quiet: bool) -> _Chosen:
+            files = self._reachable(patterns[name])
+            own = Globs(patterns[name], files)
+            globs = {name: own}
+            for other in (other for other in patterns if other != name):
+                # Another split's own folder is listed only if the two overlap.
+                if Globs(patterns[other], own.reached).reached:
+                    globs[other] = Globs(patterns[other], self._reachable(patterns[other]))
+            paths = own_paths(name, globs, self._root, quiet=quiet)
+            if not quiet:
+                self._warn_of_subfolders(own)
+            others = [each for other in patterns if other != name for each in patterns[other]]
+            return _Chosen(
+                {path: files[path] for path in paths},
+                folder_of([each for each in own.globs if not is_metadata(each)]),
+                lambda path: bool(Globs(others, [path]).reached),
+                [*own.reached, *(p for p in own.passed_over if p.endswith(_ONCE_DATA))],
+            )
+
+        def train() -> Listing | None:
+            if (other := spelled_as(TRAIN, patterns)) in (None, name):
+                return None
+            try:
+                return self._listing(chosen(str(other), quiet=True))
+            except NotFoundError:  # A partial copy.
+                return None
+
+        name = self._pick("split", split and (spelled_as(split, patterns) or split), patterns)
+        return self._listing(chosen(name, quiet=False), train)
+
+    def _warn_of_subfolders(self, own: Globs) -> None:
+        within = [path for path in own.reached if path not in own.named_or_within]
+        declared = [config.patterns or {} for config in self.configs.values()]
+        others = [g for each in declared for gs in each.values() for g in gs if g not in own.globs]
+        claimed = Globs(others, within).reached if within else {}
+        if left := [path for path in data_among(within) if path not in claimed]:
+            warn(
+                f"read: {listed(left, 3)} in {self._root} are left out, because a * in its README "
+                "does not reach into folders. Write ** there, or name the files with a glob."
+            )
+
+    def _reachable(self, globs: list[str]) -> dict[str, File]:
+        """The files in the globs' folder, with the hidden ones that they spell out."""
+        files, hidden = self._under(folder_of(globs)), list(filter(asks_for_hidden, globs))
+        if not hidden:
+            return files
+        source = self._source
+        store = source.files[0].store if isinstance(source, Listing) else source
+        found: list[File] = []
+        if isinstance(store, RemoteStore):
+            found = files_under(store, f"{self._root}/{folder_of(hidden)}".rstrip("/"))
+        for each in hidden if isinstance(store, local.LocalStore) else ():
+            # The wildcard makes a glob of a plain name too, which then may be missing.
+            found += local.find(f"{glob.escape(self._root)}/{each}*", store.context).files
+        files |= {file.path[len(self._root) + 1 :]: file for file in found}
+        return dict(sorted(files.items()))
+
+    def _listing(
+        self, chosen: _Chosen, train: Callable[[], Listing | None] = lambda: None
+    ) -> Listing:
+        """Rooted at the split's own folder, if it has one."""
+        if not (files := list(chosen.files.values())):
             raise NotFoundError(f"read: that split of {self._root} has no file.")
-        shared = shared_folder([file.path for file in files])[len(self._root) :]
         refuse_pointer(files[0])
-        return Listing(files, self._root + split_folder(shared), "glob")
+        root = split_folder(shared_folder([file.path for file in files])[len(self._root) :])
+        depth = len(chosen.folder.rstrip("/").split("/")) if chosen.folder else 0
+        has_classes = any(path.count("/") > depth for path in chosen.files)
+        level = max(0, depth - root.count("/")) if has_classes else 0
+
+        def is_elsewhere(path: str) -> bool:
+            inside = path.removeprefix(f"{self._root}/")
+            return inside != path and inside not in chosen.files and chosen.is_in_another(inside)
+
+        split = Split(train, is_elsewhere, list(chosen.tables), self._correction(chosen))
+        return Listing(files, self._root + root, "glob", split=split, classes=ClassFolders(level))
+
+    def _correction(self, chosen: _Chosen) -> str:
+        gone = [path for path in chosen.released if path not in chosen.files]
+        new = sorted(chosen.files.keys() - chosen.released)
+        if not gone and not new:
+            return ""
+        faults = [f"took in {listed(gone, 3)}"] * bool(gone)
+        faults += [f"left out {listed(new, 3)}"] * bool(new)
+        return (
+            f"Release 0.1.0 chose the wrong files for this split of {self._root}: it "
+            f"{' and '.join(faults)}. To go on with the right ones, resume without the loader's "
+            "state, which starts the data again. To finish with the former ones, give read a list "
+            "of them, and no split or config."
+        )
 
     def _pick(
         self, what: str, given: str | None, known: Collection[str], defaults: Collection[str] = ()
@@ -137,20 +283,6 @@ class HubDataset:
                 f"read: {self._root} has the {what}s {listed(known)}. Choose one with {what}=."
             )
         return next(iter(candidates))
-
-    def _matching(self, globs: list[str]) -> list[File]:
-        """In the order of the patterns, and for each in the order of the paths."""
-        folders = [split_glob(f"/{glob}*")[0] for glob in globs]
-        files = self._under(posixpath.commonpath(folders).strip("/") if globs else "")
-        chosen: dict[str, File] = {}
-        for glob in globs:
-            if not (found := {path: files[path] for path in files if matches(glob, path)}):
-                raise NotFoundError(
-                    f"read: the README of {self._root} names {glob}, which matches no file. "
-                    "If this is a partial copy, fetch the rest, or name its files with a glob."
-                )
-            chosen |= found
-        return list(chosen.values())
 
     @cached_property
     def _card(self) -> dict[str, Config]:
@@ -278,15 +410,12 @@ def _zipped(text: str, context: StorageContext, revision: str | None) -> Listing
     return None
 
 
-def _data_among(paths: list[str]) -> list[str]:
-    """As in any folder, videos and arrays count only where there is no other data."""
-    return list(filter(_is_data, paths)) or [p for p in paths if is_video(p) or array_format_of(p)]
-
-
-def _is_data(path: str) -> bool:
-    name = posixpath.basename(path)
-    known = format_of(name) is not None or is_media(name)
-    return known and name not in _NOT_DATA and not is_about_the_data(name)
+def _folder_of_classes(marks: Mapping[str, str]) -> str:
+    """`train`, or one of `train1` and `train2`. Of `a/cat/train` and `a/dog/train`, it is `a`."""
+    folders = {mark for path, mark in marks.items() if mark != path}
+    if len({posixpath.dirname(folder) for folder in folders}) == 1:
+        return min(folders)
+    return shared_folder(list(folders)) if folders else ""
 
 
 def refuse_pointer(file: File) -> None:
@@ -294,68 +423,3 @@ def refuse_pointer(file: File) -> None:
         raise DataError(
             f"read: {file.path} is a Git LFS pointer, not the data. Run `git lfs pull`."
         )
-
-
-def configs_in(readme: bytes, path: str) -> dict[str, Config]:
-    """The `configs` of a README's YAML header, if it has any."""
-    header = _FRONT_MATTER.match(readme.decode("utf-8-sig", "replace"))
-    if header is None or not re.search(r"^configs\s*:", header[1], re.MULTILINE):
-        return {}
-    import yaml
-
-    try:
-        card = yaml.load(header[1], getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-        # Old cards list bare names, which say nothing about files.
-        entries = [entry for entry in card["configs"] or () if not isinstance(entry, str)]
-        return {str(entry["config_name"]): _config(entry) for entry in entries}
-    except (yaml.YAMLError, KeyError, TypeError, AttributeError) as error:
-        problem = f"{error} is missing" if isinstance(error, KeyError) else str(error)
-        raise DataError(
-            f"read: {path}: its configs cannot be understood ({' '.join(problem.split())}). "
-            "Mend it, or name the files with a glob."
-        ) from error
-
-
-def _config(entry: dict[str, Any]) -> Config:
-    folder, files = _joined(entry.get("data_dir") or ""), entry.get("data_files")
-    default = bool(entry.get("default")) or entry["config_name"] == "default"
-    if files is None:
-        return Config(folder, None, default)
-    if isinstance(files, list) and any(isinstance(each, dict) for each in files):
-        files = {each["split"]: each["path"] for each in files}
-    splits = files if isinstance(files, dict) else {"train": files}
-    patterns = {
-        str(split): [
-            _joined(folder, each) for each in ([globs] if isinstance(globs, str) else globs)
-        ]
-        for split, globs in splits.items()
-    }
-    return Config(folder, patterns, default)
-
-
-def _joined(*parts: str) -> str:
-    """A path that cannot lead out of the data set."""
-    return posixpath.normpath(posixpath.join("/", *parts)).strip("/")
-
-
-def splits_by_name(paths: Sequence[str]) -> dict[str, list[str]]:
-    """The Hub's default rules: `data/x-00000-of-00002`, else folders' names, else files' names.
-
-    >>> splits_by_name(["my_train.csv", "dev.csv", "contest.csv"])
-    {'train': ['my_train.csv'], 'validation': ['dev.csv']}
-    """
-    splits: dict[str, list[str]] = {split: [] for split in _WORDS}
-    for path in paths:
-        if shard := _SHARD.fullmatch(path):
-            splits.setdefault(shard[1], []).append(path)
-    for rule in (_IN_A_FOLDER, _IN_THE_NAME):
-        if not any(splits.values()):
-            for split, words in _WORDS.items():
-                splits[split] = list(filter(re.compile(rule.replace("WORDS", words)).search, paths))
-    return {split: found for split, found in splits.items() if found} or {"train": list(paths)}
-
-
-def split_folder(path: str) -> str:
-    """A path as far as its first folder that is named for a split. Empty if there is none."""
-    named = re.search(_IN_A_FOLDER.replace("WORDS", "|".join(_WORDS.values())), path)
-    return path[: named.end() - 1] if named else ""

@@ -6,7 +6,7 @@ It is the layout of Hugging Face's image, audio and video folders.
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 from unicodedata import normalize
@@ -37,6 +37,7 @@ from feedline.runtime.run import RunOptions
 from feedline.sources.files import Files
 from feedline.sources.manifest import BadRecord, Contents, Manifest
 from feedline.sources.python import owned
+from feedline.sources.split_names import divided_into, splits_by_name
 from feedline.sources.tree import is_media, is_video
 
 METADATA = "metadata"
@@ -53,6 +54,7 @@ def is_metadata(path: str) -> bool:
 def metadata_files(found: Listing) -> list[File]:
     """Those with the usual name. Tables that are named or matched by themselves may have any."""
     files = [file for file in found.files if is_metadata(file.path)]
+    files = files or list(found.split.tables if found.split else ())
     if found.how == "file" or (found.how == "glob" and all(format_of(f.path) for f in found.files)):
         return files or found.files
     if not files:
@@ -102,20 +104,24 @@ class Metadata(Manifest):
         paths = _Paths([tables.files[number] for number in file.tolist()], media)
         resolved = {name: paths.resolved(name, rows.columns[name]) for name in used}
         self._media, reasons = list(media.known.values()), paths.reasons
-        good = np.delete(np.arange(len(rows)), list(reasons))
+        elsewhere = paths.of_other_splits(listings)
+        reasons = {row: why for row, why in reasons.items() if row not in elsewhere}
+        good = np.delete(np.arange(len(rows)), [*reasons, *elsewhere])
         self._rows = Block(rows.columns_with(resolved), rows.origins).take(good)
 
         bad = [BadRecord(e.place[0] - tables.first_file, e.place[1], e.reason) for e in errors.all]
         bad += [BadRecord(int(file[row]), int(offset[row]), why) for row, why in reasons.items()]
         contents = Contents(rows.names, file[good], offset[good], bad)
         super().__init__(tables.files, METADATA, selected, options, policy, contents)
-        if bare := sorted(set(good.tolist()) - paths.naming):
+        if bare := sorted(set(good.tolist()) - paths.by_row.keys()):
             (first,) = self.places(int(file[bare[0]]), [int(offset[bare[0]])])
             warn(
                 f"read: no file is named in {len(bare):,} of the rows, first at {first}. They are "
                 "kept. If that is not meant, fill them in or filter them out."
             )
-        if used == naming and (unnamed := media.unnamed(paths.named)):
+        named = {path for own in paths.by_row.values() for path in own}
+        _warn_of_splits(listings, tables.files, named)
+        if used == naming and (unnamed := media.unnamed(named)):
             warn(
                 f"read: no row of the metadata names {listed(unnamed, 3)}, so they are left out. "
                 'Add their rows, or pass format="files" to list all.'
@@ -133,6 +139,24 @@ class Metadata(Manifest):
 
     def whereabouts(self, file: int, offsets: Sequence[int]) -> list[tuple[str, str | None]]:
         return self._tables.whereabouts(file, offsets)
+
+
+def _warn_of_splits(listings: Sequence[Listing], tables: Sequence[File], named: set[str]) -> None:
+    """For one table that lies above the folders of several splits."""
+    for found in (found for found in listings if found.how == "folder"):
+        start = len(found.root) + 1
+        own = [table.path[start:] for table in tables if table.path.startswith(f"{found.root}/")]
+        paths = [file.path[start:] for file in found.files if file.path in named]
+        if len(splits_by_name(own)) == 1 and (marks := divided_into(paths)):
+            warn(
+                f"read: names such as {listed(marks, 3)} divide the files in {found.root} into "
+                "splits, and all are read. Choose one with split=, or name the table itself."
+            )
+
+
+def _elsewhere(listings: Sequence[Listing]) -> Callable[[str], bool]:
+    splits = [found.split for found in listings if found.split]
+    return lambda path: any(split.is_elsewhere(path) for split in splits)
 
 
 class _AllErrors(Metrics):
@@ -170,9 +194,24 @@ class _Paths:
         self._tables, self._media = tables, media
         self.reasons: dict[int, str] = {}
         """Why each bad row is."""
-        self.naming: set[int] = set()
-        """The rows that name a file."""
-        self.named: set[str] = set()
+        self.by_row: dict[int, list[str]] = {}
+        """The files of each row that names any."""
+
+    def of_other_splits(self, listings: Sequence[Listing]) -> set[int]:
+        """The rows that another split is to get, of tables that several may share."""
+        if not any(found.split for found in listings):
+            return set()
+        own = {file.path for found in listings for file in found.files}
+        is_elsewhere, rows = _elsewhere(listings), set()
+        for row, table in enumerate(self._tables):
+            paths = self.by_row.get(row, [])
+            if not own.isdisjoint(paths):
+                continue
+            if table.path not in own:
+                rows |= {row} if paths or row not in self.reasons else set()
+            elif any(map(is_elsewhere, paths)) and is_metadata(table.path):
+                rows.add(row)
+        return rows
 
     def resolved(self, name: str, values: Column) -> Column:
         cells = enumerate(column.cells(values, name))
@@ -207,8 +246,7 @@ class _Paths:
         if (path := self._media.find(relative, self._tables[row])) is None:
             self.reasons[row] = f"{key} holds {name!r:.200}, which does not exist"
             return None
-        self.naming.add(row)
-        self.named.add(path)
+        self.by_row.setdefault(row, []).append(path)
         return path
 
 
@@ -221,6 +259,7 @@ class _MediaFiles:
         self._about_all = all(is_metadata(table.path) for table in tables)
         whole = [found for found in listings if found.how == "folder"]
         self._listed = {file.path for found in whole for file in found.files}
+        self._is_elsewhere = _elsewhere(listings)
         self._unlistable = {table.path for table in tables if is_web(table.path)}
 
     def find(self, relative: str, table: File) -> str | None:
@@ -238,7 +277,10 @@ class _MediaFiles:
 
     def unnamed(self, named: set[str]) -> list[str]:
         paths = (path for path in self.known if self._about_all and path not in named)
-        return [path for path in paths if is_media(path) or is_video(path) or array_format_of(path)]
+        media = (
+            path for path in paths if is_media(path) or is_video(path) or array_format_of(path)
+        )
+        return [path for path in media if not self._is_elsewhere(path)]
 
     def _list(self, folder: str, table: File) -> None:
         self._listed.add(table.path)

@@ -14,16 +14,18 @@ from feedline.data.origin import Origin, Origins
 from feedline.data.refs import LazyBlock
 from feedline.data.schema import ColumnNames, Projection, Schema
 from feedline.data.stream import Position, Stream
-from feedline.errors import ArgumentError, DataError, check_columns, listed
-from feedline.io.stores.patterns import Listing
+from feedline.errors import ArgumentError, DataError, check_columns, listed, warn
+from feedline.io.stores.patterns import ClassFolders, Listing
 from feedline.order.hashing import Hashes, derive
 from feedline.order.indices import Indices
 from feedline.order.spec import OrderSpec
 from feedline.plan.logical import Size
 from feedline.plan.physical import Scope
 from feedline.plan.read import Window
+from feedline.sources.class_names import Classes, ClassNames
 from feedline.sources.files import Files
 from feedline.sources.indexed import by_index
+from feedline.sources.split_names import are_splits, divided_into, role_of
 
 _IMAGES = ("avif", "bmp", "gif", "jfif", "jp2", "jpeg", "jpg", "mpo", "pgm", "png", "ppm", "webp")
 _SOUNDS = ("aac", "aif", "aiff", "flac", "m4a", "mp3", "oga", "ogg", "opus", "wav", "webm")
@@ -70,8 +72,14 @@ class Tree(Files):
     ) -> None:
         files = [file for found in listings for file in found.files]
         super().__init__(files, "files", selected, partitions)
-        folders = [_class_of(file.path, found.root) for found in listings for file in found.files]
+        folders = [folder for found in listings for folder in _folders(found)]
+        if classes is None:
+            labelled = selected is None or not {"folder", "label"}.isdisjoint(selected)
+            for found in listings:
+                _warn_of_splits(found, labelled=labelled)
+            classes = _classes_of_train(listings, folders, warns=labelled)
         numbers = class_numbers(folders, classes, "folder")
+        self._classes = None if "label" in partitions else tuple(numbers)
         columns = {
             "path": _strings([file.path for file in files]),
             "folder": _strings(folders),
@@ -89,6 +97,10 @@ class Tree(Files):
     def _forget_files(self, indices: Sequence[int]) -> None:
         self._table, self._indices = self._table.take(indices), self._indices[indices]
         self._keys = np.array([derive(file.name) for file in self.files], np.uint64)
+
+    def class_names(self) -> ClassNames:
+        known = self._classes is not None and "label" in self._table.schema.names
+        return {("label",): Classes(self._classes or ())} if known else {}
 
     def arguments(self) -> dict[str, Any]:
         return {"rows": self._table}
@@ -150,11 +162,59 @@ class _Listed(LazyBlock):
         return Block(self._table.take(index) if self._table.num_columns else {}, origins)
 
 
-def _class_of(path: str, root: str) -> str:
-    """The first folder below the root. For a file right in the root, the root's own name."""
-    root = root.rstrip("/")
-    first, slash, _ = path[len(root) + 1 :].partition("/")
-    return first if slash else posixpath.basename(root)
+def numbered_as(found: Listing, train: Listing) -> ClassFolders:
+    """The classes of a split that goes with a training split. Both hold only the files of rows."""
+    own, names = found.classes or ClassFolders(), sorted(set(_folders(train)))
+    if not set(_folders(found)).isdisjoint(names):
+        return ClassFolders(own.level, names)
+    # One class does not show which folder is the class: `cat/val/1.jpg`.
+    depth = found.root.rstrip("/").count("/") + 1
+    deepest = max(file.path.count("/") for file in found.files)
+    for level in range(train.root.count("/") + 1 - depth, deepest - depth) if names[1:] else ():
+        if set(_folders(found._replace(classes=ClassFolders(level)))) <= set(names):
+            return ClassFolders(level, names)
+    return own  # Its classes are its own, as in few-shot learning, or it has none.
+
+
+def _folders(found: Listing) -> list[str]:
+    """Each file's class. For a file that lies further out, it is the folder that holds it."""
+    depth = found.root.rstrip("/").count("/") + 1 + (found.classes or ClassFolders()).level
+    return [file.path.split("/", depth + 1)[-2] for file in found.files]
+
+
+def _classes_of_train(
+    listings: Sequence[Listing], folders: Sequence[str], *, warns: bool
+) -> list[str] | None:
+    """Train's labels never depend on another split, so further classes come after its own."""
+    known = sorted({name for found in listings if found.classes for name in found.classes.names})
+    further = sorted(set(folders).difference(known))
+    if known and further and warns:
+        warn(
+            f"read: the training split lacks the classes {listed(further, 5)} of "
+            f"{listings[0].root}, so their labels start after its own, at {len(known)}. To number "
+            "them otherwise, pass the same classes= for every split."
+        )
+    return known + further if known else None
+
+
+def _warn_of_splits(found: Listing, *, labelled: bool) -> None:
+    if found.classes is not None or found.how == "file":
+        return
+    names = sorted(set(_folders(found)))
+    paths = [file.path[len(found.root.rstrip("/")) + 1 :] for file in found.files]
+    lone = len(names) == 1 and role_of(names[0])
+    hides_classes = lone and len({path.split("/")[1] for path in paths if path.count("/") > 1}) > 1
+    if labelled and (are_splits(names) or hides_classes):
+        warn(
+            f"read: the folders {listed(names, 5)} in {found.root} are named like splits, but are "
+            "read together and taken for the classes. Give read their folder and split=, or pass "
+            "classes= if they are the classes."
+        )
+    elif found.how == "folder" and (marks := divided_into(paths)):
+        warn(
+            f"read: names such as {listed(marks, 3)} divide the files in {found.root} into splits, "
+            "and all are read. Choose one with split=, or use a glob."
+        )
 
 
 def class_numbers(found: Sequence[str], classes: Sequence[str] | None, what: str) -> dict[str, int]:

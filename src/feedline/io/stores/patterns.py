@@ -1,7 +1,7 @@
 """The rules of listing that hold in every store."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
 
@@ -21,6 +21,28 @@ _ABOUT_THE_DATA = re.compile(
 _NUMBERS = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
 
 
+class ClassFolders(NamedTuple):
+    """How a split's folders become labels, if its files turn out to be a tree."""
+
+    level: int = 0
+    """Which of a path's folders is the class. 0 is the first below the listing's root."""
+    names: Sequence[str] = ()
+    """In the order of their labels. By default they are sorted."""
+
+
+class Split(NamedTuple):
+    """What a split's files do not tell about the rest of their data set."""
+
+    train: "Callable[[], Listing | None]"
+    """Lists the training split, unless this is that split or there is none."""
+    is_elsewhere: Callable[[str], bool]
+    """Whether a path is in another split, and not in this one."""
+    tables: Sequence[File] = ()
+    """The files of metadata that lie above the split, and are in none."""
+    correction: str = ""
+    """If release 0.1.0 chose other files: why its states do not fit, and how to go on."""
+
+
 class Listing(NamedTuple):
     """What one location names."""
 
@@ -30,6 +52,9 @@ class Listing(NamedTuple):
     how: Literal["file", "folder", "glob"]
     unmatched: Sequence[str] = ()
     """If a glob matches nothing, some of what its folder does hold."""
+    split: Split | None = None
+    classes: ClassFolders | None = None
+    """These two are set if the files are a split of a data set."""
 
 
 def is_ignored(name: str) -> bool:
