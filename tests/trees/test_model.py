@@ -64,14 +64,27 @@ def test_a_model_is_saved_with_its_vocabulary_in_a_file_that_xgboost_reads(
 def test_a_damaged_or_newer_file_is_refused(model, tmp_path):
     model.save(path := tmp_path / "model.json")
     content = path.read_bytes()
-    newer = content.replace(rb"\"format\": 1", rb"\"format\": 2")
+    newer = content.replace(rb"\"format\": 1", rb"\"format\": 3")
     damaged = [b"", content[:1000], b'{"a": 1}']
-    for bad, message in [*((each, "holds no model") for each in damaged), (newer, "has format 2")]:
+    for bad, message in [*((each, "holds no model") for each in damaged), (newer, "has format 3")]:
         path.write_bytes(bad)
         with pytest.raises(fl.StateError, match=message):
             fl.trees.Model.load(path)
     with pytest.raises(fl.NotFoundError):
         fl.trees.Model.load(tmp_path / "absent.json")
+
+
+def test_only_a_model_of_sparse_vectors_needs_format_2(model, tmp_path):
+    def row(n):
+        return {"x": {"type": 0, "size": 5000, "indices": [4998 + n], "values": [1.0]}, "y": n}
+
+    table = pa.Table.from_pylist([row(0), row(1)] * 10)
+    wide = fl.trees.train({}, fl.source(table), label="y", rounds=20)
+    for number, each in enumerate((model, wide), 1):
+        each.save(path := tmp_path / "model.json")
+        saved = json.loads(path.read_text())["learner"]["attributes"]["feedline"]
+        assert json.loads(saved)["format"] == number
+    assert fl.trees.Model.load(path).predict(table[:2]) == pytest.approx([0, 1], abs=0.01)
 
 
 def test_a_missing_feature_is_an_error_as_early_as_it_can_be_known(model, houses):

@@ -18,7 +18,9 @@ from feedline.trees.errors import short_message, translate_errors
 from feedline.trees.matrices.layout import FeatureLayout
 from feedline.trees.prediction import Predict, model_identity, predictions
 
-FORMAT = 1
+FORMAT = 2
+"""It adds sparse vectors. A model without them is still written as format 1."""
+_KINDS_OF_FORMAT_1 = {"number", "vector", "category", "sparse"}
 _ATTRIBUTE = "feedline"
 
 History: TypeAlias = dict[str, dict[str, list[float]]]
@@ -142,7 +144,9 @@ class Model:
 def write_model(operation: str, path: Path, model: Model, identity: Mapping[str, str]) -> None:
     """`identity` describes the run that a checkpoint belongs to."""
     layout = model._layout and model._layout.to_json()
-    saved = {"format": FORMAT, "layout": layout, "history": model.history, "origin": identity}
+    kinds = {feature.kind for feature in model._layout.features} if model._layout else set()
+    number = 1 if kinds <= _KINDS_OF_FORMAT_1 else FORMAT
+    saved = {"format": number, "layout": layout, "history": model.history, "origin": identity}
     booster = model.booster.copy()
     booster.set_attr(**{_ATTRIBUTE: json.dumps(saved)})
     write_whole(operation, path, booster.save_raw("ubj" if path.suffix == ".ubj" else "json"))
@@ -158,7 +162,7 @@ def read_model(operation: str, path: Path) -> tuple[Model, dict[str, str]]:
             return Model(booster), {}
         booster.set_attr(**{_ATTRIBUTE: None})
         saved = json.loads(text)
-        if (found := saved["format"]) == FORMAT:
+        if (found := saved["format"]) in (1, FORMAT):
             layout = saved["layout"] and FeatureLayout.from_json(saved["layout"])
             return Model(booster, saved["history"], layout), saved["origin"]
     except (KeyError, TypeError, ValueError) as error:

@@ -187,7 +187,9 @@ def _in_slices(step: Predict, layout: FeatureLayout, data: Any) -> Iterator[Bloc
     if is_a(data, "pandas", "DataFrame"):  # `source` makes columns of these, and so features.
         named = [name for name in data.index.names if name is not None]
         given = {str(name): data.index.get_level_values(name) for name in named} | given
-    width = sum(_SPARSE_VALUES_A_ROW if f.kind == "sparse" else f.width for f in layout.features)
+    width = sum(
+        _SPARSE_VALUES_A_ROW if f.kind.startswith("sparse") else f.width for f in layout.features
+    )
     rows = max(1, _SLICE_VALUES // max(width, 32))
     for start in range(0, step.count_rows(given), rows):
         yield step.on_rows(given, slice(start, start + rows))
