@@ -17,6 +17,7 @@ from feedline.io.stores.listing import find
 
 pytestmark = pytest.mark.usefixtures("confined")
 
+ENDPOINT_AT_IMPORT = constants.ENDPOINT
 REPO = "hf://datasets/acme/access"
 PAGE = "/datasets/acme/access/resolve/main"
 NAMES = [f"data/train-0000{n}-of-00003.txt" for n in range(3)] + ["data/test-00000-of-00001.txt"]
@@ -26,8 +27,6 @@ TRAIN = [{"text": f"{name} {row}"} for name in NAMES[:3] for row in range(4)]
 @pytest.fixture
 def publish(tmp_path, server, monkeypatch):
     """`server` is the Hub, as `HF_ENDPOINT` would make it. The user's home there is empty."""
-    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
     monkeypatch.setattr(constants, "ENDPOINT", server.url)
     monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
@@ -181,15 +180,19 @@ def offline(server, publish, monkeypatch):
     """Downloads files with huggingface_hub, and then goes offline."""
 
     def download(*patterns, listing=True):
+        if listing and not hasattr(huggingface_hub, "get_cached_repo_tree"):
+            server.requests()
+            pytest.skip("this huggingface_hub keeps no listing")
         api = huggingface_hub.HfApi(endpoint=server.url, token=False)
-        wanted = list(patterns) or None
-        folder = api.snapshot_download("acme/access", repo_type="dataset", allow_patterns=wanted)
+        only = list(patterns) or None
+        with monkeypatch.context() as patch:
+            # It puts `endpoint` in the place of this one, in URLs that it made when imported.
+            patch.setattr(constants, "ENDPOINT", ENDPOINT_AT_IMPORT)
+            folder = api.snapshot_download("acme/access", repo_type="dataset", allow_patterns=only)
         if not listing:  # As older versions and `hf_hub_download` leave the cache.
             shutil.rmtree(Path(folder).parents[1] / "trees", ignore_errors=True)
             moved = shutil.move(constants.HF_HUB_CACHE, f"{constants.HF_HUB_CACHE}-moved")
             monkeypatch.setattr(constants, "HF_HUB_CACHE", moved)  # It remembers what it wrote.
-        elif not hasattr(huggingface_hub, "get_cached_repo_tree"):
-            pytest.skip("this huggingface_hub keeps no listing")
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
         server.requests()
 

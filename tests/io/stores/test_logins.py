@@ -205,6 +205,24 @@ def test_a_worker_outlasts_one_failure_of_its_source_of_keys(server, home, bucke
     assert "=PROCESS/" in server.requests()[-1].headers["authorization"]
 
 
+def test_a_worker_that_finds_no_keys_at_first_looks_again(server, home, bucket, monkeypatch):
+    sent = pickle.dumps(fl.read(f"s3://{bucket}", storage_options={"endpoint": server.url}))
+    set_all(monkeypatch, NO_KEYS | {"AWS_EC2_METADATA_DISABLED": "false"})
+    keys = {"AccessKeyId": "ROLE", "SecretAccessKey": "x", "Token": "x"}
+    server.inject("/latest/", status=503, times=2)  # The machine's role, for once, does not answer.
+    server.inject("a.txt", status=403)
+    server.inject("/latest/api/token", status=200, body="x")
+    server.inject(
+        "/reader", status=200, body=json.dumps(keys | {"Expiration": "2100-01-01T00:00Z"})
+    )
+    server.inject("/security-credentials/", status=200, body="reader")
+    server.requests()
+    assert list(pickle.loads(sent).rows()) == ROWS
+    first, *_, last = (each.headers for each in server.requests() if "a.txt" in each.path)
+    assert "authorization" not in first
+    assert "=ROLE/" in last["authorization"]
+
+
 def test_keys_that_have_expired_are_looked_up_anew(server, bucket, monkeypatch):
     pipeline = fl.read(f"s3://{bucket}", storage_options={"endpoint": server.url})
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "RENEWED")
