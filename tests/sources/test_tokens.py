@@ -454,3 +454,12 @@ def test_files_that_are_plainly_no_tokens_are_not_read_as_such(tmp_path):
         (tmp_path / name).write_text(pointer if name == "a.bin" else "{}")
         with pytest.raises(fl.DataError, match=message):
             read(tmp_path / name)
+
+
+def test_an_olmo_file_that_was_cut_to_nothing_is_refused(tmp_path):
+    options = olmo(tmp_path, "a", documents())
+    (tmp_path / "a.npy").write_bytes(b"")
+    with pytest.raises(fl.DataError, match=r"a\.npy has no tokens, but .*a\.csv\.gz lists"):
+        read(tmp_path, **options)
+    olmo(tmp_path, "a", [])
+    assert ids_of(read(tmp_path, **options)) == []

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from feedline.errors import DataError, NotFoundError, listed
-from feedline.io.formats import FORMATS, format_of
+from feedline.errors import DataError, NotFoundError, listed, warn
+from feedline.io.formats import FORMATS, array_format_of, format_of
 from feedline.io.formats.libsvm import QUERY_SUFFIXES
 from feedline.io.formats.zip import Zipped, list_members
 from feedline.io.stores.file import File, for_each, total_size
@@ -16,6 +16,7 @@ from feedline.io.stores.patterns import Listing
 def unpacked(found: Listing, kind: str | None) -> Listing:
     """Without query files, and with each zip archive of data files as the folder that it holds."""
     files = _without_companions(found.files)
+    _warn_of_empty(files)
     archives = [file for file in files if file.path[-4:].lower() == ".zip"]
     if not archives or not _are_folders(archives, files, kind):
         return found._replace(files=files)
@@ -42,6 +43,16 @@ def matching(found: Listing, pattern: str) -> Listing:
     if not files:
         raise NotFoundError(f"read: {archive.path} has no {pattern}, but {listed(names, 10)}.")
     return Listing(_without_companions(files), archive.path, "folder")
+
+
+def _warn_of_empty(files: list[File]) -> None:
+    """No writer of these formats leaves an empty file, even for no rows."""
+    paths = [file.path for file in files if not file.size]
+    if cut := [p for p in paths if array_format_of(p) or format_of(p) in ("webdataset", "zip")]:
+        warn(
+            f"read: {listed(cut, 3)}: a file of 0 bytes gives no rows. It was probably cut short. "
+            "Fetch or write it again, or delete it."
+        )
 
 
 def _without_companions(files: list[File]) -> list[File]:

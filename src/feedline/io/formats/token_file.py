@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from feedline.errors import ArgumentError, DataError
 from feedline.io.formats import format_of
-from feedline.io.formats.compression import is_sequential
+from feedline.io.formats.compression import is_sequential, open_inflated
 from feedline.io.formats.npy_header import MAGIC, read_header
 from feedline.io.formats.token_index import (
     DocumentIndex,
@@ -183,6 +183,12 @@ def _as_long_as_stated(found: TokenFile, tokens: int) -> TokenFile:
 def _with_companions(found: TokenFile, sibling: Sibling) -> TokenFile:
     file = found.file
     if file.path.endswith(".npy") and not found.index and (spans := sibling(file, ".csv.gz")):
+        # Nothing reads the index of an empty file later.
+        if not found.tokens and open_inflated(spans)[0].read(1):
+            raise DataError(
+                f"read: {file.path} has no tokens, but {spans.path} lists documents. "
+                "It is cut short."
+            )
         return replace(found, index=SpansIndex(spans, file, found.tokens))
     if not file.path.endswith(".ds"):
         return found

@@ -18,23 +18,29 @@ import pyarrow as pa
 from feedline.data.block import columns_of
 from feedline.data.column import is_text
 from feedline.data.schema import Projection
-from feedline.errors import DataError
+from feedline.errors import DataError, warn
 from feedline.io.formats.base import Chunk, Fragment, Options, Parsed, StreamedFormat
 from feedline.io.formats.compression import codec_of, is_sequential, open_inflated
 from feedline.io.formats.cursor import Cursor, PerFile, Ranges
 from feedline.io.formats.json import parse_value
+from feedline.io.formats.npy_header import read_header
 from feedline.io.stores.file import File
 from feedline.io.stores.patterns import is_ignored_member
+from feedline.runtime.task import check_still_wanted
 
 KEY = "__key__"
 _PEEK_BYTES = 8 << 10
 """Enough of a shard to tell whether it is compressed."""
 _BLOCK = 512
 _END = bytes(_BLOCK)
+_END_BYTES, _RECORD = 2 * _BLOCK, 20 * _BLOCK
+"""An archive ends in two blocks of zeros. Most writers then fill up a record of twenty."""
 _MOST_EXTENSION_BYTES = 1 << 20
-_LONG_NAME, _PAX, _FOLDER = b"L", b"x", b"5"
+_LONG_NAME, _PAX, _FOLDER, _SPARSE = b"L", b"x", b"5", b"S"
 _EXTENSIONS = b"LKxg"
 _FILES = b"07\0"
+_WITHOUT_CONTENT = b"123456"
+"""Links, devices and folders. Some writers state a size for them all the same."""
 
 
 class _TarMember(NamedTuple):
@@ -48,30 +54,45 @@ class _TarMember(NamedTuple):
 
 def _tar_members(stream: Cursor) -> Iterator[_TarMember]:
     """All but folders. After each, the stream stands at its content, which may be left unread."""
-    offset, extended, closed = stream.offset, dict[bytes, bytes](), True
+    offset, extended, closed, zeros = stream.offset, dict[bytes, bytes](), True, 0
     while header := stream.read(_BLOCK):
         if closed := _END.startswith(header):  # Archives that were joined with `cat` go on.
-            offset = stream.offset
+            if extended:
+                raise _headless(stream, offset)
+            offset, zeros = stream.offset, zeros + len(header)
+            check_still_wanted()
             continue
         start, kind = stream.offset, header[156:157]
         try:
             size = _size(header)
-            if kind not in _EXTENSIONS:
+            if kind in _WITHOUT_CONTENT:
+                size = 0
+            elif kind not in _EXTENSIONS:
                 size = _whole(extended.get(b"size"), 10) or size
             elif size > _MOST_EXTENSION_BYTES:
                 raise ValueError
-            elif kind == _LONG_NAME:
-                extended[b"path"] = _content(stream, size).rstrip(b"\0")
-            elif kind == _PAX:
-                extended.update(_pax_records(_content(stream, size)))
+            elif kind in (_LONG_NAME, _PAX):
+                text = _content(stream, size)
+                more = dict(_pax_records(text)) if kind == _PAX else {b"path": _long_name(text)}
+                if b"path" in more and extended.get(b"path", more[b"path"]) != more[b"path"]:
+                    raise _headless(stream, offset)
+                extended |= more
         except ValueError as error:
             if len(header) < _BLOCK and start > _BLOCK:
                 break
             problem = f"there is no tar header at byte {start - len(header):,}"
             raise _damaged(stream, problem) from error
+        if zeros:
+            _check_join(stream.file, offset, zeros)
+            zeros = 0
+        if kind == _SPARSE and header[482]:  # Further blocks list its holes.
+            while _content(stream, _BLOCK)[504]:
+                pass
+            start = stream.offset
         stop = start + -(-size // _BLOCK) * _BLOCK
         if kind not in _EXTENSIONS:
-            name = (extended.get(b"path") or _name(header)).decode(errors="backslashreplace")
+            path = extended.get(b"GNU.sparse.name") or extended.get(b"path") or _name(header)
+            name = path.decode(errors="backslashreplace")
             if kind != _FOLDER and not name.endswith("/"):
                 yield _TarMember(name, offset, size, kind in _FILES and not _is_sparse(extended))
             offset, extended = stop, {}
@@ -79,6 +100,29 @@ def _tar_members(stream: Cursor) -> Iterator[_TarMember]:
             _content(stream, min(stop - stream.offset, 1 << 20))
     if not closed and stream.offset != stream.end:
         raise _damaged(stream, "the archive is cut short")
+    _check_end(stream.file, stream.offset, zeros)
+
+
+def _check_join(file: File, stop: int, zeros: int) -> None:
+    """A member follows zeros, which should then be the end of an archive."""
+    padded = _END_BYTES < zeros < _END_BYTES + _RECORD and not stop % _RECORD
+    if zeros != _END_BYTES and not padded:
+        _warn_of_zeros(file, stop, zeros, "archives were joined there")
+
+
+def _check_end(file: File, stop: int, zeros: int) -> None:
+    """A download that reserved its room and was never finished ends in too many zeros."""
+    # `tar -b` may have been given a power of two, for larger records.
+    record = stop & -stop if stop & -stop > 2 * _RECORD else _RECORD
+    if zeros >= _END_BYTES + record or (zeros == stop and stop % _BLOCK):
+        _warn_of_zeros(file, stop, zeros, "it was padded on purpose")
+
+
+def _warn_of_zeros(file: File, stop: int, zeros: int, excuse: str) -> None:
+    warn(
+        f"read: {file.path} has {zeros:,} zeros from byte {stop - zeros:,} on, where a tar header "
+        f"should be. Unless {excuse}, samples are lost or damaged. Fetch or write the file again."
+    )
 
 
 def _content(stream: Cursor, size: int) -> bytes:
@@ -90,6 +134,10 @@ def _content(stream: Cursor, size: int) -> bytes:
 
 def _damaged(stream: Cursor, problem: str) -> DataError:
     return DataError(f"read: {stream.file.path}: {problem}. Fetch or write the file again.")
+
+
+def _headless(stream: Cursor, offset: int) -> DataError:
+    return _damaged(stream, f"the member at byte {offset:,} has lost its header")
 
 
 def _size(header: bytes) -> int:
@@ -116,15 +164,23 @@ def _name(header: bytes) -> bytes:
     return name
 
 
+def _long_name(data: bytes) -> bytes:
+    if not (name := data.rstrip(b"\0")) or b"\0" in name:
+        raise ValueError
+    return name
+
+
 def _pax_records(data: bytes) -> Iterator[tuple[bytes, bytes]]:
     """Each is `length key=value` and a line feed, where the length counts all of that."""
     at = 0
-    while at < len(data) and data[at]:
+    if data and not (data := data.rstrip(b"\0")):
+        raise ValueError
+    while at < len(data):
         space = data.index(b" ", at)
         end = at + _whole(data[at:space], 10)
-        if end <= space:
+        key, equals, value = data[space + 1 : end - 1].partition(b"=")
+        if not equals or data[end - 1 : end] != b"\n" or (key == b"path" and b"\0" in value):
             raise ValueError
-        key, _, value = data[space + 1 : end - 1].partition(b"=")
         yield key, value
         at = end
 
@@ -237,7 +293,10 @@ def _text(data: bytes) -> str:
 
 
 def _array(data: bytes) -> Any:
-    return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+    """NumPy's `read_array` would allocate whatever the header states."""
+    header = read_header(io.BytesIO(data))
+    header.check(min(len(data), header.size + header.nbytes))
+    return header.stored(memoryview(data)[header.size :], header.shape).copy("K")
 
 
 def _decoder(column: str, options: Options) -> Callable[[bytes], Any] | None:

@@ -6,6 +6,7 @@ as `path`, `folder` and `bytes`. Its directory gives the count, and a fragment i
 
 import bz2
 import io
+import re
 import struct
 import zipfile
 import zlib
@@ -28,6 +29,12 @@ _SCHEMA = pa.schema(
     {"path": pa.large_string(), "folder": pa.large_string(), "bytes": pa.large_binary()}
 )
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+_END = struct.Struct("<10xHIIH")
+_END64 = struct.Struct("<32xQQQ20x")
+"""With the locator that follows it."""
+_MOST_TAIL_BYTES = _END64.size + _END.size + (1 << 16)
+_RATIOS = {zipfile.ZIP_STORED: (1, 1), zipfile.ZIP_DEFLATED: (0, 1032)}
+"""The least and the most bytes that a stored one can stand for."""
 _HEADER_SLACK = 1 << 10
 _STEP_BYTES = 256 << 10
 _MOST_INFLATED_TABLE = 128 << 20
@@ -52,7 +59,7 @@ class ZipMember(NamedTuple):
 def list_members(archive: File) -> list[ZipMember]:
     """The files in the archive, in the order in which they are stored."""
     try:
-        with zipfile.ZipFile(SeekableFile(archive)) as opened:
+        with zipfile.ZipFile(file := _WithTail(archive)) as opened:
             entries = sorted(opened.infolist(), key=lambda entry: entry.header_offset)
     except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
         raise DataError(
@@ -60,11 +67,58 @@ def list_members(archive: File) -> list[ZipMember]:
         ) from error
     if any(entry.flag_bits & _ENCRYPTED for entry in entries):
         raise DataError(f"read: {archive.path} is encrypted. Unzip it, and read the folder.")
+    if problem := _problem(archive, entries, file.tail):
+        raise DataError(
+            f"read: {archive.path}: it is cut short or damaged: {problem}. Fetch the archive again."
+        )
     return [
         ZipMember(name, e.header_offset, e.compress_size, e.file_size, e.compress_type, e.CRC)
         for e in entries
         if not (name := _name(e)).endswith("/") and not is_ignored_member(name)
     ]
+
+
+class _WithTail(SeekableFile):
+    """The end of an archive is read in several small pieces, for which one request will do."""
+
+    def __init__(self, file: File) -> None:
+        super().__init__(file)
+        self._tail_at = max(0, file.size - _MOST_TAIL_BYTES)
+        self.tail = file.read(self._tail_at, file.size)
+
+    def _between(self, start: int, stop: int) -> bytes:
+        if start < self._tail_at:
+            return super()._between(start, stop)
+        return self.tail[start - self._tail_at : stop - self._tail_at]
+
+
+def _problem(archive: File, entries: list[zipfile.ZipInfo], tail: bytes) -> str | None:
+    """What `zipfile` passes over in a directory, and would cost members or make them up."""
+    at = tail.rfind(b"PK\x05\x06", 0, len(tail) - _END.size + 4)
+    count, size, offset, _ = _END.unpack_from(tail, at)
+    if at >= _END64.size and tail.startswith(b"PK\x06\x06", at - _END64.size):
+        count, size, offset = _END64.unpack_from(tail, at := at - _END64.size)
+    # Writers that lack zip64 let counts and offsets wrap around, or stop counting.
+    if (len(entries) - count) % (1 << 16) and not count == 0xFFFF < len(entries):
+        return f"its directory lists {len(entries):,} of {count:,} members"
+    directory = archive.size - len(tail) + at - size
+    # Only a program that extracts the archive may come before it. Otherwise this is the directory
+    # of a member that is itself an archive, or of the last of several that were joined.
+    if (directory - offset) % (1 << 32) and archive.read(0, 4) == b"PK\x03\x04":
+        return f"its directory is at byte {directory:,}, and should be at {offset:,}"
+    for entry in entries:
+        stored, size, name = entry.compress_size, entry.file_size, entry.orig_filename
+        if "\0" in name or (not name and size):
+            return f"a member has the name {name!r:.80}"
+        if name.endswith("/"):
+            continue
+        if entry.header_offset < 0 or entry.header_offset + stored > archive.size:
+            return f"{name!r:.80} does not lie within it"
+        least, most = _RATIOS.get(entry.compress_type, (0, size))
+        # An empty member is never read, so its checksum is compared here.
+        if not least * stored <= size <= most * stored or (not size and entry.CRC):
+            return f"{name!r:.80} is said to hold {size:,} bytes in {stored:,}"
+    return None
 
 
 def _name(entry: zipfile.ZipInfo) -> str:
@@ -80,7 +134,8 @@ def _content(archive: File, member: ZipMember, stream: Cursor) -> Generator[byte
     where = f"read: {archive.path}/{member.name}"
     left, size, crc = member.stored, 0, 0
     inflater = _inflater(member, where)
-    stream.read(_header_rest(stream.read(_LOCAL_HEADER.size), where))
+    name, extra = _header_rest(stream.read(_LOCAL_HEADER.size), where)
+    _check_name(stream.read(name + extra)[:name], member, where)
     while size <= member.size:
         hungry = inflater is None or inflater.needs_input
         data = stream.read(min(left, _STEP_BYTES)) if hungry else b""
@@ -100,11 +155,24 @@ def _content(archive: File, member: ZipMember, stream: Cursor) -> Generator[byte
         raise DataError(f"{where}: its size or checksum is wrong. Fetch the archive again.")
 
 
-def _header_rest(header: bytes, where: str) -> int:
-    magic, name, extra = _LOCAL_HEADER.unpack(header.ljust(_LOCAL_HEADER.size))
+def _header_rest(header: bytes, where: str) -> tuple[int, int]:
+    """The lengths of the name and of the extra fields, which follow it."""
+    magic, name, extra = _LOCAL_HEADER.unpack_from(header.ljust(_LOCAL_HEADER.size))
     if magic != b"PK\x03\x04":
         raise DataError(f"{where}: its header is damaged. Fetch the archive again.")
-    return int(name + extra)
+    return name, extra
+
+
+def _check_name(own: bytes, member: ZipMember, where: str) -> None:
+    """No checksum covers a name, but the member's own header repeats it."""
+    if own.replace(b"\\", b"/") == member.name.encode():
+        return
+    # One that is not ASCII may be in another encoding there, or have stand-ins for some letters.
+    if member.name.isascii() or not re.search(rb"[?_#\x80-\xff]", own):
+        raise DataError(
+            f"{where}: it is damaged, as its own header calls it "
+            f"{own.decode(errors='replace')!r:.80}. Fetch the archive again."
+        )
 
 
 def _inflater(member: ZipMember, where: str) -> Any:
@@ -178,8 +246,12 @@ class Zipped:
 
     def first_byte(self, file: File) -> int:
         """Where the member's content starts in the archive."""
-        end = self.member.offset + _LOCAL_HEADER.size
-        return end + _header_rest(self.archive.read(self.member.offset, end), f"read: {file.path}")
+        member, where = self.member, f"read: {file.path}"
+        end = member.offset + _LOCAL_HEADER.size
+        header = self.archive.read(member.offset, end + len(member.name.encode()) + 1)
+        name, extra = _header_rest(header, where)
+        _check_name(header[_LOCAL_HEADER.size :][:name], member, where)
+        return end + name + extra
 
 
 @lru_cache(maxsize=2)
