@@ -19,6 +19,8 @@ from feedline.media.audio.wave import plain_wave
 from feedline.media.stated_size import HEAD_BYTES, check_size, stated_size
 
 _HIGHEST_RATE = 1_000_000
+_MOST_UPSAMPLING = 2000
+"""More is never meant, and would turn a short clip into an hour of samples."""
 _FILTER_SAMPLES = 256
 """How far the resampler looks to each side, at the lower of its two rates."""
 _FAR_SECONDS = 60
@@ -43,7 +45,7 @@ class AudioDecoder:
         seconds = min(self.max_duration or math.inf, selection.seconds if selection else math.inf)
         with ExitStack() as stack:
             for sound in sounds(file, stack, seconds, selection is not None, self.exact):
-                _check_rate(sound)
+                _check_rate(sound, self.sample_rate)
                 try:
                     clip = self._segment(sound, selection) if selection else self._start(sound)
                 except Damaged as error:
@@ -60,7 +62,7 @@ class AudioDecoder:
         with ExitStack() as stack:
             if (sound := plain_wave(file) or seekable(file, stack, self.exact)) is None:
                 return range(0 if is_streamed(file) else file.size)
-            _check_rate(sound)
+            _check_rate(sound, self.sample_rate)
             span = self._span(sound, selection or Selection(0, None, None, 0))
             try:
                 return sound.place(*self._frames(sound, span))
@@ -163,8 +165,8 @@ class AudioDecoder:
             )
 
 
-def _check_rate(sound: Sound) -> None:
-    if not 0 < sound.rate <= _HIGHEST_RATE:
+def _check_rate(sound: Sound, wanted: int | None) -> None:
+    if not (wanted or 0) / _MOST_UPSAMPLING < sound.rate <= _HIGHEST_RATE:
         raise BadFile(f"damaged: its sample rate is {sound.rate:,}")
 
 

@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.data.ranged_file import RangedFile
+from feedline.errors import BadFile
 from feedline.media.audio.sound import RUN_SAMPLES, WHOLE_SAMPLES, Damaged, Run, Sound, id3_bytes
 
 _MARKER = re.compile(rb"fLaC[\0\x80]\0\0\x22")
@@ -27,6 +28,7 @@ _NEAR_BYTES = 32 << 10
 """So much before a segment is cheaper to fetch and pass over than to avoid with another request."""
 _MOST_PROBES, _MOST_POINTS = 40, 400
 _BLOCK_SIZES = [0, 192, 576, 1152, 2304, 4608, 0, 0, *(256 << n for n in range(8))]
+_RATES = [0, 88200, 176400, 192000, 8000, 16000, 22050, 24000, 32000, 44100, 48000, 96000, *[0] * 4]
 
 
 class _Info(NamedTuple):
@@ -79,6 +81,24 @@ def short_flac(data: bytes, seconds: float) -> Sound | None:
     if (samples := _decoded(data, info, info.frames)) is None:  # libsndfile will name the damage.
         return None
     return Sound(info.rate, info.frames, info.frames, lambda start, stop: iter([(0, samples)]))
+
+
+def with_true_length(data: bytes) -> bytes:
+    """A FLAC file whose header counts too few samples is mended, since decoders stop there."""
+    head = id3_bytes(data)
+    if (info := _Info.of(data[head : head + 42])) is None or info.least_block < 16:
+        return data
+    at, least = len(data), max(head, len(data) - info.most_bytes(0) - 128)
+    sync = b"\xff\xf8" if info.least_block == info.most_block else b"\xff\xf9"
+    while info.frames and (at := data.rfind(sync, least, at)) >= 0:
+        if (last := _header(data, at, info)) is None:
+            continue
+        # Bytes may look like a header by chance, but then they do not decode.
+        if sum(last) <= info.frames or info.decoded(data[at:], last[1]) is None:
+            break
+        word = int.from_bytes(info.raw[10:18]) - info.frames + min(sum(last), (1 << 36) - 1)
+        return data[: head + 18] + word.to_bytes(8) + data[head + 26 :]
+    return data
 
 
 def joined_flacs(data: bytes) -> list[bytes]:
@@ -217,7 +237,10 @@ def _metadata(file: RangedFile) -> tuple[_Info, bytes, _Point] | None:
         if head[0] & 127 == _SEEK_TABLE:
             table = file.between(at + 4, at + 4 + size)
         at += 4 + size
-    first = _header(file.between(at, at + _HEADER_BYTES), 0, info)
+    first = _header(head := file.between(at, at + _HEADER_BYTES), 0, info)
+    # Only the block's header has a checksum.
+    if first and (rate := _RATES[head[2] & 15] or info.rate) != info.rate:
+        raise BadFile(f"damaged: its header states {info.rate:,} Hz, but its sound has {rate:,}")
     return first and (info, table, _Point(first[0], at))
 
 

@@ -1,5 +1,6 @@
 """What the pages of an Ogg file show, and no decoder reports: damage, joins and wrong times."""
 
+import math
 import re
 import struct
 import zlib
@@ -11,6 +12,8 @@ from feedline.errors import BadFile
 
 PAGE = b"OggS\0"
 _FIRST_PAGE = re.compile(rb"OggS\0[\2\6]")
+_LAST_PAGE = 4
+_TAGS = (b"ID3", b"TAG", b"APETAGEX")
 _MOST_PAGE_BYTES = 65_307
 _MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
@@ -21,15 +24,21 @@ def check_last_page(data: bytes) -> None:
         raise BadFile("cut short: its last Ogg page is incomplete")
 
 
-def check_pages(data: bytes) -> None:
-    """FFmpeg passes over a page that is damaged or missing."""
-    at, expected = data.find(PAGE), dict[int, int]()
+def check_pages(data: bytes, start: float = 0, stop: float = math.inf) -> None:
+    """Those for the times from `start` to `stop`, in granules. No decoder reports a bad page."""
+    # A decoder counts from the first page of sound, which in a broadcast may have any time.
+    first = _time_from(data, 0)
+    if start:
+        _check_from(data, 0, first)
+    _check_from(data, _page_before(data, start), stop + first)
+
+
+def _check_from(data: bytes, at: int, stop: float) -> None:
+    expected: dict[int, int] = {}
     while at >= 0:
         end = _body(data, at).stop
-        if (
-            _checksum(data[at : at + 22] + bytes(4) + data[at + 26 : end])
-            != data[at + 22 : at + 26]
-        ):
+        page = data[at : at + 22] + bytes(4) + data[at + 26 : end]
+        if end > len(data) or _checksum(page) != data[at + 22 : at + 26]:
             raise BadFile(f"damaged: the Ogg page at byte {at:,} has a wrong checksum")
         granule, serial, number = struct.unpack_from("<qII", data, at + 6)
         if not _FIRST_PAGE.match(data, at) and expected.get(serial, number) != number:
@@ -37,7 +46,32 @@ def check_pages(data: bytes) -> None:
         expected[serial] = number + 1
         if not granule:  # After its headers, a recording of a broadcast may start with any page.
             del expected[serial]
-        at = data.find(PAGE, end)
+        if granule >= stop:
+            return
+        goes_on = end < len(data) and not data[at + 5] & _LAST_PAGE
+        if (at := data.find(PAGE, end)) != end and goes_on and not data.startswith(_TAGS, end):
+            raise BadFile(f"damaged: there is no Ogg page at byte {end:,}")
+
+
+def _page_before(data: bytes, time: float) -> int:
+    """The last page that ends before `time`, or the first of all."""
+    low, high = data.find(PAGE), len(data) if time else 0
+    while high - low > 1:
+        middle = (low + high) // 2
+        if (page := data.find(PAGE, middle, high + len(PAGE) - 1)) < 0:
+            high = middle
+        else:
+            low, high = (page, high) if _time_from(data, page) < time else (low, middle)
+    return low
+
+
+def _time_from(data: bytes, page: int) -> float:
+    """Of this page, or of the next that has one. Headers have none."""
+    while page >= 0:
+        if (time := int.from_bytes(data[page + 6 : page + 14], "little", signed=True)) > 0:
+            return time
+        page = data.find(PAGE, _body(data, page).stop)
+    return math.inf
 
 
 def joined_oggs(data: bytes) -> list[bytes]:

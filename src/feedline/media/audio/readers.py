@@ -1,6 +1,7 @@
 """Choosing the cheapest reader that gives a sound file's true samples. It goes by the bytes."""
 
 import io
+import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -12,7 +13,13 @@ from numpy.typing import NDArray
 from feedline.data.ranged_file import RangedFile
 from feedline.media.audio import ogg
 from feedline.media.audio.ffmpeg import with_ffmpeg
-from feedline.media.audio.flac import is_excerpt, joined_flacs, seekable_flac, short_flac
+from feedline.media.audio.flac import (
+    is_excerpt,
+    joined_flacs,
+    seekable_flac,
+    short_flac,
+    with_true_length,
+)
 from feedline.media.audio.mp3 import Mp3
 from feedline.media.audio.sound import RUN_SAMPLES, Damaged, Run, Sound, numbered
 from feedline.media.audio.wave import plain_wave
@@ -25,6 +32,8 @@ _UNCOMPRESSED = (b"RIFF", b"RIFX", b"RF64", b"riff", b"FORM", b".snd", b"NIST", 
 _FIXED_SIZE = ("PCM_", "FLOAT", "DOUBLE", "ULAW", "ALAW", "IMA_ADPCM", "MS_ADPCM")
 _WORTH_A_SEARCH = 64 << 10
 _SETTLING_SECONDS = 1
+_OPUS_GRANULES = 48_000
+"""In a second, at whichever rate it is decoded."""
 
 
 def sounds(
@@ -82,10 +91,12 @@ def _of_whole(file: RangedFile, stack: ExitStack, seconds: float, exact: bool) -
         return not parts and (not exact or (is_ogg and ogg.is_well_timed_vorbis(file, data)))
 
     if not (parts or mp3.is_joined() or is_excerpt(file)):
-        sound = short_flac(data, seconds)
+        sound = short_flac(data := with_true_length(data), seconds)
         # Of a long lossy file libsndfile reads too little to be worth a copy.
         source = io.BytesIO(data) if (is_ogg or mp3.found) and not file.whole else data
-        if sound := sound or _with_libsndfile(source, stack, may_seek, mp3):
+        if sound := sound or _with_libsndfile(
+            source, stack, may_seek, mp3, data if is_ogg else b""
+        ):
             yield sound
             # FFmpeg would hide damage. But libsndfile also fails on a whole Ogg with uneven times.
             if not is_ogg:
@@ -106,7 +117,9 @@ def _with_libsndfile(
     stack: ExitStack,
     may_seek: Callable[[int], bool],
     mp3: Mp3 | None = None,
+    pages: bytes = b"",
 ) -> Sound | None:
+    """`pages` are those of an Ogg file, which are checked as far as they are decoded."""
     try:
         file = _opened(source, stack)
     except soundfile.SoundFileError:
@@ -130,6 +143,12 @@ def _with_libsndfile(
     def runs(start: int, stop: float) -> Iterator[Run]:
         try:
             reader, at = reader_before(start, stop)
+            if pages:
+                each = _OPUS_GRANULES / file.samplerate if file.subtype == "OPUS" else 1
+                first = max(0, at - _SETTLING_SECONDS * file.samplerate)  # A seek lands early.
+                ogg.check_pages(
+                    pages, first * each, stop * each if stop < file.frames else math.inf
+                )
             yield from numbered(_arrays(reader, int(min(stop, file.frames)) - at), at)
         except soundfile.SoundFileError as error:
             raise Damaged(f"damaged {file.format} ({error})") from error
