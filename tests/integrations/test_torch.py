@@ -7,6 +7,7 @@ from integrations.jobs.with_torch import ENDLESS, NUMBERS, numbers
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import feedline as fl
+from feedline.integrations.torch import CheckpointGuard
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -155,3 +156,10 @@ class TestOnFourRanks:
     def test_forked_and_spawned_dataloader_workers_keep_their_ranks_share(self, results):
         assert results["dataloader_workers"] == results["whole_world"]
         assert results["spawned_worker"][3] == share(3, 4, 3)
+
+
+def test_a_torch_with_no_way_to_its_store_is_refused_before_the_first_checkpoint(monkeypatch):
+    monkeypatch.delattr(torch.distributed.ProcessGroup, "get_group_store", raising=False)
+    monkeypatch.delattr(torch.distributed.distributed_c10d, "_get_default_store")
+    with pytest.raises(fl.MissingExtraError, match="_get_default_store, which torch 2"):
+        CheckpointGuard(processes=2)

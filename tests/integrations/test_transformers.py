@@ -1,5 +1,7 @@
+import inspect
 import json
 import random
+import runpy
 import shutil
 import threading
 from functools import partial
@@ -220,11 +222,10 @@ def classifier():
 @pytest.mark.parametrize("collator", [None, transformers.default_data_collator])
 def test_training_and_evaluating_give_what_the_plain_trainer_gives(tmp_path, collator):
     rows = [{"input_ids": [n, 40], "label": n % 2, "title": "x"} for n in range(10)]
-    settings = {"num_train_epochs": 1, "train_sampling_strategy": "sequential"}
-    ours, plain = (
-        trained(tmp_path, data, model=classifier(), more={"data_collator": collator}, **settings)
-        for data in (fl.source(rows), rows)
-    )
+    settings = {"num_train_epochs": 1, "more": {"data_collator": collator}}
+    ours = trained(tmp_path, fl.source(rows), model=classifier(), **settings)
+    plain = tiny.in_order(Recording(tmp_path, rows, model=classifier(), **settings))
+    plain.train()
     assert ours.weights() == pytest.approx(plain.weights())
     found, wanted = ours.predict(fl.source(rows)), plain.predict(rows)
     assert found.predictions == pytest.approx(wanted.predictions, abs=1e-6)
@@ -236,12 +237,11 @@ def test_training_and_evaluating_give_what_the_plain_trainer_gives(tmp_path, col
 def test_seq2seq_trains_and_generates_as_the_plain_trainer_does(tmp_path, smoothing):
     data = job.translations(10)
     rows = [{name: row[name] for name in ("input_ids", "labels")} for row in data.rows()]
-    settings = {"max_steps": 12, "train_sampling_strategy": "sequential"}
-    make = partial(job.translating, tmp_path, label_smoothing_factor=smoothing, **settings)
+    make = partial(job.translating, tmp_path, label_smoothing_factor=smoothing, max_steps=12)
     more = {
         "data_collator": transformers.DataCollatorForSeq2Seq(tiny.tokenizer(), job.translator())
     }
-    ours, plain = make(data), make(rows, transformers.Seq2SeqTrainer, more)
+    ours, plain = make(data), tiny.in_order(make(rows, transformers.Seq2SeqTrainer, more))
     assert tiny.recorded(ours) == tiny.recorded(plain)
     found, wanted = ours.predict(data), plain.predict(rows)
     assert job.generated(found) == job.generated(wanted)
@@ -286,6 +286,24 @@ def test_metrics_that_are_computed_batch_by_batch_learn_which_batch_is_the_last(
 def test_what_cannot_be_trained_on_is_refused(tmp_path, data, more, message):
     with pytest.raises(fl.ArgumentError, match=message):
         trained(tmp_path, data, more=more)
+
+
+@pytest.mark.parametrize(
+    "name", ["_save_checkpoint", "_get_num_items_in_batch", "_set_signature_columns_if_needed"]
+)
+def test_a_transformers_that_lacks_a_private_method_is_refused(tmp_path, monkeypatch, name):
+    monkeypatch.delattr(transformers.Trainer, name)
+    message = f"Trainer.{name}, which transformers {transformers.__version__} does not have"
+    with pytest.raises(fl.MissingExtraError, match=message):
+        Recording(tmp_path, SHUFFLED)
+
+
+def test_an_accelerate_that_lacks_its_private_mixin_is_refused(monkeypatch):
+    monkeypatch.delattr(accelerate.data_loader, "DataLoaderStateMixin")
+    with pytest.raises(
+        fl.MissingExtraError, match=r"DataLoaderStateMixin\.begin, which accelerate"
+    ):
+        runpy.run_path(inspect.getfile(prepare))
 
 
 def test_endless_data_cannot_be_evaluated_on(tmp_path):

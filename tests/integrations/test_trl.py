@@ -214,3 +214,19 @@ class TestOnTwoRanks:
             for found_weights, found in (rank[case] for rank in results["uneven"]):
                 assert found_weights == pytest.approx(weights, abs=1e-6), case
                 assert {name: found[name] for name in wanted} == pytest.approx(wanted, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("make", "data", "kind", "name"),
+    [
+        (sft, COMPLETIONS, trl.SFTTrainer, "_prepare_dataset"),
+        (dpo, PAIRS, trl.DPOTrainer, "_prepare_dataset"),
+        (dpo, PAIRS, trl.DPOTrainer, "_precompute_ref_logps"),
+    ],
+)
+def test_a_trl_that_lacks_a_private_method_is_refused(
+    tmp_path, monkeypatch, make, data, kind, name
+):
+    monkeypatch.delattr(kind, name)
+    with pytest.raises(fl.MissingExtraError, match=f"{kind.__name__}.{name}, which trl"):
+        make(tmp_path, data)

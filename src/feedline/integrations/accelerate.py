@@ -4,14 +4,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from feedline.errors import ArgumentError, require
+from feedline.integrations.internals import check_internals
 from feedline.integrations.torch import CheckpointGuard, JobState, check_world_size, gather_state
 from feedline.loader.loader import Loader
 
 require("accelerate", extra="transformers", purpose=__name__)
 
-from accelerate.data_loader import DataLoaderStateMixin  # noqa: E402
+from accelerate import data_loader  # noqa: E402
 from accelerate.state import GradientState  # noqa: E402
 from accelerate.utils import send_to_device  # noqa: E402
+
+# Nothing documented tells `accumulate` that an epoch ends, short of a DataLoader that reads ahead.
+check_internals("accelerate", data_loader, "DataLoaderStateMixin.begin", "DataLoaderStateMixin.end")
 
 
 def prepare(accelerator: Any, loader: Loader, *, strict: bool = True) -> "PreparedLoader":
@@ -24,7 +28,8 @@ def prepare(accelerator: Any, loader: Loader, *, strict: bool = True) -> "Prepar
     """
     if not isinstance(loader, Loader):
         raise ArgumentError(f"prepare takes a Loader, but got {type(loader).__name__}.")
-    if accelerator.parallelism_config is None and accelerator.distributed_type != "MEGATRON_LM":
+    parallelism = getattr(accelerator, "parallelism_config", None)  # From Accelerate 1.10.
+    if parallelism is None and accelerator.distributed_type != "MEGATRON_LM":
         check_world_size(loader, accelerator.num_processes, "Accelerate")
     prepared = PreparedLoader(loader, accelerator.device, strict)
     accelerator.register_for_checkpointing(prepared)
@@ -36,7 +41,7 @@ def prepare(accelerator: Any, loader: Loader, *, strict: bool = True) -> "Prepar
     return prepared
 
 
-class PreparedLoader(DataLoaderStateMixin):
+class PreparedLoader(data_loader.DataLoaderStateMixin):
     """Tells Accelerate which batch is the last. Unlike its own loaders, it reads none ahead."""
 
     def __init__(self, loader: Loader, device: Any, strict: bool = True) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 from accelerate.utils import is_peft_model, send_to_device
-from transformers.distributed.fsdp import is_fsdp_managed_module
+from transformers.integrations import is_fsdp_managed_module
 
 from feedline.data.packed import IGNORED
 from feedline.errors import warn
@@ -28,6 +28,11 @@ def is_language_model(model: Any) -> bool:
     model = without_adapters(model)
     known = isinstance(model, transformers.PreTrainedModel)
     return known and model.can_generate() and not model.config.is_encoder_decoder
+
+
+def context_parallel_size(trainer: Any) -> int:
+    parallelism = getattr(trainer.accelerator, "parallelism_config", None)  # From Accelerate 1.10.
+    return 1 if parallelism is None else int(parallelism.cp_size)
 
 
 def is_packed(op: Op) -> bool:
@@ -55,7 +60,7 @@ def warn_if_documents_mix(trainer: Any, wrapped: Any, inputs: Mapping[str, Any])
         reason = "It takes no position_ids."
     elif "position_ids" not in inputs:
         reason = "The batch has lost its position_ids, as it does in most collators."
-    elif trainer.get_cp_size() > 1:
+    elif context_parallel_size(trainer) > 1:
         reason = "Context parallelism drops the mask between them."
     else:
         # Only the whole model gathers sharded weights. Its body spares the user's hooks a call.
@@ -98,6 +103,8 @@ def _keeps_apart(module: Any, model: Any, like: Mapping[str, Any], accelerator: 
             output = module.eval()(**send_to_device(probe, device))[0]
     finally:
         module.train(training)
+        # An autocast around this call would reuse the weights that were cast without a gradient.
+        torch.clear_autocast_cache()
     _, one, _, other = output[-1].float().chunk(4)
     dtype = model.dtype if accelerator.mixed_precision == "no" else torch.bfloat16
     return bool((one - other).norm() <= max(1e-5, 4 * torch.finfo(dtype).eps) * one.norm())

@@ -5,25 +5,37 @@ from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, TypeAlias
 
-from feedline.errors import ArgumentError, StateError, require, unknown_format
+from feedline.errors import ArgumentError, StateError, unknown_format
+from feedline.integrations.internals import check_internals
+from feedline.integrations.lightning_packages import BaseDataModule, library_of
 from feedline.integrations.torch import CheckpointGuard, Snapshot, check_world_size, gathered
 from feedline.loader.loader import Loader
 
-require("lightning", extra="lightning", purpose=__name__)
-
-from lightning.pytorch import LightningDataModule  # noqa: E402
-
 _FORMAT = 1
+_EPOCHS, _BATCHES = "fit_loop.epoch_progress", "fit_loop.epoch_loop.batch_progress"
+_INTERNALS = (
+    "fit_loop.restarting",
+    f"{_BATCHES}.is_last_batch",
+    f"{_BATCHES}.reset_on_run",
+    *(
+        f"{progress}.{span}.{counter}"
+        for progress in (_EPOCHS, _BATCHES)
+        for span in ("current", "total")
+        for counter in ("ready", "started", "processed", "completed")
+    ),
+)
+"""No hook tells a DataModule which batches were learnt from, or lets it correct the counters."""
 Loaders: TypeAlias = Loader | Sequence[Loader] | Mapping[str, Loader] | None
 
 
-class DataModule(LightningDataModule):
+class DataModule(BaseDataModule):
     """Gives Loaders to `lightning.Trainer`, and keeps the position of `train` in its checkpoints.
 
     Any checkpoint resumes exactly, on any number of devices. A Loader that is returned from
     `train_dataloader` instead does not: Lightning restores no loader at an epoch's end, and reads
     one batch ahead of a loader that has no length. Saving raises if the ranks no longer agree on
-    the stream. `strict` is for `Loader.load_state_dict`.
+    the stream. `strict` is for `Loader.load_state_dict`. The Trainer may also be that of
+    `pytorch_lightning`.
     """
 
     def __init__(
@@ -53,6 +65,7 @@ class DataModule(LightningDataModule):
             raise ArgumentError("Trainer.fit needs a Loader, but the DataModule has no train.")
         if self.trainer is None:
             return self.train
+        check_internals(library_of(self.trainer), self.trainer, *_INTERNALS)
         sharding = self.trainer.distributed_sampler_kwargs or {}
         check_world_size(self.train, sharding.get("num_replicas", 1), "Lightning")
         if self._restored is not None:  # Lightning has restored its own counters by now.
@@ -173,4 +186,7 @@ def _align(fit_loop: Any, epoch_is_over: bool, scale: Fraction) -> None:
         shift = int(now.processed * scale) - now.processed
         for name in ("ready", "started", "processed", "completed"):
             setattr(now, name, getattr(now, name) + shift)
+        if not hasattr(fit_loop.epoch_loop, "restarted_on_train_batch_end"):
+            # Lightning 2.4 would number the next batch as the one after which it saved.
+            now.completed, batches.total.completed = now.processed, batches.total.processed
     fit_loop.restarting = not between

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from feedline.errors import ArgumentError, diverged, require
+from feedline.integrations.internals import check_internals
 from feedline.loader.loader import Loader
 
 require("torch", extra="torch", purpose=__name__)
@@ -83,6 +84,8 @@ class CheckpointGuard:
     _numbers = itertools.count()
 
     def __init__(self, processes: int) -> None:
+        if processes > 1 and not hasattr(distributed.ProcessGroup, "get_group_store"):
+            check_internals("torch", distributed, "distributed_c10d._get_default_store")
         self._processes, self._number = processes, next(self._numbers)
         self._checks: Counter[str] = Counter()
         self._differences: dict[str, tuple[str, str]] = {}
@@ -100,7 +103,7 @@ class CheckpointGuard:
     def _compare(self, step: str, digest: str) -> None:
         self._checks[step] += 1
         prefix = f"feedline/{self._number}/{step}/{self._checks[step]}"
-        store = distributed.PrefixStore(prefix, distributed.distributed_c10d._get_default_store())
+        store = distributed.PrefixStore(prefix, _default_store())
         mine = f"rank {distributed.get_rank()} has {digest}"
         first = store.compare_set("first", "", mine).decode()
         if not first.endswith(digest):
@@ -120,6 +123,12 @@ class CheckpointGuard:
                 step,
             )
         self._complete = arrived >= self._processes
+
+
+def _default_store() -> Any:
+    if hasattr(distributed.ProcessGroup, "get_group_store"):
+        return distributed.group.WORLD.get_group_store()
+    return distributed.distributed_c10d._get_default_store()  # torch 2.6 has no public way.
 
 
 def _is_distributed() -> bool:

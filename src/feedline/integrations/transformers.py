@@ -1,11 +1,13 @@
 """Transformers' Trainer and Seq2SeqTrainer, for pipelines and Loaders."""
 
 from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from operator import itemgetter
 from typing import Any, TypeAlias
 
 from feedline.data.packed import IGNORED
 from feedline.errors import ArgumentError, LengthError, StateError, require
+from feedline.integrations.internals import check_internals
 from feedline.integrations.torch import CheckpointGuard, Snapshot, check_world_size, gathered
 from feedline.loader.loader import Loader
 from feedline.pipeline import Pipeline, op_of
@@ -29,6 +31,8 @@ from feedline.integrations.inputs import (  # noqa: E402
 )
 
 _Adapter: TypeAlias = Callable[[Any], Inputs]
+_INTERNALS = ("_save_checkpoint", "_get_num_items_in_batch", "_set_signature_columns_if_needed")
+"""No callback runs before a save, and no public method counts tokens or names the kept columns."""
 
 
 class BaseTrainer(transformers.Trainer):
@@ -43,6 +47,8 @@ class BaseTrainer(transformers.Trainer):
 
     def _take_over(self, data_collator: Any, train_dataset: Any) -> None:
         """Ends a constructor, in which the library's own has not seen a pipeline."""
+        check_internals("transformers", transformers.Trainer, *_INTERNALS)
+        check_internals("transformers", self, "_signature_columns", "gather_function")
         if isinstance(train_dataset, Pipeline | Loader):
             self.train_dataset = train_dataset
         self._given_collator, self._first_collator = data_collator, self.data_collator
@@ -71,7 +77,7 @@ class BaseTrainer(transformers.Trainer):
 
     def get_batch_samples(self, *args: Any, **options: Any) -> Any:
         # A checkpoint on SIGTERM may come after a step's batches are fetched, but before the step.
-        if self.train_loader is not None and self.args.enable_jit_checkpoint:
+        if self.train_loader is not None and getattr(self.args, "enable_jit_checkpoint", False):
             self._before_step = {self.state.global_step: Snapshot.of(self.train_loader)}
         return super().get_batch_samples(*args, **options)
 
@@ -148,7 +154,7 @@ class BaseTrainer(transformers.Trainer):
         self, data: Pipeline | Loader, batch_size: int, **options: Any
     ) -> tuple[Loader, _Adapter]:
         """The Loader, and what makes the model's inputs from the batch that it has just given."""
-        args, peers = self.args, self.get_tp_size() * self.get_cp_size()
+        args, peers = self.args, self.get_tp_size() * causal.context_parallel_size(self)
         if isinstance(data, Loader):
             check_world_size(data, args.world_size // peers, "Trainer")
             if self._given_collator is not None:
@@ -185,6 +191,8 @@ class BaseTrainer(transformers.Trainer):
                 "The pipeline has shift=True, but data_collator may replace or move its labels. "
                 "Packed rows need no collator. Leave out one of the two."
             )
+        # Before version 5, Trainer leaves the cache on, which turns off the mask between documents.
+        has_cache = is_causal and not hasattr(self.args, "use_cache")
         checked = False
 
         def adapted(batch: Any) -> Inputs:
@@ -200,6 +208,8 @@ class BaseTrainer(transformers.Trainer):
             wanted = asked or causal.VARLEN[0] in inputs or (packed and self._needs_varlen())
             if wanted and "position_ids" in inputs:
                 inputs |= causal.varlen(inputs["position_ids"])  # Rows may have been dropped.
+            if has_cache and (packed or "position_ids" in inputs):
+                inputs.setdefault("use_cache", False)
             if (packed or asked) and not checked:
                 self._isolation_unchecked = checked = True
             return inputs
@@ -217,6 +227,7 @@ class BaseTrainer(transformers.Trainer):
 
     def _needs_varlen(self) -> bool:
         """From positions alone, flash attention finds documents only in a batch of one row."""
+        check_internals("transformers", self.model.config, "_attn_implementation")
         return "flash" in self.model.config._attn_implementation
 
 
@@ -341,3 +352,16 @@ def _has_length(loader: Loader) -> bool:
     except LengthError:
         return False
     return True
+
+
+def _skip_first_batches(usual: Callable[..., Any], dataloader: Any, num_batches: int = 0) -> Any:
+    is_ours = isinstance(dataloader, _TrainingBatches)
+    return dataloader if is_ours else usual(dataloader, num_batches)
+
+
+if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
+    # Versions without that hook call this function on a resume. Other loaders still reach it.
+    check_internals("transformers", transformers.trainer, "skip_first_batches")
+    transformers.trainer.skip_first_batches = partial(
+        _skip_first_batches, transformers.trainer.skip_first_batches
+    )

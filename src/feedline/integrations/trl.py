@@ -22,6 +22,7 @@ from torch.nn.utils.rnn import pad_sequence  # noqa: E402
 from feedline.integrations import causal  # noqa: E402
 from feedline.integrations.accelerate import PreparedLoader  # noqa: E402
 from feedline.integrations.inputs import Inputs, PaddingInputs, gather_rows  # noqa: E402
+from feedline.integrations.internals import check_internals  # noqa: E402
 from feedline.integrations.transformers import BaseTrainer  # noqa: E402
 
 _PACK = 'Call pack(length, mode="whole") on it.'
@@ -100,10 +101,16 @@ class SFTTrainer(_Trainer, trl.SFTTrainer):
         *more: Any,
         **options: Any,
     ) -> None:
+        # `skip_prepare_dataset` would also leave a Dataset beside the pipeline unprepared.
+        check_internals("trl", trl.SFTTrainer, "_prepare_dataset")
         if isinstance(train_dataset, Pipeline | Loader):
             _refuse_assistant_only_loss(args)
         data = self._stand_in(train_dataset)
         super().__init__(model, args, data_collator, data, *more, **options)
+        given = inspect.signature(super().__init__).bind(
+            model, args, data_collator, data, *more, **options
+        )
+        self._has_formatting_func = given.arguments.get("formatting_func") is not None
         self._take_over(data_collator, train_dataset)
 
     def compute_loss(
@@ -131,7 +138,7 @@ class SFTTrainer(_Trainer, trl.SFTTrainer):
 
     def _read(self, *args: Any, **options: Any) -> Any:
         _refuse_assistant_only_loss(self.args)
-        if self._formatting_func is not None:
+        if self._has_formatting_func:
             warn("formatting_func has no effect on a pipeline. Call map on it, before tokenize.")
         return super()._read(*args, **options)
 
@@ -217,6 +224,7 @@ class DPOTrainer(_Trainer, trl.DPOTrainer):
         *more: Any,
         **options: Any,
     ) -> None:
+        check_internals("trl", trl.DPOTrainer, "_prepare_dataset", "_precompute_ref_logps")
         data = self._stand_in(train_dataset)
         super().__init__(model, ref_model, args, data_collator, data, *more, **options)
         self._take_over(data_collator, train_dataset)

@@ -40,6 +40,14 @@ def arguments(kind, folder, **settings):
     return kind(str(folder), **usual | settings)
 
 
+def in_order(trainer):
+    """Keeps a trainer from shuffling a list. Transformers 4 has no setting for that."""
+    trainer._get_train_sampler = lambda *_: torch.utils.data.SequentialSampler(
+        trainer.train_dataset
+    )
+    return trainer
+
+
 def weights(model):
     return torch.nn.utils.parameters_to_vector(model.parameters()).tolist()
 

@@ -211,6 +211,6 @@ FUNCTIONS = [
     accelerating,
     sharding_twice,
     trainer_diverging,
-    terminated,
+    *([terminated] if hasattr(transformers.TrainingArguments, "enable_jit_checkpoint") else []),
     accelerate_digests,
 ]
