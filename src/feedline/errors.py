@@ -47,7 +47,7 @@ class LengthError(FeedlineError, TypeError):
 
 
 class MissingExtraError(FeedlineError, ImportError):
-    """An optional library is not installed."""
+    """An optional library is not installed, or not in a version that works."""
 
 
 class BadFile(Exception):
