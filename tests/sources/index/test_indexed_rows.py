@@ -158,6 +158,7 @@ PIECES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*(goes on after its closing quote|header recurs)")
 @pytest.mark.parametrize("extension", [*PIECES, "csv.gz"])
 def test_entering_dirty_text_anywhere_changes_no_row(extension, tmp_path, monkeypatch):
     monkeypatch.setattr(build, "_LEAST_SPACING", 8)

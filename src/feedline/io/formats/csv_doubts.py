@@ -18,14 +18,16 @@ from feedline.io.formats.csv_header import NO_HEADER, Header, has_sound_quotes, 
 from feedline.io.formats.csv_records import SPARK, SPARK_REMEDY, masked, quoted_fields
 from feedline.io.formats.csv_types import MISSING
 from feedline.io.formats.records import line_bounds
+from feedline.order.indices import Indices
 
 _SPARK_PART = re.compile(r"part-\d{5,}-[^/]*[-.]c\d{3}\.[^/]+$")
 _NUMBER = re.compile(r"(?i)[-+]?([.,]?\d[\d.,]*(e[-+]?\d+)?|nan|inf|infinity)")
 _TOTAL = re.compile(r"(?i)(grand )?(totals?|sum):?")
-_NEEDLESS_QUOTES = re.compile(rb'"(?<![^\n\t]")[^\s"#,;][^\t\r\n",;]*+"(?![^\t\r\n])')
+_NEEDLESS_QUOTES = re.compile(rb'"[^\s"#,;][^\t\r\n",;]*+"(?![^\t\r\n])')
 """Excel also quotes a cell for a comma, Spark for a leading #, and Go for a leading space."""
 _NO_QUOTING = "Pass quote=False if quotation marks are plain text in this file, or else quote='\"'."
-_ROWS, _COLUMNS, _FIELDS = 100, 40, 1000
+_ROWS, _COLUMNS, _FIELDS = 100, 40, 300
+"""How many are looked at one by one: of a file's sample, and quoted fields of a chunk."""
 _MOST_UPPER_ROWS = 2
 
 
@@ -75,19 +77,27 @@ def doubt_of_quotes(path: str, data: bytes, header: Header, *, multiline: bool) 
         inside = fields[np.append(opens, len(data))[fields] < pairs]
         if len(inside):
             return doubt(opens[inside[0]], as_spark)
-    if delimiter != b"\t":
-        return None
-    if (width := len(header.names) + header.padding) > 1 and multiline:
-        lines = line_bounds(data)
-        first, last = (np.searchsorted(lines, edge, "right") - 1 for edge in (opens, closes))
-        tight = (codes[opens + 1] > ord(" ")) & (codes[closes - 1] > ord(" "))
-        for field in np.flatnonzero((first < last) & tight)[:_FIELDS].tolist():
-            spanned = range(first[field], last[field] + 1)
-            if all(data.count(b"\t", lines[n], lines[n + 1]) == width - 1 for n in spanned):
-                merged = f"joins {len(spanned)} lines, each of which looks like a row"
-                return doubt(opens[field], f"{merged}. {_NO_QUOTING}")
-    if not header.mostly_quoted and (cell := _NEEDLESS_QUOTES.search(data)):
-        return doubt(cell.start(), f"loses its quotes, which it has no need of. {_NO_QUOTING}")
+    if delimiter == b"\t" and (found := _unquoted_tsv(data, header, opens, closes)):
+        return doubt(found[0], f"{found[1]}. {_NO_QUOTING}")
+    return None
+
+
+def _unquoted_tsv(
+    data: bytes, header: Header, opens: Indices, closes: Indices
+) -> tuple[int, str] | None:
+    """A pair of quotes that is well formed, but more likely to be text, and why."""
+    codes, lines = np.frombuffer(data, np.uint8), line_bounds(data)
+    tight = (codes[opens + 1] > ord(" ")) & (codes[closes - 1] > ord(" "))
+    first, last = (np.searchsorted(lines, edge, "right") - 1 for edge in (opens, closes))
+    tabs = len(header.names) + header.padding - 1
+    for field in np.flatnonzero((first < last) & tight & (tabs > 0))[:_FIELDS].tolist():
+        spanned = range(first[field], last[field] + 1)
+        if all(data.count(b"\t", lines[n], lines[n + 1]) == tabs for n in spanned):
+            return opens[field], f"joins {len(spanned)} lines, each of which looks like a row"
+    if not header.mostly_quoted:
+        for start in opens[(first == last) & tight][:_FIELDS].tolist():
+            if _NEEDLESS_QUOTES.match(data, start):
+                return start, "loses its quotes, which it has no need of"
     return None
 
 
@@ -98,12 +108,15 @@ def doubts_of_rows(files: Sequence[Sampled], options: Options) -> Iterator[Doubt
             name: [(cell or "").strip() for cell in file.cells[name][:_ROWS].to_pylist()]
             for name in islice(file.cells, _COLUMNS)
         }
-        if options.header is None and (sign := _sign_of_no_header(file, top, files)):
+        if options.header is None and len(top) > 1 and (*top,) in zip(*top.values(), strict=True):
+            message = f"read: {file.path}: its header recurs as a row, as in joined files."
+            yield Doubt("header", f"{message} Read the parts, or pass header=1 and filter.", [*top])
+        elif options.header is None and (sign := _sign_of_no_header(file, top, files)):
             message = f"read: {file.path}: its first line may be a row, since {sign}. {NO_HEADER}"
             yield Doubt("header", f"{message} If it is the header, pass header={file.header.line}.")
         if options.pandas_index is None and file.header.unnamed:
             yield from _pandas_index(file, top)
-        if options.first_row is None:
+        if options.first_row is None and file.header.line:
             yield from _upper_rows(file, top, options)
         if options.footer is None and file.whole:
             yield from _totals(file, top)
@@ -123,7 +136,7 @@ def _form(cell: str) -> str | None:
         return "0"
     if cell.lower() in ("true", "false"):
         return "true"
-    return re.sub(r"\d+", "0", cell) if re.search(r"\d[-/:.]\w", cell) else None
+    return re.sub(r"\w+", "w", cell) if re.search(r"\d[-/:.]\w", cell) else None
 
 
 def _sign_of_no_header(
@@ -189,11 +202,12 @@ def _upper_rows(file: Sampled, top: Mapping[str, list[str]], options: Options) -
         named = [name for name, cells in numeric.items() if _filled(cells[:rows])]
         if any(map(_NUMBER.fullmatch, words)) or _are_declared_text(named, options):
             return
+        line = file.header.last_line + rows
         yield Doubt(
             "upper rows",
-            f"read: {file.path}: {listed(words, 3)} stand above columns of numbers, and may be "
-            f"units or a second header. Pass first_row={file.header.last_line + rows + 1} to start "
-            f"below them, or types={{{named[0]!r}: str}} if they are data.",
+            f"read: {file.path}: above its columns of numbers it has {listed(words, 3)}, which "
+            f"may be units or a second header. Pass first_row={line + 1} to start below that, "
+            f"header={line} if it has the names, or types={{{named[0]!r}: str}} if it is data.",
             named,
         )
         return

@@ -38,6 +38,7 @@ class Header(NamedTuple):
     spaced: bool = False
     """A space follows each delimiter, and is no part of the cell."""
     line: int = 0
+    """0 if the file has no header."""
     last_line: int = 0
     """The line after which rows start, unless `first_row` says otherwise."""
     unnamed: int = 0

@@ -25,6 +25,7 @@ _CODE = r"\+.*|-?0[\dxX].*"
 _BEYOND_FLOAT = r"-?\d{16,}"
 _OTHER_MARK = {".": ",", ",": "."}
 _MOSTLY = 0.9
+_LEAST_NUMBERS = 4
 _FEW = 8
 _CELLS_A_CALL = 4096
 
@@ -151,6 +152,9 @@ def _types(
     floats = (numbers == sample.lengths) & (numbers > 0)
     floats &= ~sample.any(_BEYOND_FLOAT, floats)
     mostly = (numbers < sample.lengths) & (numbers >= _MOSTLY * sample.lengths)
+    # In a short column, it takes a lone cell that is a number written otherwise, or #DIV/0!.
+    all_but_one = (numbers == sample.lengths - 1) & (numbers >= _LEAST_NUMBERS) & ~mostly
+    mostly |= sample.all(rf"{number}|#.*|.*\pN.*", all_but_one)
     for column in np.flatnonzero(mostly).tolist():
         name, cells = names[column], sample.of(column)
         words = cells.filter(pc.invert(_matches(cells, number)))

@@ -58,7 +58,7 @@ class JsonField(Json):
         """Of a file that has such an object on each line, only the first would be read."""
         text = open_text(fragment.file, self.options.encoding)
         text.skip_to(offset)
-        if self.options.field in Members(text, self.options, None).further():
+        if any(key == self.options.field for key in Members(text, self.options, None).further()):
             raise DataError(
                 f"read: {fragment.file.path} has the key {self.options.field!r} twice. "
                 "Join the two lists."
@@ -161,10 +161,9 @@ def _rows(value: Any, orient: str, *, keep_index: bool) -> list[Row] | None:
                 return None
             rows = [dict(zip(names, row, strict=True)) for row in data]
         case "table", {"schema": dict(schema), "data": list(data)} if _all(data, dict):
-            keys = schema.get("primaryKey") if not keep_index else None
-            index = (
-                set(filter(_UNNAMED_INDEX.fullmatch, map(str, keys))) if _all([keys], list) else ()
-            )
+            keys = schema.get("primaryKey")
+            names = list(map(str, keys)) if isinstance(keys, list) and not keep_index else []
+            index = {name for name in names if _UNNAMED_INDEX.fullmatch(name)}
             return [{name: cell for name, cell in row.items() if name not in index} for row in data]
         case "values", list() if _all(value, list):
             return [{f"column_{n}": cell for n, cell in enumerate(row, 1)} for row in value]
