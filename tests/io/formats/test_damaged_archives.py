@@ -43,10 +43,11 @@ def test_zeros_in_place_of_samples_draw_a_warning(tmp_path, data, message):
     [
         (SHARD[: 20 * 2048 + 1024] * 2, 40),
         (SHARD * 2, 40),
+        (SHARD + bytes(10_240), 20),
         (SHARD.ljust(1 << 20, b"\0"), 20),
         (SHARD[: 20 * 2048 + 512], 20),
     ],
-    ids=["joined without padding", "joined", "tar -b 2048", "one block"],
+    ids=["joined without padding", "joined", "tar -A", "tar -b 2048", "one block"],
 )
 def test_zeros_that_end_an_archive_draw_none(tmp_path, data, count):
     assert len(read(save(tmp_path / "a.tar", data))) == count

@@ -112,9 +112,9 @@ def _check_join(file: File, stop: int, zeros: int) -> None:
 
 def _check_end(file: File, stop: int, zeros: int) -> None:
     """A download that reserved its room and was never finished ends in too many zeros."""
-    # `tar -b` may have been given a power of two, for larger records.
-    record = stop & -stop if stop & -stop > 2 * _RECORD else _RECORD
-    if zeros >= _END_BYTES + record or (zeros == stop and stop % _BLOCK):
+    # `tar -A` pads twice, and `tar -b` may have been given a power of two for larger records.
+    padding = max(2 * _RECORD, stop & -stop)
+    if zeros >= _END_BYTES + padding or (zeros == stop and stop % _BLOCK):
         _warn_of_zeros(file, stop, zeros, "it was padded on purpose")
 
 
