@@ -86,7 +86,8 @@ def _extension(field: pa.Field) -> str | None:
 
 def _tensors(stored: pa.Array, name: str, field: pa.Field) -> pa.Array:
     if name == _VARIABLE:
-        return with_shapes(*stored.flatten(), _permutation(field))
+        data, shapes = stored.flatten()
+        return with_shapes(data, shapes, _permutation(field))
     imported = isinstance(field.type, pa.ExtensionType)
     stated = field.type.__arrow_ext_serialize__() if imported else field.metadata.get(_PARAMETERS)
     if name in _DATASETS:
@@ -97,6 +98,8 @@ def _tensors(stored: pa.Array, name: str, field: pa.Field) -> pa.Array:
         data, shapes = stored.flatten()
         return with_shapes(_with_text(data), shapes)
     shape, stored = _ray_shape(stated), _with_text(stored)
+    if min(shape, default=0) < 0:
+        raise ValueError(f"its shape is {shape}")
     if len(shape) == 1 and not imported:  # Lists lose no shape, and may be token ids.
         return stored
     if len(shape) == 1 or not math.prod(shape):  # As Ray gives them: arrays, and never lists.

@@ -142,6 +142,7 @@ def read_layouts(
 ) -> list[TableLayout]:
     """Large ones are made by few threads, since an allocator keeps what each thread has freed."""
     problem = f"not a readable {kind} file"
+    checked: list[pa.Schema] = []
 
     def begin(file: File) -> TableLayout | Callable[[], TableLayout]:
         if not file.size:
@@ -162,8 +163,10 @@ def read_layouts(
             layout = found() if callable(found := begun[number]) else found
             if len(set(layout.schema.names)) < len(layout.schema):
                 raise ValueError("two columns have the same name")
-            for field in layout.schema:
-                converted_field(field)  # So that a damaged one is reported with its file.
+            if not checked or not layout.schema.equals(checked[-1], check_metadata=True):
+                for field in layout.schema:
+                    converted_field(field)  # So that a damaged one is reported with its file.
+                checked.append(layout.schema)
         return layout
 
     begun = for_each(begin, files)

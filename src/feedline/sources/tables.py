@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import starmap
+from itertools import pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -93,16 +93,16 @@ class TableFiles(CountedFiles):
         else:
             layouts = self._layouts(sampled, ORDER_1)
         schemas = [layout.schema for layout in layouts]
-        self._schema = {**unify(schemas), **declared}
-        found = [name for schema in schemas for name in schema.names]
+        distinct = _without_repeats(schemas)
+        self._schema = {**unify(distinct), **declared}
+        found = [name for schema in distinct for name in schema.names]
         self._found = tuple(dict.fromkeys([*found, *partitions]))
-        self.has_ray_tensors = any(is_ray_tensor(field) for each in schemas for field in each)
-        indexes = {name for schema in schemas for name in index_columns(schema)}
-        if (indexes - {*self._found}).intersection(selected or ()):
-            footers = self._footers(sampled, ORDER_1)
-            ranges = [name for footer in footers for name in footer.ranges]
-        else:
-            ranges = []
+        self.has_ray_tensors = any(is_ray_tensor(field) for each in distinct for field in each)
+        indexes = {name for schema in distinct for name in index_columns(schema)}
+        # A range that pandas only states is a column on request, or where other files store it.
+        asked = indexes.intersection(selected or ()).difference(self._found)
+        footers = self._footers(sampled, ORDER_1) if asked else []
+        ranges = [name for footer in footers for name in footer.ranges]
         self._schema = dict.fromkeys(ranges, pa.int64()) | self._schema
         if self._all_sampled:
             check_columns("read", declared, (*self._found, *ranges) or None)
@@ -362,6 +362,12 @@ def cut(fragments: Indices, least: Indices, most: int) -> Indices:
     file, number, start, rows, count = np.repeat([*fragments[:3], rows, counts], counts, axis=1)
     edges = (start + rows * (ramps(counts) + end) // count for end in (0, 1))
     return np.stack([file, number, *edges])
+
+
+def _without_repeats(schemas: list[pa.Schema]) -> list[pa.Schema]:
+    """Most files have the schema of the one before, and it may have thousands of columns."""
+    changed = (b for a, b in pairwise(schemas) if not a.equals(b, check_metadata=True))
+    return [*schemas[:1], *changed]
 
 
 def _slots(scope: Scope, fragments: Fragments) -> int:

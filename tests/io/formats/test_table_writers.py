@@ -45,7 +45,7 @@ def plain(value, *, nan="nan"):
         return {key: plain(item, nan=nan) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item, nan=nan) for item in value]
-    if isinstance(value, float):
+    if isinstance(value, float | np.float16):
         return nan if value != value else (float, value)
     return None if value is pd.NaT or value is pd.NA else value
 

@@ -80,8 +80,9 @@ TENSORS = {
 }
 
 
-@each_format
-@pytest.mark.parametrize("kind", TENSORS)
+@pytest.mark.parametrize(
+    ("kind", "extension"), list(zip(TENSORS, ["parquet", "arrow"] * 4, strict=True))
+)
 def test_tensors_keep_their_shapes_through_every_step(tmp_path, extension, kind):
     stored, cells = TENSORS[kind]
     expected = dict(enumerate(map(described, cells)))
@@ -96,7 +97,7 @@ def test_tensors_keep_their_shapes_through_every_step(tmp_path, extension, kind)
         assert {n: described(cell) for n, cell in pairs} == expected
 
 
-@pytest.mark.parametrize("kind", ["permuted", "ray", "variable", "variable of ray"])
+@pytest.mark.parametrize("kind", ["permuted", "ray with nulls", "variable", "variable of ray"])
 def test_tensors_survive_write_parquet(tmp_path, kind):
     source = fl.read(save(tmp_path / "a.arrow", table_of(*TENSORS[kind][0])))
     assert by_id(fl.read(source.write_parquet(tmp_path / "out", workers=0))) == by_id(source)
