@@ -72,3 +72,12 @@ def test_json_that_pyarrow_17_leaves_undecoded_draws_a_warning():
     with pytest.warns(fl.FeedlineWarning, match=r"'messages' .* arrow\.json.* pyarrow 18") as found:
         old_arrow.warn_of_unknown_types(schema)
     assert len(found) == 1
+
+
+def test_keys_that_arrow_has_sorted_get_their_order_back(monkeypatch):
+    monkeypatch.setattr(old_arrow, "_SORTS_KEYS", True)
+    values = [None, {"z": [{"y": 1, "x": 2}, None], "b": 3}, {"a": 4, "z": None}]
+    inner = pa.list_(pa.struct({"x": pa.int64(), "y": pa.int64()}))
+    by_name = pa.array(values, pa.struct({"a": pa.int64(), "b": pa.int64(), "z": inner}))
+    found = old_arrow.with_keys_in_order(by_name, values).to_pylist()
+    assert repr(found[:2]) == repr([None, values[1] | {"a": None}])

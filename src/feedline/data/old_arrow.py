@@ -1,6 +1,7 @@
-"""What pyarrow lacks before version 21. Each function uses pyarrow's own where there is one."""
+"""What older versions of pyarrow lack. Each function uses pyarrow's own where there is one."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
@@ -10,6 +11,7 @@ from feedline.errors import warn
 _VERSION = int(pa.__version__.partition(".")[0])
 HAS_VIEWS = _VERSION >= 21
 """Whether an array of string views can be built from its buffers, and cast."""
+_SORTS_KEYS = pa.infer_type([{"b": 0, "a": 0}]).field(0).name == "a"
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.MapType)
 
 
@@ -38,6 +40,28 @@ def nbytes(data: Any) -> int:
 
 def field_names(struct: pa.StructType) -> list[str]:
     return [field.name for field in struct]
+
+
+def with_keys_in_order(array: pa.Array, values: Sequence[Any]) -> pa.Array:
+    """An array that was inferred from `values`, with the keys of their dicts as they first occur.
+
+    Older versions sort them, which would change the text that a chat template makes of them.
+    """
+    if not _SORTS_KEYS or "struct" not in str(array.type):
+        return array
+    return cast(array, _in_order(array.type, values))
+
+
+def _in_order(kind: pa.DataType, values: Sequence[Any]) -> pa.DataType:
+    if pa.types.is_list(kind):
+        lists = (value for value in values if hasattr(value, "__len__"))
+        return pa.list_(_in_order(kind.value_type, list(chain.from_iterable(lists))))
+    dicts = [value for value in values if isinstance(value, dict)]
+    names = dict.fromkeys(chain.from_iterable(dicts))
+    if not pa.types.is_struct(kind) or names.keys() != set(field_names(kind)):
+        return kind
+    cells = {name: [each.get(name) for each in dicts] for name in names}
+    return pa.struct({name: _in_order(kind.field(name).type, cells[name]) for name in names})
 
 
 def is_json(kind: pa.DataType) -> bool:
