@@ -102,6 +102,12 @@ def test_splits_may_lie_within_the_classes(tmp_path, form, words):
         ("train", "val", "train_val train_val_merged"),
         ("train", "train_val", ""),
         ("eval_train", "eval_val", ""),
+        ("Train_bullet_train Train_cat", "Val_bullet_train Val_cat", ""),
+        ("train/x/bullet_train/a", "val/x/bullet_train/a", "holdout/x/bullet_train/a"),
+        ("bullet_train_train cat_train test_tube_train", "bullet_train_val cat_val", ""),
+        ("cat_train test_tube_train", "bullet_train_val cat_val", ""),
+        ("train_Car train_Train", "val_Car val_Train", ""),
+        ("cat/train/a test_tube/train/a", "bullet_train/val/a cat/val/a", ""),
         ("train/a train/b/c", "val/a", "Train/a"),
         ("train/bullet_train/a train/cat/a", "val/cat/a", "holdout/bullet_train/a holdout/cat/a"),
         ("train/bullet_train/a", "val/bullet_train/a", "holdout/bullet_train/a"),
@@ -247,6 +253,7 @@ TOP, HELD_OUT, MORE = "data/a.jsonl", "data/heldout/b.jsonl", "data/more/c.jsonl
         ([TOP, HELD_OUT], {"test": HELD_OUT}, [TOP, HELD_OUT], "and they are read"),
         ("data/**", {"train_small": TOP}, [TOP, HELD_OUT, MORE], None),
         (TOP, {"all": "data/**"}, [TOP], None),
+        ("data/*/**", {}, [HELD_OUT, MORE], None),
         ([MORE, "data/**"], {}, [MORE, TOP, HELD_OUT], None),
         ([TOP, "gone/*"], {}, [TOP], r"'gone/\*', which matches no file"),
     ],
@@ -348,17 +355,19 @@ def by_datasets(root, config):
 def compare_with_datasets(root, config, read):
     """How many splits Datasets does not leak into. Those must be as it has them."""
     theirs, by_globs = by_datasets(root, config)
-    same = 0
+    same, shared = 0, {}
     for split, expected in theirs.items():
         others = {path for name, paths in theirs.items() if name != split for path in paths}
         if not expected or not others.isdisjoint(expected):
             if expected and by_globs:
-                ours = read(config=config, split=split)
+                shared[split] = ours = read(config=config, split=split)
                 assert [path for path in expected if path in ours or path not in others] == ours
             continue
         # Where the names decide, Datasets goes word by word. The order here is that of the paths.
         assert read(config=config, split=split) == (expected if by_globs else sorted(expected))
         same += 1
+    # A file that is taken out of one split stays in another.
+    assert {p for split in shared for p in theirs[split]} == set().union(*shared.values())
     return same
 
 

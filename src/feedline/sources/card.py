@@ -117,6 +117,7 @@ class Globs:
 def _reach(glob: str, paths: Collection[str]) -> dict[str, bool]:
     """The files that match, with True, and those in folders that match."""
     parts, prefix = glob.split("/") if glob else [], posixpath.join(folder_of([glob]), "")
+    parts += ["*"] * (parts[-1:] == ["**"])  # `a*/**` is what lies within, and not `a.csv`.
     hidden, spare = asks_for_hidden(glob), _hidden_names(parts)
 
     @cache
@@ -206,13 +207,14 @@ def _theirs(shared: list[str], one: tuple[str, Globs], two: tuple[str, Globs]) -
     mine, its = role_of(split), role_of(name)
     rivals = None not in (mine, its) and mine != its
     is_part = len(shared) == len(other.named_or_within) < len(own.named_or_within)
-    theirs = {}
+    has_all = len(own.named_or_within) == len(shared) < len(other.named_or_within)
+    theirs: dict[str, None] = {}
     for path in shared:
         if path not in own.named:
             goes = path in other.named or (is_part and TRAIN == mine != its)
         else:
             marked = next(filter(None, map(role_of, path.split("/"))), None)
-            goes = rivals and path not in own.globs and (is_part or marked == its)
+            goes = rivals and path not in own.globs and (is_part or (marked == its and not has_all))
         if goes:
             theirs[path] = None
     # A table of metadata stays with the split for as long as some of its folder does.

@@ -7,7 +7,7 @@ outermost mark decides. Elsewhere the two agree, and where they do, saved states
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -121,7 +121,7 @@ def are_splits(names: Collection[str]) -> bool:
     """Whether names that lie side by side are plainly those of several splits."""
     marked = sum(_ANY.search(name) is not None for name in names)
     whole = marked == len(names) and any(map(_is_exact, names)) and _divides(names)
-    return whole or (2 * marked >= len(names) and _paired(names))
+    return whole or (2 * marked >= len(names) and bool(_pairs(names)))
 
 
 def _tree(paths: Iterable[str]) -> _Folder:
@@ -162,21 +162,28 @@ def _marked_folders(
     if len(known) == 1:
         known = {name for name in known if set(classes[name]) - {role_of(name)}}
     marks = _marks([name for name in folder.folders if name not in known], folders=True)
-    if not _divides(folder.folders):
+    if marks and not _divides(folder.folders):
         # `training_data/{train,val}` holds splits and is none. So does `bullet_train/{train,val}`.
+        alike = {name for name, inner in folder.folders.items() if _holds_splits(inner)}
         marks = {
             name: splits
             for name, splits in marks.items()
             if not _division(folder.folders[name], exact=name in _SPLIT_OF)
+            and (name not in alike or alike <= marks.keys() or _is_exact(name))
         }
     classes = dict(classes) if marks else classes
     for name, splits in marks.items():
-        classes |= {each: classes.get(each, []) + splits for each in folder.folders[name].folders}
+        within = {each for _, inner in _walk(folder.folders[name]) for each in inner.folders}
+        classes |= {each: classes.get(each, []) + splits for each in within}
     for name, inner in folder.folders.items():
         if name in marks:
             yield prefix + name, marks[name]
         else:
             yield from _marked_folders(inner, f"{prefix}{name}/", classes)
+
+
+def _holds_splits(folder: _Folder) -> bool:
+    return bool(folder.folders) and all(map(_is_exact, folder.folders))
 
 
 def _files_decide(top: _Folder, folders: _Marks) -> bool:
@@ -207,20 +214,23 @@ def _division(folder: _Folder, *, exact: bool) -> list[str]:
 
 def _divides(names: Collection[str]) -> bool:
     """Whether names that lie side by side tell several splits apart, and not by chance."""
-    if _paired(names):
+    if _pairs(names):
         return True
     return all(map(_ANY.search, names)) and len({_mentioned(n, _ANY)[0] for n in names}) > 1
 
 
-def _paired(names: Iterable[str]) -> bool:
-    """Whether two differ in nothing but their splits and numbers, as `x_train` and `x_val2` do."""
-    splits: dict[str, str] = {}
+def _pairs(names: Iterable[str]) -> dict[str, str]:
+    """Names that differ from another only by a split and numbers, as `x_train` and `x_val2` do.
+
+    Each has the split of its first such word.
+    """
+    words, splits = [], defaultdict(set)
     for name in names:
         for word in _ANY.finditer(name):
             rest = _BREAKS.sub("", f"{name[: word.start()]}/{name[word.end() :]}").lower()
-            if splits.setdefault(rest, split := _SPLIT_OF[word[0].lower()]) != split:
-                return True
-    return False
+            splits[rest].add(split := _SPLIT_OF[word[0].lower()])
+            words.append((name, rest, split))
+    return {name: split for name, rest, split in reversed(words) if len(splits[rest]) > 1}
 
 
 def _is_exact(name: str) -> bool:
@@ -236,30 +246,39 @@ def _marks(names: Collection[str], *, folders: bool = False) -> _Marks:
     found = {name: _mentioned(name, _ANY) for name in names if _ANY.search(name)}
     usual = {name: _mentioned(name, _USUAL) for name in found}
     plain = {name: splits[0] for name, splits in found.items() if len(splits) == 1}
-    taken, usual_ones = set(plain.values()), {usual[n][0] for n in plain if usual[n]}
-    exact = any(map(_is_exact, plain))
+    taken = set(plain.values())
+    usual_ones = {plain[name] for name in plain if _USUAL.findall(name) == _ANY.findall(name)}
+    pairs = _pairs(found) if len(plain) < len(found) else {}
     # Other spellings are more often chance, so they only supply a split that is lacking.
-    trusted = _divides(names) or (folders and exact and len(names) == 1)
+    trusted = _divides(names) or (folders and len(names) == 1 and all(map(_is_exact, names)))
     marks: _Marks = {}
     for name, splits in found.items():
         if usual[name]:
             splits = [split for split in splits if split in usual[name] or split in taken]
-        elif not trusted or not usual_ones.isdisjoint(splits):
+        elif not trusted or usual_ones.issuperset(splits):
             continue
-        if own := splits if len(splits) == 1 else _among(name, splits, taken, exact):
+        if name in pairs and name not in plain:
+            marks[name] = [pairs[name]]
+        elif own := splits if len(splits) == 1 else _among(name, splits, plain):
             marks[name] = own
     return marks
 
 
-def _among(name: str, splits: list[str], taken: Collection[str], exact: bool) -> list[str]:
-    """For a name that mentions several splits. Those that are `taken` have names of their own.
+def _among(name: str, splits: list[str], plain: Mapping[str, str]) -> list[str]:
+    """For a name that mentions several splits, by the names beside it that mention one."""
+    words = _words(name)
+    first, last, taken = _SPLIT_OF.get(words[0]), _SPLIT_OF.get(words[-1]), set(plain.values())
+    # Beside `train` and `val`, `train_val` is their union. Beside `cat_val`, its place tells.
+    if plain and not any(map(_is_exact, plain)) and not set(words) <= _SPLIT_OF.keys():
+        model = _words(next(iter(plain)))
+        if last and model[-1] in _SPLIT_OF and not taken.isdisjoint([TRAIN, last]):
+            return [last]
+        may_be_held_out = first == TRAIN and (last or "validation" in set(splits) - taken)
+        if first and model[0] in _SPLIT_OF and not may_be_held_out:
+            return [first]
+    free = [split for split in splits if split not in taken]
+    return [TRAIN] if TRAIN in free else free
 
-    If one of those is `exact`, this name is more likely a union, as `train_val` is.
-    """
-    words = list(filter(None, _BREAKS.split(name.partition(".")[0].lower())))
-    leads = not exact and _ANY.match(name) and not set(words) <= _SPLIT_OF.keys()
-    if leads and len(taken) > 1 and splits[0] in taken and words[-1] not in _SPLIT_OF:
-        return splits[:1]
-    if free := [split for split in splits if split not in taken]:
-        return [TRAIN] if TRAIN in free else free
-    return splits[:1] if leads and splits[0] != TRAIN else []
+
+def _words(name: str) -> list[str]:
+    return list(filter(None, _BREAKS.split(name.partition(".")[0].lower()))) or [""]
