@@ -10,6 +10,7 @@ from typing import get_args
 import pytest
 
 import feedline as fl
+from feedline import ext, testing
 from feedline.media.audio.step import AUDIO, AudioOptions
 from feedline.media.image.options import IMAGE, ImageOptions
 from feedline.media.options import MEDIA, MediaOptions
@@ -19,7 +20,8 @@ PAGE = (Path(__file__).parents[1] / "docs/api.md").read_text()
 SPANS = re.findall(r"`([^`]+)`", PAGE)
 OPTIONS = {MediaOptions: MEDIA, ImageOptions: IMAGE, AudioOptions: AUDIO, VideoOptions: VIDEO}
 REQUIRED = inspect.Parameter.empty
-MADE_BY_USERS = {fl.Loader, fl.Pad, fl.Schedule, fl.Scale, fl.Categories}
+MADE_BY_USERS = {fl.Loader, fl.Pad, fl.Schedule, fl.Scale, fl.Categories, fl.Log1p, fl.Hash}
+MADE_BY_USERS |= {fl.Stack, ext.Shard, ext.Columns, ext.BadRow}
 """Other classes come from a function, so that their constructors are internal."""
 INTERNAL = {
     "Categories.prepare",
@@ -109,6 +111,13 @@ def test_the_page_has_all_of_feedline():
 
 def test_the_page_has_all_of_trees():
     check(exported(fl.trees, "fl.trees"))
+
+
+def test_the_page_has_all_that_extensions_use():
+    public = exported(ext, "ext") | exported(testing, "feedline.testing")
+    # The fields of these are the arguments of their constructors.
+    records = ("Shard.", "Columns.", "BadRow.")
+    check({name: thing for name, thing in public.items() if not name.startswith(records)})
 
 
 @pytest.mark.slow

@@ -32,7 +32,7 @@ HOMES = {
     "lightning": ["integrations"],
     "miniaudio": ["media"],
     "orbax": ["integrations"],
-    "PIL": ["media", "cache/part_file.py"],
+    "PIL": ["media", "readers/mds_samples.py", "cache/part_file.py"],
     "pyspark": ["trees/cluster/spark.py"],
     "pytorch_lightning": ["integrations"],
     "ray": ["integrations"],

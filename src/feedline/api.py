@@ -6,9 +6,11 @@ from typing import Any, Literal, TypeAlias
 
 from numpy.typing import DTypeLike
 
+from feedline import ext
 from feedline.data.schema import ColumnNames
 from feedline.data.transform import ErrorPolicy
 from feedline.errors import ArgumentError, listed
+from feedline.ext.registry import reader_of
 from feedline.io.formats.arguments import check_text_options
 from feedline.io.formats.base import Options
 from feedline.io.formats.types import declared_types
@@ -24,10 +26,11 @@ from feedline.plan.logical import Op
 from feedline.plan.read import Read
 from feedline.runtime.run import RunOptions
 from feedline.runtime.workers import ExecutorChoice
-from feedline.sources.hub import find_data
+from feedline.sources.extensions.read import open_source
+from feedline.sources.extensions.shards import Setting
 from feedline.sources.index.read import IndexedRead, index_path
 from feedline.sources.objects import open_object
-from feedline.sources.read import open_files
+from feedline.sources.opening import ReadCall
 from feedline.sources.tokens.options import TOKENS, TokenOptions
 from feedline.sources.tokens.read import open_tokens
 from feedline.text.labels import filled_alike
@@ -39,12 +42,12 @@ Until: TypeAlias = Literal["shortest", "longest", "once", "never"]
 def read(
     location: Location,
     *,
-    format: str | None = None,
+    format: str | ext.Format | type[ext.Format | ext.Source] | None = None,
     columns: Sequence[str] | None = None,
     types: Mapping[str, Any] | None = None,
     split: str | None = None,
     config: str | None = None,
-    revision: str | None = None,
+    revision: str | int | None = None,
     storage_options: Mapping[str, Any] | None = None,
     cache: str | os.PathLike[str] | None = None,
     max_cache_bytes: int = CACHE_BYTES,
@@ -89,10 +92,13 @@ def read(
             rows of the `metadata.csv`, `.jsonl` or `.parquet` in such a tree. "coco" gives an
             image a row, with its `boxes` and `labels`. "tokens" gives the `input_ids` of the
             files of Megatron, nanoGPT, llm.c, OLMo, datatrove and NumPy, a document a row.
+            "mds", "delta" and "lance" read a folder of Mosaic's shards or a table. It may also be
+            an extension from `feedline.ext`, or the name of one.
         columns: The columns to keep. A row that lacks one has None there.
         types: For some columns, the type to convert them to.
         split, config: The part of a data set on the Hub, or of a folder laid out like one.
-        revision: A branch, tag or commit on the Hub. It is resolved to a commit now.
+        revision: A branch, tag or commit on the Hub. It is resolved to a commit now. Of "delta"
+            and "lance": the table's version. By default the latest, or after a resume the state's.
         storage_options: Credentials and an endpoint, if the usual ones will not do; the
             `timeout` in seconds of silence; and the number of `retries` in a row.
         cache: A folder that keeps what is downloaded, up to `max_cache_bytes`. Ranks may share it.
@@ -124,8 +130,7 @@ def read(
         shift: With `length`: each label is the next token, as in `pack`.
         tail: With `length`: whether the short last window of each file is padded or dropped.
     """
-    remedy = 'Pass on_error="skip" to leave such records out.'
-    policy = ErrorPolicy.checked(on_error, max_errors, ("raise", "skip"), remedy)
+    policy = _policy(on_error, max_errors)
     options = Options(
         declared_types(types),
         encoding,
@@ -149,22 +154,33 @@ def read(
     tokens = TokenOptions(dtype, length, eos, shift, tail)
     skips = None if on_error == "raise" else on_error
     tokens.check_use(format, index=index, config=config, classes=classes, on_error=skips)
+    on_hub = None if revision is None else str(revision)
     if format == TOKENS:
         if options.added():
             check_text_options(options, TOKENS)
         return Pipeline(
-            Read(open_tokens(locations, context, tokens, selected, options, split, revision))
+            Read(open_tokens(locations, context, tokens, selected, options, split, on_hub))
         )
     if index is not None:
+        if reader := reader_of(format):
+            raise ArgumentError(f"read: index is not for format={reader.name!r}. Leave it out.")
+        assert format is None or isinstance(format, str)
         building = RunOptions(index_executor, index_workers)
-        where = (locations, context, config, split, revision)
+        where = (locations, context, config, split, on_hub)
         call = IndexedRead(index_path(index), *where, format, selected, options, policy, classes)
         return Pipeline(Read(call.open(call.load(storage_options) or call.build(building))))
-    listings = find_data(locations, context, config, split, revision)
-    return Pipeline(Read(open_files(listings, format, selected, options, policy, classes)))
+    how = (format, selected, options, policy, classes)
+    return Pipeline(Read(ReadCall(locations, context, config, split, revision, *how).open()))
 
 
-def source(obj: Any, *, columns: Sequence[str] | None = None, raw: bool = False) -> Pipeline:
+def source(
+    obj: Any,
+    *,
+    columns: Sequence[str] | None = None,
+    raw: bool = False,
+    on_error: Skippable = "raise",
+    max_errors: int | None = None,
+) -> Pipeline:
     """The rows of something that is already in Python.
 
     Lists of dicts, dicts of arrays, tables (pandas, Polars, any Arrow stream) and map-style
@@ -175,10 +191,20 @@ def source(obj: Any, *, columns: Sequence[str] | None = None, raw: bool = False)
     With `raw`, each item of a dataset stays whole, tensors included, in the column `__item__`. A
     Loader then gives the batches of PyTorch's DataLoader, and its `collate` gets those items.
 
+    For a `feedline.ext.Source`, `on_error="skip"` leaves out its bad rows, up to `max_errors`.
+
     >>> import feedline as fl
     >>> next(fl.source({"x": [1, 2], "y": ["a", "b"]}).rows())
     {'x': 1, 'y': 'a'}
     """
+    policy = _policy(on_error, max_errors)
+    if isinstance(obj, ext.Source) and not raw:
+        return Pipeline(Read(open_source(obj, Setting(_selected(columns), policy, {}))))
+    if on_error != "raise":
+        raise ArgumentError(
+            f"source: on_error is for a feedline.ext.Source, but got {type(obj).__name__}. "
+            "Give it to the step that may fail."
+        )
     return Pipeline(Read(open_object(obj, _selected(columns), raw=raw)))
 
 
@@ -238,6 +264,11 @@ def _ops(step: str, pipelines: Pipelines, into: str | None) -> dict[str, Op]:
             raise ArgumentError(f"{step}: into is {into!r}, but {name!r} has such a column.")
         ops[str(name)] = op if into is None else apply(op, Constant(into, name))
     return ops if step == "zip" else filled_alike(step, ops)
+
+
+def _policy(on_error: Skippable, max_errors: int | None) -> ErrorPolicy:
+    remedy = 'Pass on_error="skip" to leave such records out.'
+    return ErrorPolicy.checked(on_error, max_errors, ("raise", "skip"), remedy)
 
 
 def _selected(columns: Sequence[str] | None) -> ColumnNames:

@@ -11,7 +11,7 @@ from typing import Any, Literal, NoReturn, TypeAlias, Unpack, overload
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from feedline import scan
+from feedline import ext, scan
 from feedline.cache.cached import cache
 from feedline.cache.parquet import write_parquet
 from feedline.cache.writer import PART_BYTES, WriteJob
@@ -22,6 +22,7 @@ from feedline.explain import explain
 from feedline.media.array import DecodeArray
 from feedline.media.audio.step import AudioOptions, DecodeAudio
 from feedline.media.augment import Augment
+from feedline.media.custom import Decode
 from feedline.media.image.options import ImageOptions
 from feedline.media.image.step import DecodeImage
 from feedline.media.options import MediaOptions
@@ -466,6 +467,17 @@ class Pipeline:
         """
         return self._apply(DecodeArray(self._op, column, into, arrays, options))
 
+    def decode(
+        self,
+        column: str,
+        decoder: ext.Decoder | str,
+        *,
+        into: str | None = None,
+        **options: Unpack[MediaOptions],
+    ) -> "Pipeline":
+        """Decode a column of paths, URLs or bytes with a `feedline.ext.Decoder`, or its name."""
+        return self._apply(Decode(self._op, column, decoder, into, options))
+
     def augment(
         self,
         transform: Callable[..., Any],
@@ -529,12 +541,15 @@ class Pipeline:
 
     def fit(
         self,
-        *encoders: Scale | Categories,
+        *encoders: Scale | Categories | Encoder,
         seed: int = 0,
         executor: ExecutorChoice = "threads",
         workers: int | None = None,
     ) -> Encoder:
-        """Learn `Scale`s and `Categories` in one pass. Give the result to `map_batches`."""
+        """One encoder that applies these in turn. Give it to `map_batches`.
+
+        `Scale` and `Categories` are learned in one pass, from what the encoders before them give.
+        """
         seed = check_int("seed", seed, least=0)
         blocks = partial(scan.blocks, options=RunOptions(executor, workers), seed=seed)
         return fit(self._op, encoders, blocks)

@@ -165,3 +165,11 @@ def test_sources_of_a_mix_must_agree():
     refused(fl.round_robin([labelled(), mix]), "means different things")
     nameless = fl.concat({"a": labelled(), "b": fl.source([{"label": 1}])})
     assert doubted(nameless, "None are known for 'label' in source 'b'") == PETS
+
+
+def test_a_cache_remembers_the_classes_of_its_pipeline(tmp_path):
+    dataset().to_parquet(tmp_path / "a.parquet")
+    source = fl.read(tmp_path / "a.parquet")
+    for _ in ("built", "found"):
+        assert source.rename({"label": "y"}).cache(tmp_path / "cache").classes == PETS
+    refused(source.drop("label").cache(tmp_path / "cache"), "leaves out 'label'")

@@ -270,6 +270,39 @@ def test_what_a_readme_gives_to_another_split_stays_out_of_train(
             fl.read(tmp_path, split="train")
 
 
+RELEASED_STATE = {
+    "format": 1,
+    "seed": "0",
+    "lanes": 1,
+    "epoch": 0,
+    "rows": 1,
+    "earlier_rows": 0,
+    "position": "[1,0]",
+    "carried": "{}",
+    "reweighted": 0,
+    "eras": "{}",
+    "weights": "{}",
+    "pipeline": '{"":"read(2 json, 58 bytes, 3d4ebe3e4d54d672)"}',
+    "check": "86b9962842042c1f",
+}
+"""What release 0.1.0 saved after the first row of the split below."""
+
+
+def test_a_state_from_a_split_that_leaked_says_why_it_does_not_fit(tmp_path):
+    lay_out(tmp_path, [TOP, HELD_OUT], card(train="data/*", test="data/heldout/*"))
+    with pytest.raises(fl.StateError, match=r"took in 'data/heldout/b.jsonl'.*give read a list"):
+        fl.Loader(fl.read(tmp_path, split="train"), 1).load_state_dict(RELEASED_STATE)
+    former = fl.Loader(fl.read([tmp_path / TOP, tmp_path / HELD_OUT]), 1)
+    former.load_state_dict(RELEASED_STATE)
+    assert [batch["file"] for batch in former] == [[HELD_OUT]]
+
+
+def test_an_index_keeps_the_labels_of_train(tmp_path):
+    root = tree(tmp_path / "pets", Train="cat dog eel", Val="cat eel")
+    for _ in range(2):
+        assert numbers(root, split="val", index=tmp_path / "index") == {"cat": 0, "eel": 2}
+
+
 def test_format_chooses_among_the_files_of_a_split(tmp_path):
     lay_out(tmp_path, ["train/a.jsonl", "train/b.txt"])
     save(tmp_path / "train/c.parquet", [{"file": "c"}])

@@ -341,6 +341,7 @@ def test_a_folder_of_splits_warns_unless_one_is_chosen(tmp_path):
     with pytest.warns(fl.FeedlineWarning, match="splits 'train', 'validation', and all are read"):
         read(tmp_path, **options)
     assert ids_of(read(tmp_path, split="train", **options)) == [[1, 2]]
+    assert ids_of(read(tmp_path, split="val", **options)) == [[3, 4]]
 
 
 def test_token_files_add_no_rows_to_a_folder_of_another_format(tmp_path):

@@ -30,6 +30,8 @@ from feedline.plan.logical import Op, Size, is_io_bound
 from feedline.plan.passes import WithOrder, asked_order, fuse_transforms
 from feedline.plan.physical import Scope
 from feedline.plan.read import Read, Source, Window, folders_of, sources_of
+from feedline.preview.classes import class_names
+from feedline.sources.class_names import ClassNames
 from feedline.sources.tables import TableFiles
 from feedline.text.labels import MASKS
 from feedline.text.pack import Pack
@@ -168,6 +170,7 @@ class Cached(Source):
         self._row_bytes, nbytes = self._parts.row_bytes, sum(part.nbytes for part in journal.parts)
         self._schema, self._folders = job.op.properties.schema, folders
         self.tokenizers = tokenizers_of(job.op)
+        self._classes = class_names(job.op, reads=False)
         # Later steps keep the random numbers that they would have had without the cache.
         self.series = list(job.op.ordinals.elements())
         # Not the fingerprint: a state must still load once the data has moved to another machine.
@@ -230,6 +233,9 @@ class Cached(Source):
     @property
     def schema(self) -> Schema:
         return self._schema
+
+    def class_names(self) -> ClassNames:
+        return dict(self._classes)
 
     def folders(self) -> dict[int, str]:
         return dict(enumerate(self._folders, self.first_file + 1))

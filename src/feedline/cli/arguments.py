@@ -16,17 +16,17 @@ import typer
 from feedline.cli.output import Json, Output
 from feedline.data.transform import ErrorPolicy
 from feedline.errors import ArgumentError, listed
+from feedline.ext.registry import reader_of
 from feedline.io.formats.arguments import check_text_options
 from feedline.io.formats.base import Options
 from feedline.io.formats.types import declared_types
 from feedline.io.stores.context import StorageContext
 from feedline.io.stores.listing import spelled_out
-from feedline.io.stores.patterns import Listing
 from feedline.loader.loader import Loader
 from feedline.pipeline import Pipeline
 from feedline.sources.files import Files
-from feedline.sources.hub import find_data, splits_of
-from feedline.sources.read import open_files
+from feedline.sources.hub import splits_of
+from feedline.sources.opening import ReadCall
 from feedline.sources.tokens.options import TOKENS, TokenOptions
 from feedline.sources.tokens.read import OnBad, open_tokens
 
@@ -52,14 +52,16 @@ class ReadArguments:
     tokens: TokenOptions
 
     def splits(self) -> dict[str, list[str]]:
-        if self.format == TOKENS:  # The location may be a prefix, which is no file.
+        # The location may be a prefix, which is no file, or a table, whose revision is its own.
+        if self.format == TOKENS or isinstance(reader_of(self.format), type):
             return {}
         return splits_of(self.location, self.revision, self.storage_options)
 
-    def listings(self) -> list[Listing]:
+    def call(self, policy: ErrorPolicy) -> ReadCall:
         locations = spelled_out(self.location)
         context = StorageContext(self.storage_options, sites=locations)
-        return find_data(locations, context, self.config, self.split, self.revision)
+        where = (locations, context, self.config, self.split, self.revision)
+        return ReadCall(*where, self.format, self.columns, self.options, policy)
 
     def one_split(self, splits: Mapping[str, list[str]]) -> "ReadArguments":
         """Of a data set that has `splits`: the one asked for, or `train`, or else the first."""
@@ -73,7 +75,7 @@ class ReadArguments:
     def source(self, policy: ErrorPolicy = _STRICT) -> Files:
         if self.format == TOKENS:
             return self.token_source()
-        return open_files(self.listings(), self.format, self.columns, self.options, policy, None)
+        return self.call(policy).open()
 
     def token_source(self, on_bad: OnBad | None = None, paths: Sequence[str] = ()) -> Files:
         """`paths` narrows it to some of the location's files."""
@@ -87,7 +89,7 @@ def _read_arguments(
     location: Annotated[str, typer.Argument(help="A file, a folder, a glob or a URL.")],
     config: Annotated[_Text, _where(help="A data set's config.")] = None,
     split: Annotated[_Text, _where(help="A data set's split.")] = None,
-    revision: Annotated[_Text, _where(help="A branch, tag or commit on the Hub.")] = None,
+    revision: Annotated[_Text, _where(help="Of the Hub, Delta Lake or Lance.")] = None,
     storage_option: Annotated[_Texts, _where(metavar="NAME=VALUE", help="As for read.")] = None,
     format: Annotated[_Text, _how(help="The format, if not the extension's.")] = None,
     column: Annotated[_Texts, _how(metavar="NAME", help="A column to keep.")] = None,

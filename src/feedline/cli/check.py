@@ -20,8 +20,10 @@ from feedline.cli.token_columns import token_lists
 from feedline.cli.token_counts import TokenCounts, print_counts
 from feedline.data.transform import ErrorPolicy, RowError
 from feedline.errors import ArgumentError, DataError
+from feedline.ext.registry import reader_of
 from feedline.io.stores.file import File, for_each
 from feedline.io.stores.patterns import Listing
+from feedline.io.stores.urls import public
 from feedline.order.spec import DEFAULT_ORDER
 from feedline.pipeline import Pipeline, op_of
 from feedline.plan.read import Read
@@ -237,7 +239,15 @@ def _open_readable_files(arguments: ReadArguments) -> tuple[Files | None, list[_
         return _open_readable_tokens(arguments)
     if arguments.format == METADATA:  # It needs the listing of its media too.
         return arguments.source(ErrorPolicy("skip")), []
-    listings, kind = choose_files(arguments.listings(), arguments.format)
+    try:
+        located = arguments.call(ErrorPolicy("skip")).extension_or_files()
+    except DataError as error:
+        if reader_of(arguments.format) is None:
+            raise
+        return None, [_CheckResult(1, problems=[_whole_file(public(arguments.location), error)])]
+    if isinstance(located, Files):
+        return located, []
+    listings, kind = choose_files(located, arguments.format)
 
     def opened(listings: Sequence[Listing]) -> Files:
         named = [found._replace(how="file") for found in listings]

@@ -38,6 +38,7 @@ from feedline.plan.apply import apply
 from feedline.plan.logical import Op
 from feedline.plan.passes import order_of
 from feedline.plan.read import Read, Source, sources_of
+from feedline.sources.extensions.shards import ShardFiles
 from feedline.sources.files import Files, spread
 from feedline.sources.partitioned import Partitioned
 from feedline.sources.tables import TableFiles
@@ -168,6 +169,8 @@ def _extents(source: Source, rows: NDArray[np.float64], seen: Indices) -> NDArra
     if isinstance(source, TableFiles):
         large = seen[rows[seen] * _STRETCHES > rows.sum()]
         rows[large] = together(lambda file: source.only(file).count(), large.tolist())
+    elif isinstance(source, ShardFiles):
+        return np.array([s.rows or n for s, n in zip(source.shards, rows, strict=True)], np.float64)
     elif isinstance(source, Files) and not isinstance(source, Tree):
         some = [source.files[index] for index in spread(len(source.files), _SAMPLED_FILES)]
         return source.sizes.astype(np.float64) * float(np.median(for_each(inflation, some)))

@@ -163,6 +163,8 @@ class Loader:
         )
         self._context = RunContext(options, is_io_bound(op))
         self._saved_order: OrderSpec | None = None
+        self._saved_op = op
+        """The pipeline's plan, with its tables at the revisions of the last state loaded."""
         self._settled: RankPlan | None = None
         self._progress = Progress()
         self._active: object = None
@@ -240,18 +242,20 @@ class Loader:
         """Go on from a saved position, under any world size and batch size.
 
         The weights and sources of a mix may have changed. With lanes, pass all ranks' states.
+        A Delta or Lance table is read at the state's revision, whatever was written since.
         `strict=False` also goes on after another length of `pack`, other filters or added files,
         and warns how many rows may repeat or be missed.
         """
-        one_pass = self._format.in_order_of(state, op_of(self.pipeline, "Loader"))
+        op = self._format.at_revisions_of(state, self._saved_op)
+        one_pass = self._format.in_order_of(state, op)
         plan, states = self._rank_plan, self._format
-        if order_of(one_pass) == order_of(self._one_pass, self.lanes):
+        if op is self._saved_op and order_of(one_pass) == order_of(self._one_pass, self.lanes):
             one_pass = self._one_pass
         else:
             plan = self._plan_of(one_pass, (self.rank, self.world_size))
             states = StateFormat(plan.op, self.seed, self.lanes)
         self._move(states.read(state, plan, self._context.options, strict=strict))
-        self._saved_order = order_of(one_pass, self.lanes)
+        self._saved_order, self._saved_op = order_of(one_pass, self.lanes), op
         self._one_pass, self._settled, self._op, self._format = one_pass, plan, plan.op, states
         log.info("Resuming in epoch %d, after %d rows.", self.epoch, self._place.rows)
         self._just_loaded = True
@@ -327,8 +331,9 @@ class Loader:
 
     @cached_property
     def _one_pass(self) -> Op:
-        op = op_of(self.pipeline, "Loader")
-        return with_order(op, self._saved_order) if self._saved_order else op
+        return (
+            with_order(self._saved_op, self._saved_order) if self._saved_order else self._saved_op
+        )
 
     @cached_property
     def _op(self) -> Op:

@@ -24,6 +24,7 @@ from feedline.order.hashing import derive
 from feedline.order.spec import ORDERS
 from feedline.plan.logical import Op
 from feedline.plan.passes import Plan, compile_plan, fuse_transforms, in_saved_order, order_of
+from feedline.plan.read import Read
 from feedline.runtime.run import Run, RunOptions
 
 FORMAT = 2
@@ -58,6 +59,22 @@ class StateFormat:
     def digest(self, place: Place) -> str:
         return _check({"state": self.write(replace(place, totals={}), ())["check"]})
 
+    def at_revisions_of(self, saved: object, op: Op) -> Op:
+        """A run keeps reading a table as it was, whatever has been written to it since."""
+        state = self._checked(_as_list(saved)[0])
+        signatures, number = _saved_signatures(state), int(state["format"])
+
+        def as_saved(op: Op, path: BranchPath) -> Op:
+            if isinstance(op, Read):
+                source = op.source.as_saved(signatures.get(_key(path, number), ""))
+                return op if source is op.source else replace(op, source=source)
+            below = {
+                n: as_saved(each, (*path, n) if n else path) for n, each in op.branches.items()
+            }
+            return op if below == op.branches else op.with_branches(below)
+
+        return as_saved(op, ())
+
     def in_order_of(self, saved: object, op: Op) -> Op:
         """A run keeps its order, even if it has gained a source or the default has changed."""
         version, small = _saved_order(self._checked(_as_list(saved)[0]))
@@ -76,8 +93,7 @@ class StateFormat:
         if any(self._checked(other)["check"] != state["check"] for other in states[1:]):
             raise StateError("The states in the list were saved at different steps.")
         weights, number = json.loads(state["weights"]), int(state["format"])
-        signatures = json.loads(state["pipeline"])
-        signatures = signatures if number == 1 else signatures["branches"]
+        signatures = _saved_signatures(state)
         differs = self._differs(signatures, weights, number, strict)
         place = _place_of(state)
         if self.lanes > 1:
@@ -171,6 +187,13 @@ class StateFormat:
                 )
         return state
 
+    def _correction(self, branch: str, was: str) -> str:
+        """Why the branch reads other files than it did in release 0.1.0, if its source knows."""
+        for path, op in _branches(self.op, ()):
+            if isinstance(op, Read) and _key(path, 1) == branch:
+                return "" if was.startswith(op.identity().signature or "") else op.source.correction
+        return ""
+
     def _differs(
         self, saved: Mapping[str, str], mixed: Mapping[str, Any], number: int, strict: bool
     ) -> bool:
@@ -185,6 +208,8 @@ class StateFormat:
             if was and now and (not strict or without_filters(was) == without_filters(now)):
                 continue
             what = f"The source {branch!r}" if branch else "The pipeline or its data"
+            if was and number == 1 and (correction := self._correction(branch, was)):
+                raise StateError(f"{what} has changed since the state was saved. {correction}")
             raise StateError(
                 f"{what} has changed since the state was saved, so its position means nothing. "
                 f"It was {was or 'absent'}, and now it is {now or 'absent'}. Files may move, but "
@@ -232,6 +257,12 @@ def _as_change(place: Place) -> Place:
 
 def _as_list(saved: object) -> Sequence[Any]:
     return saved if isinstance(saved, list | tuple) and saved else [saved]
+
+
+def _saved_signatures(state: Mapping[str, Any]) -> dict[str, str]:
+    pipeline = json.loads(state["pipeline"])
+    signatures: dict[str, str] = pipeline if int(state["format"]) == 1 else pipeline["branches"]
+    return signatures
 
 
 def _saved_order(state: Mapping[str, Any]) -> tuple[int, bool]:

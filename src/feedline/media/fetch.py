@@ -102,6 +102,11 @@ class Fetch:
             for content, name in files:
                 yield MediaFile(next(contents) if isinstance(content, Address) else content, name)
 
+    def _folder_of(self, file: int) -> str:
+        """A source whose files all have one folder names it for its first."""
+        first = file >> FILE_BITS << FILE_BITS
+        return self._folders.get(file) or self._folders.get(first, self._folder)
+
     def _resolve(self, value: Any, file: int) -> MediaFile:
         """What a value in a row from the `file` stands for.
 
@@ -118,7 +123,7 @@ class Fetch:
         if isinstance(value, os.PathLike):
             value = os.fsdecode(value)
         if isinstance(value, str) and value:
-            location = _absolute(value, self._folders.get(file, self._folder))
+            location = _absolute(value, self._folder_of(file))
             context = self._contexts.get(file >> FILE_BITS, self._context)
             return MediaFile(Address(location, context), location)
         if isinstance(value, bytes | bytearray | memoryview):

@@ -46,6 +46,8 @@ class Source(ABC):
     """The transforms that its rows leave it with."""
     series: Sequence[str] = ()
     """As `Op.series`, for rows that steps of another pipeline made."""
+    correction = ""
+    """If release 0.1.0 read the wrong files: why its states do not fit, and how to go on."""
 
     @property
     @abstractmethod
@@ -94,6 +96,10 @@ class Source(ABC):
     def added_since(self, signature: str) -> Runs | None:
         """The files without which it would have that signature, if it can find and read them."""
         return None
+
+    def as_saved(self, signature: str) -> "Source":
+        """For data that has revisions: the source at the one that a saved signature names."""
+        return self
 
     def part(self, runs: Runs, *, inside: bool) -> "Source":
         """The source of the files within the runs that `added_since` gave, or outside them."""

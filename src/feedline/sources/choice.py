@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from feedline.errors import ArgumentError, check_choice, listed, warn
+from feedline.ext import registry
 from feedline.io.formats import ALIASES, FORMATS, array_format_of, format_of
 from feedline.io.formats.listing import unpacked
 from feedline.io.stores.file import File, total_size
@@ -28,7 +29,10 @@ _TEXTS = ("text", "json", "csv", "tsv", "libsvm")
 def choose_files(listings: Sequence[Listing], kind: str | None) -> tuple[list[Listing], str]:
     """The files that are meant, and their format."""
     if kind is not None:
-        check_choice("format", kind := ALIASES.get(kind, kind), [*FORMATS, TREE, *MANIFESTS])
+        known = [*FORMATS, TREE, *MANIFESTS]
+        if (kind := ALIASES.get(kind, kind)) not in known:
+            check_choice("format", kind, [*known, TOKENS, *registry.names(registry.FORMAT_GROUP)])
+            raise ArgumentError(f"read: the files of format={kind!r} cannot be indexed.")
     listings = list(map(without_indexes, listings))
     if kind in MANIFESTS:
         chosen = metadata_files if kind == METADATA else _coco_files
@@ -45,6 +49,12 @@ def choose_files(listings: Sequence[Listing], kind: str | None) -> tuple[list[Li
 
 def files_of(listings: Sequence[Listing]) -> list[File]:
     return [file for found in listings for file in found.files]
+
+
+def in_no_format(listings: Sequence[Listing]) -> bool:
+    """Whether `read` could make nothing of the files without an extension."""
+    paths = [file.path for found in listings for file in _meant(found, asked=False)]
+    return not any(format_of(p) or array_format_of(p) or is_media(p) or is_video(p) for p in paths)
 
 
 def data_among(paths: list[str]) -> list[str]:
@@ -139,6 +149,8 @@ def _data_files(
         hint = hint_at_videos(unknown) if kind is None else ""
         if kind is None and any(is_metadata(file.path) for file in chosen):
             hint = ' To check the files that its rows name, pass format="metadata".'
+        if kind is None and (reader := registry.by_extension(unknown)):
+            hint = f' To read those, pass format="{reader.name}".'
         warn(
             f"read: {listed(unknown, 3)} in no known format, and left out. "
             f"Use a glob to say which files are meant.{hint}"
@@ -174,9 +186,10 @@ def common_format(files: Sequence[File], by_name: Callable[[str], str | None] = 
     formats = Counter(by_name(file.path) for file in files)
     if None in formats:
         unknown = next(file.path for file in files if by_name(file.path) is None)
+        names = [*FORMATS, TOKENS, *MANIFESTS, *registry.names(registry.FORMAT_GROUP)]
         raise ArgumentError(
             f"read: the extension of {unknown} stands for no format. Pass format= with one of "
-            f"{listed([*FORMATS, TOKENS, *MANIFESTS])}, or {TREE!r} for a row a file."
+            f"{listed(names)}, or {TREE!r} for a row a file."
         )
     if len(formats) > 1:
         counts = ", ".join(f"{count} {kind}" for kind, count in formats.items())

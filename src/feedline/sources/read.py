@@ -20,8 +20,8 @@ from feedline.order.spec import ORDER_1
 from feedline.sources.choice import MANIFESTS, TREE, choose_files, common_format, files_of
 from feedline.sources.coco import COCO, Coco
 from feedline.sources.files import Files
-from feedline.sources.hub import splits_by_name
 from feedline.sources.metadata import METADATA, Metadata
+from feedline.sources.split_names import splits_by_name
 from feedline.sources.streamed import StreamedFiles
 from feedline.sources.tables import TableFiles
 from feedline.sources.tree import Tree
@@ -51,6 +51,7 @@ def open_files(
         tables = open_named(named, stored, None, reader, ErrorPolicy("skip"), None)
         return Metadata(tables, listings, selected, options, policy)
     source = open_named(named, kind, selected, reader, policy, classes)
+    source.correction = max(found.split.correction if found.split else "" for found in named)
     if asked is None and kind == "json" and selected is None and not options.added():
         _warn_of_coco(source)
     return source

@@ -34,6 +34,7 @@ from feedline.order.spec import ORDER_1, OrderSpec
 from feedline.plan.logical import Size
 from feedline.plan.physical import Scope
 from feedline.plan.read import Window
+from feedline.sources.class_names import ClassNames, of_files
 from feedline.sources.counted import CountedFiles, Fragments, in_shard, permuted, slot_count
 from feedline.sources.files import spread, unknown_column
 from feedline.sources.table_metadata import index_columns, range_indexes, undecoded_columns
@@ -93,6 +94,7 @@ class TableFiles(CountedFiles):
         else:
             layouts = self._layouts(sampled, ORDER_1)
         schemas = [layout.schema for layout in layouts]
+        self._classes = of_files(zip((files[n].path for n in sampled), schemas, strict=True))
         distinct = _without_repeats(schemas)
         self._schema = {**unify(distinct), **declared}
         found = [name for schema in distinct for name in schema.names]
@@ -139,6 +141,10 @@ class TableFiles(CountedFiles):
         self._recent: deque[_Footer] = deque(maxlen=_KEPT_FOOTERS)
         self._kept: weakref.WeakValueDictionary[tuple[Any, int], _Footer]
         self._kept = weakref.WeakValueDictionary()
+
+    def class_names(self) -> ClassNames:
+        """Those of the files that were sampled."""
+        return dict(self._classes)
 
     def arguments(self) -> dict[str, Any]:
         return vars(self._format.options)

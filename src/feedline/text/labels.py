@@ -16,6 +16,7 @@ from feedline.data.column import NULLS, Column
 from feedline.data.inference import REFUSALS
 from feedline.data.packed import IGNORED, positions
 from feedline.data.schema import ColumnNames, Projection, Schema
+from feedline.data.tensors import is_tensor
 from feedline.data.transform import Identity, Outcome, Transform
 from feedline.errors import ArgumentError, DataError, listed
 from feedline.order.indices import Indices, by_key, ramps
@@ -121,6 +122,8 @@ def as_lists(flat: NDArray[Any], lengths: Indices) -> pa.Array:
 
 def _lists(block: Block, name: str, kind: pa.DataType, *, required: bool = False) -> pa.Array:
     values = block.get(name)
+    if isinstance(values, pa.Array) and is_tensor(values.type):
+        values = column.cells(values)
     if not required and isinstance(values, list) and NULLS.issuperset(map(type, values)):
         return pa.nulls(len(block), kind)
     if (converted := _converted(values, kind, required)) is not None:

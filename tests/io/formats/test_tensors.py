@@ -136,6 +136,7 @@ def test_token_ids_that_ray_stored_as_tensors_get_a_mask(tmp_path):
     assert batch["attention_mask"].tolist() == [[1, 0, 0, 0], [1, 1, 0, 0], [1, 1, 1, 0]]
     (batch,) = fl.Loader(source.batch_by_length("input_ids", max_total=9), None)
     assert sorted(batch["input_ids"].sum(axis=1)) == [1, 3, 6]
+    assert sorted(next(source.pack(6).rows())["input_ids"]) == [1, 1, 1, 2, 2, 3]
 
 
 def test_tensors_keep_the_contract(tmp_path):

@@ -15,7 +15,14 @@ from feedline.io.stores import local
 from feedline.io.stores.client import Client, ObjectInfo
 from feedline.io.stores.context import StorageContext
 from feedline.io.stores.file import File, together
-from feedline.io.stores.patterns import Listing, expand_numbers, matches, shared_folder, split_glob
+from feedline.io.stores.patterns import (
+    Listing,
+    expand_numbers,
+    is_ignored,
+    matches,
+    shared_folder,
+    split_glob,
+)
 from feedline.io.stores.remote import RemoteStore
 from feedline.io.stores.urls import is_url, is_web, on_hub, public
 
@@ -147,7 +154,9 @@ def _list_url(store: RemoteStore, path: str, *, folder: bool) -> Listing:
         files, root, pattern = [f for f in files if f.path.startswith(f"{path}/")], path, ""
     names = {file.path[len(root) + 1 :]: file for file in files}
     files = [file for name, file in names.items() if matches(pattern, name)]
-    return Listing(files, root, "glob" if pattern else "folder", () if files else list(names))
+    hidden = frozenset(filter(is_ignored, {name.partition("/")[0] for name in names}))
+    unmatched = () if files else list(names)
+    return Listing(files, root, "glob" if pattern else "folder", unmatched, hidden=hidden)
 
 
 def _from_listings(places: Sequence[tuple[Client, str]]) -> dict[str, ObjectInfo]:

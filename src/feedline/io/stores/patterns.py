@@ -55,6 +55,8 @@ class Listing(NamedTuple):
     split: Split | None = None
     classes: ClassFolders | None = None
     """These two are set if the files are a split of a data set."""
+    hidden: frozenset[str] = frozenset()
+    """In a remote store, the names in `root` that were passed over, such as `_delta_log`."""
 
 
 def is_ignored(name: str) -> bool:

@@ -27,6 +27,7 @@ from feedline.sources.chunks import Parser
 from feedline.sources.files import Files
 from feedline.sources.index.file import LAYOUT_ORDER, Counts
 from feedline.sources.streamed import StreamedFiles
+from feedline.sources.table_metadata import with_index_note_only
 from feedline.sources.table_reader import read_layouts
 
 _LEAST_SPACING, _USUAL_SPACING = 4 << 10, 128 << 10
@@ -209,7 +210,7 @@ def _scan_all(
 def _scan_table(reader: TableFormat, kind: str, part: _Range) -> _Scanned:
     file = part.file
     (layout,) = read_layouts(reader, kind, LAYOUT_ORDER, [file])
-    schema = base64.b64encode(layout.schema.remove_metadata().serialize()).decode()
+    schema = base64.b64encode(with_index_note_only(layout.schema).serialize()).decode()
     tail = file.read(max(0, file.size - _TABLE_TAIL), file.size)
     nbytes, rows = (list(accumulate(each, initial=0)) for each in (layout.nbytes, layout.rows))
     entries = list(zip(nbytes[:-1], rows[:-1], strict=True))

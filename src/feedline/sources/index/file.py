@@ -48,6 +48,8 @@ class FileList(NamedTuple):
     versions: list[str]
     zipped: list[list[Any]]
     """For each member of a zip archive: its number, the archive, and its entry there."""
+    classes: Sequence[Any] = ()
+    """For each location that is a split, its `ClassFolders`."""
 
 
 class Counts(NamedTuple):

@@ -16,7 +16,7 @@ from feedline.io.stores.client import Client
 from feedline.io.stores.context import StorageContext
 from feedline.io.stores.file import File, Store
 from feedline.io.stores.local import LocalStore
-from feedline.io.stores.patterns import Listing, shared_folder, split_glob
+from feedline.io.stores.patterns import ClassFolders, Listing, shared_folder, split_glob
 from feedline.io.stores.remote import RemoteStore
 from feedline.io.stores.urls import is_url, is_web, on_hub, public
 from feedline.order.hashing import derive
@@ -78,6 +78,7 @@ class Locations:
                 for number, (file, _) in enumerate(files)
                 if isinstance(store := file.store, Zipped)
             ],
+            [found.classes and list(found.classes) for found in listings],
         )
 
     def listings(self, pinned: FileList, checksums: Checksums) -> list[Listing]:
@@ -92,9 +93,11 @@ class Locations:
             member = Zipped(replace(archive, name=""), ZipMember(*entry))
             files[number] = replace(file, store=Checked(member, checksums))
         spans = pairwise([0, *accumulate(pinned.counts)])
+        roots = map(_absolute, pinned.roots, (f"{place.base}/" for place in self._places))
+        classes = pinned.classes or [None] * len(self._places)
         return [
-            Listing(files[start:stop], _absolute(root, f"{place.base}/")[:-1], "file")
-            for (start, stop), root, place in zip(spans, pinned.roots, self._places, strict=True)
+            Listing(files[start:stop], root[:-1], "file", classes=own and ClassFolders(*own))
+            for (start, stop), root, own in zip(spans, roots, classes, strict=True)
         ]
 
     @property

@@ -32,6 +32,7 @@ from feedline.sources.index.records import IndexedRecords
 from feedline.sources.index.tables import IndexedTables
 from feedline.sources.read import check_options, open_named, partitions_of
 from feedline.sources.streamed import StreamedFiles
+from feedline.sources.table_formats import needs_delta
 
 _CSV = ("csv", "tsv")
 
@@ -154,6 +155,7 @@ class IndexedRead:
         found = find_data(self.locations, self.context, self.config, self.split, self.revision)
         own = os.path.abspath(os.path.expanduser(self.path))
         found = [each._replace(files=[f for f in each.files if f.path != own]) for each in found]
+        needs_delta(found, self.format, may_switch=False)
         listings, kind = choose_files(found, self.format)
         reader, locations = self._reader(kind), self._locations(earlier, pinned=False)
         files = locations.file_list(listings, earlier.files if earlier else None)

@@ -36,7 +36,7 @@ class TokenOptions:
     def pad_id(self) -> int:
         return self.eos or 0
 
-    def check_use(self, kind: str | None, **others: object) -> None:
+    def check_use(self, kind: object, **others: object) -> None:
         """`others` are the arguments of `read` that token files have no use for, or None."""
         values = ((each, getattr(self, each.name)) for each in fields(self))
         given = [each.name for each, value in values if value is not None and value != each.default]

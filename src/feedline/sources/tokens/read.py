@@ -17,7 +17,8 @@ from feedline.io.stores.file import File, for_each
 from feedline.io.stores.listing import find, with_relative_names
 from feedline.io.stores.patterns import Listing, is_about_the_data, split_glob
 from feedline.sources.files import Files
-from feedline.sources.hub import refuse_pointer, splits_by_name
+from feedline.sources.hub import refuse_pointer
+from feedline.sources.split_names import paths_of, splits_by_name
 from feedline.sources.streamed import StreamedFiles
 from feedline.sources.tables import TableFiles
 from feedline.sources.tokens.options import TOKENS, TokenOptions
@@ -130,12 +131,14 @@ def _in_split(found: Listing, files: list[File], split: str | None) -> list[File
             f"read: by their names, the files in {found.root} are of the splits {listed(splits)}, "
             "and all are read. Choose one with split=, or name the files with a glob."
         )
-    if split is not None and split not in splits:
+    if split is None:
+        return files
+    if (paths := paths_of(split, splits)) is None:
         raise ArgumentError(
             f"read: split is {split!r}, but the {found.how} in {found.root} has the splits "
             f"{listed(splits) or 'none'}."
         )
-    return files if split is None else [by_path[path] for path in splits[split]]
+    return [by_path[path] for path in paths]
 
 
 def _documents(

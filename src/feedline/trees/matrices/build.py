@@ -249,7 +249,7 @@ class PendingMatrix:
                 device=self._device,
                 cache_prefix=prefix if storage.external_memory else None,
                 feature_types=layout.types,
-                sparse=layout.features[-1].kind == "sparse",
+                sparse=layout.is_sparse,
             )
             with translate_errors(operation):
                 built: Any = self._builder.build(batches, settings)
@@ -269,7 +269,7 @@ class PendingMatrix:
         return earlier if settings.ref is not None else summary.extended(earlier)
 
     def _batch_rows(self, layout: FeatureLayout) -> int:
-        sparse = layout.features[-1].kind == "sparse" and self._summary.rows
+        sparse = layout.is_sparse and self._summary.rows
         row_bytes = self._bytes / self._summary.rows if sparse else 4 * layout.width
         nbytes = _PAGE_BYTES if self._storage.external_memory else _BATCH_BYTES
         return self._storage.batch_rows or max(1, int(nbytes / row_bytes))

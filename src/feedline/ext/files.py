@@ -1,0 +1,179 @@
+"""Files and folders as an extension sees them: the same on a disk, in a bucket and on the Hub."""
+
+import io
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pyarrow as pa
+
+from feedline.errors import DataError, DeniedError, NotFoundError
+from feedline.io.stores import file as stored
+from feedline.io.stores.context import StorageContext
+from feedline.io.stores.listing import files_under, find
+from feedline.io.stores.local import LocalStore
+from feedline.io.stores.patterns import matches
+from feedline.io.stores.remote import RemoteStore
+from feedline.io.stores.urls import is_url, is_web
+
+_BUFFER_BYTES = 64 << 10
+_FIRST_REQUEST_BYTES = 1 << 20
+_WORTH_A_LISTING = 16
+
+
+@dataclass(frozen=True, repr=False)
+class File:
+    """Reading it retries, uses the download cache, and fails if the file has changed."""
+
+    _file: stored.File
+
+    @property
+    def path(self) -> str:
+        """Its path or URL, without any secret."""
+        return self._file.path
+
+    @property
+    def name(self) -> str:
+        """Its path within the data, which stays when the data moves."""
+        return self._file.name
+
+    @property
+    def size(self) -> int:
+        return self._file.size
+
+    def read(self, start: int = 0, stop: int | None = None) -> bytes:
+        """The bytes `start:stop`, as far as the file goes."""
+        if start < 0:
+            raise ValueError(f"start must be at least 0, but it is {start}")
+        return self._file.read(start, self.size if stop is None else stop)
+
+    def open(self) -> io.BufferedReader:
+        """A binary file object. It can seek, but is quickest when it is read on and on."""
+        return io.BufferedReader(_Streaming(self._file), _BUFFER_BYTES)
+
+    @contextmanager
+    def open_arrow(self, ranges: Iterable[tuple[int, int]] = ()) -> Iterator[pa.NativeFile]:
+        """The file for Arrow to seek in. The `ranges` that it will read are fetched together."""
+        store = self._file.store
+        with store.table_source(self._file, list(ranges)) as source:
+            yield source
+        store.check_unchanged(self._file)
+
+    def __repr__(self) -> str:
+        return f"File({self.path!r})"
+
+    def _identity(self) -> stored.File:
+        return self._file
+
+
+class _Streaming(stored.SeekableFile):
+    """Reads that follow one another share a request."""
+
+    def __init__(self, file: stored.File) -> None:
+        super().__init__(file)
+        self._stream: io.RawIOBase | None = None
+        self._stream_at = 0
+
+    def readinto(self, buffer: Any) -> int:
+        if self._at >= self._file.size:
+            return 0
+        if self._stream is None or self._stream_at != self._at:
+            self._end_stream()
+            stop = min(self._file.size, self._at + max(len(buffer), _FIRST_REQUEST_BYTES))
+            self._stream = self._file.store.stream(self._file, self._at, stop)
+        size = self._stream.readinto(buffer) or 0
+        self._at = self._stream_at = self._at + size
+        return size
+
+    def readall(self) -> bytes:
+        return self.read()
+
+    def close(self) -> None:
+        self._end_stream()
+        super().close()
+
+    def _end_stream(self) -> None:
+        if self._stream is not None:
+            self._stream.close()
+
+
+class Folder:
+    """The location that `fl.read` was given. Names are relative to it, with `/` between parts."""
+
+    path: str
+    """An absolute path or a URL, without any secret."""
+
+    def __init__(self, location: str, context: StorageContext, revision: str | None) -> None:
+        self._store: LocalStore | RemoteStore
+        if is_url(location):
+            client, path = context.locate(location, revision)
+            self._store = RemoteStore(client, context)
+        else:
+            self._store, path = LocalStore(context), os.path.abspath(os.path.expanduser(location))
+            if not os.path.isdir(path):
+                raise NotFoundError(f"read: {path} is no folder.")
+        self.path = path.rstrip("/")
+        self._found: dict[str, stored.File] = {}
+        """All that it has handed out, for a cache's fingerprint."""
+
+    def file(self, name: str) -> File:
+        """Raises `NotFoundError` if there is none."""
+        if isinstance(self._store, RemoteStore):  # Unlike `beside`, this reports a refusal.
+            path = self._path_of(name)
+            store = RemoteStore(self._store.client.beside(path), self._store.context)
+            return self._handed(store.file(store.client.describe(path)))
+        if not (found := self.files([name])):
+            raise NotFoundError(f"read: {self._path_of(name)} does not exist.")
+        return found[name]
+
+    def files(self, names: Iterable[str]) -> dict[str, File]:
+        """Those of the files that exist, by name, with as few requests as possible."""
+        store, paths = self._store, {self._path_of(name): name for name in names}
+        found: list[stored.File | None] | None = None
+        if isinstance(store, RemoteStore) and len(paths) >= _WORTH_A_LISTING and self._lists:
+            with suppress(DeniedError):  # It may be allowed to read, but not to list.
+                listed = {file.path: file for file in files_under(store, self.path)}
+                found = list(map(listed.get, paths))
+        if found is None:
+            guesses = [stored.File(store, path, name, 0) for path, name in paths.items()]
+            found = stored.for_each(lambda guess: guess.beside(""), guesses)
+        return {paths[file.path]: self._handed(file) for file in found if file}
+
+    def glob(self, pattern: str) -> list[File]:
+        """The files that match, sorted by name. `**` stands for any folders."""
+        if isinstance(self._store, RemoteStore):
+            files = files_under(self._store, self.path) if self._lists else []
+        else:
+            files = []
+            with suppress(NotFoundError):
+                files = find(self.path, self._store.context)[0].files
+        found = (file for file in files if matches(pattern, file.path[len(self.path) + 1 :]))
+        return [self._handed(file) for file in sorted(found, key=lambda file: file.path)]
+
+    def storage_options(self) -> dict[str, str]:
+        """For a library that reads a bucket by itself with Rust's `object_store`: the endpoint and
+        the credentials that feedline would use. Ask again for later reads, since those expire."""
+        return self._store.context.object_store_options(self.path)
+
+    def __repr__(self) -> str:
+        return f"Folder({self.path!r})"
+
+    def _identity(self) -> object:
+        return self.path, [self._found[name] for name in sorted(self._found)]
+
+    @property
+    def _lists(self) -> bool:
+        return not is_web(self.path)
+
+    def _path_of(self, name: str) -> str:
+        """Names often come from an index, which is data like any other."""
+        if name.startswith("/") or ".." in name.split("/") or is_url(name):
+            raise DataError(f"read: {self.path} names {name!r:.200}, which lies outside of it.")
+        return f"{self.path}/{name}"
+
+    def _handed(self, file: stored.File) -> File:
+        name = file.path[len(self.path) + 1 :]
+        self._found[name] = replace(file, name=name)
+        return File(self._found[name])

@@ -1,0 +1,9 @@
+"""Formats that are built on `feedline.ext` alone, as anyone's could be."""
+
+from feedline.ext.registry import register_own
+from feedline.readers.delta import Delta
+from feedline.readers.lance import Lance
+from feedline.readers.mds import Mds
+
+for _source in (Mds, Delta, Lance):
+    register_own(_source)

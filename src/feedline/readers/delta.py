@@ -1,0 +1,235 @@
+"""Delta Lake. Its library reads the log, and each Parquet file that the log names is a shard."""
+
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, lru_cache
+from itertools import accumulate
+from typing import Any, NamedTuple, Self
+from urllib.parse import unquote
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from feedline.errors import require
+from feedline.ext import File, Folder, Rows, Shard, Source
+
+_FEATURES = frozenset(
+    ["columnMapping", "deletionVectors", "timestampNtz", "typeWidening", "typeWidening-preview"]
+) | {"v2Checkpoint", "vacuumProtocolCheck"}
+"""Those that a reader must know, and that this one does. The last two concern only the log."""
+_FEW_FILES = 128
+"""Up to so many, their footers are read at once, so that ranks can divide a file's row groups."""
+_COLUMN_BYTES = 2 << 20
+_BATCH_BYTES = 2 << 20
+_KEPT_FOOTERS = 64
+_NONE = np.empty(0, np.int64)
+
+
+class _Added(NamedTuple):
+    """A file of the table, as the log has it."""
+
+    name: str
+    size: int
+    rows: int | None
+    """With the deleted ones."""
+    partition: Mapping[str, Any]
+    deleted: NDArray[np.int64]
+
+
+class Delta(Source):
+    name, version = "delta", 1
+
+    def __init__(self, folder: Folder, revision: int | None = None) -> None:
+        deltalake = require("deltalake", extra="delta", purpose='format="delta"')
+        table = deltalake.DeltaTable(folder.path, revision, folder.storage_options() or None)
+        if unknown := set(table.protocol().reader_features or ()) - _FEATURES:
+            raise ValueError(f"the table uses {', '.join(sorted(unknown))}, which is not supported")
+        self._folder, self.revision = folder, int(table.version())
+        self._schema = pa.schema(table.schema().to_arrow())
+        self._mapping = table.metadata().configuration.get("delta.columnMapping.mode", "none")
+        self._added = _added(table)
+        self.columns = self._schema.names
+        self.buffer_bytes = len(self._schema) * _COLUMN_BYTES
+
+    def at(self, revision: int | str) -> Self:
+        return type(self)(self._folder, int(revision))
+
+    def whole_files(self) -> list[str] | None:
+        """The table's files, if reading those as plain Parquet gives its rows."""
+        plain = self._mapping == "none" and not any(len(each.deleted) for each in self._added)
+        return [each.name for each in self._added] if plain else None
+
+    def shards(self) -> Iterator[Shard]:
+        files = self._folder.files(each.name for each in self._added)
+        for each in self._added:
+            if each.name not in files:
+                raise ValueError(
+                    f"version {self.revision} of the table has the file {each.name}, which is "
+                    "missing. VACUUM removes the files of old versions"
+                )
+            if (size := files[each.name].size) != each.size:
+                raise ValueError(f"{each.name} has {size:,} bytes, but the log says {each.size:,}")
+
+        def shard(added: _Added) -> Shard:
+            file, rows, starts = files[added.name], added.rows, []
+            if rows is None or len(self._added) <= _FEW_FILES:
+                try:
+                    *starts, rows = _edges(self._footer(file), added)
+                except (pa.ArrowException, OSError, ValueError) as error:
+                    raise ValueError(f"{added.name} is no readable Parquet ({error})") from error
+            rows -= len(added.deleted)
+            live = {int(start - added.deleted.searchsorted(start)) for start in starts}
+            return Shard(added.name, rows, added.size, sorted(live - {rows}), (file, added))
+
+        with ThreadPoolExecutor(16) as pool:
+            yield from list(pool.map(shard, self._added))
+
+    def read(self, shard: Shard, start: int, stop: int | None, columns: list[str] | None) -> Rows:
+        import pyarrow.parquet as pq
+
+        file, added = shard.details
+        footer, fields = self._footer(file), [self._schema.field(name) for name in columns or ()]
+        edges, deleted = _edges(footer, added), added.deleted
+        # From numbers among the rows that are left, to numbers in the file.
+        left_before = deleted - np.arange(len(deleted))
+        low, high = (
+            row + int(left_before.searchsorted(row, "right")) for row in (start, stop or 0)
+        )
+        stored = footer.schema.to_arrow_schema()
+        names = {
+            f.name: self._stored_name(f, stored) for f in fields if f.name not in added.partition
+        }
+        wanted = [name for name in names.values() if name is not None]
+        for group in range(np.searchsorted(edges, low, "right") - 1, np.searchsorted(edges, high)):
+            metadata, at = footer.row_group(group), edges[group]
+            size = max(1, _BATCH_BYTES * metadata.num_rows // max(1, metadata.total_byte_size))
+            with file.open_arrow(_ranges(metadata, wanted)) as source:
+                reader = pq.ParquetFile(
+                    source,
+                    metadata=footer,
+                    buffer_size=256 << 10,
+                    pre_buffer=False,
+                    coerce_int96_timestamp_unit="us",
+                    page_checksum_verification=True,
+                )
+                for batch in reader.iter_batches(size, [group], wanted, use_threads=False):
+                    first, at = at, at + len(batch)
+                    if at > low:
+                        batch.validate(full=True)
+                        batch = _left(batch, first, range(max(first, low), min(at, high)), deleted)
+                        yield self._conformed(batch, fields, names, added.partition)
+                    if at >= high:
+                        break
+
+    def _conformed(
+        self,
+        batch: pa.RecordBatch,
+        fields: list[pa.Field],
+        names: Mapping[str, str | None],
+        partition: Mapping[str, Any],
+    ) -> pa.RecordBatch:
+        """In the table's columns and types, which a file written before a change does not have."""
+        arrays = [
+            self._as(batch[name], field.type)
+            if (name := names.get(field.name)) is not None
+            else pa.repeat(pa.scalar(partition.get(field.name), field.type), len(batch))
+            for field in fields
+        ]
+        return pa.RecordBatch.from_arrays(arrays, [field.name for field in fields])
+
+    def _as(self, array: pa.Array, target: pa.DataType) -> pa.Array:
+        if array.type == target and self._mapping == "none":
+            return array
+        if not target.num_fields or pa.types.is_null(array.type):
+            return array.cast(target)
+        if pa.types.is_struct(target):
+            children = [
+                pa.nulls(len(array), field.type)
+                if (name := self._stored_name(field, array.type)) is None
+                else self._as(array.field(name), field.type)
+                for field in target
+            ]
+            return pa.StructArray.from_arrays(children, fields=list(target), mask=array.is_null())
+        array = pa.concat_arrays([array])  # So that its values start at its first row.
+        if pa.types.is_map(target):
+            pairs = [self._as(array.keys, target.key_type), self._as(array.items, target.item_type)]
+            values = pa.StructArray.from_arrays(pairs, fields=list(target.field(0).type))
+        else:
+            array = array.cast(pa.list_(array.type.value_field))
+            values = self._as(array.values, target.value_type)
+        return pa.Array.from_buffers(target, len(array), array.buffers()[:2], children=[values])
+
+    def _stored_name(self, field: pa.Field, stored: Any) -> str | None:
+        """Among the `stored` fields. With column mapping, renaming a column rewrites no file."""
+        said = field.metadata or {}
+        if self._mapping == "id":
+            wanted = said.get(b"delta.columnMapping.id")
+            same = (f for f in stored if (f.metadata or {}).get(b"PARQUET:field_id") == wanted)
+        else:
+            physical = said.get(b"delta.columnMapping.physicalName", b"").decode()
+            name = (self._mapping == "name" and physical) or field.name
+            same = (f for f in stored if f.name.lower() == name.lower())
+        return next((each.name for each in same), None)
+
+    @cached_property
+    def _footer(self) -> Callable[[File], Any]:
+        return lru_cache(_KEPT_FOOTERS)(_footer)
+
+
+def _added(table: Any) -> list[_Added]:
+    actions = pa.table(table.get_add_actions())
+    names = ("path", "size_bytes", "num_records", "partition", "deletion_vector")
+    rows = actions.select([name for name in names if name in actions.column_names]).to_pylist()
+    deleted = {}
+    if any(row.get("deletion_vector") for row in rows):
+        root = unquote(table.table_uri).rstrip("/")
+        for batch in pa.RecordBatchReader.from_stream(table.deletion_vectors()):
+            for path, kept in zip(batch["filepath"], batch["selection_vector"], strict=True):
+                name = unquote(path.as_py()).removeprefix(root).lstrip("/")
+                deleted[name] = np.flatnonzero(~kept.values.to_numpy(zero_copy_only=False))
+    added = []
+    for row in rows:
+        name = unquote(row["path"])
+        own = deleted.get(name, _NONE)
+        if len(own) != (row.get("deletion_vector") or {}).get("cardinality", 0):
+            raise ValueError(f"the deletion vector of {name} does not agree with the log")
+        partition = row.get("partition") or {}
+        added.append(_Added(name, row["size_bytes"], row.get("num_records"), partition, own))
+    return sorted(added, key=lambda each: each.name)
+
+
+def _footer(file: File) -> Any:
+    import pyarrow.parquet as pq
+
+    with file.open_arrow() as source:
+        return pq.read_metadata(source)
+
+
+def _edges(footer: Any, added: _Added) -> list[int]:
+    """The first row of each row group, and last the number of rows."""
+    groups = map(footer.row_group, range(footer.num_row_groups))
+    edges = list(accumulate((group.num_rows for group in groups), initial=0))
+    if added.rows not in (None, edges[-1]):
+        raise ValueError(f"it has {edges[-1]:,} rows, but the log says {added.rows:,}")
+    return edges
+
+
+def _ranges(group: Any, names: list[str]) -> Iterator[tuple[int, int]]:
+    prefixes = tuple(f"{name}." for name in names)
+    for chunk in map(group.column, range(group.num_columns)):
+        if f"{chunk.path_in_schema}.".startswith(prefixes):
+            start = min(
+                filter(None, [chunk.data_page_offset, chunk.dictionary_page_offset]), default=0
+            )
+            yield start, start + chunk.total_compressed_size
+
+
+def _left(batch: pa.RecordBatch, first: int, rows: range, deleted: NDArray[np.int64]) -> Any:
+    """These `rows` of the file, without the deleted ones. The batch starts at the row `first`."""
+    batch = batch.slice(rows.start - first, len(rows))
+    if not len(gone := deleted[slice(*deleted.searchsorted([rows.start, rows.stop]))]):
+        return batch
+    kept = np.ones(len(rows), bool)
+    kept[gone - rows.start] = False
+    return batch.filter(kept)

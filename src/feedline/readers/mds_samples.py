@@ -1,0 +1,173 @@
+"""The samples of an MDS shard, as columns. Numbers, arrays of one shape, text and bytes are cut out
+for all samples at once."""
+
+import json
+import math
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from decimal import Decimal
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from feedline.errors import FeedlineError, require
+from feedline.ext import BadRow, Columns
+
+_ARRAY_TYPES = {
+    bits + kind: np.dtype(f"<{letter}{bits // 8}")
+    for bits in (8, 16, 32, 64)
+    for kind, letter in enumerate("uif" if bits > 8 else "ui")
+}
+"""By the byte that stands for each."""
+_NUMBERS = {dtype.name: dtype for dtype in _ARRAY_TYPES.values()} | {"int": np.dtype("<i8")}
+_DAMAGE = (ValueError, LookupError, ArithmeticError, RecursionError, struct.error)
+
+
+class Column(NamedTuple):
+    name: str
+    size: int | None
+    """Of each value, if that is fixed."""
+    decode: Callable[[pa.Array], Any]
+    """From an array of the values' bytes."""
+
+
+def column_of(name: str, encoding: str, size: int | None) -> Column:
+    kind, *arguments = encoding.split(":")
+    fixed = None
+    decode: Callable[[pa.Array], Any]
+    if not isinstance(name, str):
+        raise ValueError(f"a column's name is {name!r:.40}")
+    if encoding in _NUMBERS or (kind == "ndarray" and len(arguments) == 2):
+        shape = tuple(map(int, arguments[1].split(","))) if arguments else ()
+        dtype = _number_type(arguments[0] if arguments else kind)
+        fixed, decode = dtype.itemsize * math.prod(shape), partial(_numbers, dtype, shape)
+        if min(shape, default=1) < 1:
+            raise ValueError(f"column {name!r} has the shape {shape}")
+    elif kind == "ndarray" and len(arguments) < 2:
+        decode = partial(_each, partial(_array, _number_type(*arguments) if arguments else None))
+    elif encoding in _DECODERS:
+        decode = _DECODERS[encoding]
+    else:
+        raise ValueError(f"column {name!r} has the unknown encoding {encoding!r:.60}")
+    if (size or None) != fixed:
+        raise ValueError(f"column {name!r} is {encoding}, but has the size {size!r:.40}")
+    return Column(name, fixed, decode)
+
+
+def samples(
+    data: Any, edges: NDArray[np.int64], columns: Sequence[Column], wanted: Sequence[str] | None
+) -> Iterator[Columns | BadRow]:
+    """Those that lie between the `edges`. If one is damaged, halving finds which."""
+    try:
+        cells, found = _cells(data, edges, columns), {}
+        for number, column in enumerate(columns):
+            if wanted is None or column.name in wanted:
+                values = cells.take(np.arange(number + 1, len(cells), len(columns) + 1))
+                found[column.name] = _decoded(column, values)
+    except _DAMAGE as error:
+        if len(edges) == 2:
+            yield BadRow(str(error))
+        else:
+            yield from samples(data, edges[: len(edges) // 2 + 1], columns, wanted)
+            yield from samples(data, edges[len(edges) // 2 :], columns, wanted)
+    else:
+        yield Columns(found)
+
+
+def _cells(data: Any, edges: NDArray[np.int64], columns: Sequence[Column]) -> pa.Array:
+    """For each sample, its sizes and then each of its values, without a copy."""
+    varying = [number for number, column in enumerate(columns, 1) if column.size is None]
+    lengths, head = np.diff(edges), 4 * len(varying)
+    sizes = np.tile([head, *(column.size or 0 for column in columns)], (len(lengths), 1))
+    if (lengths < head).any():
+        raise ValueError("the sample is too short for its sizes")
+    if varying:
+        heads = np.frombuffer(data, np.uint8)[edges[:-1, None] + np.arange(head)]
+        sizes[:, varying] = heads.view("<u4")
+    if (sizes.sum(axis=1) != lengths).any():
+        raise ValueError("the sizes of the sample's values do not add up to its own")
+    offsets = np.concatenate([edges[:1], edges[0] + np.cumsum(sizes, dtype=np.int64)])
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
+    return pa.Array.from_buffers(pa.large_binary(), sizes.size, buffers)
+
+
+def _decoded(column: Column, values: pa.Array) -> Any:
+    try:
+        return column.decode(values)
+    except FeedlineError:
+        raise
+    except _DAMAGE as error:
+        raise ValueError(f"column {column.name!r} cannot be decoded ({error})") from error
+
+
+def _number_type(name: str) -> np.dtype[Any]:
+    if name not in _NUMBERS:
+        raise ValueError(f"arrays cannot have the type {name!r:.40}")
+    return _NUMBERS[name]
+
+
+def _numbers(dtype: np.dtype[Any], shape: tuple[int, ...], values: pa.Array) -> NDArray[Any]:
+    count = len(values) * math.prod(shape)
+    return np.frombuffer(values.buffers()[2], dtype, count).reshape(len(values), *shape)
+
+
+def _each(decode: Callable[[bytes], Any], values: pa.Array) -> list[Any]:
+    return list(map(decode, values.to_pylist()))
+
+
+def _array(dtype: np.dtype[Any] | None, data: bytes) -> NDArray[Any]:
+    """Its type unless that is known; 4 * axes + k; each axis in 2**k bytes; and the values."""
+    at = int(dtype is None)
+    axes, width = divmod(data[at], 4)
+    shape = struct.unpack_from(f"<{axes}{'BHIQ'[width]}", data, at + 1)
+    kind = _ARRAY_TYPES[data[0]] if dtype is None else dtype
+    return np.frombuffer(data, kind, offset=at + 1 + (axes << width)).reshape(shape).copy()
+
+
+def _pixels(data: bytes) -> Any:
+    width, height, length = struct.unpack_from("<3I", data)
+    if width * height > 8 * len(data):
+        raise ValueError(f"{len(data):,} bytes cannot be {width:,} by {height:,} pixels")
+    image = require("PIL.Image", extra="images", purpose='The "pil" encoding of MDS')
+    return image.frombytes(data[12 : 12 + length].decode(), (width, height), data[12 + length :])
+
+
+def _listed(skipped: int, decode: Callable[[bytes], Any], data: bytes) -> list[Any]:
+    """After `skipped` bytes: a count, that many sizes, and the items."""
+    (count,) = struct.unpack_from("<I", data, skipped)
+    sizes = np.frombuffer(data, "<u4", count, skipped + 4).tolist()
+    edges = list(accumulate(sizes, initial=skipped + 4 + 4 * count))
+    if edges[-1] != len(data):
+        raise ValueError("the sizes of its items do not add up to its own")
+    return [decode(data[start:stop]) for start, stop in pairwise(edges)]
+
+
+def _as_stored(values: pa.Array) -> pa.Array:
+    return values
+
+
+def _text(values: pa.Array) -> pa.Array:
+    return values.cast(pa.large_string())
+
+
+def _from_text(convert: Callable[[str], Any], values: pa.Array) -> list[Any]:
+    return list(map(convert, _text(values).to_pylist()))
+
+
+_DECODERS: dict[str, Callable[[pa.Array], Any]] = {
+    # Images are left to `decode_image`. A pickle is never loaded, since that runs its code.
+    **dict.fromkeys(["bytes", "jpeg", "png", "pkl"], _as_stored),
+    "str": _text,
+    "str_int": partial(_from_text, int),
+    "str_float": partial(_from_text, float),
+    "str_decimal": partial(_from_text, Decimal),
+    "json": partial(_from_text, json.loads),
+    "pil": partial(_each, _pixels),
+    "list[pil]": partial(_each, partial(_listed, 4, _pixels)),
+    **dict.fromkeys(["list[jpeg]", "list[png]"], partial(_each, partial(_listed, 4, bytes))),
+    **dict.fromkeys(["jpeg_array", "jpegarray"], partial(_each, partial(_listed, 0, bytes))),
+}

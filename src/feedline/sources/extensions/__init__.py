@@ -1,0 +1,1 @@
+"""The formats and sources of `feedline.ext`, as streams of rows."""

@@ -1,0 +1,104 @@
+"""Parquet files that belong to a table with a log: Delta Lake, Iceberg or Hudi.
+
+Such a folder keeps the files of deleted and replaced rows, and only the log says which those are.
+"""
+
+import os
+import posixpath
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import islice
+
+from feedline import ext
+from feedline.errors import DeniedError, FeedlineError, MissingExtraError, warn
+from feedline.io.formats import format_of
+from feedline.io.stores.file import File
+from feedline.io.stores.patterns import Listing
+from feedline.io.stores.remote import RemoteStore
+from feedline.readers.delta import Delta
+from feedline.sources.extensions.cursor import blamed_on
+
+_DELTA_LOG, _HUDI_LOG, _ICEBERG_LOG = "_delta_log", ".hoodie", "metadata"
+_ICEBERG_VERSION = ".metadata.json"
+_LOOKED_AT = 1000
+_STALE = "rows that were deleted or replaced"
+
+
+def needs_delta(listings: Sequence[Listing], asked: str | None, *, may_switch: bool) -> bool:
+    """Whether the one location is a Delta table that must be read by its log.
+
+    One that was only appended to is not, so that its order and its states stay. Wherever else
+    Parquet files may have stale rows, it warns.
+    """
+    for found in listings if asked in (None, "parquet") else ():
+        files = [file for file in found.files if format_of(file.path) == "parquet"]
+        if found.how == "file" or not files:
+            continue
+        root = _above_partitions(found.root)
+        if _has_log(found, root, _DELTA_LOG):
+            whole = root == found.root and found.how == "folder" and not found.split
+            if _check_delta(root, files, asked, may_switch and whole and len(listings) == 1):
+                return True
+        elif name := "Hudi" if _has_log(found, root, _HUDI_LOG) else _iceberg(found, root):
+            warn(
+                f"read: {found.root} belongs to an Apache {name} table. All its Parquet files are "
+                f"read, also those with {_STALE}. Pass the list of the current files, or a query "
+                "of the table to fl.source."
+            )
+    return False
+
+
+def _check_delta(root: str, files: Sequence[File], asked: str | None, may_switch: bool) -> bool:
+    try:
+        with blamed_on(root):
+            current = Delta(ext.Folder(root, files[0].store.context, None)).whole_files()
+    except FeedlineError as error:
+        if asked is None:
+            cause = error if isinstance(error, MissingExtraError) else f"Its log is unread: {error}"
+            warn(
+                f"read: {root} is a Delta Lake table, but all its Parquet files are read, also any "
+                f'with {_STALE}. Pass format="parquet" to confirm that. {cause}'
+            )
+        return False
+    if current is not None and {file.path for file in files} <= {f"{root}/{n}" for n in current}:
+        return False
+    if may_switch and asked is None:
+        warn(
+            f"read: {root} is a Delta Lake table, so only the rows of its current version are "
+            'read. Pass format="delta" to confirm that.'
+        )
+        return True
+    warn(
+        f"read: these Parquet files do not give the rows of the Delta Lake table {root}. They may "
+        f'have {_STALE}. Read that folder by itself, with format="delta".'
+    )
+    return False
+
+
+def _above_partitions(folder: str) -> str:
+    while "=" in posixpath.basename(folder):
+        folder = posixpath.dirname(folder)
+    return folder
+
+
+def _has_log(found: Listing, root: str, name: str) -> bool:
+    if root == found.root and found.files[0].store.remote:  # The listing has seen it.
+        return name in found.hidden
+    return bool(_some_under(found, f"{root}/{name}"))
+
+
+def _iceberg(found: Listing, root: str) -> str | None:
+    """Its folder has `metadata` and `data`."""
+    paths = [file.path for file in found.files]
+    if posixpath.basename(root) == "data":
+        paths += _some_under(found, f"{posixpath.dirname(root)}/{_ICEBERG_LOG}")
+    return "Iceberg" if any(path.endswith(_ICEBERG_VERSION) for path in paths) else None
+
+
+def _some_under(found: Listing, folder: str) -> list[str]:
+    store = found.files[0].store
+    with suppress(DeniedError, OSError):
+        if isinstance(store, RemoteStore):
+            return [entry.path for entry in islice(store.client.list(folder), _LOOKED_AT)]
+        return os.listdir(folder)
+    return []
