@@ -4,6 +4,8 @@ PEERS ?= .venv-peers
 BIN := $(VENV)/bin
 # The release that the tests are run against. Both environments link to one download of it.
 TORCH ?= torch==2.15.0
+# The extras of `make oldest`. `augment`, `jax`, `trl` and `video` need later versions of the rest.
+OLDEST := audio,cloud,dask,delta,images,lance,lightning,sentencepiece,tiktoken,transformers
 # `make gpu GPU_PYTHON=python3` uses that interpreter as it is, and installs nothing.
 GPU_PYTHON ?=
 CUPY ?= cupy-cuda13x
@@ -11,7 +13,7 @@ GPU_RUN := PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(or $(GPU_PYTH
 # The tests start many interpreters, each of which would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick lint bench gpu has-gpu soak installs
+.PHONY: demo test quick oldest lint bench gpu has-gpu soak installs
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
@@ -21,6 +23,9 @@ test: lint $(VENV)/modin $(VENV)-torchtitan/.installed
 
 quick: lint
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow"
+
+oldest: $(VENV)-oldest/.installed
+	PYTHONPATH=tests $(VENV)-oldest/bin/pytest -p oldest -n 2 --dist loadgroup
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
@@ -73,6 +78,12 @@ $(VENV)-torchtitan/.installed: pyproject.toml Makefile | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D) --editable ".[torchtitan]" \
 		"torchtitan==0.4.0" "$(TORCH)" pytest
+	touch $@
+
+$(VENV)-oldest/.installed: pyproject.toml Makefile | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --resolution lowest-direct --group oldest \
+		--editable ".[$(OLDEST)]"
 	touch $@
 
 # The development environment has an XGBoost without CUDA, under the same name.

@@ -55,7 +55,7 @@ def replies(messages, template=None):
     """The stretches of text that are learnt, after a check of the ids against Transformers'."""
     tokenizer = pretrained(SMOL)
     (row,) = tokenized([messages], tokenizer, loss_on="assistant", chat_template=template).rows()
-    wanted = tokenizer.apply_chat_template(messages, chat_template=template)["input_ids"]
+    wanted = tokenizer.apply_chat_template(messages, chat_template=template, return_dict=False)
     assert row["input_ids"] == wanted
     assert all(label in (token, -100) for token, label in zip(wanted, row["labels"], strict=True))
     runs = groupby(row["labels"], lambda label: label != -100)
@@ -63,14 +63,14 @@ def replies(messages, template=None):
 
 
 def test_a_chat_gets_the_ids_of_apply_chat_template():
-    wanted = pretrained(SMOL).apply_chat_template(CHATS)["input_ids"]
+    wanted = pretrained(SMOL).apply_chat_template(CHATS, return_dict=False)
     assert list(tokenized(CHATS, pretrained(SMOL)).rows()) == [{"input_ids": x} for x in wanted]
 
 
 def test_a_hub_name_stands_for_its_tokenizer_json_and_its_template():
     # AutoTokenizer rebuilds this tokenizer without its rule for digits. This class keeps the file.
     as_saved = transformers.PreTrainedTokenizerFast.from_pretrained(SMOL)
-    wanted = as_saved.apply_chat_template(CHATS)["input_ids"]
+    wanted = as_saved.apply_chat_template(CHATS, return_dict=False)
     assert list(tokenized(CHATS, SMOL).rows()) == [{"input_ids": x} for x in wanted]
 
 
@@ -78,7 +78,7 @@ def test_a_hub_name_stands_for_its_tokenizer_json_and_its_template():
 def test_labels_follow_generation_markers_as_transformers_mask_does(name):
     chats = CHATS[:3]
     wanted = pretrained(name).apply_chat_template(
-        chats, chat_template=MARKED, return_assistant_tokens_mask=True
+        chats, chat_template=MARKED, return_dict=True, return_assistant_tokens_mask=True
     )
     rows = list(
         tokenized(chats, pretrained(name), loss_on="assistant", chat_template=MARKED).rows()
@@ -147,7 +147,9 @@ def test_messages_from_arrow_and_a_column_of_tools_render_as_in_transformers(sto
     tools = [{"name": "compare", "description": "Is a < b?"}]
     table = pa.table({"messages": [CALL], "schemas": [stored(tools)]})
     options = {"column": "messages", "chat_template": WITH_TOOLS, "tools": "schemas"}
-    wanted = pretrained(SMOL).apply_chat_template(CALL, tools, chat_template=WITH_TOOLS)
+    wanted = pretrained(SMOL).apply_chat_template(
+        CALL, tools, chat_template=WITH_TOOLS, return_dict=True
+    )
     assert list(fl.source(table).tokenize(SMOL, **options).rows()) == [
         {"input_ids": wanted["input_ids"]}
     ]

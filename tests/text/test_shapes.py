@@ -14,6 +14,7 @@ from contract import check_contract
 
 import feedline as fl
 from feedline.cache import format1
+from feedline.data.inference import of_objects
 
 CHAT = {"column": "messages", "chat_template": TURNS, "loss_on": "assistant"}
 PAIR = ("chosen", "rejected")
@@ -39,7 +40,8 @@ def pairs(rows, **options):
 
 
 def in_parquet(rows, folder):
-    pq.write_table(pa.Table.from_pylist(rows), folder / "a.parquet")
+    table = pa.Table.from_struct_array(of_objects(rows))  # Older pyarrow would sort the keys.
+    pq.write_table(table, folder / "a.parquet")
     return fl.read(folder / "a.parquet")
 
 
@@ -69,9 +71,9 @@ def test_a_null_that_was_written_stays(tmp_path):
 @pytest.mark.parametrize(
     "feature",
     [
-        datasets.Json(),
-        datasets.List(datasets.Json()),
-        datasets.List(
+        lambda: datasets.Json(),
+        lambda: datasets.List(datasets.Json()),
+        lambda: datasets.List(
             {
                 "role": datasets.Value("string"),
                 "content": datasets.Json(),
@@ -82,7 +84,7 @@ def test_a_null_that_was_written_stays(tmp_path):
     ids=["the chat", "each message", "some keys"],
 )
 def test_chats_that_datasets_stored_as_json_are_read(tmp_path, feature):
-    features = datasets.Features({"messages": feature})
+    features = datasets.Features({"messages": feature()})
     stored = datasets.Dataset.from_list([{"messages": chat} for chat in CALLS], features)
     stored.to_parquet(tmp_path / "a.parquet")
     assert texts(fl.read(tmp_path), **CHAT) == texts(fl.source(stored), **CHAT) == CALLED

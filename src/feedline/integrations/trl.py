@@ -32,6 +32,7 @@ _BYPASSED = {
     "dataset_text_field": "Pass it to tokenize, as column.",
     "eos_token": "Pass it to tokenize, as eos.",
     "eval_packing": _PACK,
+    "group_by_length": "Call batch_by_length on it.",
     "packing": _PACK,
     "packing_strategy": _PACK,
     "precompute_ref_batch_size": "Store ref_chosen_logps and ref_rejected_logps in its rows.",
@@ -66,7 +67,7 @@ class _Trainer(BaseTrainer):
         for name, remedy in _BYPASSED.items():
             if _is_set(settings, name):
                 warn(f"{name}={getattr(settings, name)!r} has no effect on a pipeline. {remedy}")
-        if settings.train_sampling_strategy not in ("random", "sequential"):
+        if getattr(settings, "train_sampling_strategy", "random") not in ("random", "sequential"):
             warn("train_sampling_strategy has no effect on a pipeline. Call batch_by_length on it.")
         return super()._read(*args, **options)
 

@@ -34,15 +34,15 @@ def tokenised(rows):
 
 
 def sft(folder, data, kind=SFTTrainer, model=None, more=None, **settings):
-    args = tiny.arguments(trl.SFTConfig, folder, train_sampling_strategy="sequential", **settings)
+    args = tiny.arguments(trl.SFTConfig, folder, **settings)
     more = {"train_dataset": data, "processing_class": tiny.tokenizer(), **(more or {})}
-    return kind(model or tiny.language_model(), args, **more)
+    return tiny.in_order(kind(model or tiny.language_model(), args, **more))
 
 
 def dpo(folder, data, kind=DPOTrainer, more=None, **settings):
-    args = tiny.arguments(trl.DPOConfig, folder, train_sampling_strategy="sequential", **settings)
+    args = tiny.arguments(trl.DPOConfig, folder, **settings)
     more = {"train_dataset": data, "processing_class": tiny.tokenizer(), **(more or {})}
-    return kind(tiny.language_model(), tiny.language_model(seed=1), args, **more)
+    return tiny.in_order(kind(tiny.language_model(), tiny.language_model(seed=1), args, **more))
 
 
 def sft_resumed(folder, killed=False):
