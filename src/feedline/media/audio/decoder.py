@@ -45,7 +45,7 @@ class AudioDecoder:
         seconds = min(self.max_duration or math.inf, selection.seconds if selection else math.inf)
         with ExitStack() as stack:
             for sound in sounds(file, stack, seconds, selection is not None, self.exact):
-                _check_rate(sound, self.sample_rate)
+                _check_rate(sound)
                 try:
                     clip = self._segment(sound, selection) if selection else self._start(sound)
                 except Damaged as error:
@@ -62,7 +62,7 @@ class AudioDecoder:
         with ExitStack() as stack:
             if (sound := plain_wave(file) or seekable(file, stack, self.exact)) is None:
                 return range(0 if is_streamed(file) else file.size)
-            _check_rate(sound, self.sample_rate)
+            _check_rate(sound)
             span = self._span(sound, selection or Selection(0, None, None, 0))
             try:
                 return sound.place(*self._frames(sound, span))
@@ -123,6 +123,7 @@ class AudioDecoder:
         """
         rate, length = self.sample_rate or sound.rate, sound.length
         self._check_duration((min(sound.frames or 0, last) - first - spare) / sound.rate)
+        _check_rate(sound, rate / _MOST_UPSAMPLING)
         # Only a further frame shows that a file of unknown length does not end at `last`.
         goal = last + 1 if length is None else min(last, length)
         parts: list[NDArray[np.float32]]
@@ -165,8 +166,8 @@ class AudioDecoder:
             )
 
 
-def _check_rate(sound: Sound, wanted: int | None) -> None:
-    if not (wanted or 0) / _MOST_UPSAMPLING < sound.rate <= _HIGHEST_RATE:
+def _check_rate(sound: Sound, least: float = 0) -> None:
+    if not least < sound.rate <= _HIGHEST_RATE:
         raise BadFile(f"damaged: its sample rate is {sound.rate:,}")
 
 
