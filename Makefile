@@ -80,10 +80,12 @@ $(VENV)-torchtitan/.installed: pyproject.toml Makefile | $(BIN)/uv
 		"torchtitan==0.4.0" "$(TORCH)" pytest
 	touch $@
 
+# datatrove asks for NumPy 2, but the two writers that the tests use run on NumPy 1.
 $(VENV)-oldest/.installed: pyproject.toml Makefile | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D) --resolution lowest-direct --group oldest \
 		--editable ".[$(OLDEST)]"
+	$(BIN)/uv pip install --quiet --python $(@D) --no-deps "datatrove==0.10.1" humanize loguru
 	touch $@
 
 # The development environment has an XGBoost without CUDA, under the same name.

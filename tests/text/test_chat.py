@@ -9,6 +9,7 @@ import transformers
 from contract import check_contract
 
 import feedline as fl
+from feedline.data.inference import of_objects
 
 GPT2, T5 = "openai-community/gpt2", "google-t5/t5-small"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -145,7 +146,7 @@ def test_calls_of_tools_are_learnt_and_their_results_are_not(strict):
 @pytest.mark.parametrize("stored", [list, json.dumps])
 def test_messages_from_arrow_and_a_column_of_tools_render_as_in_transformers(stored):
     tools = [{"name": "compare", "description": "Is a < b?"}]
-    table = pa.table({"messages": [CALL], "schemas": [stored(tools)]})
+    table = pa.table({"messages": of_objects([CALL]), "schemas": of_objects([stored(tools)])})
     options = {"column": "messages", "chat_template": WITH_TOOLS, "tools": "schemas"}
     wanted = pretrained(SMOL).apply_chat_template(
         CALL, tools, chat_template=WITH_TOOLS, return_dict=True
