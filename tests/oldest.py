@@ -9,7 +9,7 @@ TESTS = """
     integrations/test_lightning_packages.py integrations/test_transformers.py
     media/audio/test_decode_audio.py media/audio/test_untidy_files.py
     media/image media/test_array.py
-    runtime/test_budget.py runtime/test_gather.py runtime/test_transfer.py
+    runtime/test_gather.py runtime/test_transfer.py
     trees/matrices trees/test_model.py
 """
 """Of their slow tests, only those of the trainers run."""
@@ -18,6 +18,16 @@ CLUSTERS = {"ray", "ray_cluster", "spark"}
 """Ray and Spark are not installed. A test that has one as a fixture or a parameter is left out."""
 
 LEFT_OUT = {
+    "They take long, and depend little on other libraries": [
+        "distributed/test_lane_shares.py",
+        "loader/test_totals.py",
+        "ops/test_memory_window.py",
+        "ops/test_resample.py",
+        "ops/test_schedule.py",
+        "plan/test_late.py",
+        "sources/index/test_index_traffic.py",
+        "sources/index/test_indexed_rows.py",
+    ],
     "TRL needs pyarrow 21": ["text/test_real_templates.py"],
     "Transformers 4 lacks the setting": [
         "integrations/test_causal.py::test_where_it_does_a_warning_says_why[llama",
