@@ -283,6 +283,50 @@ def test_a_source_with_named_revisions_resumes_at_the_saved_one():
     assert [batch["id"][0] for batch in resumed] == list(range(4, 12))
 
 
+def test_two_reads_of_one_folder_keep_their_own_origins(tmp_path, records):
+    both = fl.concat([fl.read(tmp_path / glob, format=Records) for glob in ("[01].rec", "2*")])
+    files = [Path(each.file).name for (each,) in fl.Loader(both, 23).origin(0)]
+    assert files == ["0.rec"] * 9 + ["2.rec"] * 14
+
+
+def test_few_rows_are_sampled_if_they_are_large():
+    made = []
+
+    class Videos(Numbers):
+        def read(self, shard, start, stop, columns):
+            for n in range(start, stop):
+                made.append(n)
+                yield {"video": bytes(5 << 20)}
+
+    fl.source(Videos(sizes=[100]))
+    assert made == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (pa.table({"a": [1]}), "must yield its rows, but its read returned a Table"),
+        (None, "must yield its rows, but its read returned a NoneType"),
+        ([ext.BadRow(KeyError("lost"))], "row 0: 'lost'"),
+    ],
+)
+def test_slips_in_a_read_are_named(tmp_path, records, given, message):
+    slipping = type("Slipping", (Records,), {"read": lambda self, file: given})
+    with pytest.raises(fl.DataError, match=message):
+        list(fl.read(tmp_path, format=slipping).rows())
+
+
+def test_a_revision_may_be_any_integer_but_no_float():
+    def state(revision):
+        return fl.Loader(
+            fl.source(type("At", (Numbers,), {"revision": revision})()), 1
+        ).state_dict()
+
+    assert state(np.int64(3)) == state(3)
+    with pytest.raises(fl.ArgumentError, match="revision must be an integer or a string"):
+        state(1.5)
+
+
 def test_registering_changes_nothing_that_could_be_read(tmp_path, records):
     with pytest.raises(fl.ArgumentError, match="stands for no format"):
         fl.read(tmp_path)

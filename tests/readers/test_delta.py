@@ -80,6 +80,21 @@ def test_deletion_vectors_are_applied(tmp_path, monkeypatch, few_files):
         assert ids(fl.read(path)) == ids(read(path))
 
 
+def test_deletion_vectors_are_not_missed_with_an_older_library(tmp_path, monkeypatch):
+    """1.5 does not show them among a table's actions, and 1.2 cannot read them."""
+    on = {"delta.enableDeletionVectors": "true"}
+    deltalake.write_deltalake(tmp_path, pa.table({"id": range(4)}), configuration=on)
+    (add,) = actions(tmp_path, "add")
+    commit(tmp_path, {"remove": add}, {"add": add | {"deletionVector": deletion_vector([1])}})
+    shown = pa.table(deltalake.DeltaTable(tmp_path).get_add_actions())
+    older = shown.select(["path", "size_bytes", "num_records"])
+    monkeypatch.setattr(deltalake.DeltaTable, "get_add_actions", lambda self: older)
+    assert ids(read(tmp_path)) == [0, 2, 3]
+    monkeypatch.delattr(deltalake.DeltaTable, "deletion_vectors")
+    with pytest.raises(fl.DataError, match=r"need deltalake 1\.7"):
+        read(tmp_path)
+
+
 def test_partition_values_come_from_the_log_with_their_types(tmp_path):
     parts = {
         "text": ["a/b=c%20 é", "007", None],
@@ -175,6 +190,28 @@ def test_deleted_rows_never_come_back_silently(appended, in_bucket):
             fl.read(appended, **options)
     with pytest.raises(fl.StateError, match=r'every Parquet file.*format="parquet"'):
         fl.Loader(current, 1).load_state_dict(first.state_dict())
+
+
+def test_a_file_that_the_folder_has_lost_is_named(appended):
+    (file,) = appended.glob("part=10/*")
+    file.unlink()
+    with pytest.warns(fl.FeedlineWarning, match=f"{file.name}', which the folder lacks"):
+        assert ids(fl.read(appended)) == list(range(10))
+    assert ids(fl.read(appended, format="parquet")) == list(range(10))
+
+
+def test_the_log_may_name_its_own_files_by_their_urls(appended):
+    (add,) = actions(appended, "add")
+    commit(appended, {"remove": add}, {"add": add | {"path": f"{appended.as_uri()}/{add['path']}"}})
+    assert ids(fl.read(appended)) == ids(read(appended)) == list(range(20))
+
+
+def test_a_log_that_fails_is_tried_as_often_as_was_asked(appended, server, in_bucket):
+    server.inject("_last_checkpoint", times=100, status=503)
+    in_bucket["storage_options"] |= {"retries": 0}
+    with pytest.warns(fl.FeedlineWarning, match="Its log is unread"):
+        assert ids(fl.read(**in_bucket)) == list(range(20))
+    assert sum(each.status == 503 for each in server.requests()) <= 2
 
 
 def test_without_the_library_a_table_is_read_as_before_with_a_warning(appended, monkeypatch):

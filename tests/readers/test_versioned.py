@@ -12,6 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import feedline as fl
+from feedline import ext
+from feedline.pipeline import op_of
 
 
 class Delta:
@@ -21,7 +23,10 @@ class Delta:
         import deltalake
 
         groups = deltalake.WriterProperties(max_row_group_size=group_rows)
-        deltalake.write_deltalake(path, table, mode=mode, writer_properties=groups)
+        columns = "overwrite" if mode == "overwrite" else None
+        deltalake.write_deltalake(
+            path, table, mode=mode, schema_mode=columns, writer_properties=groups
+        )
 
     def open(self, path):
         import deltalake
@@ -119,6 +124,71 @@ def test_a_resume_survives_later_writes(kind, path):
     assert again == [epochs[0][10:], epochs[1]]
 
 
+def test_a_resume_fits_its_steps_to_the_columns_that_the_table_had(kind, tmp_path):
+    def batches():
+        rows = fl.read(path, format=kind.name).drop("text").map_batches(lambda batch: batch)
+        return fl.Loader(rows, 2)
+
+    old = numbers(0, 6).append_column("gone", pa.array(range(6)))
+    kind.write(path := tmp_path / "data", old)
+    state, expected = batches().state_dict(), repr(list(batches()))
+    kind.write(path, pa.table({"new": [1, 2], "id": [1, None], "text": ["a", "b"]}), "overwrite")
+    resumed = batches()
+    resumed.load_state_dict(state)
+    assert repr(list(resumed)) == expected
+
+
+def test_a_resume_finds_the_files_that_rows_name(kind, tmp_path):
+    class Text(ext.Decoder):
+        name, version = "text", 1
+
+        def decode(self, data, rng):
+            return data.decode()
+
+    def notes():
+        return fl.Loader(fl.read(path, format=kind.name).decode("file", Text()), 1)
+
+    kind.write(path := tmp_path / "data", pa.table({"file": ["note"]}))
+    (path / "note").write_text("hello")
+    state = notes().state_dict()
+    kind.write(path, pa.table({"file": ["other"]}))
+    resumed = notes()
+    resumed.load_state_dict(state)
+    assert list(resumed) == [{"file": ["hello"]}]
+
+
+def test_two_revisions_in_one_pipeline_keep_their_own_origins(kind, tmp_path):
+    kind.write(path := tmp_path / "data", numbers(1, 2))
+    kind.write(path, numbers(2, 3), "overwrite")
+    both = fl.concat([fl.read(path, format=kind.name, revision=kind.first + n) for n in (0, 1)])
+    assert len({each.file for (each,) in fl.Loader(both, 2).origin(0)}) == 2
+
+
+def test_a_place_that_the_library_would_reach_by_itself_is_refused(kind, path, server):
+    with pytest.raises(fl.ArgumentError, match="read from a disk, S3"):
+        fl.read(f"{server.url}/{path.parent.name}/data", format=kind.name)
+    assert not server.requests()
+
+
+def test_values_that_repeat_come_in_batches_of_bounded_length(kind, tmp_path):
+    kind.write(path := tmp_path / "data", pa.table({"n": np.zeros(20000)}), group_rows=20000)
+    assert max(batch_lengths(fl.read(path, format=kind.name))) <= 8192
+
+
+def test_lance_reads_large_blobs_a_few_at_a_time(tmp_path):
+    lance = pytest.importorskip("lance", "15", reason="older ones cannot give these blobs as bytes")
+    blobs = lance.blob_array([None, *[bytes(1 << 20)] * 9])
+    table = pa.table([blobs], schema=pa.schema([lance.blob_field("video")]))
+    lance.write_dataset(table, tmp_path, data_storage_version="2.2")
+    assert batch_lengths(fl.read(tmp_path, format="lance")) == [2] * 5
+
+
+def batch_lengths(pipeline):
+    source = op_of(pipeline, "test").source
+    reader, (shard,) = source.extension, source.shards
+    return list(map(len, reader.read(shard, 0, shard.rows, reader.columns)))
+
+
 def test_lanes_resume_at_their_revision_too(kind, path):
     def endless():
         return fl.read(path, format=kind.name).shuffle().repeat()
@@ -178,7 +248,7 @@ def test_a_damaged_file_is_refused_by_name(kind, tmp_path, damage):
 
 
 def test_a_folder_that_is_no_table_is_refused(kind, tmp_path):
-    with pytest.raises(fl.DataError, match=str(tmp_path)):
+    with pytest.raises(fl.DataError, match=f"{tmp_path}.*(no Lance table|TableNotFound)"):
         fl.read(tmp_path, format=kind.name)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from feedline.errors import DataError, DeniedError, NotFoundError
+from feedline.errors import ArgumentError, DataError, DeniedError, NotFoundError
 from feedline.io.stores import file as stored
 from feedline.io.stores.context import StorageContext
 from feedline.io.stores.listing import files_under, find
@@ -113,7 +113,9 @@ class Folder:
         else:
             self._store, path = LocalStore(context), os.path.abspath(os.path.expanduser(location))
             if not os.path.isdir(path):
-                raise NotFoundError(f"read: {path} is no folder.")
+                raise NotFoundError(
+                    f"read: {path} is no folder. This format takes no file and no glob."
+                )
         self.path = path.rstrip("/")
         self._found: dict[str, stored.File] = {}
         """All that it has handed out, for a cache's fingerprint."""
@@ -154,7 +156,20 @@ class Folder:
 
     def storage_options(self) -> dict[str, str]:
         """For a library that reads a bucket by itself with Rust's `object_store`: the endpoint and
-        the credentials that feedline would use. Ask again for later reads, since those expire."""
+        the credentials that feedline would use. Ask again for later reads, since those expire.
+
+        On a disk it is empty. It refuses other places, which such a library would reach without
+        the options of `read`, or not at all.
+        """
+        if not is_url(self.path):
+            return {}
+        from feedline.io.stores.bucket import CLOUDS  # Reading from disk loads no network library.
+
+        if self.path.partition(":")[0].lower() not in (*CLOUDS, "file"):
+            raise ArgumentError(
+                f"read: {self.path} has a format that is read from a disk, S3, Google Cloud "
+                "Storage or Azure only. Copy the folder to one of those."
+            )
         return self._store.context.object_store_options(self.path)
 
     def __repr__(self) -> str:

@@ -363,6 +363,9 @@ class Loader:
 
     def _plan_of(self, one_pass: Op, ranks: tuple[int, int]) -> RankPlan:
         op, collator = self._in_epochs(one_pass), self._collator.here()
+        # A loaded state may have gone back to a revision of a table that has other types.
+        columns = replace(collator.columns, types=op.properties.schema.types)
+        collator = replace(collator, columns=columns)
         by_range = order_of(op, self.lanes).by_bytes
         rank_slice = RankSlice(int(self.batch_size or 1), *ranks, self._last, by_range)
         # A counted pipeline's rows follow from its position, and a rank has its own lanes only.

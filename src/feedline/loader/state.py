@@ -6,6 +6,7 @@ splits and the filters to `pipeline`, escapes the names in its paths, and adds t
 `check`. Its `eras` also hold the totals of earlier epochs, and where a resume last changed a pass.
 """
 
+import copy
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,6 +23,7 @@ from feedline.ops.mix.reweighting import BranchPath, mixes, reweight
 from feedline.ops.mix.schedule import Rule, restored_rule
 from feedline.order.hashing import derive
 from feedline.order.spec import ORDERS
+from feedline.plan.apply import Apply
 from feedline.plan.logical import Op
 from feedline.plan.passes import Plan, compile_plan, fuse_transforms, in_saved_order, order_of
 from feedline.plan.read import Read
@@ -71,7 +73,7 @@ class StateFormat:
             below = {
                 n: as_saved(each, (*path, n) if n else path) for n, each in op.branches.items()
             }
-            return op if below == op.branches else op.with_branches(below)
+            return op if below == op.branches else _rebound(op.with_branches(below))
 
         return as_saved(op, ())
 
@@ -217,6 +219,17 @@ class StateFormat:
                 "pack, other filters or added files, pass strict=False."
             )
         return differs
+
+
+def _rebound(op: Op) -> Op:
+    """Its steps were fitted to another revision, which may have other columns, types or nulls."""
+    if not isinstance(op, Apply):
+        return op
+    schema, chain = op.input.properties.schema, tuple(map(copy.copy, op.chain))
+    for step in chain:
+        step.bind(schema, step.ordinal)
+        schema = step.schema(schema)
+    return replace(op, chain=chain)
 
 
 def _eras(place: Place) -> dict[str, Any]:

@@ -59,11 +59,10 @@ class Drop(Transform):
             raise ArgumentError("drop needs at least one column.")
         check_columns("drop", names, known)
         self.name = f"drop({', '.join(dict.fromkeys(names))})"
-        self.writes, self._kept = frozenset(names), None
-        if known is not None:
-            self._kept = frozenset(known) - self.writes
-            if not self._kept:
-                raise ArgumentError(f"drop names all columns: {listed(known)}. Keep at least one.")
+        self.writes = frozenset(names)
+        if known is not None and self.writes.issuperset(known):
+            raise ArgumentError(f"drop names all columns: {listed(known)}. Keep at least one.")
+        self._kept: Projection = None
         self._unseen: list[str] = []
         """Names that only the rows can show to be right."""
 
@@ -73,6 +72,7 @@ class Drop(Transform):
     def bind(self, schema: Schema, ordinal: int) -> None:
         super().bind(schema, ordinal)
         if schema.names is not None:
+            self._kept = frozenset(schema.names) - self.writes
             return
         unseen = sorted(self.writes - schema.known - schema.types.keys())
         if all(each.hint for each in schema.types.values()):

@@ -22,6 +22,8 @@ _FEW_FILES = 128
 """Up to so many, their footers are read at once, so that ranks can divide a file's row groups."""
 _COLUMN_BYTES = 2 << 20
 _BATCH_BYTES = 2 << 20
+_BATCH_ROWS = 8192
+"""Values that repeat take far more bytes in memory than the footer says."""
 _KEPT_FOOTERS = 64
 _NONE = np.empty(0, np.int64)
 
@@ -103,7 +105,8 @@ class Delta(Source):
         wanted = [name for name in names.values() if name is not None]
         for group in range(np.searchsorted(edges, low, "right") - 1, np.searchsorted(edges, high)):
             metadata, at = footer.row_group(group), edges[group]
-            size = max(1, _BATCH_BYTES * metadata.num_rows // max(1, metadata.total_byte_size))
+            size = _BATCH_BYTES * metadata.num_rows // max(1, metadata.total_byte_size)
+            size = min(max(1, size), _BATCH_ROWS)
             with file.open_arrow(_ranges(metadata, wanted)) as source:
                 reader = pq.ParquetFile(
                     source,
@@ -181,21 +184,29 @@ def _added(table: Any) -> list[_Added]:
     actions = pa.table(table.get_add_actions())
     names = ("path", "size_bytes", "num_records", "partition", "deletion_vector")
     rows = actions.select([name for name in names if name in actions.column_names]).to_pylist()
-    deleted = {}
-    if any(row.get("deletion_vector") for row in rows):
-        root = unquote(table.table_uri).rstrip("/")
+    root, deleted = unquote(table.table_uri).rstrip("/"), {}
+
+    def name_of(path: str) -> str:
+        return unquote(path).removeprefix(f"{root}/")
+
+    # Only late versions of the library show a file's deletion vector among the actions.
+    if "deletionVectors" in (table.protocol().reader_features or ()):
+        if not hasattr(table, "deletion_vectors"):
+            raise ValueError("the table has deletion vectors, which need deltalake 1.7 or later")
         for batch in pa.RecordBatchReader.from_stream(table.deletion_vectors()):
             for path, kept in zip(batch["filepath"], batch["selection_vector"], strict=True):
-                name = unquote(path.as_py()).removeprefix(root).lstrip("/")
-                deleted[name] = np.flatnonzero(~kept.values.to_numpy(zero_copy_only=False))
+                gone = ~kept.values.to_numpy(zero_copy_only=False)
+                deleted[name_of(path.as_py())] = np.flatnonzero(gone)
     added = []
     for row in rows:
-        name = unquote(row["path"])
-        own = deleted.get(name, _NONE)
-        if len(own) != (row.get("deletion_vector") or {}).get("cardinality", 0):
+        name = name_of(row["path"])
+        own = deleted.pop(name, _NONE)
+        if len(own) != (row.get("deletion_vector") or {}).get("cardinality", len(own)):
             raise ValueError(f"the deletion vector of {name} does not agree with the log")
         partition = row.get("partition") or {}
         added.append(_Added(name, row["size_bytes"], row.get("num_records"), partition, own))
+    if deleted:
+        raise ValueError(f"{min(deleted)} has a deletion vector, but is no file of the table")
     return sorted(added, key=lambda each: each.name)
 
 

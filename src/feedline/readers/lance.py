@@ -8,6 +8,9 @@ from feedline.errors import require
 from feedline.ext import Folder, Rows, Shard, Source
 
 _BATCH_BYTES = 2 << 20
+_BATCH_ROWS = 8192
+"""Values that repeat take far more bytes in memory than in a file."""
+_BLOB = "lance.blob.v2"
 
 
 class Lance(Source):
@@ -17,8 +20,18 @@ class Lance(Source):
 
     def __init__(self, folder: Folder, revision: int | str | None = None) -> None:
         self._folder, self.revision = folder, revision
-        dataset = self._dataset()
+        try:
+            dataset = self._dataset()
+        except ValueError as error:
+            if revision is not None or "not found" not in str(error):
+                raise
+            raise ValueError(
+                "it is no Lance table. Name the folder that holds _versions"
+            ) from error
         self.revision, self.columns = int(dataset.version), dataset.schema.names
+        self._blobs = {
+            f.name for f in dataset.schema if getattr(f.type, "extension_name", "") == _BLOB
+        }
 
     def at(self, revision: int | str) -> Self:
         """A version's number, or a tag."""
@@ -32,17 +45,21 @@ class Lance(Source):
 
     def read(self, shard: Shard, start: int, stop: int | None, columns: list[str] | None) -> Rows:
         assert shard.rows is not None
-        batches: Rows = (
-            self._dataset()
-            .get_fragment(shard.details)
-            .to_batches(
-                columns=columns and {name: f"`{name}`" for name in columns},
-                offset=start,
-                limit=(shard.rows if stop is None else stop) - start,
-                batch_size=max(1, _BATCH_BYTES * shard.rows // max(1, shard.nbytes)),
-                batch_readahead=1,
-                blob_handling="all_binary",
-            )
+        fragment = self._dataset().get_fragment(shard.details)
+        rows = (shard.rows if stop is None else stop) - start
+        row_bytes = shard.nbytes / shard.rows
+        # These lie in files of their own, which a fragment's size leaves out.
+        if blobs := [name for name in columns or () if name in self._blobs]:
+            some = fragment.to_table(columns=_quoted(blobs), offset=start, limit=min(rows, 1024))
+            sizes = (blob["size"] for each in some.columns for blob in each.to_pylist() if blob)
+            row_bytes += sum(sizes) / max(1, len(some))
+        batches: Rows = fragment.to_batches(
+            columns=columns and _quoted(columns),
+            offset=start,
+            limit=rows,
+            batch_size=min(max(1, int(_BATCH_BYTES / max(1, row_bytes))), _BATCH_ROWS),
+            batch_readahead=1,
+            blob_handling="all_binary",
         )
         return batches
 
@@ -60,3 +77,7 @@ class Lance(Source):
     @cached_property
     def _opened(self) -> dict[str, tuple[dict[str, str], Any]]:
         return {}
+
+
+def _quoted(names: list[str]) -> dict[str, str]:
+    return {name: f"`{name}`" for name in names}

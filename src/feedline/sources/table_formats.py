@@ -10,7 +10,7 @@ from contextlib import suppress
 from itertools import islice
 
 from feedline import ext
-from feedline.errors import DeniedError, FeedlineError, MissingExtraError, warn
+from feedline.errors import DeniedError, FeedlineError, MissingExtraError, listed, warn
 from feedline.io.formats import format_of
 from feedline.io.stores.file import File
 from feedline.io.stores.patterns import Listing
@@ -60,7 +60,13 @@ def _check_delta(root: str, files: Sequence[File], asked: str | None, may_switch
                 f'with {_STALE}. Pass format="parquet" to confirm that. {cause}'
             )
         return False
-    if current is not None and {file.path for file in files} <= {f"{root}/{n}" for n in current}:
+    found = {file.path[len(root) + 1 :] for file in files}
+    if current is not None and found.issubset(current):
+        if may_switch and asked is None and (missing := sorted(set(current) - found)):
+            warn(
+                f"read: the Delta Lake table {root} also has {listed(missing, 3)}, which the "
+                'folder lacks. Pass format="parquet" to confirm that those rows are left out.'
+            )
         return False
     if may_switch and asked is None:
         warn(

@@ -97,7 +97,13 @@ class StorageContext:
             return {}
         client, path = self.locate(url)
         assert isinstance(client, bucket.BucketClient)
-        return client.object_store_options(path)
+        # Delta's library and Lance's each have a name of their own for the retries.
+        limits = {"retries": ["max_retries", "client_max_retries"], "timeout": ["read_timeout"]}
+        return client.object_store_options(path) | {
+            name: f"{value * 1000:.0f}ms" if option == "timeout" else str(value)
+            for option, value in self._options.items()
+            for name in limits.get(option, ())
+        }
 
     def locate(self, url: str, revision: str | None = None) -> tuple[Client, str]:
         """The client for a URL, and its path there. On the Hub, that path names the commit."""

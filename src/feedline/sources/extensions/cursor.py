@@ -82,7 +82,7 @@ class Cursor:
                     parts.append(part)
                     nbytes -= size
                 elif isinstance(item, ext.BadRow):
-                    bad.append((self.row, item.reason))
+                    bad.append((self.row, str(item.reason)))
                     self.row += 1
                 else:
                     dicts.append(row := as_row(item, None))
@@ -125,7 +125,12 @@ class Cursor:
 
 def _items(source: ext.Source, *arguments: Any) -> Any:
     """Dicts and bad rows as they come, and every batch that has rows as `(columns, length)`."""
-    for item in source.read(*arguments):
+    items = source.read(*arguments)
+    if items is None or isinstance(items, Mapping | pa.RecordBatch | pa.Table | ext.Columns):
+        raise ValueError(
+            f"{source.name} must yield its rows, but its read returned a {type(items).__name__}"
+        )
+    for item in items:
         if isinstance(item, Mapping | ext.BadRow):
             yield item
         elif isinstance(item, pa.RecordBatch | pa.Table):

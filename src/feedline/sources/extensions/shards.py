@@ -16,7 +16,7 @@ import pyarrow as pa
 from feedline import ext
 from feedline.data.block import Columns, by_name, filled_cells, names_in
 from feedline.data.column import Column, cells
-from feedline.data.origin import FILE_BITS, Origin
+from feedline.data.origin import Origin
 from feedline.data.schema import ColumnNames, ColumnType, Projection, Schema, sampled_types
 from feedline.data.transform import ErrorPolicy, Identity
 from feedline.errors import (
@@ -39,6 +39,9 @@ from feedline.sources.chunks import Parser
 from feedline.sources.extensions.cursor import Cursor, blamed_on
 from feedline.sources.files import Files, spread, unknown_column
 from feedline.sources.python import Content, DataLocation, PythonSource, stored_bytes
+
+_SAMPLE_BYTES = 8 << 20
+"""Of a shard. It shapes the order, and so must stay."""
 
 
 @dataclass(frozen=True)
@@ -93,8 +96,6 @@ class ShardFiles(Files):
         prefix = f"{setting.root}/" if setting.root else ""
         files = [File(cast(Store, store), prefix + s.name, s.name, s.nbytes) for s in shards]
         Files.__init__(self, files, source.name, setting.selected, setting.partitions or {})
-        if setting.root:  # Every revision has the same numbers, which media steps go by.
-            self.first_file = derive(self.kind, setting.root) >> FILE_BITS + 1 << FILE_BITS
         self._take_sample()
         # Sizes weigh the shards, so one that states none gets an estimate.
         self.files = [replace(f, size=self._weight(s)) for f, s in zip(files, shards, strict=True)]
@@ -145,7 +146,8 @@ class ShardFiles(Files):
             raise StateError(
                 f"The state was saved while every Parquet file in {self.setting.root} was read, "
                 "whatever the table's log said. Only its current rows are read now, so the "
-                'position means nothing. To finish that run, pass format="parquet" to read.'
+                'position means nothing. To finish that run, pass format="parquet" to read, '
+                "and if the table has been written to since, the list of the files that it had."
             )
         found = re.match(
             rf"{re.escape(self._signature_start)}revision (-?\d+|'[^']*'), ", signature
@@ -155,11 +157,13 @@ class ShardFiles(Files):
         revision = unquote(found[1][1:-1]) if found[1].startswith("'") else int(found[1])
         try:
             source = at_revision(self.extension, revision, self.setting.root)
-            return type(self)(source, checked_shards(source, self.setting.root), self.setting)
+            saved = type(self)(source, checked_shards(source, self.setting.root), self.setting)
         except (DataError, NotFoundError, ArgumentError) as error:
             raise StateError(
                 f"The state was saved at revision {revision!r}, which cannot be read now: {error}"
             ) from error
+        saved.first_file = self.first_file  # Media steps know a source by it.
+        return saved
 
     @property
     def _signature_start(self) -> str:
@@ -170,7 +174,7 @@ class ShardFiles(Files):
         """An integer as it is, and a string in quotes."""
         if (revision := self.extension.revision) is None:
             return ""
-        text = revision if isinstance(revision, int) else repr(quote(revision, safe=""))
+        text = repr(quote(revision, safe="")) if isinstance(revision, str) else revision
         return f"revision {text}, "
 
     def size(self, order: OrderSpec) -> Size:
@@ -243,7 +247,7 @@ class ShardFiles(Files):
         sampled = for_each(
             lambda f: self._first_rows(numbers[f.name]), [self.files[n] for n in some]
         )
-        blocks = [(data, len(offsets)) for data, offsets, _ in sampled]
+        blocks = [(data, len(offsets)) for parts in sampled for data, offsets, _ in parts]
         self._column_bytes: Counter[str] = Counter()
         for data, _ in blocks:
             self._column_bytes.update({n: _bytes_of(v) for n, v in filled_cells(data).items()})
@@ -255,12 +259,17 @@ class ShardFiles(Files):
         self._types = self._sampled_types(blocks)
         self._check_selected({name for data, _ in blocks for name in names_in(data)})
 
-    def _first_rows(self, file: int) -> Parsed:
+    def _first_rows(self, file: int) -> list[Parsed]:
+        """Twice as many each time, so that few are read if they are as large as a video."""
         rows = self.shards[file].rows
         stop = None if rows is None else min(rows, ORDER_1.sample_rows)
         cursor = self.cursor(file, 0, stop, None, in_run=False)
+        parts, nbytes = [], 0
         try:
-            return cursor.take(ORDER_1.sample_rows)
+            while not cursor.ended and cursor.row < ORDER_1.sample_rows and nbytes < _SAMPLE_BYTES:
+                parts.append(cursor.take(max(1, cursor.row)))
+                nbytes += sum(map(_bytes_of, filled_cells(parts[-1].data).values()))
+            return parts
         finally:
             cursor.close()
 
@@ -305,6 +314,11 @@ def at_revision(source: ext.Source, revision: int | str, root: str) -> ext.Sourc
 
 def checked_shards(source: ext.Source, root: str) -> list[ext.Shard]:
     check_named(source)
+    if not isinstance(source.revision, int | np.integer | str | None):
+        raise ArgumentError(
+            f"{type(source).__name__}.revision must be an integer or a string, which a state can "
+            f"hold, but it is {source.revision!r:.60}."
+        )
     place = root or source.name
     with blamed_on(place):
         shards = list(source.shards())
