@@ -133,7 +133,7 @@ ROWS = [{"name": "Ada", "age": 36}, {"name": "Bo", "age": 5}]
     [
         *(CLEAN.replace(",", delimiter) for delimiter in ";\t|"),
         "sep=;\n" + CLEAN.replace(",", ";"),
-        "\n\nname,age\n\nAda,36\n,\n  \nBo,5\n,\n\n",
+        "\n\nname,age\n\nAda,36\n  \nBo,5\n,\n\n",
         " name , age\nAda,36\nBo,5",
         '"name","age"\n"Ada","36"\n"Bo","5"\n',
         "age, name\n36, Ada\n5, Bo\n",
@@ -288,7 +288,7 @@ def test_any_text_is_split_as_the_csv_module_splits_it(text):
 def test_any_text_gives_rows_or_faults_however_it_is_cut(scratch, body, multiline):
     path = save(scratch / "a.csv", "a,b\n" + body)
     options = {"header": 1, "delimiter": ",", "quote": '"', "types": {"a": str, "b": str}}
-    rows, faults = outcome(path, multiline=multiline, **options)
+    rows, faults = outcome(path, multiline=multiline, nulls=[], **options)
     if not faults:
         found = csv.reader(io.StringIO(body, newline=""))
         expected = [row for row in found if "".join(row).strip(' ,"\r\n')]

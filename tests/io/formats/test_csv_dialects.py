@@ -82,7 +82,8 @@ def test_nulls_are_unquoted_cells_of_any_column(tmp_path):
 def test_an_empty_line_of_one_column_is_a_null_if_nulls_says_so(tmp_path, end):
     path = save(tmp_path / "a.csv", "x\n\n1\n\n\n3\n\n".replace("\n", end))
     assert outcome(path, nulls=[""]) == ([{"x": x} for x in (None, 1, None, None, 3, None)], [])
-    assert read(path) == [{"x": 1}, {"x": 3}]
+    with pytest.warns(fl.FeedlineWarning, match="cells are all empty"):
+        assert read(path) == [{"x": 1}, {"x": 3}]
 
 
 def test_a_file_without_a_header_may_have_a_title(tmp_path):

@@ -132,7 +132,25 @@ def test_the_index_of_pandas(tmp_path, header):
     assert len(read(path, pandas_index="keep")[0]) == 2
 
 
+@pytest.mark.parametrize("text", ["n,a\n1,x\n,\n2,y\n", "n;a\r\n;\r\n1;x\r\n2;y", "n\n1\n\n2\n"])
+def test_an_empty_row_above_a_filled_one(tmp_path, text):
+    path = save(tmp_path / "a.csv", text)
+    assert 'Pass nulls=[""] ' in warning_of(path)
+    assert [row["n"] for row in read(path, nulls=[])] == [1, 2]
+    assert [row["n"] for row in read(path, nulls=[""])].count(None) == 1
+
+
+def test_an_empty_row_beyond_every_sample(tmp_path):
+    pipeline = fl.read(save(tmp_path / "a.csv", "a,n\n" + f"{'x' * 999},1\n" * 2200 + ",\ny,2\n"))
+    with pytest.warns(fl.FeedlineWarning, match="cells are all empty"):
+        assert pipeline.count() == 2201
+
+
 ORDINARY = {
+    "spreadsheet.csv": "n,a\r\n1,x\r\n2,y\r\n,\r\n,\r\n",
+    "spaced.csv": "n,a\n1,x\n\n2,y\n",
+    "paragraphs.csv": 'a\n"x\n\ny"\nz\n\n',
+    "spam.csv": "text,spam\n" + "See you at five,ham\nWin a prize now,spam\n" * 5,
     "labels.csv": "label,text\nham,See you.\nspam,Win now!\n",
     "words.csv": "word\n" + "".join(f"{word}\n" for word in [*"abcdefghijklmnop", "word"]),
     "years.csv": "land,2023,2024\nUK,1,2\nFR,2,3\n",

@@ -92,6 +92,7 @@ def test_a_file_of_another_layout_is_refused_by_name(tmp_path, text, options, me
     ],
 )
 def test_a_table_that_is_read_as_one_row_draws_a_warning(tmp_path, value, files, remedy):
+    assert read(save(tmp_path / "0.json", json.dumps([value]))) == [value]  # Plainly one row.
     for number in range(files):
         save(tmp_path / f"{number}.json", json.dumps(value))
     with pytest.warns(fl.FeedlineWarning, match=f"is read as one row.*{remedy}"):

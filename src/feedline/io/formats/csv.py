@@ -4,6 +4,7 @@ Each column's type is inferred once, from the start of a few files, so that it n
 where a block ends. A later cell that does not fit is an error, not a silent change.
 """
 
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice, repeat
@@ -16,7 +17,13 @@ import pyarrow.compute as pc
 from feedline.data.schema import ColumnNames, Projection
 from feedline.errors import warn
 from feedline.io.formats.base import Chunk, Fragment, Options, Parsed
-from feedline.io.formats.csv_doubts import Doubt, Sampled, doubt_of_quotes, doubts_of_rows
+from feedline.io.formats.csv_doubts import (
+    Doubt,
+    Sampled,
+    doubt_of_empty_rows,
+    doubt_of_quotes,
+    doubts_of_rows,
+)
 from feedline.io.formats.csv_header import Header, quoting_of, read_header
 from feedline.io.formats.csv_records import (
     SPARK_REMEDY,
@@ -78,6 +85,8 @@ class Csv(TextFormat):
             chunks = _without_footer(chunks, head.details, self.options)
         if self.options.quote is None and self.options.escape is None:
             chunks = map(partial(self._check_quotes, fragment.file, head.details), chunks)
+        if self.options.nulls is None:
+            chunks = self._check_empty_rows(fragment.file, head.details, chunks)
         return head, chunks
 
     def read_head(self, text: TextStream) -> Head:
@@ -102,6 +111,21 @@ class Csv(TextFormat):
             doubt = doubt_of_quotes(file.path, chunk[1], header, multiline=self.options.multiline)
             self._warn([doubt] if doubt else [])
         return chunk
+
+    def _check_empty_rows(
+        self, file: File, header: Header, chunks: Iterator[tuple[int, bytes]]
+    ) -> Iterator[tuple[int, bytes]]:
+        width, seen = len(header.names) + header.padding, False
+        empty = re.escape(header.delimiter * (width - 1)).encode() + rb"\r?\n"
+        for offset, data in chunks:
+            if "empty rows" not in self._doubted and (
+                seen or re.match(empty, data) or re.search(b"\n" + empty, data)
+            ):
+                _, fields, blank, _ = _records(data, header, self.options)
+                below = np.logical_or.accumulate(np.append(seen, blank & (fields == width)))
+                self._warn([doubt_of_empty_rows(file.path)] if (below[1:] & ~blank).any() else [])
+                seen = bool(below[-1])
+            yield offset, data
 
     def _warn(self, doubts: Iterable[Doubt]) -> None:
         """Once for each kind, since the remedy holds for all files."""

@@ -101,6 +101,15 @@ def _unquoted_tsv(
     return None
 
 
+def doubt_of_empty_rows(path: str) -> Doubt:
+    """Only for one that stands above a filled row, since spreadsheets leave them at the end."""
+    return Doubt(
+        "empty rows",
+        f'read: {path}: a row whose cells are all empty is left out. Pass nulls=[""] to keep such '
+        "rows, which is how pandas and Polars write a row of nulls, or nulls=[] to confirm.",
+    )
+
+
 def doubts_of_rows(files: Sequence[Sampled], options: Options) -> Iterator[Doubt]:
     """Whether the header is a row, or a row is none."""
     for file in files:
@@ -153,6 +162,8 @@ def _sign_of_no_header(
     formed = {name: own for name, own in forms.items() if None not in own}
     if any(_form(name) is None for name in formed):  # A word above numbers or dates is a name.
         return None
+    if any(name.isidentifier() and _are_prose(cells) for name, cells in columns.items()):
+        return None
     alike = [name for name, own in formed.items() if _form(name) in own]
     if alike and not _are_labels(alike):
         return f"{alike[0]!r:.60} looks like the cells below it"
@@ -169,6 +180,11 @@ def _sign_of_no_header(
     if len(headers) > 2 and file.header.names and all(apart):
         return "no two files start alike"
     return None
+
+
+def _are_prose(cells: Sequence[str]) -> bool:
+    """So many, and all so long, that one word would not be among them."""
+    return len(cells) >= 10 and all(cell.count(" ") > 1 for cell in cells)
 
 
 def _are_labels(names: Sequence[str]) -> bool:

@@ -78,7 +78,9 @@ class Json(TextFormat):
             if self.options.added() or by_line:
                 return
             row = {name: cells(column)[0] for name, column in dict(data).items()}
-            if options := table_options(row, alone=len(files) == 1):
+            options = table_options(row, alone=len(files) == 1)
+            # An array holds rows, however few.
+            if options and not self._heads.get(file, self._fetch_head).details:
                 warn(
                     f"read: {file.path} is read as one row, but seems to hold a table. Pass "
                     f'{options} to read its rows, or orient="records" to confirm the one row.'
