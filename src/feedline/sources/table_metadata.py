@@ -9,6 +9,7 @@ import pyarrow as pa
 from feedline.data.foreign_types import extension_name
 
 _PANDAS, _SPARK = b"pandas", b"org.apache.spark.sql.parquet.row.metadata"
+_PICKLED = "ray.data.arrow_pickled_object"
 
 
 def index_columns(schema: pa.Schema) -> list[str]:
@@ -41,7 +42,7 @@ def with_index_note_only(schema: pa.Schema) -> pa.Schema:
 
 
 def undecoded_columns(schema: pa.Schema) -> Iterator[tuple[str, str]]:
-    """The columns whose stored values are not those that their writer gives, each with advice."""
+    """The columns that store something else than their writer was given, each with advice."""
     for field in _listed(schema, _SPARK, "fields"):
         kind = field.get("type") if isinstance(field, dict) else None
         if isinstance(kind, str) and kind.startswith("interval") and "name" in field:
@@ -56,7 +57,11 @@ def undecoded_columns(schema: pa.Schema) -> Iterator[tuple[str, str]]:
         if kind == "pandas.period":
             ways = f"Store them with to_timestamp(), or pass types={{{name!r}: int}} to confirm"
             yield name, f"periods of pandas, as their numbers since 1970. {ways}"
-        elif kind == "ray.data.arrow_pickled_object" and pa.types.is_large_binary(field.type):
+        elif kind == _PICKLED and isinstance(field.type, pa.BaseExtensionType):
+            risk = "Since ray.data has been imported, it unpickles them, which can run any code"
+            ways = f"Pass types={{{name!r}: bytes}}, and if you trust the file, load them in a map"
+            yield name, f"objects that Ray has pickled. {risk}. {ways}"
+        elif kind == _PICKLED:
             ways = f"If you trust the file, load them in a map, and pass types={{{name!r}: bytes}}"
             yield name, f"objects that Ray has pickled, as bytes. {ways}"
 

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise, starmap
+from itertools import chain, pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -119,7 +119,7 @@ class TableFiles(CountedFiles):
             for name in selected or self._found
             if name in self._schema
         }
-        for name, advice in dict(undecoded_columns(schemas[0]) if schemas else ()).items():
+        for name, advice in dict(chain.from_iterable(map(undecoded_columns, distinct))).items():
             if name in self._types and name not in declared:
                 warn(f"read: column {name!r} holds {advice}.")
         if not counts_later:

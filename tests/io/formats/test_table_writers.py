@@ -4,6 +4,7 @@ import datetime as dt
 import math
 import warnings
 from decimal import Decimal
+from fractions import Fraction
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -250,13 +251,29 @@ def test_ray(tmp_path, ray_cluster):  # noqa: F811
     # `read_parquet` is this, in tasks that take seconds to start.
     theirs = pq.read_table(tmp_path / "a").to_pylist()
     assert plain(theirs[2]["mask"]) == plain(rows[2]["mask"])
-    assert_reads_as(tmp_path / "a", theirs, tmp_path)
+    with pytest.warns(fl.FeedlineWarning, match="Ray has pickled"):  # It does so with early times.
+        assert_reads_as(tmp_path / "a", theirs, tmp_path)
     batch = fl.Loader(fl.read(tmp_path / "a", columns=["cube", "embedding"]), 3).peek()
     assert plain(batch["cube"]) == plain(np.stack([row["cube"] for row in rows]))
     assert plain(batch["embedding"]) == plain(np.stack([row["embedding"] for row in rows]))
 
 
-def test_objects_that_ray_has_pickled_are_pointed_out():
+@pytest.mark.slow
+def test_objects_that_ray_has_pickled_draw_a_warning(tmp_path, ray_cluster):  # noqa: F811
+    import ray
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        (table,) = ray.get(ray.data.from_items([{"x": Fraction(1, 3)}]).to_arrow_refs())
+    pq.write_table(pa.table({"id": [0]}), tmp_path / "0.parquet")
+    pq.write_table(table, tmp_path / "1.parquet")
+    with pytest.warns(fl.FeedlineWarning, match="'x' holds objects .* it unpickles them"):
+        assert read(tmp_path)[1]["x"] == Fraction(1, 3)
+    (stored,) = table["x"].combine_chunks().storage.to_pylist()
+    assert read(tmp_path, types={"x": bytes})[1]["x"] == stored
+
+
+def test_without_ray_its_pickled_objects_are_bytes():
     marks = {"ARROW:extension:name": "ray.data.arrow_pickled_object"}
     schema = pa.schema([pa.field("x", pa.large_binary(), metadata=marks)])
-    assert "Ray has pickled" in dict(undecoded_columns(schema))["x"]
+    assert "Ray has pickled, as bytes" in dict(undecoded_columns(schema))["x"]
