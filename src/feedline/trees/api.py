@@ -99,6 +99,9 @@ def train(
     check_int("checkpoint_every", checkpoint_every, least=1)
 
     start = _checked_start(start_from)
+    if isinstance(training := data[None], Op):  # Here, since nobody sees a remote worker's warning.
+        followed = start.layout.follow(roles) if start else roles
+        followed.warn_of_indexes(training.properties.schema)
     path = None if checkpoint is None else local_path("checkpoint", checkpoint)
     if executor is None and frames:
         executor = next(iter(frames.values())).sparkSession

@@ -58,6 +58,14 @@ def test_a_named_index_may_be_meant_and_draws_a_warning(tmp_path, extension):
     assert trained(rows.select("noise", "y")).features == ["noise"]
 
 
+def test_the_caller_is_warned_of_a_named_index_before_any_worker_starts(tmp_path):
+    rows = stored(tmp_path, SHUFFLED.rename_axis("id"))
+    with pytest.raises(fl.FeedlineWarning, match="'id' is the index"):  # Warnings are errors.
+        trained(rows, executor="ray", workers=2)
+    with pytest.warns(fl.FeedlineWarning, match="'id' is the index"):
+        assert fl.trees.matrix(rows, label="y").num_col() == 2
+
+
 def test_a_model_that_was_trained_on_the_index_still_gets_it(tmp_path, monkeypatch):
     rows = stored(tmp_path, SHUFFLED)
     with monkeypatch.context() as earlier:

@@ -126,6 +126,7 @@ def matrix(
     warn_of_split_by_row("matrix", [op], roles.group)
     layout = None if ref is None else layout_of(ref, "ref")
     followed = roles if layout is None else layout.follow(roles)
+    followed.warn_of_indexes(op.properties.schema)
     with closing(PendingMatrix("matrix", followed, storage, device)) as pending:
         pending.read(op, seed, executor, workers, rank, world_size)
         return pending.build(settings, layout)

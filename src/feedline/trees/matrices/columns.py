@@ -140,10 +140,6 @@ class PrepareColumns(Conversion):
     def identity(self) -> Identity:
         return Identity(self.name, {"roles": self.roles}, None)
 
-    def bind(self, schema: Schema, ordinal: int) -> None:
-        super().bind(schema, ordinal)
-        self.roles.warn_of_indexes(schema)
-
     def needs(self, projection: Projection) -> Projection:
         features = self.roles.features
         return None if features is None else frozenset([*features, *self.roles.others])
