@@ -98,14 +98,12 @@ def test_splits_may_lie_within_the_classes(tmp_path, form, words):
         ("Train", "VAL", ""),
         ("train", "val", "images/bullet_train/a images/cat/a"),
         ("train/a", "val/train", "train_stats"),
-        ("train_cat_1 train_test_tube_1", "val_bullet_train_1 val_cat_1", ""),
         ("train", "val", "train_val train_val_merged"),
         ("train", "train_val", ""),
         ("eval_train", "eval_val", ""),
         ("Train_bullet_train Train_cat", "Val_bullet_train Val_cat", ""),
         ("train/x/bullet_train/a", "val/x/bullet_train/a", "holdout/x/bullet_train/a"),
-        ("bullet_train_train cat_train test_tube_train", "bullet_train_val cat_val", ""),
-        ("cat_train test_tube_train", "bullet_train_val cat_val", ""),
+        ("bullet_train_train cat_train", "bullet_train_val cat_val", ""),
         ("train_Car train_Train", "val_Car val_Train", ""),
         ("cat/train/a test_tube/train/a", "bullet_train/val/a cat/val/a", ""),
         ("train/a train/b/c", "val/a", "Train/a"),
@@ -127,14 +125,104 @@ def test_no_file_joins_a_split_that_it_only_mentions(tmp_path, train, val, other
 
 
 def test_a_class_named_like_a_split_in_another_spelling_divides_nothing(tmp_path):
-    tree(tmp_path, **{".": "Bus Dev_Patel Train"})
-    assert numbers(tmp_path, split="train") == {"Bus": 0, "Dev_Patel": 1, "Train": 2}
+    tree(tmp_path, **{".": " ".join(names := ["Bus", "Car", "Dev_Patel", "Train", "Van"])})
+    assert numbers(tmp_path, split="train") == {name: n for n, name in enumerate(names)}
 
 
-def test_splits_within_a_split_draw_a_warning(tmp_path):
-    lay_out(tmp_path, ["train/train.jsonl", "train/val.jsonl", "test/a.jsonl"])
-    with pytest.warns(fl.FeedlineWarning, match="'train.jsonl', 'val.jsonl' in .* like splits"):
-        assert len(files(tmp_path, split="train")) == 2
+@pytest.mark.parametrize(
+    ("train", "others", "named"),
+    [
+        ("train/train train/val", "test/a", "'train.jsonl', 'val.jsonl'"),
+        ("train/a train/b train/c train/train train/val", "test/a", "'train.jsonl', 'val.jsonl'"),
+        ("training/x/train training/x/val", "", "'train.jsonl', 'val.jsonl'"),
+        ("cat/train/a test_tube/train/a", "", "'test_tube'"),
+        ("Test_data/a Train_images/a extra/a", "", "'Test_data'"),
+        ("Bus/a Dev_Patel/a Train/a", "", "'Dev_Patel'"),
+        ("cat_train test_tube_train", "cat_val", "'test_tube_train.jsonl'"),
+        ("Test", "", "'Test.jsonl'"),
+        ("train_cat_1 train_test_tube_1 val_bullet_train_1", "val_cat_1", "'val_bullet_train_1"),
+        ("bullet_train_val cat_train test_tube_train", "cat_val", "'bullet_train_val.jsonl'"),
+    ],
+)
+def test_names_that_may_be_another_split_draw_a_warning(tmp_path, train, others, named):
+    train, others = ([f"{name}.jsonl" for name in each.split()] for each in (train, others))
+    lay_out(tmp_path, train + others)
+    with pytest.warns(fl.FeedlineWarning, match=f"{named}.* other than 'train'.*glob or a list"):
+        assert files(tmp_path, split="train") == train
+    assert files([tmp_path / path for path in train]) == train
+
+
+def test_a_name_that_is_in_two_splits_draws_a_warning_unless_it_is_all_of_train(tmp_path):
+    lay_out(tmp_path, ["train_val.jsonl", "test.jsonl"])
+    assert files(tmp_path, split="train") == ["train_val.jsonl"]
+    with pytest.warns(fl.FeedlineWarning, match="'train_val.jsonl' .* other than 'validation'"):
+        assert files(tmp_path, split="validation") == ["train_val.jsonl"]
+
+
+@pytest.mark.parametrize("form", ["{1}/{0}/a.jsonl", "{0}_{1}.jsonl", "{1}_{0}.jsonl"])
+@pytest.mark.filterwarnings("ignore:.*other than 'train'")
+def test_a_class_takes_no_file_from_train_beside_an_unknown_split(tmp_path, form):
+    train, extra = ([form.format(s, c) for c in ("cat", "test_tube")] for s in ("train", "extra"))
+    lay_out(tmp_path, train + extra)
+    with pytest.warns(fl.FeedlineWarning, match="are in no split"):
+        assert files(tmp_path, split="train") == train
+
+
+def test_a_class_that_is_taken_for_the_only_split_is_named(tmp_path):
+    lay_out(tmp_path, ["cat/train_0.jpg", "test_tube/train_0.jpg"])
+    with pytest.raises(fl.ArgumentError, match=r"no split 'train'.*'test_tube'.*glob or a list"):
+        fl.read(tmp_path, split="train")
+    with pytest.warns(fl.FeedlineWarning, match="'cat/train_0.jpg' .* in no split"):
+        assert fl.read(tmp_path, split="test").count() == 1
+
+
+def test_a_split_whose_classes_lie_in_a_second_folder_of_its_name_draws_a_warning(tmp_path):
+    tree(tmp_path, **{f"seg_{split}/seg_{split}": "forest sea" for split in ("train", "test")})
+    with pytest.warns(fl.FeedlineWarning, match="'seg_train' .* taken for the classes"):
+        assert numbers(tmp_path, split="train") == {"seg_train": 0}
+    assert numbers(tmp_path / "seg_train", split="train") == {"forest": 0, "sea": 1}
+
+
+def test_a_lone_split_has_its_classes_or_draws_a_warning(tmp_path):
+    tree(tmp_path / "a", train="bullet_train cat test_tube")
+    assert numbers(tmp_path / "a", split="train") == {"bullet_train": 0, "cat": 1, "test_tube": 2}
+    with pytest.warns(fl.FeedlineWarning, match="'Train' .* taken for the classes"):
+        assert numbers(tree(tmp_path / "b", Train="cat dog"), split="train") == {"Train": 0}
+
+
+def test_folders_of_several_splits_count_for_more_than_the_tables_above_them(tmp_path):
+    train = ["data/train_audio/a.jsonl"]
+    lay_out(tmp_path, [*train, "data/test_soundscapes/a.jsonl", "train.csv", "test.csv"])
+    assert files(tmp_path, split="train") == train
+
+
+def test_the_test_split_keeps_its_development_part(tmp_path):
+    lay_out(tmp_path, [f"{name}/a.jsonl" for name in ("train", "val", "test", "test-dev")])
+    with pytest.warns(fl.FeedlineWarning, match="'test-dev' .* other than 'test'"):
+        assert files(tmp_path, split="test") == ["test-dev/a.jsonl", "test/a.jsonl"]
+
+
+@pytest.mark.parametrize("on_hub", [False, True])
+@pytest.mark.parametrize(
+    ("form", "train", "validation", "test"),
+    [
+        ("{}/1.jsonl", "train2017", "val2017", "test2017"),
+        ("x/{}/19/1.jsonl", "train-clean-100 train-other-500", "dev-clean dev-other", "test-clean"),
+        ("audio/en/{0}/en_{0}_0.jsonl", "train", "dev", "test"),
+        ("mnli/{}-00000-of-00001.jsonl", "train", "validation_matched", "test_matched"),
+        ("en/c4-{}.00000-of-01024.jsonl", "train", "validation", "test"),
+        ("split={}/part-00000-c000.jsonl", "train", "val", "test"),
+    ],
+)
+def test_well_known_layouts(tmp_path, server, on_hub, form, train, validation, test):
+    splits = {"train": train, "validation": validation, "test": test}
+    splits = {split: list(map(form.format, own.split())) for split, own in splits.items()}
+    name = tmp_path.name
+    place = {"location": lay_out(server.folder / name, itertools.chain(*splits.values()))}
+    if on_hub:
+        server.publish(f"acme/{name}", place["location"])
+        place = {"location": f"hf://datasets/acme/{name}", "storage_options": server.options("hf")}
+    assert {split: files(**place, split=split) for split in splits} == splits
 
 
 def test_a_partition_by_split_keeps_its_column_and_may_be_read_whole(server):

@@ -28,7 +28,7 @@ from feedline.sources.metadata import is_metadata
 from feedline.sources.split_names import (
     TRAIN,
     Splits,
-    are_splits,
+    in_doubt,
     paths_of,
     spelled_as,
     split_folder,
@@ -109,19 +109,27 @@ class HubDataset:
         splits = splits_by_name(data) if data else self.splits(config)
         released = splits_by_any_mention(data) if data else self._saved
         # Datasets does not know `Train` or `split=train`, so getting all of those may be meant.
-        if split is None and len(splits) > 1 and released == {TRAIN: data}:
+        if whole := split is None and len(splits) > 1 and released == {TRAIN: data}:
             warn(
                 f"read: by their names, the files in {self._root} are of the splits "
                 f"{listed(splits)}, and all are read. Choose one with split=, or use a glob."
             )
             splits = {TRAIN: dict.fromkeys(data, "")}
         marks = paths_of(split, splits) if split else None
-        name = split if split and marks is not None else self._pick("split", split, splits)
+        names = [mark for own in splits.values() if (mark := next(iter(own.values()), ""))]
+        why = f" They go by names such as {listed(names, 3)}. A glob or a list reads any files."
+        if (name := split) is None or marks is None:
+            name = self._pick("split", split, splits, why=why if names else "")
         marks = splits[name] if marks is None else marks
         assigned = {path for paths in splits.values() for path in paths}
         if data:
             self._warn_of_the_rest(prefix, list(files), assigned, marks, None if split else name)
-            self._warn_of_splits_within(prefix, marks)
+        if data and not whole and (doubts := in_doubt(marks, splits)):
+            warn(
+                f"read: {listed(doubts, 3)} in {self._root} are named like splits other than "
+                f"{name!r}, and are read as part of it. To leave them out, or to confirm them, "
+                "name the files with a glob or a list."
+            )
 
         def chosen(marks: Mapping[str, str], name: str) -> _Chosen:
             tables = [path for path in data if path not in assigned and is_metadata(path)]
@@ -163,19 +171,6 @@ class HubDataset:
             if only is not None:
                 raise ArgumentError(f"{problem}. Pass split={only!r}, or name files with a glob.")
             warn(f"{problem}, and are left out. A glob reads any files.")
-
-    def _warn_of_splits_within(self, prefix: str, marks: Mapping[str, str]) -> None:
-        """Such as `train/{train,val}` beside `test`. They may as well be classes."""
-        inside: dict[str, set[str]] = {}
-        for path, mark in marks.items():
-            if mark and mark != path:
-                inside.setdefault(mark, set()).add(path[len(mark) + 1 :].partition("/")[0])
-        for mark, names in inside.items():
-            if are_splits(names):
-                warn(
-                    f"read: {listed(sorted(names), 3)} in {self._root}/{prefix}{mark} are named "
-                    "like splits, and all are read. To choose one, give read that folder."
-                )
 
     def _by_patterns(self, patterns: dict[str, list[str]], split: str | None) -> Listing:
         def chosen(name: str, *, quiet: bool) -> _Chosen:
@@ -269,10 +264,15 @@ class HubDataset:
         )
 
     def _pick(
-        self, what: str, given: str | None, known: Collection[str], defaults: Collection[str] = ()
+        self,
+        what: str,
+        given: str | None,
+        known: Collection[str],
+        defaults: Collection[str] = (),
+        why: str = "",
     ) -> str:
         if given is not None and given not in known:
-            hint = " For a part of a split, use take or skip." if "[" in given else ""
+            hint = " For a part of a split, use take or skip." if "[" in given else why
             raise ArgumentError(
                 f"read: {self._root} has no {what} {given!r}. "
                 f"Its {what}s are {listed(known, 400)}.{hint}"

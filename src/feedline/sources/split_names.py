@@ -1,15 +1,14 @@
 """Which split a file is in, by the names of its folders or by its own.
 
-A name marks a split if it holds one of the words that Datasets knows. Datasets puts a file in
-every split that its path mentions, so that `val/bullet_train/1.jpg` is trained on. Here the
-outermost mark decides. Elsewhere the two agree, and where they do, saved states rely on it.
+Datasets puts a file in every split that its path mentions, so that `val/bullet_train/1.jpg` is
+trained on. Here one name decides: the plainest, and of equally plain ones the outermost. Where a
+path mentions one split the two agree, and saved states rely on it.
 """
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TypeAlias
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 TRAIN = "train"
 _SPLIT_OF = {
@@ -24,17 +23,19 @@ _ANY = re.compile(f"(?<![^-._ 0-9/=]){_WORD}", re.IGNORECASE | re.ASCII)
 """Also `Train` and `split=train`."""
 _BREAKS = re.compile(r"[-._ 0-9]+")
 _SHARD = re.compile(r"data/([^/]+)-\d{5}-of-\d{5}[^/]*\.[^/]*")
+_NONE, _MENTION, _EXACT, _DIVISION = range(4)
+"""Ranks: `{cat,dog}`, `{bullet_train,cat}`, `{train,extra}`, `{train,val}`."""
 
 Splits: TypeAlias = dict[str, dict[str, str]]
 """For each split its paths, each with the folder or file whose name put it there, if one did."""
-_Marks: TypeAlias = dict[str, list[str]]
-"""The splits that some names or paths mark."""
+_Names: TypeAlias = dict[str, list[str]]
+"""Names that lie side by side, by their folder, such as "" or "a/b/"."""
 
 
-@dataclass
-class _Folder:
-    folders: "dict[str, _Folder]" = field(default_factory=dict)
-    files: list[str] = field(default_factory=list)
+class _Mark(NamedTuple):
+    rank: int = _NONE
+    path: str = ""
+    splits: Sequence[str] = ()
 
 
 def splits_by_name(paths: Sequence[str]) -> Splits:
@@ -47,37 +48,162 @@ def splits_by_name(paths: Sequence[str]) -> Splits:
     """
     if shards := _in_order((shard[1], p, p) for p in paths if (shard := _SHARD.fullmatch(p))):
         return shards
-    top = _tree(paths)
-    folders = dict(_marked_folders(top, "", {}))
-    if folders and not _files_decide(top, folders):
-        marks = {inner: mark for mark in folders for inner, _ in _walk(_at(top, mark), f"{mark}/")}
-        pairs = ((path, marks.get(path[: path.rfind("/") + 1])) for path in paths)
-        splits = _in_order((s, path, mark) for path, mark in pairs if mark for s in folders[mark])
+    folders, files = _side_by_side(paths)
+    by_folder = _deciding_folders(folders)
+    if by_folder and not _files_decide(by_folder, files):
+        marks = (by_folder.get(path[: path.rfind("/") + 1]) for path in paths)
     else:
-        files = {at + n: s for at, each in _walk(top) for n, s in _marks(each.files).items()}
-        splits = _in_order((split, path, path) for path in paths for split in files.get(path, ()))
-    if len(splits) > 1 or any(_USUAL.search(m) for own in splits.values() for m in own.values()):
-        return splits
-    # One name in another spelling, such as a class `Train`, divides nothing.
-    own = next(iter(splits.values()), {})
-    return {TRAIN: own if len(own) == len(paths) else dict.fromkeys(paths, "")}
+        by_file = _marks(files)
+        marks = (by_file.get(path) for path in paths)
+    pairs = zip(paths, marks, strict=True)
+    found = ((split, path, mark.path) for path, mark in pairs if mark for split in mark.splits)
+    return _in_order(found) or {TRAIN: dict.fromkeys(paths, "")}
 
 
-def splits_by_any_mention(paths: Sequence[str]) -> dict[str, list[str]]:
-    """What Datasets makes of the names, and what release 0.1.0 made of them."""
-    found = [(shard[1], p, p) for p in paths if (shard := _SHARD.fullmatch(p))]
-    if not found:
-        parents = [path[: path.rfind("/") + 1] for path in paths]
-        marks = {folder: _mentioned(folder, _USUAL) for folder in set(parents)}
-        found = [(s, p, p) for p, folder in zip(paths, parents, strict=True) for s in marks[folder]]
-    found = found or [(split, path, path) for path in paths for split in _mentioned(path, _USUAL)]
-    return {split: list(own) for split, own in _in_order(found).items()} or {TRAIN: list(paths)}
+def _deciding_folders(folders: _Names) -> dict[str, _Mark]:
+    """For each folder that is in a split, the mark that puts it there."""
+    marks, deciding, void = _marks(folders), {"": _Mark()}, {_place("")}
+    for at, names in folders.items():
+        for name in names:
+            outer, own = deciding[at], marks.get(at + name, _Mark())
+            deciding[f"{at}{name}/"] = own if own.rank > outer.rank else outer
+            if own.rank == _DIVISION > outer.rank:
+                void.add(_place(outer.path))  # A folder that holds splits is none itself.
+            elif outer.rank >= _EXACT and _place(outer.path)[1] != name:
+                void.add(_place(at + name))  # A class of `val/` is one in `holdout/` too.
+    return {at: mark for at, mark in deciding.items() if _place(mark.path) not in void}
 
 
-def split_folder(path: str) -> str:
-    """A path as far as its first folder that Datasets takes for a split. Empty if there is none."""
-    word = _USUAL.search(path[: path.rfind("/") + 1])
-    return path[: path.index("/", word.end())] if word else ""
+def _files_decide(by_folder: dict[str, _Mark], files: _Names) -> bool:
+    """Whether the files' names are plainer than the folders'."""
+    depth = min(mark.path.count("/") for mark in by_folder.values())
+    if not any(_USUAL.search(mark.path) for mark in by_folder.values()):
+        outer = (name for at, names in files.items() if at.count("/") <= depth for name in names)
+        return any(map(_USUAL.search, outer))
+    near = (names for at, names in files.items() if at in by_folder or at.count("/") < depth)
+    weak = all(mark.rank == _MENTION for mark in by_folder.values())
+    return weak and any(_pairs(_mentioning(names)) for names in near)
+
+
+def _marks(groups: _Names) -> dict[str, _Mark]:
+    """By path."""
+    ranks = {at: rank for at, names in groups.items() if (rank := _rank(names))}
+    # Other spellings, as in a class `Train`, are often chance. They count where they divide.
+    dividing = {name for at, rank in ranks.items() if rank == _DIVISION for name in groups[at]}
+    marks = {}
+    for at, rank in ranks.items():
+        usual = {name: _mentioned(name, _USUAL) for name in _mentioning(groups[at])}
+        taken = {role_of(name) for name in usual if _USUAL.findall(name) == _ANY.findall(name)}
+        exact = {role_of(name) for name in usual if _is_exact(name)}
+        paired = _pairs(usual)
+        for name, splits in usual.items():
+            if not splits and name in dividing:
+                splits = [split for split in _mentioned(name, _ANY) if split not in taken]
+            if splits and name in paired:
+                splits = [paired[name]]
+            elif len(splits) > 1 and TRAIN in splits:
+                # Beside `train` and `val`, `train_val` is their union.
+                splits = [split for split in splits if split not in exact]
+            if splits:
+                marks[at + name] = _Mark(rank, at + name, splits)
+    return marks
+
+
+def _rank(names: Collection[str]) -> int:
+    """How plainly names that lie side by side are those of splits."""
+    if not (marked := _mentioning(names)):
+        return _NONE
+    mostly, paired = 2 * len(marked) >= len(names), _pairs(marked)
+    several = len({_mentioned(name, _ANY)[0] for name in marked}) > 1
+    if (paired and mostly) or (several and len(marked) == len(names)):
+        return _DIVISION
+    return _EXACT if paired or (mostly and any(map(_is_exact, marked))) else _MENTION
+
+
+def _pairs(names: Iterable[str]) -> dict[str, str]:
+    """Names that differ from another only by a split and numbers, as `x_train` and `x_val2` do.
+
+    Each has the split of its first such word.
+    """
+    words, splits = [], defaultdict(set)
+    for name in names:
+        for word in _ANY.finditer(name):
+            rest = _BREAKS.sub("", f"{name[: word.start()]}/{name[word.end() :]}").lower()
+            splits[rest].add(split := _SPLIT_OF[word[0].lower()])
+            words.append((name, rest, split))
+    return {name: split for name, rest, split in reversed(words) if len(splits[rest]) > 1}
+
+
+def are_splits(names: Collection[str]) -> bool:
+    """Whether names that lie side by side are splits, as `{bullet_train,test_tube}` need not be."""
+    return _rank(names) == _DIVISION and (any(map(_is_exact, names)) or bool(_pairs(names)))
+
+
+def divided_into(paths: Iterable[str]) -> list[str]:
+    """The names by which the files plainly fall into several splits, or nothing."""
+    groups = (names for kind in _side_by_side(paths) for names in kind.values())
+    return _mentioning(next(filter(are_splits, groups), ()))
+
+
+def in_doubt(own: Mapping[str, str], splits: Splits) -> list[str]:
+    """The names on the paths of one split that may well stand for another."""
+    marks, every = set(own.values()), [set(each.values()) for each in splits.values()]
+    shared = [mark for mark in marks if sum(mark in each for each in every) > 1]
+    if shared and (len(marks) > 1 or own is not splits.get(TRAIN)):  # `{train_val,test}` is plain.
+        return sorted(shared)
+    if not (folders := marks - own.keys()):
+        return []
+    # In `{train,val}/cat/`, the files' names say nothing. Right within `train/`, they may.
+    near = {path[: path.find("/", len(mark) + 1) + 1 or None] for path, mark in own.items()}
+    paired = _pairs(_place(mark)[1] for mark in set().union(*every))
+    outer = {name for mark in folders if not paired for name in mark.split("/")[:-1]}
+    for kind in _side_by_side(near if len(splits) > 1 else own):
+        for names in kind.values():
+            marked = _mentioning(names)
+            if are_splits(names) or _pairs(filter(_is_exact, marked)):
+                return sorted(marked)
+            if folders == {""} and 2 * len(marked) >= len(names):
+                outer.update(marked)
+    return sorted(n for n in outer if own is splits.get(TRAIN) and role_of(n) not in (None, TRAIN))
+
+
+def _side_by_side(paths: Iterable[str]) -> tuple[_Names, _Names]:
+    """The names of folders, outermost first, and those of files."""
+    folders, files, seen = defaultdict(list), defaultdict(list), {""}
+    for path in paths:
+        start = path.rfind("/") + 1
+        files[path[:start]].append(path[start:])
+    for folder in files:
+        at = ""
+        for name in folder.split("/")[:-1]:
+            if f"{at}{name}/" not in seen:
+                folders[at].append(name)
+            seen.add(at := f"{at}{name}/")
+    return folders, files
+
+
+def _in_order(found: Iterable[tuple[str, str, str]]) -> Splits:
+    splits: Splits = {split: {} for split in _SPLIT_OF.values()}
+    for split, path, mark in found:
+        splits.setdefault(split, {})[path] = mark
+    return {split: own for split, own in splits.items() if own}
+
+
+def _place(path: str) -> tuple[int, str]:
+    return path.count("/"), path.rpartition("/")[2]
+
+
+def _is_exact(name: str) -> bool:
+    return name.partition(".")[0].rpartition("=")[2].lower() in _SPLIT_OF
+
+
+def _mentioning(names: Collection[str]) -> list[str]:
+    text = "/".join(names).lower()  # Most folders mention none, and this finds so quickly.
+    return list(filter(_ANY.search, names)) if any(word in text for word in _SPLIT_OF) else []
+
+
+def _mentioned(name: str, spelling: re.Pattern[str]) -> list[str]:
+    return list(dict.fromkeys(_SPLIT_OF[word.lower()] for word in spelling.findall(name)))
 
 
 def role_of(name: str) -> str | None:
@@ -112,173 +238,18 @@ def paths_of(asked: str, splits: Splits) -> dict[str, str] | None:
     return {path: mark for path, mark in own.items() if mark in marks} or (own if name else None)
 
 
-def divided_into(paths: Sequence[str]) -> list[str]:
-    """The names by which the files plainly fall into several splits, or nothing."""
-    return _division(_tree(paths), exact=False)
+def splits_by_any_mention(paths: Sequence[str]) -> dict[str, list[str]]:
+    """What Datasets makes of the names, and what release 0.1.0 made of them."""
+    found = [(shard[1], p, p) for p in paths if (shard := _SHARD.fullmatch(p))]
+    if not found:
+        parents = [path[: path.rfind("/") + 1] for path in paths]
+        marks = {folder: _mentioned(folder, _USUAL) for folder in set(parents)}
+        found = [(s, p, p) for p, folder in zip(paths, parents, strict=True) for s in marks[folder]]
+    found = found or [(split, path, path) for path in paths for split in _mentioned(path, _USUAL)]
+    return {split: list(own) for split, own in _in_order(found).items()} or {TRAIN: list(paths)}
 
 
-def are_splits(names: Collection[str]) -> bool:
-    """Whether names that lie side by side are plainly those of several splits."""
-    marked = sum(_ANY.search(name) is not None for name in names)
-    whole = marked == len(names) and any(map(_is_exact, names)) and _divides(names)
-    return whole or (2 * marked >= len(names) and bool(_pairs(names)))
-
-
-def _tree(paths: Iterable[str]) -> _Folder:
-    top, by_folder = _Folder(), defaultdict(list)
-    for path in paths:
-        folder, _, name = path.rpartition("/")
-        by_folder[folder].append(name)
-    for folder, names in by_folder.items():
-        _at(top, folder).files += names
-    return top
-
-
-def _at(folder: _Folder, path: str) -> _Folder:
-    for name in path.split("/") if path else ():
-        folder = folder.folders.setdefault(name, _Folder())
-    return folder
-
-
-def _walk(folder: _Folder, prefix: str = "") -> Iterator[tuple[str, _Folder]]:
-    yield prefix, folder
-    for name, inner in folder.folders.items():
-        yield from _walk(inner, f"{prefix}{name}/")
-
-
-def _in_order(found: Iterable[tuple[str, str, str]]) -> Splits:
-    splits: Splits = {split: {} for split in _SPLIT_OF.values()}
-    for split, path, mark in found:
-        splits.setdefault(split, {})[path] = mark
-    return {split: own for split, own in splits.items() if own}
-
-
-def _marked_folders(
-    folder: _Folder, prefix: str, classes: _Marks
-) -> Iterator[tuple[str, list[str]]]:
-    """The outermost ones. `classes` has what the splits further out hold, and which of them do."""
-    # `holdout/{bullet_train,cat}` beside `train/{bullet_train,cat}` holds classes too.
-    known = {name for name in folder.folders if name in classes}
-    if len(known) == 1:
-        known = {name for name in known if set(classes[name]) - {role_of(name)}}
-    marks = _marks([name for name in folder.folders if name not in known], folders=True)
-    if marks and not _divides(folder.folders):
-        # `training_data/{train,val}` holds splits and is none. So does `bullet_train/{train,val}`.
-        alike = {name for name, inner in folder.folders.items() if _holds_splits(inner)}
-        marks = {
-            name: splits
-            for name, splits in marks.items()
-            if not _division(folder.folders[name], exact=name in _SPLIT_OF)
-            and (name not in alike or alike <= marks.keys() or _is_exact(name))
-        }
-    classes = dict(classes) if marks else classes
-    for name, splits in marks.items():
-        within = {each for _, inner in _walk(folder.folders[name]) for each in inner.folders}
-        classes |= {each: classes.get(each, []) + splits for each in within}
-    for name, inner in folder.folders.items():
-        if name in marks:
-            yield prefix + name, marks[name]
-        else:
-            yield from _marked_folders(inner, f"{prefix}{name}/", classes)
-
-
-def _holds_splits(folder: _Folder) -> bool:
-    return bool(folder.folders) and all(map(_is_exact, folder.folders))
-
-
-def _files_decide(top: _Folder, folders: _Marks) -> bool:
-    """Whether the names of files that lie further out count for more than these folders'."""
-    depth = min(path.count("/") for path in folders)
-    outer = [(at.count("/"), each.files) for at, each in _walk(top) if at.count("/") <= depth]
-    if not any(_USUAL.search(at) for at, _ in _walk(top)):
-        return any(_USUAL.search(name) for _, names in outer for name in names)
-    parents = {path.rpartition("/")[0] for path in folders}
-    beside = [list(_at(top, parent).folders) for parent in parents]
-    if any(_divides(names) or all(map(_is_exact, names)) for names in beside):
-        return False
-    return any(_divides(names) for level, names in outer if level < depth)
-
-
-def _division(folder: _Folder, *, exact: bool) -> list[str]:
-    """The splits' names, if this folder is divided into some, or all of its subfolders are."""
-    names = list(folder.folders) or folder.files
-    marked = [name for name in names if (_is_exact(name) if exact else _ANY.search(name))]
-    if 2 * len(marked) >= len(names) and are_splits(marked if exact else names):
-        return marked
-    found: list[str] = []
-    for inner in folder.folders.values():
-        if not (found := _division(inner, exact=exact)):
-            break
-    return found
-
-
-def _divides(names: Collection[str]) -> bool:
-    """Whether names that lie side by side tell several splits apart, and not by chance."""
-    if _pairs(names):
-        return True
-    return all(map(_ANY.search, names)) and len({_mentioned(n, _ANY)[0] for n in names}) > 1
-
-
-def _pairs(names: Iterable[str]) -> dict[str, str]:
-    """Names that differ from another only by a split and numbers, as `x_train` and `x_val2` do.
-
-    Each has the split of its first such word.
-    """
-    words, splits = [], defaultdict(set)
-    for name in names:
-        for word in _ANY.finditer(name):
-            rest = _BREAKS.sub("", f"{name[: word.start()]}/{name[word.end() :]}").lower()
-            splits[rest].add(split := _SPLIT_OF[word[0].lower()])
-            words.append((name, rest, split))
-    return {name: split for name, rest, split in reversed(words) if len(splits[rest]) > 1}
-
-
-def _is_exact(name: str) -> bool:
-    return name.partition(".")[0].rpartition("=")[2].lower() in _SPLIT_OF
-
-
-def _mentioned(name: str, spelling: re.Pattern[str]) -> list[str]:
-    return list(dict.fromkeys(_SPLIT_OF[word.lower()] for word in spelling.findall(name)))
-
-
-def _marks(names: Collection[str], *, folders: bool = False) -> _Marks:
-    """Of names that lie side by side."""
-    found = {name: _mentioned(name, _ANY) for name in names if _ANY.search(name)}
-    usual = {name: _mentioned(name, _USUAL) for name in found}
-    plain = {name: splits[0] for name, splits in found.items() if len(splits) == 1}
-    taken = set(plain.values())
-    usual_ones = {plain[name] for name in plain if _USUAL.findall(name) == _ANY.findall(name)}
-    pairs = _pairs(found) if len(plain) < len(found) else {}
-    # Other spellings are more often chance, so they only supply a split that is lacking.
-    trusted = _divides(names) or (folders and len(names) == 1 and all(map(_is_exact, names)))
-    marks: _Marks = {}
-    for name, splits in found.items():
-        if usual[name]:
-            splits = [split for split in splits if split in usual[name] or split in taken]
-        elif not trusted or usual_ones.issuperset(splits):
-            continue
-        if name in pairs and name not in plain:
-            marks[name] = [pairs[name]]
-        elif own := splits if len(splits) == 1 else _among(name, splits, plain):
-            marks[name] = own
-    return marks
-
-
-def _among(name: str, splits: list[str], plain: Mapping[str, str]) -> list[str]:
-    """For a name that mentions several splits, by the names beside it that mention one."""
-    words = _words(name)
-    first, last, taken = _SPLIT_OF.get(words[0]), _SPLIT_OF.get(words[-1]), set(plain.values())
-    # Beside `train` and `val`, `train_val` is their union. Beside `cat_val`, its place tells.
-    if plain and not any(map(_is_exact, plain)) and not set(words) <= _SPLIT_OF.keys():
-        model = _words(next(iter(plain)))
-        if last and model[-1] in _SPLIT_OF and not taken.isdisjoint([TRAIN, last]):
-            return [last]
-        may_be_held_out = first == TRAIN and (last or "validation" in set(splits) - taken)
-        if first and model[0] in _SPLIT_OF and not may_be_held_out:
-            return [first]
-    free = [split for split in splits if split not in taken]
-    return [TRAIN] if TRAIN in free else free
-
-
-def _words(name: str) -> list[str]:
-    return list(filter(None, _BREAKS.split(name.partition(".")[0].lower()))) or [""]
+def split_folder(path: str) -> str:
+    """A path as far as its first folder that Datasets takes for a split. Empty if there is none."""
+    word = _USUAL.search(path[: path.rfind("/") + 1])
+    return path[: path.index("/", word.end())] if word else ""

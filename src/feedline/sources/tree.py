@@ -198,17 +198,19 @@ def _classes_of_train(
 
 
 def _warn_of_splits(found: Listing, *, labelled: bool) -> None:
-    if found.classes is not None or found.how == "file":
+    if found.how == "file" or (found.classes and found.classes.level):
         return
     names = sorted(set(_folders(found)))
+    if found.split and len(names) > 1:  # Splits within a split have drawn their warning.
+        return
     paths = [file.path[len(found.root.rstrip("/")) + 1 :] for file in found.files]
     lone = len(names) == 1 and role_of(names[0])
     hides_classes = lone and len({path.split("/")[1] for path in paths if path.count("/") > 1}) > 1
     if labelled and (are_splits(names) or hides_classes):
         warn(
             f"read: the folders {listed(names, 5)} in {found.root} are named like splits, but are "
-            "read together and taken for the classes. Give read their folder and split=, or pass "
-            "classes= if they are the classes."
+            "read together and taken for the classes. Give read one of them, or their folder "
+            "and split=. Pass classes= if they are the classes."
         )
     elif found.how == "folder" and (marks := divided_into(paths)):
         warn(
