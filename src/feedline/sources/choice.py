@@ -79,7 +79,7 @@ def _kind_of_tree(listings: Sequence[Listing]) -> Callable[[str], bool] | None:
     """Which files are rows, if the listings are a tree of media."""
     files = [file for file in files_of(listings) if not is_about_the_data(file.name)]
     media = [file for file in files if is_media(file.path)]
-    tables = [file for file in files if format_of(file.path)]
+    tables = [f for f in files if format_of(f.path)] if len(media) < len(files) else []
     if not media:
         return is_video if not tables and any(is_video(file.path) for file in files) else None
     # By count, for trees that have a caption beside each file, and by bytes, for a stray plot.

@@ -38,6 +38,7 @@ from feedline.sources.split_names import (
 from feedline.sources.tree import hint_at_videos, is_media, is_video
 
 _DEFAULT = "default"
+_DECLARING = ("README.md", "dataset_dict.json", "state.json")
 _ONCE_DATA = ("config.json", "dataset_dict.json")
 """Release 0.1.0 read these as rows if a README's glob matched them."""
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
@@ -61,14 +62,19 @@ class HubDataset:
 
     def __init__(self, root: str, source: Listing | RemoteStore) -> None:
         self._root, self._source = root.rstrip("/"), source
-        self._listed: dict[str, dict[str, File]] = {}
-        if isinstance(source, Listing):
-            self._listed[""] = self._by_path(source.files)
+
+    @cached_property
+    def _listed(self) -> dict[str, dict[str, File]]:
+        return {"": self._by_path(self._source.files)} if isinstance(self._source, Listing) else {}
 
     @property
     def declared(self) -> bool:
         """Whether it is a data set, and not just a folder."""
-        return isinstance(self._source, RemoteStore) or bool(self._card or self._saved)
+        if isinstance(self._source, RemoteStore):
+            return True
+        # Most folders have none of these, and their paths then need no sorting.
+        hinted = any(file.path.endswith(_DECLARING) for file in self._source.files)
+        return hinted and bool(self._card or self._saved)
 
     @cached_property
     def configs(self) -> dict[str, Config]:

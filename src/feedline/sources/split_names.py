@@ -6,7 +6,7 @@ path mentions one split the two agree, and saved states rely on it.
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -22,6 +22,7 @@ _USUAL = re.compile(f"(?<![^-._ 0-9/]){_WORD}")
 _ANY = re.compile(f"(?<![^-._ 0-9/=]){_WORD}", re.IGNORECASE | re.ASCII)
 """Also `Train` and `split=train`."""
 _BREAKS = re.compile(r"[-._ 0-9]+")
+_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 _SHARD = re.compile(r"data/([^/]+)-\d{5}-of-\d{5}[^/]*\.[^/]*")
 _NONE, _MENTION, _EXACT, _DIVISION = range(4)
 """Ranks: `{cat,dog}`, `{bullet_train,cat}`, `{train,extra}`, `{train,val}`."""
@@ -88,34 +89,43 @@ def _files_decide(by_folder: dict[str, _Mark], files: _Names) -> bool:
 def _marks(groups: _Names) -> dict[str, _Mark]:
     """By path."""
     ranks = {at: rank for at, names in groups.items() if (rank := _rank(names))}
+    shapes = {at: _shapes(groups[at]) for at in ranks}
     # Other spellings, as in a class `Train`, are often chance. They count where they divide.
-    dividing = {name for at, rank in ranks.items() if rank == _DIVISION for name in groups[at]}
+    dividing = {name for at in ranks if ranks[at] == _DIVISION for name in shapes[at]}
     marks = {}
     for at, rank in ranks.items():
-        usual = {name: _mentioned(name, _USUAL) for name in _mentioning(groups[at])}
-        taken = {role_of(name) for name in usual if _USUAL.findall(name) == _ANY.findall(name)}
-        exact = {role_of(name) for name in usual if _is_exact(name)}
-        paired = _pairs(usual)
-        for name, splits in usual.items():
-            if not splits and name in dividing:
-                splits = [split for split in _mentioned(name, _ANY) if split not in taken]
-            if splits and name in paired:
-                splits = [paired[name]]
-            elif len(splits) > 1 and TRAIN in splits:
-                # Beside `train` and `val`, `train_val` is their union.
-                splits = [split for split in splits if split not in exact]
-            if splits:
-                marks[at + name] = _Mark(rank, at + name, splits)
+        splits = _splits_of(set(shapes[at]), dividing)
+        for name, shape in zip(groups[at], shapes[at], strict=True):
+            if own := splits.get(shape):
+                marks[at + name] = _Mark(rank, at + name, own)
     return marks
+
+
+def _splits_of(names: Collection[str], any_spelling: Collection[str]) -> dict[str, list[str]]:
+    """Of names that lie side by side."""
+    usual = {name: _mentioned(name, _USUAL) for name in filter(_ANY.search, names)}
+    taken = {role_of(name) for name in usual if _USUAL.findall(name) == _ANY.findall(name)}
+    exact, paired = {role_of(name) for name in usual if _is_exact(name)}, _pairs(usual)
+    found = {}
+    for name, splits in usual.items():
+        if not splits and name in any_spelling:
+            splits = [split for split in _mentioned(name, _ANY) if split not in taken]
+        if splits and name in paired:
+            splits = [paired[name]]
+        elif len(splits) > 1 and TRAIN in splits:
+            # Beside `train` and `val`, `train_val` is their union.
+            splits = [split for split in splits if split not in exact]
+        found[name] = splits
+    return found
 
 
 def _rank(names: Collection[str]) -> int:
     """How plainly names that lie side by side are those of splits."""
     if not (marked := _mentioning(names)):
         return _NONE
-    mostly, paired = 2 * len(marked) >= len(names), _pairs(marked)
+    mostly, paired = 2 * marked.total() >= len(names), _pairs(marked)
     several = len({_mentioned(name, _ANY)[0] for name in marked}) > 1
-    if (paired and mostly) or (several and len(marked) == len(names)):
+    if (paired and mostly) or (several and marked.total() == len(names)):
         return _DIVISION
     return _EXACT if paired or (mostly and any(map(_is_exact, marked))) else _MENTION
 
@@ -136,34 +146,37 @@ def _pairs(names: Iterable[str]) -> dict[str, str]:
 
 def are_splits(names: Collection[str]) -> bool:
     """Whether names that lie side by side are splits, as `{bullet_train,test_tube}` need not be."""
-    return _rank(names) == _DIVISION and (any(map(_is_exact, names)) or bool(_pairs(names)))
+    if _rank(names) != _DIVISION:
+        return False
+    return any(map(_is_exact, marked := _mentioning(names))) or bool(_pairs(marked))
 
 
 def divided_into(paths: Iterable[str]) -> list[str]:
     """The names by which the files plainly fall into several splits, or nothing."""
     groups = (names for kind in _side_by_side(paths) for names in kind.values())
-    return _mentioning(next(filter(are_splits, groups), ()))
+    return list(filter(_ANY.search, next(filter(are_splits, groups), ())))
 
 
 def in_doubt(own: Mapping[str, str], splits: Splits) -> list[str]:
     """The names on the paths of one split that may well stand for another."""
-    marks, every = set(own.values()), [set(each.values()) for each in splits.values()]
-    shared = [mark for mark in marks if sum(mark in each for each in every) > 1]
+    marks = set(own.values())
+    every = Counter(mark for each in splits.values() for mark in set(each.values()))
+    shared = [mark for mark in marks if every[mark] > 1]
     if shared and (len(marks) > 1 or own is not splits.get(TRAIN)):  # `{train_val,test}` is plain.
         return sorted(shared)
     if not (folders := marks - own.keys()):
         return []
     # In `{train,val}/cat/`, the files' names say nothing. Right within `train/`, they may.
     near = {path[: path.find("/", len(mark) + 1) + 1 or None] for path, mark in own.items()}
-    paired = _pairs(_place(mark)[1] for mark in set().union(*every))
+    paired = _pairs(_place(mark)[1] for mark in every)
     outer = {name for mark in folders if not paired for name in mark.split("/")[:-1]}
     for kind in _side_by_side(near if len(splits) > 1 else own):
         for names in kind.values():
             marked = _mentioning(names)
             if are_splits(names) or _pairs(filter(_is_exact, marked)):
-                return sorted(marked)
-            if folders == {""} and 2 * len(marked) >= len(names):
-                outer.update(marked)
+                return sorted(filter(_ANY.search, names))
+            if folders == {""} and 2 * marked.total() >= len(names):
+                outer.update(names)
     return sorted(n for n in outer if own is splits.get(TRAIN) and role_of(n) not in (None, TRAIN))
 
 
@@ -197,9 +210,15 @@ def _is_exact(name: str) -> bool:
     return name.partition(".")[0].rpartition("=")[2].lower() in _SPLIT_OF
 
 
-def _mentioning(names: Collection[str]) -> list[str]:
-    text = "/".join(names).lower()  # Most folders mention none, and this finds so quickly.
-    return list(filter(_ANY.search, names)) if any(word in text for word in _SPLIT_OF) else []
+def _shapes(names: Iterable[str]) -> list[str]:
+    """With every digit a 0. No rule tells digits apart, and numbered files are then few names."""
+    text = "/".join(names).encode(errors="surrogatepass").translate(_ZEROS)
+    return text.decode(errors="surrogatepass").split("/")
+
+
+def _mentioning(names: Iterable[str]) -> Counter[str]:
+    """The shapes that mention a split."""
+    return Counter({name: n for name, n in Counter(_shapes(names)).items() if _ANY.search(name)})
 
 
 def _mentioned(name: str, spelling: re.Pattern[str]) -> list[str]:
