@@ -155,6 +155,7 @@ def test_no_samples_are_no_rows(tmp_path):
     [
         (lambda s: s.update(samples=2**31), "samples do not fit"),
         (lambda s: s.update(samples=s["samples"] - 1), r"shard.00000.mds: it has 13 samples"),
+        (lambda s: s.update(samples=0), "shard.00000.mds: it has 13 samples"),
         (lambda s: s.update(samples=-1), "number of samples is -1"),
         (lambda s: s.update(format="csv"), "its shards are 'csv'"),
         (lambda s: s.update(compression="lz9"), "compression 'lz9'"),

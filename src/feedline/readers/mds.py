@@ -70,6 +70,12 @@ class Mds(Source):
                     "write it again"
                 )
             stored = _Stored(entry, found[name], entry.codec if is_zipped else None)
+            if not entry.samples:  # It would never be read, and so never be checked.
+                try:
+                    with _bytes_of(stored.file, stored.codec, entry.raw[1]) as read:
+                        _offsets(read, entry, 0, 0)
+                except (ValueError, OSError) as error:
+                    raise ValueError(f"{name}: {error}") from error
             starts = () if entry.zipped else range(entry.samples)
             yield Shard(entry.raw[0], entry.samples, entry.raw[1], starts, stored)
 

@@ -11,7 +11,7 @@ from itertools import islice
 
 from feedline import ext
 from feedline.errors import DeniedError, FeedlineError, MissingExtraError, listed, warn
-from feedline.io.formats import format_of
+from feedline.io.formats import FORMATS
 from feedline.io.stores.file import File
 from feedline.io.stores.patterns import Listing
 from feedline.io.stores.remote import RemoteStore
@@ -20,6 +20,7 @@ from feedline.sources.extensions.cursor import blamed_on
 
 _DELTA_LOG, _HUDI_LOG, _ICEBERG_LOG = "_delta_log", ".hoodie", "metadata"
 _ICEBERG_VERSION = ".metadata.json"
+_PARQUET = FORMATS["parquet"].extensions
 _LOOKED_AT = 1000
 _STALE = "rows that were deleted or replaced"
 
@@ -31,7 +32,7 @@ def needs_delta(listings: Sequence[Listing], asked: str | None, *, may_switch: b
     Parquet files may have stale rows, it warns.
     """
     for found in listings if asked in (None, "parquet") else ():
-        files = [file for file in found.files if format_of(file.path) == "parquet"]
+        files = [file for file in found.files if file.path.lower().endswith(_PARQUET)]
         if found.how == "file" or not files:
             continue
         root = _above_partitions(found.root)
