@@ -75,7 +75,7 @@ def test_json_that_pyarrow_17_leaves_undecoded_draws_a_warning():
 
 
 def test_keys_that_arrow_has_sorted_get_their_order_back(monkeypatch):
-    monkeypatch.setattr(old_arrow, "_SORTS_KEYS", True)
+    monkeypatch.setattr(old_arrow, "_sorts_keys", lambda: True)
     values = [None, {"z": [{"y": 1, "x": 2}, None], "b": 3}, {"a": 4, "z": None}]
     inner = pa.list_(pa.struct({"x": pa.int64(), "y": pa.int64()}))
     by_name = pa.array(values, pa.struct({"a": pa.int64(), "b": pa.int64(), "z": inner}))

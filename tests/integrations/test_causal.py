@@ -1,5 +1,8 @@
 """Packed rows and shifted labels, under Trainer."""
 
+import os
+from unittest import mock
+
 import pytest
 import torch
 import transformers
@@ -66,6 +69,7 @@ def test_a_collator_that_adds_a_mask_draws_the_warning_in_training(tmp_path):
         trainer.train()
 
 
+@mock.patch.dict(os.environ)  # Transformers 4 leaves the precision there, for all later trainers.
 def test_the_check_is_quiet_in_half_precision_and_changes_no_dropout(tmp_path):
     def weights(data):
         model = tiny.language_model(attention_dropout=0.5)

@@ -1,6 +1,7 @@
 """What older versions of pyarrow lack. Each function uses pyarrow's own where there is one."""
 
 from collections.abc import Sequence
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -11,7 +12,6 @@ from feedline.errors import warn
 _VERSION = int(pa.__version__.partition(".")[0])
 HAS_VIEWS = _VERSION >= 21
 """Whether an array of string views can be built from its buffers, and cast."""
-_SORTS_KEYS = pa.infer_type([{"b": 0, "a": 0}]).field(0).name == "a"
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.MapType)
 
 
@@ -47,9 +47,15 @@ def with_keys_in_order(array: pa.Array, values: Sequence[Any]) -> pa.Array:
 
     Older versions sort them, which would change the text that a chat template makes of them.
     """
-    if not _SORTS_KEYS or "struct" not in str(array.type):
+    if not _sorts_keys() or "struct" not in str(array.type):
         return array
     return cast(array, _in_order(array.type, values))
+
+
+@cache
+def _sorts_keys() -> bool:
+    """Not asked at import, since inferring a type makes pyarrow import pandas."""
+    return bool(pa.infer_type([{"b": 0, "a": 0}]).field(0).name == "a")
 
 
 def _in_order(kind: pa.DataType, values: Sequence[Any]) -> pa.DataType:
