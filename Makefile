@@ -13,7 +13,7 @@ GPU_RUN := PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(or $(GPU_PYTH
 # The tests start many interpreters, each of which would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick oldest lint bench gpu has-gpu soak installs
+.PHONY: demo test quick oldest lint bench gpu has-gpu soak fuzz installs
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
@@ -33,8 +33,8 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.dev $(PEERS)/.peers
-	for name in text tokens tables images prepared user_code overhead workers on_ray audio video media_table remote trees shuffle_quality ranks scale memory; do \
+bench: $(VENV)/.dev $(PEERS)/.peers $(PEERS)-mosaic/.installed
+	for name in text tokens mds tables images prepared user_code overhead workers on_ray audio video media_table remote trees shuffle_quality ranks scale memory; do \
 		FEEDLINE_BENCH_PEERS=$(PEERS) $(BIN)/python benchmarks/$$name.py || exit; \
 	done
 
@@ -51,6 +51,11 @@ has-gpu:
 
 soak: $(VENV)/.dev
 	$(BIN)/python benchmarks/soak.py
+
+# `make fuzz SEED=5000` tries other damage.
+SEED ?= 0
+fuzz: $(VENV)/.dev
+	$(BIN)/python tests/fuzz/run.py --cases 1000 --seed $(SEED)
 
 installs: | $(BIN)/uv
 	tests/installs.sh $(BIN)/uv $(PYTHON)
@@ -98,4 +103,10 @@ $(VENV)-gpu/.installed: pyproject.toml Makefile | has-gpu $(BIN)/uv
 $(PEERS)/.peers: benchmarks/peers.txt
 	$(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/pip install --quiet --requirement $<
+	touch $@
+
+# Mosaic Streaming pins its own NumPy and Transformers.
+$(PEERS)-mosaic/.installed: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) "mosaicml-streaming==0.13.0"
 	touch $@

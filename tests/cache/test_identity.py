@@ -17,6 +17,7 @@ from release import inputs, named
 from torchvision.transforms import v2
 
 import feedline as fl
+from feedline import ext
 from feedline.cache.fingerprint import Hasher
 from feedline.cache.writer import WriteJob
 from feedline.pipeline import op_of
@@ -32,6 +33,8 @@ BATCHED = {"batch_by", "batch_by_length"}
 def files(tmp_path_factory):
     with contextlib.chdir(tmp_path_factory.mktemp("identity")):
         named.write_files()
+        Path("keyed.json").write_text('{"a": [{"n": 1}], "b": [{"n": 2}]}')
+        Path("frame.json").write_text('{"a": {"x": 1}, "b": {"x": 2}}')
         return Path.cwd()
 
 
@@ -60,6 +63,30 @@ def other_row(row, rng=None):
 
 def model(name):
     return fl.trees.Model.load(named.STORED / name)
+
+
+class Shards(ext.Source):
+    name, version = "shards", 1
+
+    def __init__(self, rows):
+        self.rows = rows
+
+    def shards(self):
+        return [ext.Shard("all", self.rows)]
+
+    def read(self, shard, start, stop, columns):
+        return ROWS[start:stop]
+
+
+class Length(ext.Decoder):
+    name, version = "length", 1
+
+    def decode(self, data, rng):
+        return len(data)
+
+
+class LaterLength(Length):
+    version = 2
 
 
 def step(name):
@@ -109,6 +136,10 @@ CHANGES = {
             *variants(delimiter=[";"], header=[2, ["a", "b"]]),
             *variants(multiline=[False], max_record_bytes=[999], max_depth=[9]),
             {"delimiter": ";", "decimal": ","},
+            *variants(quote=["'", False], escape=["\\"], first_row=[3], footer=[1], nulls=[["-"]]),
+            {"pandas_index": "drop"},
+            *({"location": "keyed.json", "field": key} for key in "ab"),
+            *({"location": "frame.json", "orient": orient} for orient in ("columns", "index")),
             {"location": "a.jsonl", "index": "a.index"},
             {"location": "a.parquet", "columns": ["id"]},
             {"location": "a.parquet", "types": {"id": "int8"}},
@@ -132,6 +163,8 @@ CHANGES = {
             {"obj": named.generated, "columns": ["id"]},
             {"obj": named.Items(), "raw": True},
             {"obj": named.Items()},
+            *({"obj": Shards(rows)} for rows in (1, 2)),
+            *({"obj": Shards(1)} | each for each in SKIPS),
         ],
     ),
     "sample": (
@@ -160,6 +193,7 @@ CHANGES = {
         ],
     ),
     "select": ({"names": ["id", "text"]}, variants(names=[["id"], ["text", "id"]])),
+    "drop": ({"names": ["id"]}, variants(names=[["text"], ["id", "text"]])),
     "rename": ({"mapping": {"id": "a"}}, variants(mapping=[{"id": "b"}, {"text": "a"}])),
     "take": ({"n": 1}, variants(n=[2])),
     "skip": ({"n": 1}, variants(n=[2])),
@@ -206,6 +240,7 @@ CHANGES = {
         [*SKIPS, *variants(key=["other"], size=[3, {"a b": 4}], last=["drop"], window=[9])],
     ),
     "read_bytes": ({"column": "text"}, FILES),
+    "decode": ({"column": "text", "decoder": Length}, [*FILES, {"decoder": LaterLength}]),
     "decode_array": ({"column": "text"}, [*FILES, *variants(arrays=["a", "b", ["a", "b"]])]),
     "decode_image": (
         {"column": "text"},
@@ -258,13 +293,14 @@ HARMLESS = {
     | {"index_executor": "processes", "index_workers": 1},
     "shuffle": {"spill": "."},
     "read_bytes": FETCHING,
+    "decode": FETCHING,
     "decode_image": FETCHING,
     "decode_audio": FETCHING,
     "decode_video": FETCHING,
     "decode_array": FETCHING,
 }
 ON_THE_HUB = {"config", "revision"}
-NO_STEPS = {"rows", "count", "fit", "write_parquet", "to_ray", "explain"}
+NO_STEPS = {"rows", "head", "count", "fit", "write_parquet", "to_ray", "explain"}
 
 
 def built(name, change=()):

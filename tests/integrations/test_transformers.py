@@ -68,6 +68,21 @@ def test_every_checkpoint_goes_on_as_the_unbroken_run_under_accumulation(tmp_pat
         assert resumed.weights() == whole.weights()
 
 
+def test_a_resume_keeps_the_epochs_of_a_table_that_was_written_to_since(tmp_path):
+    import deltalake
+    import pyarrow as pa
+
+    def table(rows):
+        written = pa.Table.from_pylist(list(documents(rows).rows()))
+        deltalake.write_deltalake(tmp_path / "table", written, mode="overwrite")
+        return fl.read(tmp_path / "table", format="delta").shuffle()
+
+    whole = trained(tmp_path, table(12), num_train_epochs=2, save_strategy="steps", save_steps=2)
+    for rows in (4, 30):
+        resumed = trained(tmp_path, table(rows), tmp_path / "checkpoint-2", num_train_epochs=2)
+        assert (resumed.seen, resumed.weights()) == (whole.seen[2:], whole.weights())
+
+
 def test_a_resume_near_the_end_does_not_replay_the_rows_before(tmp_path):
     touched = []
     data = documents(40).map(lambda row: touched.append(row["input_ids"][0]) or row)

@@ -152,7 +152,7 @@ def test_arrays_without_axes_are_padded_beside_plain_numbers():
 
 def test_string_views_from_a_function_can_be_shuffled():
     def as_views(table):
-        return {"x": table["x"].cast(pa.string_view())}
+        return {"x": pa.array(table["x"].to_pylist(), pa.string_view())}
 
     views = fl.source({"x": list("abcd")}).map_batches(as_views, format="arrow")
     assert sorted(row["x"] for row in views.shuffle().rows()) == list("abcd")

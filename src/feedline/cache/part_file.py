@@ -12,6 +12,7 @@ import importlib
 import io
 import json
 import pickle
+import re
 import zoneinfo
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
@@ -42,6 +43,8 @@ _LARGE_ARRAY, _LARGE_BYTES = 32 << 10, 8 << 10
 _SPARSITY = 64
 """A key is rare if fewer than one row in this many has it. This many rare keys are no columns."""
 _PICKLE_PROTOCOL = 5
+_NUMPY_CORE = "numpy.core." if np.__version__.startswith("1.") else "numpy._core."
+"""NumPy 2 renamed it, and a cache may have been written under the other."""
 _ALLOWED = {
     "builtins": {"complex", "range", "slice"},
     "collections": {"Counter", "OrderedDict", "deque"},
@@ -374,7 +377,7 @@ def unpickled(data: bytes) -> Any:
 
 def _is_allowed(module: str, name: str) -> bool:
     module = "feedline" if module.startswith("feedline.") else module.removesuffix("._local")
-    return name in _ALLOWED.get(module, ())
+    return name in _ALLOWED.get(module.replace("numpy.core.", "numpy._core."), ())
 
 
 class _Pickler(pickle.Pickler):
@@ -399,6 +402,7 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if not _is_allowed(module, name):
             raise pickle.UnpicklingError(f"it names {module}.{name}, which no cache holds")
+        module = re.sub(r"^numpy\._?core\.", _NUMPY_CORE, module)
         return super().find_class(__name__ if module.startswith("feedline") else module, name)
 
 

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from feedline.data import column
+from feedline.data import column, old_arrow
 from feedline.data.column import ABSENT, Column
 from feedline.data.origin import Origins
 from feedline.order.indices import Indices, inverse
@@ -88,7 +88,7 @@ class Block:
         size: int = self.origins.words.nbytes
         if isinstance(self._data, dict):
             return size + sum(map(column.nbytes, self._data.values()))
-        return size + int(self._data.nbytes)
+        return size + old_arrow.nbytes(self._data)
 
     def as_new_arrays(self) -> dict[str, NDArray[Any]] | None:
         """A copy of all columns as numbers, if the block has a quick way to make one."""

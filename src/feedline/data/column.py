@@ -270,7 +270,7 @@ def to_numpy(column: Column) -> NDArray[Any] | None:
 
 def nbytes(column: Column) -> int:
     """The column's size in memory. Every cell counts, since one may be larger than all the rest."""
-    return _objects_bytes(column, 6) if isinstance(column, list) else int(column.nbytes)
+    return _objects_bytes(column, 6) if isinstance(column, list) else old_arrow.nbytes(column)
 
 
 def rows_bytes(rows: Iterable[dict[str, Any]]) -> int:

@@ -17,6 +17,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from feedline.data import old_arrow
+
 ValueType: TypeAlias = Any
 """All that decides which Arrow types hold a value, in a form that is quick to make and to hash: a
 class, a range of integers by name, or a tuple of `list` or `dict` and the types within."""
@@ -147,7 +149,7 @@ def holds_all(arrow_type: pa.DataType, values: Sequence[Any]) -> bool:
     if kinds == {dict} and pa.types.is_struct(arrow_type):
         given = list(filter(None, values))
         keys = set(chain.from_iterable(given))
-        return keys <= set(arrow_type.names) and all(
+        return keys <= set(old_arrow.field_names(arrow_type)) and all(
             holds_all(arrow_type.field(key).type, [each.get(key) for each in given]) for key in keys
         )
     plain = kinds <= {int, *_DECIDED_BY_CLASS}
@@ -165,7 +167,7 @@ def of_objects(values: list[Any], *, nan_is_null: bool = False) -> pa.Array:
             raise
         return pa.array(values, common)
     _refuse_mixtures(values, array.type, nan_is_null)
-    return array
+    return old_arrow.with_keys_in_order(array, values)
 
 
 def _inferred(values: list[Any], nan_is_null: bool = False) -> pa.Array:
@@ -184,7 +186,7 @@ def _refuse_mixtures(values: Iterable[Any], inferred: pa.DataType, nan_is_null: 
         return
     if pa.types.is_struct(inferred):
         given = [value for value in values if isinstance(value, dict)]
-        for name, field in zip(inferred.names, inferred, strict=True):
+        for name, field in zip(old_arrow.field_names(inferred), inferred, strict=True):
             _refuse_mixtures([each.get(name) for each in given], field.type, nan_is_null)
         return
     if nan_is_null:

@@ -132,7 +132,10 @@ class Transform(ABC):
     def identity(self) -> Identity: ...
 
     def bind(self, schema: Schema, ordinal: int) -> None:
-        """Called once, as the transform joins a plan, with the schema of its input."""
+        """Called as the transform joins a plan, with the schema of its input.
+
+        A resume at another revision of a table calls it again, on a shallow copy.
+        """
         check_columns(self.name, sorted(self.reads or ()), schema.names)
         self.checked, self.ordinal = schema.names is not None, ordinal
 

@@ -1,8 +1,10 @@
 """Transformers' Trainer and Seq2SeqTrainer, for pipelines and Loaders."""
 
+import json
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from operator import itemgetter
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from feedline.data.packed import IGNORED
@@ -19,6 +21,7 @@ require("accelerate", extra="transformers", purpose=__name__)
 import torch  # noqa: E402
 import transformers  # noqa: E402
 from accelerate.utils import recursively_apply  # noqa: E402
+from transformers.trainer_utils import get_last_checkpoint  # noqa: E402
 
 from feedline.integrations import causal  # noqa: E402
 from feedline.integrations.accelerate import PreparedLoader  # noqa: E402
@@ -42,6 +45,8 @@ class BaseTrainer(transformers.Trainer):
     """The Loader that training reads, once it has begun. It has the `stats()`."""
     strict = True
     """For `Loader.load_state_dict`, when training resumes."""
+    _position: Any = None
+    """The Loader's state in the checkpoint that `train` is resuming from."""
     _averages_tokens = False
     _isolation_unchecked = False
 
@@ -55,6 +60,20 @@ class BaseTrainer(transformers.Trainer):
         self._before_step: dict[int, Snapshot] = {}
         self.add_callback(FeedlinePosition())
 
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
+        # Trainer plans its epochs by the Loader's length before any callback runs. That length is
+        # known only from the state, which may be of an earlier version of a table.
+        folder = resume_from_checkpoint
+        folder = get_last_checkpoint(self.args.output_dir) if folder is True else folder
+        path = Path(folder or "", "trainer_state.json")
+        if folder and not self.args.ignore_data_skip and path.is_file():
+            callbacks = json.loads(path.read_bytes()).get("stateful_callbacks") or {}
+            self._position = callbacks.get(FeedlinePosition.__name__, {}).get("loader")
+        try:
+            return super().train(resume_from_checkpoint, *args, **options)
+        finally:
+            self._position = None
+
     def get_train_dataloader(self) -> Any:
         data, args = self.train_dataset, self.args
         if not isinstance(data, Pipeline | Loader):
@@ -67,13 +86,15 @@ class BaseTrainer(transformers.Trainer):
                 options["steps_per_epoch"] = "count"
         loader, adapter = self._read(data, args.train_batch_size, **options)
         self.train_loader = loader
+        if self._position is not None:
+            loader.load_state_dict(self._position, strict=self.strict)
         if args.max_steps <= 0 and not _has_length(loader):
             raise ArgumentError(
                 "The schedule needs a number of steps, but the training data has no length. Set "
                 "max_steps, or pass a Loader with steps_per_epoch."
             )
         self._guard, self._before_step = CheckpointGuard(args.world_size), {}
-        return _TrainingBatches(loader, adapter, self.strict)
+        return _TrainingBatches(loader, adapter)
 
     def get_batch_samples(self, *args: Any, **options: Any) -> Any:
         # A checkpoint on SIGTERM may come after a step's batches are fetched, but before the step.
@@ -270,9 +291,10 @@ class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
 
 
 class FeedlinePosition(transformers.TrainerCallback):
-    """Restores the position. Its name is its key in `trainer_state.json`, and so must stay.
+    """Refuses a checkpoint without a position.
 
-    It holds nothing, since Trainer may replace it with a new one when it resumes.
+    Its name is its key in `trainer_state.json`, and so must stay. It holds nothing, since Trainer
+    may replace it with a new one when it resumes.
     """
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **context: Any) -> None:
@@ -281,12 +303,11 @@ class FeedlinePosition(transformers.TrainerCallback):
             return
         if not state.global_step or args.ignore_data_skip:
             return
-        if (saved := state.stateful_callbacks.get(type(self).__name__)) is None:
+        if type(self).__name__ not in state.stateful_callbacks:
             raise StateError(
                 "The checkpoint holds no position in the data: feedline's Trainer did not save "
                 "it. Set ignore_data_skip=True to go on from the start of the data."
             )
-        batches.loader.load_state_dict(saved["loader"], strict=batches.strict)
 
 
 def _as_counted(inputs: Any) -> Any:
@@ -302,8 +323,8 @@ class _TrainingBatches:
     There is no `set_epoch`: after a resume, Trainer would call it with an epoch that is past.
     """
 
-    def __init__(self, loader: Loader, adapter: _Adapter, strict: bool) -> None:
-        self.loader, self._adapter, self.strict = loader, adapter, strict
+    def __init__(self, loader: Loader, adapter: _Adapter) -> None:
+        self.loader, self._adapter = loader, adapter
 
     def __len__(self) -> int:
         return len(self.loader)

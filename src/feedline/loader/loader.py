@@ -163,8 +163,8 @@ class Loader:
         )
         self._context = RunContext(options, is_io_bound(op))
         self._saved_order: OrderSpec | None = None
-        self._saved_op = op
-        """The pipeline's plan, with its tables at the revisions of the last state loaded."""
+        self._as_saved = pipeline
+        """With its tables at the revisions of the last state loaded."""
         self._settled: RankPlan | None = None
         self._progress = Progress()
         self._active: object = None
@@ -246,16 +246,17 @@ class Loader:
         `strict=False` also goes on after another length of `pack`, other filters or added files,
         and warns how many rows may repeat or be missed.
         """
-        op = self._format.at_revisions_of(state, self._saved_op)
+        op = self._format.at_revisions_of(state, before := op_of(self._as_saved, "Loader"))
         one_pass = self._format.in_order_of(state, op)
         plan, states = self._rank_plan, self._format
-        if op is self._saved_op and order_of(one_pass) == order_of(self._one_pass, self.lanes):
+        if op is before and order_of(one_pass) == order_of(self._one_pass, self.lanes):
             one_pass = self._one_pass
         else:
             plan = self._plan_of(one_pass, (self.rank, self.world_size))
             states = StateFormat(plan.op, self.seed, self.lanes)
         self._move(states.read(state, plan, self._context.options, strict=strict))
-        self._saved_order, self._saved_op = order_of(one_pass, self.lanes), op
+        self._saved_order = order_of(one_pass, self.lanes)
+        self._as_saved = self._as_saved if op is before else Pipeline(op)
         self._one_pass, self._settled, self._op, self._format = one_pass, plan, plan.op, states
         log.info("Resuming in epoch %d, after %d rows.", self.epoch, self._place.rows)
         self._just_loaded = True
@@ -331,9 +332,8 @@ class Loader:
 
     @cached_property
     def _one_pass(self) -> Op:
-        return (
-            with_order(self._saved_op, self._saved_order) if self._saved_order else self._saved_op
-        )
+        op = op_of(self._as_saved, "Loader")
+        return with_order(op, self._saved_order) if self._saved_order else op
 
     @cached_property
     def _op(self) -> Op:

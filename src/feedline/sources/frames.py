@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from feedline.data import tensors
+from feedline.data import old_arrow, tensors
 from feedline.data.block import Columns, by_name
 from feedline.data.column import Column, compact, dense, of_array, of_arrow, without_foreign_types
 from feedline.data.foreign_types import is_foreign
@@ -136,7 +136,7 @@ def stream_table(stream: Any) -> pa.Table:
         held, nbytes = [], 0
         for batch in reader:
             held.append(batch)
-            if (nbytes := nbytes + batch.nbytes) > _STREAM_MEMORY:
+            if (nbytes := nbytes + old_arrow.nbytes(batch)) > _STREAM_MEMORY:
                 break
         else:
             return pa.Table.from_batches(held, reader.schema)

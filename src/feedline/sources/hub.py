@@ -384,7 +384,7 @@ def _places(
     if revision is not None and not any(map(on_hub, texts)):
         raise ArgumentError(
             f"read: revision is for hf://datasets/ locations, but got {public(texts[0])}. In a "
-            "clone, check that revision out."
+            'clone, check that revision out. For a table, pass format="delta" or format="lance".'
         )
     special = {t: _repository(t, context, revision) or _zipped(t, context, revision) for t in texts}
     rest = [text for text in texts if not special[text]]

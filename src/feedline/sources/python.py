@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 import pyarrow as pa
 
+from feedline.data import old_arrow
 from feedline.data.block import Row
 from feedline.data.column import PLAIN, without_views
 from feedline.data.origin import Origin
@@ -174,7 +175,7 @@ def plain_table(table: pa.Table) -> pa.Table:
     """The table in types that Arrow's kernels take, and without another library's metadata."""
     # Arrow fails to cast a list of structs to its own type, if a field has the null type.
     plain = ((values, without_views(values.type)) for values in table.columns)
-    columns = [values if values.type == kind else values.cast(kind) for values, kind in plain]
+    columns = [each if each.type == kind else old_arrow.cast(each, kind) for each, kind in plain]
     return pa.table(columns, table.column_names) if columns else table.replace_schema_metadata()
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from feedline.data import old_arrow
 from feedline.data.block import Block, by_name
 from feedline.data.column import arrow_concat, is_text, without_views
 from feedline.data.foreign_types import converted, converted_field
@@ -166,6 +167,7 @@ def read_layouts(
             if not checked or not layout.schema.equals(checked[-1], check_metadata=True):
                 for field in layout.schema:
                     converted_field(field)  # So that a damaged one is reported with its file.
+                old_arrow.warn_of_unknown_types(layout.schema)
                 checked.append(layout.schema)
         return layout
 
@@ -296,7 +298,7 @@ def _from_a_worker(
 def _batches(reader: TableFormat, files: list[File], *arguments: Any) -> list[pa.RecordBatch]:
     batches, nbytes = [], 0
     for batch in reader.batches(files[0], *arguments):
-        if (nbytes := nbytes + batch.nbytes) > 2 * _MOST_BYTES_FROM_A_WORKER:
+        if (nbytes := nbytes + old_arrow.nbytes(batch)) > 2 * _MOST_BYTES_FROM_A_WORKER:
             raise MemoryError("a row group is far larger than its footer suggests")
         batches.append(batch)
     return batches

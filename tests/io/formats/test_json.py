@@ -141,6 +141,7 @@ values = st.recursive(
 )
 
 
+@pytest.mark.filterwarnings("ignore:.*Pass orient=")  # One drawn row may look like a table.
 @settings(max_examples=60)
 @given(
     rows=st.lists(st.dictionaries(st.sampled_from("abc"), values, min_size=1), max_size=6),

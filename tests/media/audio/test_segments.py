@@ -119,7 +119,8 @@ def test_a_segment_is_that_slice_of_the_whole(kind, sample_rate, tmp_path, capfd
         expected = whole[:, round(row["offset"] * rate) :][
             :, : round((row["duration"] or 99) * rate)
         ]
-        np.testing.assert_allclose(row["x"], expected, atol=1e-6, rtol=0, strict=True)
+        assert (row["x"].shape, row["x"].dtype) == (expected.shape, expected.dtype)
+        np.testing.assert_allclose(row["x"], expected, atol=1e-6, rtol=0)
     assert not capfd.readouterr().err
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from feedline.data import old_arrow
 from feedline.data.column import Column, absent_as_none, cells, is_list, to_arrow
 from feedline.data.inference import REFUSALS
 from feedline.errors import ArgumentError
@@ -73,7 +74,7 @@ def cast(name: str, column: Column, target: pa.DataType) -> tuple[pa.Array, dict
 
 def _cast(column: Column, target: pa.DataType) -> pa.Array:
     if not isinstance(column, list):
-        return to_arrow(column).cast(target)
+        return old_arrow.cast(to_arrow(column), target)
     values = absent_as_none(column)
     if pa.types.is_nested(target):
         array = pa.array(values, target)
@@ -100,7 +101,8 @@ def _refuse_fractions(values: Iterable[Any], target: pa.DataType) -> None:
     elif types.is_dictionary(target):
         _refuse_fractions(values, target.value_type)
     elif types.is_struct(target):
-        given = [_as_dict(value, target.names) for value in values if value is not None]
+        names = old_arrow.field_names(target)
+        given = [_as_dict(value, names) for value in values if value is not None]
         for field in target:
             _refuse_fractions((each.get(field.name) for each in given), field.type)
     elif target.num_fields:
