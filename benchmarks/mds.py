@@ -1,10 +1,11 @@
 """MDS shards from Mosaic's own writer, beside Mosaic Streaming: one shuffled epoch, as tensors.
 
-python benchmarks/mds.py [tokens] [tokens-zstd] [text] [files] [table] [http]
+python benchmarks/mds.py [tokens] [tokens-zstd] [text] [files] [table] [s3]
 
 Mosaic Streaming pins its own NumPy and Transformers, so it has an environment of its own.
 """
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -13,7 +14,7 @@ from pathlib import Path
 from harness import DATA, PEERS, compare, variant
 
 MOSAIC = Path(f"{PEERS.parents[1]}-mosaic/bin/python")
-SECONDS = 10
+SECONDS = 6
 TABLE = {f"f{n}": "float32" for n in range(13)} | {f"c{n}": "int" for n in range(26)}
 JOBS = {
     # The columns, the rows, the compression and the batch size.
@@ -91,17 +92,18 @@ def run(title, location, batch_size, copied):
     compare(title, "rows", [feedline, *peers], location, batch_size, copied, seconds=SECONDS)
 
 
-def over_http():
+def from_a_bucket():
     from servers import Server
 
-    with Server(shards("tokens").parent) as server:
+    with Server(shards("tokens").parents[1]) as server:
         server.set(latency=0.02)
-        run("tokens, 20 ms away", f"{server.url}/tokens", JOBS["tokens"][3], True)
+        os.environ["AWS_ENDPOINT_URL"] = os.environ["S3_ENDPOINT_URL"] = server.url
+        run("tokens, in a bucket 20 ms away", "s3://mds/tokens", JOBS["tokens"][3], True)
 
 
 if __name__ == "__main__":
-    for job in sys.argv[1:] or [*JOBS, "http"]:
-        if job == "http":
-            over_http()
+    for job in sys.argv[1:] or [*JOBS, "s3"]:
+        if job == "s3":
+            from_a_bucket()
         else:
             run(job, shards(job), JOBS[job][3], JOBS[job][2] is not None)

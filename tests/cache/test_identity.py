@@ -17,9 +17,9 @@ from release import inputs, named
 from torchvision.transforms import v2
 
 import feedline as fl
-from feedline import ext
 from feedline.cache.fingerprint import Hasher
 from feedline.cache.writer import WriteJob
+from feedline.ext import Decoder, Shard, Source
 from feedline.pipeline import op_of
 from feedline.runtime.run import RunOptions
 
@@ -65,20 +65,20 @@ def model(name):
     return fl.trees.Model.load(named.STORED / name)
 
 
-class Shards(ext.Source):
+class Shards(Source):
     name, version = "shards", 1
 
     def __init__(self, rows):
         self.rows = rows
 
     def shards(self):
-        return [ext.Shard("all", self.rows)]
+        return [Shard("all", self.rows)]
 
     def read(self, shard, start, stop, columns):
         return ROWS[start:stop]
 
 
-class Length(ext.Decoder):
+class Length(Decoder):
     name, version = "length", 1
 
     def decode(self, data, rng):

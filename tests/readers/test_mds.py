@@ -111,6 +111,15 @@ def test_ranks_divide_the_reading(tmp_path, server, in_bucket):
     assert sorted(seen) == list(range(2000))
 
 
+def test_the_fragments_of_a_large_shard_are_fetched_together(tmp_path, server, in_bucket):
+    write(tmp_path / "data", [[simple(n) | {"text": "x" * 4000} for n in range(3000)]])
+    rows = fl.read(**in_bucket, format="mds").shuffle()
+    server.set(latency=0.02)
+    with fl.Loader(rows, 3000, memory="100MB") as loader:
+        next(iter(loader))
+    assert max(each.waiting for each in server.requests()) > 8
+
+
 def test_it_is_read_from_a_web_server_that_lists_nothing(tmp_path, server):
     copied("gz", tmp_path)
     assert ids(read(f"{server.url}/{tmp_path.name}/data")) == list(range(20))

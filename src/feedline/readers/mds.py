@@ -8,6 +8,7 @@ import json
 import posixpath
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from feedline.readers.mds_samples import Column, column_of, samples
 _INDEX = "index.json"
 _CODECS = {"zstd": "zstd", "gz": "gzip", "bz2": "bz2", "br": "brotli", "snappy": "snappy"}
 _BATCH_BYTES = 1 << 20
+_PAGE_BYTES, _KEPT_PAGES = 4096, 4096
 _MOST_SNAPPY_RATIO = 32
 
 
@@ -82,7 +84,8 @@ class Mds(Source):
     def read(self, shard: Shard, start: int, stop: int | None, columns: list[str] | None) -> Rows:
         entry, file, codec = shard.details
         with _bytes_of(file, codec, entry.raw[1]) as read:
-            offsets = _offsets(read, entry, start, entry.samples if stop is None else stop)
+            head = read if codec else partial(self._head, file)
+            offsets = _offsets(head, entry, start, entry.samples if stop is None else stop)
             first = 0
             while first < len(offsets) - 1:
                 last = max(
@@ -92,6 +95,17 @@ class Mds(Source):
                 data = read(int(edges[0]), int(edges[-1]))
                 yield from samples(data, edges - edges[0], entry.columns, columns)
                 first = int(last)
+
+    def _head(self, file: File, start: int, stop: int) -> bytes:
+        """A shuffle reads a few samples at a time. Their offsets would double its requests."""
+        first = start - start % _PAGE_BYTES
+        if stop > first + _PAGE_BYTES:
+            return file.read(start, stop)
+        return self._pages(file, first, first + _PAGE_BYTES)[start - first : stop - first]
+
+    @cached_property
+    def _pages(self) -> Callable[[File, int, int], bytes]:
+        return lru_cache(_KEPT_PAGES)(File.read)
 
 
 def _indexes(folder: Folder) -> list[File]:

@@ -1,5 +1,5 @@
-"""The samples of an MDS shard, as columns. Numbers, arrays of one shape, text and bytes are cut out
-for all samples at once."""
+"""The samples of an MDS shard, as columns. Numbers, arrays of one shape and text are cut out for
+all samples at once."""
 
 import json
 import math
@@ -27,18 +27,44 @@ _NUMBERS = {dtype.name: dtype for dtype in _ARRAY_TYPES.values()} | {"int": np.d
 _DAMAGE = (ValueError, LookupError, ArithmeticError, RecursionError, struct.error)
 
 
+class Values(NamedTuple):
+    """One column's bytes: the cell `first` between the `offsets`, and every `step`th after it."""
+
+    data: Any
+    offsets: NDArray[np.int64]
+    first: int
+    step: int
+
+    @property
+    def starts(self) -> NDArray[np.int64]:
+        return self.offsets[self.first : -1 : self.step]
+
+    def each(self) -> Iterator[memoryview]:
+        stops = self.offsets[self.first + 1 :: self.step].tolist()
+        return map(
+            memoryview(self.data).cast("B").__getitem__, map(slice, self.starts.tolist(), stops)
+        )
+
+    def joined(self) -> pa.Array:
+        buffers, count = (
+            [None, *map(pa.py_buffer, (self.offsets, self.data))],
+            len(self.offsets) - 1,
+        )
+        cells = pa.Array.from_buffers(pa.large_binary(), count, buffers)
+        return cells.take(np.arange(self.first, count, self.step))
+
+
 class Column(NamedTuple):
     name: str
     size: int | None
     """Of each value, if that is fixed."""
-    decode: Callable[[pa.Array], Any]
-    """From an array of the values' bytes."""
+    decode: Callable[[Values], Any]
 
 
 def column_of(name: str, encoding: str, size: int | None) -> Column:
     kind, *arguments = encoding.split(":")
     fixed = None
-    decode: Callable[[pa.Array], Any]
+    decode: Callable[[Values], Any]
     if not isinstance(name, str):
         raise ValueError(f"a column's name is {name!r:.40}")
     if encoding in _NUMBERS or (kind == "ndarray" and len(arguments) == 2):
@@ -63,11 +89,12 @@ def samples(
 ) -> Iterator[Columns | BadRow]:
     """Those that lie between the `edges`. If one is damaged, halving finds which."""
     try:
-        cells, found = _cells(data, edges, columns), {}
-        for number, column in enumerate(columns):
-            if wanted is None or column.name in wanted:
-                values = cells.take(np.arange(number + 1, len(cells), len(columns) + 1))
-                found[column.name] = _decoded(column, values)
+        offsets = _offsets(data, edges, columns)
+        found = {
+            column.name: _decoded(column, Values(data, offsets, number, len(columns) + 1))
+            for number, column in enumerate(columns, 1)
+            if wanted is None or column.name in wanted
+        }
     except _DAMAGE as error:
         if len(edges) == 2:
             yield BadRow(str(error))
@@ -78,24 +105,25 @@ def samples(
         yield Columns(found)
 
 
-def _cells(data: Any, edges: NDArray[np.int64], columns: Sequence[Column]) -> pa.Array:
-    """For each sample, its sizes and then each of its values, without a copy."""
+def _offsets(data: Any, edges: NDArray[np.int64], columns: Sequence[Column]) -> NDArray[np.int64]:
+    """For each sample, where its sizes start and then each of its values; and last their end."""
     varying = [number for number, column in enumerate(columns, 1) if column.size is None]
-    lengths, head = np.diff(edges), 4 * len(varying)
-    sizes = np.tile([head, *(column.size or 0 for column in columns)], (len(lengths), 1))
-    if (lengths < head).any():
+    lengths, head = edges[1:] - edges[:-1], 4 * len(varying)
+    if lengths.min() < head:
         raise ValueError("the sample is too short for its sizes")
+    steps = np.empty(1 + len(lengths) * (len(columns) + 1), np.int64)
+    steps[0], sizes = edges[0], steps[1:].reshape(len(lengths), -1)
+    sizes[:] = [head, *(column.size or 0 for column in columns)]
     if varying:
         heads = np.frombuffer(data, np.uint8)[edges[:-1, None] + np.arange(head)]
         sizes[:, varying] = heads.view("<u4")
-    if (sizes.sum(axis=1) != lengths).any():
+    offsets = steps.cumsum()
+    if (offsets[:: len(columns) + 1] != edges).any():
         raise ValueError("the sizes of the sample's values do not add up to its own")
-    offsets = np.concatenate([edges[:1], edges[0] + np.cumsum(sizes, dtype=np.int64)])
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
-    return pa.Array.from_buffers(pa.large_binary(), sizes.size, buffers)
+    return offsets
 
 
-def _decoded(column: Column, values: pa.Array) -> Any:
+def _decoded(column: Column, values: Values) -> Any:
     try:
         return column.decode(values)
     except FeedlineError:
@@ -110,33 +138,37 @@ def _number_type(name: str) -> np.dtype[Any]:
     return _NUMBERS[name]
 
 
-def _numbers(dtype: np.dtype[Any], shape: tuple[int, ...], values: pa.Array) -> NDArray[Any]:
-    count = len(values) * math.prod(shape)
-    return np.frombuffer(values.buffers()[2], dtype, count).reshape(len(values), *shape)
+def _numbers(dtype: np.dtype[Any], shape: tuple[int, ...], values: Values) -> NDArray[Any]:
+    size = dtype.itemsize * math.prod(shape)
+    from_each_byte = np.ndarray(len(values.data) - size + 1, f"V{size}", values.data, strides=1)
+    numbers: NDArray[Any] = from_each_byte[values.starts].view(dtype).reshape(-1, *shape)
+    return numbers
 
 
-def _each(decode: Callable[[bytes], Any], values: pa.Array) -> list[Any]:
-    return list(map(decode, values.to_pylist()))
+def _each(decode: Callable[[memoryview], Any], values: Values) -> list[Any]:
+    return list(map(decode, values.each()))
 
 
-def _array(dtype: np.dtype[Any] | None, data: bytes) -> NDArray[Any]:
+def _array(dtype: np.dtype[Any] | None, data: memoryview) -> NDArray[Any]:
     """Its type unless that is known; 4 * axes + k; each axis in 2**k bytes; and the values."""
     at = int(dtype is None)
     axes, width = divmod(data[at], 4)
     shape = struct.unpack_from(f"<{axes}{'BHIQ'[width]}", data, at + 1)
     kind = _ARRAY_TYPES[data[0]] if dtype is None else dtype
-    return np.frombuffer(data, kind, offset=at + 1 + (axes << width)).reshape(shape).copy()
+    # NumPy's own copy gives up the GIL, and getting that back takes far longer than the copy.
+    return np.frombuffer(bytearray(data[at + 1 + (axes << width) :]), kind).reshape(shape)
 
 
-def _pixels(data: bytes) -> Any:
+def _pixels(data: memoryview) -> Any:
     width, height, length = struct.unpack_from("<3I", data)
+    end = 12 + length
     if width * height > 8 * len(data):
         raise ValueError(f"{len(data):,} bytes cannot be {width:,} by {height:,} pixels")
     image = require("PIL.Image", extra="images", purpose='The "pil" encoding of MDS')
-    return image.frombytes(data[12 : 12 + length].decode(), (width, height), data[12 + length :])
+    return image.frombytes(str(data[12:end], "ascii"), (width, height), bytes(data[end:]))
 
 
-def _listed(skipped: int, decode: Callable[[bytes], Any], data: bytes) -> list[Any]:
+def _listed(skipped: int, decode: Callable[[memoryview], Any], data: memoryview) -> list[Any]:
     """After `skipped` bytes: a count, that many sizes, and the items."""
     (count,) = struct.unpack_from("<I", data, skipped)
     sizes = np.frombuffer(data, "<u4", count, skipped + 4).tolist()
@@ -146,21 +178,18 @@ def _listed(skipped: int, decode: Callable[[bytes], Any], data: bytes) -> list[A
     return [decode(data[start:stop]) for start, stop in pairwise(edges)]
 
 
-def _as_stored(values: pa.Array) -> pa.Array:
-    return values
+def _text(values: Values) -> pa.Array:
+    return values.joined().cast(pa.large_string())
 
 
-def _text(values: pa.Array) -> pa.Array:
-    return values.cast(pa.large_string())
-
-
-def _from_text(convert: Callable[[str], Any], values: pa.Array) -> list[Any]:
+def _from_text(convert: Callable[[str], Any], values: Values) -> list[Any]:
     return list(map(convert, _text(values).to_pylist()))
 
 
-_DECODERS: dict[str, Callable[[pa.Array], Any]] = {
+_DECODERS: dict[str, Callable[[Values], Any]] = {
     # Images are left to `decode_image`. A pickle is never loaded, since that runs its code.
-    **dict.fromkeys(["bytes", "jpeg", "png", "pkl"], _as_stored),
+    # Unlike values in an Arrow array, `bytes` are not copied again on their way to a batch.
+    **dict.fromkeys(["bytes", "jpeg", "png", "pkl"], partial(_each, bytes)),
     "str": _text,
     "str_int": partial(_from_text, int),
     "str_float": partial(_from_text, float),

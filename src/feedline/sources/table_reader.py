@@ -232,7 +232,8 @@ class SequentialReader(ABC):
 
         `resident` is what the file holds while it is open.
         """
-        self._stop, self._resident, self._block_bytes = stop, resident, int(size * row_bytes)
+        self._stop, self._resident = stop, resident
+        self._block_bytes = int(min(size, stop - start) * row_bytes)
         edges = [start, *range((start // size + 1) * size, stop, size), stop]
         coming = deque(_Unread(self, first, row_bytes) for first in edges[:-1])
         self._waiting.extend(zip(map(weakref.ref, coming), edges, edges[1:], strict=False))

@@ -60,7 +60,9 @@ class CountedShards(ShardFiles, CountedFiles):
         )
 
     def _fragments(self, order: OrderSpec, window_rows: float) -> Fragments:
-        least = max(1, int(order.arrow_fragment_bytes / self.size(order).row_bytes))
+        row_bytes = self.size(order).row_bytes
+        large = min(order.shard_fragment_rows, order.most_fragment_bytes / row_bytes)
+        least = max(1, int(order.arrow_fragment_bytes / row_bytes), int(large))
         edges: list[Indices] = [np.empty((4, 0), np.int64)]
         for file, shard in enumerate(self.shards):
             if not shard.rows:
