@@ -87,8 +87,8 @@ def mosaic(location, batch_size, copied, workers=0):
 mosaic.python = MOSAIC
 
 
-def run(title, location, batch_size, copied):
-    peers = [variant(mosaic, f"Mosaic Streaming, {n} workers", workers=n) for n in (0, 2)]
+def run(title, location, batch_size, copied, workers=(0, 2)):
+    peers = [variant(mosaic, f"Mosaic Streaming, {n} workers", workers=n) for n in workers]
     compare(title, "rows", [feedline, *peers], location, batch_size, copied, seconds=SECONDS)
 
 
@@ -98,7 +98,8 @@ def from_a_bucket():
     with Server(shards("tokens").parents[1]) as server:
         server.set(latency=0.02)
         os.environ["AWS_ENDPOINT_URL"] = os.environ["S3_ENDPOINT_URL"] = server.url
-        run("tokens, in a bucket 20 ms away", "s3://mds/tokens", JOBS["tokens"][3], True)
+        # With workers, Mosaic Streaming stalls or gets garbled shards from this server.
+        run("tokens, in a bucket 20 ms away", "s3://mds/tokens", JOBS["tokens"][3], True, [0])
 
 
 if __name__ == "__main__":
