@@ -3,16 +3,10 @@ from servers import Server
 
 
 @pytest.fixture(scope="package")
-def running(tmp_path_factory):
+def running_server(tmp_path_factory):
+    """It serves each test's `tmp_path` as a bucket."""
     with Server(tmp_path_factory.getbasetemp()) as server:
         yield server
-
-
-@pytest.fixture
-def server(running):
-    """It serves each test's `tmp_path` as a bucket."""
-    running.reset()
-    return running
 
 
 @pytest.fixture

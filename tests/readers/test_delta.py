@@ -4,7 +4,6 @@ import sys
 from datetime import UTC, date, datetime
 from decimal import Decimal
 from itertools import islice
-from pathlib import Path
 
 import deltalake
 import pyarrow as pa
@@ -15,7 +14,6 @@ from contract import check_contract
 import feedline as fl
 from feedline.readers import delta
 
-PUBLIC = Path(__file__).parents[3] / "shared/data/delta"
 Z85 = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ.-:+=^!/*?&<>()[]{}@%$#"
 
 
@@ -149,12 +147,11 @@ def test_a_feature_that_changes_rows_and_is_unknown_is_refused(tmp_path):
         read(tmp_path)
 
 
-@pytest.mark.skipif(not PUBLIC.is_dir(), reason="the public sample tables are not in this checkout")
 @pytest.mark.parametrize(
     "name", ["simple_table", "delta-0.8.0-partitioned", "table_with_column_mapping"]
 )
-def test_tables_that_spark_wrote(name):
-    assert_as_the_library(PUBLIC / name)
+def test_tables_that_spark_wrote(samples, name):
+    assert_as_the_library(samples / "delta" / name)
 
 
 @pytest.fixture

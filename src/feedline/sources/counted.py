@@ -145,6 +145,26 @@ class CountedFiles(Files):
             yield numbered(refs)
 
 
+class CutToWindow(CountedFiles):
+    """Files that can be entered at many rows, so that a shuffle's window decides the fragments."""
+
+    @abstractmethod
+    def count(self) -> int: ...
+
+    @abstractmethod
+    def fragments_for(self, order: OrderSpec, window_rows: float) -> Fragments:
+        """As large as they can be, if a window of these rows is to hold many. 0 stands for none."""
+
+    def groups(self, scope: Scope, first: int = 0) -> Iterator[Fragments]:
+        if not first:
+            fragments = self.fragments_for(scope.order, scope.window_rows * scope.scatter)
+            yield in_shard(scope, permuted(scope, fragments, 0))
+
+    def reach(self, order: OrderSpec, window: Window) -> float:
+        fragments = self.fragments_for(order, window.part * self.count() / window.share)
+        return window.reach(len(fragments.file), slot_count(order, window.share, 1, fragments))
+
+
 def in_shard(scope: Scope, fragments: Fragments) -> Fragments:
     shard, shards = scope.shard
     return fragments.between([fragments.rows * n // shards for n in (shard, shard + 1)])[0]

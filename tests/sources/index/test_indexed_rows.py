@@ -3,6 +3,7 @@
 import random
 import shutil
 import tarfile
+from contextlib import nullcontext
 
 import pytest
 from contract import batches, check_batches, check_contract, job, joined, loader, plain, stream
@@ -104,7 +105,8 @@ def test_folders_give_their_columns(extension, tmp_path):
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.jsonl.gz", "a.tar", "a.parquet"])
 def test_a_source_without_rows_has_none(name, tmp_path):
-    pipeline = indexed(save(tmp_path / "data" / name, b"").parent)
+    with pytest.warns(fl.FeedlineWarning, match="0 bytes") if name == "a.tar" else nullcontext():
+        pipeline = indexed(save(tmp_path / "data" / name, b"").parent)
     assert pipeline.count() == 0
     assert rows(pipeline) == rows(pipeline.shuffle()) == []
 

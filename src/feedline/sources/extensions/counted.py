@@ -14,8 +14,7 @@ from feedline.errors import DataError
 from feedline.order.indices import Indices
 from feedline.order.spec import OrderSpec
 from feedline.plan.physical import Scope
-from feedline.plan.read import Window
-from feedline.sources.counted import CountedFiles, Fragments, in_shard, permuted, slot_count
+from feedline.sources.counted import CutToWindow, Fragments
 from feedline.sources.extensions.cursor import Cursor
 from feedline.sources.extensions.shards import ShardFiles
 from feedline.sources.table_reader import SequentialReader
@@ -24,7 +23,7 @@ from feedline.sources.tables import cut
 _BLOCKS_IN_ONE_GO = 4
 
 
-class CountedShards(ShardFiles, CountedFiles):
+class CountedShards(ShardFiles, CutToWindow):
     """A fragment is the rows from one of a shard's `starts` to the next.
 
     Where any row is a start, it is as many as let a window hold many fragments.
@@ -37,16 +36,7 @@ class CountedShards(ShardFiles, CountedFiles):
         return len(self.all_fragments(order).file)
 
     def all_fragments(self, order: OrderSpec) -> Fragments:
-        return self._fragments(order, order.window_bytes / self.size(order).row_bytes)
-
-    def groups(self, scope: Scope, first: int = 0) -> Iterator[Fragments]:
-        if not first:
-            fragments = self._fragments(scope.order, scope.window_rows * scope.scatter)
-            yield in_shard(scope, permuted(scope, fragments, 0))
-
-    def reach(self, order: OrderSpec, window: Window) -> float:
-        fragments = self._fragments(order, window.part * self.count() / window.share)
-        return window.reach(len(fragments.file), slot_count(order, window.share, 1, fragments))
+        return self.fragments_for(order, order.window_bytes / self.size(order).row_bytes)
 
     def blocks(
         self, scope: Scope, needed: Projection, file: int, number: int, rows: range
@@ -59,7 +49,7 @@ class CountedShards(ShardFiles, CountedFiles):
             rows.start, rows.stop, size, row_bytes, self._held(len(rows) * row_bytes)
         )
 
-    def _fragments(self, order: OrderSpec, window_rows: float) -> Fragments:
+    def fragments_for(self, order: OrderSpec, window_rows: float) -> Fragments:
         row_bytes = self.size(order).row_bytes
         large = min(order.shard_fragment_rows, order.most_fragment_bytes / row_bytes)
         least = max(1, int(order.arrow_fragment_bytes / row_bytes), int(large))

@@ -18,13 +18,12 @@ from feedline.order.hashing import derive
 from feedline.order.indices import Indices, by_key, inverse
 from feedline.order.spec import OrderSpec
 from feedline.plan.physical import Scope
-from feedline.plan.read import Window
 from feedline.runtime.gather import join
-from feedline.sources.counted import CountedFiles, Fragments, in_shard, permuted, slot_count
+from feedline.sources.counted import CutToWindow, Fragments
 from feedline.sources.index.file import Index
 
 
-class WithIndex(CountedFiles):
+class WithIndex(CutToWindow):
     """An entry is the rows from one entry point to the next: for a table, one of its fragments.
 
     A fragment is a run of entries, perhaps of several files. So a window of very many small files
@@ -64,17 +63,7 @@ class WithIndex(CountedFiles):
     def all_fragments(self, order: OrderSpec) -> Fragments:
         return self.fragments_for(order, 0)
 
-    def groups(self, scope: Scope, first: int = 0) -> Iterator[Fragments]:
-        if not first:
-            fragments = self.fragments_for(scope.order, scope.window_rows * scope.scatter)
-            yield in_shard(scope, permuted(scope, fragments, 0))
-
-    def reach(self, order: OrderSpec, window: Window) -> float:
-        fragments = self.fragments_for(order, window.part * self.count() / window.share)
-        return window.reach(len(fragments.file), slot_count(order, window.share, 1, fragments))
-
     def fragments_for(self, order: OrderSpec, window_rows: float) -> Fragments:
-        """As large as they can be, if a window of these rows is to hold many."""
         nbytes = window_rows * self.size(order).row_bytes / order.window_fragments
         return self.joined(int(min(nbytes, order.most_fragment_bytes)))
 
