@@ -279,4 +279,6 @@ def test_lance_gives_vectors_as_a_matrix_blobs_as_bytes_and_any_name(tmp_path):
     for options in ({}, {"format": "lance", "revision": "v"}):
         (batch,) = fl.Loader(fl.read(tmp_path / "t.lance", **options), 2)
         assert batch["a b"].tolist() == [[1, 2], [3, 4]]
+        plain_names = fl.read(tmp_path / "t.lance", columns=["select", "file"], **options)
+        assert next(plain_names.rows()) == {"select": 1, "file": b"one"}
         assert (list(batch["file"]), batch["select"].tolist()) == ([b"one", b"two"], [1, 2])

@@ -90,7 +90,8 @@ class OrderSpec:
     arrow_column_bytes: int = 8 << 10
     """A piece of a batch has at least this much for each column."""
     shard_fragment_rows: int = 16
-    """An extension is asked for this many at a time, if they fit `most_fragment_bytes`."""
+    shard_column_bytes: int = 32 << 10
+    """An extension is asked for at least so much at a time, up to `most_fragment_bytes`."""
     zip_fragment_bytes: int = 1 << 20
     cache_fragment_bytes: int = 128 << 10
     """About what a disk reads ahead."""

@@ -51,8 +51,10 @@ class CountedShards(ShardFiles, CutToWindow):
 
     def fragments_for(self, order: OrderSpec, window_rows: float) -> Fragments:
         row_bytes = self.size(order).row_bytes
-        large = min(order.shard_fragment_rows, order.most_fragment_bytes / row_bytes)
-        least = max(1, int(order.arrow_fragment_bytes / row_bytes), int(large))
+        # A read costs the same for each column, however few rows it has.
+        by_columns = order.shard_column_bytes * len(self._types)
+        nbytes = max(order.arrow_fragment_bytes, order.shard_fragment_rows * row_bytes, by_columns)
+        least = max(1, int(min(nbytes, order.most_fragment_bytes) / row_bytes))
         edges: list[Indices] = [np.empty((4, 0), np.int64)]
         for file, shard in enumerate(self.shards):
             if not shard.rows:
