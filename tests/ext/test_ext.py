@@ -283,6 +283,16 @@ def test_a_source_with_named_revisions_resumes_at_the_saved_one():
     assert [batch["id"][0] for batch in resumed] == list(range(4, 12))
 
 
+def test_a_source_without_revisions_refuses_one(tmp_path):
+    class Folder(Numbers):
+        def __init__(self, folder):
+            super().__init__(sizes=[3])
+
+    assert len(list(fl.read(tmp_path, format=Folder).rows())) == 3
+    with pytest.raises(fl.ArgumentError, match=r"revision is 2, but .* has no revisions"):
+        fl.read(tmp_path, format=Folder, revision=2)
+
+
 def test_two_reads_of_one_folder_keep_their_own_origins(tmp_path, records):
     both = fl.concat([fl.read(tmp_path / glob, format=Records) for glob in ("[01].rec", "2*")])
     files = [Path(each.file).name for (each,) in fl.Loader(both, 23).origin(0)]

@@ -136,7 +136,10 @@ class Source(Extension):
         """
 
     def at(self, revision: int | str) -> Self:
-        """The same data at another `revision`. A resume asks for the one that its state has."""
+        """The same data at another `revision`. A resume asks for the one that its state has.
+
+        A source that has no revisions leaves this out, and `read` then refuses `revision`.
+        """
         raise NotImplementedError
 
 

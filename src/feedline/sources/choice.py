@@ -6,12 +6,14 @@ Videos and NumPy's files often lie beside other data, so they count only where t
 import posixpath
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import islice
 
 from feedline.errors import ArgumentError, check_choice, listed, warn
 from feedline.ext import registry
 from feedline.io.formats import ALIASES, FORMATS, array_format_of, format_of
 from feedline.io.formats.listing import unpacked
 from feedline.io.stores.file import File, total_size
+from feedline.io.stores.listing import with_relative_names
 from feedline.io.stores.patterns import Listing, is_about_the_data
 from feedline.sources.coco import COCO
 from feedline.sources.index.file import without_indexes
@@ -49,6 +51,12 @@ def choose_files(listings: Sequence[Listing], kind: str | None) -> tuple[list[Li
 
 def files_of(listings: Sequence[Listing]) -> list[File]:
     return [file for found in listings for file in found.files]
+
+
+def named_together(listings: Sequence[Listing]) -> list[Listing]:
+    """With the files of all listings named from the folder that they share."""
+    files = iter(with_relative_names(files_of(listings)))
+    return [found._replace(files=list(islice(files, len(found.files)))) for found in listings]
 
 
 def in_no_format(listings: Sequence[Listing]) -> bool:

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from feedline.data.block import Columns
 from feedline.data.origin import FILE_BITS
-from feedline.data.schema import Projection
+from feedline.data.schema import ColumnType, Projection, sampled_types
 from feedline.data.transform import Identity
 from feedline.errors import ArgumentError, no_such_column
 from feedline.io.stores.file import File, total_size
@@ -150,6 +151,15 @@ class Files(Source):
             if projection is None
             else projection & frozenset(self.selected)
         )
+
+    def _column_types(
+        self, sample: Sequence[tuple[Columns, int]], declared: Mapping[str, pa.DataType]
+    ) -> dict[str, ColumnType]:
+        """Those of the selected columns. A declared type goes before the sample's."""
+        types = sampled_types(sample)
+        for name, type in declared.items():
+            types[name] = ColumnType(type, name not in types or types[name].nullable)
+        return {name: types[name] for name in self.selected or types if name in types}
 
     def constants(self, file: int, needed: Projection) -> dict[str, pa.Scalar]:
         """The needed columns that the file's folders give."""

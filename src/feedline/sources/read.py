@@ -3,7 +3,6 @@
 import codecs
 import re
 from collections.abc import Sequence
-from itertools import islice
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -14,10 +13,16 @@ from feedline.errors import ArgumentError, check_int, listed, warn
 from feedline.io.formats import FORMATS
 from feedline.io.formats.arguments import check_text_options
 from feedline.io.formats.base import Format, Options, StreamedFormat
-from feedline.io.stores.listing import with_relative_names
 from feedline.io.stores.patterns import Listing, shared_folder
 from feedline.order.spec import ORDER_1
-from feedline.sources.choice import MANIFESTS, TREE, choose_files, common_format, files_of
+from feedline.sources.choice import (
+    MANIFESTS,
+    TREE,
+    choose_files,
+    common_format,
+    files_of,
+    named_together,
+)
 from feedline.sources.coco import COCO, Coco
 from feedline.sources.files import Files
 from feedline.sources.metadata import METADATA, Metadata
@@ -38,8 +43,7 @@ def open_files(
     classes: Sequence[str] | None,
 ) -> Files:
     chosen, kind = choose_files(listings, asked)
-    files = iter(with_relative_names(files_of(chosen)))
-    named = [found._replace(files=list(islice(files, len(found.files)))) for found in chosen]
+    named = named_together(chosen)
     stored = common_format(files_of(named)) if kind == METADATA else kind
     check_options(options, stored, classes)
     if kind in MANIFESTS:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from feedline.data.block import Columns, names_in
 from feedline.data.origin import Origin
 from feedline.data.refs import RowRefs
-from feedline.data.schema import ColumnNames, ColumnType, Projection, Schema, sampled_types
+from feedline.data.schema import ColumnNames, Projection, Schema
 from feedline.data.stream import Position, Span, Stream
 from feedline.data.transform import ErrorPolicy, RowError
 from feedline.io.formats.base import Fragment, StreamedFormat
@@ -79,7 +79,7 @@ class StreamedFiles(Files):
         self._format, self._policy = reader, policy
         self._look_at_files()
         sample = _sample(reader, self._nonempty, ORDER_1.sample_files, ORDER_1.sample_bytes)
-        self._types = self._column_types(sample)
+        self._types = self._column_types(sample.blocks, reader.options.types)
         self._sample = sample._replace(blocks=())
         self._samples[ORDER_1.sample_files, ORDER_1.sample_bytes] = self._sample
         self._review_single_rows(sample)
@@ -318,12 +318,6 @@ class StreamedFiles(Files):
             sample = _sample(self._format, self._nonempty, files, nbytes)
             self._samples[files, nbytes] = sample._replace(blocks=())
         return self._samples[files, nbytes]
-
-    def _column_types(self, sample: Sample) -> dict[str, ColumnType]:
-        types = sampled_types(sample.blocks)
-        for name, declared in self._format.options.types.items():
-            types[name] = ColumnType(declared, name not in types or types[name].nullable)
-        return {name: types[name] for name in self.selected or types if name in types}
 
     @property
     def _sample_is_complete(self) -> bool:

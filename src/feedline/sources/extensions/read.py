@@ -2,17 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import islice
 
 from feedline import ext
 from feedline.errors import ArgumentError, NotFoundError, listed, warn
 from feedline.ext import registry
 from feedline.io.stores.context import StorageContext
 from feedline.io.stores.file import File
-from feedline.io.stores.listing import with_relative_names
 from feedline.io.stores.patterns import Listing, is_about_the_data
 from feedline.io.stores.urls import is_url, on_hub
-from feedline.sources.choice import files_of
+from feedline.sources.choice import files_of, named_together
 from feedline.sources.extensions.counted import CountedShards
 from feedline.sources.extensions.cursor import blamed_on
 from feedline.sources.extensions.shards import (
@@ -64,10 +62,8 @@ def open_folder(
 
 
 def open_format(format: ext.Format, listings: Sequence[Listing], setting: Setting) -> ShardFiles:
-    listings = [found._replace(files=_files_of(format, found)) for found in listings]
-    files = with_relative_names(files_of(listings))
-    rest = iter(files)
-    named = [found._replace(files=list(islice(rest, len(found.files)))) for found in listings]
+    named = named_together([found._replace(files=_files_of(format, found)) for found in listings])
+    files = files_of(named)
     setting = replace(
         setting,
         root=files[0].path.removesuffix(files[0].name).removesuffix("/"),

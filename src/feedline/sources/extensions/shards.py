@@ -14,10 +14,10 @@ import numpy as np
 import pyarrow as pa
 
 from feedline import ext
-from feedline.data.block import Columns, by_name, filled_cells, names_in
+from feedline.data.block import by_name, filled_cells, names_in
 from feedline.data.column import Column, cells
 from feedline.data.origin import Origin
-from feedline.data.schema import ColumnNames, ColumnType, Projection, Schema, sampled_types
+from feedline.data.schema import ColumnNames, Projection, Schema
 from feedline.data.transform import ErrorPolicy, Identity
 from feedline.errors import (
     ArgumentError,
@@ -256,7 +256,7 @@ class ShardFiles(Files):
         declared = self.extension.columns
         self._names = None if declared is None else tuple(declared)
         check_columns("read", [*(self.selected or ()), *self.setting.types], self._names)
-        self._types = self._sampled_types(blocks)
+        self._types = self._column_types(blocks, self.setting.types)
         self._check_selected({name for data, _ in blocks for name in names_in(data)})
 
     def _first_rows(self, file: int) -> list[Parsed]:
@@ -272,12 +272,6 @@ class ShardFiles(Files):
             return parts
         finally:
             cursor.close()
-
-    def _sampled_types(self, blocks: list[tuple[Columns, int]]) -> dict[str, ColumnType]:
-        types = sampled_types(blocks)
-        for name, declared in self.setting.types.items():
-            types[name] = ColumnType(declared, name not in types or types[name].nullable)
-        return {name: types[name] for name in self.selected or types if name in types}
 
     def _check_selected(self, seen: set[str]) -> None:
         """Of a source that does not declare its columns."""
