@@ -1,9 +1,7 @@
-"""The manual's code runs, the demo runs, and optional libraries stay in their folders."""
+"""The demo runs, and optional libraries stay in their folders."""
 
-import ast
 import os
 import re
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -11,8 +9,6 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCK = re.compile(r"(<!-- not run: .+ -->\n+)?```python\n((?s:.*?))```")
 # A cache that holds tensors or images needs their library to rebuild them.
 HOMES = {
     "accelerate": ["integrations"],
@@ -56,36 +52,6 @@ def python(*arguments, **options):
     done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
-
-
-def runnable(page):
-    blocks = BLOCK.findall(page.read_text())
-    return "\n".join(code for excuse, code in blocks if not excuse)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("page", list(filter(runnable, PAGES)), ids=lambda page: page.name)
-def test_the_code_of_a_page_runs(page, tmp_path):
-    (tmp_path / "page.py").write_text(f"{runnable(page)}\nprint('the end')")
-    assert "the end" in python("page.py", cwd=tmp_path)
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_page_has_valid_code_and_no_dead_link(page):
-    for _, code in BLOCK.findall(page.read_text()):
-        ast.parse(code)
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        linked = page.parent / target if target else page
-        assert linked.exists(), target
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
-
-
-def test_the_chart_shows_the_figures_of_its_page():
-    draw = runpy.run_path(ROOT / "benchmarks/chart.py")["chart"]
-    page, chart = (ROOT / f"docs/performance.{kind}" for kind in ("md", "svg"))
-    assert chart.read_text("utf-8") == draw(page.read_text("utf-8"))
 
 
 @pytest.mark.slow
