@@ -1,4 +1,4 @@
-"""Every error that feedline raises, and its one warning."""
+"""Every error that feedline raises, its one warning, and the checks of arguments that use them."""
 
 import importlib
 import inspect
@@ -11,31 +11,40 @@ from types import ModuleType
 
 
 class FeedlineError(Exception):
-    """The base of all errors. If a user's function failed, its exception is the `__cause__`."""
+    """The base class of every error that feedline raises.
+
+    If a function of your own failed, its exception is the error's `__cause__`.
+    """
 
 
 class ArgumentError(FeedlineError, ValueError):
-    """An argument breaks a rule."""
+    """An argument breaks a rule. This is also a `ValueError`."""
 
 
 class NotFoundError(FeedlineError, FileNotFoundError):
-    """A location holds no data."""
+    """A location holds no data. This is also a `FileNotFoundError`."""
 
 
 class DataError(FeedlineError):
-    """A file or a row cannot be read, or a step failed on it."""
+    """A file or a row cannot be read, a step failed on a row, or ranks disagree on the stream."""
 
 
 class StorageError(FeedlineError):
-    """A store cannot be reached, or keeps failing. `on_error` does not cover it."""
+    """A store cannot be reached, or keeps failing.
+
+    `on_error` does not cover this error, so an outage never makes a run skip rows.
+    """
 
 
 class DeniedError(StorageError):
-    """A store refuses the credentials, or wants some."""
+    """A store refuses the credentials, or needs some. This is a kind of `StorageError`."""
 
 
 class StateError(FeedlineError, ValueError):
-    """A saved state is damaged, or belongs to another pipeline or other data."""
+    """A saved state is damaged, or belongs to another pipeline or to other data.
+
+    This is also a `ValueError`.
+    """
 
 
 class WorkerError(FeedlineError):
@@ -43,19 +52,28 @@ class WorkerError(FeedlineError):
 
 
 class LengthError(FeedlineError, TypeError):
-    """The length is unknown. It is a `TypeError` because trainers probe `len` for one."""
+    """The length of a pipeline or a loader is unknown.
+
+    This is also a `TypeError`, which is what trainers expect from `len` when there is no length.
+    """
 
 
 class MissingExtraError(FeedlineError, ImportError):
-    """An optional library is not installed, or not in a version that works."""
+    """An optional library is not installed, or not in a version that works.
+
+    This is also an `ImportError`. Its message says what to install.
+    """
 
 
 class BadFile(Exception):
-    """A media file is at fault, and would be again. It becomes a row's error, under `on_error`."""
+    """A media file is damaged, so trying again would not help. `on_error` covers its row."""
 
 
 class FeedlineWarning(UserWarning):
-    """Something is allowed, but probably not what was meant."""
+    """Something is allowed, but is probably not what was meant. This is a `UserWarning`.
+
+    To make every such warning an error, call `warnings.simplefilter("error", fl.FeedlineWarning)`.
+    """
 
 
 def require(module: str, *, extra: str, purpose: str) -> ModuleType:
@@ -86,6 +104,7 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 
 
 def unknown_format(what: object, found: object, known: int) -> str:
+    """The message for a stored file or state whose format this version cannot read."""
     return (
         f"{what} has format {found!r}, but this version of feedline reads format {known}. "
         "Use the version that wrote it, or a later one."
@@ -93,6 +112,7 @@ def unknown_format(what: object, found: object, known: int) -> str:
 
 
 def diverged(one: str, other: str) -> DataError:
+    """The error for two ranks whose digests differ."""
     return DataError(
         "The ranks no longer agree on the stream, so rows are being lost or repeated. Their "
         f"digests differ: {one}, and {other}. Every rank needs the same seed, pipeline and files, "
@@ -126,6 +146,7 @@ def warn(message: str) -> None:
 
 
 def listed(names: Iterable[object], most: int = 30) -> str:
+    """The names in quotes and with commas, for a message. Those beyond `most` are only counted."""
     shown = [repr(name) for name in names]
     rest = f" and {len(shown) - most} more" if len(shown) > most else ""
     return ", ".join(shown[:most]) + rest

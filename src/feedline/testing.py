@@ -32,24 +32,34 @@ def check_contract(
     processes: bool = False,
     resumes: int = 12,
 ) -> None:
-    """Raise an `AssertionError` that names the first promise which the pipeline breaks.
+    """Check that a pipeline gives one stream on any workers and ranks, and resumes exactly.
 
-    It must give one stream, whatever the workers, the size of blocks and the memory, and after it
-    was pickled. Each step must be the same rows on 2, 3 and 7 ranks. A resume and a seek must go on
-    with the next row, also on other ranks. Rows are compared exactly, with their types.
+    The pipeline must give the same rows in the same order whatever the number of workers, the size
+    of blocks and the memory budget, and after it has been pickled. Each step must hold the same
+    rows on 2, 3 and 7 ranks. A resume and a seek must go on with the next row, also on another
+    number of ranks. Rows are compared exactly, with their types.
 
     The pipeline is read some dozens of times, so give it a few hundred rows at most. No other
-    loader should run meanwhile, since it would get the small blocks too.
-
-    >>> import feedline as fl
-    >>> rows = [{"n": n} for n in range(20)]
-    >>> check_contract(fl.source(rows).shuffle(), rows)
+    loader should run meanwhile, since it would get the check's small blocks too.
 
     Args:
-        expected: The rows that it should give, in any order.
-        limit: How many rows of an endless pipeline to check. By default 100.
-        processes: Also run it with `executor="processes"`.
+        pipeline: The pipeline to check. It must have at least one row.
+        expected: The rows that it should give, in any order. With None, the pipeline is only
+            compared with itself.
+        limit: How many rows to check. None stands for all rows of a pipeline that ends, and for 100
+            rows of an endless one.
+        seed: The seed of the loaders that read the pipeline.
+        processes: Also run the pipeline with `executor="processes"`.
         resumes: About how many positions to resume from.
+
+    Raises:
+        AssertionError: The pipeline breaks a promise. The message names the first one.
+
+    Example:
+        >>> import feedline as fl
+        >>> from feedline.testing import check_contract
+        >>> rows = [{"n": n} for n in range(20)]
+        >>> check_contract(fl.source(rows).shuffle(), rows)
     """
     if limit is None and op_of(pipeline, "check_contract").properties.endless:
         limit = _ENDLESS_ROWS

@@ -16,7 +16,15 @@ _FILE, _OFFSET, _KEY, _DRAW = range(4)
 
 
 class Origin(NamedTuple):
-    """A row's place in the data: its file, and its row there, counted from 0."""
+    """Where a row came from: its file, and its number in that file.
+
+    `Loader.origin` gives these for the rows of a batch. A row that was packed from several
+    documents has an origin for each.
+
+    Attributes:
+        file: The file that holds the row.
+        row: The row's number in that file, counted from 0.
+    """
 
     file: str
     row: int

@@ -19,20 +19,34 @@ _RAMP_STEPS = 256
 
 @dataclass(frozen=True)
 class Schedule:
-    """The weights of `sample`, by the row or token of the mix from which they hold.
+    """Weights for `sample` that change as the mix goes on.
 
-    With `ramp`, the shares move in a straight line from each key to the next.
+    The keys count the mix's own output: rows, or tokens if `sample` has `unit="tokens"`. New
+    weights hold from exactly the row that a key names, or from the first document that starts at or
+    after that token, on any number of ranks. A source is not read while its weight is 0.
 
-    >>> import feedline as fl
-    >>> a, b = fl.source([{"x": "a"}]), fl.source([{"x": "b"}])
-    >>> mix = fl.sample([a, b], fl.Schedule({0: [1, 0], 3: [0, 1]}), until="never")
-    >>> "".join(row["x"] for row in mix.take(5).rows())
-    'aaabb'
+    A mix that ends starts its schedule again with each pass, so give `sample` `until="never"`. A
+    resume may bring another schedule, whose keys still count from the start of the run.
+
+    Args:
+        weights: A dict from a row or token of the mix to the weights that hold from there on. It
+            must have the key 0. Each value is a list or a dict of weights, as `sample` takes them.
+        ramp: Move the shares in a straight line from each key to the next, instead of changing them
+            at once.
+
+    Example:
+        >>> import feedline as fl
+        >>> a, b = fl.source([{"x": "a"}]), fl.source([{"x": "b"}])
+        >>> mix = fl.sample([a, b], fl.Schedule({0: [1, 0], 3: [0, 1]}), until="never")
+        >>> "".join(row["x"] for row in mix.take(5).rows())
+        'aaabb'
     """
 
     weights: Mapping[int, GivenWeights]
+    """The weights by the row or token from which they hold, in ascending order of keys."""
     _: KW_ONLY
     ramp: bool = False
+    """Whether the shares move in a straight line between keys."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.weights, Mapping) or 0 not in self.weights:
