@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from feedline.data.transform import Transform
-from feedline.mixing import Mixing, mixing_of
 from feedline.ops.shuffle import Shuffle
 from feedline.plan.logical import Op
 from feedline.plan.passes import fuse_transforms, order_of
+from feedline.shuffle_quality import Mixing, mixing_of
 
 
 def explain(op: Op) -> str:

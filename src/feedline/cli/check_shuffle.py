@@ -30,7 +30,6 @@ from feedline.errors import ArgumentError, DataError
 from feedline.io.formats.compression import inflation
 from feedline.io.stores.file import for_each, together
 from feedline.loader.loader import Loader
-from feedline.mixing import mixing_of
 from feedline.order.indices import Indices
 from feedline.order.spec import DEFAULT_ORDER
 from feedline.pipeline import Pipeline, op_of
@@ -38,6 +37,7 @@ from feedline.plan.apply import apply
 from feedline.plan.logical import Op
 from feedline.plan.passes import order_of
 from feedline.plan.read import Read, Source, sources_of
+from feedline.shuffle_quality import mixing_of
 from feedline.sources.extensions.shards import ShardFiles
 from feedline.sources.files import Files, spread
 from feedline.sources.partitioned import Partitioned

@@ -30,7 +30,6 @@ from feedline.loader.stats import Diagnosis, Setting, Stats, diagnose
 from feedline.loader.transform import BatchFunction
 from feedline.loader.wrapping import Wrapping
 from feedline.media.image.options import Normalize
-from feedline.mixing import warn_if_weak
 from feedline.ops.mix.sample import main_mix
 from feedline.ops.slice import Repeat
 from feedline.order.spec import OrderSpec
@@ -41,6 +40,7 @@ from feedline.plan.passes import order_of, with_order
 from feedline.runtime.budget import checked_folder, checked_memory
 from feedline.runtime.run import RunOptions
 from feedline.runtime.workers import ExecutorChoice
+from feedline.shuffle_quality import warn_if_weak
 from feedline.text.vocabulary import warn_if_vocabularies_differ
 
 _DERIVED = ("_one_pass", "_op", "_format")

@@ -12,8 +12,8 @@ from format_files import jsonl, people, save, tar
 from indexed_files import KINDS, indexed, one_batch, padded, write
 
 import feedline as fl
-from feedline.mixing import mixing_of
 from feedline.order.spec import ORDER_2
+from feedline.shuffle_quality import mixing_of
 from feedline.sources.index import build
 
 ALL = [*KINDS, "tree"]
