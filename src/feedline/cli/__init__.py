@@ -25,10 +25,15 @@ def _show_version(asked: bool) -> None:
 @app.callback()
 def _feedline(
     version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Look at data, find its bad records, count its tokens, index it, and time a pipeline."""
+    """Look at data, find its bad records, count its tokens, index it, and time a pipeline.
+
+    Results go to standard output, and warnings and errors go to standard error.
+
+    The exit status is 0 on success, 1 if check found problems, and 2 if the command could not run.
+    """
 
 
 def main() -> None:

@@ -32,11 +32,19 @@ from feedline.sources.tokens.read import OnBad, open_tokens
 
 _Text: TypeAlias = str | None
 _Texts: TypeAlias = list[str] | None
-_where = partial(typer.Option, rich_help_panel="Where to read")
-_how = partial(typer.Option, rich_help_panel="How to read")
-_tokens = partial(typer.Option, rich_help_panel="With --format tokens")
 _STRICT = ErrorPolicy(remedy="Run feedline check to list all such records.")
 _TARGET = re.compile(r"(.+\.py|[\w.]+):([^\W\d]\w*)")
+
+
+def option(help: str, *flags: str, **settings: Any) -> Any:
+    """A `typer.Option`, with its help first."""
+    return typer.Option(*flags, help=help, **settings)
+
+
+_where = partial(option, rich_help_panel="Where to read")
+_how = partial(option, rich_help_panel="How to read")
+_csv = partial(option, rich_help_panel="For CSV")
+_tokens = partial(option, rich_help_panel="With --format tokens")
 
 
 @dataclass(frozen=True)
@@ -86,36 +94,132 @@ class ReadArguments:
 
 
 def _read_arguments(
-    location: Annotated[str, typer.Argument(help="A file, a folder, a glob or a URL.")],
-    config: Annotated[_Text, _where(help="A data set's config.")] = None,
-    split: Annotated[_Text, _where(help="A data set's split.")] = None,
-    revision: Annotated[_Text, _where(help="Of the Hub, Delta Lake or Lance.")] = None,
-    storage_option: Annotated[_Texts, _where(metavar="NAME=VALUE", help="As for read.")] = None,
-    format: Annotated[_Text, _how(help="The format, if not the extension's.")] = None,
-    column: Annotated[_Texts, _how(metavar="NAME", help="A column to keep.")] = None,
-    type: Annotated[_Texts, _how(metavar="NAME=TYPE", help="A column's type.")] = None,
-    encoding: Annotated[_Text, _how(help="Of text formats, such as cp1252.")] = None,
-    delimiter: Annotated[_Text, _how(help=r"Of CSV. \t stands for a tab.")] = None,
-    decimal: Annotated[_Text, _how(help="Of CSV: the decimal mark.")] = None,
-    header: Annotated[_Text, _how(metavar="LINE|A,B", help="Of CSV: its line, or names.")] = None,
-    no_header: Annotated[bool, _how("--no-header", help="Of CSV: number the columns.")] = False,
-    first_row: Annotated[int | None, _how(metavar="LINE", help="Of CSV: where rows start.")] = None,
-    footer: Annotated[int | None, _how(help="Of CSV: the last rows to leave out.")] = None,
-    quote: Annotated[_Text, _how(help="Of CSV: the mark that encloses a cell.")] = None,
-    no_quote: Annotated[bool, _how("--no-quote", help="Of CSV: quotes are plain text.")] = False,
-    escape: Annotated[_Text, _how(help="Of CSV: the mark before a quote in a cell.")] = None,
-    null: Annotated[_Texts, _how(metavar="TEXT", help="Of CSV: a cell that means None.")] = None,
-    multiline: Annotated[bool, _how(help="Of CSV: whether a cell may hold a line break.")] = True,
-    field: Annotated[_Text, _how(metavar="KEY", help="Of JSON: the key of the rows.")] = None,
-    orient: Annotated[_Text, _how(help="Of JSON: its layout, as pandas names it.")] = None,
-    pandas_index: Annotated[_Text, _how(metavar="drop|keep", help="An unnamed index.")] = None,
-    max_record_bytes: Annotated[int, _how(help="Of one record.")] = Options.max_record_bytes,
-    max_depth: Annotated[int, _how(help="Of nesting in JSON.")] = Options.max_depth,
-    dtype: Annotated[_Text, _tokens(help="Such as uint16, if the files do not say.")] = None,
-    length: Annotated[int | None, _tokens(help="Rows are windows of so many tokens.")] = None,
-    eos: Annotated[int | None, _tokens(metavar="ID", help="The id that ends a document.")] = None,
-    shift: Annotated[bool, _tokens("--shift", help="Each label is the next token.")] = False,
-    tail: Annotated[str, _tokens(metavar="pad|drop", help="A file's short last window.")] = "pad",
+    location: Annotated[
+        str,
+        typer.Argument(
+            help="A file, a folder, a glob or a URL, as fl.read takes it. Quote a glob, so that "
+            "the shell leaves it alone. peek and check also take a pipeline, as "
+            "package.module:name or path/to/file.py:name."
+        ),
+    ],
+    config: Annotated[
+        _Text, _where("The config of a data set on the Hub, or of a folder laid out like one.")
+    ] = None,
+    split: Annotated[
+        _Text,
+        _where(
+            "The split of such a data set. Without it, peek shows train or else the first split, "
+            "and check reads all splits of one config."
+        ),
+    ] = None,
+    revision: Annotated[
+        _Text,
+        _where("A branch, tag or commit on the Hub, or the version of a Delta or Lance table."),
+    ] = None,
+    storage_option: Annotated[
+        _Texts,
+        _where(
+            "An entry of read's storage_options, such as a credential, an endpoint, timeout or "
+            "retries. May be repeated.",
+            metavar="NAME=VALUE",
+        ),
+    ] = None,
+    format: Annotated[
+        _Text,
+        _how("The format, such as json, csv, coco or tokens. By default the extensions tell it."),
+    ] = None,
+    column: Annotated[
+        _Texts, _how("A column to keep. May be repeated. By default all are kept.", metavar="NAME")
+    ] = None,
+    type: Annotated[
+        _Texts,
+        _how(
+            "The type to convert a column to, as in price=float32. May be repeated.",
+            metavar="NAME=TYPE",
+        ),
+    ] = None,
+    encoding: Annotated[
+        _Text,
+        _how(
+            "The encoding of a text format, such as cp1252. By default UTF-8, or what a "
+            "byte-order mark says."
+        ),
+    ] = None,
+    delimiter: Annotated[
+        _Text,
+        _csv(r"The mark between cells. \t stands for a tab. By default the first lines tell it."),
+    ] = None,
+    decimal: Annotated[
+        _Text, _csv("The decimal mark, a point or a comma. By default the first lines tell it.")
+    ] = None,
+    header: Annotated[
+        _Text,
+        _csv(
+            "The number of the header's line, from 1. For a file without a header, the names of "
+            "its columns, with commas between them.",
+            metavar="LINE|A,B",
+        ),
+    ] = None,
+    no_header: Annotated[
+        bool,
+        _csv("The file has no header. Its columns are named column_1 and so on.", "--no-header"),
+    ] = False,
+    first_row: Annotated[
+        int | None, _csv("The number of the line on which the rows start.", metavar="LINE")
+    ] = None,
+    footer: Annotated[
+        int | None, _csv("How many rows to leave out at the end of each file.")
+    ] = None,
+    quote: Annotated[_Text, _csv("The mark that encloses a cell.")] = None,
+    no_quote: Annotated[
+        bool, _csv("No mark encloses a cell, so quotes are plain text.", "--no-quote")
+    ] = False,
+    escape: Annotated[
+        _Text, _csv("The mark before a quote within a cell. In Spark's files it is a backslash.")
+    ] = None,
+    null: Annotated[
+        _Texts,
+        _csv("A cell that means None, unless it is quoted. May be repeated.", metavar="TEXT"),
+    ] = None,
+    multiline: Annotated[
+        bool,
+        _csv("Whether a cell may hold a line break. If none does, a file can be entered midway."),
+    ] = True,
+    field: Annotated[
+        _Text, _how("The key of a JSON file's outermost object that holds the rows.", metavar="KEY")
+    ] = None,
+    orient: Annotated[
+        _Text, _how("The layout of a JSON file as pandas names it, such as columns or split.")
+    ] = None,
+    pandas_index: Annotated[
+        _Text,
+        _how(
+            "Whether to drop or keep the unnamed index that pandas writes. By default CSV keeps "
+            "it with a warning, and --orient drops it.",
+            metavar="drop|keep",
+        ),
+    ] = None,
+    max_record_bytes: Annotated[
+        int, _how("A record of more bytes than this is bad.")
+    ] = Options.max_record_bytes,
+    max_depth: Annotated[
+        int, _how("A JSON record that is nested more deeply than this is bad.")
+    ] = Options.max_depth,
+    dtype: Annotated[
+        _Text, _tokens("The type of the ids, such as uint16, where the files do not state it.")
+    ] = None,
+    length: Annotated[
+        int | None,
+        _tokens("Make each row a window of this many tokens. Without it, a row is a document."),
+    ] = None,
+    eos: Annotated[int | None, _tokens("The id that ends a document.", metavar="ID")] = None,
+    shift: Annotated[
+        bool, _tokens("With --length, make each label the next token.", "--shift")
+    ] = False,
+    tail: Annotated[
+        str,
+        _tokens("With --length, pad or drop a file's short last window.", metavar="pad|drop"),
+    ] = "pad",
 ) -> ReadArguments:
     tokens = TokenOptions(dtype, length, eos, shift, tail)
     tokens.check_use(format, config=config)
@@ -176,10 +280,10 @@ def _header(text: str | None) -> int | tuple[str, ...] | None:
     return None if text is None else int(text) if text.isdecimal() else tuple(text.split(","))
 
 
-def _pairs(option: str, texts: list[str] | None) -> dict[str, str]:
+def _pairs(flag: str, texts: list[str] | None) -> dict[str, str]:
     pairs = [text.partition("=") for text in texts or ()]
     if not all(name and equals for name, equals, _ in pairs):
-        raise ArgumentError(f"{option} takes NAME=VALUE, but one has no name or no equals sign.")
+        raise ArgumentError(f"{flag} takes NAME=VALUE, but one has no name or no equals sign.")
     return {name: value for name, _, value in pairs}
 
 

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
+from functools import partial
 from itertools import islice
 from typing import Annotated, Any
 
@@ -11,7 +12,7 @@ import typer
 from rich.filesize import decimal as in_units
 from rich.live import Live
 
-from feedline.cli.arguments import load_target
+from feedline.cli.arguments import load_target, option
 from feedline.cli.job import Usage, job_report
 from feedline.cli.output import Json, Output, counted, shown
 from feedline.errors import ArgumentError, listed
@@ -19,34 +20,66 @@ from feedline.loader.loader import Loader
 from feedline.pipeline import op_of
 
 _BATCH_SIZE = 32
+_setting = partial(option, rich_help_panel="The loader for a Pipeline")
 
 
 def bench(
     target: Annotated[
         str,
         typer.Argument(
-            metavar="MODULE:NAME", help="A Pipeline, a Loader, or a function that returns one."
+            metavar="MODULE:NAME",
+            help="A Pipeline, a Loader, or a function without arguments that returns either, as "
+            "package.module:name or path/to/file.py:name. The module is imported, so keep its "
+            'training loop under if __name__ == "__main__".',
         ),
     ],
-    seconds: Annotated[float, typer.Option(min=0, help="Stop after this long.")] = 10,
-    steps: Annotated[int | None, typer.Option(min=1, help="Stop after so many batches.")] = None,
+    seconds: Annotated[
+        float, option("Stop after this many seconds, counted from the first batch.", min=0)
+    ] = 10,
+    steps: Annotated[int | None, option("Stop after this many batches.", min=1)] = None,
     step_seconds: Annotated[
-        float, typer.Option(min=0, help="Pause after each batch, as a training step would.")
+        float,
+        option("Pause this long after each batch, to see whether a trainer would wait.", min=0),
     ] = 0,
-    batch_size: Annotated[int | None, typer.Option(show_default=str(_BATCH_SIZE))] = None,
-    workers: Annotated[int | None, typer.Option(show_default="the CPUs")] = None,
-    executor: Annotated[str | None, typer.Option(show_default="threads")] = None,
+    batch_size: Annotated[
+        int | None, _setting("The number of rows in a batch.", show_default=str(_BATCH_SIZE))
+    ] = None,
+    workers: Annotated[
+        int | None,
+        _setting(
+            "How many workers run the steps. With --world-size, give the CPUs of one rank.",
+            show_default="the CPUs",
+        ),
+    ] = None,
+    executor: Annotated[
+        str | None,
+        _setting("Where the steps run: threads, processes or ray.", show_default="threads"),
+    ] = None,
     memory: Annotated[
-        str | None, typer.Option(help="The limit on prefetching, as in 512MB.")
+        str | None, _setting("The budget for all of the loader's buffers, such as 512MB.")
     ] = None,
     world_size: Annotated[
-        int | None, typer.Option(help="Play one rank of a job of so many.")
+        int | None,
+        _setting(
+            "Do the work of one rank in a job of this many ranks. Then also print what the rank "
+            "read and used, the rate of the whole job, and what would divide the work."
+        ),
     ] = None,
-    rank: Annotated[int | None, typer.Option(help="The rank to play.", show_default="0")] = None,
-    lanes: Annotated[int | None, typer.Option(help="As for Loader.", show_default="1")] = None,
+    rank: Annotated[
+        int | None, _setting("With --world-size, the rank whose work to do.", show_default="0")
+    ] = None,
+    lanes: Annotated[
+        int | None,
+        _setting("The number of lanes that divide the shared work among ranks.", show_default="1"),
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Run a pipeline for up to an epoch, then show its rate and what each step cost."""
+    """Time a pipeline, and find its bottleneck.
+
+    It takes batches until the time is up, the epoch ends or you press Ctrl-C.
+
+    Then it prints the rate, counted from the first batch, and the table of loader.stats().
+    """
     settings = {
         "batch_size": batch_size,
         "workers": workers,

@@ -12,7 +12,7 @@ import typer
 from rich import progress
 
 from feedline import scan
-from feedline.cli.arguments import ReadArguments, is_target, with_read_arguments
+from feedline.cli.arguments import ReadArguments, is_target, option, with_read_arguments
 from feedline.cli.check_pipeline import PipelineCheck
 from feedline.cli.check_shuffle import BATCH_SIZE, SECONDS, ShuffleCheck
 from feedline.cli.output import FOUND_PROBLEMS, Output, counted, escaped
@@ -43,8 +43,9 @@ _THUMBNAIL = 8
 """An image or a frame is decoded whole, but need not be kept."""
 _MOST_FRAMES = 5_000_000
 _REMOTE_FILES_AT_ONCE = 8
-_mixing = partial(typer.Option, rich_help_panel="How well it is shuffled")
-_running = partial(typer.Option, rich_help_panel="For a pipeline, or with --shuffle")
+_media = partial(option, rich_help_panel="Media in a location", metavar="COLUMN")
+_mixing = partial(option, rich_help_panel="How well it is shuffled")
+_running = partial(option, rich_help_panel="For a pipeline, or with --shuffle")
 
 
 class _Problem(NamedTuple):
@@ -92,39 +93,77 @@ def check(
     output: Output,
     arguments: ReadArguments,
     images: Annotated[
-        list[str] | None, typer.Option(metavar="COLUMN", help="Decode this column's images too.")
+        list[str] | None,
+        _media(
+            "Also fetch and decode the images that this column holds or names. For a tree of "
+            "media, the column is path. May be repeated."
+        ),
     ] = None,
     audio: Annotated[
-        list[str] | None, typer.Option(metavar="COLUMN", help="Decode this column's sounds too.")
+        list[str] | None, _media("Also fetch and decode this column's sounds. May be repeated.")
     ] = None,
     video: Annotated[
-        list[str] | None, typer.Option(metavar="COLUMN", help="Decode this column's videos too.")
+        list[str] | None,
+        _media("Also fetch this column's videos, and decode each to its end. May be repeated."),
     ] = None,
     folder: Annotated[
-        str | None, typer.Option(metavar="PATH", help="Where those columns' relative paths start.")
+        str | None,
+        _media("The folder at which relative paths in those columns start.", metavar="PATH"),
     ] = None,
-    most: Annotated[int, typer.Option(min=0, help="The bad rows to list for each file.")] = 10_000,
+    most: Annotated[
+        int, option("The most bad rows to list for each file. The rest are counted.", min=0)
+    ] = 10_000,
     shuffle: Annotated[
-        bool, _mixing("--shuffle", help="Measure the shuffle instead. --column names the classes.")
+        bool,
+        _mixing(
+            "Measure the shuffle instead: count the classes in each batch, as a share of a perfect "
+            "shuffle's. The classes are equal stretches of the data, and also the values of "
+            "--column if you name one. A share under 50% is a problem.",
+            "--shuffle",
+        ),
     ] = False,
-    window: Annotated[str | None, _mixing(help="Rows, or a size such as 20GB.")] = None,
-    world_size: Annotated[int | None, _mixing(min=1, show_default="1")] = None,
-    batch_size: Annotated[
-        int | None, _running(min=1, help=f"The rows in a batch. With --shuffle, {BATCH_SIZE}.")
+    window: Annotated[
+        str | None,
+        _mixing("The window to shuffle a location with: a number of rows, or a size such as 20GB."),
     ] = None,
-    seed: Annotated[int | None, _running(min=0, show_default="0")] = None,
+    world_size: Annotated[
+        int | None,
+        _mixing("Measure the batches of rank 0 among this many ranks.", min=1, show_default="1"),
+    ] = None,
+    batch_size: Annotated[
+        int | None,
+        _running(
+            "The number of rows in a batch. Counts of padding then include what fills each batch "
+            f"up to its longest row. With --shuffle, the default is {BATCH_SIZE}.",
+            min=1,
+        ),
+    ] = None,
+    seed: Annotated[
+        int | None,
+        _running("The seed of the run, in place of a Loader's own.", min=0, show_default="0"),
+    ] = None,
     seconds: Annotated[
-        float | None, _running(min=0, help=f"Stop after this long. With --shuffle, {SECONDS}.")
+        float | None,
+        _running(f"Stop after this many seconds. With --shuffle, the default is {SECONDS}.", min=0),
     ] = None,
     rows: Annotated[
-        int | None, typer.Option("--rows", "-n", min=1, help="Stop a pipeline after so many.")
+        int | None,
+        option(
+            "Stop a pipeline after this many rows, or batches if it ends in batch_by_length. An "
+            "endless pipeline needs this or --seconds.",
+            "--rows",
+            "-n",
+            min=1,
+        ),
     ] = None,
 ) -> None:
-    """Read everything, and list each bad file and line. The status is 1 if there are any.
+    """Find every bad file and line before a run does. The exit status is 1 if there are problems.
 
-    Given module:pipeline, run it, and count its rows, tokens and lengths.
+    Given a location, it reads every row as fl.read would, and goes on past bad rows and bad files.
 
-    With --shuffle, measure how well a location, or module:pipeline, is shuffled.
+    Given MODULE:NAME, it runs one epoch of that pipeline, and counts its rows, tokens and lengths.
+
+    With --shuffle, it measures how well either is shuffled, and names what would mix better.
     """
     measure = ShuffleCheck(window, batch_size, seed, world_size, seconds)
     media = _Media(images, audio, video, folder)

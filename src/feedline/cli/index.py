@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from feedline.cli.arguments import ReadArguments, with_read_arguments
+from feedline.cli.arguments import ReadArguments, option, with_read_arguments
 from feedline.cli.output import Output, counted
 from feedline.data.transform import ErrorPolicy
 from feedline.io.stores.context import StorageContext
@@ -18,15 +18,30 @@ from feedline.sources.index.read import IndexedRead, index_path
 def index(
     output: Output,
     arguments: ReadArguments,
-    path: Annotated[str, typer.Argument(help="The file to write.")],
+    path: Annotated[str, typer.Argument(help="The index file to write, or to check.")],
     update: Annotated[
-        bool, typer.Option("--update", help="Build it again. Rows keep their parts of a split.")
+        bool,
+        option(
+            "Read all files again, and replace the index. Old rows stay in their parts of a split.",
+            "--update",
+        ),
     ] = False,
-    skip: Annotated[bool, typer.Option("--skip", help="Leave bad records out.")] = False,
-    workers: Annotated[int | None, typer.Option(show_default="the CPUs")] = None,
-    executor: Annotated[str, typer.Option(help="threads, processes or ray.")] = "threads",
+    skip: Annotated[
+        bool, option('Leave bad records out. fl.read then needs on_error="skip".', "--skip")
+    ] = False,
+    workers: Annotated[
+        int | None, option("How many workers read the files.", show_default="the CPUs")
+    ] = None,
+    executor: Annotated[
+        str, option("Where the workers run: threads, processes or ray.")
+    ] = "threads",
 ) -> None:
-    """Count the rows of a source, and write its index."""
+    """Count the rows of a location, and write the file that fl.read takes as index.
+
+    Give it the location and the options that fl.read is going to get.
+
+    An index that is there already is checked against those, and is not built again.
+    """
     arguments.tokens.check_use(arguments.format, index=path)
     locations = spelled_out(arguments.location)
     remedy = 'Pass --skip, and on_error="skip" to read, to leave such records out.'

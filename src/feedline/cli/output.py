@@ -18,7 +18,9 @@ from feedline.preview.table import shown as shown
 
 FOUND_PROBLEMS, COULD_NOT_RUN = 1, 2
 
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Json = Annotated[
+    bool, typer.Option("--json", help="Print the result, any warnings and any error as JSON.")
+]
 
 
 class Output:

@@ -7,11 +7,16 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-import typer
 from rich.filesize import decimal as in_units
 
 from feedline import scan
-from feedline.cli.arguments import ReadArguments, is_target, load_target, with_read_arguments
+from feedline.cli.arguments import (
+    ReadArguments,
+    is_target,
+    load_target,
+    option,
+    with_read_arguments,
+)
 from feedline.cli.output import Output, counted
 from feedline.cli.peek_tokens import Decoder, print_decoded
 from feedline.cli.sheet import Sheet
@@ -34,40 +39,83 @@ from feedline.text.vocabulary import tokenizers_of, warn_if_vocabularies_differ
 
 _ROWS_FOR_TYPES = 16
 _CELL_LETTERS, _DECODED_CELL_LETTERS = 300, 40
-_sheet = partial(typer.Option, rich_help_panel="With --sheet", metavar="COLUMN")
+_sheet = partial(option, rich_help_panel="With --sheet", metavar="COLUMN")
 
 
 @with_read_arguments
 def peek(
     output: Output,
     arguments: ReadArguments,
-    rows: Annotated[int, typer.Option("--rows", "-n", min=0, help="How many to show.")] = 5,
-    shuffle: Annotated[bool, typer.Option("--shuffle", help="Show random rows.")] = False,
+    rows: Annotated[int, option("The number of rows to show.", "--rows", "-n", min=0)] = 5,
+    shuffle: Annotated[
+        bool, option("Show random rows in place of the first ones.", "--shuffle")
+    ] = False,
     sheet: Annotated[
-        Path | None, typer.Option(metavar="FILE.png", help="Save a batch's images as one picture.")
+        Path | None,
+        option(
+            "Save the images of the first batch as one PNG, captioned with their class or text. A "
+            "video or a list of images is shown as a strip of up to eight.",
+            metavar="FILE.png",
+        ),
     ] = None,
-    images: Annotated[str | None, _sheet(help="The images, or lists of them.")] = None,
-    video: Annotated[str | None, _sheet(help="The videos, each shown as a strip.")] = None,
-    mask: Annotated[str | None, _sheet(help="Masks to lay over the images.")] = None,
-    boxes: Annotated[str | None, _sheet(help="Boxes to draw.")] = None,
-    labels: Annotated[str | None, _sheet(help="A label for each box.")] = None,
+    images: Annotated[
+        str | None,
+        _sheet(
+            "The column of images, or of lists of them. By default the first that a step decoded, "
+            "or that holds or names some."
+        ),
+    ] = None,
+    video: Annotated[str | None, _sheet("The column of videos, in place of --images.")] = None,
+    mask: Annotated[
+        str | None,
+        _sheet(
+            "The column of masks to lay over the images, in a colour for each id or instance. 0 "
+            "stays clear. By default that of decode_image(mask=), or else mask, masks, "
+            "mask_file_name, mask.png or seg.png."
+        ),
+    ] = None,
+    boxes: Annotated[
+        str | None,
+        _sheet("The column of boxes to draw. By default that of decode_image(boxes=), or boxes."),
+    ] = None,
+    labels: Annotated[
+        str | None,
+        _sheet(
+            "The column with a label for each box. By default category_names or labels, or one of "
+            "decode_image's box_columns."
+        ),
+    ] = None,
     box_format: Annotated[
-        str | None, _sheet(metavar="NAME", help="xyxy, xywh, cxcywh or yolo.", show_default="xyxy")
+        str | None,
+        _sheet(
+            "The format of the boxes: xyxy, xywh, cxcywh or yolo. By default the one that "
+            "decode_image had, or xyxy.",
+            metavar="NAME",
+        ),
     ] = None,
     folder: Annotated[
-        str | None, _sheet(metavar="PATH", help="Where relative paths start.")
+        str | None, _sheet("The folder at which relative paths start.", metavar="PATH")
     ] = None,
-    batch_size: Annotated[int, typer.Option(min=1, help="The images on the sheet.")] = 16,
+    batch_size: Annotated[
+        int, _sheet("The number of images on the sheet.", min=1, metavar=None)
+    ] = 16,
     tokenizer: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Decodes stored ids. As for tokenize.")
+        str | None,
+        option(
+            "The tokenizer that turns stored ids into text. It takes what tokenize takes. By "
+            "default the pipeline's own is used, and without one ids are shown as numbers.",
+            metavar="NAME",
+        ),
     ] = None,
     max_tokens: Annotated[
-        int, typer.Option(min=1, help="Of a longer document, the middle is left out.")
+        int, option("Leave out the middle of a document that has more tokens than this.", min=1)
     ] = 1024,
 ) -> None:
-    """Show the schema, sizes, splits and first rows of a location, or of module:pipeline.
+    """Show the schema, sizes, splits and first rows of a location or a pipeline.
 
-    Tokens are decoded, and those that get loss are marked.
+    It reads only the start of the data. The types are those of the first 16 rows.
+
+    Token ids are shown as text, in which the tokens that get loss are marked.
     """
     location, seed, lanes = arguments.location, 0, 1
     if not is_target(location):

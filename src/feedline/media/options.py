@@ -10,18 +10,27 @@ from feedline.errors import ArgumentError, listed
 
 
 class MediaOptions(TypedDict, total=False):
-    """What every media step takes."""
+    """The keyword arguments that every media step takes."""
 
     folder: str | os.PathLike[str] | None
-    """Where relative paths start. By default the table's folder, or else the working one."""
+    """The folder or URL at which relative paths start. None stands for the folder of the table that
+    the row came from, or for the working folder if it came from no file."""
     storage_options: Mapping[str, Any] | None
-    """By default those that the table was read with."""
+    """Credentials and other settings for fetching the files, as for `fl.read`. None stands for
+    those that the table was read with."""
     concurrency: int | None
-    """Files in flight for each task. By default 64 for URLs, and 1 for a disk."""
+    """How many files each task fetches at once. None stands for 64 URLs, or for 1 file on a
+    disk."""
     max_file_bytes: int
-    """A larger file is a bad one, and is not fetched. With seeking, only what is read counts."""
+    """A larger file makes its row bad, and is not fetched. Where a step seeks within a file, only
+    the bytes that it reads count."""
     on_error: OnError
+    """What becomes of a bad row. `"raise"` stops the run, and `"skip"` leaves the row out. `"mask"`
+    fills its place in the batch from a good row, and marks that as False in the column `valid`.
+    With several ranks, prefer `"mask"`, since `"skip"` makes every rank decode every file. A
+    network failure that outlasts its retries always raises."""
     max_errors: int | None
+    """The most rows that `on_error` may skip or mask. None is no limit."""
 
 
 MEDIA: MediaOptions = {

@@ -22,11 +22,23 @@ from feedline.tabular.conversion import (
 
 
 class Categories:
-    """Asks `Pipeline.fit` to number the values of columns, in sorted order from 0.
+    """Asks `Pipeline.fit` to give each distinct value of a column an id.
 
-    The ids equal those of scikit-learn's `OrdinalEncoder`. The id after the last is reserved: a
-    null gets it, as does a value that was not seen, was seen fewer than `min_count` times, or is
-    not among the `max_values` most frequent. A column of lists gives lists of ids.
+    Ids count from 0 in the sorted order of the values, as those of scikit-learn's `OrdinalEncoder`
+    do. The id after the last is reserved for nulls, for values that `fit` did not see, and for rare
+    values. A column of lists gives lists of ids. Fitting holds every distinct value in memory.
+
+    Args:
+        columns: The name of a column of strings or numbers, or several names.
+        min_count: A value that occurs fewer times than this is rare, and gets the reserved id.
+        max_values: Only this many of the most frequent values get an id of their own. None is no
+            limit.
+
+    Example:
+        >>> import feedline as fl
+        >>> encoder = fl.source([{"make": "Fiat"}, {"make": "Audi"}]).fit(fl.Categories("make"))
+        >>> encoder({"make": ["Audi", "Fiat", "Kia", None]})["make"].tolist()
+        [0, 1, 2, 2]
     """
 
     def __init__(

@@ -34,17 +34,20 @@ _KINDS: dict[str, type[Rule]] = {
 
 
 class Encoder:
-    """Replaces some columns, and leaves the others as they are.
+    """A function of columns that scales, numbers, hashes or stacks some of them.
 
-    Give it to `map_batches`, or call it on a dict of columns, a data frame or an Arrow table.
+    `Pipeline.fit` returns one, and `Log1p`, `Hash` and `Stack` are encoders too. Give it to
+    `Pipeline.map_batches`, or call it on a dict of columns, a data frame or an Arrow table. Columns
+    that it does not name stay as they are.
 
-    >>> import feedline as fl
-    >>> cars = fl.source([{"make": "Fiat", "age": 2}, {"make": "Audi", "age": 6}])
-    >>> encoder = cars.fit(fl.Scale("age"), fl.Categories("make"))
-    >>> list(cars.map_batches(encoder).rows())
-    [{'make': 1, 'age': -1.0}, {'make': 0, 'age': 1.0}]
-    >>> encoder.sizes
-    {'make': 3}
+    Example:
+        >>> import feedline as fl
+        >>> cars = fl.source([{"make": "Fiat", "age": 2}, {"make": "Audi", "age": 6}])
+        >>> encoder = cars.fit(fl.Scale("age"), fl.Categories("make"))
+        >>> list(cars.map_batches(encoder).rows())
+        [{'make': 1, 'age': -1.0}, {'make': 0, 'age': 1.0}]
+        >>> encoder.sizes
+        {'make': 3}
     """
 
     def __init__(self, *steps: Step) -> None:
@@ -56,12 +59,15 @@ class Encoder:
 
     @property
     def categories(self) -> dict[str, list[Category]]:
-        """For each column of categories, its values in the order of their ids."""
+        """For each column that `Categories` numbered, its values in the order of their ids."""
         return {n: list(r.values) for n, r in self._each_rule() if isinstance(r, Numbering)}
 
     @property
     def sizes(self) -> dict[str, int]:
-        """For each numbered or hashed column, the rows that its embedding needs, with a spare."""
+        """For each numbered or hashed column, the number of rows that its embedding needs.
+
+        That includes one row for the reserved id, which missing and unseen values get.
+        """
         return {
             name: 1 + (rule.buckets if isinstance(rule, Hashing) else len(rule.values))
             for name, rule in self._each_rule()
@@ -70,10 +76,21 @@ class Encoder:
 
     @property
     def scales(self) -> dict[str, tuple[Any, Any]]:
-        """For each scaled column, what is subtracted from it and what it is then divided by."""
+        """For each column that `Scale` scaled, the pair `(center, spread)`.
+
+        A value becomes `(value - center) / spread`. For a column of lists, both are lists.
+        """
         return {n: (r.center, r.spread) for n, r in self._each_rule() if isinstance(r, Scaling)}
 
     def __call__(self, batch: Any) -> dict[str, Any]:
+        """Encode a batch of your own, such as a request to a server.
+
+        Args:
+            batch: A dict of columns, a pandas or Polars data frame, or an Arrow table.
+
+        Returns:
+            A dict of columns. Those that the encoder does not name come back untouched.
+        """
         return _Encode(self).call(batch)
 
     def __eq__(self, other: object) -> bool:
@@ -83,7 +100,11 @@ class Encoder:
         return f"<{type(self).__name__}: {', '.join(_inputs(self._steps))}>"
 
     def save(self, path: LocalPath) -> None:
-        """Write one JSON file, atomically."""
+        """Write the encoder to one JSON file, atomically.
+
+        Args:
+            path: The local file to write. One that exists is replaced.
+        """
         saved = _saved(self._steps)
         number = FORMAT if "steps" in saved else 1
         text = json.dumps({"feedline_encoder": number, **saved}, indent=1)
@@ -91,6 +112,11 @@ class Encoder:
 
     @classmethod
     def load(cls, path: LocalPath) -> "Encoder":
+        """Read an encoder from a file that `Encoder.save` wrote.
+
+        Args:
+            path: The local file to read.
+        """
         content = read_whole("load", local_path("path", path))
         try:
             saved = json.loads(content)

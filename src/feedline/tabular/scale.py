@@ -19,11 +19,26 @@ _EPSILON = np.finfo(np.float64).eps
 
 
 class Scale:
-    """Asks `Pipeline.fit` to scale columns of numbers, or of lists of one length.
+    """Asks `Pipeline.fit` to learn how to scale columns of numbers.
 
-    "standard" gives mean 0 and variance 1, and "minmax" the range 0 to 1, as scikit-learn's
-    `StandardScaler` and `MinMaxScaler` do. A missing value does not enter the statistics, and
-    comes out as `fill`, by default NaN.
+    Each value becomes `(value - center) / spread`, and `Encoder.scales` has those two numbers.
+    Missing values, null or NaN, do not enter the statistics. A column of lists that have one length
+    is scaled position by position. What is learned is the same to the last bit under any executor
+    and any number of workers.
+
+    Args:
+        columns: The name of a column, or several names.
+        method: `"standard"` gives mean 0 and variance 1, as scikit-learn's `StandardScaler` does.
+            `"minmax"` gives the range 0 to 1, as its `MinMaxScaler` does.
+        fill: The number that a missing value comes out as. None stands for NaN.
+        dtype: The type of the result, `"float32"` or `"float64"`.
+
+    Example:
+        >>> import feedline as fl
+        >>> cars = fl.source([{"age": 2}, {"age": 6}, {"age": None}])
+        >>> encoder = cars.fit(fl.Scale("age", fill=0))
+        >>> [row["age"] for row in cars.map_batches(encoder).rows()]
+        [-1.0, 1.0, 0.0]
     """
 
     def __init__(

@@ -13,14 +13,23 @@ from feedline.tabular.scalars import checked_fill
 
 
 class Log1p(Encoder):
-    """Replaces each number with `log(1 + x)`. A missing one comes out as `fill`, by default NaN.
+    """An encoder that replaces each number `x` with `log(1 + x)`.
 
-    A negative number is an error. With `negative="zero"` it counts as 0, and with "signed" it gives
-    `-log(1 - x)`.
+    It learns nothing, so it needs no `fit`. Give it to `Pipeline.map_batches`, or chain it with
+    other encoders in `Pipeline.fit`.
 
-    >>> import feedline as fl
-    >>> fl.Log1p("clicks", negative="zero", fill=0)({"clicks": [-2, None, 9]})["clicks"].tolist()
-    [0.0, 0.0, 2.3025851249694824]
+    Args:
+        columns: The name of a column that has one number in each row, or several names.
+        negative: What becomes of a negative number. With `"raise"` it is an error, with `"zero"` it
+            counts as 0, and with `"signed"` it keeps its sign and gives `-log(1 - x)`.
+        fill: The number that a missing value, null or NaN, comes out as. None stands for NaN.
+        dtype: The type of the result, `"float32"` or `"float64"`.
+
+    Example:
+        >>> import feedline as fl
+        >>> encoder = fl.Log1p("clicks", negative="zero", fill=0)
+        >>> encoder({"clicks": [-2, None, 9]})["clicks"].tolist()
+        [0.0, 0.0, 2.3025851249694824]
     """
 
     def __init__(
@@ -36,15 +45,27 @@ class Log1p(Encoder):
 
 
 class Hash(Encoder):
-    """Replaces each string or number with an id below `buckets`, which may be a dict by column.
+    """An encoder that replaces each string or number with an id, by hashing it.
 
-    The id is the MurmurHash3 of the value's text, modulo `buckets`, in every process and version.
-    A null or NaN gets the id `buckets`. With `lists=True`, lists give lists of ids.
+    It learns nothing, so it needs no `fit`. The id is the unsigned 32-bit MurmurHash3 (x86, seed 0)
+    of the value's UTF-8 text, modulo `buckets`. That is the same in every process, and will never
+    change. A number is hashed as its decimal digits, so `7`, `7.0` and `"7"` get one id.
 
-    >>> import feedline as fl
-    >>> users = fl.Hash("user", 1000)
-    >>> users({"user": [7, 7.0, "7", None]})["user"].tolist(), users.sizes
-    ([328, 328, 328, 1000], {'user': 1001})
+    A null or NaN gets the id `buckets`, so an embedding needs `buckets + 1` rows. `Encoder.sizes`
+    has that number.
+
+    Args:
+        columns: The name of a column, or several names.
+        buckets: The number of different ids for values, or a dict with that number for each column.
+        lists: Whether the columns hold lists of values, which then give lists of ids.
+
+    Example:
+        >>> import feedline as fl
+        >>> users = fl.Hash("user", 1000)
+        >>> users({"user": [7, 7.0, "7", None]})["user"].tolist()
+        [328, 328, 328, 1000]
+        >>> users.sizes
+        {'user': 1001}
     """
 
     def __init__(
@@ -62,14 +83,25 @@ class Hash(Encoder):
 
 
 class Stack(Encoder):
-    """Replaces columns of numbers with the one column `into`, which a batch holds as a matrix.
+    """An encoder that replaces columns of numbers with one column, which is a matrix in a batch.
 
-    Floats are rounded to `dtype`, but an integer that would change is an error. A missing value
-    comes out as `fill`. Without one it is NaN, or among integers an error.
+    It learns nothing, so it needs no `fit`. Floats are rounded to `dtype`, but an integer that
+    `dtype` cannot hold exactly is an error. In `Pipeline.fit`, put it after the other encoders of
+    its columns.
 
-    >>> import feedline as fl
-    >>> fl.Stack(["a", "b"], into="x", dtype="int64")({"a": [1, 2], "b": [3, 4]})["x"].tolist()
-    [[1, 3], [2, 4]]
+    Args:
+        columns: The names of columns that have one number in each row, in the order that they are
+            to have in the matrix.
+        into: The name of the new column.
+        dtype: The type of the matrix: `"float32"`, `"float64"`, `"int32"` or `"int64"`.
+        fill: The number that a missing value, null or NaN, comes out as. With None it is NaN in a
+            matrix of floats, and an error in one of integers.
+
+    Example:
+        >>> import feedline as fl
+        >>> encoder = fl.Stack(["a", "b"], into="x", dtype="int64")
+        >>> encoder({"a": [1, 2], "b": [3, 4]})["x"].tolist()
+        [[1, 3], [2, 4]]
     """
 
     def __init__(

@@ -21,18 +21,25 @@ _WHOLE_BYTES = 1 << 20
 
 
 class AudioOptions(MediaOptions, total=False):
+    """The keyword arguments of `decode_audio`."""
+
     offset: float | str | None
-    """Where the segment starts: seconds, or the name of a column."""
+    """Where the segment to decode starts: a number of seconds, or the name of a column that holds
+    them. The segment is found by seeking. None stands for the start of the file."""
     duration: float | str | None
-    """How long the segment lasts, likewise. By default to the file's end."""
+    """How long the segment lasts: a number of seconds, or the name of a column that holds them.
+    None stands for the rest of the file."""
     crop: float | str | None
-    """The length of a random crop within the segment, likewise. A shorter segment stays whole."""
+    """The length of a random crop within the segment: a number of seconds, or the name of a column
+    that holds them. A shorter clip stays whole, and is counted in the loader's stats."""
     exact: bool
-    """False seeks in Opus and AAC too, whose samples then differ a little from a whole decode's."""
+    """With True, a segment has exactly the samples that decoding the whole file gives. False also
+    seeks in Opus and AAC, whose samples then differ a little from those."""
     max_duration: float | None
-    """Seconds. A longer clip is cut to its start, and counted."""
+    """A clip that lasts more seconds than this is cut to its start, and is counted in the loader's
+    stats. None is no limit."""
     max_file_duration: float
-    """Seconds. A clip that is longer, even once it is cut, is a bad one."""
+    """A clip that lasts more seconds than this, even after it has been cut, makes its row bad."""
 
 
 _SEEKING: AudioOptions = {"offset": None, "duration": None, "crop": None, "exact": True}

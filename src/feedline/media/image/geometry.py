@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.errors import ArgumentError, check_choice, check_int
-from feedline.media.image.options import IMAGE, ImageOptions
+from feedline.media.image.options import PIXELS, PixelOptions
 
 Pixels: TypeAlias = NDArray[np.uint8]
 """Height by width by channels."""
@@ -80,7 +80,7 @@ class Framing:
     """In place of `size`: the most that the shorter side may be."""
 
     @classmethod
-    def checked(cls, size: Any, crop: str | None, flip: bool, options: ImageOptions) -> "Framing":
+    def checked(cls, size: Any, crop: str | None, flip: bool, options: PixelOptions) -> "Framing":
         if crop is not None:
             check_choice("crop", crop, ("center", "random"))
             if size is None:
@@ -93,8 +93,8 @@ class Framing:
         if not isinstance(fraction, numbers.Real) or not 0 < float(fraction) <= 1:
             raise ArgumentError(f"crop_fraction must be in (0, 1], but it is {fraction!r}.")
         for name, given, kind in (
-            ("scale", scale != IMAGE["scale"], "random"),
-            ("ratio", ratio != IMAGE["ratio"], "random"),
+            ("scale", scale != PIXELS["scale"], "random"),
+            ("ratio", ratio != PIXELS["ratio"], "random"),
             ("crop_fraction", fraction != 1, "center"),
         ):
             if given and crop != kind:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.media.image.geometry import Pixels
-from feedline.media.image.options import ImageOptions, mean_and_std
+from feedline.media.image.options import PixelOptions, mean_and_std
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,8 @@ class PixelLayout:
     std: tuple[float, ...] | None
 
     @classmethod
-    def checked(cls, options: ImageOptions) -> "PixelLayout":
-        channels, channels_first = 1 if options["gray"] else 3, options["channels_first"]
+    def checked(cls, options: PixelOptions, *, gray: bool) -> "PixelLayout":
+        channels, channels_first = 1 if gray else 3, options["channels_first"]
         normalize: Any = options["normalize"]
         if normalize is False or normalize is None:
             return cls(channels, channels_first, None, None)

@@ -12,8 +12,9 @@ from feedline.media.options import MEDIA, MediaOptions
 Normalize: TypeAlias = (
     bool | Literal["imagenet"] | tuple[float | Sequence[float], float | Sequence[float]]
 )
-"""True gives 0 to 1. A mean and a std, or ImageNet's, go on from there."""
+"""True scales pixels to the range 0 to 1. A mean and a std are applied after that."""
 
+Interpolation: TypeAlias = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 Columns: TypeAlias = str | Sequence[str] | Mapping[str, str]
 """Names of columns to replace, or a dict from each to the new column for its result."""
 BoxFormat: TypeAlias = Literal["xyxy", "xywh", "cxcywh", "yolo"]
@@ -22,46 +23,79 @@ BoxFormat: TypeAlias = Literal["xyxy", "xywh", "cxcywh", "yolo"]
 _IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 
 
-class ImageOptions(MediaOptions, total=False):
-    scale: tuple[float, float]
-    """The least and the most of the image's area that a random crop covers."""
-    ratio: tuple[float, float]
-    """The least and the most width over height of a random crop."""
-    crop_fraction: float
-    """How much of the largest possible box, by side, a centre crop keeps."""
-    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"]
-    gray: bool
-    channels_first: bool
-    normalize: Normalize
-    """Gives `float32`: from 0 to 1 if True, or that less a mean and divided by a std."""
-    format: Literal["numpy", "pil", "jpeg"]
-    """A JPEG is the bytes of a file, to `cache` and decode again. Its masks are lossless."""
-    quality: int
-    """Of `format="jpeg"`, from 1 to 100."""
-    short_side: int | None
-    """In place of `size`: shrinks an image until its shorter side is no longer than this."""
-    raw: bool
-    """Keeps the stored values, type and channels. Resizing takes the nearest pixel."""
-    mask: Columns | None
-    """Columns of masks, which get the image's crop and flip, and become height x width ids."""
-    mask_dtype: DTypeLike
-    mask_channel: int | None
-    """The channel of a colour mask that holds the ids. By default they are R + 256 G + 65536 B."""
-    boxes: Columns | None
-    """Columns of boxes, which get the image's crop and flip, and become `float32`, N x 4."""
-    box_format: BoxFormat
-    """Of the boxes that go in, and of those that come out."""
-    box_columns: Columns | None
-    """Columns with an entry for each box. Boxes that the crop removes are dropped from them all."""
-    annotated_on: Literal["upright", "stored"] | None
-    """Which way up masks and boxes are, where EXIF turns the image. None is upright, and warns."""
-    decoder: Literal["cpu", "device"]
-    """With "device", plain JPEGs are decoded by `Loader(device=...)`."""
-    background: tuple[int, int, int]
-    """The colour that shows through a transparent image."""
-    max_pixels: int
-    """An image with more pixels is a bad one, and is not decoded."""
+class PixelOptions(MediaOptions, total=False):
+    """The keyword arguments that `decode_image` and `decode_video` share."""
 
+    scale: tuple[float, float]
+    """The least and the greatest share of the picture's area that a random crop covers."""
+    ratio: tuple[float, float]
+    """The least and the greatest aspect ratio, width over height, of a random crop."""
+    crop_fraction: float
+    """Shrinks each side of a centre crop to this share of the largest that fits. 0.875 is the usual
+    "resize to 256, crop to 224"."""
+    interpolation: Interpolation
+    """The filter for resizing: `"nearest"`, `"bilinear"`, `"bicubic"` or `"lanczos"`."""
+    channels_first: bool
+    """Whether each picture is channels x height x width, and not height x width x channels."""
+    normalize: Normalize
+    """Gives `float32` in place of `uint8`. True scales the pixels to the range 0 to 1. With `(mean,
+    std)`, each one number or one for each channel, the mean is then subtracted and the result is
+    divided by the std. `"imagenet"` stands for ImageNet's mean and std."""
+
+
+class ImageOptions(PixelOptions, total=False):
+    """The keyword arguments of `decode_image`."""
+
+    gray: bool
+    """Gives one channel in place of three."""
+    format: Literal["numpy", "pil", "jpeg"]
+    """`"numpy"` gives arrays, and `"pil"` gives PIL images. `"jpeg"` gives the bytes of a JPEG
+    file, which are small enough to `cache` and decode again. Masks then become lossless files."""
+    quality: int
+    """The quality of the files that `format="jpeg"` gives, from 1 to 100."""
+    short_side: int | None
+    """In place of `size`: shrinks an image, keeping its shape, until its shorter side has no more
+    pixels than this. No image is enlarged."""
+    raw: bool
+    """Keeps the values, the type and the channels that the file stores, as for a depth map.
+    Resizing then takes the nearest pixel."""
+    mask: Columns | None
+    """The column or columns of segmentation masks. They get the image's crop, resize and flip, and
+    become arrays of ids, height x width. A dict names a new column for each result."""
+    mask_dtype: DTypeLike
+    """The NumPy type of a mask's ids. An id that it cannot hold makes the row bad."""
+    mask_channel: int | None
+    """The channel of a colour mask that holds the ids. With None, an id is R + 256 G + 65,536 B."""
+    boxes: Columns | None
+    """The column or columns of bounding boxes. They get the image's crop, resize and flip, and
+    become `float32` arrays, N x 4. A dict names a new column for each result."""
+    box_format: BoxFormat
+    """The format of the boxes that go in and of those that come out. `"xyxy"`, `"xywh"` and
+    `"cxcywh"` are in pixels. `"yolo"` is `"cxcywh"` in fractions of the image."""
+    box_columns: Columns | None
+    """The columns that have an entry for each box, such as labels. A box that the crop removes is
+    dropped from `boxes` and from all of these. With None, no box is dropped."""
+    annotated_on: Literal["upright", "stored"] | None
+    """Whether masks and boxes were drawn on the `"upright"` image or on the `"stored"` pixels,
+    where an EXIF tag turns the image. None takes them as upright, and warns of such an image."""
+    decoder: Literal["cpu", "device"]
+    """`"cpu"` decodes every image on the workers. `"device"` leaves plain JPEGs to be decoded on
+    the Loader's `device`."""
+    background: tuple[int, int, int]
+    """The colour, as `(red, green, blue)`, that shows through transparent pixels."""
+    max_pixels: int
+    """An image with more pixels makes its row bad, and is not decoded."""
+
+
+PIXELS: PixelOptions = {
+    **MEDIA,
+    "scale": (0.08, 1.0),
+    "ratio": (3 / 4, 4 / 3),
+    "crop_fraction": 1.0,
+    "interpolation": "bilinear",
+    "channels_first": False,
+    "normalize": False,
+}
 
 ADDED: ImageOptions = {
     "quality": 90,
@@ -78,15 +112,9 @@ ADDED: ImageOptions = {
 """These stay out of a step's identity while they have their defaults, so older caches are found."""
 
 IMAGE: ImageOptions = {
-    **MEDIA,
+    **PIXELS,
     **ADDED,
-    "scale": (0.08, 1.0),
-    "ratio": (3 / 4, 4 / 3),
-    "crop_fraction": 1.0,
-    "interpolation": "bilinear",
     "gray": False,
-    "channels_first": False,
-    "normalize": False,
     "format": "numpy",
     "decoder": "cpu",
     "background": (255, 255, 255),
@@ -95,7 +123,7 @@ IMAGE: ImageOptions = {
 
 
 def mean_and_std(argument: str, given: Any, channels: int | None = None) -> NDArray[np.float64]:
-    """Two lines of one number a channel."""
+    """What a `normalize` argument stands for: a row of means and a row of stds, by channel."""
     named = isinstance(given, str) and given == "imagenet"
     try:
         mean, std = (0, 1) if given is True else _IMAGENET if named else given

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,7 @@ from feedline.errors import ArgumentError, BadFile, check_choice, check_int, req
 from feedline.media.image.annotations import Annotations
 from feedline.media.image.geometry import DRAWS, Framing, Pixels, Placement
 from feedline.media.image.layout import PixelLayout
-from feedline.media.image.options import ADDED, IMAGE, ImageOptions
+from feedline.media.image.options import ADDED, IMAGE, ImageOptions, Interpolation
 from feedline.media.options import completed
 from feedline.media.step import Arrays, MediaRow, MediaStep
 from feedline.plan.logical import Op
@@ -59,7 +59,7 @@ class DecodeImage(MediaStep[bytes]):
         super().__init__(op, column, into, options)
         self._size_column = size if isinstance(size, str) else None
         self._framing = _framing(size, crop, flip, options)
-        self._layout = PixelLayout.checked(options)
+        self._layout = PixelLayout.checked(options, gray=options["gray"])
         _check_output(options, given, self._layout)
         self._format, self._quality, self._raw = (
             options["format"],
@@ -248,7 +248,7 @@ def _framing(size: Any, crop: str | None, flip: bool, options: ImageOptions) -> 
 
 def _check_output(options: ImageOptions, given: ImageOptions, layout: PixelLayout) -> None:
     form, interpolation, raw = options["format"], options["interpolation"], options["raw"]
-    check_choice("interpolation", interpolation, ("nearest", "bilinear", "bicubic", "lanczos"))
+    check_choice("interpolation", interpolation, get_args(Interpolation))
     check_choice("format", form, ("numpy", "pil", "jpeg"))
     check_choice("decoder", options["decoder"], ("cpu", "device"))
     if not isinstance(raw, bool):

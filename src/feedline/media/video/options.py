@@ -2,39 +2,28 @@
 
 from typing import Literal, TypeAlias
 
-from feedline.media.image.options import IMAGE, Normalize
-from feedline.media.options import MEDIA, MediaOptions
+from feedline.media.image.options import PIXELS, PixelOptions
 
 Clip: TypeAlias = Literal["start", "center", "random", "spread"]
 
 
-class VideoOptions(MediaOptions, total=False):
+class VideoOptions(PixelOptions, total=False):
+    """The keyword arguments of `decode_video`."""
+
     allow_short: bool
-    """Whether a video with too few frames repeats some, or is a bad one."""
-    scale: tuple[float, float]
-    """This and the next five are as in `ImageOptions`."""
-    ratio: tuple[float, float]
-    crop_fraction: float
-    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"]
-    channels_first: bool
-    normalize: Normalize
+    """What becomes of a video that cannot fill the clip. With True it repeats frames, and the
+    loader's stats count the row as `"short"`. With False its row is bad."""
     max_pixels: int
-    """A video with larger frames is a bad one, and is not decoded."""
+    """A video with more pixels in a frame makes its row bad, and is not decoded."""
     max_frames: int
-    """A clip with more frames is a bad one."""
+    """A clip with more frames makes its row bad."""
     max_clip_bytes: int
-    """A clip whose array would be larger is a bad one."""
+    """A clip whose array would take more bytes makes its row bad."""
 
 
 VIDEO: VideoOptions = {
-    **MEDIA,
+    **PIXELS,
     "allow_short": True,
-    "scale": IMAGE["scale"],
-    "ratio": IMAGE["ratio"],
-    "crop_fraction": IMAGE["crop_fraction"],
-    "interpolation": "bilinear",
-    "channels_first": False,
-    "normalize": False,
     "max_pixels": 40_000_000,
     "max_frames": 10_000,
     "max_clip_bytes": 2_000_000_000,

@@ -12,7 +12,7 @@ from feedline.media.image.geometry import Box, Framing, Pixels, stored_box, turn
 from feedline.media.video.container import check_pixels
 
 _Flag = av.video.reformatter.Interpolation
-ALGORITHMS = {
+_ALGORITHMS = {
     "nearest": _Flag.POINT,
     "bilinear": _Flag.BILINEAR,
     "bicubic": _Flag.BICUBIC,
@@ -62,7 +62,7 @@ class Picture:
         self._part = Box(*(edge / side for edge, side in zip(box, shown * 2, strict=True)))
         # A random crop is as good a pixel away, where it can be cut from the colour planes too.
         self._grid = 2 if framing.crop == "random" else 1
-        self._flips, self._flags = framing.flips(draws), ALGORITHMS[interpolation] | _EXACT
+        self._flips, self._flags = framing.flips(draws), _ALGORITHMS[interpolation] | _EXACT
         self._converter, self._scaler = (av.video.reformatter.VideoReformatter() for _ in range(2))
 
     def pixels(self, frame: Any) -> Pixels:

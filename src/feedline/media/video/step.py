@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from typing import Any, cast, get_args
+from typing import Any, get_args
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from feedline.errors import ArgumentError, check_choice, check_int, require
 from feedline.io.stores.ranged import RangedFile
 from feedline.media.image.geometry import DRAWS, Framing
 from feedline.media.image.layout import PixelLayout
-from feedline.media.image.options import IMAGE, ImageOptions
+from feedline.media.image.options import Interpolation
 from feedline.media.options import completed
 from feedline.media.segment import Segment
 from feedline.media.step import Arrays, MediaRow, MediaStep
@@ -45,9 +45,8 @@ class DecodeVideo(MediaStep[RangedFile]):
         super().__init__(op, column, into, options, _WHOLE_BYTES)
         selection = _selection(frames, fps, clip, options["max_frames"])
         self._segment = Segment.checked(offset, duration)
-        as_for_images = cast(ImageOptions, {**IMAGE, **options})
-        framing = Framing.checked(size, crop, flip, as_for_images)
-        layout = PixelLayout.checked(as_for_images)
+        framing = Framing.checked(size, crop, flip, options)
+        layout = PixelLayout.checked(options, gray=False)
         if not isinstance(allow_short := options["allow_short"], bool):
             raise ArgumentError(f"allow_short must be True or False, but it is {allow_short!r}.")
 
@@ -65,9 +64,8 @@ class DecodeVideo(MediaStep[RangedFile]):
 
         require("av", extra="video", purpose=self.step)
         from feedline.media.video.decoder import VideoDecoder
-        from feedline.media.video.picture import ALGORITHMS
 
-        check_choice("interpolation", options["interpolation"], tuple(ALGORITHMS))
+        check_choice("interpolation", options["interpolation"], get_args(Interpolation))
         self._decoder = VideoDecoder(
             selection,
             framing,
