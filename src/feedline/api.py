@@ -78,57 +78,90 @@ def read(
     shift: bool = False,
     tail: Literal["pad", "drop"] = "pad",
 ) -> Pipeline:
-    """The rows of a file, a folder, a glob, a URL or a list of those, streamed and not loaded.
+    """Start a pipeline from files: one file, a folder, a glob, a URL, or a list of those.
 
-    The files are listed now, and a few are looked into, so that mistakes show at once. The same
-    files give the same stream wherever they lie, and a state saved on one copy resumes on another.
+    The files are listed at once, and the start of a few is read, so that mistakes show early. The
+    rows are streamed later, when the pipeline runs. The same files give the same stream wherever
+    they lie, so a state that was saved on one copy of the data resumes on another.
 
     Args:
-        location: A path, `hf://datasets/owner/name`, or a URL of S3, Google Cloud Storage, Azure,
-            a web server or any scheme of fsspec. `{000..127}` stands for a range of numbers.
-        format: "text", "json", "csv", "tsv", "parquet", "arrow", "libsvm", "webdataset", "zip",
-            "npy" or "npz". By default, the extension's. "files", the default for a tree of images,
-            sounds or videos, gives each file's `path`, `folder` and `label`. "metadata" gives the
-            rows of the `metadata.csv`, `.jsonl` or `.parquet` in such a tree. "coco" gives an
-            image a row, with its `boxes` and `labels`. "tokens" gives the `input_ids` of the
-            files of Megatron, nanoGPT, llm.c, OLMo, datatrove and NumPy, a document a row.
-            "mds", "delta" and "lance" read a folder of Mosaic's shards or a table. It may also be
-            an extension from `feedline.ext`, or the name of one.
-        columns: The columns to keep. A row that lacks one has None there.
-        types: For some columns, the type to convert them to.
-        split, config: The part of a data set on the Hub, or of a folder laid out like one.
-        revision: A branch, tag or commit on the Hub. It is resolved to a commit now. Of "delta"
-            and "lance": the table's version. By default the latest, or after a resume the state's.
-        storage_options: Credentials and an endpoint, if the usual ones will not do; the
-            `timeout` in seconds of silence; and the number of `retries` in a row.
-        cache: A folder that keeps what is downloaded, up to `max_cache_bytes`. Ranks may share it.
-        index: The path of a small file that pins the files and counts their rows. With it nothing
-            is listed, `len` is exact, and each rank reads only its share. It is built if absent.
-        index_executor, index_workers: What builds it, as `executor` and `workers` of a Loader.
-        on_error: "skip" leaves out malformed records and counts them, up to `max_errors`.
-        classes: For "files" and "coco": the names of the classes, in the order of their labels.
-        encoding: Of text formats. By default UTF-8, or what a byte-order mark says.
-        delimiter, decimal: Of CSV. By default they are told from the first lines.
-        header: Of CSV: the header's line, from 1. For a file that has none, the columns' names,
-            or False to call them `column_1` and so on.
-        first_row: Of CSV: the line on which the rows start, if units or a second header come first.
-        footer: Of CSV: how many rows to leave out at the end of each file, such as one of totals.
-        quote: Of CSV: the mark that encloses a cell, or False if quotation marks are plain text.
-        escape: Of CSV: the mark before a quote within a quoted cell. Spark writes a backslash. By
-            default such a quote is doubled.
-        nulls: Of CSV: the cells that mean None in any column, unless they are quoted.
-        multiline: False promises that no CSV cell holds a line break, so that a large file can
-            be read and shuffled from many places at once.
-        field: Of JSON: the key that holds the rows, if a file is one object.
-        orient: Of JSON: the layout, as pandas names it. A plain `to_json()` writes "columns".
-        pandas_index: Whether to "drop" or "keep" the unnamed index that pandas writes. By default
-            CSV keeps it, with a warning, and `orient` drops it.
-        max_record_bytes, max_depth: The limits on one record's size and on JSON's nesting.
-        dtype: Of "tokens": their type, such as "uint16", where the files do not state it.
-        length: Of "tokens": each row is a window of so many, with the columns that `pack` gives.
-        eos: Of "tokens": the id that ends a document. In a window, positions restart after it.
-        shift: With `length`: each label is the next token, as in `pack`.
-        tail: With `length`: whether the short last window of each file is padded or dropped.
+        location: A path, a glob, `hf://datasets/owner/name`, a URL, or a list of those. A URL may
+            be of S3, Google Cloud Storage, Azure, a web server or any scheme that fsspec knows.
+            `{000..127}` stands for a range of numbers.
+        format: How to read the files. None chooses by their extensions. The formats of records are
+            `"text"`, `"json"`, `"csv"`, `"tsv"`, `"parquet"`, `"arrow"`, `"libsvm"`,
+            `"webdataset"`, `"zip"`, `"npy"` and `"npz"`. `"files"` gives a row for each file, with
+            the columns `path`, `folder` and `label`, and is chosen for a tree of images, sounds or
+            videos. `"metadata"` gives the rows of the `metadata.csv`, `.jsonl` or `.parquet` files
+            in such a tree. `"coco"` gives a row for each image, with its `boxes` and `labels`.
+            `"tokens"` gives the `input_ids` in the token files of Megatron, nanoGPT, llm.c, OLMo,
+            datatrove and NumPy. `"delta"`, `"lance"` and `"mds"` read a folder that holds a table
+            or Mosaic's shards. It may also be your own `ext.Format`, the class of your own
+            `ext.Source`, or the registered name of either.
+        columns: The columns to keep. A row that lacks one of them has None there. None keeps all.
+        types: A dict from a column's name to the type that its values are converted to.
+        split: The split to read, of a data set on the Hub or of a folder that is laid out like
+            one. For `"delta"`, `"lance"` and `"mds"` it names a subfolder.
+        config: The config to read, of such a data set. None is its default config.
+        revision: On the Hub, a branch, a tag or a commit, which is resolved to a commit at once.
+            For `"delta"` and `"lance"`, the table's version. There, None is the latest version,
+            or after a resume the version that the state was saved at.
+        storage_options: Credentials and an endpoint, if the environment does not provide them.
+            It also takes `timeout`, the seconds for which a server may be silent, and `retries`,
+            the number of retries in a row.
+        cache: A folder in which downloaded bytes are kept. Ranks may share it. None keeps nothing.
+            To keep processed rows, use `Pipeline.cache`.
+        max_cache_bytes: The most that the `cache` folder may hold.
+        index: The path or URL of a small file that pins the list of files and counts their rows.
+            With an index nothing is listed, `len` is exact, and each rank reads only its share.
+            A missing index is built, unless this is a URL.
+        index_executor: Where a missing index is built. It takes the values of a Loader's
+            `executor`.
+        index_workers: How many workers build it. None is this rank's share of the CPUs, up to 16.
+        on_error: What a malformed record does. `"raise"` stops the run, and `"skip"` leaves the
+            record out and counts it. A network that fails after all retries always raises.
+        max_errors: The most records that `on_error="skip"` may leave out. None is no limit.
+        classes: For `"files"` and `"coco"`: the names of the classes, in the order of their
+            labels. None sorts the folders by name, or COCO's categories by id. With `split`, a
+            tree gets the classes of its `train` split.
+        encoding: For text formats: the character encoding. None is UTF-8, or what a byte-order
+            mark says.
+        delimiter: For CSV: the character between cells. None detects it from the first lines.
+        decimal: For CSV: the decimal mark. None detects it from the first lines.
+        header: For CSV: the number of the header's line, counted from 1. For a file without a
+            header, give the columns' names, or False to call them `column_1`, `column_2` and so on.
+        first_row: For CSV: the number of the line on which the rows start, if a line of units or a
+            second header comes before them.
+        footer: For CSV: how many rows to leave out at the end of each file, such as a row of
+            totals.
+        quote: For CSV: the character that encloses a cell, or False if quotation marks are plain
+            text.
+        escape: For CSV: the character that comes before a quote within a quoted cell. Spark writes
+            a backslash there. None means that such a quote is doubled.
+        nulls: For CSV: the cells that stand for None in any column, unless they are quoted.
+        multiline: For CSV: False promises that no cell holds a line break. A large file can then
+            be entered midway, and so be read and shuffled from many places at once.
+        field: For JSON: the key that holds the rows, if each file is one object.
+        orient: For JSON: the layout, as pandas names it. A plain `to_json()` writes `"columns"`.
+        pandas_index: Whether to `"drop"` or `"keep"` the unnamed index that pandas writes. With
+            None, CSV keeps it and warns, and JSON with an `orient` drops it.
+        max_record_bytes: The size of the largest record that is accepted.
+        max_depth: For JSON: the deepest nesting that is accepted.
+        dtype: For `"tokens"`: the type of the ids, such as `"uint16"`, if the files do not state
+            it.
+        length: For `"tokens"`: makes each row a window of this many tokens, with the columns that
+            `Pipeline.pack` gives. With None, each row is a document.
+        eos: For `"tokens"`: the id that ends a document. In a window, positions restart after it.
+        shift: With `length`: makes each label the next token, as in `Pipeline.pack`.
+        tail: With `length`: whether the short last window of each file is padded (`"pad"`) or left
+            out (`"drop"`).
+
+    Example:
+        >>> import feedline as fl, pathlib, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     _ = pathlib.Path(folder, "pets.json").write_text('[{"name": "Rex", "age": 3}]')
+        ...     list(fl.read(folder).rows())
+        [{'name': 'Rex', 'age': 3}]
     """
     policy = _policy(on_error, max_errors)
     options = Options(
@@ -181,21 +214,33 @@ def source(
     on_error: Skippable = "raise",
     max_errors: int | None = None,
 ) -> Pipeline:
-    """The rows of something that is already in Python.
+    """Start a pipeline from something that is already in Python.
 
-    Lists of dicts, dicts of arrays, tables (pandas, Polars, any Arrow stream) and map-style
-    datasets (PyTorch, Hugging Face) are counted, and a shuffle permutes them whole. Generator
-    functions, iterable datasets and Ray Datasets resume by replay. Dask, Modin and Spark frames
-    are computed a partition at a time. `columns` chooses among columns, or names a tuple's values.
+    Every rank must pass the same, whole object, since the Loader does the sharding. What a shuffle
+    and a resume do depends on the kind of object:
 
-    With `raw`, each item of a dataset stays whole, tensors included, in the column `__item__`. A
-    Loader then gives the batches of PyTorch's DataLoader, and its `collate` gets those items.
+    - Lists, dicts of arrays, tables (pandas, Polars, Arrow) and map-style datasets (PyTorch,
+      Hugging Face) have a length. A shuffle permutes all their rows, and a resume starts at its
+      row.
+    - Generator functions, iterable datasets, Polars lazy frames and Ray Datasets are read from
+      their start. They must give the same rows each time, because a resume replays them.
+    - Dask, Modin and Spark frames are computed one partition at a time.
 
-    For a `feedline.ext.Source`, `on_error="skip"` leaves out its bad rows, up to `max_errors`.
+    Args:
+        obj: One of the objects above, or your own `ext.Source`.
+        columns: The columns to keep. If the items are tuples, the names of their values. None keeps
+            all columns.
+        raw: Keeps each item of a dataset whole, tensors included, in the column `__item__`. A
+            Loader then gives the batches that PyTorch's DataLoader would, and its `collate`
+            function gets those items.
+        on_error: Only for an `ext.Source`. `"raise"` stops the run at a bad row, and `"skip"`
+            leaves the row out and counts it.
+        max_errors: The most rows that `on_error="skip"` may leave out. None is no limit.
 
-    >>> import feedline as fl
-    >>> next(fl.source({"x": [1, 2], "y": ["a", "b"]}).rows())
-    {'x': 1, 'y': 'a'}
+    Example:
+        >>> import feedline as fl
+        >>> next(fl.source({"x": [1, 2], "y": ["a", "b"]}).rows())
+        {'x': 1, 'y': 'a'}
     """
     policy = _policy(on_error, max_errors)
     if isinstance(obj, ext.Source) and not raw:
@@ -216,19 +261,33 @@ def sample(
     into: str | None = None,
     unit: Literal["rows", "tokens"] = "rows",
 ) -> Pipeline:
-    """A random mix with exact shares. `into` names a column for each row's source.
+    """Mix pipelines at random, giving each an exact share of the rows.
 
-    Weights, and the keys of a `Schedule` of them, count rows. With `unit="tokens"` they count the
-    `input_ids` of those rows.
+    If some of the pipelines have `labels`, `position_ids` or a mask beside `input_ids`, the others
+    get those columns as `Pipeline.pack` would make them. If only a function of yours makes such a
+    column, a row gets it when another row of its batch has it, and a warning tells you if some
+    batches have `labels` and others do not.
 
-    The mix ends when the first source has been seen whole ("shortest"), when all have been
-    ("longest"), when each row was seen once ("once"), or "never".
+    Args:
+        pipelines: A list of pipelines, or a dict of them by name.
+        weights: A weight for each pipeline, in a list or in a dict by name, or a `Schedule` of
+            weights that change. They need not add up to 1.
+        until: When the mix ends. `"longest"` ends it when every pipeline has been seen whole, and
+            the shorter ones repeat. `"shortest"` ends it when the first pipeline ends, and in the
+            next epoch the others continue where they stopped. With `"once"`, a finished pipeline
+            drops out, so that each row appears once. With `"never"`, the mix is endless.
+        into: The name of a new column that says which pipeline each row came from. It holds the
+            pipeline's name, or its index in the list. None adds no column.
+        unit: What the weights, and the keys of a `Schedule`, count. `"tokens"` counts the
+            `input_ids` of the rows. The pipelines then take turns, and empty documents are left
+            out.
 
-    >>> import feedline as fl
-    >>> a, b = fl.source([{"x": "a"}] * 30), fl.source([{"x": "b"}] * 5)
-    >>> rows = fl.sample([a, b], [0.75, 0.25]).rows()
-    >>> sum(row["x"] == "b" for row in rows)
-    10
+    Example:
+        >>> import feedline as fl
+        >>> a, b = fl.source([{"x": "a"}] * 30), fl.source([{"x": "b"}] * 5)
+        >>> rows = fl.sample([a, b], [0.75, 0.25]).rows()
+        >>> sum(row["x"] == "b" for row in rows)
+        10
     """
     return Pipeline(mix(_ops("sample", pipelines, into), weights, until, unit))
 
@@ -236,17 +295,59 @@ def sample(
 def round_robin(
     pipelines: Pipelines, *, until: Until = "longest", into: str | None = None
 ) -> Pipeline:
-    """A row from each pipeline in turn. It ends as `sample` does."""
+    """Mix pipelines by taking one row from each in turn.
+
+    Columns beside `input_ids`, such as `labels`, are filled in as they are by `sample`.
+
+    Args:
+        pipelines: A list of pipelines, or a dict of them by name.
+        until: When the mix ends: `"longest"`, `"shortest"`, `"once"` or `"never"`, as in `sample`.
+        into: The name of a new column that says which pipeline each row came from. It holds the
+            pipeline's name, or its index in the list. None adds no column.
+
+    Example:
+        >>> import feedline as fl
+        >>> a, b = fl.source({"x": [1, 2, 3]}), fl.source({"x": [10]})
+        >>> [row["x"] for row in fl.round_robin([a, b]).rows()][:4]
+        [1, 10, 2, 10]
+    """
     return Pipeline(mix(_ops("round_robin", pipelines, into), None, until))
 
 
 def concat(pipelines: Pipelines, *, into: str | None = None) -> Pipeline:
-    """One pipeline after another."""
+    """Give all rows of the first pipeline, then all rows of the second, and so on.
+
+    A shuffle that follows draws on all of the pipelines at once. Only the last one may be endless.
+    Columns beside `input_ids`, such as `labels`, are filled in as they are by `sample`.
+
+    Args:
+        pipelines: A list of pipelines, or a dict of them by name.
+        into: The name of a new column that says which pipeline each row came from. It holds the
+            pipeline's name, or its index in the list. None adds no column.
+
+    Example:
+        >>> import feedline as fl
+        >>> a, b = fl.source({"x": [1, 2, 3]}), fl.source({"x": [10]})
+        >>> list(fl.concat({"a": a, "b": b}, into="origin").rows())[2:]
+        [{'x': 3, 'origin': 'a'}, {'x': 10, 'origin': 'b'}]
+    """
     return Pipeline(combine.concat(_ops("concat", pipelines, into)))
 
 
 def zip(pipelines: Pipelines) -> Pipeline:
-    """Rows that join the columns of one row from each pipeline. Lengths must be equal."""
+    """Join pipelines side by side: each row has the columns of one row from every pipeline.
+
+    The pipelines must be equally long, unless they are endless, and their columns must have
+    different names.
+
+    Args:
+        pipelines: A list of pipelines, or a dict of them by name.
+
+    Example:
+        >>> import feedline as fl
+        >>> list(fl.zip([fl.source({"x": [1, 2]}), fl.source({"y": ["a", "b"]})]).rows())
+        [{'x': 1, 'y': 'a'}, {'x': 2, 'y': 'b'}]
+    """
     return Pipeline(combine.zipped(_ops("zip", pipelines, None)))
 
 

@@ -1,7 +1,7 @@
-"""What it takes to add a format, a sharded source or a media decoder.
+"""The classes with which you add a file format, a sharded source or a media decoder.
 
-An extension says how to get rows, in Arrow's and NumPy's terms. Ranks, shuffling, resuming and
-`on_error` come from feedline, and `feedline.testing.check_contract` shows that they hold.
+An extension only says how to get rows, as dicts or as Arrow or NumPy arrays. feedline adds ranks,
+shuffling, resuming and `on_error`. Test the result with `feedline.testing.check_contract`.
 """
 
 from feedline.ext.files import File, Folder

@@ -25,37 +25,53 @@ _WORTH_A_LISTING = 16
 
 @dataclass(frozen=True, repr=False)
 class File:
-    """Reading it retries, uses the download cache, and fails if the file has changed."""
+    """A file on a disk, in a bucket, on the Hub or on a web server.
+
+    `Format.read` is given one, and a `Folder` finds others. Reads are retried after network errors,
+    use the download cache of `fl.read`, and fail if the file has changed since it was listed.
+    """
 
     _file: stored.File
 
     @property
     def path(self) -> str:
-        """Its path or URL, without any secret."""
+        """The file's absolute path or URL, with any secret removed."""
         return self._file.path
 
     @property
     def name(self) -> str:
-        """Its path within the data, which stays when the data moves."""
+        """The file's path within the data. It stays the same when the data moves."""
         return self._file.name
 
     @property
     def size(self) -> int:
+        """The file's size in bytes."""
         return self._file.size
 
     def read(self, start: int = 0, stop: int | None = None) -> bytes:
-        """The bytes `start:stop`, as far as the file goes."""
+        """Read a range of bytes, by default the whole file.
+
+        Args:
+            start: The offset of the first byte.
+            stop: The offset after the last byte. None, or an offset beyond the end, is the file's
+                end.
+        """
         if start < 0:
             raise ValueError(f"start must be at least 0, but it is {start}")
         return self._file.read(start, self.size if stop is None else stop)
 
     def open(self) -> io.BufferedReader:
-        """A binary file object. It can seek, but is quickest when it is read on and on."""
+        """Open it as a binary file object that can seek. Sequential reads are fastest."""
         return io.BufferedReader(_Streaming(self._file), _BUFFER_BYTES)
 
     @contextmanager
     def open_arrow(self, ranges: Iterable[tuple[int, int]] = ()) -> Iterator[pa.NativeFile]:
-        """The file for Arrow to seek in. The `ranges` that it will read are fetched together."""
+        """Open it as a pyarrow file that can seek. Use the result in a `with` statement.
+
+        Args:
+            ranges: The `(start, stop)` byte ranges that are going to be read. For a remote file,
+                they are fetched together.
+        """
         store = self._file.store
         with store.table_source(self._file, list(ranges)) as source:
             yield source
@@ -69,7 +85,7 @@ class File:
 
 
 class _Streaming(stored.SeekableFile):
-    """Reads that follow one another share a request."""
+    """A file object in which reads that follow one another share one request."""
 
     def __init__(self, file: stored.File) -> None:
         super().__init__(file)
@@ -100,10 +116,15 @@ class _Streaming(stored.SeekableFile):
 
 
 class Folder:
-    """The location that `fl.read` was given. Names are relative to it, with `/` between parts."""
+    """The location that was given to `fl.read`, as the constructor of a `Source` receives it.
+
+    It finds files on a disk, in a bucket, on the Hub or on a web server, with the `storage_options`
+    and the download `cache` of that call. Names are relative to the folder, with `/` between their
+    parts. feedline makes it for you, so its constructor is not public.
+    """
 
     path: str
-    """An absolute path or a URL, without any secret."""
+    """The folder's absolute path or URL, with any secret removed."""
 
     def __init__(self, location: str, context: StorageContext, revision: str | None) -> None:
         self._store: LocalStore | RemoteStore
@@ -118,48 +139,68 @@ class Folder:
                 )
         self.path = path.rstrip("/")
         self._found: dict[str, stored.File] = {}
-        """All that it has handed out, for a cache's fingerprint."""
+        """Every file that it has returned. A cache's fingerprint covers them."""
 
     def file(self, name: str) -> File:
-        """Raises `NotFoundError` if there is none."""
+        """Find one file, and raise `NotFoundError` if it does not exist.
+
+        Args:
+            name: The file's path within the folder.
+        """
         if isinstance(self._store, RemoteStore):  # Unlike `beside`, this reports a refusal.
             path = self._path_of(name)
             store = RemoteStore(self._store.client.beside(path), self._store.context)
-            return self._handed(store.file(store.client.describe(path)))
+            return self._recorded(store.file(store.client.describe(path)))
         if not (found := self.files([name])):
             raise NotFoundError(f"read: {self._path_of(name)} does not exist.")
         return found[name]
 
     def files(self, names: Iterable[str]) -> dict[str, File]:
-        """Those of the files that exist, by name, with as few requests as possible."""
+        """Find several files, with as few requests as possible.
+
+        Args:
+            names: The files' paths within the folder.
+
+        Returns:
+            A dict from name to file. Files that do not exist are left out.
+        """
         store, paths = self._store, {self._path_of(name): name for name in names}
         found: list[stored.File | None] | None = None
-        if isinstance(store, RemoteStore) and len(paths) >= _WORTH_A_LISTING and self._lists:
+        if (
+            isinstance(store, RemoteStore)
+            and len(paths) >= _WORTH_A_LISTING
+            and self._can_be_listed
+        ):
             with suppress(DeniedError):  # It may be allowed to read, but not to list.
                 listed = {file.path: file for file in files_under(store, self.path)}
                 found = list(map(listed.get, paths))
         if found is None:
             guesses = [stored.File(store, path, name, 0) for path, name in paths.items()]
             found = stored.for_each(lambda guess: guess.beside(""), guesses)
-        return {paths[file.path]: self._handed(file) for file in found if file}
+        return {paths[file.path]: self._recorded(file) for file in found if file}
 
     def glob(self, pattern: str) -> list[File]:
-        """The files that match, sorted by name. `**` stands for any folders."""
+        """Find the files that match a pattern, sorted by name.
+
+        Args:
+            pattern: A glob within the folder. `**` stands for any number of subfolders.
+        """
         if isinstance(self._store, RemoteStore):
-            files = files_under(self._store, self.path) if self._lists else []
+            files = files_under(self._store, self.path) if self._can_be_listed else []
         else:
             files = []
             with suppress(NotFoundError):
                 files = find(self.path, self._store.context)[0].files
         found = (file for file in files if matches(pattern, file.path[len(self.path) + 1 :]))
-        return [self._handed(file) for file in sorted(found, key=lambda file: file.path)]
+        return [self._recorded(file) for file in sorted(found, key=lambda file: file.path)]
 
     def storage_options(self) -> dict[str, str]:
-        """For a library that reads a bucket by itself with Rust's `object_store`: the endpoint and
-        the credentials that feedline would use. Ask again for later reads, since those expire.
+        """Give the endpoint and the current credentials, for a library that reads a bucket itself.
 
-        On a disk it is empty. It refuses other places, which such a library would reach without
-        the options of `read`, or not at all.
+        The options are those of Rust's `object_store`, on which Delta Lake and Lance are built. Ask
+        again before later reads, because credentials expire. For a folder on a disk the dict is
+        empty. Any place other than a disk, S3, Google Cloud Storage or Azure is refused, since such
+        a library could not reach it with the options of `fl.read`.
         """
         if not is_url(self.path):
             return {}
@@ -179,16 +220,16 @@ class Folder:
         return self.path, [self._found[name] for name in sorted(self._found)]
 
     @property
-    def _lists(self) -> bool:
+    def _can_be_listed(self) -> bool:
         return not is_web(self.path)
 
     def _path_of(self, name: str) -> str:
-        """Names often come from an index, which is data like any other."""
+        """Names often come from a file in the data, so they must not lead out of the folder."""
         if name.startswith("/") or ".." in name.split("/") or is_url(name):
             raise DataError(f"read: {self.path} names {name!r:.200}, which lies outside of it.")
         return f"{self.path}/{name}"
 
-    def _handed(self, file: stored.File) -> File:
+    def _recorded(self, file: stored.File) -> File:
         name = file.path[len(self.path) + 1 :]
         self._found[name] = replace(file, name=name)
         return File(self._found[name])

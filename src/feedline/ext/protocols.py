@@ -1,4 +1,4 @@
-"""The three classes to inherit from, and what their methods give."""
+"""The three base classes of extensions, and the values that their methods give."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,53 +15,73 @@ from feedline.ext.files import File
 
 @dataclass(frozen=True)
 class Columns:
-    """Several rows, as NumPy arrays, Arrow arrays or lists of equal length. They are not copied."""
+    """Several rows at once, as columns. A `read` method may yield it.
+
+    Attributes:
+        arrays: A dict from each column's name to a NumPy array, an Arrow array or a list. All must
+            be equally long. They are not copied, so do not change them afterwards.
+    """
 
     arrays: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class BadRow:
-    """Stands in for one row that cannot be read. `on_error` decides what becomes of it."""
+    """What a `read` method yields in place of one row that cannot be read.
+
+    It stops the run, or with `on_error="skip"` is counted and left out.
+
+    Attributes:
+        reason: What is wrong with the row. feedline adds the file and the row's number.
+    """
 
     reason: str
 
 
 Rows: TypeAlias = "Iterable[Mapping[str, Any] | pa.RecordBatch | pa.Table | Columns | BadRow]"
-"""What `read` yields, in any mixture. A dict is one row."""
+"""What a `read` method yields, in any mixture: a dict for one row, a pyarrow `RecordBatch` or
+`Table`, `Columns`, or a `BadRow`. Batches and columns are much faster than dicts."""
 
 
 @dataclass(frozen=True)
 class Shard:
-    """A part of a `Source` that can be read by itself."""
+    """A part of a `Source` that can be read by itself.
 
-    name: str
-    """Unique, and the same wherever the data lies. It seeds its rows' splits and random numbers."""
-    rows: int | None = None
-    """If every shard states it, `len` is exact and each rank reads only its share."""
-    nbytes: int = 0
-    """About its size, if that is known. It balances shards of different sizes."""
-    starts: Sequence[int] = ()
-    """The rows at which reading can begin without passing over earlier ones, in ascending order.
-    `range(rows)` says that all are, which gives the best shuffle."""
-    details: Any = None
-    """Whatever else `read` needs."""
-
-
-class Extension(ABC):
-    """It must be picklable, and safe to call from several threads at once.
-
-    The value of a `functools.cached_property` is not pickled, so that is the place for a client.
+    Attributes:
+        name: A name that is unique within the source, and stays the same when the data moves. It
+            seeds the random numbers of the shard's rows, and decides their parts of a `split`.
+        rows: The number of rows, or None if it is not known. If every shard states it, `len` is
+            exact, and after a shuffle each rank reads only its share.
+        nbytes: The approximate size in bytes, or 0 if it is not known. It balances shards of
+            different sizes.
+        starts: The rows at which reading can begin without passing over earlier rows, in
+            ascending order. `range(rows)` says that any row will do, which gives the best shuffle.
+        details: Anything else that your `read` method needs. feedline does not look at it.
     """
 
     name: str
-    """As `format=` or `decode` takes it: letters, digits, `_` and `-`."""
+    rows: int | None = None
+    nbytes: int = 0
+    starts: Sequence[int] = ()
+    details: Any = None
+
+
+class Extension(ABC):
+    """What every kind of extension has: a name and a version, which saved states record.
+
+    An extension must be picklable, and safe to call from several threads at once. Keep a client or
+    a connection in a `functools.cached_property`, whose value is not pickled.
+    """
+
+    name: str
+    """The name by which `format=` or `decode` takes it: letters, digits, `_` and `-`."""
     version: int
-    """Raise it when the same data would give other rows. Older states are then refused, and older
-    caches are not used."""
+    """Increase it when the same data would give other rows. Older states are then refused, and
+    older caches are not used."""
 
     def __init_subclass__(cls) -> None:
-        # In Python 3.11 it holds a lock, so a class from a script or a notebook could not travel.
+        # In Python 3.11 a `cached_property` holds a lock, so a class that is defined in a script or
+        # a notebook could not be pickled.
         for name, value in list(vars(cls).items()):
             if isinstance(value, cached_property):
                 setattr(cls, name, CachedProperty(value.func))
@@ -75,89 +95,141 @@ class Extension(ABC):
 
 
 class Format(Extension):
-    """A kind of file that is read from its start.
+    """The base class for a kind of file that is read from its start.
 
-    >>> import feedline as fl, pathlib, tempfile
-    >>> class Words(Format):
-    ...     name, version = "words", 1
-    ...     def read(self, file):
-    ...         return ({"word": word} for word in file.read().decode().split())
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     _ = pathlib.Path(folder, "note").write_text("two words")
-    ...     list(fl.read(folder, format=Words()).rows())
-    [{'word': 'two'}, {'word': 'words'}]
+    Pass an instance, or the class, as the `format` of `fl.read`. If your format can count its rows
+    and seek, write a `Source` instead, so that each rank reads only its share.
+
+    A subclass sets `name` and `version`, which saved states record. It must be picklable, and safe
+    to call from several threads at once.
+
+    Example:
+        >>> import feedline as fl, pathlib, tempfile
+        >>> from feedline import ext
+        >>> class Words(ext.Format):
+        ...     name, version = "words", 1
+        ...     def read(self, file):
+        ...         return ({"word": word} for word in file.read().decode().split())
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     _ = pathlib.Path(folder, "note").write_text("two words")
+        ...     list(fl.read(folder, format=Words()).rows())
+        [{'word': 'two'}, {'word': 'words'}]
     """
 
     extensions: Sequence[str] = ()
-    """Such as ".rec". They choose among a folder's files. Without them, all files are read."""
+    """The endings of its files' names, such as `".rec"`. In a folder, only such files are read. If
+    there are no endings, all files are."""
 
     @abstractmethod
     def read(self, file: File) -> Rows:
-        """All rows of the file, in the same order every time. To refuse the file, raise."""
+        """Yield all rows of a file, in the same order every time.
+
+        To refuse the whole file, raise an exception. It becomes a `DataError` that names the file.
+
+        Args:
+            file: The file to read.
+        """
 
 
 class Source(Extension):
-    """Rows in shards, which `fl.source` takes.
+    """The base class for data that comes in shards, such as a database, an API or a table.
 
-    If its constructor takes a `Folder`, it can also be registered as a `format` of `fl.read`.
+    Pass an instance to `fl.source`. If the constructor takes a `Folder`, you can also pass the
+    class as the `format` of `fl.read`.
 
-    >>> import feedline as fl
-    >>> class Squares(Source):
-    ...     name, version = "squares", 1
-    ...     def shards(self):
-    ...         return [Shard("all", rows=1000, starts=range(1000))]
-    ...     def read(self, shard, start, stop, columns):
-    ...         yield Columns({"square": np.arange(start, stop) ** 2})
-    >>> next(fl.source(Squares()).skip(12).rows())
-    {'square': 144}
+    A subclass sets `name` and `version`, which saved states record. It must be picklable, and safe
+    to call from several threads at once. Keep a client in a `functools.cached_property`, whose
+    value is not pickled.
+
+    Example:
+        >>> import feedline as fl, numpy as np
+        >>> from feedline import ext
+        >>> class Squares(ext.Source):
+        ...     name, version = "squares", 1
+        ...     def shards(self):
+        ...         return [ext.Shard("all", rows=1000, starts=range(1000))]
+        ...     def read(self, shard, start, stop, columns):
+        ...         yield ext.Columns({"square": np.arange(start, stop) ** 2})
+        >>> next(fl.source(Squares()).skip(12).rows())
+        {'square': 144}
     """
 
     columns: Sequence[str] | None = None
-    """Their names, if all rows have the same. Only then is `read` told which are needed."""
+    """The names of the columns, if all rows have the same ones. Only then is `read` told which
+    columns are needed."""
     remote: bool = False
-    """Reading mostly waits for a network, so many shards should be read at once."""
+    """Whether reading mostly waits for a network. If so, many shards are read at once."""
     buffer_bytes: int | None = None
-    """About what one `read` holds at a time. By default, all rows up to the next of `starts`."""
+    """About how many bytes one call of `read` holds at a time. None assumes that it holds all rows
+    up to the next of the shard's `starts`. With a small value, a shuffle reads more shards at once.
+    """
     revision: int | str | None = None
-    """Of data that has versions: the one that this source reads. States keep it."""
+    """For data that has versions, the one that this source reads. States record it."""
     extensions: Sequence[str] = ()
-    """Of the files in its folder, such as ".lance". They let `fl.read` do without `format`."""
+    """The endings of the files in its folder, such as `".lance"`. They let `fl.read` choose a
+    registered source without `format`."""
 
     @abstractmethod
     def shards(self) -> Iterable[Shard]:
-        """In the same order on every machine. It is called once, as the pipeline is built."""
+        """Give the shards, in the same order on every machine.
+
+        It is called once, when the pipeline is built.
+        """
 
     @abstractmethod
     def read(self, shard: Shard, start: int, stop: int | None, columns: list[str] | None) -> Rows:
-        """Exactly the rows `start:stop` of the shard, the same every time.
+        """Yield exactly the rows `start:stop` of a shard, the same ones every time.
 
-        `start` may be any row. `stop` is None only if the shard does not state its rows. The rows
-        need only have the `columns`, unless that is None. To refuse the shard, raise.
+        To refuse the whole shard, raise an exception. It becomes a `DataError` that names the
+        shard.
+
+        Args:
+            shard: One of those that `shards` gave.
+            start: The first row. It may be any row, and not only one of the shard's `starts`.
+            stop: The row after the last. It is None if the shard does not state its `rows`.
+            columns: The columns that are needed. Others may be left out. It is None if the source
+                does not state its `columns`.
         """
 
     def at(self, revision: int | str) -> Self:
-        """The same data at another `revision`. A resume asks for the one that its state has.
+        """Give a source of the same data at another revision.
 
-        A source that has no revisions leaves this out, and `read` then refuses `revision`.
+        A resume calls it with the revision that its state was saved at. If your data has no
+        revisions, leave this method out, and `fl.read` then refuses the argument `revision`.
+
+        Args:
+            revision: The `revision` of an earlier source, or the one that was given to `fl.read`.
         """
         raise NotImplementedError
 
 
 class Decoder(Extension):
-    """A kind of media file, for `Pipeline.decode`.
+    """The base class for a kind of media file, of which each row has one.
 
-    >>> import feedline as fl
-    >>> class Points(Decoder):
-    ...     name, version = "points", 1
-    ...     def decode(self, data, rng):
-    ...         return np.frombuffer(data, np.uint8).reshape(-1, 3)
-    >>> next(fl.source([{"cloud": b"abcdef"}]).decode("cloud", Points()).rows())["cloud"].shape
-    (2, 3)
+    Pass an instance to `Pipeline.decode`, which fetches the files.
+
+    A subclass sets `name` and `version`, which saved states record. It must be picklable, and safe
+    to call from several threads at once.
+
+    Example:
+        >>> import feedline as fl, numpy as np
+        >>> from feedline import ext
+        >>> class Points(ext.Decoder):
+        ...     name, version = "points", 1
+        ...     def decode(self, data, rng):
+        ...         return np.frombuffer(data, np.uint8).reshape(-1, 3)
+        >>> next(fl.source([{"cloud": b"abcdef"}]).decode("cloud", Points()).rows())["cloud"].shape
+        (2, 3)
     """
 
     @abstractmethod
     def decode(self, data: bytes, rng: np.random.Generator) -> Any:
-        """The cell that a file's bytes become. If it raises, `on_error` decides on the row.
+        """Turn the bytes of one file into the value of a cell.
 
-        `rng` follows from the row, the seed and the epoch.
+        If it raises an exception, the row is a bad one, and `on_error` decides what becomes of it.
+
+        Args:
+            data: The whole file.
+            rng: The generator to take random numbers from. It is seeded by the row, the run's seed
+                and the epoch.
         """

@@ -12,7 +12,8 @@ T = TypeVar("T")
 Reader: TypeAlias = Format | type[Source]
 
 FORMAT_GROUP, DECODER_GROUP = "feedline.formats", "feedline.decoders"
-"""Of entry points. One is loaded only when its name is asked for, so installing changes nothing."""
+"""The groups of entry points. One is loaded only when its name is asked for, so installing a
+package never changes what a program reads."""
 
 _reserved = {*FORMATS, *ALIASES, "files", "metadata", "coco", "tokens"}
 _readers: dict[str, Reader] = {}
@@ -20,10 +21,18 @@ _decoders: dict[str, Decoder] = {}
 
 
 def register(extension: T) -> T:
-    """Let `fl.read(format=)` or `Pipeline.decode` take an extension by its name.
+    """Make an extension known by its name, to `fl.read(format=...)` or to `Pipeline.decode`.
 
-    It takes a `Format` or a `Decoder`, or the class of one, or the class of a `Source`. It returns
-    that, so it also serves as a decorator. A later one of the same name replaces an earlier one.
+    A later extension replaces an earlier one of the same name. The names of feedline's own formats
+    cannot be taken. A registered format or source is also chosen by its `extensions`, but only
+    where no file has a format that feedline knows.
+
+    Args:
+        extension: A `Format` or a `Decoder`, the class of either, or the class of a `Source` whose
+            constructor takes a `Folder`.
+
+    Returns:
+        The argument, so that `register` also works as a class decorator.
     """
     made = usable(extension)
     if isinstance(made, Decoder):
@@ -38,12 +47,13 @@ def register(extension: T) -> T:
 
 
 def register_own(source: type[Source]) -> None:
+    """Register one of feedline's own readers, whose name nobody else may take."""
     register(source)
     _reserved.add(source.name)
 
 
 def usable(extension: Any) -> Reader | Decoder:
-    """The extension, checked. The class of a `Source` stays one, since it awaits a folder."""
+    """Check an extension, and instantiate it if it is a class that needs no folder."""
     if isinstance(extension, type) and issubclass(extension, Format | Decoder):
         extension = extension()
     is_source = isinstance(extension, type) and issubclass(extension, Source)
@@ -94,6 +104,7 @@ def suffixes(reader: Reader) -> tuple[str, ...]:
 
 
 def names(group: str) -> list[str]:
+    """The names of the registered and the installed extensions of one group."""
     from importlib.metadata import entry_points
 
     registered = _readers if group == FORMAT_GROUP else _decoders
