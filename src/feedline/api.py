@@ -29,8 +29,8 @@ from feedline.runtime.workers import ExecutorChoice
 from feedline.sources.extensions.read import open_source
 from feedline.sources.extensions.shards import Setting
 from feedline.sources.index.read import IndexedRead, index_path
-from feedline.sources.objects import open_object
-from feedline.sources.opening import ReadCall
+from feedline.sources.objects.dispatch import open_object
+from feedline.sources.read import ReadCall
 from feedline.sources.tokens.options import TOKENS, TokenOptions
 from feedline.sources.tokens.read import open_tokens
 from feedline.text.labels import filled_alike

@@ -230,7 +230,7 @@ def test_a_modin_frame_is_read_a_stretch_at_a_time(ray, ray_cluster):
     assert packages.is_dir(), "Modin needs an older pandas, which `make test` installs beside it"
     script = """
 import logging, os, ray, feedline as fl
-from feedline.sources import engines
+from feedline.sources.objects import engines
 path = {"PYTHONPATH": os.environ["PYTHONPATH"]}
 ray.init(runtime_env={"env_vars": path}, logging_level=logging.ERROR, log_to_driver=False)
 import modin.pandas as pd

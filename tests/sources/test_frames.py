@@ -12,7 +12,7 @@ import pytest
 from contract import check_contract
 
 import feedline as fl
-from feedline.sources import frames
+from feedline.sources.objects import frames
 
 COLUMNS = {"n": list(range(14)), "word": [f"w{n}" for n in range(14)]}
 ROWS = pa.table(COLUMNS).to_pylist()

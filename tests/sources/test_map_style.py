@@ -13,8 +13,8 @@ from torch.utils.data import Dataset, StackDataset, Subset
 import feedline as fl
 from feedline.data.block import Block
 from feedline.data.origin import Origins
-from feedline.sources.map_style import MapStyle
-from feedline.sources.python import as_row
+from feedline.sources.objects.map_style import MapStyle
+from feedline.sources.objects.values import as_row
 
 LENGTH = 900
 X, Y = torch.arange(LENGTH * 3.0).reshape(LENGTH, 3), torch.arange(LENGTH)

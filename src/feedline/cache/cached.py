@@ -32,7 +32,7 @@ from feedline.plan.physical import Scope
 from feedline.plan.read import Read, Source, Window, folders_of, sources_of
 from feedline.preview.classes import class_names
 from feedline.sources.class_names import ClassNames
-from feedline.sources.tables import TableFiles
+from feedline.sources.tables.source import TableFiles
 from feedline.text.labels import MASKS
 from feedline.text.pack import Pack
 from feedline.text.tokenize import Tokenize, tokenize_steps

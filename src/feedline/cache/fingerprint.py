@@ -37,7 +37,8 @@ from feedline.errors import FeedlineError
 from feedline.io.stores.file import File
 from feedline.plan.logical import Op
 from feedline.plan.passes import WithOrder, order_of
-from feedline.sources.python import Content, PythonSource, is_a
+from feedline.sources.objects.base import Content, PythonSource
+from feedline.sources.objects.values import is_a
 
 _SCALARS = frozenset([type(None), bool, int, float, complex, str, bytes])
 _NO_STATE = (

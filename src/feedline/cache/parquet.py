@@ -24,7 +24,7 @@ from feedline.plan.logical import Op
 from feedline.plan.read import sources_of
 from feedline.runtime.gather import join
 from feedline.sources.files import Files
-from feedline.sources.python import owned
+from feedline.sources.objects.values import owned
 
 SUCCESS = "_SUCCESS"
 _NO_ROWS = "part-000000.parquet"

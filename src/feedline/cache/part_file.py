@@ -33,7 +33,7 @@ from feedline.data.stored_array import StoredArray, StoredFile
 from feedline.errors import DataError
 from feedline.order.hashing import Hashes
 from feedline.order.indices import Indices, by_key, is_run
-from feedline.sources.python import is_a
+from feedline.sources.objects.values import is_a
 
 _STORED_AS = b"feedline"
 _ALIGNMENT = 64

@@ -33,7 +33,7 @@ from feedline.runtime.pools import OrderedMap, Task
 from feedline.runtime.progress import counting
 from feedline.runtime.run import Run, RunOptions
 from feedline.scan import evaluated, running
-from feedline.sources.python import stored_bytes
+from feedline.sources.objects.values import stored_bytes
 
 PART_BYTES = 64 << 20
 _MAX_WRITES = 4

@@ -24,9 +24,9 @@ from feedline.io.stores.context import StorageContext
 from feedline.io.stores.listing import spelled_out
 from feedline.loader.loader import Loader
 from feedline.pipeline import Pipeline
+from feedline.sources.discovery.hub import splits_of
 from feedline.sources.files import Files
-from feedline.sources.hub import splits_of
-from feedline.sources.opening import ReadCall
+from feedline.sources.read import ReadCall
 from feedline.sources.tokens.options import TOKENS, TokenOptions
 from feedline.sources.tokens.read import OnBad, open_tokens
 

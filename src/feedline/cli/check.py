@@ -30,12 +30,12 @@ from feedline.plan.read import Read
 from feedline.runtime.metrics import Metrics
 from feedline.runtime.pools import io_map
 from feedline.runtime.run import RunOptions
-from feedline.sources.choice import choose_files
+from feedline.sources.discovery.data_files import choose_files
 from feedline.sources.files import Files
-from feedline.sources.metadata import METADATA
+from feedline.sources.media_files.metadata import METADATA
 from feedline.sources.read import open_files
-from feedline.sources.streamed import StreamedFiles
-from feedline.sources.tables import TableFiles
+from feedline.sources.streamed.source import StreamedFiles
+from feedline.sources.tables.source import TableFiles
 from feedline.sources.tokens.options import TOKENS
 from feedline.sources.tokens.windows import Windows
 

@@ -40,9 +40,9 @@ from feedline.plan.read import Read, Source, sources_of
 from feedline.shuffle_quality import mixing_of
 from feedline.sources.extensions.shards import ShardFiles
 from feedline.sources.files import Files, spread
-from feedline.sources.partitioned import Partitioned
-from feedline.sources.tables import TableFiles
-from feedline.sources.tree import Tree
+from feedline.sources.media_files.tree import Tree
+from feedline.sources.objects.partitioned import Partitioned
+from feedline.sources.tables.source import TableFiles
 
 BATCH_SIZE, SECONDS = 256, 20
 _TEN = 10

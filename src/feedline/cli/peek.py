@@ -32,7 +32,7 @@ from feedline.plan.read import Read
 from feedline.preview.schema import type_names
 from feedline.preview.table import table_of
 from feedline.runtime.run import RunOptions
-from feedline.sources.choice import MANIFESTS, TREE
+from feedline.sources.discovery.data_files import MANIFESTS, TREE
 from feedline.text.backends import Tokenizer
 from feedline.text.load import load_tokenizer
 from feedline.text.vocabulary import tokenizers_of, warn_if_vocabularies_differ

@@ -13,7 +13,7 @@ from feedline.integrations.internals import check_internals
 from feedline.integrations.torch import CheckpointGuard, Snapshot, check_world_size, gathered
 from feedline.loader.loader import Loader
 from feedline.pipeline import Pipeline, op_of
-from feedline.sources.python import ITEM
+from feedline.sources.objects.values import ITEM
 
 require("transformers", extra="transformers", purpose=__name__)
 require("accelerate", extra="transformers", purpose=__name__)

@@ -25,7 +25,7 @@ from feedline.loader.varlen import varlen_batch
 from feedline.media.image.options import Normalize
 from feedline.plan.logical import Op
 from feedline.runtime.task import UserCall, watched
-from feedline.sources.python import ITEM, owned
+from feedline.sources.objects.values import ITEM, owned
 from feedline.text.labels import FILLED, filled, has_cells, partly_present
 from feedline.text.tokenize import tokenize_steps
 

@@ -25,7 +25,7 @@ from feedline.loader.padding import Pad, Padded
 from feedline.loader.ragged import Ragged, ragged, widened
 from feedline.loader.tensors import as_arrays, has_subclass, says_more_than_an_array
 from feedline.loader.varlen import Batch
-from feedline.sources.python import owned
+from feedline.sources.objects.values import owned
 from feedline.text.labels import LOSS_MASKS
 
 _BESIDE_TOKENS = ("labels", "position_ids", "token_type_ids", "attention_mask")

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from feedline.errors import ArgumentError, DataError, require
 from feedline.loader.padding import has_fixed_shape
-from feedline.sources.python import is_a
+from feedline.sources.objects.values import is_a
 from feedline.text.labels import LOSS_MASKS
 
 _LENGTHS = ("attention_mask", "_length")

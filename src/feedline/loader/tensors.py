@@ -9,7 +9,7 @@ import numpy as np
 from feedline.data.column import PLAIN
 from feedline.loader.device import torch_module
 from feedline.loader.records import Records
-from feedline.sources.python import tensor_class
+from feedline.sources.objects.values import tensor_class
 
 
 def as_arrays(cells: list[Any], *, nested: bool) -> tuple[list[Any], Any]:

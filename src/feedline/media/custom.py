@@ -17,7 +17,7 @@ from feedline.media.rows import MediaRow
 from feedline.media.step import Arrays, MediaStep
 from feedline.plan.logical import Op
 from feedline.runtime.task import UserCall, watched
-from feedline.sources.python import owned
+from feedline.sources.objects.values import owned
 
 
 class Decode(MediaStep[bytes]):

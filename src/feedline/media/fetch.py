@@ -26,7 +26,7 @@ from feedline.media.options import MediaOptions
 from feedline.plan.logical import Op
 from feedline.plan.read import folders_of, sources_of
 from feedline.sources.files import Files
-from feedline.sources.python import is_a
+from feedline.sources.objects.values import is_a
 
 
 class MediaFile(NamedTuple):

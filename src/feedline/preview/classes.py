@@ -20,8 +20,8 @@ from feedline.plan.logical import NaryOp, Op
 from feedline.plan.read import Read, Source
 from feedline.sources.class_names import Classes, ClassNames, Part, of_files, united
 from feedline.sources.files import spread
-from feedline.sources.table_reader import read_layouts
-from feedline.sources.tables import TableFiles
+from feedline.sources.tables.reader import read_layouts
+from feedline.sources.tables.source import TableFiles
 from feedline.text.documents import PrepareDocuments
 from feedline.text.pack import Pack
 

@@ -21,8 +21,8 @@ from feedline.ops.slice import Skip
 from feedline.plan.logical import Op
 from feedline.plan.read import Read, Source
 from feedline.sources.files import Files
-from feedline.sources.python import PythonSource
-from feedline.sources.tables import TableFiles
+from feedline.sources.objects.base import PythonSource
+from feedline.sources.tables.source import TableFiles
 
 _SAMPLE_ROWS = 16
 _TYPED_IN_MEMORY = ("table", "stored dataset")

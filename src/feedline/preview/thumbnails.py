@@ -22,7 +22,7 @@ from feedline.plan.read import sources_of
 from feedline.runtime.pools import THREAD_PREFIX, ThreadPool
 from feedline.runtime.task import stopping
 from feedline.sources.files import Files
-from feedline.sources.tree import is_image, is_video
+from feedline.sources.media_files.tree import is_image, is_video
 
 _IMAGE_STARTS = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"BM", b"II*\0", b"MM\0*")
 _IMAGE_BRANDS = (b"WEBP", b"avif")

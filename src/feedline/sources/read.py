@@ -1,37 +1,97 @@
 """From the arguments of `read` to a source."""
 
 import codecs
-import re
 from collections.abc import Sequence
-from urllib.parse import unquote
+from dataclasses import dataclass
 
-import pyarrow as pa
-
+from feedline import ext
 from feedline.data.schema import ColumnNames
 from feedline.data.transform import ErrorPolicy
 from feedline.errors import ArgumentError, check_int, listed, warn
+from feedline.ext import registry
 from feedline.io.formats import FORMATS
 from feedline.io.formats.arguments import check_text_options
 from feedline.io.formats.base import Format, Options, StreamedFormat
-from feedline.io.stores.patterns import Listing, shared_folder
+from feedline.io.stores.context import StorageContext
+from feedline.io.stores.patterns import Listing
 from feedline.order.spec import ORDER_1
-from feedline.sources.choice import (
+from feedline.readers.delta import Delta
+from feedline.sources.discovery.data_files import (
     MANIFESTS,
     TREE,
     choose_files,
     common_format,
     files_of,
+    in_no_format,
     named_together,
+    partitions_of,
 )
-from feedline.sources.coco import COCO, Coco
+from feedline.sources.discovery.hub import find_data
+from feedline.sources.discovery.split_names import splits_by_name
+from feedline.sources.discovery.table_logs import needs_delta
+from feedline.sources.extensions.read import open_folder, open_format
+from feedline.sources.extensions.shards import Setting
 from feedline.sources.files import Files
-from feedline.sources.metadata import METADATA, Metadata
-from feedline.sources.split_names import splits_by_name
-from feedline.sources.streamed import StreamedFiles
-from feedline.sources.tables import TableFiles
-from feedline.sources.tree import Tree
+from feedline.sources.media_files.coco import COCO, Coco
+from feedline.sources.media_files.metadata import METADATA, Metadata
+from feedline.sources.media_files.tree import Tree
+from feedline.sources.streamed.source import StreamedFiles
+from feedline.sources.tables.source import TableFiles
 
-_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+
+@dataclass(frozen=True)
+class ReadCall:
+    """The arguments of `read`, checked as far as that takes no file."""
+
+    locations: Sequence[str]
+    context: StorageContext
+    config: str | None
+    split: str | None
+    revision: int | str | None
+    format: str | registry.Reader | type[ext.Format] | None
+    selected: ColumnNames
+    options: Options
+    policy: ErrorPolicy
+    classes: Sequence[str] | None = None
+
+    def open(self) -> Files:
+        if isinstance(found := self.extension_or_files(), Files):
+            return found
+        assert self.format is None or isinstance(self.format, str)
+        return open_files(
+            found, self.format, self.selected, self.options, self.policy, self.classes
+        )
+
+    def extension_or_files(self) -> Files | list[Listing]:
+        """The source of an extension, or else the files that the location has."""
+        reader = registry.reader_of(self.format)
+        if isinstance(reader, type):
+            return self._of_folder(reader)
+        # Only the Hub has revisions here, and `find_data` says so of any other.
+        revision = None if self.revision is None else str(self.revision)
+        listings = find_data(self.locations, self.context, self.config, self.split, revision)
+        if self.format is None and in_no_format(listings):
+            reader = registry.by_extension([file.path for file in files_of(listings)])
+        if isinstance(reader, ext.Format):
+            return open_format(reader, listings, self._setting(reader.name))
+        if reader is not None:
+            return self._of_folder(reader)
+        assert self.format is None or isinstance(self.format, str)
+        if needs_delta(listings, self.format, may_switch=True):
+            return self._of_folder(Delta)
+        return listings
+
+    def _of_folder(self, kind: type[ext.Source]) -> Files:
+        if self.config is not None:
+            raise ArgumentError(f"read: config is not for format={kind.name!r}. Name its folder.")
+        setting = self._setting(kind.name)
+        return open_folder(kind, self.locations, self.context, setting, self.split, self.revision)
+
+    def _setting(self, name: str) -> Setting:
+        check_options(self.options, name, self.classes)
+        if self.options.encoding is not None:
+            raise ArgumentError(f"read: encoding is not for format={name!r}.")
+        return Setting(self.selected, self.policy, self.options.types, guessed=self.format is None)
 
 
 def open_files(
@@ -114,25 +174,3 @@ def check_options(options: Options, kind: str, classes: Sequence[str] | None) ->
         codecs.lookup(options.encoding or "utf-8")
     except LookupError as error:
         raise ArgumentError(f"encoding is {options.encoding!r}, which Python lacks.") from error
-
-
-def partitions_of(listings: Sequence[Listing]) -> dict[str, pa.Array]:
-    """The columns that `key=value` folders give. For named files, those that tell them apart."""
-    shared = len(shared_folder([f"{found.root}/" for found in listings]))
-    if not any("=" in file.path for found in listings for file in found.files):
-        return {}
-    values = [
-        {
-            unquote(folder.partition("=")[0]): unquote(folder.partition("=")[2])
-            for folder in file.path[shared:].split("/")[:-1]
-            if "=" in folder[1:]
-        }
-        for found in listings
-        for file in found.files
-    ]
-    columns = {}
-    for name in dict.fromkeys(name for each in values for name in each):
-        cells = [None if each.get(name) == _NULL_PARTITION else each.get(name) for each in values]
-        whole = all(re.fullmatch(r"0|-?[1-9]\d{0,17}", cell) for cell in cells if cell is not None)
-        columns[name] = pa.array(cells, pa.string()).cast(pa.int64() if whole else pa.string())
-    return columns

@@ -21,8 +21,8 @@ from feedline.data.transform import Outcome, Transform
 from feedline.errors import ArgumentError, DataError, no_such_column
 from feedline.ops.map_batches import batch_columns
 from feedline.order.indices import Indices
-from feedline.sources.frames import columns_of_arrays
-from feedline.sources.python import is_a
+from feedline.sources.objects.frames import columns_of_arrays
+from feedline.sources.objects.values import is_a
 
 Category: TypeAlias = str | int | float | bool
 

@@ -13,7 +13,7 @@ from feedline.pipeline import Pipeline, op_of
 from feedline.plan.apply import check_whole_pass
 from feedline.plan.logical import Op
 from feedline.runtime.workers import check_workers
-from feedline.sources.python import is_a
+from feedline.sources.objects.values import is_a
 from feedline.trees.cluster.driver import Launcher, train_on
 from feedline.trees.matrices.build import ScratchOptions
 from feedline.trees.matrices.builders import builder_for

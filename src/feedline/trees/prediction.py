@@ -22,8 +22,8 @@ from feedline.errors import ArgumentError
 from feedline.pipeline import Pipeline, op_of
 from feedline.plan.apply import apply, check_whole_pass
 from feedline.runtime.run import RunOptions
-from feedline.sources.frames import is_frame
-from feedline.sources.python import is_a
+from feedline.sources.objects.frames import is_frame
+from feedline.sources.objects.values import is_a
 from feedline.tabular.conversion import Category, Conversion, columns_in
 from feedline.trees.matrices.builders import CPU
 from feedline.trees.matrices.columns import (

@@ -16,7 +16,7 @@ from clusters import ray_cluster, spark  # noqa: F401
 from format_files import read
 
 import feedline as fl
-from feedline.sources.table_metadata import undecoded_columns
+from feedline.sources.tables.schemas import undecoded_columns
 
 KOLKATA = ZoneInfo("Asia/Kolkata")
 AWKWARD = {

@@ -8,8 +8,8 @@ from data import in_order
 from huggingface_hub import HfApi, constants
 
 import feedline as fl
-from feedline.sources.hub import splits_of
-from feedline.sources.split_names import splits_by_name
+from feedline.sources.discovery.hub import splits_of
+from feedline.sources.discovery.split_names import splits_by_name
 
 README = """---
 license: mit

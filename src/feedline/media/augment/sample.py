@@ -16,7 +16,7 @@ from feedline.data.block import Row
 from feedline.media.image.geometry import PendingJpeg
 from feedline.ops.map import WrongResult
 from feedline.order.indices import Indices
-from feedline.sources.python import is_a
+from feedline.sources.objects.values import is_a
 
 ROLES = ("image", "video", "mask", "masks", "boxes", "labels", "keypoints", "metadata")
 PICTURES = ("image", "video")

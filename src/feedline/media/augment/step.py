@@ -32,7 +32,7 @@ from feedline.ops.map import RowFunction, WrongResult, step_name
 from feedline.order.indices import Indices
 from feedline.plan.logical import Op
 from feedline.runtime import task
-from feedline.sources.python import is_a
+from feedline.sources.objects.values import is_a
 
 _REMEDY = 'Pass on_error="mask" to flag such rows, or "skip" to leave them out.'
 _DECODERS = ("decode_image", "decode_video")

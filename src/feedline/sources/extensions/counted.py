@@ -17,8 +17,8 @@ from feedline.plan.physical import Scope
 from feedline.sources.counted import CutToWindow, Fragments
 from feedline.sources.extensions.cursor import Cursor
 from feedline.sources.extensions.shards import ShardFiles
-from feedline.sources.table_reader import SequentialReader
-from feedline.sources.tables import cut
+from feedline.sources.tables.reader import SequentialReader
+from feedline.sources.tables.source import cut
 
 _BLOCKS_IN_ONE_GO = 4
 

@@ -17,8 +17,8 @@ from feedline.data.origin import Origins
 from feedline.errors import DataError, FeedlineError
 from feedline.io.formats.base import Parsed
 from feedline.runtime.task import UserCall, check_still_wanted, watched
-from feedline.sources.frames import columns_of_arrays
-from feedline.sources.python import as_row
+from feedline.sources.objects.frames import columns_of_arrays
+from feedline.sources.objects.values import as_row
 
 _END = object()
 _SKIPPED_BYTES = 4 << 20

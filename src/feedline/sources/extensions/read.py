@@ -10,7 +10,8 @@ from feedline.io.stores.context import StorageContext
 from feedline.io.stores.file import File
 from feedline.io.stores.patterns import Listing, is_about_the_data
 from feedline.io.stores.urls import is_url, on_hub
-from feedline.sources.choice import files_of, named_together
+from feedline.sources.discovery.data_files import files_of, named_together, partitions_of
+from feedline.sources.discovery.split_names import splits_by_name
 from feedline.sources.extensions.counted import CountedShards
 from feedline.sources.extensions.cursor import blamed_on
 from feedline.sources.extensions.shards import (
@@ -21,8 +22,6 @@ from feedline.sources.extensions.shards import (
     checked_shards,
 )
 from feedline.sources.extensions.streamed import StreamedShards
-from feedline.sources.read import partitions_of
-from feedline.sources.split_names import splits_by_name
 
 
 def open_source(source: ext.Source, setting: Setting) -> ShardFiles:

@@ -35,10 +35,11 @@ from feedline.order.hashing import derive
 from feedline.order.spec import ORDER_1, OrderSpec
 from feedline.plan.logical import Size
 from feedline.plan.read import Source
-from feedline.sources.chunks import Parser
 from feedline.sources.extensions.cursor import Cursor, blamed_on
 from feedline.sources.files import Files, spread, unknown_column
-from feedline.sources.python import Content, DataLocation, PythonSource, stored_bytes
+from feedline.sources.objects.base import Content, DataLocation, PythonSource
+from feedline.sources.objects.values import stored_bytes
+from feedline.sources.streamed.chunks import Parser
 
 _SAMPLE_BYTES = 8 << 20
 """Of a shard. It shapes the order, and so must stay."""

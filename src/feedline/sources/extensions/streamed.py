@@ -9,7 +9,7 @@ from feedline.data.schema import Projection
 from feedline.io.formats.base import Chunk, Fragment, Options, StreamedFormat
 from feedline.io.stores.file import File
 from feedline.sources.extensions.shards import Setting, ShardFiles
-from feedline.sources.streamed import StreamedFiles
+from feedline.sources.streamed.source import StreamedFiles
 
 
 class StreamedShards(ShardFiles, StreamedFiles):

@@ -22,13 +22,13 @@ from feedline.runtime.pools import OrderedMap, Task
 from feedline.runtime.progress import counting
 from feedline.runtime.run import Run, RunOptions
 from feedline.scan import running
-from feedline.sources.byte_ranges import LARGE_DECODERS
-from feedline.sources.chunks import Parser
 from feedline.sources.files import Files
 from feedline.sources.index.file import LAYOUT_ORDER, Counts
-from feedline.sources.streamed import StreamedFiles
-from feedline.sources.table_metadata import with_index_note_only
-from feedline.sources.table_reader import read_layouts
+from feedline.sources.streamed.byte_ranges import LARGE_DECODERS
+from feedline.sources.streamed.chunks import Parser
+from feedline.sources.streamed.source import StreamedFiles
+from feedline.sources.tables.reader import read_layouts
+from feedline.sources.tables.schemas import with_index_note_only
 
 _LEAST_SPACING, _USUAL_SPACING = 4 << 10, 128 << 10
 _FEW_ENTRIES, _MOST_ENTRIES = 1 << 12, 1 << 22

@@ -20,7 +20,7 @@ from feedline.io.stores.file import File, for_each
 from feedline.io.stores.patterns import Listing, is_about_the_data
 from feedline.order.indices import Indices
 from feedline.order.spec import ORDER_2
-from feedline.sources.tree import is_media
+from feedline.sources.media_files.tree import is_media
 
 FORMAT = 1
 LAYOUT_ORDER = ORDER_2

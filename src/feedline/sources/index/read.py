@@ -22,17 +22,17 @@ from feedline.io.stores.listing import spelled_out
 from feedline.io.stores.local import local_path, read_whole, write_whole
 from feedline.io.stores.urls import is_url, public
 from feedline.runtime.run import RunOptions
-from feedline.sources.choice import MANIFESTS, TREE, choose_files
+from feedline.sources.discovery.data_files import MANIFESTS, TREE, choose_files, partitions_of
+from feedline.sources.discovery.hub import find_data
+from feedline.sources.discovery.table_logs import needs_delta
 from feedline.sources.files import Files
-from feedline.sources.hub import find_data
 from feedline.sources.index.build import scan_files
 from feedline.sources.index.file import Index, edges
 from feedline.sources.index.locations import Locations
 from feedline.sources.index.records import IndexedRecords
 from feedline.sources.index.tables import IndexedTables
-from feedline.sources.read import check_options, open_named, partitions_of
-from feedline.sources.streamed import StreamedFiles
-from feedline.sources.table_formats import needs_delta
+from feedline.sources.read import check_options, open_named
+from feedline.sources.streamed.source import StreamedFiles
 
 _CSV = ("csv", "tsv")
 

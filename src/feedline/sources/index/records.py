@@ -22,12 +22,12 @@ from feedline.order.spec import OrderSpec
 from feedline.plan.logical import Size
 from feedline.plan.physical import Scope
 from feedline.runtime.task import check_still_wanted
-from feedline.sources.chunks import Parser
 from feedline.sources.counted import Fragments, in_shard
+from feedline.sources.index.base import Chained, WithIndex
 from feedline.sources.index.file import Index, edges
-from feedline.sources.index.source import Chained, WithIndex
-from feedline.sources.streamed import StreamedFiles
-from feedline.sources.table_reader import SequentialReader
+from feedline.sources.streamed.chunks import Parser
+from feedline.sources.streamed.source import StreamedFiles
+from feedline.sources.tables.reader import SequentialReader
 
 _BLOCKS_IN_ONE_GO = 2
 _MANY_RANKS, _FEW_ROWS, _CHAINED_FRAGMENTS = 6, 64, 32

@@ -17,10 +17,10 @@ from feedline.io.stores.file import File
 from feedline.order.spec import OrderSpec
 from feedline.plan.physical import Scope
 from feedline.sources.counted import Fragments
+from feedline.sources.index.base import WithIndex
 from feedline.sources.index.file import LAYOUT_ORDER, Index
-from feedline.sources.index.source import WithIndex
-from feedline.sources.table_reader import read_layouts
-from feedline.sources.tables import TableFiles, cut
+from feedline.sources.tables.reader import read_layouts
+from feedline.sources.tables.source import TableFiles, cut
 
 _KEPT_FOOTERS = 1024
 

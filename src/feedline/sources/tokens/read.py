@@ -16,11 +16,11 @@ from feedline.io.stores.context import StorageContext
 from feedline.io.stores.file import File, for_each
 from feedline.io.stores.listing import find, with_relative_names
 from feedline.io.stores.patterns import Listing, is_about_the_data, split_glob
+from feedline.sources.discovery.hub import refuse_pointer
+from feedline.sources.discovery.split_names import paths_of, splits_by_name
 from feedline.sources.files import Files
-from feedline.sources.hub import refuse_pointer
-from feedline.sources.split_names import paths_of, splits_by_name
-from feedline.sources.streamed import StreamedFiles
-from feedline.sources.tables import TableFiles
+from feedline.sources.streamed.source import StreamedFiles
+from feedline.sources.tables.source import TableFiles
 from feedline.sources.tokens.options import TOKENS, TokenOptions
 from feedline.sources.tokens.windows import Windows
 

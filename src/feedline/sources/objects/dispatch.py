@@ -11,13 +11,13 @@ import numpy as np
 from feedline.data.schema import ColumnNames
 from feedline.errors import ArgumentError
 from feedline.plan.read import Source
-from feedline.sources.engines import open_engine_frame
-from feedline.sources.frames import columns_of_arrays, frame_data, is_frame, stream_table
-from feedline.sources.hf_datasets import open_hugging_face
-from feedline.sources.indexed import Arrays, Dicts, Table
-from feedline.sources.iterables import Replayed
-from feedline.sources.map_style import MapStyle
-from feedline.sources.python import is_a
+from feedline.sources.objects.engines import open_engine_frame
+from feedline.sources.objects.frames import columns_of_arrays, frame_data, is_frame, stream_table
+from feedline.sources.objects.hf_datasets import open_hugging_face
+from feedline.sources.objects.in_memory import Arrays, Dicts, Table
+from feedline.sources.objects.iterables import Replayed
+from feedline.sources.objects.map_style import MapStyle
+from feedline.sources.objects.values import is_a
 
 
 def open_object(data: Any, selected: ColumnNames, *, raw: bool = False) -> Source:

@@ -18,8 +18,8 @@ from feedline.io.formats.coco import CocoFile, Record, whole
 from feedline.io.stores.file import File
 from feedline.order.indices import Indices, by_key
 from feedline.sources.class_names import Classes, ClassNames
-from feedline.sources.manifest import BadRecord, Contents, Manifest
-from feedline.sources.tree import class_numbers
+from feedline.sources.media_files.manifest import BadRecord, Contents, Manifest
+from feedline.sources.media_files.tree import class_numbers
 
 COCO = "coco"
 _IMAGE_COLUMNS = {"image_id": "id", "file_name": "file_name", "width": "width", "height": "height"}

@@ -13,9 +13,9 @@ from feedline.data.schema import ColumnNames
 from feedline.errors import ArgumentError, check_columns
 from feedline.order.spec import MODIN_ROWS
 from feedline.plan.read import Source
-from feedline.sources.iterables import Replayed
-from feedline.sources.partitioned import Partitioned
-from feedline.sources.python import is_a
+from feedline.sources.objects.iterables import Replayed
+from feedline.sources.objects.partitioned import Partitioned
+from feedline.sources.objects.values import is_a
 
 _modin_calls = threading.Lock()
 

@@ -15,7 +15,7 @@ from feedline.data.column import Column, compact, dense, of_array, of_arrow, wit
 from feedline.data.foreign_types import is_foreign
 from feedline.data.inference import PANDAS_NULLS
 from feedline.errors import ArgumentError, DataError
-from feedline.sources.python import is_a, owned, plain_table
+from feedline.sources.objects.values import is_a, owned, plain_table
 
 _STREAM_MEMORY = 64 << 20
 _RAY_TENSORS = "ray.data.arrow_"

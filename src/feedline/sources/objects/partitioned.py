@@ -22,8 +22,9 @@ from feedline.plan.physical import Scope
 from feedline.plan.read import Window
 from feedline.runtime.pools import result_of
 from feedline.runtime.task import UserCall, watched
-from feedline.sources.frames import frame_columns
-from feedline.sources.python import PythonSource, mean_bytes
+from feedline.sources.objects.base import PythonSource
+from feedline.sources.objects.frames import frame_columns
+from feedline.sources.objects.values import mean_bytes
 
 _SPAN_ROWS = 1 << 14
 _SPAN_BYTES = 4 << 20

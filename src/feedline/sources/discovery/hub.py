@@ -22,10 +22,16 @@ from feedline.io.stores.listing import Location, files_under, find, spelled_out
 from feedline.io.stores.patterns import ClassFolders, Listing, Split, matches, shared_folder
 from feedline.io.stores.remote import RemoteStore
 from feedline.io.stores.urls import is_web, on_hub, public
-from feedline.sources.card import Config, Globs, asks_for_hidden, configs_in, folder_of, own_paths
-from feedline.sources.choice import data_among
-from feedline.sources.metadata import is_metadata
-from feedline.sources.split_names import (
+from feedline.sources.discovery.data_files import data_among
+from feedline.sources.discovery.dataset_card import (
+    Config,
+    Globs,
+    asks_for_hidden,
+    configs_in,
+    folder_of,
+    own_paths,
+)
+from feedline.sources.discovery.split_names import (
     TRAIN,
     Splits,
     in_doubt,
@@ -35,7 +41,8 @@ from feedline.sources.split_names import (
     splits_by_any_mention,
     splits_by_name,
 )
-from feedline.sources.tree import hint_at_videos, is_media, is_video
+from feedline.sources.media_files.metadata import is_metadata
+from feedline.sources.media_files.tree import hint_at_videos, is_media, is_video
 
 _DEFAULT = "default"
 _DECLARING = ("README.md", "dataset_dict.json", "state.json")

@@ -11,11 +11,12 @@ from feedline.errors import ArgumentError, check_columns, listed
 from feedline.order.indices import Indices, is_run
 from feedline.order.spec import OrderSpec
 from feedline.sources.class_names import of_features
-from feedline.sources.frames import frame_columns
-from feedline.sources.indexed import Indexed
-from feedline.sources.iterables import Replayed
-from feedline.sources.map_style import MapStyle
-from feedline.sources.python import PythonSource, is_a, mean_bytes
+from feedline.sources.objects.base import PythonSource
+from feedline.sources.objects.frames import frame_columns
+from feedline.sources.objects.in_memory import Indexed
+from feedline.sources.objects.iterables import Replayed
+from feedline.sources.objects.map_style import MapStyle
+from feedline.sources.objects.values import is_a, mean_bytes
 
 _TABLE_FORMATS = ("arrow", "pandas", "polars")
 

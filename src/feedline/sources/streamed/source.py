@@ -27,8 +27,9 @@ from feedline.plan.logical import Size
 from feedline.plan.physical import Scope
 from feedline.plan.read import Window
 from feedline.runtime.run import Run
-from feedline.sources.byte_ranges import Assigned, ByteRanges, Slot
-from feedline.sources.chunks import (
+from feedline.sources.files import Files, spread, unknown_column
+from feedline.sources.streamed.byte_ranges import Assigned, ByteRanges, Slot
+from feedline.sources.streamed.chunks import (
     Blocks,
     Extent,
     Parser,
@@ -37,8 +38,7 @@ from feedline.sources.chunks import (
     opened_ahead,
     together,
 )
-from feedline.sources.files import Files, spread, unknown_column
-from feedline.sources.worker_chunks import on_workers, suits_a_worker
+from feedline.sources.streamed.worker_chunks import on_workers, suits_a_worker
 
 _SEARCH_FILES, _SEARCH_BYTES = 32, 2 << 20
 """How far to look for a column that was asked for, if the sample lacks it."""

@@ -4,9 +4,13 @@ Videos and NumPy's files often lie beside other data, so they count only where t
 """
 
 import posixpath
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import islice
+from urllib.parse import unquote
+
+import pyarrow as pa
 
 from feedline.errors import ArgumentError, check_choice, listed, warn
 from feedline.ext import registry
@@ -14,15 +18,16 @@ from feedline.io.formats import ALIASES, FORMATS, array_format_of, format_of
 from feedline.io.formats.listing import unpacked
 from feedline.io.stores.file import File, total_size
 from feedline.io.stores.listing import with_relative_names
-from feedline.io.stores.patterns import Listing, is_about_the_data
-from feedline.sources.coco import COCO
+from feedline.io.stores.patterns import Listing, is_about_the_data, shared_folder
 from feedline.sources.index.file import without_indexes
-from feedline.sources.metadata import METADATA, is_metadata, metadata_files
+from feedline.sources.media_files.coco import COCO
+from feedline.sources.media_files.metadata import METADATA, is_metadata, metadata_files
+from feedline.sources.media_files.tree import hint_at_videos, is_media, is_video, numbered_as
 from feedline.sources.tokens.options import TOKENS
-from feedline.sources.tree import hint_at_videos, is_media, is_video, numbered_as
 
 TREE = "files"
 MANIFESTS = (COCO, METADATA)
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _NOT_DATA = ("config.json", "dataset_dict.json", "dummy_data.zip")
 _TEXTS = ("text", "json", "csv", "tsv", "libsvm")
 """The formats whose extensions are often mixed up."""
@@ -206,3 +211,25 @@ def common_format(files: Sequence[File], by_name: Callable[[str], str | None] = 
             "format=, and join the results with fl.concat."
         )
     return str(next(iter(formats)))
+
+
+def partitions_of(listings: Sequence[Listing]) -> dict[str, pa.Array]:
+    """The columns that `key=value` folders give. For named files, those that tell them apart."""
+    shared = len(shared_folder([f"{found.root}/" for found in listings]))
+    if not any("=" in file.path for found in listings for file in found.files):
+        return {}
+    values = [
+        {
+            unquote(folder.partition("=")[0]): unquote(folder.partition("=")[2])
+            for folder in file.path[shared:].split("/")[:-1]
+            if "=" in folder[1:]
+        }
+        for found in listings
+        for file in found.files
+    ]
+    columns = {}
+    for name in dict.fromkeys(name for each in values for name in each):
+        cells = [None if each.get(name) == _NULL_PARTITION else each.get(name) for each in values]
+        whole = all(re.fullmatch(r"0|-?[1-9]\d{0,17}", cell) for cell in cells if cell is not None)
+        columns[name] = pa.array(cells, pa.string()).cast(pa.int64() if whole else pa.string())
+    return columns

@@ -37,14 +37,14 @@ from feedline.plan.read import Window
 from feedline.sources.class_names import ClassNames, of_files
 from feedline.sources.counted import CountedFiles, Fragments, in_shard, permuted, slot_count
 from feedline.sources.files import spread, unknown_column
-from feedline.sources.table_metadata import index_columns, range_indexes, undecoded_columns
-from feedline.sources.table_reader import (
+from feedline.sources.tables.reader import (
     FragmentReader,
     TableFragment,
     TargetSchema,
     read_layouts,
     unify,
 )
+from feedline.sources.tables.schemas import index_columns, range_indexes, undecoded_columns
 
 _KEPT_FOOTERS = 256
 _MEASURED_FRAGMENTS = 4

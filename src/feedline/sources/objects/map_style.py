@@ -20,9 +20,9 @@ from feedline.order.spec import DATASET_SERIES, OrderSpec
 from feedline.runtime import task
 from feedline.runtime.gil import Turns
 from feedline.runtime.task import UserCall, check_still_wanted, seed_global_generators, watched
-from feedline.sources.indexed import Indexed
-from feedline.sources.python import ITEM, as_row, is_a, owned, raw_row
-from feedline.sources.tensor_rows import stacked_cells
+from feedline.sources.objects.in_memory import Indexed
+from feedline.sources.objects.tensor_rows import stacked_cells
+from feedline.sources.objects.values import ITEM, as_row, is_a, owned, raw_row
 
 _INDEX = "\0index"
 _ROWS_BETWEEN_CHECKS, _MOST_ROWS_A_SLICE = 16, 4096

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from feedline.data.column import PLAIN
-from feedline.sources.python import is_as_in_python
+from feedline.sources.objects.values import is_as_in_python
 
 _LARGEST_CELL_BYTES = 4 << 10
 

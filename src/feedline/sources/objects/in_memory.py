@@ -25,13 +25,8 @@ from feedline.order.spec import PYTHON_FILE, OrderSpec
 from feedline.plan.logical import Size
 from feedline.plan.physical import Scope
 from feedline.plan.read import Window
-from feedline.sources.python import (
-    PythonSource,
-    mean_bytes,
-    owned,
-    plain_table,
-    stored_bytes,
-)
+from feedline.sources.objects.base import PythonSource
+from feedline.sources.objects.values import mean_bytes, owned, plain_table, stored_bytes
 
 _SPAN_ROWS = 1 << 14
 _FEW_ROWS, _SAMPLE_ROWS, _SAMPLE_BYTES = 4, 1024, 512 << 10

@@ -23,9 +23,9 @@ from feedline.plan.logical import Size
 from feedline.plan.physical import Scope
 from feedline.plan.read import Window
 from feedline.sources.class_names import Classes, ClassNames
+from feedline.sources.discovery.split_names import are_splits, divided_into, role_of
 from feedline.sources.files import Files
-from feedline.sources.indexed import by_index
-from feedline.sources.split_names import are_splits, divided_into, role_of
+from feedline.sources.objects.in_memory import by_index
 
 _IMAGES = ("avif", "bmp", "gif", "jfif", "jp2", "jpeg", "jpg", "mpo", "pgm", "png", "ppm", "webp")
 _SOUNDS = ("aac", "aif", "aiff", "flac", "m4a", "mp3", "oga", "ogg", "opus", "wav", "webm")

@@ -20,8 +20,9 @@ from feedline.order.spec import ORDER_1, PYTHON_FILE, OrderSpec
 from feedline.plan.logical import Size
 from feedline.plan.physical import Scope
 from feedline.runtime.task import UserCall, check_still_wanted, watched
-from feedline.sources.frames import frame_columns, is_frame
-from feedline.sources.python import ITEM, DataLocation, PythonSource, as_row, raw_row, stored_bytes
+from feedline.sources.objects.base import DataLocation, PythonSource
+from feedline.sources.objects.frames import frame_columns, is_frame
+from feedline.sources.objects.values import ITEM, as_row, raw_row, stored_bytes
 
 _MOST_ROWS = 4096
 _SAMPLE_ROWS = ORDER_1.sample_rows

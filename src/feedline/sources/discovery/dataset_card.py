@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 from feedline.errors import DataError, NotFoundError, listed, warn
 from feedline.io.stores.patterns import is_ignored, split_glob
-from feedline.sources.choice import data_among
-from feedline.sources.metadata import is_metadata
-from feedline.sources.split_names import TRAIN, role_of
+from feedline.sources.discovery.data_files import data_among
+from feedline.sources.discovery.split_names import TRAIN, role_of
+from feedline.sources.media_files.metadata import is_metadata
 
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\r?\n---[ \t]*(\r?\n|\Z)", re.DOTALL)
 _ONLY_BY_NAME = frozenset(

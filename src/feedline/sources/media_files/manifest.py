@@ -28,7 +28,7 @@ from feedline.plan.logical import Size
 from feedline.plan.physical import Scope
 from feedline.plan.read import Window
 from feedline.sources.files import Files
-from feedline.sources.indexed import by_index
+from feedline.sources.objects.in_memory import by_index
 
 _SAMPLE_ROWS = 256
 

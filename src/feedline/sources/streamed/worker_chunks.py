@@ -14,7 +14,8 @@ from feedline.io.formats.base import Fragment, StreamedFormat
 from feedline.io.formats.compression import is_sequential
 from feedline.io.stores.file import File
 from feedline.runtime.run import InCaller, Run
-from feedline.sources.chunks import (
+from feedline.sources.on_workers import read_on_a_worker, workers_may_read
+from feedline.sources.streamed.chunks import (
     MOST_TOGETHER,
     Blocks,
     Extent,
@@ -24,7 +25,6 @@ from feedline.sources.chunks import (
     in_turn,
     parse_chunks,
 )
-from feedline.sources.on_workers import read_on_a_worker, workers_may_read
 
 _WHOLE_CHUNK_BYTES = 2 << 20
 

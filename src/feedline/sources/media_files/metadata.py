@@ -34,11 +34,11 @@ from feedline.order.indices import Indices
 from feedline.plan.read import Read
 from feedline.runtime.metrics import Metrics
 from feedline.runtime.run import RunOptions
+from feedline.sources.discovery.split_names import divided_into, splits_by_name
 from feedline.sources.files import Files
-from feedline.sources.manifest import BadRecord, Contents, Manifest
-from feedline.sources.python import owned
-from feedline.sources.split_names import divided_into, splits_by_name
-from feedline.sources.tree import is_media, is_video
+from feedline.sources.media_files.manifest import BadRecord, Contents, Manifest
+from feedline.sources.media_files.tree import is_media, is_video
+from feedline.sources.objects.values import owned
 
 METADATA = "metadata"
 _FILE_NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")

@@ -1,0 +1,1 @@
+"""Files whose rows are found by reading them: text, JSON, CSV and tar."""

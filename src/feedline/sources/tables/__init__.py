@@ -1,0 +1,1 @@
+"""Files that state their numbers of rows: Parquet, Arrow and NumPy's."""
