@@ -19,12 +19,16 @@ check_internals("accelerate", data_loader, "DataLoaderStateMixin.begin", "DataLo
 
 
 def prepare(accelerator: Any, loader: Loader, *, strict: bool = True) -> "PreparedLoader":
-    """What `accelerator.prepare` does for a DataLoader, without sharding it a second time.
+    """Do for a Loader what `accelerator.prepare` does for a DataLoader, without sharding it again.
 
-    Batches arrive on the accelerator's device, `accumulate` steps the optimiser at the end of an
-    epoch, and `save_state` and `load_state` cover the position, on any number of processes.
-    `save_state` raises if the processes no longer agree on the stream. `strict` is for
-    `Loader.load_state_dict`.
+    Batches arrive on the accelerator's device, and `accumulate` steps the optimiser at the end of
+    an epoch. `save_state` and `load_state` cover the position, on any number of processes.
+    `save_state` raises `DataError` if the processes disagree on the stream.
+
+    Args:
+        accelerator: An `Accelerator`.
+        loader: This process's Loader.
+        strict: As for `Loader.load_state_dict`, when a checkpoint is loaded.
     """
     if not isinstance(loader, Loader):
         raise ArgumentError(f"prepare takes a Loader, but got {type(loader).__name__}.")
@@ -42,7 +46,13 @@ def prepare(accelerator: Any, loader: Loader, *, strict: bool = True) -> "Prepar
 
 
 class PreparedLoader(data_loader.DataLoaderStateMixin):
-    """Tells Accelerate which batch is the last. Unlike its own loaders, it reads none ahead."""
+    """What `prepare` returns. Iterate over it as you would over the Loader.
+
+    It tells Accelerate which batch is an epoch's last, without reading a batch ahead.
+
+    Attributes:
+        loader: The Loader itself.
+    """
 
     def __init__(self, loader: Loader, device: Any, strict: bool = True) -> None:
         self.loader, self._device, self._strict = loader, device, strict
@@ -68,15 +78,27 @@ class PreparedLoader(data_loader.DataLoaderStateMixin):
 
     @property
     def epoch(self) -> int:
+        """The epoch of the next batch."""
         return self.loader.epoch
 
     def set_epoch(self, epoch: int) -> None:
+        """Go to the start of an epoch, as `Loader.set_epoch` does.
+
+        Args:
+            epoch: The epoch, counted from 0.
+        """
         self.loader.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, JobState]:
+        """Return the position of the whole job. With lanes, call it on every process."""
         return {"loader": gather_state(self.loader)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a saved position.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         self.loader.load_state_dict(state["loader"], strict=self._strict)
 
     def _converted(self, batch: Any) -> Any:

@@ -29,13 +29,21 @@ Loaders: TypeAlias = Loader | Sequence[Loader] | Mapping[str, Loader] | None
 
 
 class DataModule(BaseDataModule):
-    """Gives Loaders to `lightning.Trainer`, and keeps the position of `train` in its checkpoints.
+    """A `LightningDataModule` of Loaders, whose checkpoints hold the position of `train`.
 
-    Any checkpoint resumes exactly, on any number of devices. A Loader that is returned from
-    `train_dataloader` instead does not: Lightning restores no loader at an epoch's end, and reads
-    one batch ahead of a loader that has no length. Saving raises if the ranks no longer agree on
-    the stream. `strict` is for `Loader.load_state_dict`. The Trainer may also be that of
-    `pytorch_lightning`.
+    It works with the Trainer of `lightning` and with that of `pytorch_lightning`. Any checkpoint
+    resumes exactly, on any number of devices. Saving raises `DataError` if the ranks disagree on
+    the stream.
+
+    A Loader that you return from your own `train_dataloader` does not resume exactly. Lightning
+    restores no loader at an epoch's end, and reads one batch ahead of a loader that has no length.
+
+    Args:
+        train: The Loader for training.
+        val: The Loader for validation, or a list or a dict of them.
+        test: The same for `Trainer.test`.
+        predict: The same for `Trainer.predict`.
+        strict: As for `Loader.load_state_dict`, when a checkpoint is loaded.
     """
 
     def __init__(

@@ -15,10 +15,17 @@ from jax.experimental import multihost_utils  # noqa: E402
 
 
 class Checkpointable:
-    """Give it to `save_checkpointables` and `load_checkpointables` of `orbax.checkpoint.v1`.
+    """A loader's position, for Orbax's `save_checkpointables` and `load_checkpointables`.
 
-    Every process saves and loads it. A checkpoint resumes on any number of them. `strict` is that
-    of `Loader.load_state_dict`.
+    Those are in `orbax.checkpoint.v1`. Every process saves and loads it, and a checkpoint resumes
+    on any number of processes. Saving raises `DataError` if they disagree on the stream.
+
+    Args:
+        loader: This process's Loader.
+        strict: As for `Loader.load_state_dict`, when a checkpoint is loaded.
+
+    Attributes:
+        loader: The Loader.
     """
 
     def __init__(self, loader: Loader, *, strict: bool = True) -> None:

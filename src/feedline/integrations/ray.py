@@ -44,15 +44,15 @@ def connect() -> Any:
 
 
 def executor(*, slots: int | None = None, **options: Any) -> "RayExecutor":
-    """What `executor="ray"` stands for. Call it to choose the nodes, or the number of tasks.
+    """Return the executor that `executor="ray"` stands for, with options of your choice.
 
-    Tasks are spread over the nodes that have CPUs, and reserve none, so they run even when
+    Tasks are spread over the nodes that have CPUs. They reserve none, so they run even when
     trainers hold them all. Ray runs a task again if its worker or its node dies.
 
     Args:
-        slots: The tasks worth having in flight. By default, this rank's part of the cluster's
-            CPUs, up to 64.
-        options: Ray's options for a task, such as `label_selector={"role": "feeder"}`.
+        slots: The number of tasks in flight. None is this rank's part of the cluster's CPUs, up
+            to 64.
+        **options: Ray's options for a task, such as `label_selector={"role": "feeder"}`.
     """
     return RayExecutor(None if slots is None else check_int("slots", slots, least=1), options)
 

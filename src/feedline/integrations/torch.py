@@ -26,10 +26,13 @@ log = logging.getLogger(__name__)
 
 
 def gather_state(loader: Loader) -> JobState:
-    """The state of the whole job, which one rank can save and any number of ranks can load.
+    """Return the state of the whole job, which one rank can save and any number of ranks can load.
 
     Call it on every rank. With one lane it is `loader.state_dict()`, and sends no message. With
-    more, each rank knows only its own lanes, and it is the list of all their states.
+    more, each rank knows only its own lanes, so it gathers the list of all ranks' states.
+
+    Args:
+        loader: This rank's Loader.
     """
     return gathered(loader, loader.state_dict())
 
@@ -49,9 +52,14 @@ def gathered(loader: Loader, state: Mapping[str, Any]) -> JobState:
 
 
 def check_digests(loader: Loader, group: Any = None) -> None:
-    """Raise a `DataError` on every rank if `loader.digest()` is not the same on all.
+    """Raise a `DataError` on every rank if the ranks' `Loader.digest()` differ.
 
-    Call it on every rank of `group`, by default all, at the same step and before you save.
+    Call it on all ranks of `group`, at the same step, before you save. The integrations with
+    trainers make this check themselves, at each checkpoint.
+
+    Args:
+        loader: This rank's Loader.
+        group: The process group to compare. None is all ranks.
     """
     if not _is_distributed():
         return

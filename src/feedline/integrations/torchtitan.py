@@ -19,20 +19,33 @@ from torchtitan.components.data.loader import BaseDataLoader  # noqa: E402
 
 
 class DataLoader(BaseDataLoader):
-    """Gives each data-parallel rank its microbatches. torchtitan builds it from a `Config`.
+    """A data loader for torchtitan, which builds it from a `DataLoader.Config`.
 
-    Its position is in torchtitan's checkpoints, and resumes at any data-parallel degree, also with
-    lanes. Saving raises if the ranks no longer agree on the stream.
+    Checkpoints hold the position, and resume at any data-parallel degree, also with lanes. Saving
+    raises `DataError` if the ranks disagree on the stream.
+
+    Args:
+        config: The pipeline and its settings. torchtitan passes this and all other arguments.
+        dp_world_size: The number of data-parallel ranks.
+        dp_rank: This process's data-parallel rank.
+        tokenizer: torchtitan's tokenizer, which its collator needs.
+        max_context_length: The tokens of a row.
+        num_tokens_per_microbatch: The tokens of a microbatch, which must be whole rows.
+
+    Attributes:
+        loader: The Loader in use, which has the `stats()`.
     """
 
     @dataclass(kw_only=True, slots=True)
     class Config(BaseDataLoader.Config):
+        """The settings of the data loader, for torchtitan's `dataloader`."""
+
         pipeline: Pipeline
         """Rows of `max_context_length` tokens with shifted labels, as from `pack(shift=True)`."""
         repeat: bool = True
         """Whether a pipeline that ends starts again. torchtitan's validator sets this itself."""
         strict: bool = True
-        """For `Loader.load_state_dict`."""
+        """As for `Loader.load_state_dict`, when a checkpoint is loaded."""
         options: Mapping[str, Any] = field(default_factory=dict)
         """Further arguments of the Loader, such as `seed`, `lanes` and `workers`."""
 
@@ -76,7 +89,6 @@ class DataLoader(BaseDataLoader):
             format="torch",
             **config.options,
         )
-        """It has the `stats()`."""
         self.max_num_documents = config.max_num_documents
         self._config, self._length = config, max_context_length
         self._pad_id = properties.schema.tokens.get("input_ids", 0)

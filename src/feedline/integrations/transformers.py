@@ -253,14 +253,28 @@ class BaseTrainer(transformers.Trainer):
 
 
 class Trainer(BaseTrainer):
-    """Takes a pipeline or a Loader wherever `transformers.Trainer` takes a data set.
+    """Transformers' `Trainer`, which also takes a pipeline or a Loader for any data set.
 
     Rows are sharded once. Checkpoints hold the position, so a resume replays nothing and works on
-    any number of processes. Saving raises if the processes no longer agree on the stream. Rows that
-    are not `valid` count in no loss and no metric.
+    any number of processes. Saving raises `DataError` if the processes disagree on the stream.
+    Rows that are not `valid` count in no loss and no metric.
 
-    A pipeline gets a Loader from the training arguments and `data_collator`. Pass a Loader to
-    choose its options yourself.
+    A pipeline gets a Loader that is made from the training arguments. Pass a Loader to choose its
+    options yourself.
+
+    Args:
+        model: The model to train.
+        args: The `TrainingArguments`.
+        data_collator: Makes a batch from a list of rows. With None, a pipeline's rows are padded
+            by its Loader. A Loader makes its own batches, and takes none.
+        train_dataset: A pipeline, a Loader, or anything that the base class takes.
+        *more: Further arguments of the base class.
+        **options: Further arguments of the base class. `eval_dataset` may also be a pipeline or a
+            Loader.
+
+    Attributes:
+        train_loader: The Loader that training reads, once it has begun. It has the `stats()`.
+        strict: As for `Loader.load_state_dict`, when training resumes. Set it before `train`.
     """
 
     def __init__(
@@ -279,7 +293,11 @@ class Trainer(BaseTrainer):
 
 
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
-    """As `Trainer`, with evaluation by generation. Rows need no `DataCollatorForSeq2Seq`."""
+    """Transformers' `Seq2SeqTrainer`, which also takes a pipeline or a Loader for any data set.
+
+    It has the arguments and the guarantees of `Trainer`, and can evaluate by generation. Rows need
+    no `DataCollatorForSeq2Seq`.
+    """
 
     def _completed(self, inputs: Inputs) -> Inputs:
         inputs.pop("labels_attention_mask", None)

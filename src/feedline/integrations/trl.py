@@ -85,10 +85,25 @@ class _Trainer(BaseTrainer):
 
 
 class SFTTrainer(_Trainer, trl.SFTTrainer):
-    """Takes a pipeline or a Loader wherever `trl.SFTTrainer` takes a data set.
+    """TRL's `SFTTrainer`, which also takes a pipeline or a Loader for any data set.
 
-    Its rows are tokenised already, and may be packed. Without `labels`, every token gets loss.
-    Checkpoints, ranks and `valid` are as in `feedline.integrations.transformers.Trainer`.
+    The rows must be tokenised already, and may be packed. If they have neither `labels` nor a
+    mask, every token gets loss. Checkpoints, ranks and `valid` work as in feedline's `Trainer`
+    for Transformers.
+
+    Args:
+        model: The model to train.
+        args: The `SFTConfig`.
+        data_collator: Makes a batch from a list of rows. With None, a pipeline's rows are padded
+            by its Loader. A Loader makes its own batches, and takes none.
+        train_dataset: A pipeline, a Loader, or anything that the base class takes.
+        *more: Further arguments of the base class.
+        **options: Further arguments of the base class. `eval_dataset` may also be a pipeline or a
+            Loader.
+
+    Attributes:
+        train_loader: The Loader that training reads, once it has begun. It has the `stats()`.
+        strict: As for `Loader.load_state_dict`, when training resumes. Set it before `train`.
     """
 
     _has_joined_rows = False
@@ -208,11 +223,27 @@ class SFTTrainer(_Trainer, trl.SFTTrainer):
 
 
 class DPOTrainer(_Trainer, trl.DPOTrainer):
-    """Takes a pipeline or a Loader wherever `trl.DPOTrainer` takes a data set.
+    """TRL's `DPOTrainer`, which also takes a pipeline or a Loader for any data set.
 
-    Its rows are pairs from `tokenize(column=("chosen", "rejected"))`, or have the `prompt_ids`,
+    The rows are pairs from `tokenize(column=("chosen", "rejected"))`, or have the `prompt_ids`,
     `chosen_ids` and `rejected_ids` that TRL prepares. Each valid pair of a step has equal weight,
-    however they fall among the ranks.
+    however the pairs fall among the ranks. Checkpoints work as in feedline's `Trainer` for
+    Transformers.
+
+    Args:
+        model: The model to train.
+        ref_model: The reference model, as for the base class.
+        args: The `DPOConfig`.
+        data_collator: Makes a batch from a list of rows. With None, a pipeline's rows are padded
+            by its Loader. A Loader makes its own batches, and takes none.
+        train_dataset: A pipeline, a Loader, or anything that the base class takes.
+        *more: Further arguments of the base class.
+        **options: Further arguments of the base class. `eval_dataset` may also be a pipeline or a
+            Loader.
+
+    Attributes:
+        train_loader: The Loader that training reads, once it has begun. It has the `stats()`.
+        strict: As for `Loader.load_state_dict`, when training resumes. Set it before `train`.
     """
 
     def __init__(

@@ -53,48 +53,83 @@ log = logging.getLogger(__name__)
 class Loader:
     """Batches of a pipeline for one rank, with equal steps on all ranks and exact resume.
 
-    A step of the whole job is the next `batch_size * world_size` rows of the stream. Nothing
-    starts before the first batch is asked for.
+    A step of the whole job is the next `batch_size * world_size` rows of the stream, and all ranks
+    take the same number of steps. Nothing starts before the first batch is asked for. Use the
+    loader in a `with` block, or call `close`, to end its threads and processes.
 
-    >>> import feedline as fl
-    >>> numbers = fl.source([{"n": n} for n in range(10)])
-    >>> loader = fl.Loader(numbers, batch_size=4)
-    >>> next(iter(loader))
-    {'n': array([0, 1, 2, 3])}
-    >>> resumed = fl.Loader(numbers, batch_size=2, rank=1, world_size=2)
-    >>> resumed.load_state_dict(loader.state_dict())
-    >>> list(resumed)
-    [{'n': array([6, 7])}, {'n': array([9])}]
+    A batch is a dict of columns, and is yours to change. A column whose rows differ in length is
+    padded: tokens get an `attention_mask`, and any other column gets `<column>_length`. If the
+    data already has a column of that name, it must say the same. Strings stay lists.
 
     Args:
-        batch_size: Rows a step on this rank. None after `batch_by` or `batch_by_length`.
-        rank, world_size, group: The data-parallel ones. Left out, they come at first use from
-            `torch.distributed`, Ray Train, or `RANK` and `WORLD_SIZE`, or are 0 and 1.
-        last: A short last step is shared out ("keep"), left out ("drop"), or filled ("pad"),
-            which gives every batch the column `valid`.
-        format: "numpy", "torch", "arrow" or "jax".
-        pad: For each column, the value for its padding and for missing numbers; or a `Pad`, which
-            also says which axes are padded and how far; or None, which keeps its arrays a list.
+        pipeline: The rows to deliver.
+        batch_size: The rows of a batch on this rank. Pass None after `batch_by_length` or
+            `batch_by`, which make the batches themselves.
+        seed: Decides all shuffles, mixes and random numbers of the run. Give all ranks the same.
+        rank: This process's data-parallel rank. Give it together with `world_size`. If both are
+            None, they come at first use from `torch.distributed`, from Ray Train, or from the
+            variables `RANK` and `WORLD_SIZE`. Without any of those they are 0 and 1.
+        world_size: The number of data-parallel ranks.
+        group: A process group or a `DeviceMesh` that gives `rank` and `world_size`.
+        last: What becomes of a last step that has too few rows. `"keep"` shares them out, and a
+            rank that would get none repeats a row, with a warning. `"drop"` leaves the step out.
+            `"pad"` fills it, and gives every batch the column `valid`, which is False for filler.
+        format: What a batch's columns are: `"numpy"`, `"torch"`, `"jax"` or `"arrow"`.
+        pad: A dict by column. A number is the value for the column's padding and for its missing
+            numbers, null or NaN. A `Pad` also says which axes are padded, and how far. None keeps
+            the column's arrays in a list. Without an entry, a missing float is NaN, and a missing
+            integer makes the column a list in that batch.
         collate: Makes the batch from a list of rows, in place of `format` and `pad`. After
-            `source(raw=True)` it gets the items of the dataset, as a `collate_fn` does.
-        device: Batches are tensors on this device. For CUDA, copying overlaps the model's work.
-        normalize: For each column of uint8 images, a `normalize` as `decode_image` takes it. They
-            become float32 with their channels first, on the device.
-        steps_per_epoch: Epochs of this many steps, which carry on through the stream. "count"
-            takes the number from one counting pass.
-        workers: By default, this rank's share of the CPUs. 0 does all work in the caller.
-        executor: "threads", "processes", or a `concurrent.futures.Executor`.
-        memory: The budget for all buffers, in bytes or as in "512MB". It never affects order.
-        spill: The folder for rows that the order needs at hand and that exceed `memory`. By
-            default the system's temporary one.
-        warn_after: The seconds that a function may take over one row before a warning names them.
-        lanes: Divides the shared work of an endless pipeline among the ranks. It shapes the order,
-            and each rank then has a state of its own.
-        varlen: Batches of tokens also have the inputs of variable-length attention.
-        sharding: A JAX `NamedSharding`. Batches are global arrays, and it gives the ranks.
-        transform: `transform(batch, rng)` gives the batch to deliver, as for mixup. It runs on a
+            `source(raw=True)` it gets the dataset's own items, as a `collate_fn` does.
+        device: A torch device. Batches are then tensors on it. For CUDA, they are copied while
+            the model works.
+        normalize: A dict by column of `uint8` images or videos, with channels last or first. Each
+            value is True, `"imagenet"` or `(mean, std)`, as for `decode_image`. The images become
+            `float32` with their channels first, on the device.
+        steps_per_epoch: Each epoch has this many steps, and the next epoch continues where the
+            last one stopped. `"count"` takes the number from one counting pass. With None, an
+            epoch is one pass over the data.
+        workers: How many steps of the pipeline run at once. None is this rank's share of the CPUs,
+            up to 16, and 0 does all work in the caller.
+        executor: Where the pipeline's steps run: `"threads"`, `"processes"`, `"ray"` or a
+            `concurrent.futures.Executor`. It never changes the order.
+        memory: The budget for all buffers, in bytes or as in `"512MB"`. It never changes the
+            order. With None, each kind of buffer has a limit of its own.
+        lanes: Runs this many copies of an endless pipeline, each over its own shard of the data,
+            so that the ranks divide the work that each would otherwise repeat. It changes the
+            order, and each rank then has a state of its own.
+        spill: The local folder for rows that a shuffle or a mix must hold and that exceed
+            `memory`. None is the system's temporary folder.
+        warn_after: The seconds that your function may spend on one row before a warning names the
+            step and the row. None turns that warning off.
+        varlen: Adds the inputs of variable-length attention, as Transformers'
+            `DataCollatorWithFlattening` does: `cu_seq_lens_q`, `cu_seq_lens_k`, `seq_idx`,
+            `max_length_q` and `max_length_k`. Packed rows keep their shape and count as laid end
+            to end, with a row's padding as a sequence of its own. Documents that are not packed
+            lose their padding and become one row.
+        sharding: A JAX `NamedSharding`. Batches are then global arrays, and the sharding gives
+            `rank` and `world_size`. Such a loader cannot be pickled.
+        transform: `transform(batch, rng)` returns the batch to deliver, as for mixup. It runs on a
             worker thread, before `device` and `normalize`. The NumPy generator `rng`, and torch's
             random functions, follow from the seed, the epoch, the step's first row and the rank.
+
+    Attributes:
+        pipeline: The pipeline, as it was given.
+        seed: The seed, as it was given.
+        lanes: The number of lanes, as it was given.
+
+    Example:
+        One rank takes a step, and then the second of two ranks resumes from its state.
+
+        >>> import feedline as fl
+        >>> numbers = fl.source([{"n": n} for n in range(10)])
+        >>> loader = fl.Loader(numbers, batch_size=4)
+        >>> next(iter(loader))
+        {'n': array([0, 1, 2, 3])}
+        >>> resumed = fl.Loader(numbers, batch_size=2, rank=1, world_size=2)
+        >>> resumed.load_state_dict(loader.state_dict())
+        >>> list(resumed)
+        [{'n': array([6, 7])}, {'n': array([9])}]
     """
 
     @refusing_dataloader_arguments
@@ -173,7 +208,11 @@ class Loader:
 
     @property
     def batch_size(self) -> int | None:
-        """It may be set between any two batches, on all ranks alike. The stream stays the same."""
+        """The rows of a batch on this rank.
+
+        You may set it between any two batches, to the same number on all ranks. The stream stays
+        the same, and steps are then counted in the new size.
+        """
         return self._batch_size
 
     @batch_size.setter
@@ -201,38 +240,52 @@ class Loader:
 
     @property
     def rank(self) -> int:
+        """This process's data-parallel rank, as it was given or found."""
         return self._rank_plan.builder.rank_slice.rank
 
     @property
     def world_size(self) -> int:
+        """The number of data-parallel ranks, as it was given or found."""
         return self._rank_plan.builder.rank_slice.world_size
 
     @property
     def epoch(self) -> int:
-        """The epoch of the next batch."""
+        """The epoch of the next batch, counted from 0."""
         return self._progress.place.epoch
 
     def __iter__(self) -> Iterator[Any]:
-        """The rest of an epoch, from the position last set. An endless stream carries on."""
+        """Iterate over the rest of an epoch.
+
+        The iterator starts at the position that was last set: the start of the epoch, a loaded
+        state or a `seek`. The last batch ends the epoch, and the next epoch has a new order. An
+        endless stream without `steps_per_epoch` carries on from the last batch delivered.
+        """
         return _Batches(self) if self._wrapping.delivers(self) else iter(())
 
     def __len__(self) -> int:
-        """This rank's batches in a whole epoch, also after a resume."""
+        """This rank's batches in a whole epoch, also after a resume.
+
+        It needs `steps_per_epoch`, or a pipeline whose rows can be counted without running it.
+        Otherwise it raises `LengthError`.
+        """
         return self._rank_plan.length
 
     def __bool__(self) -> bool:
         return True
 
     def state_dict(self) -> State:
-        """The position after the last batch delivered. Without lanes, all ranks have the same."""
+        """The position after the last batch delivered, as a flat dict of strings and integers.
+
+        It holds no rows, so it is small. Without lanes it is the same on all ranks.
+        """
         return self._format.write(self._place, self._rank_plan.own_lanes)
 
     def digest(self) -> str:
         """A short string that is equal on all ranks while they agree on the stream.
 
         It covers the seed, the steps, the files' names and sizes, the position, and which rows the
-        job has had in this pass. Ranks that differ in it have read other data, or a step has kept
-        other rows on each.
+        job has had in this pass. If it differs between ranks, they have read different data, or a
+        step has kept different rows on each.
         """
         return self._format.digest(self._place)
 
@@ -241,10 +294,15 @@ class Loader:
     ) -> None:
         """Go on from a saved position, under any world size and batch size.
 
-        The weights and sources of a mix may have changed. With lanes, pass all ranks' states.
-        A Delta or Lance table is read at the state's revision, whatever was written since.
-        `strict=False` also goes on after another length of `pack`, other filters or added files,
-        and warns how many rows may repeat or be missed.
+        Files may have moved, and a mix may have other weights and sources. A Delta or Lance table
+        is read at the revision that the state names, whatever has been written to it since. A
+        state that is damaged, or belongs to another pipeline or other data, raises `StateError`.
+
+        Args:
+            state: What `state_dict` returned. With lanes, pass the list of all ranks' states.
+            strict: With False, it also goes on after a change of the length of `pack`, of the
+                filters, or after files were added. A warning then says how many rows may repeat
+                or be missed.
         """
         op = self._format.at_revisions_of(state, before := op_of(self._as_saved, "Loader"))
         one_pass = self._format.in_order_of(state, op)
@@ -262,7 +320,14 @@ class Loader:
         self._just_loaded = True
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of an epoch, unless it is the current one or there are no epochs."""
+        """Go to the start of an epoch.
+
+        It does nothing if that is the current epoch, so it keeps a state that was just loaded. It
+        also does nothing for an endless stream that has no epochs.
+
+        Args:
+            epoch: The epoch, counted from 0.
+        """
         ahead = check_int("epoch", epoch, least=0) - self.epoch
         if not ahead or not (epochs := self._rank_plan).has_epochs:
             return
@@ -282,27 +347,55 @@ class Loader:
         self._move(place)
 
     def seek(self, step: int | None = None, *, row: int | None = None) -> None:
-        """Go to a step, or to a `row` of the stream. Both count from the start of the epoch."""
+        """Go to a step, or to a row of the stream. Give one of the two.
+
+        Args:
+            step: The step to deliver next, counted from 0 at the start of the epoch.
+            row: The row with which the next step starts, counted from 0 at the start of the epoch
+                and over all ranks.
+        """
         self._move(self._find(step, row))
 
     def peek(self) -> Any:
-        """The batch after the last one delivered. Neither the position nor the stats move."""
+        """Return the next batch, without moving the position or the stats."""
         plan = self._rank_plan
         return self._deliver(plan, self._context.one_step(plan, self._place))
 
     def origin(self, step: int | None = None, *, row: int | None = None) -> list[list[Origin]]:
-        """The file and row of each row in this rank's batch at a step, or in the step that starts
-        at `row`. A packed row has several."""
+        """Tell which rows of which files make up this rank's batch at a step.
+
+        Args:
+            step: The step, counted from 0 at the start of the epoch.
+            row: In place of `step`, the row of the epoch with which the step starts.
+
+        Returns:
+            For each row of the batch, a list of `Origin`, each with a `file` and a `row` that
+            counts from 0. A packed row has several.
+        """
         return self._context.origins(self._rank_plan, self._find(step, row))
 
     def source_rows(self, step: int | None = None, *, row: int | None = None) -> list[SourceRow]:
-        """What the sources gave for a step of the whole job: the text behind every rank's batch."""
+        """Return all rows that went into a step of the whole job, as their sources gave them.
+
+        Use it to read the text behind every rank's batch, after a spike in the loss.
+
+        Args:
+            step: The step, counted from 0 at the start of the epoch.
+            row: In place of `step`, the row of the epoch with which the step starts.
+
+        Example:
+            >>> import feedline as fl
+            >>> texts = fl.source([{"text": text} for text in ("ab", "c", "defg")])
+            >>> loader = fl.Loader(texts.tokenize("bytes").pack(5), batch_size=1)
+            >>> [each.values["text"] for each in loader.source_rows(step=0)]
+            ['ab', 'c']
+        """
         ranks = self._rank_plan.builder.rank_slice
         whole = self._rank_plan.resized(ranks.step_rows, (0, 1))
         return source_rows(whole, self._find(step, row, whole), ranks, self._context.options)
 
     def stats(self) -> Stats:
-        """Rows, bytes, time and errors by step. Printed, it names the bottleneck and a remedy."""
+        """Return the counts so far. Printed, they name the bottleneck and a remedy."""
         context, metrics = self._context, self._context.metrics
         steps, rows = self._progress.steps, self._progress.rows
         counts = (metrics.events(), metrics.errors(), metrics.work(), metrics.drawn())
@@ -313,7 +406,10 @@ class Loader:
         return Stats(steps, rows, *counts, *times, self._diagnosis(), *traffic, holders, sources)
 
     def close(self) -> None:
-        """End all threads and processes. The position stays, and using the loader starts anew."""
+        """End all threads and processes, as leaving a `with` block does.
+
+        The position stays, and the loader can be used again.
+        """
         self._context.close()
 
     def __repr__(self) -> str:

@@ -23,25 +23,34 @@ _Cell: TypeAlias = NDArray[Any] | list[NDArray[Any]]
 
 @dataclass(frozen=True)
 class Pad:
-    """How `Loader(pad={column: Pad(...)})` brings a column's rows to one shape.
+    """Says how a column's rows are brought to one shape, as in `Loader(pad={"boxes": Pad()})`.
 
-    Padding goes at the end of an axis. The batch gets `<column>_length`, with each row's true
-    length, or with one for each axis if `axis` is a tuple. Nothing is ever cut.
-
-    >>> import feedline as fl
-    >>> rows = fl.source([{"boxes": [[0, 0, 4, 3], [1, 1, 2, 2]]}, {"boxes": []}])
-    >>> (batch,) = fl.Loader(rows, 2, pad={"boxes": fl.Pad(-1, axis=0, length=3)})
-    >>> batch["boxes"].shape, batch["boxes_length"]
-    ((2, 3, 4), array([2, 0]))
+    Padding goes at the end of an axis, and nothing is ever cut. The batch also gets
+    `<column>_length`, which holds each row's true length, or a length for each axis if `axis` is a
+    tuple.
 
     Args:
         value: The number to pad with.
-        axis: The axis, or the axes, in which rows may differ. They are a row's, not the batch's.
-        length: Every batch is this long, and a longer row is an error. By default a batch is as
-            long as its longest row.
-        multiple: That longest length is rounded up to a multiple of this.
+        axis: The axis in which rows may differ, or a tuple of such axes. Count the axes of a row,
+            and not those of the batch.
+        length: Every batch is this long, and a longer row is an error. With None, a batch is as
+            long as its longest row. For several axes, give one number for all, or a tuple with a
+            number or None for each.
+        multiple: The length of the longest row is rounded up to a multiple of this. For several
+            axes, give it as you would `length`.
 
-    `length` and `multiple` hold for all of `axis`, or are tuples with a number or None for each.
+    Attributes:
+        value: The number to pad with.
+        axis: The axis or axes that are padded.
+        length: The fixed length, if there is one.
+        multiple: The number that lengths are rounded up to a multiple of, if there is one.
+
+    Example:
+        >>> import feedline as fl
+        >>> rows = fl.source([{"boxes": [[0, 0, 4, 3], [1, 1, 2, 2]]}, {"boxes": []}])
+        >>> (batch,) = fl.Loader(rows, 2, pad={"boxes": fl.Pad(-1, axis=0, length=3)})
+        >>> batch["boxes"].shape, batch["boxes_length"]
+        ((2, 3, 4), array([2, 0]))
     """
 
     value: float = 0

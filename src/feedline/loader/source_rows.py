@@ -24,12 +24,16 @@ from feedline.runtime.run import Run, RunOptions
 
 
 class SourceRow(NamedTuple):
-    """A row as its source gave it, and the row of a batch that it became, or became part of."""
+    """A row as its source gave it, and where it went in a step. See `Loader.source_rows`."""
 
     rank: int
+    """The rank whose batch it went into."""
     batch_row: int
+    """The row of that batch that it became, or became part of."""
     origin: Origin
+    """Its file, and its row in that file."""
     values: Row
+    """The columns that the pipeline uses, as the source gave them."""
 
 
 def source_rows(

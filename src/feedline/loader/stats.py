@@ -91,64 +91,93 @@ _ERROR_EVENTS = ("skipped", "masked")
 
 @dataclass(frozen=True)
 class Stats:
-    """Counts since the loader was made. Steps run ahead, and count what they have seen."""
+    """What a loader has done since it was made. `Loader.stats` returns it.
+
+    Printed, it is a table of the pipeline's steps, followed by the bottleneck and a remedy. Those
+    steps run ahead of the batches, and count all that they have seen, delivered or not.
+
+    Example:
+        >>> import feedline as fl
+        >>> even = fl.source([{"n": n} for n in range(10)]).filter(lambda row: row["n"] % 2 == 0)
+        >>> loader = fl.Loader(even, batch_size=2)
+        >>> batches = list(loader)
+        >>> stats = loader.stats()
+        >>> stats.steps, stats.rows, stats.total("filtered")
+        (3, 5, 5)
+    """
 
     steps: int
+    """The training steps that were delivered."""
     rows: int
-    """Of the stream, on all ranks together."""
+    """The rows of those steps, on all ranks together."""
     events: Mapping[tuple[str, str], int]
-    """Rows, by step of the pipeline and by what happened to them."""
+    """Numbers of rows by `(step, event)`: a step of the pipeline, and what it did to them."""
     errors: Sequence[str]
-    """The first hundred row errors that `on_error` let pass, each with its file and line."""
+    """The first hundred errors that `on_error` let pass, each with its file and line."""
     work: Mapping[str, Work]
-    """For each step, the rows and bytes that it gave on this rank, and its busy seconds."""
+    """For each step of the pipeline, its `rows`, `nbytes` and busy `seconds` on this rank."""
     mix: Mapping[str, int]
-    """The rows that mixes drew from each source."""
+    """The rows that were drawn from each source of a mix."""
     waited: float
     """The seconds that the caller spent waiting for batches."""
     elapsed: float
     """The seconds from asking for the first batch to getting the latest."""
     diagnosis: Diagnosis
+    """A record whose `advice` says what to do about the bottleneck."""
     bytes_read: int = 0
-    """From files on this rank, as they are stored."""
+    """The bytes that this rank has read from files, as they are stored.
+
+    Media files that worker processes fetch are left out.
+    """
     requests: int = 0
-    """To servers, and reads of local files."""
+    """This rank's requests to servers and reads of local files, counted as `bytes_read` is."""
     bytes_sent: int = 0
-    """To workers in other processes."""
+    """The bytes that went to workers in other processes."""
     bytes_received: int = 0
-    """From those workers."""
+    """The bytes that came back from workers in other processes."""
     hold_gil: Sequence[str] = ()
     """The steps whose function was found to compute only while it holds Python's GIL."""
     sources: Totals = field(default_factory=dict)
-    """What each source of a mix has delivered since the run began, across resumes."""
+    """For each source of the mix, the `rows`, `tokens` and whole `passes` that were delivered.
+
+    Unlike the other counts, these start with the run, and carry on across resumes.
+    """
 
     def total(self, event: str) -> int:
-        """The rows that were, say, "filtered" or "truncated", over all steps."""
+        """Return the rows to which something happened, summed over all steps of the pipeline.
+
+        Args:
+            event: What happened, such as `"filtered"` or `"truncated"`.
+        """
         return sum(rows for (_, each), rows in self.events.items() if each == event)
 
     @property
     def skipped(self) -> int:
+        """The bad rows that `on_error="skip"` left out."""
         return self.total("skipped")
 
     @property
     def masked(self) -> int:
+        """The bad rows that `on_error="mask"` replaced, and marked as not `valid`."""
         return self.total("masked")
 
     @property
     def dropped(self) -> int:
+        """The rows that were dropped, as by `last="drop"` or by `batch_by`."""
         return self.total("dropped")
 
     @property
     def repeated(self) -> int:
+        """The rows that were repeated, by a mix or for a rank that a short last step left out."""
         return self.total("repeated")
 
     @property
     def bottleneck(self) -> str | None:
-        """The step that holds training up, or None if the loader keeps up."""
+        """The step of the pipeline that holds training up, or None if the loader keeps up."""
         return self.diagnosis.step
 
     def as_dict(self) -> dict[str, float]:
-        """Flat, for loggers."""
+        """Return the numbers as a flat dict, for loggers."""
         names = ("steps", "rows", "waited", "elapsed", "bytes_read", "requests")
         flat = {name: getattr(self, name) for name in names}
         if self.bytes_sent:

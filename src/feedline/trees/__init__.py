@@ -1,4 +1,7 @@
-"""Gradient-boosted trees: columns straight into XGBoost, locally, on Ray and on Spark."""
+"""Gradient-boosted trees: a pipeline's columns go straight into XGBoost, here, on Ray or on Spark.
+
+This module needs the extra `trees`.
+"""
 
 from feedline.errors import require
 

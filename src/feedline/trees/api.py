@@ -58,21 +58,54 @@ def train(
     seed: int = 0,
     progress: bool | None = None,
 ) -> Model:
-    """Train XGBoost with `params` for regression, for classification or, with `group`, ranking.
+    """Train XGBoost for regression, classification or ranking, here or on a cluster.
 
-    The data, and each of `evals`, is a pipeline, a Spark DataFrame, a `DMatrix`, or a function
-    that takes a `Share` and gives that worker's `DMatrix`. Columns are treated as by `matrix`.
+    The pipeline runs once, and its table is never whole in memory.
 
-    `executor` is "ray" or a Spark session to train on `workers` workers. After the loss of one,
-    all start again from the last checkpoint, up to `max_restarts` times. `early_stopping` watches
-    the last metric of the last evaluation set, and keeps the rounds up to the best. A run that
-    finds its own `checkpoint` file goes on from it; `start_from` adds `rounds` to another model.
+    Args:
+        params: XGBoost's parameters.
+        pipeline: The training data: a pipeline or a Spark DataFrame. Without `label`, it may also
+            be a `DMatrix`, or a function that takes a `Share` and returns that worker's `DMatrix`.
+        label: The column to predict. Strings become classes.
+        features: The columns to learn from. None is all columns that have no other role.
+        weight: The column of weights. For ranking, all rows of a query must have the same.
+        group: The column of query ids, for ranking. Each query is kept whole, in whatever order its
+            rows come.
+        evals: Evaluation sets by name, each of a kind that `pipeline` takes.
+        rounds: The number of boosting rounds.
+        executor: `"ray"` or a Spark session distributes the training itself. Other executors run
+            only the pipeline's steps. None trains in this process, or on a DataFrame's session.
+        workers: The number of workers of that executor.
+        base_margin: The column of base margins.
+        categorical: Columns of numbers that are to be categories. Strings always are.
+        sparse: The two columns of sparse features: their indices, and their values.
+        missing: A number that stands for a missing value, besides null and NaN.
+        early_stopping: Stop after this many rounds in which the last metric of the last
+            evaluation set has not improved. The model keeps the rounds up to the best.
+        maximize: Whether a higher value of that metric is better. None goes by its name.
+        objective: A function for XGBoost's `obj`.
+        metric: A function for XGBoost's `custom_metric`.
+        callbacks: XGBoost's `callbacks`.
+        start_from: A model to which `rounds` more are added.
+        checkpoint: A local file that is written during training. A rerun goes on from it.
+        checkpoint_every: The rounds between two checkpoints.
+        max_restarts: How often all workers start again from the last checkpoint, after one of
+            them is lost.
+        timeout: The seconds of silence after which a worker counts as lost.
+        device: The device to train on. None is that of `params`, or else `"cpu"`.
+        external_memory: Whether the matrix stays on disk.
+        scratch: The folder for temporary files. None is the system's.
+        batch_rows: The rows that XGBoost gets at a time, which make a page in external memory.
+            None chooses them by their size.
+        seed: The pipeline's seed. XGBoost's own is in `params`.
+        progress: Whether to show a progress bar. None shows it on a terminal.
 
-    >>> import feedline as fl
-    >>> rows = fl.source([{"x": x, "size": "big" if x > 20 else "small"} for x in range(40)])
-    >>> model = fl.trees.train({"objective": "multi:softmax"}, rows, label="size", rounds=5)
-    >>> model({"x": [3, 37]})["prediction"]
-    ['small', 'big']
+    Example:
+        >>> import feedline as fl
+        >>> rows = fl.source([{"x": x, "size": "big" if x > 20 else "small"} for x in range(40)])
+        >>> model = fl.trees.train({"objective": "multi:softmax"}, rows, label="size", rounds=5)
+        >>> model({"x": [3, 37]})["prediction"]
+        ['small', 'big']
     """
     given: dict[str | None, Any] = {None: pipeline}
     given.update(_checked_evals(evals, pipeline).items())

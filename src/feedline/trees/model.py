@@ -27,9 +27,15 @@ History: TypeAlias = dict[str, dict[str, list[float]]]
 
 
 class Model:
-    """Call `predict`, or give it to `map_batches` to add the column "prediction".
+    """A trained model. `train` returns one, and `Model.load` reads one from a file.
 
-    Features are matched by name.
+    Call `predict` for an array of predictions. To add the column `prediction` instead, call the
+    model on a batch, or give it to `map_batches` with `rowwise=True`. Features are always matched
+    by name.
+
+    Attributes:
+        booster: XGBoost's own model.
+        history: The evaluation scores, as `history[name][metric][round]`.
     """
 
     def __init__(
@@ -40,7 +46,6 @@ class Model:
     ) -> None:
         self.booster = booster
         self.history = history or {}
-        """The score after each round, by evaluation set and metric."""
         self._layout = layout or FeatureLayout.of_names(booster)
 
     @property
@@ -54,12 +59,12 @@ class Model:
 
     @property
     def rounds(self) -> int:
-        """The rounds that the booster holds. After early stopping, those up to the best."""
+        """The rounds that the booster holds. After early stopping, these end with the best."""
         return int(self.booster.num_boosted_rounds())
 
     @property
     def features(self) -> list[str]:
-        """The columns that it reads."""
+        """The names of the columns that the model reads."""
         return [feature.name for feature in self.layout.features]
 
     @property
@@ -70,12 +75,16 @@ class Model:
 
     @property
     def classes(self) -> list[Category] | None:
-        """If the label was categorical, its values in the order of the predicted probabilities."""
+        """The classes in the order of their predicted probabilities, or None for a number."""
         label = self._layout and self._layout.label
         return list(label.vocabulary.values) if label and label.kind == "category" else None
 
     def __call__(self, batch: Any) -> dict[str, Any]:
-        """A dict of columns, a data frame or an Arrow table, as a dict with "prediction" added."""
+        """Return a batch as a dict of columns, with `prediction` added.
+
+        Args:
+            batch: A dict of columns, a data frame or an Arrow table.
+        """
         return Predict(self.booster, self.layout, alone=True).call(batch)
 
     def predict(
@@ -87,16 +96,24 @@ class Model:
         executor: ExecutorChoice = "threads",
         workers: int | None = None,
     ) -> NDArray[Any]:
-        """The prediction for each row, in order, as one array. Only that is ever whole in memory.
+        """Return the prediction for each row, in the order of the rows, as one NumPy array.
 
-        `data` is a pipeline, a data frame, an Arrow table, a dict of columns such as a Loader's
-        batch, or a list of rows. `rounds` uses only the first so many.
+        A pipeline's rows are never all in memory at once.
 
-        >>> import feedline as fl
-        >>> rows = fl.source([{"x": x, "size": "big" if x > 20 else "small"} for x in range(40)])
-        >>> model = fl.trees.train({}, rows, label="size", rounds=5)
-        >>> model.classes, model.predict({"x": [3, 37]}).round().tolist()
-        (['big', 'small'], [1.0, 0.0])
+        Args:
+            data: A pipeline, a data frame, an Arrow table, a dict of columns such as a Loader's
+                batch, or a list of dicts.
+            rounds: Use only the first so many rounds. None uses all.
+            seed: The pipeline's seed.
+            executor: Where the pipeline's steps run, as for `Loader`.
+            workers: How many of those steps run at once, as for `Loader`.
+
+        Example:
+            >>> import feedline as fl
+            >>> rows = fl.source([{"x": x, "size": "big" if x > 20 else "tiny"} for x in range(40)])
+            >>> model = fl.trees.train({}, rows, label="size", rounds=5)
+            >>> model.classes, model.predict({"x": [3, 37]}).round().tolist()
+            (['big', 'tiny'], [1.0, 0.0])
         """
         check_int("seed", seed, least=0)
         check_workers(executor, workers)
@@ -122,15 +139,22 @@ class Model:
         return f"<Model: {self.rounds} rounds, {self.booster.num_features()} features>"
 
     def save(self, path: LocalPath) -> None:
-        """Write one file, atomically: JSON, or XGBoost's binary JSON if the name ends in ".ubj".
+        """Write the model to one file, atomically.
 
-        It is an XGBoost model, with the vocabularies and the history in an attribute.
+        The file is an XGBoost model, with the vocabularies and the history in an attribute.
+
+        Args:
+            path: A local file. It is JSON, or XGBoost's binary JSON if the name ends in `.ubj`.
         """
         write_model("save", local_path("path", path), self, {})
 
     @classmethod
     def load(cls, path: LocalPath) -> "Model":
-        """Read a saved model or a checkpoint."""
+        """Read a saved model or a checkpoint.
+
+        Args:
+            path: A local file.
+        """
         return read_model("load", local_path("path", path))[0]
 
     def _identity(self) -> Identity:

@@ -100,17 +100,45 @@ def matrix(
     rank: int = 0,
     world_size: int = 1,
 ) -> xgboost.DMatrix:
-    """Run the pipeline once, and bin its rows into a `QuantileDMatrix` or into external memory.
+    """Run a pipeline once, and bin its rows into a matrix for XGBoost.
 
-    The table is never whole in memory. `features` are by default all other columns. With `group`,
-    every query is whole. An evaluation set takes the training matrix as `ref`, and gets its
-    features, vocabularies and bins. Within XGBoost's communicator, all workers must call this.
+    The table is never whole in memory. Within XGBoost's communicator, all workers must make the
+    call.
 
-    >>> import feedline as fl
-    >>> cars = fl.source([{"make": "Fiat", "age": 2, "price": 9}, {"make": "Audi", "price": 30}])
-    >>> built = fl.trees.matrix(cars, label="price")
-    >>> built.num_row(), built.feature_names, built.feature_types
-    (2, ['make', 'age'], ['c', 'q'])
+    Args:
+        pipeline: The rows.
+        label: The column to predict. Strings become classes.
+        features: The columns to learn from. None is all columns that have no other role.
+        weight: The column of weights. For ranking, all rows of a query must have the same.
+        group: The column of query ids, for ranking. Each query is kept whole, in whatever order its
+            rows come.
+        ref: For an evaluation set, the training matrix, whose features, vocabularies and bins it
+            gets.
+        device: Chooses the `Builder` that makes the matrix.
+        base_margin: The column of base margins.
+        categorical: Columns of numbers that are to be categories. Strings always are.
+        sparse: The two columns of sparse features: their indices, and their values.
+        missing: A number that stands for a missing value, besides null and NaN.
+        max_bin: The most bins of a feature. None is that of `ref`, or else 256.
+        external_memory: Whether the matrix stays on disk.
+        scratch: The folder for temporary files. None is the system's.
+        batch_rows: The rows that XGBoost gets at a time, which make a page in external memory.
+            None chooses them by their size.
+        seed: The pipeline's seed.
+        executor: Where the pipeline's steps run, as for `Loader`.
+        workers: How many of those steps run at once, as for `Loader`.
+        rank: Which share of the rows this worker reads.
+        world_size: The number of workers that share the rows.
+
+    Returns:
+        A `QuantileDMatrix`, or with `external_memory` a matrix that stays on disk.
+
+    Example:
+        >>> import feedline as fl
+        >>> cars = fl.source([{"make": "Fiat", "age": 2, "price": 9}, {"make": "Kia", "price": 5}])
+        >>> built = fl.trees.matrix(cars, label="price")
+        >>> built.num_row(), built.feature_names, built.feature_types
+        (2, ['make', 'age'], ['c', 'q'])
     """
     op = op_of(pipeline, "matrix")
     roles = Roles.checked(label, features, weight, group, base_margin, categorical, sparse, missing)

@@ -20,29 +20,46 @@ _CUDA = EntryPoint("cuda", "feedline.trees.cuda:CudaBuilder", ENTRY_POINTS)
 
 
 class Batch(NamedTuple):
-    """Arrays with one entry a row. Each is on the host, unless it came from columns on a device."""
+    """Some rows for a `Builder`, as arrays that have one entry for each row.
+
+    Each array is on the host, unless it came from columns on a device.
+    """
 
     features: Any
     """A two-dimensional `float32` array with NaN for what is missing, or a CSR matrix."""
     label: Any
+    """The labels as numbers. A class is its place among the model's classes."""
     weight: Any = None
+    """The weights, or None."""
     base_margin: Any = None
+    """The base margins, or None."""
     query: Any = None
     """For ranking, a number for each query. A builder gets whole queries, in ascending order."""
 
     @property
     def rows(self) -> int:
+        """The number of rows."""
         return int(self.features.shape[0])
 
     def take(self, places: Indices) -> "Batch":
+        """Return some of the rows.
+
+        Args:
+            places: Their indices.
+        """
         return Batch(*(None if part is None else part[places] for part in self))
 
     @staticmethod
     def concat(batches: Sequence["Batch"]) -> "Batch":
+        """Join batches end to end.
+
+        Args:
+            batches: At least one batch.
+        """
         return Batch(*(join(parts) for parts in zip(*batches, strict=True)))
 
     def arguments(self) -> dict[str, Any]:
-        """What to pass to the `input_data` of an `xgboost.DataIter`."""
+        """Return the keyword arguments for the `input_data` of an `xgboost.DataIter`."""
         weight, qid = self.weight, None
         if self.query is not None:
             # XGBoost cuts ids to 32 bits, and wants one weight a query.
@@ -66,51 +83,81 @@ def join(parts: Sequence[Any]) -> Any:
 
 @dataclass(frozen=True)
 class Settings:
-    """What a builder must respect."""
+    """What `Builder.build` must respect."""
 
     device: str = "cpu"
+    """The device that was asked for, such as `"cuda:1"`."""
     max_bin: int = 256
+    """The most bins of a feature."""
     threads: int | None = None
+    """XGBoost's `nthread`. None leaves the choice to XGBoost."""
     ref: xgboost.DMatrix | None = None
     """For an evaluation set, the training matrix, whose bins it must use."""
     cache_prefix: str | None = None
-    """For external memory, how the paths of XGBoost's pages start."""
+    """For external memory, how the paths of XGBoost's pages start. None for a matrix in memory."""
     feature_types: list[str] | None = None
+    """For each feature, `"c"` for a category or `"q"` for a number. None if all are numbers."""
     sparse: bool = False
     """Whether the features of all batches are CSR matrices."""
 
 
 class Builder:
-    """The CPU builder, and the base of all others.
+    """Makes XGBoost's matrix on the CPU. Subclass it to support another device.
 
-    Register a subclass under the entry point group "feedline.builders". The entry's name is the
-    `device` that chooses it. It is also chosen for a column that it `claims`.
+    Register the subclass under the entry point group `feedline.builders`. The entry's name is the
+    `device` argument that chooses it. It is also chosen if it `claims` a column of the data.
     """
 
     device = "cpu"
     """What XGBoost calls the device that trains on this builder's matrices."""
 
     def check(self, device: str) -> None:
-        """Raise a `FeedlineError` if the device cannot be used. No data has been read yet."""
+        """Raise a `FeedlineError` if the device cannot be used. No data has been read yet.
+
+        Args:
+            device: The device that was asked for, such as `"cuda:1"`.
+        """
 
     def claims(self, column: object) -> bool:
-        """Whether a column that is not on the host belongs to this builder's device."""
+        """Return whether a column belongs to this builder's device.
+
+        Args:
+            column: A column that is not on the host.
+        """
         return False
 
     def array(self, column: Any) -> Any:
-        """A host array or a claimed column, as an array on the device. It should not be a copy."""
+        """Return a column as an array on the device, without a copy where that is possible.
+
+        Args:
+            column: An array on the host, or a column that this builder claims.
+        """
         return column
 
     def empty(self, shape: tuple[int, int]) -> Any:
-        """A new `float32` array on the device, which can be indexed like NumPy's."""
+        """Return a new `float32` array on the device, which can be indexed like NumPy's.
+
+        Args:
+            shape: Its rows and columns.
+        """
         return np.empty(shape, np.float32)
 
     def host(self, array: Any) -> Any:
-        """The array as NumPy's."""
+        """Return an array as a NumPy array.
+
+        Args:
+            array: An array on the device.
+        """
         return array
 
     def build(self, batches: Iterable[Batch], settings: Settings) -> xgboost.DMatrix:
-        """The matrix. `batches` can be iterated again and again, and is never empty."""
+        """Return the matrix.
+
+        Args:
+            batches: The rows. You can iterate over them again and again, and there is always at
+                least one batch.
+            settings: What the matrix must respect.
+        """
         passes = BatchIter(batches, settings)
         external = settings.cache_prefix is not None
         kind = xgboost.ExtMemQuantileDMatrix if external else xgboost.QuantileDMatrix

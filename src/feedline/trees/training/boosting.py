@@ -18,12 +18,14 @@ _HIGHER_IS_BETTER = re.compile(r"(auc|aucpr|pre|map|ndcg|ams|interval-regression
 
 
 class Share(NamedTuple):
-    """What a function that makes a worker's matrix is given."""
+    """What `train` passes to a function that makes one worker's matrix."""
 
     rank: int
+    """This worker's number, from 0."""
     world_size: int
+    """The number of workers."""
     ref: xgboost.DMatrix | None = None
-    """For an evaluation set, this worker's training matrix."""
+    """For an evaluation set, this worker's training matrix. None for the training data."""
 
 
 class Reporter(Protocol):
