@@ -1,16 +1,17 @@
-"""A job of text and images, killed again and again, must deliver what an unbroken one does.
+"""Jobs that are killed again and again must deliver the rows that an unbroken run does.
 
-The ranks are real processes, and read from a server that fails 5% of requests. Each stage runs on
-a random number of them, ends by SIGKILL or Ctrl-C, and is resumed from a step that all had passed.
-In some stages the disk of the download cache is full, and some are first offered a truncated state.
+The ranks are real processes, and read from a server that fails 5% of requests. Each attempt has
+another number of ranks than the one before, and a random batch size. It is killed at a random
+moment, and the next resumes from a step that all ranks had passed. Some further attempts end by
+Ctrl-C, some cannot write their download cache, and some are first offered a truncated state.
 
-python benchmarks/soak.py [--kills 50] [--seed 0]
+python benchmarks/soak.py [--kills 1000] [--seed 0] [JOB ...]
 """
 
 import argparse
-import gzip
 import hashlib
-import json
+import multiprocessing
+import os
 import pickle
 import random
 import resource
@@ -19,138 +20,280 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack
+import time
+import warnings
+from collections import Counter
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import NamedTuple
 
-import harness  # noqa: F401  It puts the test servers on the path.
+import harness
 import numpy as np
 import psutil
 from offline import stay_local
-from PIL import Image
-from rich.progress import track
 from servers import Server
+from soak_jobs import JOBS, Places
 
 import feedline as fl
 
-ROWS_A_STEP = 12
-WORLD_SIZES = (1, 2, 3, 4)
-MOST_STEPS = 60
+WORLD_SIZES, BATCH_SIZES, MOST_STEPS = range(1, 8), range(1, 7), 24
+UNBROKEN_BATCH, LEAST_UNBROKEN_ROWS = 50, 50_000
+SILENCE = 300
+"""The seconds after which a rank counts as hung."""
+
+# Ranks are forked from a process that has only done the imports, which would take most of the time.
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["soak", "gigatoken", "huggingface_hub", "pandas", "tokenizers"])
 
 
-def write_data(folder, rng):
-    for shard in range(12):
-        texts = (rng.randbytes(rng.randrange(200)).hex() for _ in range(400))
-        lines = "".join(json.dumps({"text": text}) + "\n" for text in texts)
-        (folder / f"{shard}.jsonl.gz").write_bytes(gzip.compress(lines.encode()))
-    for number in range(300):
-        Image.frombytes("RGB", (48, 40), rng.randbytes(48 * 40 * 3)).save(folder / f"{number}.jpg")
-    (folder / "images.csv").write_text("path\n" + "".join(f"{n}.jpg\n" for n in range(300)))
+class Usage(NamedTuple):
+    memory_mb: float
+    threads: int
+    descriptors: int
+    spill_files: int
+    spill_mb: float
 
 
-def digests(rows):
-    cells = ([np.asarray(row[name]).tobytes() for name in sorted(row)] for row in rows)
-    return [hashlib.md5(pickle.dumps(each)).hexdigest() for each in cells]
+class Report(NamedTuple):
+    """What a rank says after each step."""
+
+    rows: list
+    state: dict
+    usage: Usage
 
 
-def run_rank(url, cache, rank, world_size, state):
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
-    shards = [f"{url}/{shard}.jsonl.gz" for shard in range(12)]
-    text = fl.read(shards, cache=cache).shuffle(500).tokenize("bytes").pack(256)
-    images = fl.read(f"{url}/images.csv").shuffle()
-    images = images.decode_image("path", size=32, crop="random", flip=True)
-    mix = fl.sample({"text": text, "images": images}, [3, 1], until="never")
-    size = ROWS_A_STEP // world_size
-    loader = fl.Loader(mix, size, rank=rank, world_size=world_size, collate=digests, memory="4MB")
+def usage(spill):
+    sizes = []
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with suppress(FileNotFoundError):
+            if descriptor.readlink().is_relative_to(spill):  # Spill files have no names.
+                sizes.append(descriptor.stat().st_blocks * 512)
+    me = psutil.Process()
+    memory = me.memory_info().rss / 1e6
+    return Usage(memory, me.num_threads(), me.num_fds(), len(sizes), sum(sizes) / 1e6)
+
+
+def fingerprints(rows):
+    """Each row as its id, if it has one, and a hash of all its columns. Padding is left out."""
+
+    def hashed(row):
+        cells = [np.asarray(row[name]).tobytes() for name in sorted(row)]
+        return int(row.get("id", -1)), hashlib.md5(pickle.dumps(cells)).hexdigest()
+
+    return [hashed(row) for row in rows if row.get("valid", True)]
+
+
+def reports(job, places, batch_size, state=None, **options):
+    """One rank's, without end."""
+    loader = fl.Loader(
+        job.pipeline(places), batch_size, collate=fingerprints, **job.options | options
+    )
     if state is not None:
         loader.load_state_dict(state)
-    me = psutil.Process()
-    for batch in loader:
-        usage = (me.memory_info().rss / 1e6, me.num_threads(), me.num_fds())
-        print(json.dumps([batch, loader.state_dict(), usage]), flush=True)
+    while True:
+        for rows in loader:
+            yield Report(rows, loader.state_dict(), usage(places.scratch / "spill"))
 
 
-class Job(ExitStack):
-    def __init__(self, url, cache, world_size, state, full_disk=False):
+def run_rank(pipe, name, places, batch_size, state, rank, world_size, full_disk):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
+    options = {"rank": rank, "world_size": world_size, "spill": places.scratch / "spill"}
+    if full_disk:  # Writes fail once a file has 1,000 bytes.
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+        warnings.filterwarnings("ignore", ".*the cache .* cannot be written")
+        options["memory"] = None  # Rows that cannot be spilled would stop the job.
+    try:
+        for report in reports(JOBS[name], places, batch_size, state, **options):
+            pipe.send(report)
+            pipe.recv()  # As a trainer's ranks do, it waits for the others.
+    except KeyboardInterrupt:
+        sys.exit(0)
+    except fl.StateError as error:
+        pipe.send(error)
+
+
+class Attempt(ExitStack):
+    """The ranks of a job, from their start until they are killed."""
+
+    def __init__(self, job, places, world_size, batch_size, state=None, full_disk=False):
         super().__init__()
-        self.ranks = []
+        self.lanes, self.pipes, self.processes = "lanes" in job.options, [], []
         for rank in range(world_size):
-            arguments = json.dumps([url, cache and str(cache), rank, world_size, state])
-            process = subprocess.Popen(
-                [sys.executable, __file__, "--rank", arguments],
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                text=True,
-            )
-            if full_disk:  # Its writes fail once a file has 1,000 bytes.
-                resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (1000, 1000))
-            self.ranks.append(self.enter_context(process))
+            ours, theirs = CONTEXT.Pipe()
+            arguments = (theirs, job.name, places, batch_size, state, rank, world_size, full_disk)
+            process = CONTEXT.Process(target=run_rank, args=arguments)
+            process.start()
+            theirs.close()
+            self.pipes.append(self.enter_context(ours))
+            self.processes.append(process)
+            self.callback(process.join)
+        for process in self.processes:
             self.callback(process.kill)
 
     def step(self):
-        """The step's rows, the state after it, and the first rank's use of the machine."""
-        shares = []
-        for process in self.ranks:
-            if not (line := process.stdout.readline()):
-                raise RuntimeError(f"A rank ended:\n{process.stderr.read()}")
-            shares.append(json.loads(line))
-        assert all(state == shares[0][1] for _, state, _ in shares), "the ranks' states differ"
-        return sorted(row for rows, _, _ in shares for row in rows), *shares[0][1:]
+        """The rows of all ranks, the job's state after them, and the first rank's usage."""
+        assert all(pipe.poll(SILENCE) for pipe in self.pipes), "a rank hangs"
+        shares = [pipe.recv() for pipe in self.pipes]
+        if isinstance(shares[0], Exception):
+            raise shares[0]
+        for pipe in self.pipes:
+            pipe.send(None)
+        states = [share.state for share in shares]
+        assert self.lanes or all(state == states[0] for state in states), "the states differ"
+        rows = [row for share in shares for row in share.rows]
+        return Report(rows, states if self.lanes else states[0], shares[0].usage)
 
     def interrupt(self):
-        for process in self.ranks:
-            process.send_signal(signal.SIGINT)
-            errors = process.communicate(timeout=60)[1]
-            assert errors.endswith("KeyboardInterrupt\n"), errors
+        for process in self.processes:
+            os.kill(process.pid, signal.SIGINT)
+        for process in self.processes:
+            process.join(60)
+            assert process.exitcode == 0, f"Ctrl-C left the exit code {process.exitcode}"
 
 
-def unbroken_run(url, steps):
-    with Job(url, None, 1, None) as job:
-        run = [job.step() for _ in track(range(steps), "Unbroken run")]
-    quarter = steps // 4
-    for column, name in enumerate(("MB", "threads", "descriptors")):
-        early, late = (
-            statistics.median(usage[column] for *_, usage in run[start : start + quarter])
-            for start in (quarter, steps - quarter)
-        )
-        print(f"{name}: {early:.0f} in the second quarter, {late:.0f} in the last")
-        assert late <= 1.15 * early + 4, f"{name} grew"
-    return [rows for rows, *_ in run]
+def check_flat(title, usages):
+    """The first quarter is left out, since buffers fill in it."""
+    quarter, changes = len(usages) // 4, []
+    for name, values in zip(Usage._fields, zip(*usages, strict=True), strict=True):
+        early, late = (statistics.median(values[at:][:quarter]) for at in (quarter, -quarter))
+        changes.append(f"{name} {early:.0f} to {late:.0f}")
+        assert late <= 1.15 * early + 4, f"{title}: {changes[-1]}"
+    print(f"  {title}, second quarter to last: {', '.join(changes)}", flush=True)
 
 
-def soak(folder, kills, rng):
-    write_data(folder, rng)
-    with Server(folder, failing=0.05) as server:
-        expected = unbroken_run(server.url, MOST_STEPS * (kills + kills // 10 + 1))
-        done, state, killed, stage = 0, None, 0, 0
-        while killed < kills:
-            stage += 1
-            if stage % 10 == 5:
-                with Job(server.url, None, 1, state | {"position": state["position"][:-9]}) as job:
-                    assert "StateError: The state is damaged" in job.ranks[0].communicate()[1]
-            world_size, full_disk = rng.choice(WORLD_SIZES), stage % 7 == 3
-            cache = folder / f".cache-{stage if full_disk else 0}"
-            with Job(server.url, cache, world_size, state, full_disk) as job:
-                steps = [job.step() for _ in range(rng.randint(1, MOST_STEPS))]
-                if stage % 11:
-                    killed += 1
-                else:
-                    job.interrupt()
-            assert [rows for rows, *_ in steps] == expected[done : done + len(steps)], stage
-            saved = rng.randrange(len(steps))
-            done, state = done + saved + 1, steps[saved][1]
-            print(f"Stage {stage}: {world_size} ranks, now at step {done}", flush=True)
-        requests = len(server.requests())
-    print(f"Every row matched, through {killed} kills and {requests:,} requests.")
+def unbroken_run(job, places, rows):
+    run, count = [], 0
+    with Attempt(job, places, 1, UNBROKEN_BATCH) as attempt:
+        while count < max(rows, LEAST_UNBROKEN_ROWS):
+            run.append(attempt.step())
+            count += len(run[-1].rows)
+    check_flat(f"Unbroken run of {count:,} rows", [report.usage for report in run])
+    stream = [row for report in run for row in report.rows]
+    for epoch in range(count // job.epoch_rows if job.epoch_rows else 0):
+        ids = sorted(each for each, _ in stream[epoch * job.epoch_rows :][: job.epoch_rows])
+        assert ids == list(range(job.epoch_rows)), f"epoch {epoch} lacks or repeats a row"
+    return stream
+
+
+def record(name, places, rows, path):
+    """Runs on the released version. It saves that version's rows, and its state after a step."""
+    run = reports(JOBS[name], places, UNBROKEN_BATCH)
+    run = [next(run) for _ in range(rows // UNBROKEN_BATCH + 1)]
+    path.write_bytes(pickle.dumps(([row for report in run for row in report.rows], run[0].state)))
+
+
+def released_run(job, places, rows):
+    path = places.scratch / "released.pickle"
+    program = "import pickle, sys, soak; soak.record(*pickle.load(sys.stdin.buffer))"
+    folders = [harness.source_at(harness.RELEASE), Path(__file__).parent]
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
+    arguments = pickle.dumps((job.name, places, rows, path))
+    subprocess.run([sys.executable, "-c", program], input=arguments, env=variables, check=True)
+    stream, state = pickle.loads(path.read_bytes())
+    assert state["format"] == 1
+    return stream, state
+
+
+class Plan(NamedTuple):
+    """Of one attempt."""
+
+    world_size: int
+    batch_size: int
+    steps: int
+    saved: int
+    """The next attempt resumes after this many of the steps."""
+    interrupted: bool
+
+
+def plans(kills, rng):
+    world_size, number = None, 0
+    while kills:
+        number += 1
+        world_size = rng.choice([size for size in WORLD_SIZES if size != world_size])
+        interrupted = number % 21 == 0
+        steps = 0 if number % 10 == 0 and not interrupted else rng.randint(1, MOST_STEPS)
+        yield Plan(world_size, rng.choice(BATCH_SIZES), steps, rng.randint(0, steps), interrupted)
+        kills -= not interrupted
+
+
+def check_truncated_state(job, places, state):
+    first = state[0] if isinstance(state, list) else state
+    first = first | {"position": first["position"][:-9] + "]"}
+    damaged = [first, *state[1:]] if isinstance(state, list) else first
+    with Attempt(job, places, 1, 1, damaged) as attempt:
+        try:
+            attempt.step()
+        except fl.StateError as error:
+            assert "damaged" in str(error), error
+        else:
+            raise AssertionError("a truncated state was accepted")
+
+
+def soak(job, places, kills, rng):
+    attempts = list(plans(kills, rng))
+    rows = sum(plan.world_size * plan.batch_size * plan.saved for plan in attempts)
+    rows += UNBROKEN_BATCH + max(WORLD_SIZES) * max(BATCH_SIZES) * MOST_STEPS
+    if job.from_release:
+        (stream, state), done = released_run(job, places, rows), UNBROKEN_BATCH
+    else:
+        stream, state, done = unbroken_run(job, places, rows), None, 0
+    usages, start_up = [], 0
+    for number, plan in enumerate(attempts, 1):
+        if state and number % 25 == 5:
+            check_truncated_state(job, places, state)
+        full_disk = number % 7 == 3 and job.name != "window"
+        cached = places._replace(cache=places.scratch / f"cache-{number if full_disk else 0}")
+        began, run = time.monotonic(), []
+        with Attempt(job, cached, plan.world_size, plan.batch_size, state, full_disk) as attempt:
+            for _ in range(plan.steps):
+                run.append(attempt.step())
+                start_up = time.monotonic() - began if len(run) == 1 else start_up
+            # Without a step, the kill comes while the ranks list, download or refill windows.
+            time.sleep(rng.uniform(0, 0.02 if run else start_up))
+            if plan.interrupted:
+                attempt.interrupt()
+        row = done
+        for step, report in enumerate(run, 1):
+            size = plan.world_size * plan.batch_size
+            if job.epoch_rows:
+                size = min(size, job.epoch_rows - row % job.epoch_rows)
+            expected = Counter(stream[row : row + size])
+            assert Counter(report.rows) == expected, f"attempt {number}, row {row}: {plan}"
+            row += size
+            if step == plan.saved:
+                done, state = row, report.state
+        assert not any((places.scratch / "spill").iterdir()), "a spill file was left behind"
+        usages += [report.usage for report in run[-1:] if plan.world_size == 1]
+    if len(usages) >= 12:
+        check_flat("Attempts on one rank", usages)
+    print(f"  Every row matched, through {kills} kills and {done:,} rows.", flush=True)
+
+
+def main(names, kills, seed):
+    jobs = [JOBS[name] for name in names or JOBS]
+    for job in jobs:
+        print(f"{job.name}: {job.pipeline.__doc__}", flush=True)
+        share = job.share / sum(each.share for each in jobs)
+        with tempfile.TemporaryDirectory() as folder:
+            scratch, rng = Path(folder).resolve(), random.Random(f"{seed} {job.name}")
+            for name in ("served/data", "spill"):
+                (scratch / name).mkdir(parents=True)
+            job.write(scratch / "served/data", rng)
+            with Server(scratch / "served", failing=0.05) as server:
+                places = Places(server.url, server.options("s3"), scratch)
+                soak(job, places, round(kills * share), rng)
+                print(f"  The server had {len(server.requests()):,} requests.", flush=True)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=50)
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("jobs", nargs="*", metavar="JOB", help=", ".join(JOBS))
+    parser.add_argument("--kills", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--rank", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.rank:
-        run_rank(*json.loads(options.rank))
     stay_local()
-    with tempfile.TemporaryDirectory() as scratch:
-        soak(Path(scratch), options.kills, random.Random(options.seed))
+    # The ranks find the tokenizer on disk, and the process that they are forked from finds these.
+    fl.source([{"text": ""}]).tokenize("openai-community/gpt2")
+    paths = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    os.environ.update(HF_HUB_OFFLINE="1", PYTHONPATH=os.pathsep.join(paths))
+    main(options.jobs, options.kills, options.seed)
