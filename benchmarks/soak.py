@@ -30,6 +30,7 @@ from typing import NamedTuple
 import harness
 import numpy as np
 import psutil
+import pytest
 from offline import stay_local
 from servers import Server
 from soak_jobs import JOBS, Places
@@ -220,13 +221,11 @@ def check_truncated_state(job, places, state):
     first = state[0] if isinstance(state, list) else state
     first = first | {"position": first["position"][:-9] + "]"}
     damaged = [first, *state[1:]] if isinstance(state, list) else first
-    with Attempt(job, places, 1, 1, damaged) as attempt:
-        try:
-            attempt.step()
-        except fl.StateError as error:
-            assert "damaged" in str(error), error
-        else:
-            raise AssertionError("a truncated state was accepted")
+    with (
+        Attempt(job, places, 1, 1, damaged) as attempt,
+        pytest.raises(fl.StateError, match="damaged"),
+    ):
+        attempt.step()
 
 
 def soak(job, places, kills, rng):
