@@ -136,6 +136,11 @@ def no_such_column(name: str, known: Collection[str]) -> str:
     return f"there is no column {name!r}. The columns are {listed(known) or 'none'}.{hint}"
 
 
+def misspelling_of(name: str, others: Iterable[str]) -> str | None:
+    """The one of `others` that is so like `name` that either is probably a typing error."""
+    return next(iter(get_close_matches(name, others, n=1, cutoff=0.7)), None)
+
+
 def warn(message: str) -> None:
     """Warn, pointing at the first caller that is not feedline's own."""
     package = str(Path(__file__).parent)

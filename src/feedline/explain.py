@@ -6,7 +6,7 @@ from feedline.data.transform import Transform
 from feedline.ops.shuffle import Shuffle
 from feedline.plan.logical import Op
 from feedline.plan.passes import fuse_transforms, order_of
-from feedline.shuffle_quality import Mixing, mixing_of
+from feedline.shuffle_quality import ShuffleQuality, mixing_of
 
 
 def explain(op: Op) -> str:
@@ -25,7 +25,9 @@ def explain(op: Op) -> str:
     return "\n".join([*lines, "", f"{length} seek {seek}.", legend])
 
 
-def _lines(op: Op, shuffles: Iterator[Mixing], own: list[Transform], lazy: bool) -> Iterator[str]:
+def _lines(
+    op: Op, shuffles: Iterator[ShuffleQuality], own: list[Transform], lazy: bool
+) -> Iterator[str]:
     lazy_below = lazy and all(transform.one_to_one for transform in op.transforms)
     for name, below in op.inputs.items():
         if not name:

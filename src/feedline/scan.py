@@ -27,6 +27,8 @@ from feedline.runtime.workers import Workers
 T = TypeVar("T")
 
 _FEW_CUTS = 16
+_RUN_ROWS = 1 << 16
+"""`resample` sums floats by the run, so its states depend on this."""
 _ROWS_BYTES = 4 << 20
 """Of columns. As Python objects, the same rows take several times as much."""
 
@@ -56,14 +58,12 @@ def count(op: Op, seed: int, options: RunOptions) -> int:
         return sum(len(span.rows) for span in run.each_as_own(spans))
 
 
-def runs(
-    op: Op, columns: frozenset[str], options: RunOptions, length: int = 1 << 16
-) -> Iterator[RowRefs]:
+def runs(op: Op, columns: frozenset[str], options: RunOptions) -> Iterator[RowRefs]:
     """The first pass in at least these columns, `length` rows at a time. Only shared work runs."""
     with running(op, options) as run:
         reader = StreamReader(run.each_as_own(compile_plan(op, columns).open(run, 0)))
         while reader.available(1):
-            yield reader.take(length).rows
+            yield reader.take(_RUN_ROWS).rows
 
 
 def rows(op: Op, seed: int, options: RunOptions) -> Iterator[Row]:
@@ -124,11 +124,11 @@ def _as_blocks(rows: RowRefs) -> list[Block]:
 def evaluated(run: Run, spans: Stream, make: Callable[[RowRefs], T]) -> Iterator[tuple[Span, T]]:
     """Spans with nothing pending, each with what a worker made of its rows."""
 
-    def work(span: Span) -> _Made[T]:
+    def work(span: Span) -> _WorkerResult[T]:
         result = run.evaluate(span.rows)
-        return _Made(result, span.before, make(result.rows))
+        return _WorkerResult(result, span.before, make(result.rows))
 
-    def make_task(span: Span, _: Span | None) -> Callable[[], _Made[T]]:
+    def make_task(span: Span, _: Span | None) -> Callable[[], _WorkerResult[T]]:
         span.rows.prefetch()
         return partial(work, span)
 
@@ -138,7 +138,7 @@ def evaluated(run: Run, spans: Stream, make: Callable[[RowRefs], T]) -> Iterator
         yield Span(result.rows, before), made
 
 
-class _Made(NamedTuple, Generic[T]):
+class _WorkerResult(NamedTuple, Generic[T]):
     result: Evaluated
     before: Before
     made: T

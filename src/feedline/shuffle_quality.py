@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from feedline.errors import warn
 from feedline.ops.combine import Concat
-from feedline.ops.shuffle import Shuffle, Windows
+from feedline.ops.shuffle import Shuffle, WindowSizes
 from feedline.order.spec import ORDER_1, OrderSpec
 from feedline.plan.logical import Op
 from feedline.plan.passes import order_of
@@ -17,9 +17,9 @@ _WEAK_PART, _WEAK_PLACES = 0.5, 8
 _MOST_ADVISED_BYTES = 50e9
 
 
-class Mixing(NamedTuple):
+class ShuffleQuality(NamedTuple):
     shuffle: Shuffle
-    windows: Windows
+    windows: WindowSizes
     part: float | None
     """Of the data that one window holds. None if the size of the data is unknown."""
     places: float
@@ -47,13 +47,13 @@ class Mixing(NamedTuple):
         return f"{text}: {float(f'{100 * self.part:.2g}'):g}% of the data, from {places}"
 
 
-def mixing_of(op: Op, order: OrderSpec | None = None, share: float = 1) -> Iterator[Mixing]:
+def mixing_of(op: Op, order: OrderSpec | None = None, share: float = 1) -> Iterator[ShuffleQuality]:
     """For each shuffle of the plan, sources first."""
     order = order or order_of(op)
     for below in op.inputs.values():
         yield from mixing_of(below, order, _share(op, share))
     if isinstance(op, Shuffle):
-        yield _mixing(op, order, share)
+        yield _quality(op, order, share)
 
 
 def warn_if_weak(op: Op) -> None:
@@ -75,29 +75,28 @@ def _bytes_to_mix(source: Source) -> float:
     return min(source.shuffled_bytes(), Source.shuffled_bytes(source))
 
 
-def _mixing(op: Shuffle, order: OrderSpec, share: float) -> Mixing:
+def _quality(op: Shuffle, order: OrderSpec, share: float) -> ShuffleQuality:
     windows, (rows, row_bytes) = op.windows(order, share), op.input_size(order)
     if rows == math.inf:  # One pass over each source stands for all the data.
         rows = sum(source.size(order).rows for source in sources_of(op))
     if rows == math.inf:
-        return Mixing(op, windows, None, 1, "")
+        return ShuffleQuality(op, windows, None, 1, "")
     part = min(1, windows.rows / max(1, rows))
     window = Window(part, share, windows.fragment_bytes)
     reached = list(_reached(op.input, order, window, fixed_by=None))
-    places = sum(places for _, places, _ in reached)
-    if math.inf in (each := [places for _, places, _ in reached]) and min(each) < math.inf:
-        places = sum(places for places in each if places < math.inf)
+    # Sources that are permuted whole must not hide one that is read from a few places.
+    limited = [places for _, places, _ in reached if places < math.inf]
+    places = sum(limited) if limited else math.inf
     if part == 1 or places == math.inf:
-        return Mixing(op, windows, part, places, "")
+        return ShuffleQuality(op, windows, part, places, "")
     source, _, fixed_by = min(reached, key=lambda each: each[1])
     nbytes = min(1.1 * rows * row_bytes, max(_MOST_ADVISED_BYTES, 4 * windows.rows * row_bytes))
     other = f"shuffle before {fixed_by.describe()} too" if fixed_by else source and source.finer()
     if not order.by_bytes and order.version == 1:
         other = "leave out with_order(1)"
-    remedy = (
-        f'For a window on disk, use shuffle("{as_size(nbytes)}"){f", or {other}" if other else ""}.'
-    )
-    return Mixing(op, windows, part, places, remedy)
+    alternative = f", or {other}" if other else ""
+    remedy = f'For a window on disk, use shuffle("{as_size(nbytes)}"){alternative}.'
+    return ShuffleQuality(op, windows, part, places, remedy)
 
 
 def _reached(
@@ -107,7 +106,7 @@ def _reached(
     if isinstance(op, Read):
         yield op.source, 1 if fixed_by else op.source.reach(order, window), fixed_by
     elif isinstance(op, Shuffle):
-        earlier = _mixing(op, order, window.share)
+        earlier = _quality(op, order, window.share)
         windows = max(1, window.part / (earlier.part or 1))
         yield None, math.inf if earlier.whole else earlier.places * windows, None
     else:

@@ -140,7 +140,8 @@ def check_ranks(
     state: Mapping[str, Any] | None = None,
 ) -> Mapping[str, Any]:
     """Each step is the next rows of `rows`, each on one rank. Returns the ranks' one state."""
-    size, job = world_size * batch_size, f"On {world_size} ranks{' after a resume' * bool(state)}"
+    size = world_size * batch_size
+    job = f"On {world_size} ranks after a resume" if state else f"On {world_size} ranks"
     steps = -(-len(rows) // size) if limit is None else len(rows) // size
     runs = []
     for rank in range(world_size):

@@ -70,7 +70,9 @@ class Block:
     def uniform(self) -> bool:
         """Whether every row has every column."""
         data = self.__dict__.get("_data")
-        return not self._sparse and not (isinstance(data, dict) and any(map(_gaps, data.values())))
+        return not self._sparse and not (
+            isinstance(data, dict) and any(map(_has_absent, data.values()))
+        )
 
     @property
     def width(self) -> int:
@@ -131,6 +133,10 @@ class Block:
         """One column, with absent cells where rows lack it."""
         return column_in(self._data if self._sparse else self.columns, name, len(self))
 
+    def get_with_nulls(self, name: str) -> Column:
+        """One column, with None where rows lack it."""
+        return self.select([name]).columns[name]
+
     def only(self, names: Collection[str] | None) -> "Block":
         """Without the columns that are not in `names`. None keeps all."""
         if names is None:
@@ -187,7 +193,7 @@ class Block:
         def keys(name: str, values: Column) -> Iterable[tuple[str, ...]]:
             if name == SPARSE:
                 return map(tuple, values)
-            if _gaps(values):
+            if _has_absent(values):
                 return [() if cell is ABSENT else (name,) for cell in values]
             return repeat((name,), len(self))
 
@@ -281,7 +287,7 @@ def _first_filled(values: Column) -> int:
     return next((row for row, cell in enumerate(cells) if cell is not ABSENT), -1)
 
 
-def _gaps(values: Column) -> bool:
+def _has_absent(values: Column) -> bool:
     return isinstance(values, list) and type(ABSENT) in map(type, values)
 
 

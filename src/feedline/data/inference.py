@@ -84,17 +84,13 @@ def value_types(values: Collection[Any]) -> Collection[ValueType]:
 
 
 def _integer_type(value: int) -> ValueType:
+    if value < -(2**63) or value >= 2**64:
+        return object
     if value < 0:
-        return (
-            "negative"
-            if value >= -_FLOAT_DIGITS
-            else "long negative"
-            if value >= -(2**63)
-            else object
-        )
+        return "negative" if value >= -_FLOAT_DIGITS else "long negative"
     if value <= _FLOAT_DIGITS:
         return "natural"
-    return "long natural" if value < 2**63 else "unsigned" if value < 2**64 else object
+    return "long natural" if value < 2**63 else "unsigned"
 
 
 def common_type(types: Iterable[ValueType]) -> pa.DataType:

@@ -101,11 +101,9 @@ class RangedFile(io.RawIOBase):
 
     def view(self, start: int, stop: int) -> memoryview:
         """Like `between`, but a short file's bytes are not copied."""
-        return (
-            memoryview(self.whole)[start:stop]
-            if self.whole
-            else memoryview(self.between(start, stop))
-        )
+        if self.whole:
+            return memoryview(self.whole)[start:stop]
+        return memoryview(self.between(start, stop))
 
     def load(self, start: int, stop: int) -> None:
         """Fetch bytes that are going to be read, with one request, and none beyond them."""

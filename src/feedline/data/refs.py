@@ -19,7 +19,7 @@ from feedline.data.block import Block
 from feedline.data.transform import Chain
 from feedline.errors import ArgumentError
 from feedline.order.hashing import Hashes
-from feedline.order.indices import Indices, by_key, is_run, ramps
+from feedline.order.indices import Indices, by_key, inverse, is_run, ramps
 
 _serials = count()
 
@@ -126,6 +126,11 @@ class RowRefs:
             np.concatenate(sources) if len(sources) == len(parts) else None,
         )
 
+    @classmethod
+    def merge(cls, parts: Sequence["RowRefs"], places: Sequence[Indices]) -> "RowRefs":
+        """`concat`, with each row moved to its place. Each place must be given exactly once."""
+        return cls.concat(parts)[inverse(np.concatenate(places))]
+
     def __len__(self) -> int:
         return len(self.index)
 
@@ -149,6 +154,19 @@ class RowRefs:
     def with_blocks(self, change: Callable[[BlockRef], BlockRef]) -> "RowRefs":
         blocks = {serial: change(ref) for serial, ref in self.blocks.items()}
         return RowRefs(blocks, self.serial, self.index, self.slot, self.source)
+
+    def wrapped(self, wrap: Callable[[LazyBlock, Indices], LazyBlock]) -> "RowRefs":
+        """The same rows, in a new lazy block for each old one. They lose their slots and sources.
+
+        `wrap` gets an old block and the places in this sequence that point into it. It returns a
+        block that has a row for each of those places.
+        """
+        groups = self.by_block()
+        parts = [
+            RowRefs.of(wrap(ref.lazy, places), np.arange(len(places)), ref.pending)
+            for ref, places in groups
+        ]
+        return RowRefs.merge(parts, [places for _, places in groups])
 
     def pruned(self) -> "RowRefs":
         """The same rows, which keep only their own blocks alive."""

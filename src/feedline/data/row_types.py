@@ -43,6 +43,9 @@ class RowTypes(NamedTuple):
             return cls([*codes])
         return cls([*codes], np.fromiter(map(codes.__getitem__, types), np.int64, len(types)))
 
+    def at(self, row: int) -> Any:
+        return self.distinct[0 if self.codes is None else self.codes[row]]
+
     def replaced(self, types: Sequence[Any]) -> "RowTypes":
         """With `types` in place of `distinct`. Rows whose new types are equal come together."""
         new = RowTypes.of(types)
@@ -56,13 +59,7 @@ def groups(columns: Mapping[K, RowTypes], rows: int) -> list[tuple[Indices, dict
         if codes is not None:
             keys = np.unique(keys * len(distinct) + codes, return_inverse=True)[1]
     return [
-        (
-            index,
-            {
-                n: c.distinct[0 if c.codes is None else c.codes[index[0]]]
-                for n, c in columns.items()
-            },
-        )
+        (index, {name: types.at(index[0]) for name, types in columns.items()})
         for _, index in by_key(keys)
     ]
 
@@ -131,7 +128,7 @@ def numpy_types(values: Column, planned: pa.DataType, *, widen: bool, nullable: 
         if not pa.types.is_null(kind) and not (
             widen and kind == pa.int64() and planned in _NUMBERS
         ):
-            gaps = None if pa.types.is_floating(kind) else _gaps(values)
+            gaps = None if pa.types.is_floating(kind) else _null_rows(values)
             return RowTypes([None]) if gaps is None else RowTypes([None, OBJECTS], gaps)
         values = column.cells(values)
     if not isinstance(values, list):
@@ -166,12 +163,12 @@ def _number_type(cell: Any) -> ValueType:
     return (kind,) if isinstance(cell, int | float) else object
 
 
-def _gaps(array: pa.Array) -> Indices | None:
+def _null_rows(array: pa.Array) -> Indices | None:
     """1 for each row that NumPy cannot hold as numbers for its nulls, if there is such a row."""
     inner = None
     if pa.types.is_fixed_size_list(array.type) and (width := array.type.list_size):
         flat = array.values.slice(array.offset * width, len(array) * width)
-        inner = _gaps(flat)
+        inner = _null_rows(flat)
     elif not column.is_number(array.type):
         return None
     if not array.null_count and inner is None:

@@ -17,6 +17,7 @@ from feedline.errors import ArgumentError, check_choice, check_columns, check_in
 from feedline.order.indices import Indices
 
 OnError: TypeAlias = Literal["raise", "skip", "mask"]
+SKIP_REMEDY = 'Pass on_error="skip" to leave such rows out.'
 SLICE_BYTES = 4 << 20
 """A transform whose result may be far larger than its input hands it on in slices of this size."""
 

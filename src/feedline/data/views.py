@@ -49,10 +49,9 @@ class ViewCopier:
                 return kind(self._copied(item, alike, depth + 1) for item in value)
         elif kind is np.ndarray:
             return value.copy("K") if self._wastes(value, value.base, alike) else value
-        elif kind.__module__ == "torch" and self._wastes(
-            value, getattr(value, "_base", None), alike
-        ):
-            return value.clone()
+        elif kind.__module__ == "torch":
+            base = getattr(value, "_base", None)
+            return value.clone() if self._wastes(value, base, alike) else value
         return value
 
     def _wastes(self, view: Any, base: Any, alike: int) -> bool:

@@ -29,7 +29,15 @@ class Ranks:
     """As found in the process that pickled this. Only a DataLoader's worker goes by that."""
 
     def __post_init__(self) -> None:
-        check_ranks(self.rank, self.world_size, self.group)
+        rank, world_size = self.rank, self.world_size
+        if (rank is None) != (world_size is None) and (rank, world_size) != (None, 1):
+            raise ArgumentError(
+                f"rank is {rank!r} and world_size is {world_size!r}. Give both, or neither."
+            )
+        if world_size is not None:
+            if self.group is not None:
+                raise ArgumentError("Give either group, or rank and world_size.")
+            check_rank(rank or 0, world_size)
 
     @property
     def given(self) -> bool:
@@ -55,17 +63,6 @@ def dataloader_worker() -> Any:
     """PyTorch's description of this process, if it is a worker of a DataLoader."""
     data = sys.modules.get("torch.utils.data")
     return None if data is None else data.get_worker_info()
-
-
-def check_ranks(rank: int | None, world_size: int | None, group: Any) -> None:
-    if (rank is None) != (world_size is None) and (rank, world_size) != (None, 1):
-        raise ArgumentError(
-            f"rank is {rank!r} and world_size is {world_size!r}. Give both, or neither."
-        )
-    if world_size is not None:
-        if group is not None:
-            raise ArgumentError("Give either group, or rank and world_size.")
-        check_rank(rank or 0, world_size)
 
 
 def _from_torch(group: Any) -> tuple[int, int] | None:

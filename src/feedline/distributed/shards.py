@@ -37,22 +37,22 @@ def shard_of(op: Op, index: int, shards: int, order: OrderSpec | None = None) ->
     whole, order = order is None, order or order_of(op)
     if order.by_bytes and not whole:  # Only a whole plan's ranges keep the stream's order.
         if isinstance(op, Read) and op.source.shards_by_bytes:
-            return Shard(op, shards, index, groups=shards)
+            return SelectShard(op, shards, index, groups=shards)
         if isinstance(op, _ROW_BY_ROW):
             return op.rewritten(lambda each: shard_of(each, index, shards, order))
     if _has_length(op):
-        return Shard(op, shards, index, groups=None)
+        return SelectShard(op, shards, index, groups=None)
     if isinstance(op, MapBatches):  # Its runs of rows stay whole.
         unit = op.function.batch_rows
         if _has_length(op.input):
-            return replace(op, input=Shard(op.input, shards, index, groups=None, stripe=unit))
+            return replace(op, input=SelectShard(op.input, shards, index, groups=None, stripe=unit))
         stripe = -(-_STRIPE_ROWS // unit) * unit
-        return replace(op, input=Shard(op.input, shards, index, groups=1, stripe=stripe))
+        return replace(op, input=SelectShard(op.input, shards, index, groups=1, stripe=stripe))
     if isinstance(op, _ROW_BY_ROW):
         return op.rewritten(lambda each: shard_of(each, index, shards, order))
     fragments = op.source.fragments(order) if isinstance(op, Read) else 0
     even = fragments and (fragments % shards == 0 or fragments >= _FRAGMENTS_A_RANK * shards)
-    return Shard(op, shards, index, groups=shards if even else 1, stripe=_STRIPE_ROWS)
+    return SelectShard(op, shards, index, groups=shards if even else 1, stripe=_STRIPE_ROWS)
 
 
 def shard_by_lane(op: Op, lanes: int, order: OrderSpec) -> Op:
@@ -64,13 +64,13 @@ def shard_by_lane(op: Op, lanes: int, order: OrderSpec) -> Op:
     if not isinstance(op, Read):
         return op.rewritten(lambda each: shard_by_lane(each, lanes, order))
     if order.by_bytes and op.source.shards_by_bytes:
-        return Shard(op, lanes, None, groups=lanes)
+        return SelectShard(op, lanes, None, groups=lanes)
     if order.by_bytes and _has_length(op):
-        return Shard(op, lanes, None, groups=None)
+        return SelectShard(op, lanes, None, groups=None)
     fragments = max(1, op.source.fragments(order))
     most = min(lanes, fragments // order.fragments_a_group)
     fair = [groups for groups in range(1, most + 1) if lanes % groups == 0]
-    return Shard(op, lanes, None, groups=max([math.gcd(lanes, fragments), *fair]))
+    return SelectShard(op, lanes, None, groups=max([math.gcd(lanes, fragments), *fair]))
 
 
 def _has_length(op: Op) -> bool:
@@ -78,7 +78,7 @@ def _has_length(op: Op) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class Shard(UnaryOp):
+class SelectShard(UnaryOp):
     shards: int
     index: int | None
     """None for the lane's."""
@@ -115,11 +115,11 @@ class Shard(UnaryOp):
     def size(self, order: OrderSpec) -> Size:
         return self.input.size(order)  # So that a later shuffle decides as it does for the whole.
 
-    def lower(self) -> "ShardOperator":
-        return ShardOperator(self)
+    def lower(self) -> "SelectShardOperator":
+        return SelectShardOperator(self)
 
 
-class ShardOperator(Operator[Shard]):
+class SelectShardOperator(Operator[SelectShard]):
     """A position is `[row of its group, input position]`, or `[row of the pass]` for a range."""
 
     def open(self, scope: Scope, position: Position) -> Stream:

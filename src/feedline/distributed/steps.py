@@ -115,9 +115,8 @@ class StepBuilder:
     def _task(self, run: Run, span: Span, follows: Span | None) -> Callable[[], Steps]:
         mine = self.rank_slice
         full, short = divmod(len(span.rows), mine.step_rows)
-        places = mine.of_whole(
-            span.rows.slot[: full * mine.step_rows].reshape(full, mine.step_rows)
-        )
+        slots = span.rows.slot[: full * mine.step_rows].reshape(full, mine.step_rows)
+        places = mine.of_whole(slots)
         real = np.ones(len(places), bool)
         edges = list(range(0, len(places) + 1, mine.batch_size))
         covered = [mine.step_rows] * full
@@ -144,9 +143,8 @@ class StepBuilder:
             steps[-1].events = events
         else:
             run.metrics.count("last", "dropped", short)
-        rows = (
-            span.rows[: len(places)] if mine.world_size == 1 and real.all() else span.rows[places]
-        )
+        is_prefix = mine.world_size == 1 and real.all()  # A slice spares copying the references.
+        rows = span.rows[: len(places)] if is_prefix else span.rows[places]
         if self.grouped:
             rows, sizes = ungrouped(rows)
             real, edges = np.repeat(real, sizes), [0, *np.cumsum(sizes).tolist()]
@@ -181,7 +179,7 @@ class StepBuilder:
         start = time.perf_counter()
         batches: list[Any] = []
         try:
-            for batch in self._batches(*_stand_ins(result, real, edges), edges):
+            for batch in self._batches(*_fill_masked(result, real, edges), edges):
                 steps[len(batches)].batch = batch
                 batches.append(batch)
         except FeedlineError as error:
@@ -197,7 +195,7 @@ class StepBuilder:
         return Steps(steps, max(result.nbytes, made), good_row)
 
     def _batches(self, rows: RowRefs, valid: NDArray[np.bool_], edges: list[int]) -> Iterator[Any]:
-        for cuts in _runs(rows, edges) if len(rows) else ():
+        for cuts in _runs_in_one_block(rows, edges) if len(rows) else ():
             block = join(rows[cuts[0] : cuts[-1]])
             if self.flagged:
                 flags = {VALID: valid[cuts[0] : cuts[-1]]}
@@ -246,7 +244,7 @@ class StepQueue:
         self._queue.close()
 
 
-def _runs(rows: RowRefs, edges: list[int]) -> list[list[int]]:
+def _runs_in_one_block(rows: RowRefs, edges: list[int]) -> list[list[int]]:
     """The edges, in runs of batches that lie in one block. A batch that does not is a run itself.
 
     So rows whose columns differ in type meet only within a batch, where they must.
@@ -257,7 +255,7 @@ def _runs(rows: RowRefs, edges: list[int]) -> list[list[int]]:
     return [edges[first : last + 1] for first, last in pairwise(cuts.tolist())]
 
 
-def _stand_ins(
+def _fill_masked(
     result: Evaluated, real: NDArray[np.bool_], edges: list[int]
 ) -> tuple[RowRefs, NDArray[np.bool_]]:
     """A row for each slot, and whether it is the slot's own.

@@ -14,7 +14,7 @@ from feedline.data.schema import Projection
 from feedline.data.stream import Position, Stream, StreamReader, numbered
 from feedline.data.transform import Identity, Outcome, Transform
 from feedline.errors import ArgumentError, check_choice, check_int
-from feedline.ops.keys import narrowly
+from feedline.ops.keys import take_columns
 from feedline.order.hashing import derive, permutation
 from feedline.order.spec import OrderSpec
 from feedline.plan.apply import apply
@@ -71,14 +71,14 @@ class _Measure(Transform):
 def lengths_of(rows: RowRefs, name: str) -> NDArray[np.float64]:
     """The length of each row's cell, for rows that have been read. No other column is copied."""
     lengths = np.empty(len(rows))
-    for block, places in narrowly(rows, frozenset([name])):
+    for block, places in take_columns(rows, frozenset([name])):
         lengths[places] = _lengths(block, name)
     return lengths
 
 
 def _lengths(block: Block, name: str) -> NDArray[np.float64]:
     """NaN where a cell has no length. That of an array with channels is its last axis."""
-    values = block.select([name]).columns[name]
+    values = block.get_with_nulls(name)
     if isinstance(values, pa.Array) and column.is_list(values.type):
         values = pc.list_value_length(values)
     if isinstance(values, pa.Array) and column.is_number(values.type):

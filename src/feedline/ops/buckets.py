@@ -10,16 +10,14 @@ import numpy as np
 from feedline.data.block import Block
 from feedline.data.refs import Groups, RowRefs
 from feedline.data.stream import Before, Position, Span, Stream, StreamReader
-from feedline.data.transform import ErrorPolicy, Identity, Outcome, Transform
+from feedline.data.transform import SKIP_REMEDY, ErrorPolicy, Identity, Outcome, Transform
 from feedline.errors import check_choice, check_columns, check_int, listed, warn
 from feedline.ops.batch import Grouping
-from feedline.ops.keys import as_key, keys_in, narrowly
+from feedline.ops.keys import as_key, keys_in, take_columns
 from feedline.order.spec import OrderSpec
 from feedline.plan.apply import apply
 from feedline.plan.logical import Op, Size
 from feedline.plan.physical import Operator, Scope
-
-_REMEDY = 'Pass on_error="skip" to leave such rows out.'
 
 
 def batch_by(
@@ -40,7 +38,7 @@ def batch_by(
     check_choice("last", last, ("keep", "drop"))
     if window is not None:
         window = check_int("window", window, least=_largest(sizes))
-    policy = ErrorPolicy.checked(on_error, max_errors, ("raise", "skip"), _REMEDY)
+    policy = ErrorPolicy.checked(on_error, max_errors, ("raise", "skip"), SKIP_REMEDY)
     return ByKey(apply(op, _CheckKeys(key, sizes, policy)), key, sizes, last, window)
 
 
@@ -105,7 +103,7 @@ class ByKey(Grouping):
         return ByKeyOperator(self)
 
 
-class _Closed(NamedTuple):
+class _ClosedBucket(NamedTuple):
     """A bucket, and how things stood as it was closed. Rows count from the start of the stream."""
 
     key: Hashable
@@ -128,8 +126,8 @@ class _Buckets:
         """The first row that is in no batch yet."""
         return next(iter(self._open.values()))[0] if self._open else self.read
 
-    def restore(self, keys: list[Hashable], firsts: list[int]) -> Iterator[_Closed]:
-        """Go back to a `_Closed`. An open bucket has every row of its key since its first."""
+    def restore(self, keys: list[Hashable], firsts: list[int]) -> Iterator[_ClosedBucket]:
+        """Go back to a `_ClosedBucket`. An open bucket has every row of its key since its first."""
         starts = set(firsts)
         for row, key in enumerate(keys):
             if row in starts or key in self._open:
@@ -140,7 +138,7 @@ class _Buckets:
             yield self._close(full[0])
         yield from self._overdue()
 
-    def add(self, keys: list[Hashable]) -> Iterator[_Closed]:
+    def add(self, keys: list[Hashable]) -> Iterator[_ClosedBucket]:
         for key in keys:
             (rows := self._open.setdefault(key, [])).append(self.read)
             self.read += 1
@@ -148,19 +146,19 @@ class _Buckets:
                 yield self._close(key)
             yield from self._overdue()
 
-    def finish(self) -> Iterator[_Closed]:
+    def finish(self) -> Iterator[_ClosedBucket]:
         return map(self._close, list(self._open))
 
-    def _overdue(self) -> Iterator[_Closed]:
+    def _overdue(self) -> Iterator[_ClosedBucket]:
         while self.read - self.oldest >= self._window:
             yield self._close(next(iter(self._open)))
 
-    def _close(self, key: Hashable) -> _Closed:
+    def _close(self, key: Hashable) -> _ClosedBucket:
         firsts = [rows[0] for rows in self._open.values()]
         rows, size = self._open.pop(key), self._size_of(key)
         if rest := rows[size:]:
             self._open = dict(sorted([*self._open.items(), (key, rest)], key=lambda each: each[1]))
-        return _Closed(key, rows[:size], self.read, firsts)
+        return _ClosedBucket(key, rows[:size], self.read, firsts)
 
 
 class ByKeyOperator(Operator[ByKey]):
@@ -202,13 +200,13 @@ class ByKeyOperator(Operator[ByKey]):
 
     def _keys(self, rows: RowRefs) -> list[Hashable]:
         keys: list[Hashable] = [None] * len(rows)
-        for block, places in narrowly(rows, frozenset([self.op.key])):
+        for block, places in take_columns(rows, frozenset([self.op.key])):
             distinct, codes = keys_in(block, self.op.key)
             for place, code in zip(places.tolist(), codes.tolist(), strict=True):
                 keys[place] = distinct[code]
         return keys
 
-    def _kept(self, scope: Scope, closed: list[_Closed]) -> list[_Closed]:
+    def _kept(self, scope: Scope, closed: list[_ClosedBucket]) -> list[_ClosedBucket]:
         if self.op.last == "keep":
             return closed
         full = [each for each in closed if len(each.rows) >= self.op.size_of(each.key)]
@@ -217,7 +215,7 @@ class ByKeyOperator(Operator[ByKey]):
         return full
 
 
-def _batches(held: Span, passed: int, closed: list[_Closed]) -> Span:
+def _batches(held: Span, passed: int, closed: list[_ClosedBucket]) -> Span:
     """`held` starts at the row `passed`."""
     members = held.rows[np.concatenate([each.rows for each in closed]) - passed].pruned()
     groups = Groups(members, np.cumsum([0, *(len(each.rows) for each in closed)]))
@@ -225,7 +223,7 @@ def _batches(held: Span, passed: int, closed: list[_Closed]) -> Span:
     return Span(RowRefs.of(groups, np.arange(len(closed))), before)
 
 
-def _before(inner: Before, passed: int, closed: list[_Closed], batch: int) -> Position:
+def _before(inner: Before, passed: int, closed: list[_ClosedBucket], batch: int) -> Position:
     _, _, read, firsts = closed[batch]
     oldest = firsts[0]
     return [inner(oldest - passed), read - oldest, [row - oldest for row in firsts]]

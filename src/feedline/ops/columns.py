@@ -3,17 +3,20 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from difflib import get_close_matches
 
 import pyarrow as pa
 
 from feedline.data.block import Block
 from feedline.data.schema import ColumnNames, Projection, Schema
 from feedline.data.transform import Identity, Outcome, Transform
-from feedline.errors import ArgumentError, check_columns, listed, no_such_column, warn
-
-_ALIKE = 0.7
-"""From this similarity on, one name is taken for a misspelling of another."""
+from feedline.errors import (
+    ArgumentError,
+    check_columns,
+    listed,
+    misspelling_of,
+    no_such_column,
+    warn,
+)
 
 
 class Select(Transform):
@@ -85,8 +88,8 @@ class Drop(Transform):
         names = block.names
         kept = {name for name in names if name not in self.writes}
         for name in self._unseen:
-            if name not in names and (close := get_close_matches(name, map(str, kept), 1, _ALIKE)):
-                warn(f"drop: some rows have no column {name!r}. Did you mean {close[0]!r}?")
+            if name not in names and (close := misspelling_of(name, map(str, kept))):
+                warn(f"drop: some rows have no column {name!r}. Did you mean {close!r}?")
         return Outcome(block.only(kept))
 
     def needs(self, projection: Projection) -> Projection:

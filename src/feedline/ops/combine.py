@@ -124,7 +124,7 @@ class ConcatOperator(Operator[Concat]):
         first, left, start = position or (0, {}, None)
         scope.carried.update(left)
         for index, (name, source) in list(enumerate(self.branches.items()))[first:]:
-            carried = dict(before := dict(scope.carried))
+            before, carried = dict(scope.carried), dict(scope.carried)
             for span in source.open(replace(scope.branch(name), carried=carried), start):
                 yield span.within(index, left)
             left = left | {key: value for key, value in carried.items() if before.get(key) != value}
@@ -156,7 +156,7 @@ def _quotas(sizes: Sequence[int]) -> Quotas:
 
 def zipped(sources: Mapping[str, Op]) -> Op:
     refuse_masks((op := Zip(sources)).properties.pending, "zip")
-    if clash := _clash(each.columns or () for each in sources.values()):
+    if clash := _clash_message(each.columns or () for each in sources.values()):
         raise ArgumentError(clash)
     counts = {name: rows for name, each in sources.items() if (rows := each.count()) is not None}
     if len(set(counts.values())) > 1:
@@ -214,7 +214,7 @@ class ZipOperator(Operator[Zip]):
         while not (ended := [name for name, reader in readers.items() if not reader.available(1)]):
             size = min(reader.fill(1) for reader in readers.values())
             spans = [reader.take(size) for reader in readers.values()]
-            sides = _Sides(scope.run, [span.rows for span in spans])
+            sides = _ZippedBlock(scope.run, [span.rows for span in spans])
             rows = replace(RowRefs.of(sides, np.arange(size)), slot=spans[0].rows.slot)
             yield Span(rows, partial(_before, [span.before for span in spans]))
         going = [name for name in readers if name not in ended]
@@ -236,13 +236,13 @@ def _before(befores: Sequence[Before], row: int) -> Position:
     return [before(row) for before in befores]
 
 
-def _clash(columns: Iterable[Iterable[str]]) -> str:
+def _clash_message(columns: Iterable[Iterable[str]]) -> str:
     counts = Counter(name for names in columns for name in names)
     twice = listed(name for name, count in counts.items() if count > 1)
     return twice and f"zip: more than one pipeline has the column {twice}. Use rename or select."
 
 
-class _Sides(LazyBlock):
+class _ZippedBlock(LazyBlock):
     unrequested = True
 
     def __init__(self, run: Run, sides: Sequence[RowRefs]) -> None:
@@ -285,5 +285,5 @@ def _either(name: str, first: Column, second: Column) -> Column:
     """Two sides may have the same column, as long as no one row has it from both."""
     pairs = list(zip(cells(first), cells(second), strict=True))
     if any(one is not ABSENT and other is not ABSENT for one, other in pairs):
-        raise DataError(_clash([[name], [name]]))
+        raise DataError(_clash_message([[name], [name]]))
     return [other if one is ABSENT else one for one, other in pairs]

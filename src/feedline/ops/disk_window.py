@@ -14,7 +14,6 @@ from feedline.data.block import Block
 from feedline.data.refs import LazyBlock, RowRefs
 from feedline.data.stream import Span, StreamReader, numbered
 from feedline.order.hashing import derive, permutation
-from feedline.order.indices import inverse
 from feedline.runtime.evaluate import check_task_size, task_cost
 from feedline.runtime.gather import gather
 from feedline.runtime.run import Run
@@ -93,8 +92,7 @@ def _copied(run: Run, rows: RowRefs, keep: Callable[[Block], LazyBlock]) -> list
             cost.nbytes, cost.gathered = sum(each.block.nbytes for each in groups), arrays
         copies = [RowRefs.of(keep(b), np.arange(len(b)), pending) for pending, b, _ in groups]
         if len(copies) > 1:
-            places = np.hstack([each.places for each in groups])
-            return _Copy(RowRefs.concat(copies)[inverse(places)].made_of(rows))
+            return _Copy(RowRefs.merge(copies, [each.places for each in groups]).made_of(rows))
         return _Copy(_compact(copies[0]).made_of(rows))
 
     def make_task(span: Span, _: Span | None) -> Callable[[], _Copy]:

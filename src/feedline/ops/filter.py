@@ -4,7 +4,6 @@ import functools
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
-from difflib import get_close_matches
 from types import NoneType
 from typing import Any, TypeAlias
 
@@ -20,7 +19,7 @@ from feedline.data.old_arrow import field_names
 from feedline.data.row_types import RowTypes, arrow_guesses, arrow_types, as_arrow, groups
 from feedline.data.schema import UNKNOWN, ColumnType, Projection, Schema
 from feedline.data.transform import Identity, Outcome, Transform
-from feedline.errors import listed, warn
+from feedline.errors import misspelling_of, warn
 from feedline.order.indices import Indices
 
 FieldPath: TypeAlias = tuple[str, ...]
@@ -28,8 +27,6 @@ FieldPath: TypeAlias = tuple[str, ...]
 
 _INDEX = "\0index"
 _AS_NULL = "It counts as null."
-_ALIKE = 0.7
-"""From this similarity on, one name is taken for a misspelling of another."""
 _NULL_TYPES = (
     pa.string(),
     pa.bool_(),
@@ -38,6 +35,7 @@ _NULL_TYPES = (
     pa.timestamp("us"),
     pa.int64(),
 )
+_misspelling_of = functools.lru_cache(maxsize=1024)(misspelling_of)
 
 
 class Where(Transform):
@@ -108,9 +106,9 @@ class Where(Transform):
                 if not isinstance(cell, Mapping) or not cell:
                     break
                 if name not in cell:
-                    if close := _alike(name, tuple(map(str, cell))):
+                    if close := _misspelling_of(name, tuple(map(str, cell))):
                         return row, (
-                            f"there is no field {'.'.join(path)!r}. Did you mean {listed(close)}? "
+                            f"there is no field {'.'.join(path)!r}. Did you mean {close!r}? "
                             "If only some rows have it, give the others None there"
                         )
                     lacking = True
@@ -181,11 +179,6 @@ class Where(Transform):
             except REFUSALS as earlier:
                 rows, error = first, earlier
         return int(rows[0]), error
-
-
-@functools.lru_cache(maxsize=1024)
-def _alike(name: str, others: tuple[str, ...]) -> list[str]:
-    return get_close_matches(name, others, n=1, cutoff=_ALIKE)
 
 
 def _tested(values: Column, path: FieldPath) -> tuple[FieldPath, Column]:

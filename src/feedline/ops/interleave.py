@@ -16,7 +16,7 @@ ENDED = 0
 """The position of a slot that has no more rows."""
 
 
-class _Taken(NamedTuple):
+class _SlotRows(NamedTuple):
     rows: int
     before: Before
     after: Before | None
@@ -39,7 +39,7 @@ def interleave(slots: Sequence[Stream], turn: int, span_bytes: float) -> Stream:
         each = max(1, min(reader.fitting(each, span_bytes / count)[0] for reader in readers))
         spans = [reader.take(each) for reader in readers]
         taken = [
-            _Taken(len(span.rows), span.before, reader.peek())
+            _SlotRows(len(span.rows), span.before, reader.peek())
             for span, reader in zip(spans, readers, strict=True)
         ]
         lengths = np.array([slot.rows for slot in taken])
@@ -55,7 +55,7 @@ def interleave(slots: Sequence[Stream], turn: int, span_bytes: float) -> Stream:
         each = min(2 * each, _MOST_ROWS // count)
 
 
-def _before(taken: Sequence[_Taken], turn: int, filled: Indices, row: int) -> Position:
+def _before(taken: Sequence[_SlotRows], turn: int, filled: Indices, row: int) -> Position:
     count = len(taken)
     lap, place = divmod(int(filled[row]), count)
     positions = [
@@ -93,7 +93,7 @@ def in_proportion(
         quotas = (_due(horizon, rates) - given).tolist()
         spans = {slot: reader.take(quotas[slot]) for slot, reader in readers.items()}
         taken = {
-            slot: _Taken(len(span.rows), span.before, readers[slot].peek())
+            slot: _SlotRows(len(span.rows), span.before, readers[slot].peek())
             for slot, span in spans.items()
         }
         lengths = np.array([len(span.rows) for span in spans.values()])
@@ -113,7 +113,7 @@ def _due(time: float, rates: NDArray[np.float64]) -> Indices:
 
 
 def _given_before(
-    taken: Mapping[int, _Taken], given: Indices, slots: Indices, row: int
+    taken: Mapping[int, _SlotRows], given: Indices, slots: Indices, row: int
 ) -> Position:
     counts = np.bincount(slots[:row], minlength=len(given)).tolist()
     starts = [taken[slot].position(n) if slot in taken else ENDED for slot, n in enumerate(counts)]

@@ -20,7 +20,7 @@ class Keys(NamedTuple):
 
 
 def keys_in(block: Block, name: str) -> Keys:
-    values = block.select([name]).columns[name]
+    values = block.get_with_nulls(name)
     if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "biu":
         values = pa.array(values)
     if isinstance(values, pa.Array) and _is_plain(values.type):
@@ -50,7 +50,7 @@ def _is_plain(kind: pa.DataType) -> bool:
     return bool(pa.types.is_integer(kind) or kind in (pa.string(), pa.large_string()))
 
 
-def narrowly(rows: RowRefs, names: frozenset[str]) -> Iterator[tuple[Block, Indices]]:
+def take_columns(rows: RowRefs, names: frozenset[str]) -> Iterator[tuple[Block, Indices]]:
     """These columns of the rows: a block at a time, with its rows' places. No other is copied."""
     for ref, places in rows.by_block():
         index = rows.index[places]

@@ -14,7 +14,15 @@ import numpy as np
 from feedline.data import column
 from feedline.data.block import SPARSE, Block, Row, columns_of
 from feedline.data.origin import Origins
-from feedline.data.transform import SLICE_BYTES, ErrorPolicy, Identity, Outcome, RowError, Transform
+from feedline.data.transform import (
+    SKIP_REMEDY,
+    SLICE_BYTES,
+    ErrorPolicy,
+    Identity,
+    Outcome,
+    RowError,
+    Transform,
+)
 from feedline.data.views import ViewCopier
 from feedline.errors import ArgumentError, check_columns, listed
 from feedline.order.hashing import Hashes, derive
@@ -23,7 +31,6 @@ from feedline.order.spec import FUNCTION_SERIES, RANDOM_SERIES
 from feedline.runtime import task
 from feedline.runtime.task import UserCall, seed_global_generators, stopping, watched
 
-_KEEP_GOING = 'Pass on_error="skip" to leave such rows out.'
 _ROWS_BETWEEN_CHECKS = 8
 
 
@@ -52,7 +59,7 @@ class RowFunction(Transform):
         self._function, self._rng = function, rng
         self.series = RANDOM_SERIES if rng else FUNCTION_SERIES
         allowed = ("raise", "skip", "mask") if self.step == "map" else ("raise", "skip")
-        self.policy = ErrorPolicy.checked(on_error, max_errors, allowed, _KEEP_GOING)
+        self.policy = ErrorPolicy.checked(on_error, max_errors, allowed, SKIP_REMEDY)
         self.one_to_one = self.step == "map" and on_error != "skip"
 
     def identity(self) -> Identity:
@@ -102,21 +109,18 @@ class RowFunction(Transform):
                 seed_global_generators(seed)
             try:
                 if self._rng:
-                    results.append(
-                        copied(check(function(row, np.random.Generator(np.random.PCG64(seed)))))
-                    )
+                    rng = np.random.Generator(np.random.PCG64(seed))
+                    results.append(copied(check(function(row, rng))))
                 else:
                     results.append(copied(check(function(row))))
                 good.append(index)
             except WrongResult as wrong:
-                errors.append(
-                    replace(self.row_error(block, index, str(wrong)), policy=ErrorPolicy())
-                )
+                row_error = self.row_error(block, index, str(wrong))
+                errors.append(replace(row_error, policy=ErrorPolicy()))
                 break
             except Exception as error:
-                errors.append(
-                    self.row_error(block, index, f"{type(error).__name__}: {error}", error)
-                )
+                reason = f"{type(error).__name__}: {error}"
+                errors.append(self.row_error(block, index, reason, error))
                 if self.policy.on_error == "raise":
                     break
                 continue

@@ -126,9 +126,8 @@ class BatchFunction(Transform):
             with watched(UserCall(self.label, batch.origins.place, len(batch))):
                 function = self._instance()
                 given = {name: self._given(name, batch, to) for name, to in types.items()}
-                seed_global_generators(
-                    int(batch.origins[:1].seeds(derive(FUNCTION_SERIES, self.ordinal))[0])
-                )
+                seeds = batch.origins[:1].seeds(derive(FUNCTION_SERIES, self.ordinal))
+                seed_global_generators(int(seeds[0]))
                 result = function(pa.table(given) if self._form == "arrow" else dict(given))
                 block = self._block(batch, result)
         except Exception as error:
@@ -137,6 +136,7 @@ class BatchFunction(Transform):
         names = {id(values): name for name, values in given.items()}
         back = result.items() if isinstance(result, dict) else ()
         passed = {name: names[id(values)] for name, values in back if id(values) in names}
+        # Rows of a function that may mix them all count as children of the batch's first row.
         return Outcome(block, np.arange(len(block)) * self.one_to_one), passed
 
     def _block(self, batch: Block, result: Any) -> Block:
@@ -193,7 +193,7 @@ class RowwiseFunction(BatchFunction):
                     batch = alike.slice(start, min(start + self.batch_rows, len(rows)))
                     outcomes = self._outcomes(batch, own)
                     if outcomes[0].row_errors:
-                        outcomes = self._apart(batch, own, outcomes)
+                        outcomes = self._retry_apart(batch, own, outcomes)
                     places = first + rows[start : start + self.batch_rows]
                     yield from (each.within(places) for each in outcomes)
                     if any(each.row_errors for each in outcomes):
@@ -227,7 +227,7 @@ class RowwiseFunction(BatchFunction):
                 'None is not taken for one. Give float("nan") in its place, or read(types=...).'
             )
 
-    def _apart(self, batch: Block, types: Types, failed: list[Outcome]) -> list[Outcome]:
+    def _retry_apart(self, batch: Block, types: Types, failed: list[Outcome]) -> list[Outcome]:
         """The function has refused `types`. Each set of like rows tries them, and then others."""
         others = {("type", n): self._types(n, batch.get(n), again=True) for n in types}
         others |= {("blank", n): blanks(batch.get(n)) for n in types if self._in_doubt(n)}
@@ -236,11 +236,11 @@ class RowwiseFunction(BatchFunction):
             blank = {name: kind for name in types if (kind := found.get(("blank", name)))}
             choices = [types, {name: found["type", name] for name in types}]
             tried = {str(types): failed} if len(rows) == len(batch) else {}
-            own = self._first_taken(batch.take(rows), choices, blank, tried)
+            own = self._first_accepted(batch.take(rows), choices, blank, tried)
             outcomes += [each.within(rows) for each in own]
         return outcomes
 
-    def _first_taken(
+    def _first_accepted(
         self, batch: Block, choices: list[Types], blank: Types, tried: dict[str, list[Outcome]]
     ) -> list[Outcome]:
         """With a guess for each `blank`, and nulls for a key that is asked for.
@@ -255,7 +255,7 @@ class RowwiseFunction(BatchFunction):
             if (name := self._asked_for(errors[0].cause, types)) is not None:
                 nulls = {name: self._types(name, batch.get(name)).distinct[0]}
                 blank = blank | ({name: NoneType} if self._in_doubt(name) else {})
-                return self._first_taken(batch, [each | nulls for each in choices], blank, tried)
+                return self._first_accepted(batch, [each | nulls for each in choices], blank, tried)
         return tried[str(choices[0])]
 
     def _guesses(self, types: Types, blank: Types) -> Iterator[Types]:
@@ -407,9 +407,8 @@ class MapBatchesOperator(SharedOperator):
     def evaluate(self, run: Run, rows: RowRefs) -> Evaluated:
         ready = run.evaluate(rows)
         failed = ready.row_errors
-        starts = range(
-            0, failed[0].row // self.unit * self.unit if failed else len(rows), self.unit
-        )
+        good = failed[0].row // self.unit * self.unit if failed else len(rows)
+        starts = range(0, good, self.unit)
         results, errors, nbytes = [], [], 0
         for start in starts:
             batch = RowRefs.in_memory(join(ready.rows[start : start + self.unit]))

@@ -70,7 +70,7 @@ def _copied(run: Run, rows: RowRefs) -> RowRefs:
         return rows
     groups, _ = gather(rows, lambda _: None, joined=True)
     copies = [RowRefs.of(run.budget.hold(b), np.arange(len(b)), chain) for chain, b, _ in groups]
-    copied = replace(_in_order(copies, [each.places for each in groups]), slot=rows.slot)
+    copied = replace(RowRefs.merge(copies, [each.places for each in groups]), slot=rows.slot)
     copied = copied.made_of(rows)
     # A digest sums the keys that are known, and must not show whether rows were copied.
     known = all(isinstance(ref.lazy, InMemory) for ref in rows.blocks.values())

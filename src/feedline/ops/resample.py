@@ -19,16 +19,16 @@ from feedline.data.block import Block
 from feedline.data.column import PLAIN, Column
 from feedline.data.refs import LazyBlock, RowRefs
 from feedline.data.stream import Before, Position, Span, Stream
-from feedline.data.transform import ErrorPolicy, Identity
+from feedline.data.transform import SKIP_REMEDY, ErrorPolicy, Identity
 from feedline.errors import ArgumentError, DataError, check_columns, check_int, warn
 from feedline.ops.combine import Concat, Zip
 from feedline.ops.keys import as_key
 from feedline.ops.map_batches import MapBatches
-from feedline.ops.row_weights import Census, CheckWeights, RowWeights, census
+from feedline.ops.row_weights import CheckWeights, ClassTotals, RowWeights, class_totals
 from feedline.ops.shuffle import Shuffle, shuffle
 from feedline.ops.slice import Repeat, Skip, Take
 from feedline.order.hashing import Hashes, derive, scramble
-from feedline.order.indices import Indices, inverse
+from feedline.order.indices import Indices
 from feedline.order.spec import DEFAULT_ORDER, RANDOM_SERIES, OrderSpec
 from feedline.plan.apply import Apply, apply
 from feedline.plan.logical import Op, Properties, Size, UnaryOp
@@ -40,7 +40,6 @@ Scan: TypeAlias = Callable[[Op, frozenset[str]], Iterable[RowRefs]]
 """The rows of a pass, with at least these columns, in runs of a fixed length."""
 
 _SERIES = "resample"
-_REMEDY = 'Pass on_error="skip" to leave such rows out.'
 _BITS = 32
 """Lengths on the line are whole numbers of 2**-32 rows, so their sums are exact."""
 _POINTS_A_SPAN = 1 << 16
@@ -68,14 +67,14 @@ def resample(
         raise ArgumentError("resample: the pipeline never ends. Put repeat after resample.")
     rows = None if rows is None else check_int("rows", rows, least=1)
     passes = check_int("passes", passes, least=1)
-    policy = ErrorPolicy.checked(on_error, max_errors, ("raise", "skip"), _REMEDY)
+    policy = ErrorPolicy.checked(on_error, max_errors, ("raise", "skip"), SKIP_REMEDY)
     checked = apply(op, CheckWeights(row_weights, policy))
     _warn_if_copies_are_alike(checked)
 
     plain = _as_far_as_needed(op, row_weights.columns)
     if totals is None:
         runs = scan(apply(plain, CheckWeights(row_weights, policy)), row_weights.columns)
-        found = census(row_weights, runs)
+        found = class_totals(row_weights, runs)
     else:
         found = _stated(op, row_weights, totals, rows)
     weighty = {key: total for key, total in found.totals.items() if total}
@@ -88,7 +87,9 @@ def resample(
     scales = dict.fromkeys(found.totals, 0.0)
     scales |= {key: rows / len(weighty) / total for key, total in weighty.items()}
     stated = totals is not None
-    drawn = Resample(checked, row_weights, scales, rows, not stated and _is_steady(plain), stated)
+    drawn = Resample(
+        checked, row_weights, scales, rows, not stated and _has_same_rows(plain), stated
+    )
     shuffled = shuffle(drawn if passes == 1 else Repeat(drawn, passes), window, None)
     _warn_if_copies_crowd(shuffled, found, scales, passes)
     return shuffled
@@ -104,7 +105,7 @@ def _as_far_as_needed(op: Op, columns: frozenset[str]) -> Op:
     return op
 
 
-def _is_steady(op: Op) -> bool:
+def _has_same_rows(op: Op) -> bool:
     """Whether every pass has the same rows, under every seed."""
     return all(
         all(step.series != RANDOM_SERIES for step in each.transforms)
@@ -113,7 +114,7 @@ def _is_steady(op: Op) -> bool:
     )
 
 
-def _stated(op: Op, row_weights: RowWeights, totals: Any, rows: int | None) -> Census:
+def _stated(op: Op, row_weights: RowWeights, totals: Any, rows: int | None) -> ClassTotals:
     if isinstance(totals, Mapping) != (row_weights.balance is not None):
         kind = "one number" if row_weights.balance is None else "a dict from class to number"
         raise ArgumentError(f"totals must be {kind} here, but it is {totals!r:.60}.")
@@ -122,10 +123,10 @@ def _stated(op: Op, row_weights: RowWeights, totals: Any, rows: int | None) -> C
         raise ArgumentError(f"totals must be finite and at least 0, but it is {totals!r:.60}.")
     sums = {key: float(total) for key, total in given.items()}
     if row_weights.weights is None:
-        return Census(round(math.fsum(sums.values())), sums, dict.fromkeys(sums, 1))
+        return ClassTotals(round(math.fsum(sums.values())), sums, dict.fromkeys(sums, 1))
     if (rows := rows or op.count()) is None:
         raise ArgumentError("resample: with totals, the rows are not counted. Pass rows= too.")
-    return Census(rows, sums, {})
+    return ClassTotals(rows, sums, {})
 
 
 def _warn_if_copies_are_alike(op: Op) -> None:
@@ -142,7 +143,7 @@ def _warn_if_copies_are_alike(op: Op) -> None:
 
 
 def _warn_if_copies_crowd(
-    op: Shuffle, found: Census, scales: Mapping[Hashable, float], passes: int
+    op: Shuffle, found: ClassTotals, scales: Mapping[Hashable, float], passes: int
 ) -> None:
     copies = max((most * scales[key] for key, most in found.heaviest.items()), default=0)
     window = op.windows(DEFAULT_ORDER, 1).rows
@@ -163,7 +164,7 @@ class Resample(UnaryOp):
     scales: Mapping[Hashable, float]
     """For each class, the copies that a row of weight 1 is due."""
     rows: int
-    steady: bool
+    same_rows: bool
     """Whether the `scales` were found from the very rows that every pass has."""
     stated: bool
     """Whether they rest on `totals`, which nothing has checked."""
@@ -200,7 +201,7 @@ class Resample(UnaryOp):
         return all(isinstance(op, _KEEP_ALL_ROWS + _GO_BY_ORDER) for op in self.input.walk())
 
     def count(self) -> int | None:
-        return self.rows if self.steady and self.is_whole else None
+        return self.rows if self.same_rows and self.is_whole else None
 
     def size(self, order: OrderSpec) -> Size:
         return Size(self.rows, self.input.size(order).row_bytes)
@@ -212,7 +213,7 @@ class Resample(UnaryOp):
         return ResampleOperator(self)
 
 
-class _Lengths(NamedTuple):
+class _WithLengths(NamedTuple):
     span: Span
     lengths: Indices
 
@@ -254,21 +255,21 @@ class ResampleOperator(Operator[Resample]):
                 f"{self.op.rows:,}. totals must say what the data holds, and not what is wanted."
             )
 
-    def _task(self, span: Span, _: Span | None) -> Callable[[], _Lengths]:
+    def _task(self, span: Span, _: Span | None) -> Callable[[], _WithLengths]:
         return partial(self._lengths, span)
 
-    def _lengths(self, span: Span) -> _Lengths:
+    def _lengths(self, span: Span) -> _WithLengths:
         weights, (classes, codes) = self.op.row_weights.of(span.rows)
-        for key in set(classes) - self.op.scales.keys():
+        if unknown := [key for key in classes if key not in self.op.scales]:
             raise DataError(
-                f"{self.op.describe()}: the class {key!r:.60} has no total. Name it in totals, or "
-                "resample before any step that takes other rows in each epoch."
+                f"{self.op.describe()}: the class {unknown[0]!r:.60} has no total. Name it in "
+                "totals, or resample before any step that takes other rows in each epoch."
             )
         due = weights * np.array([self.op.scales[key] for key in classes])[codes]
         if due.sum() >= 2 ** (62 - _BITS):
             raise DataError(f"{self.op.describe()}: the weights add up to far more than totals.")
         # Rounded up, so that the line is never shorter than the pass.
-        return _Lengths(span, np.ceil(np.ldexp(due, _BITS)).astype(np.int64))
+        return _WithLengths(span, np.ceil(np.ldexp(due, _BITS)).astype(np.int64))
 
 
 def _places(key: int, points: Indices, start: int) -> Indices:
@@ -290,12 +291,7 @@ def _before(
 
 
 def _copies(rows: RowRefs, points: Indices) -> RowRefs:
-    groups = rows.by_block()
-    parts = [
-        RowRefs.of(_Copies(lazy, rows.index[own], points[own]), np.arange(len(own)), pending)
-        for (lazy, pending), own in groups
-    ]
-    copies = RowRefs.concat(parts)[inverse(np.concatenate([own for _, own in groups]))]
+    copies = rows.wrapped(lambda lazy, places: _Copies(lazy, rows.index[places], points[places]))
     return replace(copies, slot=rows.slot, source=rows.source)
 
 

@@ -14,7 +14,7 @@ from feedline.data.block import Block
 from feedline.data.refs import RowRefs
 from feedline.data.transform import ErrorPolicy, Identity, Outcome, Transform
 from feedline.errors import DataError
-from feedline.ops.keys import Keys, keys_in, narrowly
+from feedline.ops.keys import Keys, keys_in, take_columns
 
 _MOST_CLASSES = 1_000_000
 
@@ -38,7 +38,7 @@ class RowWeights:
         """NaN where a cell holds no number."""
         if self.weights is None:
             return np.ones(len(block))
-        values = block.select([self.weights]).columns[self.weights]
+        values = block.get_with_nulls(self.weights)
         array = column.dense(values)
         if array is not None and array.ndim == 1 and array.dtype.kind != "c":
             return array.astype(np.float64)
@@ -52,7 +52,7 @@ class RowWeights:
     def of(self, rows: RowRefs) -> tuple[NDArray[np.float64], Keys]:
         weights, codes = np.empty(len(rows)), np.empty(len(rows), np.int64)
         classes: dict[Hashable, int] = {}
-        for block, places in narrowly(rows, self.columns):
+        for block, places in take_columns(rows, self.columns):
             distinct, own = self.classes_in(block)
             weights[places] = self.weights_in(block)
             codes[places] = np.array([classes.setdefault(k, len(classes)) for k in distinct])[own]
@@ -94,7 +94,7 @@ class CheckWeights(Transform):
         return self.without(block, bad_weight | bad_class, problem)
 
 
-class Census(NamedTuple):
+class ClassTotals(NamedTuple):
     rows: int
     totals: dict[Hashable, float]
     """The weight of each class."""
@@ -102,7 +102,7 @@ class Census(NamedTuple):
     """That of the heaviest row in each."""
 
 
-def census(row_weights: RowWeights, runs: Iterable[RowRefs]) -> Census:
+def class_totals(row_weights: RowWeights, runs: Iterable[RowRefs]) -> ClassTotals:
     """Sums of floats depend on their order, so every rank must bring the same `runs`."""
     rows, totals, heaviest = 0, dict[Hashable, float](), dict[Hashable, float]()
     for run in runs:
@@ -119,4 +119,4 @@ def census(row_weights: RowWeights, runs: Iterable[RowRefs]) -> Census:
                 f"resample: column {row_weights.balance!r} has over {_MOST_CLASSES:,} values, so "
                 "it cannot hold classes. For a column of numbers to draw by, pass weights=."
             )
-    return Census(rows, totals, heaviest)
+    return ClassTotals(rows, totals, heaviest)

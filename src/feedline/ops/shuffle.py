@@ -49,7 +49,7 @@ def shuffle(op: Op, window: int | str | None, spill: str | os.PathLike[str] | No
     return Shuffle(op, rows, None, folder)
 
 
-class Windows(NamedTuple):
+class WindowSizes(NamedTuple):
     """Kept in the position, in this order: a mix before the shuffle may change at a resume."""
 
     rows: int
@@ -60,6 +60,9 @@ class Windows(NamedTuple):
     fragment_bytes: int = 0
     part_rows: int = 0
     """For a window on disk, the rows that are in memory at a time."""
+
+    def rows_of(self, number: int) -> int:
+        return min(self.rows, self.first << min(number, 64))
 
     def listed(self) -> list[int]:
         return list(self if self.fragment_bytes or self.part_rows else self[:4])
@@ -125,7 +128,7 @@ class Shuffle(UnaryOp):
     def _sizes(self) -> dict[OrderSpec, Size]:
         return {}
 
-    def windows(self, order: OrderSpec, share: float, lanes: int = 1) -> Windows:
+    def windows(self, order: OrderSpec, share: float, lanes: int = 1) -> WindowSizes:
         """What fits the window is permuted whole."""
         (rows, row_bytes), ordinal = self.input_size(order), self.input.ordinals[_SERIES]
         fitting = max(2, int(order.window_bytes * share / (row_bytes + order.row_overhead)))
@@ -135,27 +138,28 @@ class Shuffle(UnaryOp):
         # A window of rows over counted data stays lazy, so that a rank reads only its part of it.
         lazy = not self.nbytes and (self.input.properties.counted or not order.by_bytes)
         if window > fitting and not lazy:
-            nbytes = max(
+            part_bytes = max(
                 order.disk_part_bytes * share, (window * row_bytes * order.disk_read_bytes) ** 0.5
             )
-            part_rows = max(2, int(nbytes / (row_bytes + order.row_overhead)))
+            part_rows = max(2, int(part_bytes / (row_bytes + order.row_overhead)))
         if not order.by_bytes:
             scatter = bool(rows > window)
             grows = scatter and self.input.properties.scatters and not part_rows
             first = min(window, order.first_window) if grows else window
-            return Windows(window, first, scatter, ordinal, 0, part_rows)
+            return WindowSizes(window, first, scatter, ordinal, 0, part_rows)
 
-        nbytes = window * row_bytes / (1 if self.window or self.nbytes else share)
-        nbytes = min(nbytes / order.window_fragments, order.most_fragment_bytes)
-        fragment_bytes = int(max(nbytes, order.least_fragment_bytes, row_bytes))
-        if self.nbytes and rows <= window * lanes:
+        is_default = not (self.window or self.nbytes)
+        window_bytes = window * row_bytes / (share if is_default else 1)
+        wanted_bytes = min(window_bytes / order.window_fragments, order.most_fragment_bytes)
+        fragment_bytes = int(max(wanted_bytes, order.least_fragment_bytes, row_bytes))
+        if self.nbytes and rows <= window * lanes:  # `rows` is an estimate, and may be too low.
             window *= order.disk_window_margin
-        elif rows == math.inf and not (self.window or self.nbytes):
+        first = window
+        if is_default and rows == math.inf:
             # Before the first batch, a small source must not be read over and over to fill it.
             once = sum(source.size(order).rows for source in sources_of(self)) / lanes
             first = int(min(window, max(once, order.first_window / lanes, 2)))
-            return Windows(window, first, True, ordinal, fragment_bytes, part_rows)
-        return Windows(window, window, True, ordinal, fragment_bytes, part_rows)
+        return WindowSizes(window, first, True, ordinal, fragment_bytes, part_rows)
 
     def lower(self) -> "ShuffleOperator":
         return ShuffleOperator(self)
@@ -171,9 +175,9 @@ class ShuffleOperator(Operator[Shuffle]):
             yield from open_divided(self.op, scope, position)
             return
         saved, number, start, offset = position or (self._windows(scope), 0, None, 0)
-        windows = Windows(*saved)
+        windows = WindowSizes(*saved)
         scope.run.budget.folder = scope.run.budget.folder or self.op.spill
-        reader = StreamReader(self.input.open(_below(scope, windows), start))
+        reader = StreamReader(self.input.open(_input_scope(scope, windows), start))
         key = scope.key(scope.order.shuffle_key, windows.ordinal)
         if windows.part_rows:
             yield from self._on_disk(scope, reader, key, windows, number, offset)
@@ -189,10 +193,10 @@ class ShuffleOperator(Operator[Shuffle]):
             number, offset, size = number + 1, offset - size, 2 * size
         if size >= windows.rows:
             number, offset = number + offset // windows.rows, offset % windows.rows
-        start = self.input.locate(_below(scope, windows), row - offset)
+        start = self.input.locate(_input_scope(scope, windows), row - offset)
         return [windows.listed(), number, start, offset]
 
-    def _windows(self, scope: Scope) -> Windows:
+    def _windows(self, scope: Scope) -> WindowSizes:
         return self.op.windows(scope.order, scope.share, scope.lanes)
 
     def _in_memory(
@@ -200,19 +204,19 @@ class ShuffleOperator(Operator[Shuffle]):
         scope: Scope,
         reader: StreamReader,
         permutations: "_Permutations",
-        windows: Windows,
+        windows: WindowSizes,
         number: int,
         offset: int,
     ) -> Stream:
         """One window. Its rows must go while the next one is read."""
         run, order, start = scope.run, scope.order, reader.look(1).before(0)
-        rows = reader.take(_size(windows, number)).rows
+        rows = reader.take(windows.rows_of(number)).rows
         rows = permutations.shuffled(rows, number, windows)[offset:]
         parts, size = iter([rows]), len(rows)
         if order.by_bytes and run.workers.count and size:
             if scope.own_slots == (0, 1) and not self.op.properties.grouped:
                 parts = in_parts(run, rows)
-            coming = _size(windows, number + 1)
+            coming = windows.rows_of(number + 1)
             if permutations.worth_preparing(coming) and reader.fill(1):
                 permutations.prepare(number + 1, coming)
             parts = _reading_ahead(scope, parts, Size(size, rows[:1].nbytes), reader, coming)
@@ -225,7 +229,7 @@ class ShuffleOperator(Operator[Shuffle]):
         scope: Scope,
         reader: StreamReader,
         key: int,
-        windows: Windows,
+        windows: WindowSizes,
         first: int,
         offset: int,
     ) -> Stream:
@@ -234,7 +238,7 @@ class ShuffleOperator(Operator[Shuffle]):
         keep = None if self.op.properties.grouped else partial(run.budget.store, self.op.spill)
 
         def begin(number: int) -> DiskWindow:
-            rows = _size(windows, number)
+            rows = windows.rows_of(number)
             return DiskWindow(run, reader, derive(key, number), rows, windows.part_rows, keep)
 
         for number in count(first):
@@ -249,11 +253,7 @@ class ShuffleOperator(Operator[Shuffle]):
             offset = 0
 
 
-def _size(windows: Windows, number: int) -> int:
-    return min(windows.rows, windows.first << min(number, 64))
-
-
-def _below(scope: Scope, windows: Windows) -> Scope:
+def _input_scope(scope: Scope, windows: WindowSizes) -> Scope:
     return replace(
         scope,
         scatter=windows.scatter,
@@ -277,7 +277,7 @@ class _Permutations:
         draw = partial(stratified, derive(self._key, number), size, self._order)
         self._ahead = {(number, size): self._run.submit(draw)}
 
-    def shuffled(self, rows: RowRefs, number: int, windows: Windows) -> RowRefs:
+    def shuffled(self, rows: RowRefs, number: int, windows: WindowSizes) -> RowRefs:
         key, unread = derive(self._key, number), rows.slot.any()
         if self._order.by_bytes and (unread or len(rows) == windows.rows):
             ahead = self._ahead.pop((number, len(rows)), None)
@@ -294,7 +294,7 @@ def _reading_ahead(
     scope: Scope, parts: Iterator[RowRefs], window: Size, reader: StreamReader, coming: int
 ) -> Iterator[RowRefs]:
     """The window in slices. Between them, as much of the next is read as memory has room for."""
-    size, row_bytes, (low, high) = int(window.rows), window.row_bytes, scope.own_slots
+    size, row_bytes = int(window.rows), window.row_bytes
     slices = max(1, min(_SLICES, size, int(size * row_bytes) // _LEAST_SLICE_BYTES))
     step, done, begun = max(1, -(-size // slices)), 0, 0
     for part in parts:
@@ -304,9 +304,12 @@ def _reading_ahead(
             wanted = coming * done // size
             if done < size and scope.run.budget.spare > 2 * (wanted - begun) * row_bytes:
                 for rows in reader.ahead(begun, wanted):
-                    if (low, high) != (0, 1):
-                        own = (rows.slot > low * LAST_SLOT) & (rows.slot <= high * LAST_SLOT)
-                        rows[np.flatnonzero(own)].prefetch()
-                    else:
-                        (rows if rows.slot.all() else rows[np.flatnonzero(rows.slot)]).prefetch()
+                    _unread_in(rows, *scope.own_slots).prefetch()
                     begun += len(rows)
+
+
+def _unread_in(rows: RowRefs, low: float, high: float) -> RowRefs:
+    """The rows that have not been read, and whose slots lie in this part of all slots."""
+    if (low, high) == (0, 1):
+        return rows if rows.slot.all() else rows[np.flatnonzero(rows.slot)]
+    return rows[np.flatnonzero((rows.slot > low * LAST_SLOT) & (rows.slot <= high * LAST_SLOT))]

@@ -75,8 +75,9 @@ class TakeOperator(Operator[Take]):
         taken, start = position or (0, None)
         spans, rest = self.input.open(scope.anew(), start), []
         while taken < self.op.n and (span := next(spans, None)) is not None:
-            yield span.cut(0, self.op.n - taken).counting(taken)
-            taken, rest = taken + len(span.rows), [span.cut(min(len(span.rows), self.op.n - taken))]
+            used = min(len(span.rows), self.op.n - taken)
+            yield span.cut(0, used).counting(taken)
+            taken, rest = taken + used, [span.cut(used)]
         if scope.totals is not None and (following := StreamReader(chain(rest, spans))).fill(1):
             scope.leave(self.input.totals(following.look(1).before(0)))
 

@@ -66,10 +66,7 @@ class SplitPart(Transform):
         return Identity("split", {"low": self.low, "high": self.high, "by": by}, signature)
 
     def apply(self, block: Block) -> Outcome:
-        if self.by is None:
-            keys = block.origins.keys
-        else:
-            keys = _keys(block.select([self.by]).columns[self.by])
+        keys = block.origins.keys if self.by is None else _keys(block.get_with_nulls(self.by))
         point = scramble(derive(SPLIT_SERIES, self.ordinal), keys) >> np.uint64(64 - _BITS)
         kept = np.flatnonzero((self.low <= point) & (point < self.high))
         return Outcome(block.take(kept), kept)

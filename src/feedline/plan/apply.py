@@ -18,8 +18,8 @@ from feedline.plan.logical import Op, Properties, Size, UnaryOp
 from feedline.plan.physical import Operator, Scope
 from feedline.plan.read import sources_of
 from feedline.runtime.evaluate import Evaluated
+from feedline.runtime.metrics import warning_if_all_skipped
 from feedline.runtime.run import Run
-from feedline.runtime.skipped import warning_if_all_skipped
 
 
 def apply(op: Op, transform: Transform) -> Op:
@@ -127,7 +127,7 @@ class DeferredOperator(Operator[Apply]):
         return self.input.locate(scope, row)
 
 
-class _Done(NamedTuple):
+class _SharedResult(NamedTuple):
     result: Evaluated
     before: Before
     nbytes: int
@@ -166,7 +166,7 @@ class SharedOperator(Operator[Op]):
         tested = self._tested if scope.order.by_bytes else None
         late = tested is not None and scope.ranks > 1
 
-        def work(span: Span, narrowed: Narrowed | None) -> _Done:
+        def work(span: Span, narrowed: Narrowed | None) -> _SharedResult:
             if narrowed:
                 result = run.evaluate(narrowed.tested)
                 rows, nbytes = narrowed.whole[result.parents], result.nbytes
@@ -180,9 +180,9 @@ class SharedOperator(Operator[Op]):
                 rows = replace(rows, slot=span.rows.slot[result.parents])
             if self.unit == 1:  # A row that is made of several has no one source.
                 rows = rows.made_of(span.rows, result.parents)
-            return _Done(replace(result, rows=rows), span.before, nbytes)
+            return _SharedResult(replace(result, rows=rows), span.before, nbytes)
 
-        def make_task(span: Span, _: Span | None) -> Callable[[], _Done]:
+        def make_task(span: Span, _: Span | None) -> Callable[[], _SharedResult]:
             narrowed = None
             if late and tested is not None:
                 narrowed = Narrowed.of(span.rows, self.op.transforms, tested)

@@ -6,12 +6,10 @@ Every rank must run a filter for all rows. This way it reads the other columns f
 import threading
 from typing import NamedTuple
 
-import numpy as np
-
 from feedline.data.block import Block
 from feedline.data.refs import BlockRef, LazyBlock, RowRefs
 from feedline.data.transform import Chain, split_chain
-from feedline.order.indices import Indices, by_key, inverse
+from feedline.order.indices import Indices, by_key
 from feedline.plan.logical import Op
 from feedline.runtime.run import Run
 
@@ -52,13 +50,7 @@ class Narrowed(NamedTuple):
 
 def compacted(run: Run, rows: RowRefs) -> RowRefs:
     """The same rows, in blocks that keep no others in memory once they have been read."""
-    groups = rows.by_block()
-    parts = [
-        RowRefs.of(_Selected(run, ref.lazy, rows.index[own]), np.arange(len(own)), ref.pending)
-        for ref, own in groups
-    ]
-    places = np.concatenate([own for _, own in groups])
-    return RowRefs.concat(parts)[inverse(places)]
+    return rows.wrapped(lambda lazy, places: _Selected(run, lazy, rows.index[places]))
 
 
 class _Selected(LazyBlock):

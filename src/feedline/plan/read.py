@@ -17,7 +17,7 @@ from feedline.order.spec import ORDER_1, OrderSpec
 from feedline.plan.added_files import Runs, is_divided, open_divided
 from feedline.plan.logical import Op, Properties, Size
 from feedline.plan.physical import Operator, Scope
-from feedline.runtime.skipped import warning_if_all_skipped
+from feedline.runtime.metrics import warning_if_all_skipped
 
 
 class Window(NamedTuple):

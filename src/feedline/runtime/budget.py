@@ -22,7 +22,7 @@ from feedline.data.refs import InMemory, LazyBlock, RowRefs
 from feedline.errors import ArgumentError, StorageError, check_int, warn
 from feedline.order.hashing import Hashes
 from feedline.runtime.metrics import Metrics
-from feedline.runtime.spill import Cause, Spilled, SpillFile, announce, serialized
+from feedline.runtime.spill import Spilled, SpillFile, SpillReason, announce, serialized
 
 _TASK_BYTES = 64 << 20
 _BLOCK_BYTES, _READER_BYTES = 640 << 20, 512 << 20
@@ -31,8 +31,8 @@ _LEAST_FILE_BYTES = 32 << 20
 _FILES = 16
 """A spill file takes about this fraction of all that is spilled, so few are open at a time."""
 _ALIGNMENT = 64
-_OVER_BUDGET = Cause("Rows that exceed memory=", "raise memory=")
-_WINDOW = Cause("The rows of a shuffle's window", "start again with a smaller window")
+_OVER_BUDGET = SpillReason("Rows that exceed memory=", "raise memory=")
+_WINDOW = SpillReason("The rows of a shuffle's window", "start again with a smaller window")
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?([KMGT])(i?)B", re.IGNORECASE)
 
 
@@ -144,18 +144,18 @@ class Budget:
         return self._readers.charge(reader, nbytes, self.limits.readers, first_free=True)
 
     def _spill(
-        self, block: Block, folder: str | None, cause: Cause, keys: Hashes | None
+        self, block: Block, folder: str | None, reason: SpillReason, keys: Hashes | None
     ) -> LazyBlock | None:
         began, folder = time.thread_time(), folder or tempfile.gettempdir()
         try:
             stored = serialized(block)
         except Exception as error:
-            warn(f"{cause.rows} stay in memory, since they cannot be pickled: {error}")
+            warn(f"{reason.rows} stay in memory, since they cannot be pickled: {error}")
             return None
         buffers = stored.buffers
         sizes = [len(buffer) + -len(buffer) % _ALIGNMENT for buffer in buffers]
         try:
-            file, start = self._allocate(folder, cause, sum(sizes))
+            file, start = self._allocate(folder, reason, sum(sizes))
             extents = []
             for buffer, size in zip(buffers, sizes, strict=True):
                 file.write(start, buffer)
@@ -163,20 +163,20 @@ class Budget:
                 start += size
         except OSError as error:
             raise StorageError(
-                f"{cause.rows} cannot be spilled to {folder}: {error.strerror}. "
+                f"{reason.rows} cannot be spilled to {folder}: {error.strerror}. "
                 f"{self._spilled.used / 1e6:,.0f} MB are there now. Make room, pass another folder "
-                f"as spill= or TMPDIR, or {cause.remedy}. The loader's state is still good."
+                f"as spill= or TMPDIR, or {reason.remedy}. The loader's state is still good."
             ) from error
         spilled = Spilled(block, file, extents, stored, keys)
         self._spilled.charge(spilled, sum(sizes), np.inf)
         self._metrics.meter("spill", len(block), block.nbytes, time.thread_time() - began)
         return spilled
 
-    def _allocate(self, folder: str, cause: Cause, nbytes: int) -> "tuple[SpillFile, int]":
+    def _allocate(self, folder: str, reason: SpillReason, nbytes: int) -> "tuple[SpillFile, int]":
         """Files are only appended to. Each is gone once none of its blocks is referred to."""
         with self._lock:
             if folder not in self._files:
-                announce(folder, cause)
+                announce(folder, reason)
             file = self._files[folder]() if folder in self._files else None
             if file is None or file.size > max(_LEAST_FILE_BYTES, self._spilled.used // _FILES):
                 file = SpillFile(folder)

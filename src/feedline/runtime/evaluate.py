@@ -37,7 +37,7 @@ class Cost:
     """The arrays that its rows were taken from: blocks times columns."""
 
 
-class Overflow(Exception):
+class TaskTooLarge(Exception):
     """The rows of a task are far larger than those before them. It is cut up and run again."""
 
 
@@ -46,7 +46,7 @@ task_cost: ContextVar[Cost | None] = ContextVar("task_cost", default=None)
 
 def check_task_size(nbytes: float) -> None:
     if (cost := task_cost.get()) is not None and nbytes > cost.max_bytes:
-        raise Overflow
+        raise TaskTooLarge
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Evaluated:
     nbytes: int
 
 
-class _Fused(NamedTuple):
+class _ChainResult(NamedTuple):
     blocks: list[tuple[Block, Indices]]
     """Apart where their types differ, each with its rows' places in the task."""
     row_errors: list[RowError]
@@ -91,13 +91,13 @@ def evaluate(
         if now:
             on_threads = workers.in_process and workers.count
             with metrics.gil.sampling([t.label for t in now if t.calls_user and on_threads]):
-                fused = _compute(workers, now, block, cost, nbytes)
-            row_errors += [replace(each, row=int(places[each.row])) for each in fused.row_errors]
-            events += fused.events
-            for work in fused.work:
+                done = _compute(workers, now, block, cost, nbytes)
+            row_errors += [replace(each, row=int(places[each.row])) for each in done.row_errors]
+            events += done.events
+            for work in done.work:
                 metrics.meter(*work)
                 cost.seconds += work[-1]
-            made = [(block, places[rows]) for block, rows in fused.blocks]
+            made = [(block, places[rows]) for block, rows in done.blocks]
             size = max(size, sum(block.nbytes for block, _ in made))
         del block
         results += [RowRefs.in_memory(block, later) for block, _ in made]
@@ -113,7 +113,7 @@ def evaluate(
     return Evaluated(result, parent, row_errors, events, nbytes)
 
 
-def _compute(workers: Workers, chain: Chain, block: Block, cost: Cost, used: int) -> _Fused:
+def _compute(workers: Workers, chain: Chain, block: Block, cost: Cost, used: int) -> _ChainResult:
     fetches = any(transform.io_bound for transform in chain)
     room = min(cost.max_bytes, cost.max_media_bytes if fetches else math.inf) - used
     if workers.in_process:
@@ -124,21 +124,23 @@ def _compute(workers: Workers, chain: Chain, block: Block, cost: Cost, used: int
         return workers.compute(_run_chain, chain, block, os.getpid(), room)
 
 
-def _run_chain(chain: Chain, block: Block, home: int, room: float) -> _Fused:
+def _run_chain(chain: Chain, block: Block, home: int, room: float) -> _ChainResult:
     """The fused task. `home` is the id of the process that waits for it."""
-    fused = _Fused([], [], Counter(), [])
+    done = _ChainResult([], [], Counter(), [])
     results = []
-    for result in _pass_through(chain, block, np.arange(len(block)), fused):
+    for result in _pass_through(chain, block, np.arange(len(block)), done):
         results.append(result)
         if (room := room - result[0].nbytes) < 0:
-            raise Overflow
+            raise TaskTooLarge
     if os.getpid() != home:
-        fused.row_errors[:] = [replace(each, cause=_noted(each.cause)) for each in fused.row_errors]
-    return fused._replace(blocks=joined_by_layout(results))
+        done.row_errors[:] = [
+            replace(each, cause=_with_traceback(each.cause)) for each in done.row_errors
+        ]
+    return done._replace(blocks=joined_by_layout(results))
 
 
 def _pass_through(
-    chain: Chain, block: Block, parents: Indices, totals: _Fused
+    chain: Chain, block: Block, parents: Indices, totals: _ChainResult
 ) -> Iterator[tuple[Block, Indices]]:
     """The rows that come out of the chain, in slices, each with its rows' places in the task."""
     if not len(block):
@@ -159,7 +161,7 @@ def _pass_through(
         start = time.perf_counter()
 
 
-def _noted(cause: BaseException | None) -> BaseException | None:
+def _with_traceback(cause: BaseException | None) -> BaseException | None:
     """Pickling loses a traceback, so it travels as a note."""
     if (sent := portable(cause)) is not None:
         sent.add_note("In the worker process:\n" + "".join(traceback.format_exception(cause)))

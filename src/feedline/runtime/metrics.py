@@ -12,7 +12,9 @@ from typing import NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from feedline.data.origin import FILE_BITS, Origin, Origins
+from feedline.data.stream import Stream
 from feedline.data.transform import RowError
+from feedline.errors import warn
 from feedline.runtime.gil import GilProbe
 
 T = TypeVar("T")
@@ -20,6 +22,8 @@ T = TypeVar("T")
 _JOINED = (1 << 64) - 1
 """The file number of a traced row that joins several. Its offset is an index into the members."""
 _KEPT_ERRORS = 100
+_SKIPPED_BEFORE_WARNING = 1000
+"""The warning does not wait for the end of the pass beyond this, as the pass may be endless."""
 
 
 class Work(NamedTuple):
@@ -182,3 +186,30 @@ class Metrics:
             f"{error.step}: {place}: {error.reason.rstrip('.')}."
             for error, place in zip(errors, places, strict=True)
         ]
+
+
+def warning_if_all_skipped(spans: Stream, metrics: Metrics, steps: Collection[str]) -> Stream:
+    """The same pass. `steps` are the labels of those that make it."""
+
+    def skipped_so_far() -> int:
+        events = metrics.events()
+        return sum(events.get((step, "skipped"), 0) for step in steps)
+
+    def first() -> str:
+        error = metrics.first_error(steps)
+        return f"The first error was: {error}" if error else "They are too long."
+
+    earlier = skipped_so_far()
+    for span in spans:
+        yield span
+        if len(span.rows):
+            break
+        if (skipped := skipped_so_far() - earlier) >= _SKIPPED_BEFORE_WARNING:
+            warn(f"No row has come yet, and {skipped:,} were skipped. {first()}")
+            break
+    else:
+        if skipped := skipped_so_far() - earlier:
+            warn(f"No row is left, and {skipped:,} were skipped. {first()}")
+        return
+    del span  # Its rows must not stay for the whole pass.
+    yield from spans

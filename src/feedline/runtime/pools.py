@@ -67,8 +67,9 @@ class ThreadPool:
             self._closed = True
         for wake in self._threads:
             wake.put(None)
-        for thread in self._threads.values() if not (self.stuck or on_own_thread()) else ():
-            thread.join()
+        if not (self.stuck or on_own_thread()):
+            for thread in self._threads.values():
+                thread.join()
 
     def _serve(self, wake: SimpleQueue[None]) -> None:
         while self._queue or not self._closed:
@@ -226,8 +227,11 @@ class OrderedMap(Iterator[T]):
             return False
         try:
             task = next(self._tasks)
+        except StopIteration:
+            self._tasks = None
+            return False
         except Exception as error:
-            self._tasks, self._error = None, None if type(error) is StopIteration else error
+            self._tasks, self._error = None, error
             return False
         if task is not None:
             queue.put(task)

@@ -16,7 +16,7 @@ from itertools import count
 from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from feedline.data.stream import Span, StreamReader
-from feedline.runtime.evaluate import Cost, Overflow, task_cost
+from feedline.runtime.evaluate import Cost, TaskTooLarge, task_cost
 from feedline.runtime.pools import Submit, Task, TaskQueue
 from feedline.runtime.task import check_still_wanted
 
@@ -28,12 +28,12 @@ _LEAST_PRELOADS = 2
 _LEAST_RESULT_BYTES = 64 << 10
 
 
-class Sized(Protocol):
+class HasBytes(Protocol):
     @property
     def nbytes(self) -> int: ...
 
 
-S = TypeVar("S", bound=Sized)
+S = TypeVar("S", bound=HasBytes)
 MakeTask: TypeAlias = Callable[[Span, Span | None], Callable[[], S]]
 """Makes a task of a span. It is also given the row that follows, unless the span is the last."""
 
@@ -96,7 +96,7 @@ class _Attempt(NamedTuple, Generic[S]):
     cost: Cost
     result: S | None
     rerun: tuple[Span, Span | None] | None
-    """In place of a result, after an `Overflow`."""
+    """In place of a result, after an `TaskTooLarge`."""
 
 
 @dataclass(frozen=True)
@@ -172,7 +172,7 @@ def _attempt(
     token = task_cost.set(cost)
     try:
         return _Attempt(len(span.rows), cost, work(), None)
-    except Overflow:
+    except TaskTooLarge:
         return _Attempt(len(span.rows), cost, None, (span, follows))
     finally:
         task_cost.reset(token)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 from feedline.errors import WorkerError
 from feedline.runtime import task, transfer
 from feedline.runtime.metrics import count_transfer
-from feedline.runtime.transfer import Packed, Segment, Segments
+from feedline.runtime.transfer import PackedResult, Segments, SharedSegment
 
 T = TypeVar("T")
 
@@ -111,9 +111,9 @@ def _run(
     call: bytes,
     tokens: list[str],
     seed_globals: bool,
-    segment: Segment | None,
+    segment: SharedSegment | None,
     contents: list[bytes] | None,
-) -> Packed | None:
+) -> PackedResult | None:
     import cloudpickle
 
     task.owns_generators = seed_globals

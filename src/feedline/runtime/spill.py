@@ -26,15 +26,15 @@ from feedline.order.indices import Indices
 log = logging.getLogger(__name__)
 
 
-class Cause(NamedTuple):
+class SpillReason(NamedTuple):
     """Why rows are spilled, for messages."""
 
     rows: str
     remedy: str
 
 
-def announce(folder: str, cause: Cause) -> None:
-    log.info("%s are spilled to %s.", cause.rows, folder)
+def announce(folder: str, reason: SpillReason) -> None:
+    log.info("%s are spilled to %s.", reason.rows, folder)
     mounts = []
     with suppress(OSError):
         mounts = [line.split()[1:3] for line in Path("/proc/mounts").read_text().splitlines()]
@@ -42,7 +42,7 @@ def announce(folder: str, cause: Cause) -> None:
     kinds = {point: kind for point, kind in mounts if real.is_relative_to(point)}
     if kinds and kinds[max(kinds, key=len)] in ("tmpfs", "ramfs"):
         warn(
-            f"{cause.rows} are spilled to {folder}, which is itself in memory. "
+            f"{reason.rows} are spilled to {folder}, which is itself in memory. "
             "Pass a folder on a disk as spill=, or set TMPDIR."
         )
 

@@ -27,13 +27,13 @@ _MOST_KEPT_BYTES = 64 << 20
 _NBYTES = attrgetter("nbytes")
 
 
-class Segment(NamedTuple):
+class SharedSegment(NamedTuple):
     pid: int
     descriptor: int
     inode: int
 
 
-class Packed(NamedTuple):
+class PackedResult(NamedTuple):
     pickled: bytes
     sizes: list[int]
     """Of the buffers that lie end to end in the segment."""
@@ -51,12 +51,12 @@ class Segments:
         self._idle: list[io.FileIO] = []
 
     @contextmanager
-    def borrow(self) -> Iterator[Segment | None]:
+    def borrow(self) -> Iterator[SharedSegment | None]:
         if (file := self._take()) is None:
             yield None
             return
         try:
-            yield Segment(os.getpid(), file.fileno(), os.fstat(file.fileno()).st_ino)
+            yield SharedSegment(os.getpid(), file.fileno(), os.fstat(file.fileno()).st_ino)
         except BaseException:
             file.close()  # A worker may still be writing to it.
             raise
@@ -81,7 +81,7 @@ class Segments:
                 self._idle.pop().close()
 
 
-def packed(result: object, segment: Segment | None) -> Packed:
+def packed(result: object, segment: SharedSegment | None) -> PackedResult:
     if segment is not None:
         with suppress(OSError), open(f"/proc/{segment.pid}/fd/{segment.descriptor}", "r+b") as file:
             # A caller that has given up may have another file under that number by now.
@@ -90,7 +90,7 @@ def packed(result: object, segment: Segment | None) -> Packed:
     return _packed(result, None)
 
 
-def _packed(result: object, file: io.BufferedIOBase | None) -> Packed:
+def _packed(result: object, file: io.BufferedIOBase | None) -> PackedResult:
     sizes = []
 
     def stays_in_band(buffer: pickle.PickleBuffer) -> bool:
@@ -100,10 +100,10 @@ def _packed(result: object, file: io.BufferedIOBase | None) -> Packed:
         return False
 
     _pickler()(pickled := io.BytesIO(), 5, stays_in_band).dump(result)
-    return Packed(pickled.getvalue(), sizes)
+    return PackedResult(pickled.getvalue(), sizes)
 
 
-def unpacked(answer: Packed, segment: Segment | None) -> Any:
+def unpacked(answer: PackedResult, segment: SharedSegment | None) -> Any:
     """Each array gets memory of its own, so that a row that is kept holds no other."""
     buffers = [np.empty(size, np.uint8) for size in answer.sizes]
     if segment is not None and buffers:
@@ -118,7 +118,7 @@ def unpacked(answer: Packed, segment: Segment | None) -> Any:
 def _pickler() -> Any:
     import cloudpickle
 
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    class ResultPickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, value: Any) -> Any:
             if type(value) is Block:
                 return value.with_objects(_end_to_end)[0].__reduce__()
@@ -131,7 +131,7 @@ def _pickler() -> Any:
                     return _tensor, (torch.from_numpy, in_order, axes.tolist())
             return super().reducer_override(value)
 
-    return Pickler
+    return ResultPickler
 
 
 class _EndToEnd(list[NDArray[Any]]):

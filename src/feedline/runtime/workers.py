@@ -43,11 +43,9 @@ log = logging.getLogger(__name__)
 def check_workers(executor: ExecutorChoice, workers: int | None) -> None:
     if not isinstance(executor, Executor):
         check_choice("executor", executor, ("threads", "processes", *EXECUTORS))
-    if (
-        workers is not None
-        and check_int("workers", workers, least=0) == 0
-        and executor != "threads"
-    ):
+    if workers is not None:
+        check_int("workers", workers, least=0)
+    if workers == 0 and executor != "threads":
         raise ArgumentError(
             f"workers=0 runs everything in the calling thread, but executor is {executor!r}. "
             "Leave one of the two out."

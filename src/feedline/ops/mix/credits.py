@@ -19,7 +19,7 @@ from feedline.order.indices import Indices
 
 
 @dataclass(frozen=True)
-class Turns:
+class CreditQuotas:
     """Of the sources that have a weight in one round."""
 
     quotas: Quotas
@@ -40,7 +40,7 @@ class Turns:
             order = np.argsort(times, kind="stable")[:most]
             order = order[times[order] < self._end(sizes, until, wanted)]
             order = order[: rows_within(np.concatenate(sizes)[order], room)]
-            counts: list[int] = np.bincount(_listed(sizes)[order], minlength=len(inputs)).tolist()
+            counts: list[int] = np.bincount(_owners(sizes)[order], minlength=len(inputs)).tolist()
             # A source that gave all that was looked at may have more that is due.
             spent = [n for n, count in enumerate(counts) if count == len(sizes[n])]
             if not (spent := [n for n in spent if inputs[n].has(counts[n] + 1)]):
@@ -53,7 +53,7 @@ class Turns:
         each = zip(self.quotas.names, counts, strict=True)
         sizes = [self.inputs[name].sizes(rows, in_tokens=self.in_tokens) for name, rows in each]
         order = np.argsort(self._times(sizes), kind="stable")
-        return _listed(sizes)[order], np.concatenate(sizes)[order]
+        return _owners(sizes)[order], np.concatenate(sizes)[order]
 
     def settle(self, given: Sequence[int]) -> None:
         """Update the credits after a round. Sources that have run out leave their share to all."""
@@ -98,7 +98,7 @@ def rows_within(sizes: Indices, room: float) -> int:
     return int(np.searchsorted(np.cumsum(sizes) - sizes, room))
 
 
-def _listed(sizes: Sequence[Indices]) -> Indices:
+def _owners(sizes: Sequence[Indices]) -> Indices:
     return np.repeat(np.arange(len(sizes)), list(map(len, sizes)))
 
 

@@ -52,7 +52,7 @@ class Mark(NamedTuple):
 
 
 @dataclass
-class _Length:
+class _FoundLength:
     rows: int | None
     number: int
     """The pass whose end showed it."""
@@ -76,9 +76,9 @@ class MixInput:
         self.quota = mark.quota
         """That of its latest round."""
         # The stream must not refer to this object, or its windows would wait for the collector.
-        self._began, self._found = mark, _Length(mark.length, mark.next[0] if mark.next else 0)
+        self._began, self._found = mark, _FoundLength(mark.length, mark.next[0] if mark.next else 0)
         self._reader = StreamReader(_passes(mark, source, scope, once, empty, self._found))
-        self._awake = False
+        self._started = False
         self._tokens = _NO_SIZES
 
     @property
@@ -92,19 +92,19 @@ class MixInput:
 
     def look_past(self, quota: int) -> None:
         """Read on to one row beyond the quota, or until the source's length turns up."""
-        known, self._awake = self.length, True
+        known, self._started = self.length, True
         while known == self.length and (held := self._reader.fill(0)) <= quota:
             if self._reader.available(held + 1) == held:
                 break
 
     def has(self, rows: int) -> bool:
         """Whether that many more are coming. Raises if the source fails before them."""
-        self._awake = True
+        self._started = True
         return self._reader.available(rows) == rows
 
     def sizes(self, wanted: int, *, in_tokens: bool) -> Indices:
         """Of the next rows, as far as they come."""
-        self._awake, rows = True, min(wanted, self._reader.fill(wanted))
+        self._started, rows = True, min(wanted, self._reader.fill(wanted))
         if size := (self.row_tokens if in_tokens else 1):
             return np.full(rows, size)
         unmeasured = self._reader.ahead(len(self._tokens), rows) if rows > len(self._tokens) else ()
@@ -112,20 +112,20 @@ class MixInput:
         self._tokens = np.concatenate([self._tokens, *lengths])
         return self._tokens[:rows]
 
-    def take(self, quota: int) -> tuple[RowRefs, "Passes"]:
-        self._awake = True
+    def take(self, quota: int) -> tuple[RowRefs, "PassCounter"]:
+        self._started = True
         span = self._reader.look(quota + 1)
         rows = span.rows[:quota]
         self._reader.drop(len(rows))
         self.taken, self.quota = self.taken + len(rows), quota
         self._tokens = self._tokens[quota:]
-        return rows, Passes(self._source, span.before, len(span.rows))
+        return rows, PassCounter(self._source, span.before, len(span.rows))
 
     def mark(self, weight: float = 0, quota: int = 0) -> Mark:
         mark = self._began._replace(
             taken=self.taken, earlier=self.earlier, weight=weight, quota=quota, credit=self.credit
         )
-        if not self._awake or mark.next is None:
+        if not self._started or mark.next is None:
             return mark
         if (before := self._reader.peek()) is None:
             return mark._replace(next=None, length=self.length)
@@ -135,7 +135,7 @@ class MixInput:
         return mark._replace(next=[number, row, position], length=length)
 
 
-class Passes(NamedTuple):
+class PassCounter(NamedTuple):
     """Tells how many passes end within some rows of a source. It does not refer to their data."""
 
     source: Operator[Any]
@@ -164,7 +164,12 @@ def whole_passes(source: Operator[Any], following: Sequence[Position] | None) ->
 
 
 def _passes(
-    mark: Mark, source: Operator[Any], scope: Scope, once: bool, empty: EmptyPasses, found: _Length
+    mark: Mark,
+    source: Operator[Any],
+    scope: Scope,
+    once: bool,
+    empty: EmptyPasses,
+    found: _FoundLength,
 ) -> Stream:
     if mark.next is None:
         return
@@ -209,7 +214,7 @@ class _CheckTokens(Transform):
         return Identity("sample", {"unit": "tokens"}, None)
 
     def apply(self, block: Block) -> Outcome:
-        values = block.select([IDS]).columns[IDS]
+        values = block.get_with_nulls(IDS)
         if isinstance(values, pa.Array) and column.is_list(values.type):
             lengths = pc.list_value_length(values).fill_null(-1).to_numpy()
         else:

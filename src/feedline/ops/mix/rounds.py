@@ -8,26 +8,49 @@ each phase of former weights. A third item ends that round early, where a new sc
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from itertools import pairwise
-from typing import TYPE_CHECKING
+from itertools import accumulate, pairwise
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from feedline.data.refs import RowRefs
 from feedline.data.stream import Position, Span, Stream
 from feedline.data.totals import Total, Totals, added, has_totals, stored
 from feedline.errors import warn
-from feedline.ops.mix.credits import Turns, rows_within
-from feedline.ops.mix.inputs import Mark, MixInput
+from feedline.ops.mix.credits import CreditQuotas, rows_within
+from feedline.ops.mix.inputs import Mark, MixInput, PassCounter
 from feedline.ops.mix.quotas import Quotas, Weights
 from feedline.ops.mix.schedule import Rule, Timetable, alike, restored_rule
-from feedline.ops.mix.taken import Given, Taken
 from feedline.order.hashing import derive, permutation
-from feedline.order.indices import Indices
+from feedline.order.indices import Indices, inverse
 from feedline.plan.physical import Scope
 
 if TYPE_CHECKING:
     from feedline.ops.mix.sample import Mix
+
+
+class _SourceRows(NamedTuple):
+    """One source's rows in a round: their offsets in it, and their tokens if those are known."""
+
+    offsets: Indices
+    tokens: Indices | None
+    passes: PassCounter
+
+
+class _RoundTotals(NamedTuple):
+    """What the sources give in one round. Positions keep it, so it does not refer to any data."""
+
+    sources: Mapping[str, _SourceRows]
+
+    def before(self, offset: int) -> Totals:
+        totals = {}
+        for name, (offsets, tokens, passes) in self.sources.items():
+            if rows := int(offsets.searchsorted(offset)):
+                counted = None if tokens is None else int(tokens[:rows].sum())
+                totals[name] = Total(rows, counted, passes.within(rows))
+        return totals
 
 
 class Rounds:
@@ -71,7 +94,7 @@ class Rounds:
     def _use(self, weights: Weights) -> None:
         lane = self._scope.lane if self._scope.lanes > 1 else None
         self._weights, self._quotas = weights, Quotas(weights, lane)
-        self._turns = Turns(self._quotas, self._inputs, self._op.in_tokens)
+        self._credits = CreditQuotas(self._quotas, self._inputs, self._op.in_tokens)
 
     def _phase(self) -> tuple[Rule, int | None, bool]:
         """The round's rule; where the history ends it; and whether it is yet to enter that."""
@@ -112,7 +135,7 @@ class Rounds:
             self._use(due)
         if isinstance(rule, Timetable):
             self._first, wanted = None, rule.names_from(self._overall(time))
-            counts = self._turns.counts(size, room, op.until, wanted)
+            counts = self._credits.counts(size, room, op.until, wanted)
         else:
             if not same or self._first is None:
                 self._first = self._number
@@ -138,7 +161,7 @@ class Rounds:
     def _lay_out(self) -> tuple[Indices, Indices]:
         """The source of each of the round's rows, as an index of its weights, and its size."""
         if self._op.in_tokens:
-            return self._turns.owners([self._marks[name].quota for name in self._weights])
+            return self._credits.owners([self._marks[name].quota for name in self._weights])
         owners = owners_of(
             self._op.step, self._quotas, self._marks, derive(self._key, self._number)
         )
@@ -156,9 +179,7 @@ class Rounds:
     def _take(self, owners: Indices, position: Position) -> tuple[Span, Indices, int]:
         """The round's rows, their offsets in it, and the time at which it starts."""
         op, metrics, names = self._op, self._scope.run.metrics, self._quotas.names
-        rows, offsets, given = Taken.of(
-            self._inputs, names, owners, op.in_tokens, self._scope.tagged
-        )
+        rows, offsets, given = self._draw(owners)
         earlier, whole = self._totals, given.before(len(owners))
         format1 = None if has_totals(position) else position
         if position and not format1:
@@ -170,10 +191,35 @@ class Rounds:
                 again = min(total.rows, max(0, source.taken - source.length))
                 metrics.count(f"{op.step}({name})", "repeated", again)
         if self._first is None:
-            self._turns.settle([self._time({name: whole.get(name, Total())}) for name in names])
+            self._credits.settle([self._time({name: whole.get(name, Total())}) for name in names])
         head = (self._number, self._first, listed_marks(self._marks, self._weights))
         before = partial(_before, head, offsets, earlier, given, format1)
         return Span(rows, before), offsets, self._time(earlier)
+
+    def _draw(self, owners: Indices) -> tuple[RowRefs, Indices, _RoundTotals]:
+        """Take a row from the source that each of `owners` names. Also gives the rows' offsets.
+
+        A source that a resume has removed or shortened leaves gaps in the offsets.
+        """
+        names = self._quotas.names
+        by_source = np.argsort(owners.astype(np.uint16), kind="stable")
+        edges = [0, *accumulate(np.bincount(owners, minlength=len(names)).tolist())]
+        taken, parts = [], {}
+        for name, (start, stop) in zip(names, pairwise(edges), strict=True):
+            if (source := self._inputs.get(name)) is None:
+                continue
+            known = self._op.in_tokens or source.row_tokens
+            tokens = source.sizes(stop - start, in_tokens=True) if known else None
+            rows, passes = source.take(stop - start)
+            if self._scope.tagged:
+                rows = replace(rows, source=np.full(len(rows), source.number, np.uint16))
+            taken.append(rows)
+            parts[name] = _SourceRows(by_source[start : start + len(rows)], tokens, passes)
+        rows = RowRefs.concat(taken)
+        if len(rows) == len(owners):
+            return rows[inverse(by_source)], np.arange(len(rows)), _RoundTotals(parts)
+        offsets = np.concatenate([owners[:0], *(part.offsets for part in parts.values())])
+        return rows[np.argsort(offsets)], np.sort(offsets), _RoundTotals(parts)
 
     def _rebuilding(
         self, span: Span, offsets: Indices, offset: int, rule: Rule, time: int, sizes: Indices
@@ -226,7 +272,7 @@ def _before(
     head: Sequence[Position],
     offsets: Indices,
     earlier: Totals,
-    given: Given,
+    given: _RoundTotals,
     format1: Position,
     row: int,
 ) -> Position:

@@ -97,9 +97,9 @@ class Timetable(NamedTuple):
     def describe(self) -> str:
         each = zip(self.keys, map(described, self.weights), strict=True)
         phases = "; ".join(f"at {key:,} {shares}" for key, shares in each)
-        return (
-            f"ramp {phases}" if self.ramp else phases.removeprefix("at 0 " * (len(self.keys) < 2))
-        )
+        if self.ramp:
+            return f"ramp {phases}"
+        return phases if len(self.keys) > 1 else phases.removeprefix("at 0 ")
 
 
 Rule: TypeAlias = Weights | Timetable
