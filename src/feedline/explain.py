@@ -28,6 +28,7 @@ def explain(op: Op) -> str:
 def _lines(
     op: Op, shuffles: Iterator[ShuffleQuality], own: list[Transform], lazy: bool
 ) -> Iterator[str]:
+    """A line for each step, sources first. `lazy` says that no later step needs the rows early."""
     lazy_below = lazy and all(transform.one_to_one for transform in op.transforms)
     for name, below in op.inputs.items():
         if not name:

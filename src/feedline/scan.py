@@ -1,4 +1,4 @@
-"""One pass over a whole pipeline, for all that is not a Loader."""
+"""One pass over a whole pipeline without a loader, as `rows`, `count` and `cache` need it."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -30,7 +30,7 @@ _FEW_CUTS = 16
 _RUN_ROWS = 1 << 16
 """`resample` sums floats by the run, so its states depend on this."""
 _ROWS_BYTES = 4 << 20
-"""Of columns. As Python objects, the same rows take several times as much."""
+"""How much `rows` keeps ready, as columns. As Python objects, that takes several times as much."""
 
 
 @contextmanager
@@ -48,7 +48,7 @@ def running(
 
 
 def count(op: Op, seed: int, options: RunOptions) -> int:
-    """The rows of the first pass. Only shared work runs."""
+    """The number of rows in the first pass. Deferred transforms do not run."""
     if op.properties.endless:
         raise ArgumentError("count: the pipeline never ends. Limit it with take.")
     if (rows := op.count()) is not None:
@@ -59,7 +59,7 @@ def count(op: Op, seed: int, options: RunOptions) -> int:
 
 
 def runs(op: Op, columns: frozenset[str], options: RunOptions) -> Iterator[RowRefs]:
-    """The first pass in at least these columns, `length` rows at a time. Only shared work runs."""
+    """The first pass in runs of rows, with at least these columns. Only shared work runs."""
     with running(op, options) as run:
         reader = StreamReader(run.each_as_own(compile_plan(op, columns).open(run, 0)))
         while reader.available(1):
@@ -72,7 +72,7 @@ def rows(op: Op, seed: int, options: RunOptions) -> Iterator[Row]:
 
 
 def first_rows(op: Op, count: int, seed: int) -> list[Block]:
-    """The first of `rows`, each as a block, which keeps its types and its origin."""
+    """The first `count` rows, each as a block, so that it keeps its types and its origin."""
     # Workers read ahead, which pays only where a shuffle has a whole window to fill.
     shuffles = any(each.properties.input_order == "random" for each in op.walk())
     options = RunOptions(workers=None if shuffles else 0)
@@ -122,7 +122,7 @@ def _as_blocks(rows: RowRefs) -> list[Block]:
 
 
 def evaluated(run: Run, spans: Stream, make: Callable[[RowRefs], T]) -> Iterator[tuple[Span, T]]:
-    """Spans with nothing pending, each with what a worker made of its rows."""
+    """Each span after its pending transforms, with what `make` made of its rows on a worker."""
 
     def work(span: Span) -> _WorkerResult[T]:
         result = run.evaluate(span.rows)

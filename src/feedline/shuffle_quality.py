@@ -1,4 +1,7 @@
-"""How well each shuffle of a plan is going to mix, as far as the sizes of files foretell."""
+"""An estimate of how well each shuffle of a plan mixes its rows, from the sizes of the files.
+
+`explain` shows it, and a loader warns if a shuffle is weak.
+"""
 
 import math
 from collections.abc import Iterator
@@ -21,11 +24,12 @@ class ShuffleQuality(NamedTuple):
     shuffle: Shuffle
     windows: WindowSizes
     part: float | None
-    """Of the data that one window holds. None if the size of the data is unknown."""
+    """The fraction of the data that one window holds. None if the size of the data is unknown."""
     places: float
-    """That a window draws on. Infinite if the sources are permuted whole."""
+    """From how many places in the data a window gets rows. Infinite if sources are permuted whole.
+    """
     remedy: str
-    """What would mix better, as a sentence. Empty if nothing would."""
+    """A sentence on how to shuffle better. It is empty if there is no way."""
 
     @property
     def whole(self) -> bool:
@@ -48,7 +52,7 @@ class ShuffleQuality(NamedTuple):
 
 
 def mixing_of(op: Op, order: OrderSpec | None = None, share: float = 1) -> Iterator[ShuffleQuality]:
-    """For each shuffle of the plan, sources first."""
+    """The quality of each shuffle in the plan, from the sources on."""
     order = order or order_of(op)
     for below in op.inputs.values():
         yield from mixing_of(below, order, _share(op, share))
@@ -57,7 +61,7 @@ def mixing_of(op: Op, order: OrderSpec | None = None, share: float = 1) -> Itera
 
 
 def warn_if_weak(op: Op) -> None:
-    """Over small data, a window is as small as the user wanted it, and there is no warning."""
+    """Warn of a weak shuffle, unless a later one follows it or the data is small."""
     order = order_of(op)
     found = list(mixing_of(op, order)) if order.by_bytes else []
     for each in found:
@@ -71,7 +75,7 @@ def warn_if_weak(op: Op) -> None:
 
 
 def _bytes_to_mix(source: Source) -> float:
-    """A source with an index counts as endlessly large, so that it never has order 1."""
+    """A source's real size. One with an index claims to be infinite, so as never to get order 1."""
     return min(source.shuffled_bytes(), Source.shuffled_bytes(source))
 
 

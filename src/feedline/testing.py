@@ -78,7 +78,7 @@ def check_contract(
 
 @contextmanager
 def cut_by(sizes: TaskSizes) -> Iterator[None]:
-    """Runs that start within it have blocks and tasks of these sizes."""
+    """Give the runs that start within this context blocks and tasks of these sizes."""
     usual, Run.sizes = Run.sizes, sizes
     try:
         yield
@@ -139,7 +139,7 @@ def check_ranks(
     seed: int = 0,
     state: Mapping[str, Any] | None = None,
 ) -> Mapping[str, Any]:
-    """Each step is the next rows of `rows`, each on one rank. Returns the ranks' one state."""
+    """Check that each step is the next rows of `rows`, each on one rank. Returns the last state."""
     size = world_size * batch_size
     job = f"On {world_size} ranks after a resume" if state else f"On {world_size} ranks"
     steps = -(-len(rows) // size) if limit is None else len(rows) // size

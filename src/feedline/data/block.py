@@ -18,14 +18,17 @@ Columns: TypeAlias = "pa.RecordBatch | dict[str, Column]"
 T = TypeVar("T")
 
 SPARSE = "\0sparse"
-"""Where rows differ in their keys, this column has a dict for each, with the keys that are not
-columns. So a block is never larger than its rows, and each row keeps the order of its keys. A
-column that is added later takes the place of such a key."""
+"""The name of a hidden column, for blocks whose rows differ in their keys.
+
+It holds a dict for each row, with the keys that are not columns of their own. So a block is never
+larger than its rows, and each row keeps the order of its keys. A column that is added later takes
+the place of such a key.
+"""
 _SLICE_ROWS = 64
 
 
 class CachedProperty(Generic[T]):
-    """`cached_property` without the lock, which in Python 3.11 all instances of a class share."""
+    """`functools.cached_property` without its lock, which in Python 3.11 all instances share."""
 
     def __init__(self, make: Callable[[Any], T]) -> None:
         self._make = make
@@ -76,11 +79,12 @@ class Block:
 
     @property
     def width(self) -> int:
+        """The number of columns, as a measure of what it costs to take rows from the block."""
         return len(self._data) if isinstance(self._data, dict) else int(self._data.num_columns)
 
     @CachedProperty
     def layout(self) -> object:
-        """Equal for blocks that can be joined without changing a value or its type."""
+        """A value that is equal for blocks that can be joined without changing a cell or a type."""
         if isinstance(self._data, dict):
             return [(name, column.kind(values)) for name, values in self._data.items()]
         return (self._data.schema,)
@@ -97,7 +101,7 @@ class Block:
         return None
 
     def with_objects(self, change: Callable[[list[Any]], Column]) -> tuple["Block", list[str]]:
-        """With `change` applied to each column of Python objects; and the names of those."""
+        """The block with `change` applied to each column of Python objects, and their names."""
         data = self.__dict__.get("_data")  # A subclass may make it on demand.
         columns = data if isinstance(data, dict) else {}
         changed = {name: change(v) for name, v in columns.items() if isinstance(v, list)}
@@ -122,7 +126,11 @@ class Block:
         return Block(data, self.origins[start:stop])
 
     def narrow_slices(self) -> Iterator[tuple[int, "Block"]]:
-        """Slices with their starts, so short that their columns are not mostly absent cells."""
+        """The block in slices, each with its first row's number.
+
+        If rows have many different keys, slices are short, so that making a column of every key
+        does not give mostly absent cells. Otherwise the one slice is the whole block.
+        """
         keys = list(chain.from_iterable(self._sparse))
         wide = len(set(keys)) * len(self) > _SLICE_ROWS * (len(keys) + len(self))
         size = _SLICE_ROWS if wide else max(1, len(self))
@@ -138,7 +146,7 @@ class Block:
         return self.select([name]).columns[name]
 
     def only(self, names: Collection[str] | None) -> "Block":
-        """Without the columns that are not in `names`. None keeps all."""
+        """The block without the columns that are not in `names`. None keeps all."""
         if names is None:
             return self
         if sparse := self._sparse:
@@ -169,7 +177,7 @@ class Block:
         return {**(self._data if self._sparse else self.columns), **new}
 
     def renamed(self, names: Mapping[str, str | None]) -> "Block":
-        """With new names for some columns, and without those whose new name is None."""
+        """The block with new names for some columns. A new name of None drops the column."""
 
         def rename(cells: Mapping[str, T]) -> dict[str, T]:
             return {new: v for old, v in cells.items() if (new := names.get(old, old)) is not None}
@@ -230,7 +238,7 @@ class Block:
 
     @staticmethod
     def merge(blocks: list["Block"], places: Indices) -> "Block":
-        """`concat`, with each row moved to its place. It empties the list, to free each in time."""
+        """`concat`, with row `i` moved to `places[i]`. It empties `blocks`, to free them early."""
         return type(blocks[0])._merged(blocks, places)
 
     @classmethod
@@ -261,7 +269,7 @@ class Block:
 
 
 def merged_order(orders: Iterable[Iterable[str]]) -> list[str]:
-    """All the names. A new one goes before the one that follows it in its own order."""
+    """The names of several lists in one order. A new name goes before its successor in its list."""
     merged: list[str] = []
     for order in dict.fromkeys(map(tuple, orders)):
         seen, new = set(merged), []
@@ -276,13 +284,13 @@ def merged_order(orders: Iterable[Iterable[str]]) -> list[str]:
 
 
 def with_row_keys(data: Mapping[str, Column], keys: Sequence[tuple[str, ...]]) -> dict[str, Column]:
-    """The columns, of rows that have these keys in this order."""
+    """The columns, with a record of the keys that each row has, and of their order."""
     places = {each: dict.fromkeys(each) for each in set(keys)}
     return {SPARSE: list(map(places.__getitem__, keys)), **data}
 
 
 def _first_filled(values: Column) -> int:
-    """-1 if all cells are absent."""
+    """The first row whose cell is not absent, or -1."""
     cells = values if isinstance(values, list) else [None]
     return next((row for row, cell in enumerate(cells) if cell is not ABSENT), -1)
 
@@ -297,6 +305,7 @@ def _sparse_of(data: object) -> list[Row]:
 
 
 def column_in(data: Mapping[str, Column], name: str, rows: int) -> Column:
+    """One column of a block's data, with absent cells where rows lack it."""
     if name in data:
         return data[name]
     sparse = _sparse_of(data)
@@ -320,7 +329,7 @@ def names_in(data: Columns) -> list[str]:
 
 
 def filled_cells(data: Columns) -> dict[str, Column]:
-    """For each column, the cells of the rows that have it."""
+    """The columns, in which a sparse one has only the cells of the rows that have it."""
     others = defaultdict(list)
     for name, cell in chain.from_iterable(map(dict.items, _sparse_of(data))):
         others[name].append(cell)

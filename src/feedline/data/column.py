@@ -29,7 +29,7 @@ Column: TypeAlias = "pa.Array | NDArray[Any] | list[Any]"
 _TAKE, _UNCHECKED, _INT64 = pc.get_function("take"), pc.TakeOptions(boundscheck=False), pa.int64()
 _SCALARS = frozenset([int, float, bool, NoneType])
 PLAIN = _SCALARS | {str, bytes}
-"""The classes whose values are immutable, and hold no other."""
+"""The classes whose values are immutable and contain no other values."""
 _SCALAR_BYTES, _LIST_BYTES = 32, 56
 _LONG = 256
 
@@ -56,8 +56,10 @@ def take(column: Column, index: Indices) -> Column:
 
 
 def arrow_take(data: Any, index: Indices) -> Any:
-    """`take` for an array or a record batch, without the Python around it: this runs for each
-    block of each task. The indices are feedline's own, so they need no check."""
+    """`take` for an Arrow array or record batch, without pyarrow's wrapper and bounds check.
+
+    This runs for each block of each task, and the indices are feedline's own.
+    """
     buffers = [None, pa.py_buffer(np.ascontiguousarray(index, np.int64))]
     return _TAKE.call([data, pa.Array.from_buffers(_INT64, len(index), buffers)], _UNCHECKED)
 
@@ -85,7 +87,7 @@ def _with_wide_indices(arrow_type: pa.DataType) -> pa.DataType:
 
 
 def kind(column: Column) -> object:
-    """Columns of one kind can be joined without changing a value or its type."""
+    """A value that is equal for columns that can be joined without changing a cell or a type."""
     if isinstance(column, list):
         return list
     if isinstance(column, pa.Array):
@@ -94,7 +96,7 @@ def kind(column: Column) -> object:
 
 
 def concat(columns: Sequence[Column]) -> Column:
-    """Join columns. Numbers of several widths take the widest; else they become objects."""
+    """Join columns. Numbers that differ only in width get the widest. Other mixtures are lists."""
     first = columns[0]
     if all(kind(column) == kind(first) for column in columns):
         if isinstance(first, list):
@@ -221,7 +223,7 @@ def of_array(array: NDArray[Any]) -> Column:
 
 
 def without_foreign_types(values: Any, field: pa.Field) -> Any:
-    """For an array, or a chunked one."""
+    """An array or a chunked array, converted as `foreign_types.py` describes."""
     if not is_foreign(field):
         return values
     if isinstance(values, pa.Array):
@@ -231,7 +233,7 @@ def without_foreign_types(values: Any, field: pa.Field) -> Any:
 
 
 def of_arrow(values: "pa.Array | pa.ChunkedArray") -> pa.Array:
-    """One array, in a type that Arrow's kernels take."""
+    """The values as one array, in a type that Arrow's kernels accept."""
     values = without_foreign_types(values, pa.field("", values.type))
     if (plain := without_views(values.type)) != values.type:
         values = old_arrow.cast(values, plain)
@@ -274,7 +276,7 @@ def nbytes(column: Column) -> int:
 
 
 def rows_bytes(rows: Iterable[dict[str, Any]]) -> int:
-    """The size of a few rows' cells. It runs between the calls of a function, so it is quick."""
+    """The size of a few rows' cells. It runs between calls of a user's function, so it is quick."""
     values = list(chain.from_iterable(map(dict.values, rows)))
     if PLAIN.issuperset(map(type, values)):
         return _SCALAR_BYTES * len(values) + sum(map(length_hint, values))
@@ -282,7 +284,10 @@ def rows_bytes(rows: Iterable[dict[str, Any]]) -> int:
 
 
 def _objects_bytes(values: list[Any], depth: int) -> int:
-    """A class at a time and a level at a time, so that no Python runs for each value."""
+    """The size of Python objects, down to `depth` levels.
+
+    It goes a class and a level at a time, so that no Python code runs for each value.
+    """
     kinds: set[Any] = set(map(type, values))
     size = 8 * len(values)
     for kind in kinds:
@@ -308,7 +313,7 @@ def _objects_bytes(values: list[Any], depth: int) -> int:
 
 
 def _long_and_shared(containers: list[Any]) -> Counter[int] | None:
-    """How often each occurs, by its id, if measuring each once would save much."""
+    """How often each container occurs, by its id. None unless measuring each once saves much."""
     if max(map(len, containers[:: len(containers) // 8 + 1])) < _LONG:
         return None
     uses = Counter(map(id, containers))
@@ -316,7 +321,7 @@ def _long_and_shared(containers: list[Any]) -> Counter[int] | None:
 
 
 def _items_bytes(lists: list[Any], depth: int) -> int:
-    """Lists that begin and end with numbers, such as token ids, are taken to hold no other."""
+    """The size of lists' items. Lists that begin and end with numbers count as all numbers."""
     ends = chain.from_iterable(map(itemgetter(0, -1), filter(None, lists)))
     if _SCALARS.issuperset(map(type, ends)):
         return (8 + _SCALAR_BYTES) * sum(map(len, lists))
@@ -333,7 +338,7 @@ def _object_bytes(value: Any, depth: int) -> int:
 
 
 def without_views(arrow_type: pa.DataType) -> pa.DataType:
-    """The type with plain strings for views, as Polars writes them: few kernels take a view."""
+    """The type with plain strings in place of views, which Polars writes and few kernels accept."""
     return _retyped(arrow_type, "_view", _without_view)
 
 
@@ -352,7 +357,7 @@ def _without_view(arrow_type: pa.DataType) -> pa.DataType:
 def _retyped(
     arrow_type: pa.DataType, word: str, change: Callable[[pa.DataType], pa.DataType]
 ) -> pa.DataType:
-    """With `change` applied to the innermost types that have `word` in their name."""
+    """The type, with `change` applied to the innermost types that have `word` in their name."""
     if word not in str(arrow_type):
         return arrow_type
     types, fields = pa.types, map(arrow_type.field, range(arrow_type.num_fields))

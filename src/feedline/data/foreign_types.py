@@ -1,9 +1,8 @@
 """Arrow types that are converted where a table comes in, so that no later step meets them.
 
-They are run-end encoding, which Arrow's kernels refuse, and tensors in other forms than
-`tensors.py` has.
-An extension type whose library has not been imported arrives as its storage, with its name in the
-field's metadata. So these functions take a field.
+These are run-end encoding, which Arrow's kernels refuse, and the tensor types of Ray, Datasets and
+Arrow that `tensors.py` does not handle. An extension type whose library has not been imported
+arrives as its storage type, with its name in the field's metadata. So these functions take a field.
 """
 
 import json
@@ -47,7 +46,7 @@ def converted_field(field: pa.Field) -> pa.Field:
 
 
 def converted(array: pa.Array, field: pa.Field) -> pa.Array:
-    """Raises a `ValueError` if the values are not what the field states."""
+    """The array without foreign types. It raises `ValueError` if values do not fit the field."""
     if not is_foreign(field):
         return array
     kind = field.type
@@ -72,14 +71,14 @@ def converted(array: pa.Array, field: pa.Field) -> pa.Array:
 
 
 def extension_name(field: pa.Field) -> str:
-    """Empty if it has none."""
+    """The name of the field's extension type, or "" if it has none."""
     if isinstance(kind := field.type, pa.BaseExtensionType):
         return str(kind.extension_name)
     return str((field.metadata or {}).get(_NAME, b"").decode(errors="replace"))
 
 
 def _extension(field: pa.Field) -> str | None:
-    """The name of its extension type, if that is one to convert."""
+    """The name of the field's extension type, if that is one to convert."""
     name = extension_name(field)
     return name if name in (_VARIABLE, *_RAY_FIXED, _RAY_VARIABLE, *_DATASETS) else None
 
@@ -119,14 +118,14 @@ def _permutation(field: pa.Field) -> Any:
 
 
 def _ray_shape(stated: bytes) -> Any:
-    """Ray 2.49 to 2.54 pickled it. Its integers are picked out, so that nothing is run."""
+    """Ray 2.49 to 2.54 pickled the shape. Only its integers are read, so that no code is run."""
     if stated.startswith(b"\x80"):
         return [value for op, value, _ in pickletools.genops(stated) if "BININT" in op.name]
     return json.loads(stated)
 
 
 def _with_text(lists: pa.Array) -> pa.Array:
-    """Ray stores NumPy's strings as they lie in memory."""
+    """Decode the strings of a Ray tensor, which Ray stores in NumPy's fixed-width layout."""
     if not pa.types.is_fixed_size_binary(lists.type.value_type):
         return lists
     flat = lists.flatten()
@@ -151,12 +150,12 @@ def _with_widths(lists: pa.Array, widths: list[int]) -> pa.Array:
 
 
 def _as_list(lists: pa.Array) -> pa.Array:
-    """Arrow has no lengths for a map."""
+    """A map as a list of its entries, since Arrow gives no lengths for a map."""
     return lists.view(pa.list_(lists.type.field(0))) if pa.types.is_map(lists.type) else lists
 
 
 def _lists(model: pa.Array, items: pa.Array) -> pa.Array:
-    """With `items` in place of `model.flatten()`."""
+    """Lists with the lengths and nulls of `model`, which hold `items`."""
     lengths = _as_list(model).value_lengths().fill_null(0).to_numpy()
     offsets = pa.array(np.append(0, np.cumsum(lengths, dtype=np.int64)))
     return pa.LargeListArray.from_arrays(offsets, items, mask=model.is_null())

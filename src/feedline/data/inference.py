@@ -20,16 +20,19 @@ from numpy.typing import NDArray
 from feedline.data import old_arrow
 
 ValueType: TypeAlias = Any
-"""All that decides which Arrow types hold a value, in a form that is quick to make and to hash: a
-class, a range of integers by name, or a tuple of `list` or `dict` and the types within."""
+"""What decides which Arrow types can hold a value, in a form that is quick to make and to hash.
+
+It is a class, an Arrow type, the name of a range of integers, or a tuple of `list` or `dict` and
+the types within.
+"""
 
 REFUSALS = (pa.ArrowException, OverflowError, TypeError, ValueError)
-"""What a conversion to Arrow raises."""
+"""The exceptions that a conversion to Arrow may raise."""
 PANDAS_NULLS = ("NAType", "NaTType")
 
 _FLOAT_DIGITS = 2**53
 _MOST_FIELDS = 1024
-"""Dicts with more keys between them are maps, and share no struct."""
+"""Dicts that have more keys than this between them are lookup tables, and get no common struct."""
 _HELD_BY: dict[ValueType, tuple[pa.DataType, ...]] = {
     str: (pa.string(), pa.large_string()),
     bytes: (pa.binary(), pa.large_binary()),
@@ -47,7 +50,7 @@ _HELD_BY: dict[ValueType, tuple[pa.DataType, ...]] = {
 _DECIDED_BY_CLASS = frozenset([NoneType, str, bytes, bool, float, datetime.date])
 BOOLEANS = (bool, np.bool_)
 _FAMILIES = (BOOLEANS, numbers.Number, str, (bytes, bytearray), datetime.datetime, datetime.date)
-"""Values of two of these never share a type."""
+"""Values of two different families never share a type."""
 
 
 def value_type(value: Any) -> ValueType:
@@ -94,7 +97,7 @@ def _integer_type(value: int) -> ValueType:
 
 
 def common_type(types: Iterable[ValueType]) -> pa.DataType:
-    """The Arrow type for such values, with the null type wherever they show none or disagree."""
+    """The Arrow type that holds all such values. It is null where they have none in common."""
     given: list[Any] = [each for each in dict.fromkeys(types) if each is not NoneType]
     containers = {each[0] if isinstance(each, tuple) else None for each in given}
     if containers == {list}:
@@ -138,7 +141,7 @@ def holds(arrow_type: pa.DataType, value: ValueType) -> bool:
 
 
 def holds_all(arrow_type: pa.DataType, values: Sequence[Any]) -> bool:
-    """A quick `holds` for many of JSON's values, a level at a time. False for any others."""
+    """A quick `holds` for many JSON values at once. It is False for values of any other kind."""
     kinds = set(map(type, values)) - {NoneType}
     if kinds == {list} and pa.types.is_list(arrow_type):
         return holds_all(arrow_type.value_type, list(chain.from_iterable(filter(None, values))))
@@ -177,7 +180,7 @@ def _inferred(values: list[Any], nan_is_null: bool = False) -> pa.Array:
 
 
 def _refuse_mixtures(values: Iterable[Any], inferred: pa.DataType, nan_is_null: bool) -> None:
-    """Arrow has taken the values as `inferred`. Raise if that made one of them something else."""
+    """Raise if Arrow has changed one of the values by giving them the type `inferred`."""
     if pa.types.is_string(inferred) or pa.types.is_null(inferred):
         return
     if pa.types.is_struct(inferred):
@@ -200,7 +203,7 @@ def _refuse_mixtures(values: Iterable[Any], inferred: pa.DataType, nan_is_null: 
 
 
 def _is_nan(value: Any) -> bool:
-    """Or another of the values that pandas, and so Arrow, takes for missing."""
+    """Whether the value is NaN, or another that pandas and Arrow treat as missing."""
     if isinstance(value, float | Decimal):
         return bool(value != value)
     return type(value).__name__ in PANDAS_NULLS

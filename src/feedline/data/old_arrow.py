@@ -24,14 +24,14 @@ def concat_batches(batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
 
 
 def copy_batch(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """In memory of its own, so that it keeps no larger buffer alive."""
+    """The batch in memory of its own, so that it keeps no larger buffer alive."""
     if hasattr(batch, "copy_to"):
         return batch.copy_to(pa.default_cpu_memory_manager())
     return concat_batches([batch])
 
 
 def nbytes(data: Any) -> int:
-    """Of an array or a batch. One that holds views may count the whole of its buffers."""
+    """The size of an array or a batch. If it holds views, its whole buffers may be counted."""
     try:
         return int(data.nbytes)
     except pa.ArrowTypeError:
@@ -43,9 +43,9 @@ def field_names(struct: pa.StructType) -> list[str]:
 
 
 def with_keys_in_order(array: pa.Array, values: Sequence[Any]) -> pa.Array:
-    """An array that was inferred from `values`, with the keys of their dicts as they first occur.
+    """An array that was inferred from `values`, with struct fields in the order of their keys.
 
-    Older versions sort them, which would change the text that a chat template makes of them.
+    Older versions sort the keys, which would change the text that a chat template makes of them.
     """
     if not _sorts_keys() or "struct" not in str(array.type):
         return array
@@ -54,7 +54,7 @@ def with_keys_in_order(array: pa.Array, values: Sequence[Any]) -> pa.Array:
 
 @cache
 def _sorts_keys() -> bool:
-    """Not asked at import, since inferring a type makes pyarrow import pandas."""
+    """This is not found out at import, since inferring a type makes pyarrow import pandas."""
     return bool(pa.infer_type([{"b": 0, "a": 0}]).field(0).name == "a")
 
 
@@ -75,7 +75,7 @@ def is_json(kind: pa.DataType) -> bool:
 
 
 def warn_of_unknown_types(schema: pa.Schema) -> None:
-    """pyarrow 17 gives only the bytes or the text in which JSON and UUIDs are stored."""
+    """Warn of JSON and UUID columns under pyarrow 17, which gives their raw bytes or text."""
     if _VERSION >= 18:
         return
     for column in schema:
@@ -96,7 +96,7 @@ def _unknown_type(field: pa.Field) -> str | None:
 
 
 def cast(values: "pa.Array | pa.ChunkedArray", target: pa.DataType) -> Any:
-    """Also from string views, and to a struct that has more fields or has them in another order."""
+    """A cast that also works from string views, and to a struct with more or reordered fields."""
     if _VERSION >= 21 or values.type == target:
         return values.cast(target)
     if isinstance(values, pa.ChunkedArray):

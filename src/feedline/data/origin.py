@@ -10,7 +10,7 @@ from feedline.order.hashing import Hashes, derive, scramble
 from feedline.order.indices import Indices
 
 FILE_BITS = 27
-"""A file's number is its index in its source, and above that 36 bits that stand for the source."""
+"""The low bits of a file's number, which are its index in its source. The rest name the source."""
 
 _FILE, _OFFSET, _KEY, _DRAW = range(4)
 
@@ -32,20 +32,25 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Origins:
-    """The origins of a block's rows, as one array of four words a row."""
+    """The origins of a block's rows, as an array of four 64-bit words a row.
+
+    The first two words are the row's place: its file's number, and its offset there. The third is
+    its key, a hash that is the same in every epoch and decides its part of a split. The fourth
+    differs by seed and pass. The last two together seed the row's random numbers.
+    """
 
     words: Hashes
 
     @classmethod
     def of(cls, file: int, name: str, offsets: Indices, pass_seed: int) -> "Origins":
-        """Origins in the file that has the number `file` and the stable `name`."""
+        """Origins for rows of one file, which has the number `file` and the stable `name`."""
         return cls.across(file, derive(name), offsets, pass_seed)
 
     @classmethod
     def across(
         cls, files: int | Indices, names: int | Hashes, offsets: Indices, pass_seed: int
     ) -> "Origins":
-        """`of`, for rows that may each have a file of their own. `names` are from `derive`."""
+        """Like `of`, for rows of several files. `names` are the hashes of the files' names."""
         words = np.empty((len(offsets), 4), np.uint64)
         words[:, _FILE] = files
         words[:, _OFFSET] = offsets
@@ -70,7 +75,7 @@ class Origins:
         return int(self.words[row, _FILE]), int(self.words[row, _OFFSET])
 
     def places(self) -> tuple[Hashes, Hashes]:
-        """`place`, for all rows."""
+        """The file numbers and the offsets of all rows."""
         return self.words[:, _FILE], self.words[:, _OFFSET]
 
     @property
@@ -83,19 +88,22 @@ class Origins:
         return scramble(scramble(step, self.words[:, _DRAW]), self.keys)
 
     def children(self, parents: Indices, child_index: Indices) -> "Origins":
-        """Origins for rows that were made from the rows `parents`."""
+        """Origins for new rows, each of which is child `child_index` of the row in `parents`."""
         children = self[parents]
         children.words[:, _KEY] = scramble(children.keys, child_index)
         return children
 
     def redrawn(self, copy_index: Indices) -> "Origins":
-        """The same rows, with other random numbers. Their keys stay, so a split keeps copies."""
+        """Origins for copies of the rows, which get random numbers of their own.
+
+        Their keys stay the same, so a split puts all copies of a row into one part.
+        """
         words = self.words.copy()
         words[:, _DRAW] = scramble(words[:, _DRAW], copy_index)
         return Origins(words)
 
     def relocated(self, file: int, offsets: Indices) -> "Origins":
-        """The same rows, with the same random numbers, filed under another place."""
+        """Origins with another file and other offsets, but with the same random numbers."""
         words = self.words.copy()
         words[:, _FILE], words[:, _OFFSET] = file, offsets
         return Origins(words)

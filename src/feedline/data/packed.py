@@ -14,22 +14,25 @@ COLUMNS = ("input_ids", "position_ids", "labels")
 IGNORED = -100
 """The label that PyTorch's cross-entropy leaves out."""
 RESTART = np.iinfo(np.int32).min
-"""Until rows are laid out, the label of a token at which a row's own positions restarted."""
+"""A label that marks a token at which a document's own positions restart. No batch holds it."""
 _LONG = 400
 """From this length on, a copy for each document is faster than arithmetic on all tokens."""
 
 
 class PackedRows(NamedTuple):
+    """Packed rows of one length, from which `columns` makes ids, positions and labels."""
+
     ids: NDArray[Any]
-    """One line for each row."""
+    """The token ids, as a matrix with a line for each row."""
     labels: NDArray[Any] | None
-    """Unshifted. None if they are the ids."""
+    """The labels before any shift. None if they are the ids."""
     starts: Callable[[], Indices]
-    """Where documents start in the rows laid end to end. Only some columns need that."""
+    """Gives the starts of documents in the rows laid end to end. Only some columns need them."""
     filled: Indices
-    """Each row has this many tokens, and then padding."""
+    """The number of tokens in each row. The rest of the row is padding."""
     following: NDArray[Any] | None
-    """To shift the labels: for each row the label after its last token, or `IGNORED`."""
+    """The label that follows each row's last token, or `IGNORED`. None if labels are not shifted.
+    """
 
     def columns(self, projection: Collection[str] | None) -> dict[str, Column]:
         rows, length = self.ids.shape
@@ -65,7 +68,7 @@ class PackedRows(NamedTuple):
 
 
 def positions(starts: Indices, size: int) -> NDArray[np.int32]:
-    """For `size` tokens, how far each is from the last of the `starts`, the first of which is 0."""
+    """For each of `size` tokens, its distance from the latest of `starts`, which begin with 0."""
     lengths = np.diff(starts, append=size)
     if size > _LONG * len(starts):
         ramp = np.arange(lengths.max(), dtype=np.int32)

@@ -8,7 +8,7 @@ from typing import Any
 from feedline.errors import BadFile
 
 _LEAST_AHEAD = {False: 16 << 10, True: 128 << 10}
-"""From a disk, and from a server."""
+"""The fewest bytes to fetch at a time, by whether the file is remote."""
 _MOST_AHEAD = 8 << 20
 _KEPT_BYTES, _KEPT_RANGES = 16 << 20, 32
 
@@ -33,9 +33,9 @@ class RangedFile(io.RawIOBase):
     ) -> None:
         self.size, self.remote = size, remote
         self.whole = head if len(head) == size else None
-        """All its bytes, if it is a short file."""
+        """All bytes of the file, if it is so short that `head` holds them."""
         self.notes = {} if notes is None else notes
-        """For what a decoder has worked out about the file. Other rows of it may share them."""
+        """A place for what a decoder has found out about the file. Other rows may share it."""
         self._head, self._read, self._max_bytes = head, read, max_bytes
         self._kept: list[tuple[int, bytes]] = []
         self._at = self._given = self._ahead = 0
@@ -114,11 +114,13 @@ class RangedFile(io.RawIOBase):
             self._fetch(start, stop)
 
     def _holding(self, at: int) -> tuple[int, bytes] | None:
+        """The range in memory that holds the byte `at`, as its start and its data."""
         if at < len(self._head):
             return 0, self._head
         return next((r for r in reversed(self._kept) if 0 <= at - r[0] < len(r[1])), None)
 
     def _end(self, start: int, stop: int) -> int:
+        """Where a fetch should end. The read-ahead grows while reads follow each other."""
         goes_on = start > 0 and self._holding(start - 1) is not None
         self._ahead = max(_LEAST_AHEAD[self.remote], min(_MOST_AHEAD, 4 * self._ahead * goes_on))
         held = [first for first, _ in self._kept if first >= stop]

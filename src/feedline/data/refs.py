@@ -1,9 +1,12 @@
-"""Rows by reference.
+"""Rows by reference: what lets a shuffle or a mix reorder rows without touching their data.
 
-Order operations never touch data. They reorder `RowRefs`, each of which points into a lazy block
-and remembers the transforms that its row has yet to pass. Data is read, copied and transformed when
-somebody finally asks for it, and only for the rows asked for. That one device defers row-wise work
-past shuffles and mixes, and lets a rank leave other ranks' rows unread.
+A `RowRefs` is a sequence of rows, each of which points into a `LazyBlock`. Such a block may be in
+memory, in a spill file, or not read yet. With each block go the transforms that its rows have yet
+to pass, which are called pending.
+
+Operations that decide the order only index and join these references. Data is read, copied and
+transformed when a task finally asks for it, and only for the rows that it asks for. So a decode
+that is written before a shuffle runs after it, and a rank leaves the other ranks' rows unread.
 """
 
 from abc import ABC, abstractmethod
@@ -25,7 +28,10 @@ _serials = count()
 
 
 class LazyBlock(ABC):
-    """A block that need not have been read or built yet, or that lies in a spill file."""
+    """A block that may not have been read or built yet, or that lies in a spill file.
+
+    A subclass sets `row_bytes` and implements `take`. The other methods are optional shortcuts.
+    """
 
     row_bytes: float
     """The mean size of a row: measured if the rows have been read, else as the source states it."""
@@ -34,28 +40,34 @@ class LazyBlock(ABC):
 
     @abstractmethod
     def take(self, index: Indices) -> Block:
-        """These rows, in this order. Called by workers, several at a time."""
+        """The rows at `index`, in that order. Several workers may call this at once."""
 
     def take_apart(self, index: Indices) -> Sequence[tuple[Block, Indices | slice]]:
-        """`take`, in several blocks if the rows differ in type, each with its places in `index`."""
+        """Like `take`, but rows whose columns differ in type come in separate blocks.
+
+        Each block comes with the places in `index` that its rows belong to.
+        """
         return [(self.take(index), slice(None))]
 
     def prefetch(self, index: Indices) -> None:  # noqa: B027
-        """Start to get these rows ready. Returns at once."""
+        """Start to read these rows in the background, and return at once."""
 
     def preload(self, work: Callable[[], object]) -> None:  # noqa: B027
-        """`prefetch`, by `work` that takes rows of this block. It need not be done."""
+        """Run `work`, which takes rows of this block, in the background. This is only a hint."""
 
     def whole(self) -> Block | None:
-        """All rows, if that takes no copy."""
+        """The whole block, if it can be had without a copy."""
         return None
 
     def only(self, columns: frozenset[str], rows: int) -> "LazyBlock | None":
-        """The block in these columns, if that is far less to read. `rows` are going to be taken."""
+        """A block of only these columns, if that is far less to read for this many `rows`."""
         return None
 
     def uncopied(self, columns: frozenset[str]) -> "LazyBlock":
-        """The same rows for a step that `consumes` these columns, which may be read-only views."""
+        """The same rows, in which these columns may be read-only views and not copies.
+
+        That is safe for a transform that names the columns in `Transform.consumes`.
+        """
         return self
 
     def keys(self, index: Indices) -> Hashes | None:
@@ -64,6 +76,8 @@ class LazyBlock(ABC):
 
 
 class InMemory(LazyBlock):
+    """A block that is at hand."""
+
     def __init__(self, block: Block) -> None:
         self.block, self.row_bytes = block, block.nbytes / max(1, len(block))
 
@@ -80,32 +94,39 @@ class InMemory(LazyBlock):
 
 
 class BlockRef(NamedTuple):
+    """A lazy block, and the transforms that its rows have yet to pass."""
+
     lazy: LazyBlock
     pending: Chain
-    """The transforms that its rows have yet to pass."""
 
 
 @dataclass(frozen=True, slots=True)
 class RowRefs:
-    """A sequence of rows, each given as a block's serial number and an index into that block."""
+    """A sequence of rows, each given as a block's serial number and an index into that block.
+
+    Row `i` is row `index[i]` of the block `blocks[serial[i]]`. Indexing and joining work on these
+    small arrays, and never on data. A block stays alive for as long as `blocks` names it.
+    """
 
     blocks: Mapping[int, BlockRef]
     serial: Indices
     index: Indices
     slot: NDArray[np.uint16]
-    """Rows of one interleave slot are cheap to read together. 0 if it does not matter who does."""
+    """Each row's interleave slot. Unread rows of one slot are cheap to read together, so they go to
+    one rank where possible. It is 0 for a row that any rank can take at the same cost."""
     source: NDArray[np.uint16] | None = None
     """Which source of a mix each row came from, if a later step has asked for that."""
 
     @classmethod
     def of(cls, lazy: LazyBlock, index: Indices, pending: Chain = (), slot: int = 0) -> "RowRefs":
+        """References to the rows `index` of one block."""
         serial, size = next(_serials), len(index)
         blocks = {serial: BlockRef(lazy, pending)}
         return cls(blocks, np.full(size, serial), index, np.full(size, slot, np.uint16))
 
     @classmethod
     def in_memory(cls, block: Block, pending: Chain = ()) -> "RowRefs":
-        """For use within a task. Rows that are kept for longer go through `Budget.hold`."""
+        """All rows of a block, for use within a task. To keep rows longer, use `Budget.hold`."""
         return cls.of(InMemory(block), np.arange(len(block)), pending)
 
     @classmethod
@@ -144,7 +165,7 @@ class RowRefs:
         return RowRefs(self.blocks, serial, index, slot, source)
 
     def made_of(self, rows: "RowRefs", parents: Indices | slice = slice(None)) -> "RowRefs":
-        """The same rows, with the sources of the `rows` that they were made or copied from."""
+        """These rows, each with the mix source of its parent among `rows`."""
         return self if rows.source is None else replace(self, source=rows.source[parents])
 
     def then(self, chain: Chain) -> "RowRefs":
@@ -169,18 +190,18 @@ class RowRefs:
         return RowRefs.merge(parts, [places for _, places in groups])
 
     def pruned(self) -> "RowRefs":
-        """The same rows, which keep only their own blocks alive."""
+        """The same rows, without the blocks that none points into, so that those can be freed."""
         blocks = {serial: self.blocks[serial] for serial in np.unique(self.serial).tolist()}
         return RowRefs(blocks, self.serial, self.index, self.slot, self.source)
 
     def by_block(self) -> list[tuple[BlockRef, Indices]]:
-        """Each block that is pointed into, with the places in this sequence that do so."""
+        """Each block that rows point into, with the places of those rows in this sequence."""
         if len(self.blocks) == 1 and len(self):
             return [(next(iter(self.blocks.values())), np.arange(len(self)))]
         return [(self.blocks[serial], places) for serial, places in by_key(self.serial)]
 
     def taken(self) -> Iterator[tuple[Block, Indices]]:
-        """The data, before its pending transforms: a block at a time, with its rows' places."""
+        """The data before its pending transforms, a block at a time, with its rows' places."""
         for ref, places in self.by_block():
             yield ref.lazy.take(self.index[places]), places
 
@@ -191,7 +212,7 @@ class RowRefs:
                     ref.lazy.prefetch(self.index[places])
 
     def keys(self) -> Hashes:
-        """As `LazyBlock.keys`, with 0 for a row that some ranks may not have read."""
+        """Each row's `Origins.keys`, for a digest. It is 0 if some ranks may not have read it."""
         keys = np.zeros(len(self), np.uint64)
         if not self.slot.all():
             for ref, places in self.by_block():
@@ -201,7 +222,7 @@ class RowRefs:
         return keys
 
     def fitting(self, nbytes: float) -> tuple[int, float]:
-        """How many of the first rows fit into `nbytes`, and about how much those take."""
+        """How many of the first rows fit into `nbytes`, and about how many bytes those take."""
         sizes = [ref.lazy.row_bytes for ref in self.blocks.values()]
         largest = max(sizes, default=0)
         if largest <= 2 * min(sizes, default=0):
@@ -219,7 +240,10 @@ class RowRefs:
 
 
 class Groups(LazyBlock):
-    """A block each of whose rows stands for several: those of `rows` between two `edges`."""
+    """A block in which each row stands for a group of rows, such as one batch of `batch_by`.
+
+    Group `i` is `rows[edges[i] : edges[i + 1]]`.
+    """
 
     def __init__(self, rows: RowRefs, edges: Indices) -> None:
         self.rows, self.edges, self.row_bytes = rows, edges, rows.nbytes / (len(edges) - 1)
@@ -241,7 +265,7 @@ class Groups(LazyBlock):
 
 
 def ungrouped(groups: RowRefs) -> tuple[RowRefs, Indices]:
-    """`Groups.members`, for references to groups."""
+    """The rows of the groups that `groups` refers to, end to end, and the size of each group."""
     sizes = np.empty(len(groups), np.int64)
     members, owners = [], [sizes[:0]]
     for ref, places in groups.by_block():

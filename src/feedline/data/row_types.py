@@ -1,7 +1,9 @@
-"""Grouping a block's rows by type, so that a vectorised step never sees types that a cut decided.
+"""Grouping a block's rows by type, so that what a vectorised step sees never depends on block cuts.
 
-A row has the plan's type for a column if that holds its value, and otherwise its value's own.
-Both follow from the row alone. Tidy rows all fall into one group, at no cost for Arrow columns.
+A cell gets the type that the plan has for its column, if that type holds its value exactly.
+Otherwise it gets a type of its own. Both follow from the row alone, and never from its neighbours.
+The step is then called once for each group of rows that agree. Tidy rows all fall into one group,
+which costs nothing for Arrow columns.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -21,7 +23,7 @@ K = TypeVar("K")
 T = TypeVar("T")
 
 OBJECTS = "objects"
-"""For NumPy: values that stay Python objects."""
+"""In place of a NumPy dtype: the values stay Python objects."""
 _MOST_GUESSED = 3
 _DTYPES = {bool: "?", float: "f8", "unsigned": "u8", object: None}
 _NO_NUMBERS = frozenset([str, bytes, list, dict])
@@ -53,7 +55,7 @@ class RowTypes(NamedTuple):
 
 
 def groups(columns: Mapping[K, RowTypes], rows: int) -> list[tuple[Indices, dict[K, Any]]]:
-    """The rows that have the same type in every column, each time with those types."""
+    """Each group of rows that agree in the type of every column, with those types."""
     keys = np.zeros(rows, np.int64)
     for distinct, codes in columns.values():
         if codes is not None:
@@ -65,10 +67,11 @@ def groups(columns: Mapping[K, RowTypes], rows: int) -> list[tuple[Indices, dict
 
 
 def arrow_types(values: Column, planned: pa.DataType, *, widen: bool) -> RowTypes:
-    """None stands for a value that no Arrow type holds, and that `as_arrow` will refuse.
+    """The Arrow type of each cell. It is None for a value that `as_arrow` is going to refuse.
 
-    `planned` is the null type if the plan has none. Without `widen` it is only for what
-    shows no type, such as a null or an empty list: integers stay so, and dicts gain no field.
+    `planned` is the plan's type for the column, or the null type if it has none. With `widen`,
+    every cell that it holds gets it. Without, only cells that show no type do, such as a null or an
+    empty list. So integers stay integers, and dicts gain no field.
     """
     if not isinstance(values, list):
         own = column.to_arrow(values[:1]).type
@@ -95,7 +98,7 @@ def _untyped(kind: pa.DataType) -> bool:
 
 
 def blanks(values: Column) -> RowTypes:
-    """`NoneType` for each null and `list` for each empty list that has no type. Else None."""
+    """Which cells show no type: `NoneType` for a null, `list` for an empty list, and else None."""
     if not isinstance(values, list):
         untyped = isinstance(values, pa.Array) and pa.types.is_null(values.type)
         return RowTypes([NoneType if untyped else None])
@@ -108,7 +111,7 @@ def blanks(values: Column) -> RowTypes:
 
 
 def as_arrow(values: Column, arrow_type: "pa.DataType | None") -> pa.Array:
-    """Cells for which `arrow_types` gave this type. By default, the one that they share."""
+    """The cells as an array of the type from `arrow_types`. None stands for their common type."""
     if isinstance(values, list):
         return column.to_arrow(values, arrow_type)
     array = column.to_arrow(values)
@@ -120,7 +123,11 @@ def as_arrow(values: Column, arrow_type: "pa.DataType | None") -> pa.Array:
 
 
 def numpy_types(values: Column, planned: pa.DataType, *, widen: bool, nullable: bool) -> RowTypes:
-    """Each is `OBJECTS`, a dtype for Python numbers, or else what numbers keep."""
+    """The NumPy type of each cell, for `as_numpy`.
+
+    It is `OBJECTS`, or a dtype that Python numbers are converted to. Any other value only tells
+    groups apart, and means that numbers keep the type that they have.
+    """
     if nullable and (pa.types.is_integer(planned) or pa.types.is_boolean(planned)):
         return RowTypes([OBJECTS])
     if isinstance(values, pa.Array):
@@ -164,7 +171,7 @@ def _number_type(cell: Any) -> ValueType:
 
 
 def _null_rows(array: pa.Array) -> Indices | None:
-    """1 for each row that NumPy cannot hold as numbers for its nulls, if there is such a row."""
+    """1 for each row whose nulls keep NumPy from holding it as numbers. None if no row has any."""
     inner = None
     if pa.types.is_fixed_size_list(array.type) and (width := array.type.list_size):
         flat = array.values.slice(array.offset * width, len(array) * width)
@@ -178,7 +185,7 @@ def _null_rows(array: pa.Array) -> Indices | None:
 
 
 def as_numpy(values: Column, kind: Any = None) -> Any:
-    """Cells for which `numpy_types` gave `kind`, as a new array. By default, numbers if exact."""
+    """The cells as a new array of the type from `numpy_types`. None gives numbers if exact."""
     if column.on_device(values):
         return values.copy()
     if isinstance(kind, np.dtype):
@@ -189,9 +196,9 @@ def as_numpy(values: Column, kind: Any = None) -> Any:
 
 
 def guesses(untyped: Sequence[K], types: Iterable[T]) -> Iterator[dict[K, T]]:
-    """Types to try for nulls that have none, where a step refuses them. The fewest come first.
+    """Assignments of types to untyped nulls, to try when a step refuses them. Small ones are first.
 
-    The row's neighbours would tell, but must not be asked.
+    The row's neighbours would show the right type, but a row's result must not depend on them.
     """
     types = list(types)
     for count in range(min(len(untyped), _MOST_GUESSED) + 1):

@@ -15,12 +15,12 @@ from feedline.data.column import Column
 from feedline.data.inference import column_type, value_types
 
 ColumnNames: TypeAlias = tuple[str, ...] | None
-"""None if only running the pipeline would tell."""
+"""The names of all columns, or None if only running the pipeline would tell."""
 Projection: TypeAlias = frozenset[str] | None
-"""A set of columns. None stands for all of them, or for any."""
+"""A set of columns. None stands for all of them, or for "it may be any"."""
 
 _RARE = 256
-"""A key that fewer than one row in this many has gets no type: it may be a row's own."""
+"""A key that fewer than one row in this many has gets no type, as it may be unique to a row."""
 
 
 class ColumnType(NamedTuple):
@@ -35,14 +35,15 @@ class ColumnType(NamedTuple):
     one_shape: bool = False
     """Its cells are NumPy arrays, all of one shape."""
     partial: bool = False
-    """The rows were chosen by it, or joined by others. They may all have a value, or none."""
+    """Whether rows were filtered by it or joined with others, so that `nullable` may be wrong."""
     hint: bool = False
-    """A function may have changed it since, so this is the type only of what shows none."""
+    """Whether a function may have changed it. The type is then used only for cells that show none.
+    """
     pandas_index: bool = False
     """pandas stored it as a frame's index, and would not read it back as a column."""
 
     def as_hint(self) -> "ColumnType":
-        """In the type that its values have once they have been Python's."""
+        """The type after a function has had the values as Python objects, free to change them."""
         kind = self.arrow
         if column.is_number(kind) and not pa.types.is_boolean(kind):
             kind = pa.float64() if pa.types.is_floating(kind) else pa.int64()
@@ -55,19 +56,23 @@ UNKNOWN = ColumnType(pa.null(), False, partial=True, hint=True)
 
 @dataclass(frozen=True)
 class Schema:
+    """The names, types and roles of the columns, as far as they are known without running."""
+
     names: ColumnNames
     tokens: Mapping[str, int] = field(default_factory=dict)
     """The columns that hold token ids, each with its padding id."""
     types: Mapping[str, ColumnType] = field(default_factory=dict)
-    """For the columns that come from a source, in its order."""
+    """The types of the columns that come from a source, in the source's order."""
     shifted: bool = False
     """Whether `labels` hold the next token, and not the token itself."""
     row_tokens: int | None = None
     """The length of `input_ids`, if it is known to be the same in every row."""
     unpadded: frozenset[str] = frozenset()
-    """Masks and boxes. They have two axes as a stereo recording has, but the last is not time."""
+    """Columns of masks and boxes. Unlike that of a recording, their last axis is not time to pad.
+    """
     decoded: frozenset[str] = frozenset()
-    """As a media step wrote them: they name no file, and a list in one holds images or clips."""
+    """Columns that a media step wrote. They name no file, and a list in one holds images or clips.
+    """
 
     @property
     def known(self) -> set[str]:
@@ -78,7 +83,7 @@ class Schema:
         return {*sampled, *self.tokens, *(["labels"] if self.shifted else [])}
 
     def types_after(self, tested: Projection, written: Projection) -> dict[str, ColumnType]:
-        """After a step that leaves out rows by some columns, and writes others."""
+        """The types after a step that drops rows by the `tested` columns, and writes `written`."""
         if written is None:
             return {name: each.as_hint() for name, each in self.types.items()}
         return {
@@ -89,7 +94,7 @@ class Schema:
 
     @classmethod
     def side_by_side(cls, schemas: Sequence["Schema"]) -> "Schema":
-        """Of rows that have the columns of several pipelines."""
+        """The schema of rows that join the columns of several pipelines, as in `zip`."""
         each = [item for schema in schemas for item in schema.types.items()]
         sure = {name: kind for name, kind in each if not kind.hint}
         types = {name: kind for name, kind in each if sure.get(name, kind) is kind}
@@ -105,7 +110,7 @@ class Schema:
 
     @classmethod
     def union(cls, schemas: Iterable["Schema"]) -> "Schema":
-        """Of rows that each come from one of several pipelines."""
+        """The schema of rows that each come from one of several pipelines, as in a mix."""
         each = list(schemas)
         lacking = [schema._for_other_columns() for schema in each]
         types = {
@@ -119,12 +124,12 @@ class Schema:
         return replace(cls.side_by_side(each), types=types, row_tokens=row_tokens)
 
     def _for_other_columns(self) -> ColumnType:
-        """Unless a function may have added them, they are not there."""
+        """The type of a column that `types` lacks: absent, unless a function may have added it."""
         return UNKNOWN._replace(hint=all(each.hint for each in self.types.values()))
 
 
 def _merged(types: Sequence[ColumnType]) -> ColumnType:
-    """Where pipelines disagree on a type, their values keep their own."""
+    """One type for a column of several pipelines. Where they disagree, it is only a hint."""
     if all(each == types[0] for each in types):
         return types[0]
     typed = [each for each in types if not pa.types.is_null(each.arrow)] or types[:1]
@@ -147,7 +152,7 @@ def _merged(types: Sequence[ColumnType]) -> ColumnType:
 
 
 def _joined(columns: Sequence[Column]) -> "Column | pa.ChunkedArray":
-    """Without a copy where that can be, since a sample has whole rows, however long they are."""
+    """Join a sample's columns without a copy if possible, since its rows may be very long."""
     first = columns[0]
     if isinstance(first, pa.Array) and all(column.kind(each) == first.type for each in columns):
         return pa.chunked_array(columns)

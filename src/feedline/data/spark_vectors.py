@@ -24,7 +24,7 @@ _FIELDS = {
 
 
 class VectorError(ValueError):
-    """Its text follows the column's name."""
+    """A row is no valid vector. The message is worded to follow the column's name."""
 
     def __init__(self, problem: str, row: int = 0) -> None:
         super().__init__(problem)
@@ -40,7 +40,7 @@ def are_vectors(values: Column) -> bool:
 
 
 class Vectors(NamedTuple):
-    """Equally long ones, as the stored values of each row and their places."""
+    """Vectors of one size, as their stored `values`, each with its row and its place there."""
 
     size: int
     present: NDArray[np.bool_]
@@ -69,7 +69,7 @@ class Vectors(NamedTuple):
         return cls(size, present, rows, places, values.flatten().to_numpy(zero_copy_only=False))
 
     def dense(self, dtype: type[np.floating[Any]]) -> NDArray[Any]:
-        """A missing row is NaN."""
+        """The vectors as a matrix, in which a missing row is NaN."""
         table = np.zeros((len(self.present), self.size), dtype)
         with np.errstate(over="ignore"):
             table[self.rows, self.places] = self.values
@@ -77,7 +77,7 @@ class Vectors(NamedTuple):
         return table
 
     def sparse(self) -> pa.StructArray:
-        """With every row sparse, and no zero stored."""
+        """The vectors in Spark's struct, with every row sparse and no zero stored."""
         kept, count = self.values != 0, len(self.present)
         offsets = np.append(0, np.cumsum(np.bincount(self.rows[kept], minlength=count)))
         fields = [

@@ -1,10 +1,11 @@
 """A wide table of numbers, laid out row by row for as long as its rows are being shuffled.
 
-Taking a row from 40 columns touches 40 cache lines, and Arrow pays for each column of each call.
-Here it is one short copy. To all else it is the block that it was made from.
+Taking a row from 40 columns touches 40 cache lines, and Arrow has an overhead for each column in
+each call. In this layout it is one short copy. To all other code, a stacked block behaves like the
+block that it was made from.
 
-Permuting a whole window a column at a time takes a tenth less CPU, but a third more memory, and
-was no faster, since workers wait for it.
+Permuting a whole window a column at a time takes a tenth less CPU, but a third more memory, and was
+no faster, since workers wait for it.
 """
 
 from collections import Counter
@@ -31,7 +32,7 @@ _ORIGIN, _ORIGIN_WORDS = slice(0, 32), np.dtype("V32")
 
 
 class _RowLayout(NamedTuple):
-    """Where values lie in a line of bytes. The row's origin comes first."""
+    """Where a row's values lie in its line of bytes. The row's origin comes first."""
 
     schema: pa.Schema
     runs: dict[int, slice]
@@ -69,7 +70,7 @@ def side_by_side(columns: Sequence[Any], matrix: NDArray[Any]) -> None:
 
 
 def _side_by_side(table: pa.RecordBatch, matrix: NDArray[Any]) -> None:
-    """A few rows at a time: a whole column would cross all of the matrix's memory."""
+    """Copy a few rows at a time, since a whole column would cross all of the matrix's memory."""
     for start in range(0, len(matrix), _ROWS_IN_CACHE):
         some = table.slice(start, _ROWS_IN_CACHE)
         matrix[start : start + _ROWS_IN_CACHE] = some.to_tensor(row_major=False).to_numpy()
@@ -77,7 +78,7 @@ def _side_by_side(table: pa.RecordBatch, matrix: NDArray[Any]) -> None:
 
 @lru_cache(64)
 def _row_layout(serialized: bytes) -> _RowLayout | None:
-    """A schema itself is slow to hash, and has no hash if it holds an extension type."""
+    """The schema comes serialized, as it is slow to hash, and unhashable with an extension type."""
     schema = pa.ipc.read_schema(pa.py_buffer(serialized)).remove_metadata()
     kinds = schema.types
     if not all(pa.types.is_primitive(kind) and kind.bit_width / 8 in _UNSIGNED for kind in kinds):
@@ -163,13 +164,13 @@ class _Stacked(Block):
 
 
 def _alike(blocks: Sequence[Block]) -> list[_Stacked]:
-    """The blocks, if all are stacked in the same way. Else none."""
+    """The blocks, if all are stacked in the same way, and otherwise an empty list."""
     alike = [b for b in blocks if isinstance(b, _Stacked) and b.layout == blocks[0].layout]
     return alike if len(alike) == len(blocks) else []
 
 
 def _transposed(matrix: NDArray[Any]) -> NDArray[Any]:
-    """In tiles that stay in the CPU's first cache. Unlike a copy, a ufunc keeps to their order."""
+    """Transpose in tiles that fit the CPU's first cache. A ufunc keeps to them, unlike a copy."""
     rows, width = matrix.shape
     result, whole = np.empty((width, rows), matrix.dtype), rows // _TILE_ROWS * _TILE_ROWS
     tiles = matrix[:whole].reshape(-1, _TILE_ROWS, width).transpose(0, 2, 1)

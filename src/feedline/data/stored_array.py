@@ -53,7 +53,7 @@ class StoredFile:
 
 @dataclass(slots=True)
 class StoredArray:
-    """Only a step that `consumes` its column meets one."""
+    """An array in a file. Only a step that names its column in `Transform.consumes` gets one."""
 
     file: StoredFile
     offset: int
@@ -75,5 +75,5 @@ class StoredArray:
         return np.asarray(self[:], dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another machine may lack the file."""
+        """It is pickled as its values, since another machine may lack the file."""
         return np.asarray, (self[:],)

@@ -1,4 +1,12 @@
-"""A stream is a series of spans: rows, and for each of them the position to resume from."""
+"""Streams: what an operator gives to the next, and how any of its rows can be resumed from.
+
+A stream is an iterator of spans. A span is some consecutive rows, with a function `before(i)` that
+gives the position of row `i`: a small JSON value. Opened at that position, the operator gives the
+same stream again, from row `i` on. A saved state is the position of the next row.
+
+Positions nest. An operator wraps its input's position in a list with what it must remember itself,
+such as the number of rows that `take` has given. They are computed only when they are asked for.
+"""
 
 import json
 from bisect import bisect_right
@@ -15,19 +23,21 @@ from feedline.data.transform import Chain
 Position: TypeAlias = Any
 """A JSON value that only the operator that made it understands. None is the start of a pass."""
 Before: TypeAlias = Callable[[int], Position]
+"""From a row's index in a span to the position at which the stream starts with that row."""
 
 
 class Span(NamedTuple):
     """Consecutive rows of a stream. Opened at `before(i)`, the stream starts with row `i`.
 
     A position depends on the row alone and never on where spans are cut, which is why all ranks
-    hold the same state. `before` outlives the rows, so it must not refer to their data.
+    hold the same state. `before` is kept longer than the rows, so it must not refer to their data.
     """
 
     rows: RowRefs
     before: Before
 
     def cut(self, start: int, stop: int | None = None) -> "Span":
+        """The rows `start:stop`, with their positions."""
         if not start:
             return Span(self.rows[:stop], self.before)
         if isinstance(self.before, _Shifted):
@@ -41,11 +51,11 @@ class Span(NamedTuple):
         return Span(self.rows.then(chain), self.before)
 
     def within(self, *outer: Position) -> "Span":
-        """The same rows, at the positions `[*outer, position]`."""
+        """The same rows, with each position `p` nested as `[*outer, p]`."""
         return Span(self.rows, partial(_nested, outer, self.before))
 
     def counting(self, first: int) -> "Span":
-        """The same rows, at the positions `[first, position]`, `[first + 1, position]`, and on."""
+        """The same rows, with the position `p` of row `i` nested as `[first + i, p]`."""
         return Span(self.rows, partial(_counted, first, self.before))
 
 
@@ -53,12 +63,14 @@ Stream: TypeAlias = Iterator[Span]
 
 
 def numbered(rows: RowRefs, *outer: Position, first: int = 0) -> Span:
-    """Rows at the positions `[*outer, first]`, `[*outer, first + 1]`, and so on."""
+    """A span in which row `i` has the position `[*outer, first + i]`."""
     return Span(rows, first.__add__).within(*outer)
 
 
 @dataclass(frozen=True, slots=True)
 class _Shifted:
+    """A `Before` for a span whose first rows were cut off. Cutting again adds no nesting."""
+
     inner: Before
     shift: int
 
@@ -80,7 +92,10 @@ def _joined(starts: Sequence[int], befores: Sequence[Before], row: int) -> Posit
 
 
 def is_at(before: Before | None, position: Position) -> bool:
-    """Whether a stream began where it was opened. It has not if that row's source was removed."""
+    """Whether a stream begins with the very row whose position it was opened at.
+
+    It does not if a resume has removed that row's source from a mix.
+    """
     return before is not None and json.dumps(before(0)) == json.dumps(position)
 
 
@@ -98,7 +113,10 @@ class StreamReader:
         self.error: Exception | None = None
 
     def fill(self, wanted: int) -> int:
-        """Read on until `wanted` rows are held or no more come. Returns the number held."""
+        """Read on until `wanted` rows are held or no more come, and return the number held.
+
+        It never raises. A failure of the stream is kept in `error`.
+        """
         while self._held < wanted and self.error is None:
             try:
                 span = next(self._stream)
@@ -113,9 +131,10 @@ class StreamReader:
         return self._held
 
     def fitting(self, wanted: int, nbytes: float) -> tuple[int, float]:
-        """`wanted`, or fewer if that many rows take more than `nbytes`; and the size of those.
+        """How many of the next `wanted` rows fit into `nbytes`, and the bytes that those take.
 
-        It reads no further than it must to tell.
+        If the stream ends before the bytes are used up, the first number is still `wanted`. It
+        reads no further than it must to tell.
         """
         seen, used, which = 0, 0.0, 0
         while seen < wanted and self.fill(seen + 1) > seen:
@@ -127,7 +146,7 @@ class StreamReader:
         return wanted, used
 
     def available(self, wanted: int) -> int:
-        """How many of the next `wanted` rows exist."""
+        """How many of the next `wanted` rows exist. It raises if the stream fails before them."""
         if self.fill(wanted) < wanted and self.error is not None:
             raise self.error
         return min(wanted, self._held)
@@ -138,7 +157,7 @@ class StreamReader:
 
     @property
     def in_first_span(self) -> int:
-        """How many of the rows held can be looked at without joining spans."""
+        """How many of the next rows can be taken without joining spans."""
         return len(self._spans[0].rows) if self._spans else 0
 
     def look(self, wanted: int) -> Span:
@@ -157,7 +176,7 @@ class StreamReader:
         return Span(RowRefs.concat([span.rows for span in seen]), before)
 
     def ahead(self, start: int, stop: int) -> Iterator[RowRefs]:
-        """The rows `start:stop` from here on, as far as they come, and without joining spans."""
+        """The rows `start:stop` from here on, as far as they exist, without moving past them."""
         self.fill(stop)
         for rows, _ in self._spans:
             if start < len(rows) and stop > 0:
@@ -165,7 +184,7 @@ class StreamReader:
             start, stop = start - len(rows), stop - len(rows)
 
     def drop(self, rows: int) -> None:
-        """Move past rows that are held."""
+        """Move past this many rows, which must be held."""
         self._held -= rows
         while rows:
             span = self._spans.popleft()
@@ -174,6 +193,7 @@ class StreamReader:
             rows -= min(rows, len(span.rows))
 
     def take(self, wanted: int) -> Span:
+        """The next `wanted` rows, or as many as remain."""
         span = self.look(wanted)
         self.drop(len(span.rows))
         return span
@@ -182,7 +202,7 @@ class StreamReader:
 def without_first(
     stream: Stream, rows: int, see: Callable[[RowRefs], None] | None = None
 ) -> Stream:
-    """The stream without its first `rows` rows, which only `see` is shown."""
+    """The stream without its first `rows` rows. Those are passed to `see`, if it is given."""
     for span in stream:
         if rows and see:
             see(span.rows[:rows])

@@ -19,7 +19,7 @@ _MARK = b"feedline:permutation"
 
 
 def with_shapes(data: pa.Array, shapes: pa.Array, permutation: Sequence[int] = ()) -> pa.Array:
-    """Tensors, from a list of values and a list of lengths for each."""
+    """A column of tensors, from each row's flat list of values and its shape."""
     mark = {_MARK: json.dumps(list(permutation))}
     fields = [pa.field("data", data.type), pa.field("shape", shapes.type, metadata=mark)]
     return pa.StructArray.from_arrays([data, shapes], fields=fields, mask=data.is_null())
@@ -40,14 +40,14 @@ def gives_arrays(kind: pa.DataType) -> bool:
 
 
 def stacked(tensors: pa.FixedShapeTensorArray, values: NDArray[Any]) -> NDArray[Any]:
-    """A view of their `values`, with the rows along its first axis."""
+    """The flat `values` of the tensors, as a view that has the rows along its first axis."""
     axes = [1 + axis for axis in _permutation(tensors.type)]
     stored = values.reshape(len(tensors), *tensors.type.shape)
     return stored.transpose(0, *axes) if axes else stored
 
 
 def arrays(tensors: pa.Array) -> list[NDArray[Any] | None]:
-    """A new array for each row, or None."""
+    """A new NumPy array for each row, or None for a null."""
     kind, stored = tensors.type, getattr(tensors, "storage", tensors)
     if isinstance(kind, pa.FixedShapeTensorType):
         data, shapes = stored, [kind.shape] * len(stored)
@@ -97,7 +97,7 @@ def _places(lists: pa.Array) -> list[slice | None]:
 
 
 def _values(flat: pa.Array) -> NDArray[Any]:
-    """Beside a null, NumPy would make floats of integers."""
+    """The values for NumPy. Integers among nulls become objects, or they would turn to floats."""
     if flat.null_count and not pa.types.is_floating(flat.type):
         return np.fromiter(flat.to_pylist(), object, len(flat))
     values: NDArray[Any] = flat.to_numpy(zero_copy_only=False)

@@ -11,11 +11,13 @@ from feedline.order.indices import Indices
 
 
 class Total(NamedTuple):
+    """What one source has given."""
+
     rows: int = 0
     tokens: int | None = 0
-    """None if no step that all ranks run has seen them."""
+    """None if they were not counted by a step that all ranks run."""
     passes: int = 0
-    """The whole ones."""
+    """The passes over the source that are complete."""
 
 
 Totals: TypeAlias = Mapping[str, Total]
@@ -32,12 +34,16 @@ def added(first: Totals, second: Totals, times: int = 1) -> dict[str, Total]:
 
 
 def stored(totals: Totals) -> dict[str, list[int | None]]:
-    """For a position, which must not show whether sources without rows are in the mix."""
+    """The totals as a position holds them.
+
+    Sources without rows are left out, so that adding a source with the weight 0 changes no
+    position.
+    """
     return {name: list(total) for name, total in sorted(totals.items()) if total.rows}
 
 
 def has_totals(position: Any) -> bool:
-    """Whether it ends with what `stored` gave. No position of format 1 does."""
+    """Whether a position ends with totals. Those of state format 1 do not."""
     return position is not None and isinstance(position[-1], Mapping)
 
 
@@ -46,15 +52,15 @@ def restored(totals: Mapping[str, Sequence[Any]]) -> dict[str, Total]:
 
 
 class DocumentTotals(NamedTuple):
-    """The totals at any token of some documents that lie end to end."""
+    """Gives the totals at any token of some documents that lie end to end."""
 
     names: Sequence[str]
     sources: NDArray[np.uint16]
-    """For each document, its index in `names`."""
+    """Each document's source, as an index into `names`."""
     edges: Indices
-    """Where each document starts, and last where they end."""
+    """The token at which each document starts, and then the end of the last."""
     earlier: Totals
-    """At token 0."""
+    """The totals at token 0."""
 
     def before(self, token: int) -> dict[str, Total]:
         begun = int(np.searchsorted(self.edges[:-1], token))
@@ -66,7 +72,7 @@ class DocumentTotals(NamedTuple):
 
 
 class TokenCounter:
-    """Keeps the totals of a step that lays out the documents of a mix. It counts no passes."""
+    """Keeps the totals for a step that packs the documents of a mix. It does not count passes."""
 
     def __init__(self, names: Sequence[str], totals: Totals | None) -> None:
         self._names = names
@@ -74,7 +80,7 @@ class TokenCounter:
         """None if they are not wanted, or not known."""
 
     def count(self, rows: RowRefs, edges: Indices, start: int, stop: int) -> DocumentTotals | None:
-        """Go on by the tokens `start:stop` of these documents."""
+        """Add the tokens `start:stop` of these documents to the totals."""
         if self.totals is None or rows.source is None:
             self.totals = None
             return None
@@ -85,6 +91,6 @@ class TokenCounter:
 
 
 def with_passes(totals: Totals, others: Totals) -> Totals:
-    """Rows and tokens from the first, and passes from the second."""
+    """The rows and tokens of `totals`, with the passes of `others`."""
     names = {**others, **totals}
     return {n: totals.get(n, Total())._replace(passes=others.get(n, Total()).passes) for n in names}

@@ -1,4 +1,9 @@
-"""A transform is a pure function of a block. Any executor may run it, in any order, or twice."""
+"""Transforms: the steps that are pure functions of a block, such as `map`, `filter` and `tokenize`.
+
+Any executor may run a transform, on blocks of any size, in any order, or twice. A transform also
+declares which columns it reads and writes, and whether it keeps every row. From that, the plan
+works out whether it can be deferred until each rank has its own rows, and which columns to read.
+"""
 
 import uuid
 from abc import ABC, abstractmethod
@@ -23,17 +28,19 @@ SLICE_BYTES = 4 << 20
 
 
 class Identity(NamedTuple):
-    """A step in the user's own terms, for all that is stored. No internal name enters it."""
+    """A step in the user's own terms, for states and caches. No internal name enters it."""
 
     name: str
-    """Of the public function or method."""
+    """The name of the public function or method."""
     arguments: Mapping[str, Any]
-    """Those that decide the rows, by their public names. A cache's fingerprint hashes them, so a
-    new argument must be left out while it has its default."""
+    """The arguments that decide the rows, by their public names. A cache's fingerprint hashes them,
+    so an argument that is added later must be left out while it has its default."""
     signature: str | None
-    """What saved positions rely on, as a state spells it. None if the step adds nothing to them."""
+    """The step's text in a state's signature, which names all that saved positions rely on. None if
+    positions do not depend on the step."""
     format1: Mapping[str, Any] = MappingProxyType({})
-    """What else a fingerprint of format 1 hashes. It decides no row, or follows from the rest."""
+    """Further values that a cache fingerprint of format 1 hashes. They decide no row by themselves.
+    """
 
 
 @dataclass(frozen=True)
@@ -43,8 +50,9 @@ class ErrorPolicy:
     on_error: OnError = "raise"
     max_errors: int | None = None
     remedy: str = ""
+    """The sentence that ends the message when the error is raised."""
     account: str = ""
-    """Errors under one account count together towards `max_errors`."""
+    """An id of the step. Errors with the same id count together towards `max_errors`."""
 
     @classmethod
     def checked(
@@ -70,7 +78,9 @@ class RowError:
     """A row that a step could not handle, and so left out of its result."""
 
     row: int
+    """The row's index in the block or task."""
     place: tuple[int, int]
+    """The row's file and offset, as `Origins.place` gives them."""
     step: str
     reason: str
     policy: ErrorPolicy
@@ -86,45 +96,54 @@ class Outcome:
     """The input row of each output row, ascending. None if they are the same rows."""
     row_errors: Sequence[RowError] = ()
     events: Mapping[str, int] = field(default_factory=dict)
-    """Rows that an argument had dropped or changed, by what happened to them."""
+    """How many rows an argument dropped or changed, by event, such as "filtered"."""
 
     def within(self, rows: Indices) -> "Outcome":
-        """The outcome of some `rows` of a block, with parents and errors counted in that block."""
+        """Renumber the outcome of some `rows` of a block, so that it counts in the whole block."""
         parents = rows[: len(self.block)] if self.parents is None else rows[self.parents]
         errors = [replace(each, row=int(rows[each.row])) for each in self.row_errors]
         return Outcome(self.block, parents, errors, self.events)
 
 
 class Transform(ABC):
-    """Subclasses implement `apply`, and declare what lets the plan run them late."""
+    """A pure function of a block.
+
+    A subclass implements `apply` and `identity`. The attributes have cautious defaults for `reads`
+    and `writes`, and setting those lets the plan run the transform later and read fewer columns.
+    """
 
     name: str
     """The step as the user wrote it, for errors and `explain`."""
     one_to_one: bool = True
-    """Each row gives one row, from that row alone. Such a transform is deferred."""
+    """Whether each row gives exactly one row, from that row alone. Such a transform is deferred."""
     drops_only: bool = False
-    """It leaves rows out, and changes none."""
+    """Whether it only leaves rows out, and changes none."""
     keeps_data: bool = False
-    """It only chooses or names columns, so joining blocks for it would cost more than it does."""
+    """Whether it only chooses or renames columns, so that it is not worth joining blocks for."""
     calls_user: bool = False
-    """It runs the user's code."""
+    """Whether it runs the user's code."""
     hidden: bool = False
-    """It is part of another step, which `explain` shows in its place."""
+    """Whether it is part of another step, which `explain` shows in its place."""
     reads_narrowly: bool = False
-    """That other step needs no further column either, so the rest of its rows may stay unread."""
+    """For a hidden transform: whether its step needs no further columns, so those may stay unread.
+    """
     io_bound: bool = False
-    """It may wait for a network, so more tasks than there are CPUs should run at once."""
+    """Whether it may wait for a network, so that more tasks than CPUs should run at once."""
     reads: Projection = None
+    """The columns that it looks at. None stands for any."""
     writes: Projection = None
-    """The columns that it adds, changes or removes."""
+    """The columns that it adds, changes or removes. None stands for any."""
     consumes: frozenset[str] = frozenset()
-    """Columns that it replaces, and whose cells it neither changes nor keeps."""
+    """The columns that it replaces without changing or keeping their cells. These need no copy."""
     checked: bool = False
-    """`reads` was found among the known columns. A row that still lacks one has None there."""
+    """Whether `reads` was found among the known columns. A row that still lacks one has None there.
+    """
     policy: ErrorPolicy = ErrorPolicy()
     series: str | None = None
-    """Steps of one series are numbered along the pipeline, to key their random numbers."""
+    """The name of a series in which it is numbered, so that two like steps draw different numbers.
+    """
     ordinal: int = 0
+    """Its number in that series, counted from the source."""
 
     @abstractmethod
     def apply(self, block: Block) -> Outcome: ...
@@ -141,6 +160,7 @@ class Transform(ABC):
         self.checked, self.ordinal = schema.names is not None, ordinal
 
     def schema(self, before: Schema) -> Schema:
+        """The schema of its output."""
         writes = frozenset() if self.drops_only else self.writes
         types = before.types_after(frozenset() if self.one_to_one else self.reads, writes)
         tokens = self.token_columns(before.tokens)
@@ -184,7 +204,7 @@ class Transform(ABC):
 
     @property
     def code(self) -> Hashable:
-        """Equal for transforms that run the same code, and so take about as long over a row."""
+        """A value that is equal for transforms that run the same code, and so are about as fast."""
         return self
 
     def describe(self) -> str:
@@ -201,7 +221,10 @@ class Transform(ABC):
         return self.reads or ()
 
     def lacking(self, block: Block) -> dict[int, str]:
-        """The rows that lack a column that could not be checked beforehand, each with its name."""
+        """The rows that lack a required column, each with that column's name.
+
+        It is empty if the columns were checked when the plan was built.
+        """
         names = () if self.checked else sorted(self.required, reverse=True)
         cells = ((name, block.get(name)) for name in names)
         return {
@@ -213,7 +236,7 @@ class Transform(ABC):
         }
 
     def run(self, block: Block) -> Outcome:
-        """`apply`, for the rows that have the columns that it needs."""
+        """`apply`, with an error for each row that lacks a required column."""
         if not (lacking := self.lacking(block)):
             return self.apply(block)
 
@@ -239,7 +262,7 @@ class Transform(ABC):
             yield outcome if some is block else outcome.within(start + np.arange(len(some)))
 
     def ahead_of(self, rest: "Chain") -> "Transform":
-        """This step as it runs when `rest` follows in its task: it may save those steps work."""
+        """The transform to run when `rest` follows in the same task, so it can save them work."""
         return self
 
     def without(
@@ -255,9 +278,10 @@ class Transform(ABC):
     def stop_at(
         self, block: Block, row: int, reason: str, cause: BaseException | None = None
     ) -> Outcome:
-        """The outcome when `row` is beyond repair: the rows before it, and then the error.
+        """The outcome for a fatal error at `row`: the rows before it, and then the error.
 
-        It is raised whatever `on_error` says, since the rows after it are not in the outcome.
+        The error is raised whatever `on_error` says, since the rows after it are not in the
+        outcome.
         """
         error = self.row_error(block, row, reason, cause)
         if self.policy.on_error != "raise":
@@ -272,9 +296,9 @@ Chain: TypeAlias = tuple[Transform, ...]
 
 
 def split_chain(chain: Chain) -> tuple[Chain, Chain]:
-    """The transforms that must run to learn which rows remain, and those that can wait.
+    """Split a chain into the transforms that decide which rows remain, and those that can wait.
 
-    A one-to-one transform waits if everything after it either waits too, or is a filter on
+    A one-to-one transform can wait if each transform after it either waits too, or is a filter on
     columns that it does not write.
     """
     later: list[Transform] = []

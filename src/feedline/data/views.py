@@ -9,13 +9,14 @@ from feedline.data.column import PLAIN
 _DEPTH = 4
 _ALL_SEARCHED, _MOST_SKIPPED = 8, 32
 _MOST_KEYS = 256
-"""A dict with more is a lookup table, which is not searched for each row."""
+"""A dict with more keys is taken for a lookup table, and is not searched for each row."""
 
 
 class ViewCopier:
-    """For the results of consecutive calls. The budget counts a view, but not its base.
+    """Copies the small views in the results of consecutive calls of a function.
 
-    A base that the call before also used is taken to live anyway, as a data set in memory does.
+    The budget counts a view's bytes, but not those of the array that it keeps alive. If the call
+    before used the same array, that is assumed to live anyway, as a data set in memory does.
     """
 
     def __init__(self) -> None:
@@ -24,7 +25,7 @@ class ViewCopier:
         self._clean = self._skip = 0
 
     def copied(self, result: Any) -> Any:
-        """The longer results have needed no copy, the fewer of them are searched."""
+        """The result, without wasteful views. While none turn up, ever fewer are searched."""
         if self._skip:
             self._skip -= 1
             return result
@@ -36,7 +37,7 @@ class ViewCopier:
         return copy
 
     def _copied(self, value: Any, alike: int, depth: int) -> Any:
-        """A list's first item stands for all, so `value` is one of `alike` such values."""
+        """Only a list's first item is examined, so `value` stands for `alike` such values."""
         kind = type(value)
         if kind is dict and depth < _DEPTH and (not depth or len(value) <= _MOST_KEYS):
             for key, item in value.items():

@@ -1,4 +1,7 @@
-"""Lanes: the sources are sharded among several copies of a pipeline, which take turns."""
+"""Lanes: several copies of a pipeline, each over its own shard of the sources, which take turns.
+
+A rank runs only the lanes that its rows come from, so shared work is divided among the ranks.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -45,6 +48,7 @@ def check_lanes(op: Op, lanes: int) -> None:
 
 
 def in_lanes(op: Op, lanes: int, own: Sequence[int], step_rows: int) -> Op:
+    """The plan in this many lanes, of which this rank runs `own`."""
     if lanes == 1:
         return op
     order, op = order_of(op, lanes), among_lanes(op, lanes)
@@ -54,12 +58,13 @@ def in_lanes(op: Op, lanes: int, own: Sequence[int], step_rows: int) -> Op:
 
 @dataclass(frozen=True, eq=False)
 class Lanes(UnaryOp):
-    """Row `i` comes from lane `i % lanes`. Only the `own` lanes run; other rows are blanks."""
+    """Row `i` comes from lane `i % lanes`. Only the `own` lanes run, and other rows are blanks."""
 
     lanes: int
     own: Sequence[int]
     step_rows: int
-    """It decides which rank gets which lane, and never the order."""
+    """The rows in a step of all ranks. It decides which rank gets which lane, and never the order.
+    """
 
     def identity(self) -> Identity:
         return Identity("lanes", {"lanes": self.lanes}, None)
@@ -123,7 +128,7 @@ class LanesOperator(Operator[Lanes]):
             row, turns = row + len(lanes), min(2 * turns, _MOST_TURNS)
 
     def totals(self, position: Position) -> Totals:
-        """Of the own lanes. A source has made as many passes as it has in the slowest."""
+        """The totals of this rank's lanes. A source's passes are those of its slowest lane."""
         each = [self.input.totals(position[1][str(lane)]) for lane in self.op.own if position]
         return {
             name: total._replace(passes=min(lane.get(name, Total()).passes for lane in each))

@@ -19,14 +19,18 @@ _LOST = ...
 
 @dataclass(frozen=True)
 class Ranks:
-    """What the user said about ranks. A framework counts only if the program has imported it."""
+    """Finds the rank, from the user's arguments or else from a framework or the environment.
+
+    A framework is asked only if the program has already imported it.
+    """
 
     rank: int | None = None
     world_size: int | None = None
     group: Any = None
     """A process group, or a `DeviceMesh` of the data-parallel dimensions."""
     inherited: tuple[int, int] | None = None
-    """As found in the process that pickled this. Only a DataLoader's worker goes by that."""
+    """The rank and world size in the process that pickled this. Only a DataLoader's worker uses it.
+    """
 
     def __post_init__(self) -> None:
         rank, world_size = self.rank, self.world_size
@@ -82,7 +86,7 @@ def _from_torch(group: Any) -> tuple[int, int] | None:
 
 
 def _from_ray_train() -> tuple[int, int] | None:
-    """Only its TorchTrainer sets up a process group and the environment."""
+    """Ray Train must be asked, since only its TorchTrainer sets up a group and the environment."""
     if (train := sys.modules.get("ray.train")) is None:
         return None
     try:
@@ -108,14 +112,14 @@ def _from_environment() -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class RankSlice:
-    """One rank's part of each step. Saved states rely on it."""
+    """Chooses one rank's rows from each step. Saved states rely on this choice."""
 
     batch_size: int
     rank: int
     world_size: int
     last: str
     by_range: bool = False
-    """It gets one range of the slots, as `OrderSpec.by_bytes` has it."""
+    """Whether the rank gets one range of the slots, as under `OrderSpec.by_bytes`."""
 
     @property
     def ranks(self) -> tuple[int, int]:
@@ -123,7 +127,7 @@ class RankSlice:
 
     @property
     def slots(self) -> tuple[float, float]:
-        """The part of all slots that it gets, if it gets a range."""
+        """The range of slots that it gets under `by_range`, as fractions."""
         return self.rank / self.world_size, (self.rank + 1) / self.world_size
 
     @property
@@ -131,7 +135,7 @@ class RankSlice:
         return self.batch_size * self.world_size
 
     def of_whole(self, slots: NDArray[np.uint16]) -> Indices:
-        """This rank's places in whole steps, given as one line of interleave slots a step."""
+        """The indices of this rank's rows in full steps. `slots` has a line for each step."""
         steps, width = slots.shape
         if self.world_size == 1:
             return np.arange(steps * width)
@@ -143,7 +147,11 @@ class RankSlice:
     def of_short(
         self, slots: NDArray[np.uint16]
     ) -> tuple[Indices, Indices, dict[tuple[str, str], int]]:
-        """This rank's places in a short last step, and the places that it repeats."""
+        """The indices of this rank's rows in a short last step.
+
+        It also returns the indices of the rows that it repeats to fill its batch, and a count for
+        the stats.
+        """
         mine = np.sort(np.array_split(self._by_slot(slots[None])[0], self.world_size)[self.rank])
         missing = (self.batch_size if self.last == "pad" else max(1, len(mine))) - len(mine)
         filler = np.resize(mine if len(mine) else [self.rank % len(slots)], missing)
@@ -151,9 +159,10 @@ class RankSlice:
         return mine, filler.astype(np.int64), {("last", event): missing}
 
     def _by_slot(self, slots: NDArray[np.uint16]) -> Indices:
-        """Each step's places in the order in which ranks get them.
+        """The indices of each step's rows, in the order in which ranks get them.
 
-        Rank `r` gets the slots `r`, `r + world_size` and so on, as far as equal shares allow.
+        Without `by_range`, rank `r` gets the slots `r`, `r + world_size` and so on, as far as equal
+        shares allow.
         """
         if self.world_size == 1 or not slots.any():
             return np.broadcast_to(np.arange(slots.shape[1]), slots.shape)

@@ -1,7 +1,7 @@
 """Dividing a stream into shards, for lanes and for ranks that need not take equal steps.
 
-Without equal steps nothing has to be shared work. So the cut goes as near to the sources as it can
-without changing a row, and each shard reads, filters and maps its own rows only.
+If steps need not be equal, no work has to be shared. So the stream is divided as near to the
+sources as it can be without changing a row, and each shard reads, filters and maps only its own.
 """
 
 import math
@@ -27,11 +27,11 @@ from feedline.plan.read import Read
 _STRIPE_ROWS = 256
 _FRAGMENTS_A_RANK = 4
 _ROW_BY_ROW = (Apply, Shuffle, Concat, WithOrder)
-"""They give the same rows from the shards of their input as from all of it."""
+"""Operations that give the same rows from the shards of their input as from all of it."""
 
 
 def shard_of(op: Op, index: int, shards: int, order: OrderSpec | None = None) -> Op:
-    """The plan of one shard of a pass. All of them together hold each row once."""
+    """The plan of one shard of a pass. All shards together hold each row once."""
     if shards == 1:
         return op
     whole, order = order is None, order or order_of(op)
@@ -56,10 +56,10 @@ def shard_of(op: Op, index: int, shards: int, order: OrderSpec | None = None) ->
 
 
 def shard_by_lane(op: Op, lanes: int, order: OrderSpec) -> Op:
-    """Each source gives each lane a shard.
+    """The plan in which each lane reads its own shard of each source.
 
-    One that can be divided neither by bytes nor by rows has as many groups as come out even, or
-    nearly.
+    If a source can be divided neither by bytes nor by rows, its fragments go to groups of lanes.
+    There are as many groups as can get equal, or nearly equal, numbers of fragments.
     """
     if not isinstance(op, Read):
         return op.rewritten(lambda each: shard_by_lane(each, lanes, order))
@@ -79,14 +79,17 @@ def _has_length(op: Op) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class SelectShard(UnaryOp):
+    """Keeps one of `shards` parts of its input."""
+
     shards: int
     index: int | None
-    """None for the lane's."""
+    """Which shard to keep. None stands for that of the lane that runs it."""
     groups: int | None
-    """The source's fragments go to this many groups of shards. All shards of a group read them,
-    and take stripes of their rows in turn. With None, a shard is one range of stripes instead."""
+    """The source's fragments are divided among this many groups of shards. All shards of a group
+    read the same fragments, and take stripes of their rows in turn. With None, the input is
+    counted, and a shard is one range of its stripes."""
     stripe: int = 1
-    """The rows that stay together."""
+    """The number of consecutive rows that go to the same shard."""
 
     def identity(self) -> Identity:
         return Identity("shard", {"shards": self.shards, "index": self.index}, None)

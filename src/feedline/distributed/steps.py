@@ -1,4 +1,4 @@
-"""Own work: a rank's slice of each training step, through the deferred transforms, into batches."""
+"""Building batches: a rank takes its slice of each step, transforms it and collates it."""
 
 import time
 from bisect import bisect_left
@@ -33,7 +33,8 @@ class Collate(Protocol):
     def __call__(self, block: Block, edges: Sequence[int]) -> Iterable[Any]:
         """A batch for each run of the block's rows between two `edges`.
 
-        A call that fails is repeated for each batch, so a user's code runs only as they are taken.
+        If the call fails, it is repeated for each batch alone. So that the user's code does not run
+        twice, it must run only as the batches are taken from the result.
         """
 
 
@@ -45,9 +46,9 @@ class Step:
     rows: int
     """The rows of the stream that the step covers, on all ranks together."""
     after: Callable[[], Position] | None
-    """The position of the next step. None if this is the last."""
+    """Gives the position of the next step. None if this is the last."""
     checksum: int = 0
-    """The sum of the `LazyBlock.keys` of those rows."""
+    """The sum of the `RowRefs.keys` of those rows, for the loader's digest."""
     row_errors: Sequence[RowError] = ()
     events: Mapping[tuple[str, str], int] = field(default_factory=dict)
     error: FeedlineError | None = None
@@ -55,32 +56,35 @@ class Step:
 
 
 class Steps(NamedTuple):
-    """Those of one task."""
+    """The steps that one task has built."""
 
     steps: list[Step]
     nbytes: int
     good_row: Block | None = None
+    """A row that was not masked, to fill batches that have no good row of their own."""
 
 
 class _Unfilled(NamedTuple):
-    """A batch with no good row, among steps that had none either."""
+    """Stands for a batch of masked rows, whose task had no good row to fill it with."""
 
     size: int
 
 
 @dataclass(frozen=True)
 class StepBuilder:
+    """Turns a stream into one rank's steps."""
+
     rank_slice: RankSlice
     flagged: bool
     """Whether batches have the column `valid`."""
     collate: Collate
     grouped: bool = False
-    """Each row of the stream is a group of rows, and `batch_size` is 1."""
+    """Whether each row of the stream is a group of rows. If so, `batch_size` is 1."""
     summed: bool = False
     """Whether steps have a `checksum`."""
 
     def results(self, run: Run, stream: Stream) -> Iterator[Steps]:
-        """The steps, in which a batch that has no good row is not yet filled."""
+        """The steps, in which a batch that has no good row may still be `_Unfilled`."""
         mine = self.rank_slice
         # Whether a step is the last is known before it is delivered, so the reader looks past it.
         spare = mine.step_rows if mine.last == "drop" else 1
@@ -93,9 +97,10 @@ class StepBuilder:
         open_stream: Callable[[], Stream],
         find_good_row: Callable[[], Block | None] = lambda: None,
     ) -> Iterator[Steps]:
-        """The stream is opened by the thread that takes the steps, since opening may read.
+        """The finished steps.
 
-        `find_good_row` looks elsewhere, if the stream ends without one.
+        Opening the stream may read files, so it happens on the thread that takes the steps. If all
+        rows of the stream are masked, `find_good_row` looks for a good one elsewhere.
         """
         good_row, held = None, []
         for result in self.results(run, open_stream()):
@@ -113,6 +118,7 @@ class StepBuilder:
         yield from (self._filled(each, good_row) for each in held)
 
     def _task(self, run: Run, span: Span, follows: Span | None) -> Callable[[], Steps]:
+        """Choose this rank's rows from a span's steps, and return the task that batches them."""
         mine = self.rank_slice
         full, short = divmod(len(span.rows), mine.step_rows)
         slots = span.rows.slot[: full * mine.step_rows].reshape(full, mine.step_rows)
@@ -159,6 +165,7 @@ class StepBuilder:
         edges: list[int],
         steps: list[Step],
     ) -> Steps:
+        """Transform and collate the rows. `real` is False for those that only fill a short step."""
         if not steps:
             return Steps([], 0)
         result = run.evaluate(rows)
@@ -225,7 +232,7 @@ class StepQueue:
         self._current: deque[Step] = deque()
 
     def next(self) -> Step | None:
-        """None at the end."""
+        """The next step, or None at the end."""
         while not self._current:
             if (ready := self._queue.get()) is None:
                 return None
@@ -245,9 +252,10 @@ class StepQueue:
 
 
 def _runs_in_one_block(rows: RowRefs, edges: list[int]) -> list[list[int]]:
-    """The edges, in runs of batches that lie in one block. A batch that does not is a run itself.
+    """Group the batches' edges into runs that each lie in one block, and can be collated at once.
 
-    So rows whose columns differ in type meet only within a batch, where they must.
+    A batch that spans blocks is a run by itself. So rows whose columns differ in type are joined
+    only within a batch, where they must be.
     """
     changes = np.flatnonzero(np.diff(rows.serial)) + 1
     around = (np.searchsorted(edges, changes, "right") - 1, np.searchsorted(edges, changes))
@@ -258,9 +266,10 @@ def _runs_in_one_block(rows: RowRefs, edges: list[int]) -> list[list[int]]:
 def _fill_masked(
     result: Evaluated, real: NDArray[np.bool_], edges: list[int]
 ) -> tuple[RowRefs, NDArray[np.bool_]]:
-    """A row for each slot, and whether it is the slot's own.
+    """A row for each place in the batches, and whether it is that place's own row.
 
-    A masked row's slot takes the next good row of its batch, or else the last before it.
+    The place of a masked row is filled by the next good row of its batch, or else by the last good
+    row before it.
     """
     if not result.row_errors:
         return result.rows, real

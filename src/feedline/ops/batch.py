@@ -33,7 +33,7 @@ def batch_by_length(op: Op, name: str, max_total: float, too_long: str, window: 
 
 @dataclass(eq=False)
 class _Measure(Transform):
-    """Checks the lengths. It needs one column only, so decoding can wait until after it."""
+    """Checks each row's length. It needs only one column, so decoding can wait until after it."""
 
     column: str
     limit: float
@@ -77,7 +77,7 @@ def lengths_of(rows: RowRefs, name: str) -> NDArray[np.float64]:
 
 
 def _lengths(block: Block, name: str) -> NDArray[np.float64]:
-    """NaN where a cell has no length. That of an array with channels is its last axis."""
+    """Each cell's length, or NaN if it has none. An array's length is that of its last axis."""
     values = block.get_with_nulls(name)
     if isinstance(values, pa.Array) and column.is_list(values.type):
         values = pc.list_value_length(values)
@@ -96,7 +96,7 @@ def _length(cell: object) -> float:
 
 @dataclass(frozen=True, eq=False)
 class Grouping(UnaryOp):
-    """Each of its rows is a group, which becomes one batch."""
+    """An operation whose rows are groups of its input's rows. Each group becomes one batch."""
 
     def analyze(self) -> Properties:
         below = self.input.properties
@@ -140,7 +140,10 @@ class ByLength(Grouping):
 
 
 class ByLengthOperator(Operator[ByLength]):
-    """A position is `[window, window's number, input position at its start, offset]`."""
+    """Sorts a window by length, cuts it into groups, and gives those in random order.
+
+    A position is `[window size, window's number, input position at its start, offset]`.
+    """
 
     input_at, offset_at = 2, 3
 

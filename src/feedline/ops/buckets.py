@@ -47,7 +47,7 @@ def _largest(sizes: int | Mapping[Hashable, int]) -> int:
 
 
 class _CheckKeys(Transform):
-    """It needs one column only, so decoding can wait until after it."""
+    """Checks each row's key. It needs only one column, so decoding can wait until after it."""
 
     name = "batch_by"
     one_to_one = False
@@ -104,17 +104,18 @@ class ByKey(Grouping):
 
 
 class _ClosedBucket(NamedTuple):
-    """A bucket, and how things stood as it was closed. Rows count from the start of the stream."""
+    """A bucket, and the state at the time it closed. Rows are numbered from the stream's start."""
 
     key: Hashable
     rows: list[int]
     read: int
+    """The number of rows that had been read."""
     firsts: list[int]
     """The first row of each bucket that was open, this one included."""
 
 
 class _Buckets:
-    """A bucket closes when it is full, or when `window` rows have come since its first."""
+    """The open buckets. One closes when it is full, or `window` rows after its first row."""
 
     def __init__(self, size_of: Callable[[Hashable], int], window: int) -> None:
         self._size_of, self._window = size_of, window
@@ -127,7 +128,10 @@ class _Buckets:
         return next(iter(self._open.values()))[0] if self._open else self.read
 
     def restore(self, keys: list[Hashable], firsts: list[int]) -> Iterator[_ClosedBucket]:
-        """Go back to a `_ClosedBucket`. An open bucket has every row of its key since its first."""
+        """Rebuild the buckets at a saved position, from the keys of the rows since the oldest.
+
+        An open bucket holds every row of its key since its first, so the `firsts` are enough.
+        """
         starts = set(firsts)
         for row, key in enumerate(keys):
             if row in starts or key in self._open:
@@ -164,7 +168,7 @@ class _Buckets:
 class ByKeyOperator(Operator[ByKey]):
     """A position is `[input position, rows read since, each open bucket's first row]`.
 
-    The input position is that of the oldest row that waits.
+    The input position is that of the oldest row that is still in a bucket.
     """
 
     input_at, offset_at = 0, 1
@@ -216,7 +220,7 @@ class ByKeyOperator(Operator[ByKey]):
 
 
 def _batches(held: Span, passed: int, closed: list[_ClosedBucket]) -> Span:
-    """`held` starts at the row `passed`."""
+    """The closed buckets as groups. `held` has their rows, and starts at row number `passed`."""
     members = held.rows[np.concatenate([each.rows for each in closed]) - passed].pruned()
     groups = Groups(members, np.cumsum([0, *(len(each.rows) for each in closed)]))
     before = partial(_before, held.before, passed, closed)

@@ -51,7 +51,7 @@ class Select(Transform):
 
 
 class Drop(Transform):
-    """A row need not have the columns."""
+    """Leaves out columns, which a row need not have."""
 
     keeps_data = True
     reads: Projection = frozenset()
@@ -67,7 +67,7 @@ class Drop(Transform):
             raise ArgumentError(f"drop names all columns: {listed(known)}. Keep at least one.")
         self._kept: Projection = None
         self._unseen: list[str] = []
-        """Names that only the rows can show to be right."""
+        """Names that the schema cannot confirm, so that they are checked against the rows."""
 
     def identity(self) -> Identity:
         return Identity("drop", {"names": sorted(self.writes)}, None)

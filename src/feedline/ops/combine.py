@@ -41,7 +41,10 @@ def concat(sources: Mapping[str, Op]) -> Op:
 
 @dataclass(frozen=True, eq=False)
 class Concat(NaryOp):
-    """Before a shuffle, all inputs are read at once. In order 1 they still come in turn."""
+    """Its inputs, one after another.
+
+    If a shuffle follows, order 2 reads all inputs at once, so that the shuffle can mix them.
+    """
 
     may_interleave: bool = False
 
@@ -83,9 +86,9 @@ class Concat(NaryOp):
 
 
 class ConcatOperator(Operator[Concat]):
-    """A position is `[which input, what earlier ones left for their next pass, its position]`.
+    """A position is `[input's index, what earlier inputs left for the next pass, its position]`.
 
-    If the inputs are read at once, it is `[their weights, a position of in_proportion]`.
+    If the inputs are read at once, it is `[their sizes, a position of in_proportion]`.
     """
 
     def open(self, scope: Scope, position: Position) -> Stream:
@@ -115,7 +118,7 @@ class ConcatOperator(Operator[Concat]):
         return (span.within(sizes) for span in in_proportion(open_input, rates, start, span_bytes))
 
     def _sizes(self, scope: Scope) -> list[int]:
-        """A generator's size is unknown, and it gets the mean of the others'."""
+        """Each input's rows. A generator's are unknown, so it gets the mean of the others."""
         sizes = [op.size(scope.order).rows for op in self.op.sources.values()]
         known = [rows for rows in sizes if rows < math.inf] or [1]
         return [max(1, int(rows if rows < math.inf else fmean(known))) for rows in sizes]
@@ -166,7 +169,7 @@ def zipped(sources: Mapping[str, Op]) -> Op:
 
 @dataclass(frozen=True, eq=False)
 class Zip(NaryOp):
-    """Inputs that end must end together."""
+    """Joins the columns of one row from each input. Inputs that end must end together."""
 
     def identity(self) -> Identity:
         return Identity("zip", {}, "zip")
@@ -243,6 +246,8 @@ def _clash_message(columns: Iterable[Iterable[str]]) -> str:
 
 
 class _ZippedBlock(LazyBlock):
+    """The rows of a zip. Its sides are read and transformed only when rows are taken."""
+
     unrequested = True
 
     def __init__(self, run: Run, sides: Sequence[RowRefs]) -> None:
@@ -282,7 +287,7 @@ class _ZippedBlock(LazyBlock):
 
 
 def _either(name: str, first: Column, second: Column) -> Column:
-    """Two sides may have the same column, as long as no one row has it from both."""
+    """Merge a column that two sides have. That is allowed as long as no row has it from both."""
     pairs = list(zip(cells(first), cells(second), strict=True))
     if any(one is not ABSENT and other is not ABSENT for one, other in pairs):
         raise DataError(_clash_message([[name], [name]]))

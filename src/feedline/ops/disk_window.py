@@ -1,4 +1,4 @@
-"""A shuffle's window on local disk, by two passes that each write or read long runs of rows.
+"""A shuffle's window on local disk: an external shuffle in two passes, with only long reads.
 
 The window is taken in parts that fit in memory. Each is permuted and written out as a run. Then
 each part of the output takes the next rows of every run, and is permuted again.
@@ -22,7 +22,7 @@ _NUMBERS = np.arange(1 << 17)
 
 
 class DiskWindow:
-    """Up to `rows` rows of the reader, which must have at least one."""
+    """A window of the reader's next `rows` rows, or as many as it has, which is at least one."""
 
     def __init__(
         self,
@@ -33,14 +33,14 @@ class DiskWindow:
         part_rows: int,
         keep: Callable[[Block], LazyBlock] | None,
     ) -> None:
-        """`keep` writes a block. Without it, rows stay where they are, in the same order."""
+        """`keep` writes a block to disk. With None, rows get the same order but are not written."""
         self._run, self._reader, self._key, self._keep = run, reader, key, keep
         self._missing, self._part_rows = rows, part_rows
         self._runs: list[tuple[int, StreamReader]] = []
         self.start = reader.look(1).before(0)
 
     def grow(self) -> bool:
-        """Write one more run, unless the window is complete."""
+        """Write one more run. It returns False if the window is already complete."""
         if not self._missing or not self._reader.available(1):
             return False
         rows = self._reader.take(min(self._missing, self._part_rows)).rows
@@ -72,6 +72,7 @@ class DiskWindow:
 
 
 def _draining(pieces: list[RowRefs]) -> Iterator[Span]:
+    """The pieces as a stream, which lets go of each one as it is taken."""
     pieces.reverse()
     while pieces:
         yield numbered(pieces.pop())
@@ -80,11 +81,11 @@ def _draining(pieces: list[RowRefs]) -> Iterator[Span]:
 class _Copy(NamedTuple):
     rows: RowRefs
     nbytes: int = 0
-    """What the budget does not know of already."""
+    """It is 0, since the copied rows are on disk or are already counted by the budget."""
 
 
 def _copied(run: Run, rows: RowRefs, keep: Callable[[Block], LazyBlock]) -> list[RowRefs]:
-    """The same rows, in new blocks in which they lie in order. Pending transforms stay so."""
+    """The same rows, copied in order into new blocks. Their pending transforms stay pending."""
 
     def copy(rows: RowRefs) -> _Copy:
         groups, arrays = gather(rows, check_task_size, joined=True)
@@ -104,7 +105,7 @@ def _copied(run: Run, rows: RowRefs, keep: Callable[[Block], LazyBlock]) -> list
 
 
 def _compact(rows: RowRefs) -> RowRefs:
-    """References to all of one block, which take no memory for each row."""
+    """The same references to a whole block, in arrays that take no memory for each row."""
     size = len(rows)
     serial, slot = np.broadcast_to(rows.serial[0], size), np.broadcast_to(np.uint16(0), size)
     index = _NUMBERS[:size] if size <= len(_NUMBERS) else rows.index

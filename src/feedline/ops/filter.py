@@ -39,7 +39,7 @@ _misspelling_of = functools.lru_cache(maxsize=1024)(misspelling_of)
 
 
 class Where(Transform):
-    """Keeps the rows for which the expression is true. Null is not true."""
+    """Keeps the rows for which the expression is true. A null counts as false."""
 
     one_to_one = False
     drops_only = True
@@ -51,7 +51,7 @@ class Where(Transform):
         self.reads = None if self._paths is None else frozenset(path[0] for path in self._paths)
         self._types: Mapping[str, ColumnType] = {}
         self._unknown: list[FieldPath] = []
-        """Nested fields that only a function can have made."""
+        """Nested fields that the schema lacks, but that an earlier function may have added."""
 
     def identity(self) -> Identity:
         return Identity("filter", {"expression": self._expression}, None)
@@ -99,7 +99,7 @@ class Where(Transform):
         return Outcome(block.take(rows), rows, events={"filtered": len(block) - len(rows)})
 
     def _misspelt(self, values: Column, path: FieldPath) -> tuple[int, str] | None:
-        """The first row that has a field of nearly this name in its place, and what to say."""
+        """The first row that lacks the field but has one of a similar name, and a message."""
         found = lacking = False
         for row, cell in enumerate(values if isinstance(values, list) else ()):
             for name in path[1:]:
@@ -127,7 +127,7 @@ class Where(Transform):
         return arrow_types(values, planned, widen=widen)
 
     def _planned(self, path: FieldPath) -> "pa.DataType | None":
-        """None if the plan does not know of the field."""
+        """The plan's type for the field, or None if it does not know the field."""
         kind = self._types[path[0]].arrow if path[0] in self._types else None
         for name in path[1:]:
             if kind is not None and not pa.types.is_null(kind):
@@ -138,6 +138,7 @@ class Where(Transform):
     def _kept(
         self, tested: Mapping[FieldPath, Column], types: Mapping[FieldPath, Any], rows: Indices
     ) -> Indices:
+        """Those of `rows` that pass. If Arrow refuses untyped nulls, other types are tried."""
         arrays = {
             path: as_arrow(v if len(v) == len(rows) else column.take(v, rows), types[path])
             for path, v in tested.items()
@@ -171,7 +172,7 @@ class Where(Transform):
         rows: Indices,
         error: Exception,
     ) -> tuple[int, Exception]:
-        """One value may be to blame, as with a division by zero."""
+        """Find the first row that fails by bisection, since a single value may be to blame."""
         while len(rows) > 1:
             first, rows = np.split(rows, [len(rows) // 2])
             try:
@@ -182,9 +183,10 @@ class Where(Transform):
 
 
 def _tested(values: Column, path: FieldPath) -> tuple[FieldPath, Column]:
-    """Of Python's dicts only the field is converted, so that the others may hold anything.
+    """The values to test for a path, and the part of the path that leads to them.
 
-    It is None where it is absent, or where what should hold it is no dict.
+    From Python dicts only the field itself is taken, so that other fields may hold anything. It is
+    None where it is absent, or where its parent is not a dict.
     """
     if len(path) == 1 or (isinstance(values, pa.Array) and pa.types.is_nested(values.type)):
         return path[:1], values
@@ -195,7 +197,7 @@ def _tested(values: Column, path: FieldPath) -> tuple[FieldPath, Column]:
 
 
 def _nested(arrays: Mapping[FieldPath, pa.Array]) -> dict[str, pa.Array]:
-    """Columns that have these fields. Where one is tested whole as well, the fields go into it."""
+    """Struct columns that have these fields. One that is also tested whole keeps its others."""
     inner: dict[str, dict[FieldPath, pa.Array]] = defaultdict(dict)
     columns = {path[0]: array for path, array in arrays.items() if len(path) == 1}
     for path, array in arrays.items():

@@ -17,6 +17,8 @@ ENDED = 0
 
 
 class _SlotRows(NamedTuple):
+    """The rows that one slot gave to a span: their number, their positions, and the next row's."""
+
     rows: int
     before: Before
     after: Before | None
@@ -105,7 +107,11 @@ def in_proportion(
 
 
 def _due(time: float, rates: NDArray[np.float64]) -> Indices:
-    """Each slot's rows that are due before `time`, by the very division that orders them."""
+    """How many rows of each slot are due before `time`.
+
+    The estimate is corrected with the same division that orders the rows, so rounding cannot
+    differ.
+    """
     rows = np.maximum(0, np.ceil(time * rates - 1.5)).astype(np.int64)
     for _ in range(2):
         rows += (rows + 0.5) / rates < time

@@ -1,4 +1,4 @@
-"""Cells as keys, such as classes and buckets: equal values are one key, whatever holds them."""
+"""Cells as keys for classes and buckets. Equal values are one key, whatever type holds them."""
 
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -14,9 +14,9 @@ from feedline.order.indices import Indices
 
 class Keys(NamedTuple):
     distinct: list[Hashable]
-    """In the order in which they first come. None stands for an empty cell."""
+    """The keys, in the order in which they first occur. None stands for an empty cell."""
     codes: Indices
-    """Each row's place among them."""
+    """Each row's index into `distinct`."""
 
 
 def keys_in(block: Block, name: str) -> Keys:
@@ -34,7 +34,7 @@ def keys_in(block: Block, name: str) -> Keys:
 
 
 def as_key(cell: Any) -> Hashable:
-    """Lists, arrays and dicts become tuples. An empty cell is "" in CSV, and NaN in pandas."""
+    """A hashable key. Containers become tuples, and empty cells such as "" and NaN become None."""
     if hasattr(cell, "tolist"):
         cell = cell.tolist()
     if isinstance(cell, list | tuple):
@@ -51,7 +51,7 @@ def _is_plain(kind: pa.DataType) -> bool:
 
 
 def take_columns(rows: RowRefs, names: frozenset[str]) -> Iterator[tuple[Block, Indices]]:
-    """These columns of the rows: a block at a time, with its rows' places. No other is copied."""
+    """Only these columns of the rows, a block at a time, with the places of its rows."""
     for ref, places in rows.by_block():
         index = rows.index[places]
         lazy, first = ref.lazy.only(names, len(index)) or ref.lazy, int(index.min())

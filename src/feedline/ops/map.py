@@ -35,6 +35,7 @@ _ROWS_BETWEEN_CHECKS = 8
 
 
 def step_name(step: str, function: Any) -> str:
+    """The step's name in messages, such as `map(clean)`. It refuses what cannot be called."""
     if not callable(function):
         raise ArgumentError(f"{step} takes a function, but got {function!r:.60}.")
     while isinstance(function, functools.partial):
@@ -43,14 +44,16 @@ def step_name(step: str, function: Any) -> str:
 
 
 class WrongResult(Exception):
-    """The function is at fault and not the row, so `on_error` does not apply."""
+    """A function returned the wrong kind of value. No row is at fault, so `on_error` is ignored."""
 
 
 class RowFunction(Transform):
+    """Calls the user's function on each row. Subclasses say what becomes of the results."""
+
     step: str
     calls_user = True
     check: Callable[[Any], Any]
-    """What to keep of the function's result."""
+    """Checks one result of the function, and returns what to keep of it."""
 
     def __init__(
         self, function: Callable[..., Any], *, rng: bool, on_error: Any, max_errors: int | None
@@ -75,7 +78,8 @@ class RowFunction(Transform):
         return origins.seeds(derive(str(self.series), self.ordinal))
 
     @abstractmethod
-    def collect(self, block: Block, good: Indices, results: list[Any]) -> Outcome: ...
+    def collect(self, block: Block, good: Indices, results: list[Any]) -> Outcome:
+        """The outcome, from the `results` of the rows `good`, on which the function worked."""
 
     def apply(self, block: Block) -> Outcome:
         (outcome,) = self._slices(block, math.inf)
@@ -96,7 +100,7 @@ class RowFunction(Transform):
     def _slice(
         self, block: Block, rows: Iterator[tuple[int, tuple[Row, int]]], call: UserCall, room: float
     ) -> tuple[Outcome, bool]:
-        """The outcome of the next rows, until it fills `room`; and whether more rows follow."""
+        """The outcome of the next rows, up to `room` bytes of results, and whether more follow."""
         good, results, more = [], [], False
         errors: list[RowError] = []
         function, check, copied = self._function, self.check, ViewCopier().copied
@@ -153,7 +157,7 @@ class Map(RowFunction):
 
 
 class MapColumns(Map):
-    """A `map` that says which columns it writes, so that it can wait for steps that test others."""
+    """A `map` that names the columns it writes, so it can be deferred past filters on others."""
 
     writes: frozenset[str]
 
@@ -165,7 +169,7 @@ class MapColumns(Map):
         self._function = functools.partial(_written, function, self.writes)
 
     def collect(self, block: Block, good: Indices, results: list[Any]) -> Outcome:
-        """The other columns never become Python's values, and so keep their types."""
+        """The other columns are taken from the input block, so they keep their types."""
         new = super().collect(block, good, results).block
         kept = block if len(good) == len(block) else block.take(good)
         data = kept.columns_with({name: new.get(name) for name in sorted(self.writes)})
@@ -190,7 +194,7 @@ class MapColumns(Map):
 
 
 def _written(function: Callable[..., Any], writes: frozenset[str], row: Row, *rng: Any) -> Row:
-    """Those of the columns `writes` that the function gives."""
+    """Call the function, check that it changed only the columns `writes`, and return those."""
     result = _row(function(dict(row), *rng))
     for name, cell in result.items():
         if name not in writes and (name not in row or cell is not row[name]):

@@ -75,7 +75,7 @@ def map_batches(
 
 
 class BatchFunction(Transform):
-    """It is given one run of rows at a time, so it may take its types from them."""
+    """A function that is given fixed runs of rows, so its column types may follow from each run."""
 
     series = FUNCTION_SERIES
     calls_user = True
@@ -114,13 +114,17 @@ class BatchFunction(Transform):
         yield self.apply(block)
 
     def _in_order(self, names: Collection[str]) -> tuple[str, ...]:
-        """The columns that the plan knows take its order, and the others keep their places."""
+        """The names, with those that the plan knows in its order. The others keep their places."""
         known = {n: None for n, each in self._schema.types.items() if n in names and not each.hint}
         places = iter(known)
         return tuple(next(places) if name in known else name for name in names)
 
     def _call(self, batch: Block, types: Types) -> tuple[Outcome, dict[str, str]]:
-        """Also gives the columns that came back as the very arrays given, with their old names."""
+        """Call the function once.
+
+        It also returns the columns that came back as the very arrays that went in, as a dict from
+        new name to old.
+        """
         check_still_wanted()
         try:
             with watched(UserCall(self.label, batch.origins.place, len(batch))):
@@ -166,7 +170,11 @@ class BatchFunction(Transform):
 
 
 class RowwiseFunction(BatchFunction):
-    """Its batches are cut by the clock, so a call gets only rows that have the same types."""
+    """A function whose result for a row depends on that row alone, so that it can be deferred.
+
+    Its batches differ from run to run. So that a row's types do not, each call gets only rows that
+    have the same types.
+    """
 
     one_to_one = True
 
@@ -200,7 +208,7 @@ class RowwiseFunction(BatchFunction):
                         break
 
     def _types(self, name: str, values: Column, *, again: bool = False) -> RowTypes:
-        """Where the plan may be out of date, the types to try `again` differ from the first."""
+        """The type of each cell. `again` gives a second choice, in case the plan is outdated."""
         plan = self._schema.types.get(name, UNKNOWN)
         widen = pa.types.is_nested(plan.arrow) if again and plan.partial else not plan.hint
         if self._form == "arrow":
@@ -213,7 +221,7 @@ class RowwiseFunction(BatchFunction):
         return plan.hint or pa.types.is_null(plan.arrow)
 
     def _check_nulls(self, name: str, values: Column) -> None:
-        """The other rows must not decide the type of a null, but may show that it is wrong."""
+        """Warn if the other rows show that a null gets the wrong type. They must not decide it."""
         if not (isinstance(values, list) and self._in_doubt(name)):
             return
         kind, classes = self._schema.types.get(name, UNKNOWN).arrow, set(map(type, values))
@@ -228,7 +236,7 @@ class RowwiseFunction(BatchFunction):
             )
 
     def _retry_apart(self, batch: Block, types: Types, failed: list[Outcome]) -> list[Outcome]:
-        """The function has refused `types`. Each set of like rows tries them, and then others."""
+        """After the function has refused `types`, try other types for each group of like rows."""
         others = {("type", n): self._types(n, batch.get(n), again=True) for n in types}
         others |= {("blank", n): blanks(batch.get(n)) for n in types if self._in_doubt(n)}
         outcomes = []
@@ -243,9 +251,10 @@ class RowwiseFunction(BatchFunction):
     def _first_accepted(
         self, batch: Block, choices: list[Types], blank: Types, tried: dict[str, list[Outcome]]
     ) -> list[Outcome]:
-        """With a guess for each `blank`, and nulls for a key that is asked for.
+        """The outcomes for the first of `choices` that the function accepts, or else for the first.
 
-        If the function takes no choice, the error is that of the first.
+        Each choice is tried with guesses at the types of the `blank` columns. If the function asks
+        for a column that these rows lack, it gets nulls there.
         """
         for types in (each | guess for each in choices for guess in self._guesses(each, blank)):
             if (key := str(types)) not in tried:  # To NumPy, float64 equals None.
@@ -266,7 +275,10 @@ class RowwiseFunction(BatchFunction):
         return ({name: other[name] for name in guess} for guess in guesses(nulls, [None]))
 
     def _asked_for(self, error: BaseException | None, given: Collection[str]) -> str | None:
-        """A key that all rows had before a function, and these lack, was probably removed by it."""
+        """The known column whose absence caused the error, if it should be filled with nulls.
+
+        It should not if all rows had it before an earlier function, which then probably removed it.
+        """
         key = error.args[0] if isinstance(error, KeyError) and error.args else None
         for name, each in self._schema.types.items() if isinstance(key, str) else ():
             if name not in given and key in (name, f'Field "{name}" does not exist in schema'):
@@ -274,7 +286,7 @@ class RowwiseFunction(BatchFunction):
         return None
 
     def _outcomes(self, batch: Block, types: Types) -> list[Outcome]:
-        """One call. What a column was given as only for the call's sake is undone."""
+        """Call the function once, and undo the conversions that were made only for that call."""
         outcome, passed = self._call(batch, types)
         if outcome.row_errors or self._form == "arrow":
             return [outcome]
@@ -360,7 +372,7 @@ def _column(name: str, values: Any) -> Column:
 
 @dataclass(frozen=True, eq=False)
 class MapBatches(UnaryOp):
-    """A function that may mix rows sees fixed runs of its input, so its results never vary."""
+    """Runs a function that may mix rows. It sees fixed runs of its input, so results never vary."""
 
     function: BatchFunction
 

@@ -1,9 +1,9 @@
-"""A shuffle's window in memory, copied into parts so that it is freed as it is used.
+"""A shuffle's window in memory, copied into parts so that it can be freed as it is used.
 
-Shuffled rows point into every block of their window, so none of it could go before its last row,
-and the next window, which is read meanwhile, would double the memory. Each task would also gather
-from hundreds of blocks. So the window is taken in runs, in the order in which it was read, and each
-run is split among the parts of the output. No row changes its place in the stream.
+Shuffled rows point into every block of their window, so no block could be freed before the last
+row, and the next window, which is read meanwhile, would double the memory. Each task would also
+gather from hundreds of blocks. So the window is copied a run of blocks at a time, in the order in
+which it was read, and each run is split among the parts of the output. No row changes its place.
 """
 
 from collections.abc import Iterator
@@ -24,9 +24,10 @@ _LEAST_RUN_CHUNKS = 16
 
 
 def in_parts(run: Run, rows: RowRefs) -> Iterator[RowRefs]:
-    """The same rows, in parts that share no block if that is worth a copy.
+    """The same rows, in parts that share no block, if the window is large enough to need that.
 
-    The caller must keep neither `rows`, nor a part once it has the next.
+    For memory to be freed, the caller must drop `rows`, and drop each part before it takes the
+    next.
     """
     nbytes, lead = rows.nbytes, len(rows) // _LEADS
     runs = int(min(_MOST_RUNS, nbytes / (_LEAST_RUN_CHUNKS * run.sizes.chunk_bytes)))
@@ -62,7 +63,7 @@ def in_parts(run: Run, rows: RowRefs) -> Iterator[RowRefs]:
 
 
 def _copied(run: Run, rows: RowRefs) -> RowRefs:
-    """Rows that have been spilled, or that are made on demand, stay where they are."""
+    """The rows in blocks of their own. If some are spilled or made on demand, none is copied."""
     try:
         if any(ref.lazy.whole() is None for ref in rows.blocks.values()):
             return rows

@@ -37,7 +37,7 @@ from feedline.plan.physical import Operator, Scope
 from feedline.plan.read import Read
 
 Scan: TypeAlias = Callable[[Op, frozenset[str]], Iterable[RowRefs]]
-"""The rows of a pass, with at least these columns, in runs of a fixed length."""
+"""Reads one pass of a plan, with at least the given columns, in runs of a fixed length."""
 
 _SERIES = "resample"
 _BITS = 32
@@ -96,7 +96,7 @@ def resample(
 
 
 def _as_far_as_needed(op: Op, columns: frozenset[str]) -> Op:
-    """Without the last steps, if they change neither these columns nor which rows there are."""
+    """The plan without its last steps, if those change neither these columns nor the rows."""
     while isinstance(op, Shuffle | Apply) and all(
         step.one_to_one and step.writes is not None and not step.writes & columns
         for step in op.transforms
@@ -115,6 +115,7 @@ def _has_same_rows(op: Op) -> bool:
 
 
 def _stated(op: Op, row_weights: RowWeights, totals: Any, rows: int | None) -> ClassTotals:
+    """The totals that the user gave, checked."""
     if isinstance(totals, Mapping) != (row_weights.balance is not None):
         kind = "one number" if row_weights.balance is None else "a dict from class to number"
         raise ArgumentError(f"totals must be {kind} here, but it is {totals!r:.60}.")
@@ -130,7 +131,7 @@ def _stated(op: Op, row_weights: RowWeights, totals: Any, rows: int | None) -> C
 
 
 def _warn_if_copies_are_alike(op: Op) -> None:
-    """A step that cannot wait runs once for a row, before there are copies."""
+    """Warn of a random step that cannot be deferred, and so runs before a row is copied."""
     waiting = {step for chain in op.properties.pending for step in chain}
     steps = (step for each in op.walk() for step in each.transforms)
     for step in steps:
@@ -158,16 +159,16 @@ def _warn_if_copies_crowd(
 
 @dataclass(frozen=True, eq=False)
 class Resample(UnaryOp):
-    """The copies of a row follow one another, so a shuffle must come next."""
+    """Repeats each row as often as is due. Copies are adjacent, so a shuffle must come next."""
 
     row_weights: RowWeights
     scales: Mapping[Hashable, float]
-    """For each class, the copies that a row of weight 1 is due."""
+    """For each class, the expected number of copies of a row of weight 1."""
     rows: int
     same_rows: bool
     """Whether the `scales` were found from the very rows that every pass has."""
     stated: bool
-    """Whether they rest on `totals`, which nothing has checked."""
+    """Whether the `scales` come from the user's `totals`, which nothing has checked."""
 
     @cached_property
     def digest(self) -> str:
@@ -197,7 +198,7 @@ class Resample(UnaryOp):
 
     @property
     def is_whole(self) -> bool:
-        """Lanes put a shard below it, and a mix takes a part of its sources."""
+        """Whether its input is all of the data, and not a lane's shard or a mix's part of it."""
         return all(isinstance(op, _KEEP_ALL_ROWS + _GO_BY_ORDER) for op in self.input.walk())
 
     def count(self) -> int | None:
@@ -280,6 +281,7 @@ def _places(key: int, points: Indices, start: int) -> Indices:
 
 
 def _points_below(key: int, place: int) -> int:
+    """The number of points that lie before a place on the line."""
     whole = place >> _BITS
     return whole + bool(_places(key, np.array([whole]), place)[0] < 0)
 
@@ -325,7 +327,7 @@ class _Copies(LazyBlock):
 
 
 def _unshared(values: Column) -> Column:
-    """A function may change a cell in place, which the row's other copies must not see."""
+    """A copy of the column, so that a function which changes a cell affects no other copy."""
     if isinstance(values, list):
         return [_copy(cell) for cell in values]
     return values.copy() if isinstance(values, np.ndarray) else values

@@ -21,7 +21,10 @@ _MOST_CLASSES = 1_000_000
 
 @dataclass(frozen=True)
 class RowWeights:
-    """Without the column `weights` each row weighs 1, and without `balance` all are one class."""
+    """The names of the columns that hold each row's weight and its class.
+
+    Without `weights` each row weighs 1, and without `balance` all rows are of one class.
+    """
 
     weights: str | None
     balance: str | None
@@ -35,7 +38,7 @@ class RowWeights:
         return f"resample({', '.join(given)})"
 
     def weights_in(self, block: Block) -> NDArray[np.float64]:
-        """NaN where a cell holds no number."""
+        """Each row's weight, or NaN where its cell holds no number."""
         if self.weights is None:
             return np.ones(len(block))
         values = block.get_with_nulls(self.weights)
@@ -65,7 +68,7 @@ def _number(cell: object) -> float:
 
 
 class CheckWeights(Transform):
-    """It needs these columns only, so reading the others and decoding can wait until after it."""
+    """Checks weights and classes. It needs no other column, so those can be read after it."""
 
     name = "resample"
     one_to_one = False
@@ -97,13 +100,13 @@ class CheckWeights(Transform):
 class ClassTotals(NamedTuple):
     rows: int
     totals: dict[Hashable, float]
-    """The weight of each class."""
+    """The total weight of each class."""
     heaviest: dict[Hashable, float]
-    """That of the heaviest row in each."""
+    """The weight of the heaviest row in each class."""
 
 
 def class_totals(row_weights: RowWeights, runs: Iterable[RowRefs]) -> ClassTotals:
-    """Sums of floats depend on their order, so every rank must bring the same `runs`."""
+    """Add up the weights. Float sums depend on their order, so all ranks need the same `runs`."""
     rows, totals, heaviest = 0, dict[Hashable, float](), dict[Hashable, float]()
     for run in runs:
         weights, (classes, codes) = row_weights.of(run)

@@ -1,4 +1,13 @@
-"""`shuffle`: tumbling windows, over sources that read their fragments in random order."""
+"""`shuffle`: a random order that needs bounded memory, and that can be resumed at any row.
+
+It works in two stages. The sources are told to scatter, which is to read their fragments in random
+order and from many places at once. Then the shuffle takes a window of rows, permutes it, gives all
+of it, and takes the next. Windows never overlap. So a position needs only the start of the current
+window and an offset, and a resume reads that one window again.
+
+A window holds references, so no data has to move. `memory_window.py` copies a large window so that
+it can be freed in parts, and `disk_window.py` has the window that is too large for memory.
+"""
 
 import math
 import os
@@ -50,29 +59,39 @@ def shuffle(op: Op, window: int | str | None, spill: str | os.PathLike[str] | No
 
 
 class WindowSizes(NamedTuple):
-    """Kept in the position, in this order: a mix before the shuffle may change at a resume."""
+    """How one shuffle cuts its input into windows.
+
+    Positions hold these fields, in this order. They are not worked out again at a resume, since a
+    mix before the shuffle may have changed by then.
+    """
 
     rows: int
+    """The rows of a full window."""
     first: int
-    """The rows of the first window. If there are fewer, windows double up to `rows`."""
+    """The rows of the first window. If it is smaller than `rows`, windows double up to that."""
     scatter: bool
+    """Whether the sources are told to read their fragments in random order."""
     ordinal: int
+    """The number of shuffles before this one, which keeps their random numbers apart."""
     fragment_bytes: int = 0
+    """The size of fragment to ask the sources for, under `OrderSpec.by_bytes`."""
     part_rows: int = 0
-    """For a window on disk, the rows that are in memory at a time."""
+    """For a window on disk, the rows that are in memory at a time. It is 0 for any other."""
 
     def rows_of(self, number: int) -> int:
         return min(self.rows, self.first << min(number, 64))
 
     def listed(self) -> list[int]:
+        """The fields as a position holds them, which is without the last two if both are 0."""
         return list(self if self.fragment_bytes or self.part_rows else self[:4])
 
 
 @dataclass(frozen=True, eq=False)
 class Shuffle(UnaryOp):
     window: int | None
+    """The window in rows. If both this and `nbytes` are None, it has the order's default size."""
     nbytes: int | None = None
-    """In place of `window`."""
+    """The window in bytes."""
     spill: str | None = None
 
     def identity(self) -> Identity:
@@ -118,7 +137,7 @@ class Shuffle(UnaryOp):
         return {source: part * size for source, size in sizes.items()}
 
     def input_size(self, order: OrderSpec) -> Size:
-        """In the columns that reach the shuffle, whichever of them later steps use."""
+        """The size of the input in all its columns, so later steps cannot change the window."""
         if order not in self._sizes:
             below = push_down_projection(self.input, None) if order.by_bytes else self.input
             self._sizes[order] = below.size(order)
@@ -129,7 +148,7 @@ class Shuffle(UnaryOp):
         return {}
 
     def windows(self, order: OrderSpec, share: float, lanes: int = 1) -> WindowSizes:
-        """What fits the window is permuted whole."""
+        """Choose the windows. `share` is this shuffle's fraction of the default window."""
         (rows, row_bytes), ordinal = self.input_size(order), self.input.ordinals[_SERIES]
         fitting = max(2, int(order.window_bytes * share / (row_bytes + order.row_overhead)))
         window, part_rows = self.window or fitting, 0
@@ -166,7 +185,7 @@ class Shuffle(UnaryOp):
 
 
 class ShuffleOperator(Operator[Shuffle]):
-    """A position is `[windows, window's number, input position at its start, offset]`."""
+    """A position is `[window sizes, window's number, input position at its start, offset]`."""
 
     input_at, offset_at = 2, 3
 
@@ -208,7 +227,7 @@ class ShuffleOperator(Operator[Shuffle]):
         number: int,
         offset: int,
     ) -> Stream:
-        """One window. Its rows must go while the next one is read."""
+        """One window. It is a generator of its own, so that its rows are freed when it ends."""
         run, order, start = scope.run, scope.order, reader.look(1).before(0)
         rows = reader.take(windows.rows_of(number)).rows
         rows = permutations.shuffled(rows, number, windows)[offset:]
@@ -233,7 +252,7 @@ class ShuffleOperator(Operator[Shuffle]):
         first: int,
         offset: int,
     ) -> Stream:
-        """The next window is written while this one is read, so that the stream never pauses."""
+        """All windows. The next is written while one is read, so that the stream never pauses."""
         run, coming = scope.run, None
         keep = None if self.op.properties.grouped else partial(run.budget.store, self.op.spill)
 
@@ -264,7 +283,10 @@ def _input_scope(scope: Scope, windows: WindowSizes) -> Scope:
 
 
 class _Permutations:
-    """Of a shuffle's windows. A worker draws a long one ahead, or all workers would wait for it."""
+    """Permutes a shuffle's windows.
+
+    Drawing the permutation of a long window would keep all workers waiting, so one draws it ahead.
+    """
 
     def __init__(self, scope: Scope, key: int) -> None:
         self._run, self._order, self._key = scope.run, scope.order, key
@@ -293,7 +315,10 @@ class _Permutations:
 def _reading_ahead(
     scope: Scope, parts: Iterator[RowRefs], window: Size, reader: StreamReader, coming: int
 ) -> Iterator[RowRefs]:
-    """The window in slices. Between them, as much of the next is read as memory has room for."""
+    """The window in slices. Between them, it reads as much of the next window as fits in memory.
+
+    `coming` is the number of rows in that next window.
+    """
     size, row_bytes = int(window.rows), window.row_bytes
     slices = max(1, min(_SLICES, size, int(size * row_bytes) // _LEAST_SLICE_BYTES))
     step, done, begun = max(1, -(-size // slices)), 0, 0

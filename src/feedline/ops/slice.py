@@ -17,11 +17,12 @@ from feedline.plan.physical import Operator, Scope
 from feedline.runtime.task import check_still_wanted
 
 _PASSES_ADDED = 64
-"""A seek adds up the totals of so many passes, and takes later ones to be like the last."""
+"""A seek adds up the totals of this many passes, and assumes that later ones are like the last."""
 _EMPTY_PASSES = 4
-"""After so many in a row, a lane makes sure that there are rows at all."""
+"""After this many empty passes in a row, a lane checks that the pipeline has rows at all."""
 _EMPTY_ROTATIONS = 32
-"""A lane meets even a single row about once in as many passes as there are lanes."""
+"""A lane gives up after this many empty passes for each lane that there is. Shards rotate, so even
+a single row reaches a lane about once in as many passes as there are lanes."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,7 +148,7 @@ class Repeat(UnaryOp):
 
     times: int | None
     as_epochs: bool = False
-    """The passes are those that would have been the epochs, end to end, for `steps_per_epoch`."""
+    """Whether the passes are the loader's epochs, joined end to end for `steps_per_epoch`."""
 
     def identity(self) -> Identity:
         times = "" if self.times is None else self.times
@@ -225,7 +226,7 @@ class RepeatOperator(Operator[Repeat]):
         return added(earlier, super().totals(position))
 
     def _totals_of(self, scope: Scope, passes: int, rows: int) -> Totals:
-        """Of the first passes of a counted input, each of which is opened at its last row."""
+        """The totals of the first passes of a counted input. Only each one's last row is read."""
         totals: Totals = {}
         scope = replace(scope, run=scope.run.unmetered(), carried={})
         for number in range(min(passes, _PASSES_ADDED)):
@@ -248,7 +249,7 @@ def _before(number: int, inner: Before, last: Sequence[Position], row: int) -> P
 
 
 class EmptyPasses:
-    """Tells a lane whose shard is empty in this pass from a pipeline that has no rows."""
+    """Tells apart a lane whose shard is empty in some passes, and a pipeline that has no rows."""
 
     def __init__(self, source: Operator[Any], message: str) -> None:
         self._source, self._message = source, message

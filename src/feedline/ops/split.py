@@ -1,4 +1,4 @@
-"""`split`: each row goes to one part, by a hash that neither seed nor epoch enters."""
+"""`split`: each row goes to one part, by a hash that depends on neither the seed nor the epoch."""
 
 import math
 import numbers
@@ -20,7 +20,7 @@ from feedline.plan.logical import Op
 
 _BITS = 53
 _RANKING_COLUMNS = {"qid", "indices", "values"}
-"""As LibSVM files give them. Elsewhere, `qid` is as often the id of a question and its one row."""
+"""The columns of LibSVM ranking data. In other data, `qid` is often just a question's id."""
 
 
 def split(op: Op, given: Iterable[float], by: str | None) -> list[Op]:
@@ -46,6 +46,8 @@ def split(op: Op, given: Iterable[float], by: str | None) -> list[Op]:
 
 
 class SplitPart(Transform):
+    """Keeps the rows whose hash lies from `low` up to `high`."""
+
     one_to_one = False
     drops_only = True
     writes: Projection = frozenset()

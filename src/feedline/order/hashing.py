@@ -47,10 +47,10 @@ def permutation(key: int, size: int) -> Indices:
 
 
 def ranks(key: int, size: int) -> tuple[Hashes, np.uint64]:
-    """A random number for each of `range(size)`, and the mask of the low bits that hold it.
+    """A random number for each of `range(size)`, whose low bits are its index; and their mask.
 
-    So there are no ties, and every sorting algorithm agrees. Sorting values is also several times
-    faster than `argsort`.
+    With the index in it, no two numbers are equal, so every sorting algorithm gives the same order.
+    Sorting such values is also several times faster than `argsort`.
     """
     low = np.uint64((1 << size.bit_length()) - 1)
     index = np.arange(size, dtype=np.uint64)

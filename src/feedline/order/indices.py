@@ -23,7 +23,7 @@ def ramps(lengths: Indices) -> Indices:
 
 
 def by_key(keys: Indices) -> list[tuple[int, Indices]]:
-    """Each distinct key, with the places that have it. Both ascend."""
+    """Each distinct key, with the places where it occurs. Keys and places both ascend."""
     if not len(keys):
         return []
     low, high = int(keys.min()), int(keys.max())

@@ -13,13 +13,17 @@ from feedline.order.indices import Indices
 from feedline.order.spec import OrderSpec
 
 Part: TypeAlias = tuple[float, float]
-"""Where it starts and stops, from 0 to 1. A part starts exactly where the one before it stops."""
+"""A part of a file, as the fractions at which it starts and stops. Parts of a file leave no gap."""
 Parts: TypeAlias = Mapping[int, Part]
-"""By file, for those that a shard does not have whole."""
+"""By file number, the parts of those files that a shard does not have whole."""
 
 
 def end_to_end(files: Indices, sizes: Indices, shard: int, shards: int) -> tuple[Indices, Parts]:
-    """One shard of files that can be entered midway. Only its first and its last are cut."""
+    """The files of one shard and their parts, for files that can be read from any point.
+
+    The files are laid end to end and cut into equal shards, so only a shard's first and last are
+    cut.
+    """
     ends = np.cumsum(sizes)
     low, high = (int(ends[-1]) * each // shards for each in (shard, shard + 1))
     own = np.flatnonzero(np.minimum(ends, high) > np.maximum(ends - sizes, low))
@@ -31,16 +35,20 @@ def end_to_end(files: Indices, sizes: Indices, shard: int, shards: int) -> tuple
 
 
 class Division(NamedTuple):
-    """Files that can be read from their start only, and a run of bytes that can be cut anywhere.
+    """Shards of files that can be read only from their start, such as compressed ones.
 
-    Each shard that has a part of a file reads all of it, so as few files as possible are divided.
+    Every shard that has a part of such a file must read all of it, so as few as possible are
+    divided. Beside them there may be a run of bytes that can be cut anywhere, which evens out the
+    shards.
     """
 
     large: list[dict[int, Part]]
+    """For each shard, its parts of the large files."""
     small: Indices
     small_edges: Indices
     """Each shard has the `small` files between two of these."""
     run_edges: NDArray[np.float64]
+    """Each shard has the part of the run between two of these fractions."""
 
     @classmethod
     def of(cls, key: int, sizes: Indices, run: int, shards: int, order: OrderSpec) -> "Division":
@@ -62,7 +70,7 @@ class Division(NamedTuple):
         return cls(parts, small, small_edges, np.clip((edges - nbytes) / max(1, run), 0, 1))
 
     def shard(self, index: int) -> tuple[Indices, Parts, Part]:
-        """Its files in order, the parts of those that are divided, and its part of the run."""
+        """A shard's files in order, its parts of the divided ones, and its part of the run."""
         whole = self.small[self.small_edges[index] : self.small_edges[index + 1]]
         files = np.sort(np.append(whole, np.fromiter(self.large[index], np.int64)))
         parts = {file: part for file, part in self.large[index].items() if part != (0, 1)}
@@ -72,7 +80,11 @@ class Division(NamedTuple):
 def _largest_first(
     key: int, files: list[int], sizes: Indices, shards: int, most: float
 ) -> tuple[list[dict[int, Part]], NDArray[np.float64]]:
-    """A file goes to the emptiest shard, or to as few as it can fill to one level below `most`."""
+    """Give each file to the emptiest shard, and return each shard's parts and bytes.
+
+    If that would take the shard beyond `most` bytes, the file is divided among as few shards as it
+    takes, and fills them to one level.
+    """
     parts: list[dict[int, Part]] = [{} for _ in range(shards)]
     heap = [(0.0, turn, shard) for turn, shard in enumerate(permutation(key, shards).tolist())]
     for file in files:

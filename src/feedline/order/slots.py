@@ -1,7 +1,8 @@
-"""Arithmetic on slots under `OrderSpec.by_bytes`.
+"""Arithmetic on interleave slots, for orders that have `OrderSpec.by_bytes`.
 
-A row that has not been read has a slot from 1 to 65,535, and rows of near slots are cheap to read
-together. A rank's slice of a step is one range of slots, so it reads its own share and little more.
+A row that has not been read carries a slot number from 1 to 65,535, and rows whose numbers are
+close lie close in the files. A rank's slice of a step is one range of these numbers, so the rank
+reads its own share of the data and little more.
 """
 
 from typing import TypeAlias
@@ -24,7 +25,7 @@ def slots_of(parts: Indices, count: int) -> Slots:
 
 
 def by_slot(slots: Slots) -> Indices:
-    """The places of each line in the order of their slots. Rows of slot 0 are spread evenly."""
+    """The indices that sort each line of `slots`. Rows of slot 0 are spread among the rest."""
     order = np.argsort(slots, axis=-1, kind="stable")
     width = slots.shape[-1]
     loose = width - np.count_nonzero(slots, axis=-1, keepdims=True)
@@ -37,10 +38,11 @@ def by_slot(slots: Slots) -> Indices:
 
 
 def stratified(key: int, size: int, order: OrderSpec) -> tuple[Indices, Slots]:
-    """A random order of `range(size)` in which every run draws evenly on all of it, and its slots.
+    """A random order of `range(size)` in which any run draws evenly on all of it; and the slots.
 
-    The range is cut into equal strata. Each is permuted, and then they take turns. In a lap, any
-    two rows in a row come from different halves, any four from different quarters, and so on.
+    The range is cut into equal strata. Each is permuted, and then they take turns. A lap is one row
+    from each stratum. Within a lap, each aligned pair of rows comes from different halves of the
+    range, each aligned four from different quarters, and so on.
     """
     strata = min(order.strata, 1 << max(0, size.bit_length() - 1))
     laps = -(-size // strata)

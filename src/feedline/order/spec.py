@@ -11,10 +11,11 @@ from dataclasses import dataclass, replace
 class OrderSpec:
     version: int
     small_bytes: int | None = None
-    """A plan that shuffles no more than this, and has no lanes, has the rows of order 1."""
+    """A plan without lanes that shuffles at most this many bytes has the rows of order 1."""
     by_bytes: bool = False
-    """Sources are permuted in small fragments and sharded by bytes, and ranks get ranges of slots.
-    Without it, fragments are large, and they and the slots are handed out in turn."""
+    """Whether sources are permuted in small fragments and sharded by bytes, and each rank gets a
+    range of slots. Otherwise fragments are large, and fragments and slots are handed out in turn.
+    """
 
     # Words that enter the hash, to keep each use of it apart from the others.
     seed_key: str = "seed"
@@ -57,10 +58,11 @@ class OrderSpec:
     strata: int = 1024
     """A window is cut into this many parts, which take turns. A power of two."""
     lap_orders: int = 64
-    """The orders in which they do so."""
+    """The number of different orders in which the strata take their turns."""
     disk_part_bytes: int = 64 << 20
+    """A window on disk is shuffled in parts of at least this size."""
     disk_read_bytes: int = 128 << 10
-    """A window on disk is taken in parts of the first size, or larger to allow reads of this."""
+    """Parts are made larger if reads from the disk would otherwise be shorter than this."""
     disk_window_margin: int = 4
     """A window on disk that seems to hold all the data takes this many times its rows."""
 
@@ -74,9 +76,9 @@ class OrderSpec:
     lanes_a_window: int = 8
     """The default window is divided among at most this many lanes."""
     fragments_a_group: int = 8
-    """With this many fragments each, groups of lanes may differ by one fragment."""
+    """A group of lanes needs this many fragments, unless all groups get equally many."""
     fragments_a_shard: int = 16
-    """Under `by_bytes`. A file that is a smaller part of a shard than this is never divided."""
+    """Under `by_bytes`, a file is never divided if this many of it would fit into a shard."""
     shard_excess: float = 0.1
     """A shard may have this much more than its share, to keep a compressed file whole."""
 
@@ -84,7 +86,7 @@ class OrderSpec:
     text_fragment_bytes: int = 8 << 20
     least_fragment_bytes: int = 32 << 10
     most_fragment_bytes: int = 1 << 20
-    """Of text that is shuffled under `by_bytes`."""
+    """The largest fragment of text that is shuffled under `by_bytes`."""
     arrow_fragment_bytes: int = 4 << 20
     """Small batches are joined up to this size. Under `by_bytes`, those over twice it are cut."""
     arrow_column_bytes: int = 8 << 10
@@ -108,31 +110,33 @@ class OrderSpec:
     max_compressed_slots: int = 16
     window_bytes_a_slot: int = 1 << 20
     window_bytes_a_costly_slot: int = 8 << 20
-    """Under `by_bytes`, for zstd, xz and bz2, whose decoders hold megabytes."""
+    """Replaces `window_bytes_a_slot` under `by_bytes` for zstd, xz and bz2, whose decoders are
+    large."""
     partition_slots: int = 4
     few_table_slots: int = 16
     few_table_slots_bytes: int = 512 << 20
-    """What the open fragments of a table may hold, for it to have up to `few_table_slots`."""
+    """A table gets up to `few_table_slots` if its open fragments then hold at most this."""
     many_table_slots_bytes: int = 80 << 20
-    """The same, for it to have more."""
+    """It gets more slots only if they hold at most this."""
     table_fragments_a_slot: int = 4
     """A fragment that two slots share is read twice, so more slots want several each."""
     table_slots_multiple: int = 8
-    """It lets the usual world sizes give each rank whole slots."""
+    """Slots come in multiples of this, so that the usual world sizes give each rank whole slots."""
 
     # Estimates of size. They depend on the data alone, and never decide how much memory is held.
     sample_files: int = 4
     sample_bytes: int = 128 << 10
-    """From each sampled file of text, in chunks of this size."""
+    """The bytes sampled from each of those files, if they are text, and the size of their chunks.
+    """
     table_sample_files: int = 16
     sample_rows: int = 64
-    """Of a source in Python."""
+    """The rows sampled from a source in Python."""
     compression_ratio: int = 4
     token_bytes: int = 4
     group_rows: int = 16
     """A guess at the rows in a group of `batch_by_length`."""
     tree_row_bytes: int = 64
-    """Not the length of the paths, which changes when the data moves."""
+    """A row of a folder tree. The length of its path would change when the data is moved."""
     dataset_row_bytes: int = 64 << 10
     """An item of a map-style dataset cannot be measured: it may be cropped at random."""
     zip_row_overhead: int = 256
@@ -149,7 +153,7 @@ class OrderSpec:
     """A column of strings repeats itself if it decodes to this many times its pages."""
 
     def settled(self, *, small: bool) -> "OrderSpec":
-        """The constants for one plan."""
+        """The constants for one plan, once it is known whether that plan is `small`."""
         if small and self.small_bytes is not None:
             return replace(ORDER_1, version=self.version)
         return replace(self, small_bytes=None)
@@ -178,7 +182,7 @@ FUNCTION_SERIES = "function"
 SPLIT_SERIES = "split"
 DATASET_SERIES = "source"
 PYTHON_FILE = "<source>"
-"""The file's name in the origins of a source in Python."""
+"""The file name in the origins of rows that come from a Python object."""
 PARTITION_FILE = "<partition {}>"
 MODIN_ROWS = 1 << 16
 """The rows in a partition. Modin's own partitions depend on the number of CPUs."""

@@ -18,19 +18,21 @@ if TYPE_CHECKING:
     from feedline.plan.read import Read
 
 Runs: TypeAlias = Sequence[Sequence[int]]
-"""`[start, stop]` for each run of a source's files."""
+"""Ranges of a source's files, each as `[start, stop]`."""
 
 
 def among_former_files(added: Runs, position: Position) -> Position:
+    """A position from before the files were added, as a position of the pass that includes them."""
     return _placed(added, False, position)
 
 
 def is_divided(position: Position) -> bool:
+    """Whether the position is in a pass that is divided into former and added files."""
     return isinstance(position, dict)
 
 
 def open_divided(op: Op, scope: Scope, position: Position) -> Stream:
-    """`op` reads one source. It may shuffle it too, so that its windows stay as they were."""
+    """The rest of such a pass. `op` reads one source, and may also shuffle it."""
     added, at = position["added"], position["at"]
     for begun in (False, True)[position["begun"] :]:
         for rows, before in _over(op, added, begun).lower().open(scope, at):
@@ -39,6 +41,7 @@ def open_divided(op: Op, scope: Scope, position: Position) -> Stream:
 
 
 def _over(op: Op, added: Runs, begun: bool) -> Op:
+    """The plan over only the added files if `begun`, and otherwise over only the former ones."""
     if op.branches:
         return op.rewritten(lambda each: _over(each, added, begun))
     read = cast("Read", op)

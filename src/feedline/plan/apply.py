@@ -1,4 +1,9 @@
-"""The two ways in which a transform runs: deferred, for a rank's own rows, or as shared work."""
+"""Transforms in a plan, and the two ways in which they run.
+
+A transform that gives one row for each row is deferred. It is only noted on the references, and
+runs at the end, on the rank that gets the row. A transform that decides which rows exist, such as a
+filter, is shared work: every rank runs it for all rows, so that all ranks agree on the stream.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterable
@@ -43,11 +48,12 @@ def bind(op: Op, transform: Transform) -> None:
 
 
 def masking(chains: Iterable[Chain]) -> Transform | None:
-    """The first transform that leaves the slots of bad rows to be filled, if any does."""
+    """The first of these transforms that has `on_error="mask"`, if any has."""
     return next((t for chain in chains for t in chain if t.policy.on_error == "mask"), None)
 
 
 def refuse_masks(chains: Iterable[Chain], step: str) -> None:
+    """Refuse to put `step`, which needs every row's data, after a transform that masks bad rows."""
     if transform := masking(chains):
         raise ArgumentError(
             f'{transform.name} has on_error="mask", but {step} comes after it and cannot keep '
@@ -118,7 +124,7 @@ class Apply(UnaryOp):
 
 
 class DeferredOperator(Operator[Apply]):
-    """One-to-one transforms travel with the rows until somebody needs the data."""
+    """Notes one-to-one transforms on the rows, to be run when somebody needs the data."""
 
     def open(self, scope: Scope, position: Position) -> Stream:
         return map(methodcaller("then", self.op.chain), self.input.open(scope, position))
@@ -134,15 +140,23 @@ class _SharedResult(NamedTuple):
 
 
 class SharedOperator(Operator[Op]):
-    """A position is `[input position, rows to skip]`: a row's parent, and its elder siblings."""
+    """Runs transforms that decide which rows exist, in tasks on the workers.
+
+    A position is `[input position, rows to skip]`. The first is that of the input row from which a
+    row was made, and the second counts the rows that were made from it earlier.
+    """
 
     input_at, offset_at = 0, 1
     unit = 1
-    """Rows of the input that must stay together."""
+    """Tasks are multiples of this many input rows."""
 
     @cached_property
     def _work(self) -> Hashable:
-        """The same for passes, lanes, and the branches of a mix that filter one source alike."""
+        """A key under which the size of tasks is remembered.
+
+        It is the same for all passes and lanes, and for branches of a mix that filter one source
+        alike.
+        """
         codes = (each.code for op in self.op.walk() for each in op.transforms)
         return (*sources_of(self.op), *codes)
 

@@ -1,6 +1,6 @@
-"""Late materialisation: a filter reads the columns that it tests, and leaves its rows unread.
+"""Late materialisation: a filter reads the columns that it tests, and leaves the others unread.
 
-Every rank must run a filter for all rows. This way it reads the other columns for its own only.
+Every rank must run a filter for all rows. This way, it reads the other columns only for its own.
 """
 
 import threading
@@ -15,7 +15,7 @@ from feedline.runtime.run import Run
 
 
 def tested_columns(op: Op) -> frozenset[str] | None:
-    """Those that a shared step needs, if all that it must do now is to test them."""
+    """The columns that a shared step tests, or None if it must do more than test columns."""
     chains = (split_chain(each + op.transforms)[0] for each in op.branches[""].properties.pending)
     steps = [step for chain in chains for step in chain]
     if not all(step.drops_only and step.reads is not None for step in steps):
@@ -26,16 +26,16 @@ def tested_columns(op: Op) -> frozenset[str] | None:
 
 
 class Narrowed(NamedTuple):
-    """The same rows twice."""
+    """Two views of the same rows: one to run the tests on, and one to hand on afterwards."""
 
     tested: RowRefs
-    """In the tested columns, with the tests pending."""
+    """The rows in only the tested columns, with the tests pending."""
     whole: RowRefs
-    """With the transforms pending that can wait."""
+    """The rows in all columns, with those transforms pending that can wait."""
 
     @classmethod
     def of(cls, rows: RowRefs, chain: Chain, columns: frozenset[str]) -> "Narrowed | None":
-        """None unless that saves reading for all of them."""
+        """None unless every one of the rows is unread, and cheaper to read in these columns."""
         if not rows.slot.all():
             return None
         tested, whole = {}, {}
@@ -49,7 +49,7 @@ class Narrowed(NamedTuple):
 
 
 def compacted(run: Run, rows: RowRefs) -> RowRefs:
-    """The same rows, in blocks that keep no others in memory once they have been read."""
+    """The same rows, in blocks that free all other rows as soon as they have been read."""
     return rows.wrapped(lambda lazy, places: _Selected(run, lazy, rows.index[places]))
 
 

@@ -1,7 +1,12 @@
 """The logical plan: a tree of frozen operations that hold the user's arguments.
 
-An operation says what it is (`identity`) and what its rows are like (`analyze`, `count`, `size`).
-None of those has a default, since an answer that is inherited by accident is a wrong batch.
+Each method of `Pipeline` puts one `Op` on top of the tree, whose leaves read sources. An operation
+never runs. It says what it is (`identity`), what its rows are like (`analyze`, `count`, `size`),
+and which physical operator runs it (`lower`). None of those methods has a default, since an answer
+that is inherited by accident would give a wrong batch without any error.
+
+A pass is one run through an operation's rows. An epoch is a pass over the whole plan, and `repeat`
+and mixes make several passes over their inputs.
 """
 
 from abc import ABC, abstractmethod
@@ -20,7 +25,10 @@ if TYPE_CHECKING:
 
 
 class Size(NamedTuple):
-    """An estimate from stored sizes. It shapes the order, so it depends on the data alone."""
+    """An estimate of a pass, from the sizes of files. `rows` is infinite if endless or unknown.
+
+    Windows are sized by it, so it shapes the order and must depend on the data alone.
+    """
 
     rows: float
     row_bytes: float
@@ -28,54 +36,66 @@ class Size(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Properties:
+    """What is known of an operation's rows without running it."""
+
     schema: Schema
     pending: tuple[Chain, ...]
-    """The transforms that rows have yet to pass as they leave, for each source."""
+    """For each source, the deferred transforms that its rows have yet to pass after this operation.
+    """
     endless: bool
     counted: bool
-    """Whether `locate` works. That depends on formats and steps, never on what was read."""
+    """Whether any row can be found by arithmetic, with `Operator.locate`. That depends only on the
+    formats and the steps, and never on what has been read."""
     grouped: bool
-    """Whether each row is a group of rows, for one batch."""
+    """Whether each row stands for a group of rows, which becomes one batch."""
     fixed_order: bool
     """Whether every pass has the same order, under every seed."""
     fixed_rows: bool
-    """Whether an origin stands for the same content in every pass, under every seed."""
+    """Whether an origin stands for the same content in every pass, under every seed. `split` needs
+    that, and rows that are packed after a shuffle lack it."""
     scatters: bool
-    """Whether a shuffle may start with small windows, as its sources can be read at random."""
+    """Whether its sources can read their fragments in random order. If so, a later shuffle may
+    start with small windows."""
     windowed: bool
-    """Whether a position counts rows from an earlier point of the input."""
+    """Whether its positions count rows from an earlier point of its input, such as a window's
+    start. A resume then reads the rows from that point again."""
     input_order: Literal["any", "fixed", "random"]
-    """The order in which it wants its sources read. "any" leaves that to later operations."""
+    """The order in which its sources should be read: as stored ("fixed"), at random ("random"), or
+    as later operations prefer ("any")."""
 
 
 @dataclass(frozen=True, eq=False)
 class Op(ABC):
-    """Immutable and picklable."""
+    """One operation of a plan, with all that feeds it. It is immutable and picklable."""
 
     @property
     @abstractmethod
     def branches(self) -> Mapping[str, "Op"]:
-        """All that feeds it, by name. The only input of an ordinary step is named ""."""
+        """The operations that feed it, by name. The only input of an ordinary step is named ""."""
 
     @abstractmethod
-    def with_branches(self, branches: Mapping[str, "Op"]) -> Self: ...
+    def with_branches(self, branches: Mapping[str, "Op"]) -> Self:
+        """A copy that is fed by these operations instead."""
 
     @abstractmethod
-    def identity(self) -> Identity: ...
+    def identity(self) -> Identity:
+        """Its public name and arguments, for a state's signature and a cache's fingerprint."""
 
     @abstractmethod
     def describe(self) -> str:
-        """The step, for people."""
+        """The step in words, for `explain` and for error messages."""
 
     @abstractmethod
-    def analyze(self) -> Properties: ...
+    def analyze(self) -> Properties:
+        """Work out its properties from those of its inputs. Callers use the cached `properties`."""
 
     @abstractmethod
     def count(self) -> int | None:
         """The rows in a pass, if the pass ends and they can be known without reading them."""
 
     @abstractmethod
-    def size(self, order: OrderSpec) -> Size: ...
+    def size(self, order: OrderSpec) -> Size:
+        """An estimate of its rows and their size, which needs no full read."""
 
     @abstractmethod
     def lower(self) -> "Operator[Any]":
@@ -91,11 +111,12 @@ class Op(ABC):
 
     @property
     def inputs(self) -> Mapping[str, "Op"]:
-        """The branches that give rows: all but the sources of a mix whose weight is 0."""
+        """The branches that give rows, which leaves out the sources of a mix with weight 0."""
         return self.branches
 
     @property
     def transforms(self) -> Chain:
+        """The transforms that this operation itself applies."""
         return ()
 
     def needs(self, projection: Projection) -> Projection:
@@ -105,24 +126,24 @@ class Op(ABC):
         return projection
 
     def with_projection(self, projection: Projection) -> Self:
-        """For an operation that makes columns: one that need make only these."""
+        """A copy that makes only these columns, if the operation can save work that way."""
         return self
 
     def in_random_order(self) -> Self:
-        """For an operation that has a choice: one that gives its rows in any order, if asked."""
+        """A copy that may give its rows in any order, if the operation has that choice."""
         return self
 
     def series(self) -> Iterable[str]:
-        """The series that it adds a step to, once for each step."""
+        """The name of a series for each numbered step in this operation. See `Transform.series`."""
         return [each.series for each in self.transforms if each.series is not None]
 
     def shuffled_bytes(self) -> Mapping[object, float]:
-        """For each source, how much of it this operation shuffles. See `OrderSpec.small_bytes`."""
+        """The bytes of each source that this operation shuffles. See `OrderSpec.small_bytes`."""
         return {}
 
     @cached_property
     def ordinals(self) -> Counter[str]:
-        """For each series, the steps up to and including this one: the number of the next."""
+        """For each series, how many steps it has up to here. That is the next step's number."""
         before: Counter[str] = Counter()
         for each in self.inputs.values():
             before |= each.ordinals
@@ -141,6 +162,8 @@ class Op(ABC):
 
 @dataclass(frozen=True, eq=False)
 class UnaryOp(Op):
+    """An operation with one input."""
+
     input: Op
 
     @property
@@ -153,6 +176,8 @@ class UnaryOp(Op):
 
 @dataclass(frozen=True, eq=False)
 class NaryOp(Op):
+    """An operation that combines several pipelines, which it knows by name."""
+
     sources: Mapping[str, Op]
 
     @property

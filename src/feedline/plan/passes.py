@@ -1,4 +1,8 @@
-"""From the plan that the user wrote to the one that runs: named passes, and then operators."""
+"""From the plan that the user wrote to the one that runs, and the choice of its order's version.
+
+`compile_plan` rewrites the tree in named passes, each a function from one plan to another, and then
+turns it into physical operators.
+"""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -26,12 +30,12 @@ class Plan(NamedTuple):
         return Scope(run, self.order, derive(self.order.seed_key, seed), epoch)
 
     def open(self, run: Run, seed: int, position: Position = None) -> Stream:
-        """The first epoch."""
+        """The stream of the first epoch."""
         return self.root.open(self.scope(run, seed), position)
 
 
 def compile_plan(op: Op, projection: Projection = None) -> Plan:
-    """`projection` holds the columns that the caller needs. It may get more."""
+    """Make a plan ready to run. Rows get at least the columns of `projection`, and maybe more."""
     order = order_of(op)
     op = fuse_transforms(op)
     op = push_down_projection(op, projection)
@@ -40,9 +44,10 @@ def compile_plan(op: Op, projection: Projection = None) -> Plan:
 
 
 def fuse_transforms(op: Op) -> Op:
-    """Shared transforms with only transforms between them become one task.
+    """Join shared transforms that have only transforms between them, so that they run as one task.
 
-    Positions nest as the result does, so saved states rely on this pass. It also drops `WithOrder`.
+    Positions nest as the resulting operations do, so saved states rely on this pass. It also
+    removes `WithOrder`, which only marks the plan.
     """
     if isinstance(op, WithOrder):
         return fuse_transforms(op.input)
@@ -65,21 +70,21 @@ def push_down_projection(op: Op, projection: Projection) -> Op:
 
 
 def choose_read_order(op: Op, random: bool = False) -> Op:
-    """A source may be read in random order if a shuffle follows, and no step between minds."""
+    """Let a source be read in random order if a shuffle follows, and no step between forbids it."""
     op = op.in_random_order() if random else op
     random = {"any": random, "fixed": False, "random": True}[op.properties.input_order]
     return op.rewritten(lambda each: choose_read_order(each, random))
 
 
 def with_order(op: Op, version: object) -> Op:
-    """Tests may give a small `OrderSpec` in place of a version."""
+    """Ask for a version of the order. Tests may give a small `OrderSpec` in place of a version."""
     if not isinstance(version, OrderSpec) and (type(version) is not int or version not in ORDERS):
         raise ArgumentError(f"with_order takes one of {listed(ORDERS)}, but got {version!r}.")
     return WithOrder(op, version if isinstance(version, OrderSpec) else ORDERS[version])
 
 
 def order_of(op: Op, lanes: int = 1) -> OrderSpec:
-    """The order of a whole plan."""
+    """The constants that decide the order of a whole plan."""
     order = asked_order(op) or DEFAULT_ORDER
     if order.small_bytes is None:
         return order
@@ -93,7 +98,10 @@ def in_saved_order(op: Op, version: int, *, small: bool) -> Op:
 
 
 def _shuffled(op: Op) -> Counter[object]:
-    """A source of a mix counts even with the weight 0, so that no weight changes the order."""
+    """The bytes of each source that the plan shuffles.
+
+    A source of a mix counts even with the weight 0, so that no change of weights changes the order.
+    """
     found = Counter(op.shuffled_bytes())
     for each in op.branches.values():
         found |= _shuffled(each)
@@ -101,7 +109,7 @@ def _shuffled(op: Op) -> Counter[object]:
 
 
 def asked_order(op: Op) -> OrderSpec | None:
-    """It may be asked for anywhere in a plan, and the last word holds."""
+    """The order that `with_order` asks for anywhere in the plan, if it does. The last call wins."""
     asked = _asked_orders(op)
     if len(asked) > 1:
         versions = listed(sorted(order.version for order in asked))

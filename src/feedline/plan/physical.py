@@ -1,4 +1,8 @@
-"""Physical operators: each opens a stream at a position, and may find a row's by arithmetic."""
+"""Physical operators, which run a plan, and the `Scope` that they hand down to their inputs.
+
+An operator opens a stream at a position. If its operation is counted, it can also compute the
+position of any row without reading, which is how a seek is fast.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -15,61 +19,69 @@ from feedline.runtime.run import Run
 
 Logical = TypeVar("Logical", bound=Op)
 InputChange: TypeAlias = Callable[[str, Position], Position]
-"""From the name of an input and a position of it, to another position."""
+"""A function from an input's name and its position to a new position for it."""
 
 
 @dataclass(frozen=True)
 class Scope:
-    """What an operator must know of its surroundings to run one pass."""
+    """What an operator must know of its surroundings to run one pass.
+
+    Each operator opens its inputs with a copy, in which it changes what concerns them.
+    """
 
     run: Run
     order: OrderSpec
     base_seed: int
-    """With `number`, it keys all randomness. It holds the seed and the branches taken."""
+    """A hash of the loader's seed and of the branches that lead here. With `number`, it keys all
+    random numbers."""
     number: int = 0
     """The pass's number in a series of passes, such as the epochs."""
     carried: dict[str, Any] = field(default_factory=dict)
-    """What operators leave for the next pass of the series. It only saves working that out."""
+    """What operators leave for the next pass of the series, such as where a mix's sources stopped.
+    It can always be worked out again, so it only saves time."""
     share: float = 1.0
-    """The operator's part of the default window."""
+    """The operator's fraction of the default shuffle window."""
     task_share: float = 1.0
-    """Its part of the budget for tasks. That is larger where a rank runs few of the lanes."""
+    """Its fraction of the budget for tasks. That exceeds `share` if a rank runs few of the lanes.
+    """
     scatter: bool = False
-    """A shuffle asks its sources to read their fragments in random order.
+    """Whether a shuffle asks its sources to read their fragments in random order.
 
-    The plan says which sources may. Whether a shuffle asks is in its position, as is `share` in a
-    mix's, since a resume may have added sources to the mix.
+    The plan says which sources may do so. A shuffle keeps this flag in its position, and a mix
+    keeps `share` in its own, because a resume may add sources and must not change either.
     """
     fragment_bytes: int = 0
     """Under `OrderSpec.by_bytes`, the size of fragment that suits the shuffle that asks."""
     window_rows: float = 0
-    """With `share`, about how many of an operator's rows that shuffle holds at a time."""
+    """The rows in that shuffle's window, divided by its `share`. Multiplied by an operator's own
+    `share`, it is about how many of that operator's rows the window holds."""
     own_slots: tuple[float, float] = (0, 0)
-    """The part of all slots whose rows this rank is going to read. It shapes no order."""
+    """The range of slots whose rows this rank is going to read, as fractions. It guides reading
+    ahead, and never shapes the order."""
     lane: int = 0
     lanes: int = 1
-    """Under `OrderSpec.by_bytes`, how many there are. With several, a pass may be empty."""
+    """The number of lanes, under `OrderSpec.by_bytes`. With several, a lane's pass may be empty."""
     shard: tuple[int, int] = (0, 1)
     """A source divides its fragments into `shard[1]` shards, and reads number `shard[0]`."""
     weight_history: dict[str, Any] = field(default_factory=dict)
-    """See `ops.mix.rounds`."""
+    """The former weights that some rounds of a mix must keep. See `ops/mix/rounds.py`."""
     totals: dict[str, Total] | None = None
-    """Where operators leave the totals of a pass as it ends. None unless a loader reports them,
-    which it does for a mix that all its rows come through."""
+    """Where operators leave each source's totals as a pass ends. It is None unless the loader
+    reports totals, which it does for a mix that all its rows come through."""
     tagged: bool = False
-    """A later step counts that mix's tokens, so it needs `RowRefs.source`."""
+    """Whether a later step counts that mix's tokens, and so needs `RowRefs.source` to be set."""
     first_steps: Chain = ()
-    """Transforms that rows pass as they leave their source, to be looked at."""
+    """Transforms that rows pass as they leave their source, by which `source_rows` sees them."""
 
     @property
     def ranks(self) -> float:
-        """Among about how many the reading of the operator's rows is divided."""
+        """About how many ranks share the reading of the operator's rows."""
         low, high = self.own_slots
         return 1 / (high - low) if high > low else 1
 
     @property
     def pass_seed(self) -> int:
-        """Lanes share it, so that they agree on how sources are sharded."""
+        """The seed of this pass. Lanes share it, so that they agree on how sources are sharded."""
         return derive(self.base_seed, self.number) if self.number else self.base_seed
 
     def key(self, *words: int | str) -> int:
@@ -84,7 +96,7 @@ class Scope:
         return replace(self, number=self.number + passes)
 
     def branch(self, name: str, among: int = 1) -> "Scope":
-        """For one of several inputs."""
+        """The scope for the input `name`, with its own seed and one of `among` equal shares."""
         scope = replace(self.reseeded(name), totals=None, tagged=False)
         return replace(scope, share=self.share / among, task_share=self.task_share / among)
 
@@ -92,17 +104,18 @@ class Scope:
         return replace(self, base_seed=derive(self.base_seed, name))
 
     def leave(self, totals: Totals) -> None:
+        """Report the totals of the pass that is ending, if they are wanted."""
         if self.totals is not None:
             self.totals.update(totals)
 
 
 class Operator(ABC, Generic[Logical]):
-    """It holds no position: the streams that it opens do."""
+    """Runs one logical operation. It has no state of its own: each stream that it opens does."""
 
     input_at: ClassVar[int | None] = None
-    """Where a position holds that of the only input. None if the two are the same."""
+    """The index at which a position holds its input's position. None if the two are the same."""
     offset_at: ClassVar[int | None] = None
-    """Where a position counts rows from an earlier point of the input, if it does."""
+    """The index at which a position counts rows from an earlier point of the input, if it does."""
 
     def __init__(self, op: Logical) -> None:
         self.op = op
@@ -114,7 +127,7 @@ class Operator(ABC, Generic[Logical]):
 
     @abstractmethod
     def open(self, scope: Scope, position: Position) -> Stream:
-        """One pass, from `position` on. Starting and resuming are this one method."""
+        """The stream of one pass, from `position` on. Starting and resuming are both this."""
 
     def locate(self, scope: Scope, row: int) -> Position:
         """The position of a row that exists. Only an operation that is `counted` has this."""
@@ -124,13 +137,13 @@ class Operator(ABC, Generic[Logical]):
         return position if position is None or self.input_at is None else position[self.input_at]
 
     def with_inputs(self, position: Position, change: InputChange) -> Position:
-        """The position, with `change` applied to each that it holds of an input."""
+        """The position, with `change` applied to each input's position within it."""
         changed = change("", self.input_position(position))
         at = self.input_at
         return changed if at is None else [*position[:at], changed, *position[at + 1 :]]
 
     def totals(self, position: Position) -> Totals:
-        """What the mix that all rows come through has given before a row."""
+        """What each source has given before a position, for the mix that all rows come through."""
         if position is None or not isinstance(self.op, UnaryOp):
             return {}
         return self.input.totals(self.input_position(position))

@@ -24,17 +24,18 @@ class Window(NamedTuple):
     """A shuffle's window, as one of its sources sees it."""
 
     part: float
-    """Of the source that it holds."""
+    """The fraction of the source's rows that the window holds."""
     share: float
+    """The source's `Scope.share`."""
     fragment_bytes: int
 
     def reach(self, fragments: int, slots: int) -> float:
-        """The places that it draws on, if the source is read in this many slots."""
+        """From how many places the window gets rows, if the source is read in this many slots."""
         return min(fragments, max(slots, self.part * fragments))
 
 
 class Source(ABC):
-    """Rows that lie somewhere. It is picklable, and gives the same rows every time."""
+    """Rows that are stored somewhere. A source is picklable, and gives the same rows every time."""
 
     counted: bool
     """Whether it has `locate`."""
@@ -43,11 +44,12 @@ class Source(ABC):
     shards_by_bytes = False
     """Whether, under `OrderSpec.by_bytes`, it obeys `Scope.shard` for any number of shards."""
     pending: Chain = ()
-    """The transforms that its rows leave it with."""
+    """Deferred transforms that its rows already have when they leave it."""
     series: Sequence[str] = ()
-    """As `Op.series`, for rows that steps of another pipeline made."""
+    """Like `Op.series`, for a source whose rows were made by another pipeline, such as a cache."""
     correction = ""
-    """If release 0.1.0 read the wrong files: why its states do not fit, and how to go on."""
+    """If release 0.1.0 read the wrong files here, a text on why its states do not fit, and what to
+    do."""
 
     @property
     @abstractmethod
@@ -77,7 +79,7 @@ class Source(ABC):
         return self.size(order)
 
     def shuffled_bytes(self) -> float:
-        """What it counts for towards `OrderSpec.small_bytes`. 0 if order 1 is as good for it."""
+        """Its size as compared with `OrderSpec.small_bytes`. 0 if order 1 shuffles it as well."""
         rows, row_bytes = self.size(ORDER_1)
         return rows * (row_bytes + ORDER_1.row_overhead) if rows < math.inf else 0
 
@@ -86,15 +88,15 @@ class Source(ABC):
         return 1
 
     def finer(self) -> str | None:
-        """What would let it be read from more places."""
+        """Advice for the user on how to have it read from more places, if there is a way."""
         return None
 
     def fragments(self, order: OrderSpec) -> int:
-        """For a source that obeys `Scope.shard`, how many things it has to divide."""
+        """For a source that obeys `Scope.shard`, the number of fragments that it can hand out."""
         return 1
 
     def added_since(self, signature: str) -> Runs | None:
-        """The files without which it would have that signature, if it can find and read them."""
+        """The files added since it had that signature, if it can find them and read them apart."""
         return None
 
     def as_saved(self, signature: str) -> "Source":
@@ -102,33 +104,36 @@ class Source(ABC):
         return self
 
     def part(self, runs: Runs, *, inside: bool) -> "Source":
-        """The source of the files within the runs that `added_since` gave, or outside them."""
+        """A source of only the files inside, or outside, the runs that `added_since` gave."""
         raise AssertionError(f"{self.describe()} has no parts")
 
     @property
     def whole(self) -> "Source":
-        """The source whose files its rows' origins count."""
+        """The source that this is a `part` of, by whose file numbers its rows' origins go."""
         return self
 
     @cached_property
     def first_file(self) -> int:
-        """The number that its first file has in origins."""
+        """The number of its first file in origins. It is random, so no two sources share one."""
         return (uuid.uuid4().int >> 92) << FILE_BITS
 
     @abstractmethod
-    def origins(self, file: int, offsets: Sequence[int]) -> list[Origin]: ...
+    def origins(self, file: int, offsets: Sequence[int]) -> list[Origin]:
+        """The public origins of the rows at ascending `offsets` of a file."""
 
     @abstractmethod
     def places(self, file: int, offsets: Sequence[int]) -> list[str]:
-        """How a person finds the rows at ascending `offsets`."""
+        """The places of the rows at ascending `offsets` in words, such as a file and a line."""
 
     def folders(self) -> dict[int, str]:
-        """Where a relative path in a row starts, by the number of the row's file in origins."""
+        """The folder in which a row's relative paths start, by the number of the row's file."""
         return {}
 
 
 @dataclass(frozen=True, eq=False)
 class Read(Op):
+    """The operation that reads a source. The passes set `projection` and `may_scatter`."""
+
     source: Source
     projection: Projection = None
     may_scatter: bool = False

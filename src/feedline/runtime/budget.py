@@ -26,10 +26,10 @@ from feedline.runtime.spill import Spilled, SpillFile, SpillReason, announce, se
 
 _TASK_BYTES = 64 << 20
 _BLOCK_BYTES, _READER_BYTES = 640 << 20, 512 << 20
-"""One shuffled source stays within these under the default window, and so never spills."""
+"""One shuffled source stays within these limits under the default window, and so never spills."""
 _LEAST_FILE_BYTES = 32 << 20
 _FILES = 16
-"""A spill file takes about this fraction of all that is spilled, so few are open at a time."""
+"""A spill file grows to all spilled bytes divided by this, so that few are open at a time."""
 _ALIGNMENT = 64
 _OVER_BUDGET = SpillReason("Rows that exceed memory=", "raise memory=")
 _WINDOW = SpillReason("The rows of a shuffle's window", "start again with a smaller window")
@@ -62,13 +62,14 @@ def checked_memory(memory: int | str | None) -> int | None:
 
 
 def parse_size(text: str) -> int | None:
+    """The bytes of a size such as "512MB" or "2GiB". None if the text is no size."""
     if not (size := _SIZE.fullmatch(text)):
         return None
     return int(float(size[1]) * (1024 if size[3] else 1000) ** ("KMGT".index(size[2].upper()) + 1))
 
 
 def as_size(nbytes: float) -> str:
-    """As `parse_size` takes it, to three digits."""
+    """The size in a form that `parse_size` reads, to three digits."""
     power = min(4, max(1, int(math.log10(max(1, nbytes * 1.001))) // 3))
     return f"{float(f'{nbytes / 1000**power:.3g}'):g}{'KMGT'[power - 1]}B"
 
@@ -80,7 +81,7 @@ def checked_folder(spill: str | os.PathLike[str] | None) -> str | None:
 
 
 class _Account:
-    """Bytes in use. They are given back when their owner is collected."""
+    """A count of bytes in use. Each charge is given back when its owner is garbage collected."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -88,6 +89,7 @@ class _Account:
         self._freed: deque[int] = deque()  # The collector may run anywhere, so it takes no lock.
 
     def charge(self, owner: object, nbytes: int, limit: float, *, first_free: bool = False) -> bool:
+        """Count the bytes if they fit. With `first_free`, an empty account takes any number."""
         with self._lock:
             while self._freed:
                 self._used -= self._freed.popleft()
@@ -104,6 +106,8 @@ class _Account:
 
 
 class Budget:
+    """Decides which blocks of a run stay in memory, and writes the others to spill files."""
+
     def __init__(self, limits: Limits, folder: str | None, metrics: Metrics) -> None:
         self.limits, self.folder, self._metrics = limits, folder, metrics
         self._blocks, self._readers, self._spilled = _Account(), _Account(), _Account()
@@ -112,18 +116,18 @@ class Budget:
         self._lock = threading.RLock()  # The collector may close a loader at any point.
 
     def close(self) -> None:
-        """Free all at once. Errors of cancelled tasks refer to rows until the collector comes."""
+        """Free all blocks now, or the errors of cancelled tasks could keep them alive."""
         with self._lock:
             for each in list(self._all):
                 each.close()
 
     @property
     def spare(self) -> float:
-        """The bytes of blocks that memory has room for."""
+        """How many more bytes of blocks fit into memory."""
         return self.limits.blocks - self._blocks.used
 
     def hold(self, block: Block) -> LazyBlock:
-        """The block, for as long as rows refer to it: in memory if it fits, and else on disk."""
+        """Keep a block while rows refer to it: in memory if it fits, and otherwise on disk."""
         held = _Held(block)
         if not len(block) or self._blocks.charge(held, block.nbytes, self.limits.blocks):
             with self._lock:
@@ -132,15 +136,15 @@ class Budget:
         return self._spill(block, self.folder, _OVER_BUDGET, block.origins.keys.copy()) or held
 
     def store(self, folder: str | None, block: Block) -> LazyBlock:
-        """The block on disk, with nothing of its rows in memory, for a shuffle's window."""
+        """Write a block to disk whatever room there is, for a shuffle's window on disk."""
         return self._spill(block, folder or self.folder, _WINDOW, None) or _Held(block)
 
     def held(self, rows: RowRefs) -> RowRefs:
-        """`hold`, for the rows that a task has made."""
+        """`hold` each block of the rows that a task has made."""
         return rows.with_blocks(lambda ref: ref._replace(lazy=self.hold(_whole(ref.lazy))))
 
     def admits(self, reader: object, nbytes: int) -> bool:
-        """Whether a file may stay open, with this much in its buffers, until `reader` is gone."""
+        """Whether a file may stay open with `nbytes` of buffers, for as long as `reader` lives."""
         return self._readers.charge(reader, nbytes, self.limits.readers, first_free=True)
 
     def _spill(
@@ -173,7 +177,7 @@ class Budget:
         return spilled
 
     def _allocate(self, folder: str, reason: SpillReason, nbytes: int) -> "tuple[SpillFile, int]":
-        """Files are only appended to. Each is gone once none of its blocks is referred to."""
+        """A file and an offset to write at. A file is deleted once none of its blocks is in use."""
         with self._lock:
             if folder not in self._files:
                 announce(folder, reason)
@@ -187,6 +191,8 @@ class Budget:
 
 
 class _Held(InMemory):
+    """A block in memory that `Budget.close` can free."""
+
     def close(self) -> None:
         vars(self).pop("block", None)
 

@@ -25,16 +25,17 @@ from feedline.runtime.workers import Workers
 
 @dataclass
 class Cost:
-    """What a task may hold, and what it has spent, which decides the size of the next."""
+    """The limits of one task, and what it has spent. The latter decides the size of the next."""
 
     max_bytes: float = math.inf
     max_media_bytes: float = math.inf
     seconds: float = 0
-    """In transforms. Were gathering to count, tasks would shrink without end on a busy machine."""
+    """The time in transforms. If gathering counted, tasks would keep shrinking on a busy machine.
+    """
     nbytes: int = 0
-    """The most that its rows have taken, before or after their transforms."""
+    """The size of its rows before or after their transforms, whichever is larger."""
     gathered: int = 0
-    """The arrays that its rows were taken from: blocks times columns."""
+    """The number of arrays that its rows were taken from: blocks times columns."""
 
 
 class TaskTooLarge(Exception):
@@ -55,24 +56,27 @@ class Evaluated:
 
     rows: RowRefs
     parents: Indices
-    """For each row, its place among the rows that went in. Ascending."""
+    """For each row, the index of the input row that it was made from. They ascend."""
     row_errors: list[RowError]
-    """In order of place."""
+    """The rows that failed, in their order."""
     events: Mapping[tuple[str, str], int]
+    """The counts of `Outcome.events`, by step and event."""
     nbytes: int
 
 
 class _ChainResult(NamedTuple):
     blocks: list[tuple[Block, Indices]]
-    """Apart where their types differ, each with its rows' places in the task."""
+    """A block for each set of column types, with the places of its rows in the task."""
     row_errors: list[RowError]
     events: Counter[tuple[str, str]]
     work: list[tuple[str, int, int, float]]
+    """The step, rows, bytes and seconds of each slice, for `Metrics.meter`."""
 
 
 def evaluate(
     workers: Workers, metrics: Metrics, rows: RowRefs, chain: Chain, *, defer: bool
 ) -> Evaluated:
+    """Gather the rows and run their pending transforms, and then `chain`. See `Run.evaluate`."""
     results: list[RowRefs] = []
     parents = [np.empty(0, np.int64)]
     row_errors: list[RowError] = []
@@ -125,7 +129,7 @@ def _compute(workers: Workers, chain: Chain, block: Block, cost: Cost, used: int
 
 
 def _run_chain(chain: Chain, block: Block, home: int, room: float) -> _ChainResult:
-    """The fused task. `home` is the id of the process that waits for it."""
+    """Run the chain, here or in a worker process. `home` is the id of the process that waits."""
     done = _ChainResult([], [], Counter(), [])
     results = []
     for result in _pass_through(chain, block, np.arange(len(block)), done):
@@ -162,7 +166,7 @@ def _pass_through(
 
 
 def _with_traceback(cause: BaseException | None) -> BaseException | None:
-    """Pickling loses a traceback, so it travels as a note."""
+    """The exception with its traceback as a note, since pickling loses the traceback itself."""
     if (sent := portable(cause)) is not None:
         sent.add_note("In the worker process:\n" + "".join(traceback.format_exception(cause)))
     return sent

@@ -18,21 +18,21 @@ _FEW_BLOCKS = 3
 _RECENT_GROUPS = 64
 LONG_ROW_BYTES = 512
 _INLINE_BYTES = 12
-"""A view holds a string of up to this length in itself."""
+"""An Arrow string view stores strings of up to this length inline."""
 _STRINGS = {
     pa.string().id: (np.int32, pa.large_string()),
     pa.binary().id: (np.int32, pa.large_binary()),
     pa.large_string().id: (np.int64, pa.large_string()),
     pa.large_binary().id: (np.int64, pa.large_binary()),
 }
-"""Each type's offsets, and its counterpart with large ones."""
+"""For each string type, the dtype of its offsets and its counterpart with 64-bit offsets."""
 
 
 class Gathered(NamedTuple):
     pending: Chain
     block: Block
     places: Indices
-    """Of its rows, among those that were asked for. Ascending."""
+    """The places of the block's rows among those that were asked for. They ascend."""
 
 
 class _Group(NamedTuple):
@@ -58,7 +58,7 @@ class _Group(NamedTuple):
         return Gathered(self.pending, Block.merge(self.blocks, inverse(order)), places[order])
 
     def in_runs(self) -> list[Gathered]:
-        """As `joined`, but a few blocks that follow one another are left uncopied."""
+        """Like `joined`, but a few blocks of consecutive rows stay apart, to save a copy."""
         if len(self.blocks) <= _FEW_BLOCKS and all(map(is_run, self.places)):
             return list(map(Gathered, repeat(self.pending), self.blocks, self.places))
         return [self.joined()]
@@ -67,9 +67,11 @@ class _Group(NamedTuple):
 def gather(
     rows: RowRefs, check_size: Callable[[int], None], *, joined: bool
 ) -> tuple[list[Gathered], int]:
-    """The rows, apart where their types or pending transforms differ; and the arrays touched.
+    """The rows' data, in a block for each set of column types and pending transforms.
 
-    Unless they must be `joined`, rows with nothing to compute may stay in several blocks.
+    It also returns the number of arrays that it took from. Unless `joined` is set, rows with
+    nothing to compute may stay in several blocks. `check_size` is told the bytes so far, and may
+    raise.
     """
     if long := _gather_long(rows):
         return [long], 0
@@ -105,7 +107,7 @@ def joined_by_layout(blocks: Iterable[tuple[Block, Indices]]) -> list[tuple[Bloc
 
 
 def _add(groups: list[_Group], pending: Chain, block: Block, places: Indices) -> None:
-    """Only recent groups are looked at, since every block may have a layout of its own."""
+    """Add a block to its group. Only recent groups are searched, as each block may have its own."""
     key = (pending, block.layout)
     group = next((group for group in groups[-_RECENT_GROUPS:] if group[:2] == key), None)
     if group is None:
@@ -115,10 +117,11 @@ def _add(groups: list[_Group], pending: Chain, block: Block, places: Indices) ->
 
 
 def _gather_long(rows: RowRefs) -> Gathered | None:
-    """Long rows, such as documents, that a shuffle has spread over many blocks. Else None.
+    """Gather long rows, such as documents, that a shuffle has spread over many blocks.
 
-    Taking from each block, joining, and putting the rows in order copies them three times, and
-    gives up the GIL for each block. Joining a view of each row copies them once.
+    The usual way takes from each block, joins the results and puts the rows in order. That copies
+    them three times, and gives up the GIL for each block. Joining a view of each row copies them
+    once. It returns None for rows that this does not suit.
     """
     if len(rows.blocks) <= _FEW_BLOCKS or not len(rows):
         return None
@@ -152,7 +155,7 @@ def _gathered(arrays: list[pa.Array], which: Indices, index: Indices) -> pa.Arra
 
 
 def _by_views(arrays: list[pa.Array], which: Indices, index: Indices) -> pa.Array | None:
-    """Arrow's string views can point into many buffers, and NumPy writes them with no loop."""
+    """`_gathered` for strings, by Arrow views, which NumPy can write without a Python loop."""
     _, offsets, texts = zip(*(array.buffers() for array in arrays), strict=True)
     if any(a.null_count for a in arrays) or not all(t and t.size < 1 << 31 for t in texts):
         return None

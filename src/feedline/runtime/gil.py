@@ -1,4 +1,4 @@
-"""The user's code and Python's global interpreter lock (GIL)."""
+"""Finding the user's functions that hold the GIL, and sparing quick ones the fight for it."""
 
 import ctypes
 import threading
@@ -36,7 +36,11 @@ class Turns:
 
     @contextmanager
     def taken(self, rows: int) -> Iterator[None]:
-        """Only a thread that runs alone can time rows, so slow ones get ever rarer trials."""
+        """Hold the turn for a call on `rows` rows, unless such calls have proved slow.
+
+        Rows can be timed only while one thread runs alone, so slow rows are tried again ever more
+        rarely.
+        """
         while self._free_calls > 0 or not self._lock.acquire(timeout=_TRIAL_SECONDS):
             if self._free_calls > 0 or time.perf_counter() - self._began > _PATIENCE_SECONDS:
                 self._free_calls -= 1
@@ -62,9 +66,9 @@ class Turns:
 class _Samples:
     count: int = 0
     stopped: int = 0
-    """Those in which the function made no progress without the GIL."""
+    """The samples in which the function made no progress without the GIL."""
     busy: float = 0
-    """The sum of its shares of a CPU just before."""
+    """The sum, over the samples, of the fraction of a CPU that it used just before."""
 
     @property
     def needs_gil(self) -> bool:
@@ -73,11 +77,11 @@ class _Samples:
 
 
 class GilProbe:
-    """Finds the functions that compute, but only while they hold the GIL.
+    """Finds the functions that can compute only while they hold the GIL.
 
-    A helper thread takes the GIL for a millisecond, and looks whether the function's thread goes on
-    using its CPU. That is done a few times for each step. Unlike the time that a call takes, the
-    result does not depend on the number of workers, nor on what the trainer does.
+    A helper thread takes the GIL for a millisecond, and checks whether the function's thread goes
+    on using its CPU. That is done a few times for each step. Unlike the time that a call takes, the
+    result depends neither on the number of workers nor on what the trainer does.
     """
 
     def __init__(self) -> None:

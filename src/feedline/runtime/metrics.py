@@ -1,4 +1,4 @@
-"""What a run has done and what became of its rows, and how their origins are put into words."""
+"""What a run has done and what became of its rows, for stats, error messages and warnings."""
 
 import threading
 from collections import Counter
@@ -20,7 +20,7 @@ from feedline.runtime.gil import GilProbe
 T = TypeVar("T")
 
 _JOINED = (1 << 64) - 1
-"""The file number of a traced row that joins several. Its offset is an index into the members."""
+"""The file number of a row that was made from several. Its offset says where those are listed."""
 _KEPT_ERRORS = 100
 _SKIPPED_BEFORE_WARNING = 1000
 """The warning does not wait for the end of the pass beyond this, as the pass may be endless."""
@@ -53,7 +53,7 @@ class Traffic:
 
 
 traffic: ContextVar[Traffic | None] = ContextVar("traffic", default=None)
-"""That of the run that the calling thread works for."""
+"""The `Traffic` of the run that the calling thread works for."""
 
 
 def count_read(nbytes: int = 0, *, requests: int = 1) -> None:
@@ -67,20 +67,20 @@ def count_transfer(sent: int, received: int) -> None:
 
 
 class HasOrigins(Protocol):
-    """A source, as far as it can say where its rows lie. `offsets` ascend."""
+    """The methods of a source that say where rows lie. Each scans a file at most once."""
 
     @property
     def first_file(self) -> int: ...
 
     def origins(self, file: int, offsets: Sequence[int]) -> list[Origin]:
-        """It scans the file at most once."""
+        """The public origins of the rows at ascending `offsets`."""
 
     def places(self, file: int, offsets: Sequence[int]) -> list[str]:
-        """How a person finds the rows. It scans the file at most once."""
+        """The places of the rows at ascending `offsets`, in words."""
 
 
 class OriginIndex:
-    """From the numbers in `Origins` back to files and rows."""
+    """Turns the numbers in `Origins` back into files and rows."""
 
     def __init__(self) -> None:
         self._sources: dict[int, HasOrigins] = {}
@@ -91,7 +91,7 @@ class OriginIndex:
         self._sources[source.first_file] = source
 
     def joined(self, first: Origins, members: Callable[[int], Origins]) -> Origins:
-        """Origins for rows that each join several: `members(i)` are the ones in row `i`."""
+        """Origins for rows that are each made from several. `members(i)` has those of row `i`."""
         found = list(map(members, range(len(first))))
         with self._lock:
             self._members += found
@@ -111,7 +111,7 @@ class OriginIndex:
         return list(map(self._by_file(firsts, lambda each: each.places).__getitem__, firsts))
 
     def leaves(self, place: tuple[int, int]) -> list[tuple[int, int]]:
-        """The places in sources of all that a row joins."""
+        """The places of all source rows that a row was made from."""
         if place[0] != _JOINED:
             return [place]
         members = self._members[place[1]]
@@ -172,12 +172,15 @@ class Metrics:
             return dict(self._work)
 
     def errors(self) -> list[str]:
-        """The first that were logged, and each step's first. A line's number takes a scan."""
+        """Messages for the first errors, and for each step's first.
+
+        They are made only on request, since finding a line's number takes a scan of the file.
+        """
         self._messages += self.messages(self._errors[len(self._messages) :])
         return list(self._messages)
 
     def first_error(self, steps: Collection[str]) -> str | None:
-        """The first that was logged for one of these steps."""
+        """The message of the first error that was logged for one of these steps."""
         return next(iter(self.messages([e for e in self._errors if e.step in steps][:1])), None)
 
     def messages(self, errors: Sequence[RowError]) -> list[str]:
@@ -189,7 +192,7 @@ class Metrics:
 
 
 def warning_if_all_skipped(spans: Stream, metrics: Metrics, steps: Collection[str]) -> Stream:
-    """The same pass. `steps` are the labels of those that make it."""
+    """The same stream, with a warning if `steps` skip every row, which would else go unnoticed."""
 
     def skipped_so_far() -> int:
         events = metrics.events()

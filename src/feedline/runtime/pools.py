@@ -24,16 +24,17 @@ POLL_SECONDS = 0.1
 
 
 def on_own_thread() -> bool:
-    """Whether feedline started the calling thread, which therefore must not wait for the rest."""
+    """Whether feedline started the calling thread. Such a thread must not wait for the others."""
     return threading.current_thread().name.startswith(THREAD_PREFIX)
 
 
 class ThreadPool:
-    """A thread starts only when none is idle, and work goes to the one that was busy last.
+    """A pool that uses as few threads as it can, and never keeps the process alive.
 
-    Allocators keep freed memory for each thread, so the fewer threads take turns, the less is kept.
-    `ThreadPoolExecutor` goes round all of its threads. It also joins them when Python exits, so
-    with it one function that hangs would keep the process alive for ever. These are daemons.
+    A thread starts only when none is idle, and work goes to the one that was busy last. Allocators
+    keep freed memory for each thread, so fewer threads keep less. `ThreadPoolExecutor` rotates
+    through all its threads. It also joins them at exit, so one function that hangs would block that
+    for ever.
     """
 
     def __init__(self, size: int, name: str) -> None:
@@ -44,7 +45,7 @@ class ThreadPool:
         self._lock = threading.RLock()  # The collector may close a loader at any point.
         self._closed = False
         self.stuck = False
-        """A thread may never return, so `close` waits for none."""
+        """Whether a thread may never return. If so, `close` waits for none."""
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
@@ -88,6 +89,7 @@ class ThreadPool:
 
 
 def fulfil(future: Future[T], work: Callable[[], T], caught: type[BaseException]) -> Future[T]:
+    """Run `work`, and put its result into the future, or its exception if that is a `caught`."""
     try:
         future.set_result(work())
     except caught as error:
@@ -113,7 +115,7 @@ def _finishes(future: Future[Any]) -> bool:
 
 
 class _SharedPool:
-    """The process has one pool for work that waits. Its threads end when its last user leaves."""
+    """The process's one pool for I/O. Its threads end when its last user leaves."""
 
     def __init__(self) -> None:
         self._forget()
@@ -147,7 +149,7 @@ io_pool = _SharedPool().use
 class Task(NamedTuple, Generic[T]):
     work: Callable[[], T]
     nbytes: float = 0
-    """What it is expected to hold until its result is taken."""
+    """The memory that it is expected to hold until its result is taken."""
 
 
 class TaskQueue(Generic[T]):
@@ -180,7 +182,7 @@ class TaskQueue(Generic[T]):
         return result_of(future)
 
     def close(self) -> None:
-        """Cancel what has not begun."""
+        """Cancel the tasks that have not begun."""
         while self._started:
             self._started.pop()[1].cancel()
 

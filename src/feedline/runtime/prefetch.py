@@ -35,12 +35,12 @@ class HasBytes(Protocol):
 
 S = TypeVar("S", bound=HasBytes)
 MakeTask: TypeAlias = Callable[[Span, Span | None], Callable[[], S]]
-"""Makes a task of a span. It is also given the row that follows, unless the span is the last."""
+"""Makes a task from a span, and from the row that follows it, which is None at the end."""
 
 
 @dataclass(frozen=True)
 class TaskSizes:
-    """How finely work is cut. Tests vary it to show that it never matters."""
+    """How finely work is cut. Tests vary it, to show that rows never depend on it."""
 
     task_bytes: int = 8 << 20
     max_bytes: float = 32 << 20
@@ -48,12 +48,14 @@ class TaskSizes:
     max_media_bytes: float = math.inf
     """A further limit, for a task that fetches files."""
     bytes_an_array: int = 64 << 10
+    """A task may exceed `task_bytes` to have this much for each array that it gathers from."""
     task_rows: int = 1 << 17
     task_seconds: float = 0.1
     first_task_rows: int = 1
     growth: int = 4
+    """A task has at most this many times the rows of the one before it."""
     remembered: bool = True
-    """A stream's tasks start at the size that the same work reached before in the run."""
+    """Whether a stream's tasks start at the size that the same work reached earlier in the run."""
     chunk_bytes: int = 1 << 20
     first_chunk_bytes: int = 64 << 10
 
@@ -64,7 +66,7 @@ class InFlight(NamedTuple):
     tasks: int
     nbytes: float
     exempt: int
-    """This many tasks may exceed the bytes, as long as each is of a reasonable size."""
+    """This many tasks may run even beyond `nbytes`, unless they are huge."""
 
     def admits(self, tasks: int, nbytes: float) -> bool:
         exempt = tasks <= self.exempt and nbytes <= tasks * _LARGEST_EXEMPT_TASK
@@ -73,14 +75,14 @@ class InFlight(NamedTuple):
 
 @dataclass
 class TaskEstimate:
-    """What the tasks so far foretell of the next."""
+    """The size of the next task, as learnt from those before it."""
 
     rows: int
     row_bytes: float = 0
-    """What a row takes while its task runs. 0 until a task has been measured."""
+    """The bytes that a row takes while its task runs. It is 0 until a task has been measured."""
 
     def update(self, rows: int, cost: Cost, kept: int, sizes: TaskSizes, limit: InFlight) -> None:
-        """After a task of `rows` rows, whose result takes `kept` bytes."""
+        """Learn from a task of `rows` rows, whose result takes `kept` bytes."""
         self.row_bytes = max(max(cost.nbytes, kept) / rows, self.row_bytes / 2, 1.0)
         # One slow task may only have waited for its input, so tasks shrink by half at most.
         in_time = max(rows / 2, rows * sizes.task_seconds / max(cost.seconds, 1e-6))
@@ -96,12 +98,12 @@ class _Attempt(NamedTuple, Generic[S]):
     cost: Cost
     result: S | None
     rerun: tuple[Span, Span | None] | None
-    """In place of a result, after an `TaskTooLarge`."""
+    """After `TaskTooLarge`, the arguments to make smaller tasks from. There is no result then."""
 
 
 @dataclass(frozen=True)
 class SpanMap(Generic[S]):
-    """See `Run.map_spans`. Tasks start small, so that the first batch comes early."""
+    """The implementation of `Run.map_spans`. Tasks start small, so the first batch comes early."""
 
     submit: Submit[Any]
     make_task: MakeTask[S]
@@ -113,7 +115,7 @@ class SpanMap(Generic[S]):
     def results(
         self, reader: StreamReader, estimate: TaskEstimate, beyond: Span | None = None
     ) -> Iterator[S]:
-        """`beyond` is the row after the reader's end, if it holds only a part of a stream."""
+        """The results in order. If the reader has part of a stream, `beyond` is the next row."""
         queue: TaskQueue[_Attempt[S]] = TaskQueue(self.submit)
         more = True
         while True:
@@ -147,7 +149,7 @@ class SpanMap(Generic[S]):
         estimate: TaskEstimate,
         beyond: Span | None,
     ) -> bool:
-        """Put a task for the next rows, unless there are none."""
+        """Start a task for the next rows. It returns False if there are none."""
         sizes, unit, spare = self.sizes, self.unit, self.spare
         rows, asked = max(unit, estimate.rows // unit * unit), time.perf_counter()
         fit, nbytes = reader.fitting(rows, sizes.max_bytes)
@@ -168,7 +170,10 @@ class SpanMap(Generic[S]):
 def _attempt(
     work: Callable[[], S], span: Span, follows: Span | None, cost: Cost, filling: float
 ) -> _Attempt[S]:
-    """Rows that are slow to come make tasks small too, since finished ones wait behind them."""
+    """Run a task. `filling` is how long its rows took to arrive.
+
+    That time counts too, so that slow rows make small tasks: finished results wait behind them.
+    """
     token = task_cost.set(cost)
     try:
         return _Attempt(len(span.rows), cost, work(), None)
@@ -180,9 +185,9 @@ def _attempt(
 
 
 class Preloads:
-    """Reads that run ahead of their use, in order, and within a number of bytes at a time.
+    """Runs reads ahead of their use, in order, and only as many at once as fit in `max_bytes`.
 
-    The I/O pool would start them all at once. A task that needs one sooner does it by itself.
+    The I/O pool alone would start them all. A task that needs a read sooner does it by itself.
     """
 
     def __init__(self, max_bytes: float) -> None:
@@ -217,7 +222,7 @@ class Preloads:
 
 
 def chunk_sizes(sizes: TaskSizes, most: float) -> Iterator[int]:
-    """Sizes that double from a small first one."""
+    """The sizes of chunks to read. They start small, and double up to a limit."""
     size = sizes.first_chunk_bytes
     while True:
         yield size
@@ -227,7 +232,7 @@ def chunk_sizes(sizes: TaskSizes, most: float) -> Iterator[int]:
 def read_ahead(
     submit: Submit[Any], chunks: Iterator[Any], parse: Callable[[Any], T], depth: int
 ) -> Iterator[T]:
-    """Reads chunks one after another, and parses several at once, ahead of their use.
+    """Read chunks one after another, and parse up to `depth` at once, ahead of their use.
 
     Reading starts at once, so that many interleave slots wait for their first chunks together.
     """

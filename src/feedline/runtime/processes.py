@@ -25,7 +25,7 @@ _unpacking = threading.Lock()
 
 
 def start_processes(count: int) -> Executor:
-    """Fresh interpreters, never forks. Unlike `multiprocessing`, loky does not rerun `__main__`."""
+    """Start fresh interpreters, never forks. Unlike `multiprocessing`, loky skips `__main__`."""
     import loky
 
     # loky takes growth of 300 MB for a leak, and restarts the worker. Importing torch is as much.
@@ -67,10 +67,13 @@ class _Pickled(NamedTuple):
 
 
 class RemoteCaller:
-    """Names an object by a token, and sends the object itself only to a worker that lacks it."""
+    """Calls functions in other processes.
+
+    Each of the `fixed` arguments is named by a token, and is sent only to a worker that lacks it.
+    """
 
     def __init__(self, *, seed_globals: bool, shared_memory: bool) -> None:
-        """`shared_memory` is for workers that are children of this process."""
+        """`shared_memory` works only if the workers are children of this process."""
         self._seed_globals = seed_globals
         self._segments = Segments(enabled=shared_memory)
         self._pickles: dict[int, _Pickled] = {}
@@ -114,6 +117,7 @@ def _run(
     segment: SharedSegment | None,
     contents: list[bytes] | None,
 ) -> PackedResult | None:
+    """The worker's side of a call. It returns None to ask for the `contents` of the tokens."""
     import cloudpickle
 
     task.owns_generators = seed_globals

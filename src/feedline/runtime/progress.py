@@ -10,7 +10,7 @@ from functools import partial
 def counting(
     title: str, done: int, total: int | None = None, unit: str = "rows"
 ) -> Iterator[Callable[[int], None]]:
-    """Gives the function to tell of more of the `unit`. The line is gone at the end."""
+    """Show a progress bar while the context lasts. It gives a function that advances the bar."""
     if not (sys.stderr and sys.stderr.isatty()):
         yield lambda rows: None
         return

@@ -16,7 +16,10 @@ from feedline.runtime.run import Run
 
 
 class PrefetchQueue(Generic[S]):
-    """Order operations run on this thread. With no workers there is none: they run in `get`."""
+    """Takes results from an iterator on a background thread, where the plan's operators run.
+
+    With no workers there is no thread, and `get` advances the iterator itself.
+    """
 
     def __init__(self, run: Run, results: Iterator[S], max_bytes: float) -> None:
         self._run, self._results, self._max_bytes = run, results, max_bytes
@@ -34,7 +37,7 @@ class PrefetchQueue(Generic[S]):
             self._thread.start()
 
     def get(self) -> S | None:
-        """The next result. None at the end."""
+        """The next result, or None at the end."""
         if self._thread is None and not self._finished:
             self._run.as_own(self._advance)
         while True:
@@ -119,6 +122,6 @@ if hasattr(os, "register_at_fork"):
 
 @atexit.register
 def _close_all() -> None:
-    """As for runs, which stop after this."""
+    """End the background threads before the interpreter does. The runs are stopped after this."""
     for queue in list(_live):
         queue.close()

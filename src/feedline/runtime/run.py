@@ -1,4 +1,4 @@
-"""One run of a plan: all that operators may ask for. They never start a thread themselves."""
+"""One run of a plan. Operators ask it for workers and memory, and never start a thread."""
 
 import atexit
 import copy
@@ -49,7 +49,7 @@ _FILES_A_TASK = 64
 
 @dataclass(frozen=True)
 class RunOptions:
-    """What changes how a plan runs, and never its rows."""
+    """The settings that change how a plan runs, and never its rows."""
 
     executor: ExecutorChoice = "threads"
     workers: int | None = None
@@ -69,7 +69,10 @@ class InCaller(partial[T]):
 
 
 class Run:
-    """Stopping a run ends its work, and leaves the workers for the next one."""
+    """The tasks, the memory budget and the metrics of one execution of a plan.
+
+    Stopping a run ends its work, but leaves the workers for the next run.
+    """
 
     sizes = TaskSizes()
 
@@ -105,6 +108,7 @@ class Run:
         _live.add(self)
 
     def stop(self) -> None:
+        """Cancel the run's tasks, wait a little for those that have begun, and free its memory."""
         self.stopping.set()
         with self._lock:
             running = [future for future in list(self._open) if not future.cancel()]
@@ -123,13 +127,13 @@ class Run:
         self.budget.close()
 
     def unmetered(self) -> "Run":
-        """The same run, which stops with this one, but leaves no trace in the stats."""
+        """A twin of this run that stops with it, but leaves no trace in the stats."""
         twin = copy.copy(self)
         twin.metrics, twin._errors = Metrics(), Counter()
         return twin
 
     def as_own(self, work: Callable[[], T]) -> T:
-        """Do `work` for this run: it learns when the run stops, and the watchdog sees it."""
+        """Call `work` in this run's context, so it learns of a stop and the watchdog sees it."""
         stopping, watchdog = task.stopping.set(self.stopping), task.watchdog.set(self.watchdog)
         files = task.files_in_use.set(self.workers.files_in_use)
         counts = traffic.set(self.metrics.traffic)
@@ -142,7 +146,7 @@ class Run:
             traffic.reset(counts)
 
     def each_as_own(self, items: Iterator[T]) -> Iterator[T]:
-        """`as_own`, for a caller that runs the order operations on its own thread."""
+        """Advance an iterator by `as_own`, for a caller that runs operators on its own thread."""
         while taken := self.as_own(lambda: list(islice(items, 1))):
             yield taken.pop()
 
@@ -161,7 +165,7 @@ class Run:
         return self.submit(partial(self._read, work, io_bound), io_bound=io_bound)
 
     def preload(self, work: Callable[[], None], nbytes: float, *, io_bound: bool) -> None:
-        """Start a read whose result is left where it is needed. It holds `nbytes` as it runs."""
+        """Start a read that stores its own result, and holds `nbytes` while it runs."""
         if io_bound:
             self._preloads.put(Task(work, nbytes), partial(self.submit_read, io_bound=True))
         else:
@@ -186,11 +190,11 @@ class Run:
         spare: int = 0,
         work: Hashable = None,
     ) -> Iterator[S]:
-        """Cut the stream into spans, and run the task of each, several at a time.
+        """Cut the stream into spans, and run a task for each, several at a time.
 
-        Results come in order. Spans are multiples of `unit` rows, but for the last, and at least
-        `spare` rows follow all others. `share` is the caller's part of the budget for tasks.
-        Calls that name the same `work` learn from each other how large a task should be.
+        Results come in order. Every span but the last is a multiple of `unit` rows, and is followed
+        by at least `spare` rows. `share` is the caller's fraction of the budget for tasks. Calls
+        that give the same key as `work` learn from each other how large a task should be.
         """
         estimate = TaskEstimate(self.sizes.first_task_rows)
         if work is not None and self.sizes.remembered:
@@ -211,9 +215,10 @@ class Run:
         share: float,
         io_bound: bool,
     ) -> Iterator[T]:
-        """Run `chunks(sizes)` in the background, and the parsing that it yields on the workers.
+        """Read a file's chunks in the background, and parse them on the workers.
 
-        Parsing may happen in another process. `finish` gets each result, in this one.
+        `chunks` gets an iterator of sizes, and yields a function for each chunk that parses it.
+        That may run in another process. `finish` gets each parsed chunk, in this one.
         """
         allowance = self.budget.limits.tasks * share
         depth = int(max(1, min(2 * self.workers.tasks, allowance / (2 * self.sizes.chunk_bytes))))
@@ -241,11 +246,11 @@ class Run:
         return evaluate(self.workers, self.metrics, rows, chain, defer=defer)
 
     def gather(self, rows: RowRefs) -> Block:
-        """`ready`, as a single block."""
+        """The rows after their pending transforms, as a single block. For use within a task."""
         return join(self.ready(rows))
 
     def ready(self, rows: RowRefs) -> RowRefs:
-        """The rows with nothing pending. Raises if one fails. For use within a task."""
+        """The rows after their pending transforms. It raises if one fails. For use in a task."""
         result = self.evaluate(rows)
         if result.events and (cost := task_cost.get()):
             cost.max_bytes = cost.max_media_bytes = np.inf  # What is counted must not run again.
@@ -254,7 +259,10 @@ class Run:
         return result.rows
 
     def settle(self, result: Evaluated) -> tuple[int, FeedlineError | None]:
-        """Count what happened. Returns how many of the rows are good, and the error after them."""
+        """Count a result's events and apply `on_error` to its bad rows.
+
+        It returns how many of the rows may be used, and the error to raise after them, if any.
+        """
         for (step, event), rows in result.events.items():
             self.metrics.count(step, event, rows)
         for row_error in result.row_errors:
@@ -263,7 +271,7 @@ class Run:
         return len(result.rows), None
 
     def report(self, row_error: RowError) -> FeedlineError | None:
-        """Returns the error to raise, unless the step's policy lets it pass."""
+        """Count a bad row. It returns the error to raise, or None if `on_error` lets it pass."""
         policy = row_error.policy
         self._errors[policy.account] += 1
         if policy.on_error == "raise":
@@ -278,7 +286,11 @@ class Run:
         return error
 
     def combine(self, first: Origins, members: Callable[[int], Origins]) -> Origins:
-        """Origins for rows that each join several: `members(i)` are the ones in row `i`."""
+        """Origins for rows that were each made from several. `members(i)` gives those of row `i`.
+
+        Only a run that traces rows keeps the members. In any other, a row has the origin in
+        `first`.
+        """
         return self.metrics.origins.joined(first, members) if self._trace else first
 
 

@@ -1,4 +1,4 @@
-"""Blocks on local disk, for as long as rows refer to them. They never leave the process."""
+"""Spill files: blocks that lie on local disk for as long as rows refer to them."""
 
 import io
 import logging
@@ -34,6 +34,7 @@ class SpillReason(NamedTuple):
 
 
 def announce(folder: str, reason: SpillReason) -> None:
+    """Log that rows are spilled, and warn if the folder is itself in memory."""
     log.info("%s are spilled to %s.", reason.rows, folder)
     mounts = []
     with suppress(OSError):
@@ -48,7 +49,7 @@ def announce(folder: str, reason: SpillReason) -> None:
 
 
 class SpillFile:
-    """It has no name, so the system removes it when it is closed or its process dies."""
+    """A file without a name, which the system removes when it is closed or its process dies."""
 
     def __init__(self, folder: str) -> None:
         self._file = tempfile.TemporaryFile(buffering=0, prefix="feedline-", dir=folder)  # noqa: SIM115
@@ -67,7 +68,7 @@ class SpillFile:
                 data = data[self._file.write(data) :]
 
     def map(self, extents: list[tuple[int, int]]) -> list[memoryview]:
-        """Mapped for one use only, since pages that stay mapped count as the process's memory."""
+        """Map these ranges for one use. Pages that stay mapped count as the process's memory."""
         first = extents[0][0] - extents[0][0] % mmap.ALLOCATIONGRANULARITY
         length = extents[-1][1] - first
         with self._lock:
@@ -97,6 +98,8 @@ def serialized(block: Block) -> Serialized:
 
 
 class Spilled(LazyBlock):
+    """A block in a spill file."""
+
     def __init__(
         self,
         block: Block,
@@ -136,7 +139,8 @@ class _Originals:
     def __init__(self) -> None:
         self._references: list[Callable[[], Any]] = []
         self._numbers: dict[int, int] = {}
-        """By the objects' ids, which are used again once an object is gone."""
+        """Each object's index in `_references`, by its id. Python reuses an id once its object is
+        gone."""
 
     def dumps(self, value: Any, *, copied: bool = False) -> bytes:
         file = io.BytesIO()

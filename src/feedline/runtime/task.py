@@ -1,4 +1,8 @@
-"""What a task may know of the thread and the process that run it."""
+"""What a task can ask of the thread and the process that run it.
+
+It can learn that its run has stopped, lend its core while it waits, and show a watchdog which row
+the user's code is working on.
+"""
 
 import logging
 import random
@@ -22,7 +26,7 @@ GRACE_SECONDS = 2.0
 log = logging.getLogger(__name__)
 
 owns_generators = False
-"""The process runs one task at a time and nothing else, so its global generators may be seeded."""
+"""Whether this process runs one task at a time and nothing else, so that global seeds are safe."""
 
 stopping: ContextVar[threading.Event | None] = ContextVar("stopping", default=None)
 """Set once the run that the calling thread works for has stopped, so that work can end early."""
@@ -32,6 +36,7 @@ _cores: ContextVar[threading.Semaphore | None] = ContextVar("cores", default=Non
 
 
 def check_still_wanted() -> None:
+    """Raise `CancelledError` if the run that the calling thread works for has stopped."""
     if (stopped := stopping.get()) is not None and stopped.is_set():
         raise CancelledError
 
@@ -43,7 +48,7 @@ def sleep(seconds: float) -> None:
 
 
 def seed_global_generators(seed: int) -> None:
-    """Only in a process of our own: threads share these generators with the trainer."""
+    """Seed Python, NumPy and torch, but only in a worker process. Threads share the trainer's."""
     if owns_generators:
         random.seed(seed)
         np.random.seed(seed >> 32)  # noqa: NPY002
@@ -84,18 +89,18 @@ class FilesInUse:
 
     since_ns: int = field(default_factory=time.time_ns)
     versions: dict[object, dict[str, str]] = field(default_factory=dict)
-    """By store and path."""
+    """The version of each file when it was first read, by store and path."""
     firsts: dict[object, str] = field(default_factory=dict)
     """For each store, the path that was read first."""
 
 
 @dataclass(eq=False)
 class UserCall:
-    """The user's code at work on some rows. It moves `row` and `rows` as it goes."""
+    """A call of the user's code on some rows. The caller updates `row` and `rows` as it goes."""
 
     step: str
     place: Callable[[int], tuple[int, int]] | None = None
-    """As `Origins.place`. None while a source is sampled, since no run knows its rows yet."""
+    """Gives a row's file and offset. It is None while a source is sampled, before any run."""
     rows: int = 1
     row: int = 0
     seen: tuple[int, float] = field(default_factory=lambda: (0, time.monotonic()))
@@ -115,7 +120,10 @@ def watched(call: UserCall) -> Iterator[UserCall]:
 
 
 class Watchdog:
-    """Knows where the user's code is at work. A thread cannot be ended, so it may be left there."""
+    """Warns of user code that seems to hang, and gives up waiting for it when a run stops.
+
+    A thread cannot be killed, so one that hangs is left behind.
+    """
 
     def __init__(
         self, warn_after: float | None, places: Callable[[Iterable[tuple[int, int]]], list[str]]

@@ -1,8 +1,8 @@
-"""A worker's result on its way back: a pickle, with its large arrays in shared memory.
+"""How a worker process returns a result: as a pickle, with its large arrays in shared memory.
 
-The memory is a file without a name, which the caller owns and a worker reaches through `/proc`. So
+The memory is a file without a name, which the caller owns and a worker opens through `/proc`. So
 nothing is left of it when both are gone, however they end, and a small `/dev/shm` does not limit
-it. Where a worker cannot reach it, the arrays travel in the pickle.
+it. Where a worker cannot open it, the arrays travel in the pickle.
 """
 
 import io
@@ -23,7 +23,8 @@ from feedline.data.block import Block
 
 _LEAST_SHARED_BYTES = 16 << 10
 _MOST_KEPT_BYTES = 64 << 20
-"""A segment is used again, which saves its page faults, unless a result has made it this large."""
+"""A segment is reused, which saves its page faults, unless a result has made it larger than this.
+"""
 _NBYTES = attrgetter("nbytes")
 
 
@@ -36,7 +37,7 @@ class SharedSegment(NamedTuple):
 class PackedResult(NamedTuple):
     pickled: bytes
     sizes: list[int]
-    """Of the buffers that lie end to end in the segment."""
+    """The sizes of the buffers that lie end to end in the segment."""
 
     @property
     def nbytes(self) -> int:
@@ -44,7 +45,7 @@ class PackedResult(NamedTuple):
 
 
 class Segments:
-    """One for each call that is under way."""
+    """A pool of shared memory, which lends one segment to each call that is under way."""
 
     def __init__(self, *, enabled: bool) -> None:
         self._enabled = enabled and hasattr(os, "memfd_create")
@@ -104,7 +105,7 @@ def _packed(result: object, file: io.BufferedIOBase | None) -> PackedResult:
 
 
 def unpacked(answer: PackedResult, segment: SharedSegment | None) -> Any:
-    """Each array gets memory of its own, so that a row that is kept holds no other."""
+    """The result. Each array gets memory of its own, so that keeping one row keeps no other."""
     buffers = [np.empty(size, np.uint8) for size in answer.sizes]
     if segment is not None and buffers:
         with open(segment.descriptor, "rb", closefd=False) as file:
@@ -156,5 +157,5 @@ def _apart(joined: NDArray[Any], edges: list[int]) -> list[NDArray[Any]]:
 
 
 def _tensor(from_numpy: Callable[[Any], Any], array: NDArray[Any], axes: list[int]) -> Any:
-    """`axes` are in the order in which they lie in memory, as a decoded image has its channels."""
+    """Rebuild a tensor with its layout in memory. `axes` are listed from outermost to innermost."""
     return from_numpy(array.transpose(np.argsort(axes)) if axes else array)

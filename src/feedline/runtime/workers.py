@@ -25,7 +25,7 @@ T = TypeVar("T")
 ExecutorChoice: TypeAlias = str | Executor
 
 EXECUTORS: dict[str, Callable[[], Executor]] = {}
-"""The executors that have a name, beside "threads" and "processes"."""
+"""Further executors that can be asked for by name, beside "threads" and "processes"."""
 
 _MOST_WORKERS = 16
 _ATTEMPTS = 3
@@ -87,7 +87,7 @@ class Workers:
         alone = executor == "processes" or getattr(self._given, "one_task_a_process", False)
         self._caller = RemoteCaller(seed_globals=alone, shared_memory=executor == "processes")
         self.read_files: bool = getattr(self._given, "reads_files", False)
-        """Whether workers read fragments themselves. That ends with the first that cannot."""
+        """Whether workers read fragments themselves. It turns False once one of them cannot."""
         if count is None:
             count = getattr(self._given, "slots", None) or default_workers()
         self.count, self.io_bound = count, io_bound
@@ -107,7 +107,7 @@ class Workers:
         return (self._io if io_bound else self._cpu).submit(work)
 
     def compute(self, function: Callable[..., T], fixed: tuple[Any, ...], *args: Any) -> T:
-        """`function(fixed, *args)`. Each of `fixed` is sent to a process only once."""
+        """Call `function(fixed, *args)` on the executor. A process gets each of `fixed` once."""
         if self.in_process and self.tasks > self.count:
             with computing(self._cores):
                 return function(fixed, *args)

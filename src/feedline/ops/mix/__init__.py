@@ -1,1 +1,1 @@
-"""`sample` and `round_robin`."""
+"""Mixes of several pipelines: `sample` and `round_robin`. Start reading at `sample.py`."""

@@ -1,9 +1,9 @@
-"""The rounds of a mix whose weights follow a timetable, or count tokens.
+"""Quotas for a mix whose weights follow a timetable, or count tokens.
 
-A round has one set of weights, and ends where the timetable changes them. Each source's rows are
-due at the times that its share gives them, by their sizes, and are counted off in order of time.
-What a source is short of its share when a round ends is its credit, which makes its next row due
-sooner. So no remainder is lost, however short the rounds are.
+A round has one set of weights, and ends where the timetable changes them. Each row is due at a time
+that follows from its source's share and from the sizes of the rows before it, and rows are counted
+off in order of time. If a source is short of its share when a round ends, it gets a credit, which
+makes its next row due sooner. So no remainder is lost, however short the rounds are.
 """
 
 import math
@@ -20,7 +20,7 @@ from feedline.order.indices import Indices
 
 @dataclass(frozen=True)
 class CreditQuotas:
-    """Of the sources that have a weight in one round."""
+    """Works out the rounds for one set of weights, and updates the sources' credits."""
 
     quotas: Quotas
     inputs: Mapping[str, MixInput]
@@ -49,14 +49,14 @@ class CreditQuotas:
                 ahead[n] *= 2
 
     def owners(self, counts: Sequence[int]) -> tuple[Indices, Indices]:
-        """The sources and sizes, in order of time, of that many rows from each."""
+        """For a round with these quotas, the source and the size of each row, in order of time."""
         each = zip(self.quotas.names, counts, strict=True)
         sizes = [self.inputs[name].sizes(rows, in_tokens=self.in_tokens) for name, rows in each]
         order = np.argsort(self._times(sizes), kind="stable")
         return _owners(sizes)[order], np.concatenate(sizes)[order]
 
     def settle(self, given: Sequence[int]) -> None:
-        """Update the credits after a round. Sources that have run out leave their share to all."""
+        """Update the credits after a round. A source that has run out leaves its share to all."""
         each = zip(self.quotas.names, self.quotas.weights, given, strict=True)
         going = [
             (self.inputs[name], share, units)
@@ -99,9 +99,10 @@ def rows_within(sizes: Indices, room: float) -> int:
 
 
 def _owners(sizes: Sequence[Indices]) -> Indices:
+    """The source of each row, when the rows are listed source by source."""
     return np.repeat(np.arange(len(sizes)), list(map(len, sizes)))
 
 
 def _left(source: MixInput) -> float:
-    """The rows that it has yet to give to be seen whole."""
+    """The rows that a source must still give to have been seen whole."""
     return math.inf if source.length is None else source.length - source.taken

@@ -32,15 +32,16 @@ class Mark(NamedTuple):
     """Where one source stands at the start of a round. States hold the fields in this order."""
 
     among: int
-    """The number of sources that it shares the default window with, as of its first round."""
+    """How many sources share the default shuffle window. It is fixed when the source joins the mix.
+    """
     next: Any = (0, 0, None)
-    """Its pass, its row in that, and its position. None if it has dropped out."""
+    """The pass, the row in it and the position of its next row. None if it has dropped out."""
     length: int | None = None
-    """Its rows, once this pass of the mix has come to its end."""
+    """Its number of rows, once this pass of the mix has seen it end."""
     taken: int = 0
-    """Rows given to this pass of the mix."""
+    """The rows that it has given to this pass of the mix."""
     earlier: int = 0
-    """Those of them that were given under other weights."""
+    """How many of those it gave under earlier weights."""
     weight: float = 0
     quota: int = 0
     """Its rows in this round."""
@@ -48,6 +49,7 @@ class Mark(NamedTuple):
     """Under a timetable, the rows or tokens by which it is behind its share."""
 
     def listed(self) -> list[Any]:
+        """The fields as a position holds them, which is without a credit of 0."""
         return list(self if self.credit else self[:-1])
 
 
@@ -55,10 +57,12 @@ class Mark(NamedTuple):
 class _FoundLength:
     rows: int | None
     number: int
-    """The pass whose end showed it."""
+    """The pass at whose end the length was found."""
 
 
 class MixInput:
+    """Reads one source of a mix from its `Mark` on, and starts it again whenever it ends."""
+
     def __init__(
         self,
         number: int,
@@ -70,11 +74,11 @@ class MixInput:
     ) -> None:
         """`scope` is that of the source's pass number 0."""
         self.number = number
-        """Among the sources of the mix."""
+        """Its index among the sources of the mix."""
         self._source, self.row_tokens = source, source.op.properties.schema.row_tokens
         self.taken, self.earlier, self.credit = mark.taken, mark.earlier, mark.credit
         self.quota = mark.quota
-        """That of its latest round."""
+        """Its quota in the latest round."""
         # The stream must not refer to this object, or its windows would wait for the collector.
         self._began, self._found = mark, _FoundLength(mark.length, mark.next[0] if mark.next else 0)
         self._reader = StreamReader(_passes(mark, source, scope, once, empty, self._found))
@@ -87,7 +91,7 @@ class MixInput:
 
     @property
     def left(self) -> int | None:
-        """The rows that it had yet to give, to be seen whole, when the weights last changed."""
+        """The rows that it still had to give to be seen whole, when the weights last changed."""
         return None if self.length is None else max(0, self.length - self.earlier)
 
     def look_past(self, quota: int) -> None:
@@ -98,12 +102,12 @@ class MixInput:
                 break
 
     def has(self, rows: int) -> bool:
-        """Whether that many more are coming. Raises if the source fails before them."""
+        """Whether that many more rows are coming. It raises if the source fails before them."""
         self._started = True
         return self._reader.available(rows) == rows
 
     def sizes(self, wanted: int, *, in_tokens: bool) -> Indices:
-        """Of the next rows, as far as they come."""
+        """The sizes of the next `wanted` rows, or of as many as come: their tokens, or else 1."""
         self._started, rows = True, min(wanted, self._reader.fill(wanted))
         if size := (self.row_tokens if in_tokens else 1):
             return np.full(rows, size)
@@ -122,6 +126,7 @@ class MixInput:
         return rows, PassCounter(self._source, span.before, len(span.rows))
 
     def mark(self, weight: float = 0, quota: int = 0) -> Mark:
+        """Where the source stands now, with its weight and quota in the coming round."""
         mark = self._began._replace(
             taken=self.taken, earlier=self.earlier, weight=weight, quota=quota, credit=self.credit
         )
@@ -136,12 +141,12 @@ class MixInput:
 
 
 class PassCounter(NamedTuple):
-    """Tells how many passes end within some rows of a source. It does not refer to their data."""
+    """Counts the passes that end within some rows of a source. It does not refer to their data."""
 
     source: Operator[Any]
     before: Before
     rows: int
-    """Those that `before` covers. No row follows them, if they are all asked about."""
+    """The number of rows that `before` covers. A question beyond them means the source ended."""
 
     def within(self, rows: int) -> int:
         return self._whole(rows) - self._whole(0)
@@ -154,7 +159,10 @@ class PassCounter(NamedTuple):
 
 
 def whole_passes(source: Operator[Any], following: Sequence[Position] | None) -> int:
-    """Before a `Mark.next`. If the source repeats its data itself, those are the passes."""
+    """The passes that a source has completed before `following`, which is a `Mark.next`.
+
+    If the source has a `repeat` of its own, its passes are counted.
+    """
     number, _, position = following or (1, 0, None)
     while not isinstance(source.op, Repeat):
         if "" not in source.branches or isinstance(source.op, Take) or is_divided(position):
@@ -171,6 +179,7 @@ def _passes(
     empty: EmptyPasses,
     found: _FoundLength,
 ) -> Stream:
+    """The source's passes end to end, at the positions `[pass, [row, position]]`."""
     if mark.next is None:
         return
     first, row, start = mark.next
@@ -191,7 +200,7 @@ def _passes(
 
 
 def with_known_tokens(name: str, source: Op) -> Op:
-    """The source, such that a mix can count its rows' tokens. Rows of one length stay unread."""
+    """Prepare a source so that a mix can count its tokens. Rows of a known length stay unread."""
     schema = source.properties.schema
     if schema.names is not None and IDS not in schema.names:
         raise ArgumentError(
@@ -202,7 +211,11 @@ def with_known_tokens(name: str, source: Op) -> Op:
 
 
 class _CheckTokens(Transform):
-    """As a shared step, it has workers tokenise ahead of the mix. It drops empty documents."""
+    """Checks the token ids, and drops empty documents.
+
+    It is a shared step, so it also makes the workers tokenise rows before the mix needs their
+    lengths.
+    """
 
     name = 'sample(unit="tokens")'
     one_to_one = False

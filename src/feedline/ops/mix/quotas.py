@@ -4,8 +4,8 @@ Row `k` of a source with weight `w` is due at the time `(k + 1/2) / w`, and rows
 order of time. So quotas are exact, remainders carry over, a tiny weight gets its turn, and any
 point can be found without visiting those before it.
 
-Lanes on one timetable would all draw on the same source in the same step, and give a rare source's
-rows in bursts. So each lane has, for each source, a phase of its own in place of the half.
+If all lanes used those same times, they would all draw on the same source in the same step, and a
+rare source would come in bursts. So each lane has, for each source, its own phase in place of 1/2.
 """
 
 import heapq
@@ -27,7 +27,7 @@ Caps: TypeAlias = Sequence[int | None]
 
 
 def checked_weights(weights: Weights) -> dict[str, float]:
-    """The weights that are not zero, by name."""
+    """Check the weights, and return those that are not 0."""
     for name, weight in weights.items():
         if not isinstance(weight, numbers.Real) or not 0 <= float(weight) < math.inf:
             raise ArgumentError(
@@ -45,11 +45,11 @@ class Quotas:
         self.names = list(weights)
         self._shares = [weight / total for weight in exact]
         self.weights = [float(share) for share in self._shares]
-        """As shares of 1."""
+        """The weights as shares that add up to 1."""
         self.phases = [0.5] * len(exact) if lane is None else _phases(lane, len(exact))
 
     def caps(self, until: str, lengths: Caps) -> Caps:
-        """Where each source stops, given the lengths that are known."""
+        """The rows that each source gives under `until`, as far as the known `lengths` tell."""
         if until == "once":
             return lengths
         times = [n / share for n, share in zip(lengths, self._shares, strict=True) if n is not None]
@@ -92,13 +92,13 @@ class Quotas:
         return counts
 
     def in_turn(self, taken: Indices, quotas: Indices) -> Indices:
-        """The order by time of the next rows, when they are listed source by source."""
+        """The indices that sort the next rows by time, when they are listed source by source."""
         numbers = ramps(quotas) + np.repeat(taken, quotas)
         times = (numbers + np.repeat(self.phases, quotas)) / np.repeat(self.weights, quotas)
         return np.argsort(times, kind="stable")
 
 
 def _phases(lane: int, sources: int) -> list[float]:
-    """They are evenly spread over the sources, and over any run of lanes, by reversing its bits."""
+    """A lane's phase for each source. Reversing the lane's bits spreads any run of lanes evenly."""
     start = sum((lane >> bit & 1) / (2 << bit) for bit in range(lane.bit_length()))
     return [(start + (source + 0.5) / sources) % 1 for source in range(sources)]

@@ -24,13 +24,16 @@ class PlacedMix(NamedTuple):
     path: BranchPath
     mix: Mix
     held: bool
-    """A later step has a window of its rows in hand."""
+    """Whether a later step holds a window of its rows, which a resume must rebuild."""
 
 
 def mixes(
     op: Op, path: BranchPath = (), *, held: bool = False, begun: bool = True
 ) -> Iterator[PlacedMix]:
-    """Until a pass has `begun`, only the sources that carry on from the last have windows."""
+    """Each mix in a plan.
+
+    If the saved pass had not `begun`, only sources that carry on from the pass before have windows.
+    """
     if isinstance(op, Mix):
         yield PlacedMix(path, op, held)
     held = held or (begun and op.properties.windowed)
@@ -48,9 +51,11 @@ def reweight(
     *,
     begun: bool,
 ) -> tuple[bool, Mapping[str, Any]]:
-    """Whether any mix has changed, and `history` with the rounds that must still follow `saved`.
+    """Work out where new weights take effect, at a resume.
 
-    `resume` opens a plan at the saved position, with a weight history.
+    It returns whether any mix has changed, and `history` extended by the rounds that must keep
+    their saved weights. `saved` gives the saved weights of the mix at a path. `resume` opens a plan
+    at the saved position, with a weight history.
     """
     found = list(mixes(plan.root.op, begun=begun))
     changed = [(each, old) for each in found if (old := saved(each.path))]

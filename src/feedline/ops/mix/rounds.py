@@ -1,9 +1,12 @@
 """One pass of a mix. It comes in rounds with exact quotas, which are shuffled or taken in turn.
 
-A resume may change the weights. A window that was in hand when the state was saved is rebuilt from
-its start, so a mix that feeds it keeps its former weights up to the last round that the window
-touches. `Scope.weight_history` holds, for each pass of each such mix, `[last round, weights]` for
-each phase of former weights. A third item ends that round early, where a new schedule has a key.
+A resume may change the weights. If a later step, such as a shuffle, held a window when the state
+was saved, that window is rebuilt from its start and must get the same rows. So the mix keeps its
+former weights up to the last round that the window touches.
+
+`Scope.weight_history` records this. For each pass of each such mix it lists phases, each of which
+is `[last round, weights]`. A third item, if there is one, is the offset at which that round ends
+early.
 """
 
 import math
@@ -54,6 +57,8 @@ class _RoundTotals(NamedTuple):
 
 
 class Rounds:
+    """The state of a mix during one pass."""
+
     def __init__(
         self,
         op: "Mix",
@@ -67,7 +72,7 @@ class Rounds:
         self._history_key = f"{scope.lane}:{self._key:x}"
         self._number = 0
         self._first: int | None = None
-        """The first round under these weights, if they are plain ones."""
+        """The first round under the current weights. None under a timetable."""
         self._use({name: mark.weight for name, mark in marks.items() if mark.weight})
 
     def open(self, position: Position) -> Stream:
@@ -97,7 +102,10 @@ class Rounds:
         self._credits = CreditQuotas(self._quotas, self._inputs, self._op.in_tokens)
 
     def _phase(self) -> tuple[Rule, int | None, bool]:
-        """The round's rule; where the history ends it; and whether it is yet to enter that."""
+        """The round's rule, the offset at which the history ends it, and whether to record it.
+
+        A round is recorded in the history if it is being rebuilt under former weights.
+        """
         for last, rule, *end in self._scope.weight_history.get(self._history_key, ()):
             if self._number <= last:
                 return restored_rule(rule), end[0] if end and self._number == last else None, False
@@ -113,11 +121,11 @@ class Rounds:
         history[self._history_key] = [*phases, [self._number, rule, *end]]
 
     def _time(self, totals: Totals) -> int:
-        """In rows or tokens."""
+        """The rows or tokens that the sources have given, which is the clock of a timetable."""
         return sum((t.tokens or 0) if self._op.in_tokens else t.rows for t in totals.values())
 
     def _overall(self, time: int) -> int:
-        """A timetable's time, which counts all lanes, at a time of this lane."""
+        """Convert a time of this lane to the timetable's time, which counts all lanes."""
         return time * self._op.lanes + self._scope.lane
 
     def _due(self, rule: Rule, time: int) -> tuple[Weights, float]:
@@ -128,7 +136,7 @@ class Rounds:
         return weights, end if end == math.inf else -((now - end) // self._op.lanes)
 
     def _plan(self, rule: Rule) -> bool:
-        """Set the marks of a new round. False if the pass has ended."""
+        """Set the quotas and marks of a new round. It returns False if the pass has ended."""
         op, size, time = self._op, self._scope.order.round_rows, self._time(self._totals)
         due, room = self._due(rule, time)
         if not (same := alike(due, self._weights)):
@@ -147,7 +155,11 @@ class Rounds:
         return any(counts)
 
     def _plain_counts(self, rows_by_then: int) -> list[int]:
-        """Each source's quota. Looking one row past it may find the source's end, and change it."""
+        """Each source's quota under plain weights.
+
+        Looking one row past a quota may find the source's end. That changes the quotas, so it
+        repeats.
+        """
         quotas, inputs = self._quotas, [self._inputs[name] for name in self._weights]
         while True:
             lengths = [each.left for each in inputs]
@@ -159,7 +171,7 @@ class Rounds:
                 return counts
 
     def _lay_out(self) -> tuple[Indices, Indices]:
-        """The source of each of the round's rows, as an index of its weights, and its size."""
+        """For each row of the round, the index of its source among the weights, and its size."""
         if self._op.in_tokens:
             return self._credits.owners([self._marks[name].quota for name in self._weights])
         owners = owners_of(
@@ -168,7 +180,11 @@ class Rounds:
         return owners, np.broadcast_to(np.int64(1), len(owners))
 
     def _end_in_hand(self, rule: Rule, position: Position, sizes: Indices) -> int:
-        """The round in hand keeps its weights. A new schedule may end it early, as may lanes."""
+        """The offset at which the round of a saved position ends.
+
+        That round keeps its saved weights. So it ends early if new weights must take effect within
+        it, as they must under a schedule or with lanes.
+        """
         offset = position[3]
         if not (self._op.at_once or isinstance(rule, Timetable)):
             return len(sizes)
@@ -224,7 +240,7 @@ class Rounds:
     def _rebuilding(
         self, span: Span, offsets: Indices, offset: int, rule: Rule, time: int, sizes: Indices
     ) -> Stream:
-        """A round under former weights, in parts. The history ends it with the last one taken."""
+        """A round under former weights, in parts. The history ends it after the last part taken."""
         changes = {at: new for at, new in self._changes(time, sizes) if at > offset}
         for start, stop in pairwise([offset, *changes, len(sizes)]):
             if start in changes and not alike(changes[start], self._weights):
@@ -276,7 +292,11 @@ def _before(
     format1: Position,
     row: int,
 ) -> Position:
-    """Later steps compare the first position with the saved one, so that stays as it was."""
+    """The position of a round's row.
+
+    After a resume from state format 1, the first row keeps the saved position, which has no totals.
+    Later steps compare the two.
+    """
     offset = int(offsets[row])
     if format1 and offset == format1[-1]:
         return format1

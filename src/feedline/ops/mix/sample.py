@@ -1,4 +1,8 @@
-"""The operation behind `sample` and `round_robin`, and the passes that its sources make."""
+"""The operation behind `sample` and `round_robin`, and the passes that its sources make.
+
+A mix comes in rounds (`rounds.py`). Each source's quota in a round follows from arithmetic on the
+weights (`quotas.py`), or from credits if the weights change or count tokens (`credits.py`).
+"""
 
 import math
 from collections.abc import Mapping
@@ -33,7 +37,7 @@ def mix(
     until: str,
     unit: str = "rows",
 ) -> Op:
-    """Without `weights`, a round robin."""
+    """Mix the sources by `weights`. With None for those, the sources take turns."""
     check_choice("until", until, ("shortest", "longest", "once", "never"))
     check_choice("unit", unit, ("rows", "tokens"))
     step, in_tokens = "round_robin" if weights is None else "sample", unit == "tokens"
@@ -48,7 +52,7 @@ def mix(
 
 
 def main_mix(op: Op) -> "Mix | None":
-    """The mix that all rows come through."""
+    """The mix that all rows of the plan come through, if there is one."""
     while isinstance(op, UnaryOp):
         op = op.input
     return op if isinstance(op, Mix) else None
@@ -57,19 +61,21 @@ def main_mix(op: Op) -> "Mix | None":
 @dataclass(frozen=True, eq=False)
 class Mix(NaryOp):
     step: str
+    """"sample" or "round_robin"."""
     rule: Rule
     until: str
     in_tokens: bool = False
     former: Rule | None = None
-    """While the windows in hand are being rebuilt: the weights that the state was saved with."""
+    """The weights that the state was saved with. It is set only while a resume rebuilds windows."""
     at_once: bool = False
-    """New weights end the round in hand. For lanes, each of which takes many steps over a round."""
+    """Whether new weights end the current round. Lanes need that, as their rounds last many steps.
+    """
     lanes: int = 1
-    """A timetable counts the rows of all of them."""
+    """The number of lanes, since a timetable counts the rows of all of them."""
 
     @cached_property
     def weights(self) -> Weights:
-        """Those that are not 0. For a timetable, their means."""
+        """The weights that are not 0. For a timetable, they are the means over its keys."""
         return self.rule.mean() if isinstance(self.rule, Timetable) else self.rule
 
     @property
@@ -140,7 +146,7 @@ class Mix(NaryOp):
 class MixOperator(Operator[Mix]):
     """A position is `[round, first round under its weights, {name: mark}, offset, totals]`.
 
-    Under a timetable, the second is None. Format 1 has no totals.
+    Under a timetable, the second item is None. Positions of state format 1 have no totals.
     """
 
     offset_at = 3
@@ -203,7 +209,7 @@ class MixOperator(Operator[Mix]):
         return [*position[:2], self.moved_marks(position[2], change), *position[3:]]
 
     def moved_marks(self, marks: Mapping[str, Any], change: InputChange) -> dict[str, Any]:
-        """`with_inputs`, for the marks of a position, or those that a pass has left."""
+        """Like `with_inputs`, for the marks that a position holds or that a pass has left."""
 
         def moved(name: str, mark: Mark) -> Mark:
             if name not in self.branches or mark.next is None:
@@ -217,7 +223,7 @@ class MixOperator(Operator[Mix]):
         return MixInput(number, mark, self.branches[name], first, once, self._empty[name])
 
     def _total(self, scope: Scope, name: str, mark: Mark, first: int, more: int) -> Total:
-        """Of a counted source that began at its row `first`, `more` rows after its mark."""
+        """The total of a counted source that began at row `first`, `more` rows after its mark."""
         rows = mark.taken + more
         start, stop = (
             whole_passes(self.branches[name], self._next(scope, name, mark.among, row))
@@ -238,6 +244,7 @@ class MixOperator(Operator[Mix]):
         return base.branch(name, among)
 
     def _start(self, scope: Scope) -> dict[str, Mark]:
+        """The marks at the start of a pass. Under "shortest", sources go on where they stopped."""
         op, among = self.op, len(self.op.weights)
         if op.until != "shortest" or not scope.number:
             return dict.fromkeys(op.sources, Mark(among))

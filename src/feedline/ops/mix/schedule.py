@@ -59,21 +59,21 @@ class Schedule:
 
 
 def _key(key: Any) -> int:
-    """Numbers of tokens are written as in 2e12."""
+    """A key may be a whole float, since numbers of tokens are often written as in 2e12."""
     whole = isinstance(key, float) and key.is_integer()
     return check_int("A key of a Schedule", int(key) if whole else key, least=0)
 
 
 class Timetable(NamedTuple):
-    """A schedule whose weights have been checked, as states hold it."""
+    """A `Schedule` whose weights have been checked and named. States hold it in this form."""
 
     keys: Sequence[int]
     weights: Sequence[Weights]
-    """Those that are not 0."""
+    """For each key, the weights that are not 0."""
     ramp: bool
 
     def at(self, time: int) -> tuple[Weights, float]:
-        """The weights at a row or token, and where they end."""
+        """The weights at a row or token, and the row or token at which they end."""
         index = bisect_right(self.keys, time) - 1
         if index + 1 == len(self.keys):
             return self.weights[index], math.inf
@@ -107,7 +107,7 @@ Rule: TypeAlias = Weights | Timetable
 
 
 def rule_of(given: GivenWeights | Schedule, names: Collection[str], *, timed: bool) -> Rule:
-    """`timed` asks for a timetable even if the weights never change."""
+    """Check the user's weights. With `timed`, they become a timetable even if they never change."""
     schedule = given if isinstance(given, Schedule) else Schedule({0: given})
     weights = [checked_weights(_by_name(each, names)) for each in schedule.weights.values()]
     if len(weights) == 1 and not timed:
@@ -120,7 +120,7 @@ def restored_rule(stored: Any) -> Rule:
 
 
 def alike(first: Rule, second: Rule) -> bool:
-    """The order in which sources are listed shapes a round, so it counts."""
+    """Whether two rules are equal, also in the order of their sources, which shapes a round."""
     return first is second or json.dumps(first) == json.dumps(second)
 
 
@@ -153,7 +153,7 @@ def _by_name(weights: GivenWeights, names: Collection[str]) -> Weights:
 
 
 def _blend(parts: Sequence[tuple[Weights, float]]) -> Weights:
-    """Each set of weights counts as shares of 1."""
+    """The weighted sum of several sets of weights, each of which is first scaled to add up to 1."""
     blend: dict[str, float] = {}
     for weights, part in parts:
         for name, share in zip(weights, Quotas(weights).weights, strict=True):
