@@ -3,10 +3,10 @@
 import importlib
 import inspect
 import numbers
+import os
 import warnings
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
-from pathlib import Path
 from types import ModuleType
 
 
@@ -143,7 +143,7 @@ def misspelling_of(name: str, others: Iterable[str]) -> str | None:
 
 def warn(message: str) -> None:
     """Warn, pointing at the first caller that is not feedline's own."""
-    package = str(Path(__file__).parent)
+    package = os.path.dirname(__file__) + os.sep
     level, frame = 1, inspect.currentframe()
     while frame is not None and frame.f_code.co_filename.startswith(package):
         level, frame = level + 1, frame.f_back

@@ -132,6 +132,7 @@ def test_what_cannot_reach_a_process_is_named():
         list(N.map(lambda row: lock and row).rows(executor="processes", workers=1))
 
 
+@pytest.mark.slow
 def test_a_missing_extra_gives_the_install_command():
     program = (
         "import sys; sys.modules['torch'] = None; import feedline as fl;"
@@ -145,6 +146,13 @@ def test_a_missing_extra_gives_the_install_command():
 def test_a_seed_in_the_place_of_a_window_draws_a_warning():
     with pytest.warns(fl.FeedlineWarning, match="A seed goes to the Loader"):
         N.shuffle(42)
+
+
+def test_a_warning_points_into_a_package_whose_name_begins_with_feedline():
+    caller = os.path.join(os.path.dirname(fl.__file__) + "_extras", "job.py")
+    with pytest.warns(fl.FeedlineWarning) as warned:
+        exec(compile("N.shuffle(42)", caller, "exec"))
+    assert warned[0].filename == caller
 
 
 def test_a_map_that_names_what_it_writes_is_held_to_that():
@@ -190,6 +198,7 @@ def test_a_run_that_skips_every_row_says_so_with_the_first_error(tmp_path):
         assert len(list(fl.concat([fl.source([{"n": 1}]), failing]).rows())) == 1
 
 
+@pytest.mark.slow
 def test_a_long_pass_that_skips_every_row_says_so_early():
     rows = fl.source({"n": [0] * 50_000 + [1]}).map(lambda r: {"n": 1 / r["n"]}, on_error="skip")
     with pytest.warns(fl.FeedlineWarning, match="No row has come yet.*row 0.*ZeroDivision"):
