@@ -52,6 +52,7 @@ def test_a_rank_runs_its_share_of_the_lanes_wherever_a_step_starts():
             assert len(own) <= -(-lanes // ranks) + (not even)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["gzip", "parquet"])
 def test_any_chain_of_world_sizes_gives_one_stream(kind, tmp_path):
     source = stored(kind, documents(96), tmp_path).shuffle(8)
@@ -59,6 +60,7 @@ def test_any_chain_of_world_sizes_gives_one_stream(kind, tmp_path):
     check_lanes(by_bytes(mix.tokenize("bytes").pack(7)), 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [*KINDS[1:], "generator", "cache"])
 @pytest.mark.parametrize(("rows", "lanes"), [(30, 7), (3, 4)])
 @pytest.mark.parametrize("shuffled", [False, True])
@@ -78,6 +80,7 @@ def test_the_lanes_hold_each_row_of_a_pass_once(kind, rows, lanes, shuffled, tmp
     assert passes[0] != passes[1] or rows < lanes
 
 
+@pytest.mark.slow
 def test_fifteen_compressed_files_on_eight_lanes_give_each_rank_about_an_eighth(tmp_path):
     pipeline = stored("gzip", documents(15_000, 10**5), tmp_path, [1] * 15).shuffle(100).repeat()
     for rank in range(8):
@@ -87,6 +90,7 @@ def test_fifteen_compressed_files_on_eight_lanes_give_each_rank_about_an_eighth(
         assert passes < 1.5 * 20 / 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["gzip", "jsonl", "parquet"])
 def test_an_epoch_of_rows_covers_files_of_very_different_sizes(kind, tmp_path):
     draw = random.Random(0)
@@ -105,6 +109,7 @@ def test_a_lane_fetches_only_its_own_rows_and_they_are_drawn_from_all():
     assert len(set(batch["id"] // 100)) >= 7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("until", UNTIL)
 def test_a_mix_goes_on_past_empty_passes(until):
     rare = numbers(40, 100).filter(lambda row: row["id"] in (103, 131))
@@ -169,6 +174,7 @@ def test_new_weights_arrive_within_a_step_and_lose_no_row():
     assert all(n % 1250 == 0 or n - 1 in seen for n in seen)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "after",
     [lambda mix: mix, lambda mix: mix.tokenize("bytes").pack(5), lambda mix: mix.shuffle(7)],
@@ -197,6 +203,7 @@ def test_lanes_take_the_turns_of_a_round_robin_apart():
     assert (np.diff(sources) % 4 == 1).all()
 
 
+@pytest.mark.slow
 def test_a_rare_source_comes_evenly_and_not_in_all_lanes_at_once():
     rare = by_lane(by_bytes(two_sources([159, 1])), 32, 160) >= 10**4
     assert set(rare.reshape(32, 16, 10).sum(axis=(0, 2))) <= {1, 2, 3}

@@ -9,6 +9,7 @@ from data import documents, ids_of, numbers, small, stored
 import feedline as fl
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dicts", "jsonl", "parquet"])
 @pytest.mark.parametrize("lanes", [2, 6])
 def test_any_chain_of_world_sizes_gives_one_stream(kind, lanes, tmp_path):

@@ -55,6 +55,7 @@ def shards(pipeline, world_size):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", STEPS)
 def test_the_shards_hold_exactly_the_rows_of_the_stream(numbers, steps):
     pipeline = STEPS[steps](numbers)

@@ -22,7 +22,14 @@ def groups(pipeline, state=None, limit=None, **options):
     return [(batch, loader.state_dict()) for batch in islice(loader, limit)]
 
 
-@pytest.mark.parametrize("kind", ["dicts", "jsonl", "parquet"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "dicts",
+        pytest.param("jsonl", marks=pytest.mark.slow),
+        pytest.param("parquet", marks=pytest.mark.slow),
+    ],
+)
 @pytest.mark.parametrize("options", [{}, {"window": 9}, {"window": 9, "last": "drop"}], ids=str)
 def test_it_keeps_the_contract(kind, options, tmp_path):
     rows = by_bytes(stored(kind, ROWS, tmp_path), bucket_read_rows=7).shuffle(16)

@@ -23,24 +23,27 @@ def run(pipeline, state=None, steps=None, **options):
         return [(batch, each.state_dict(), each.digest()) for batch in islice(each, steps)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["jsonl", "gzip", "parquet"])
-@pytest.mark.parametrize("memory", [None, "200KB"])
-def test_rows_states_and_digests_are_those_of_a_window_that_is_not_copied(kind, memory, tmp_path):
+def test_rows_states_and_digests_are_those_of_a_window_that_is_not_copied(kind, tmp_path):
     rows = stored(kind, long(untidy(330)), tmp_path / "a")
     others = stored("jsonl", long(documents(60)), tmp_path / "b").map(lambda row: row | {"b": 1})
     for pipeline in (rows, fl.sample([rows, others], [4, 1])):
         shuffled = by_bytes(pipeline.shuffle(150))
         wanted = run(shuffled, steps=50)
-        assert run(shuffled, steps=50, workers=2, memory=memory) == wanted
         rest = len(wanted) - 4
-        assert run(shuffled, wanted[3][1], rest, workers=2, memory=memory) == wanted[4:]
+        for memory in (None, "200KB"):
+            assert run(shuffled, steps=50, workers=2, memory=memory) == wanted
+            assert run(shuffled, wanted[3][1], rest, workers=2, memory=memory) == wanted[4:]
 
 
+@pytest.mark.slow
 def test_it_keeps_the_contract_before_a_shared_step(tmp_path):
     rows = stored("parquet", long(documents(70)), tmp_path).shuffle(40)
     check_contract(by_bytes(rows.filter(lambda row: row["id"] % 5)), resumes=3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["jsonl", "gzip"])
 def test_little_more_than_one_window_is_held_while_the_next_is_read(kind, tmp_path):
     window, most = 800, 0

@@ -43,6 +43,7 @@ def test_each_rule_holds_for_each_order_of_listing(names, counted, shuffled):
             assert len({(row["source"], row["id"]) for row in seen}) == 16
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("test", [lambda k: pc.field("k") == k, lambda k: lambda r: r["k"] == k])
 def test_many_filters_of_one_source_cost_a_few_tasks_each(test, monkeypatch):
     tasks, evaluate = [], Run.evaluate
@@ -75,6 +76,7 @@ def test_shortest_walks_through_the_large_sources_from_epoch_to_epoch(kind, tmp_
     assert ids_of(loader) == epochs[7]
 
 
+@pytest.mark.slow
 def test_shares_are_exact_over_any_long_stretch_and_a_tiny_weight_gets_its_turn():
     parts = {name: numbers(500) for name in "abc"}
     mix = fl.sample(parts, [0.6999, 0.3, 0.0001], until="never", into="source")
@@ -137,6 +139,7 @@ def mix_of(weights, until, kind="dicts", folder=None):
     return fl.sample({k: v.shuffle(8) for k, v in parts.items()}, weights, until=until)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("after", AFTER_THE_MIX)
 @pytest.mark.parametrize("steps", [1, 10, 17, 26])
 def test_new_weights_and_added_sources_lose_and_repeat_nothing(after, steps):

@@ -28,6 +28,7 @@ def long_tail(classes, most):
     return np.repeat(np.arange(classes), np.maximum(1, most // np.arange(1, classes + 1)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "order"), [("dicts", small), ("jsonl", by_bytes), ("parquet", by_bytes)]
 )
@@ -181,6 +182,7 @@ def test_copies_that_crowd_a_window_get_a_warning_whose_advice_spreads_them():
     assert all(0.2 < part.mean() < 0.8 for part in np.array_split(rare, 5))
 
 
+@pytest.mark.slow
 def test_lanes_draw_by_the_same_weights():
     drawn = fl.source(ROWS).resample(balance="kind").repeat()
     assert job(drawn, 4, 2, 6, 5)[0] == job(drawn, 4, 4, 3, 5)[0]

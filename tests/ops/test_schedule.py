@@ -50,6 +50,7 @@ def test_it_does_so_under_any_lanes_and_world_size_and_across_a_resume(order, la
     assert "".join(seen) == "a" * 41 + "bb" + "ccccc"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", ["rows", "tokens"])
 @pytest.mark.parametrize("until", ["never", "longest", "shortest", "once"])
 def test_the_promises_hold(unit, until, tmp_path):
@@ -99,6 +100,7 @@ def test_a_ramp_follows_a_straight_line():
     assert set(seen[5000:]) == {"b"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lanes", [1, 8])
 @pytest.mark.parametrize("ramp", [True, False])
 def test_neither_a_ramp_nor_many_short_steps_starve_a_small_weight(ramp, lanes):
@@ -189,6 +191,7 @@ def test_shares_are_exact_in_tokens_and_sources_share_rows():
         assert max(abs(n - share * 64 * row) for row, n in enumerate(given, 1)) <= 90
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lanes", [1, 4])
 def test_keys_count_tokens_and_hold_from_the_next_document_on(lanes):
     text = "".join(

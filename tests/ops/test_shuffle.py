@@ -34,7 +34,15 @@ def mixed_files(rows, folder):
 
 
 @pytest.mark.parametrize("window", [7, "2KB"])
-@pytest.mark.parametrize("kind", [*FILES, "mixed"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "parquet",
+        pytest.param("jsonl", marks=pytest.mark.slow),
+        pytest.param("gzip", marks=pytest.mark.slow),
+        pytest.param("mixed", marks=pytest.mark.slow),
+    ],
+)
 def test_the_contract_holds(kind, window, tmp_path):
     rows = untidy(50)
     source = mixed_files(rows, tmp_path) if kind == "mixed" else stored(kind, rows, tmp_path)
@@ -42,6 +50,7 @@ def test_the_contract_holds(kind, window, tmp_path):
     check_contract(pipeline, list(source.rows()), resumes=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kinds", [("parquet", "dicts"), ("gzip", "parquet")])
 def test_the_contract_holds_for_a_shuffled_concat(kinds, tmp_path):
     first, second = (
@@ -135,6 +144,7 @@ def test_the_window_is_sized_by_the_columns_read(tmp_path):
         assert "shuffle, whole" in narrow.shuffle().explain()
 
 
+@pytest.mark.slow
 def test_each_rank_gets_its_share_of_each_source(tmp_path):
     table = stored("parquet", documents(900), tmp_path / "table").shuffle(200)
     lines = stored("jsonl", documents(300, 5000), tmp_path / "lines").shuffle(200)
@@ -165,6 +175,7 @@ def test_explain_says_how_much_a_window_holds_and_from_where(tmp_path):
     assert "shuffle, in windows of 4,000 rows: 10% of the data, from 200 places" in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["jsonl", "txt", "csv", "arrow"])
 def test_a_default_window_draws_on_a_thousand_places(kind, tmp_path):
     """The order's constants are the real ones. The data is 2 GB of links to one file."""
@@ -238,6 +249,7 @@ def test_shards_hold_each_byte_once_and_about_equally_many(seed):
     assert division.run_edges[[0, -1]].tolist() == [0, int(run > 0)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [120_000, 130_000])
 def test_long_windows_of_a_wide_table_are_the_same_when_workers_draw_them_ahead(tmp_path, rows):
     table = pa.table({f"x{n}": np.arange(rows, dtype=np.int32) + n for n in range(9)})

@@ -102,14 +102,23 @@ def steps(rows):
     }
 
 
-@pytest.mark.parametrize("kind", ["dicts", "jsonl", "parquet"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "dicts",
+        pytest.param("jsonl", marks=pytest.mark.slow),
+        pytest.param("parquet", marks=pytest.mark.slow),
+    ],
+)
 @pytest.mark.parametrize("step", steps(ROWS))
 def test_a_step_keeps_the_contract(step, kind, tmp_path):
     build, expected = steps(as_table(ROWS).to_pylist() if kind == "parquet" else ROWS)[step]
     check_contract(build(small(stored(kind, ROWS, tmp_path))), expected, resumes=4)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind", [KINDS[0], *(pytest.param(k, marks=pytest.mark.slow) for k in KINDS[1:])]
+)
 def test_an_endless_stream_keeps_the_contract(kind, tmp_path):
     source = small(stored(kind, ROWS, tmp_path)).shuffle(8)
     check_contract(source.repeat(), limit=120, resumes=4)
@@ -182,6 +191,7 @@ def test_a_wide_table_keeps_its_values_and_types_through_a_shuffle(tmp_path):
         assert pa.table(batch).schema == table.schema
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["jsonl", "parquet"])
 def test_long_rows_keep_the_contract_through_a_shuffle(kind, tmp_path):
     rows = [{"id": n, "text": f"{n:04}" * (400 + n)} for n in range(40)]

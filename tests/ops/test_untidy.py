@@ -43,7 +43,14 @@ def one_answer(pipeline, cuts=CUTS):
     return answers[0]
 
 
-@pytest.mark.parametrize("kind", ["dicts", "jsonl", "parquet"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param("dicts", marks=pytest.mark.slow),
+        "jsonl",
+        pytest.param("parquet", marks=pytest.mark.slow),
+    ],
+)
 @pytest.mark.parametrize("step", [*STEPS, *OTHERS])
 def test_a_step_gives_the_same_rows_and_batches_under_any_cut(step, kind, tmp_path):
     pipeline = (STEPS | OTHERS)[step](stored(kind, ROWS, tmp_path))
@@ -51,6 +58,7 @@ def test_a_step_gives_the_same_rows_and_batches_under_any_cut(step, kind, tmp_pa
     check_batches(pipeline, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", STEPS)
 def test_a_step_keeps_the_contract_where_the_plan_knows_no_types(step, tmp_path):
     source = small(stored("jsonl", ROWS[:20], tmp_path)).shuffle(8)

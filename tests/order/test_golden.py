@@ -158,7 +158,12 @@ def folder(tmp_path_factory):
     return made
 
 
-@pytest.mark.parametrize("name", PIPELINES)
+QUICK = ("jsonl", "parquet", "split", "round_robin", "parquet, order 2", "on disk, order 2")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in PIPELINES]
+)
 def test_the_order_is_frozen_and_a_saved_state_resumes(name, folder):
     golden, now = json.loads(GOLDEN.read_text())[name], record(name, folder)
     assert now["order"] == golden["order"]

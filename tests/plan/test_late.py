@@ -29,6 +29,7 @@ def written(folder, table, group_rows):
     return fl.read(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", PLACES.values(), ids=PLACES)
 @pytest.mark.parametrize("test", TESTS.values(), ids=TESTS)
 def test_the_contract_holds(test, place, tmp_path):
@@ -44,6 +45,7 @@ def documents(tmp_path_factory):
     return written(tmp_path_factory.mktemp("documents"), table, 100)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", PLACES.values(), ids=PLACES)
 @pytest.mark.parametrize("test", TESTS.values(), ids=TESTS)
 def test_a_rank_reads_an_eighth_and_the_tested_columns(test, place, documents):
@@ -55,6 +57,7 @@ def test_a_rank_reads_an_eighth_and_the_tested_columns(test, place, documents):
     assert all(number == int(text) for number, text in rows)
 
 
+@pytest.mark.slow
 def test_ranks_agree_with_each_other_and_with_one_that_reads_all(documents):
     pipeline = by_bytes(TESTS["selective"](documents).shuffle(500))
     alone = fl.Loader(pipeline, 32)

@@ -92,6 +92,7 @@ LARGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", LARGE)
 def test_what_is_held_follows_the_budget_and_not_the_data(case, tmp_path):
     pipeline = LARGE[case](tmp_path)
@@ -101,6 +102,7 @@ def test_what_is_held_follows_the_budget_and_not_the_data(case, tmp_path):
     assert peak() < 24 * MB
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("memory", "at_once"), [("1MB", range(1, 5)), (None, range(8, 17))])
 def test_remote_row_groups_are_read_as_many_at_once_as_fit(memory, at_once, server):
     table(server.folder / "table.parquet")
@@ -111,6 +113,7 @@ def test_remote_row_groups_are_read_as_many_at_once_as_fit(memory, at_once, serv
     assert max(request.waiting for request in server.requests()) in at_once
 
 
+@pytest.mark.slow
 def test_a_map_whose_rows_grow_is_cut_into_smaller_tasks():
     class Large:
         alive = most = 0

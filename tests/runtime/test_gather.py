@@ -14,6 +14,7 @@ def stored(table, folder, group_rows):
     return table, fl.read(folder).shuffle(len(table) // 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [pa.string(), pa.large_string(), pa.binary(), pa.large_binary()])
 @pytest.mark.parametrize("odd", ["", "twelve bytes", "thirteen byte", "é", None])
 def test_long_strings_among_short_ones_survive_a_shuffle(tmp_path, kind, odd):

@@ -31,6 +31,7 @@ def test_memory_is_flat_over_many_shards_with_a_slow_consumer(tmp_path):
     assert max(held) < 25e6  # The data has 100 MB.
 
 
+@pytest.mark.slow
 def test_a_kept_batch_pins_neither_a_descriptor_nor_its_block(tmp_path):
     """In a process of its own, where nothing else opens a descriptor meanwhile."""
     stored("parquet", documents(100), tmp_path)
@@ -48,6 +49,7 @@ def test_a_kept_batch_pins_neither_a_descriptor_nor_its_block(tmp_path):
     assert process.returncode == 0, errors
 
 
+@pytest.mark.slow
 def test_breaking_off_with_full_queues_leaves_no_thread(own_threads):
     for _ in range(100):
         for _ in fl.Loader(numbers(20).filter(bool).shuffle().repeat(), 4, memory=2000):

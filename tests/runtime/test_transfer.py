@@ -115,6 +115,7 @@ def test_a_worker_writes_into_no_other_file_that_has_the_segments_number(segment
     assert (tmp_path / "other").read_bytes() == b""
 
 
+@pytest.mark.slow
 def test_a_loader_counts_what_comes_back_and_frees_its_segments():
     def image(row):
         return {"x": np.full((64, 64, 8), row["id"], np.uint8), "threads": torch.get_num_threads()}
@@ -129,6 +130,7 @@ def test_a_loader_counts_what_comes_back_and_frees_its_segments():
     assert 1 < loader.stats().bytes_received / (60 * 64 * 64 * 8) < 1.1
 
 
+@pytest.mark.slow
 def test_no_shared_memory_is_left_after_a_kill():
     child = start(
         "import numpy as np\n"
