@@ -13,16 +13,22 @@ GPU_RUN := PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(or $(GPU_PYTH
 # The tests start many interpreters, each of which would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick oldest lint bench gpu has-gpu soak fuzz installs
+.PHONY: demo test quick docs oldest lint bench gpu has-gpu soak fuzz installs
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
 
-test: lint $(VENV)/modin $(VENV)-torchtitan/.installed
+test: lint $(VENV)/modin $(VENV)/seaweedfs $(VENV)-torchtitan/.installed
 	$(BIN)/pytest -n 2 --dist loadgroup
 
 quick: lint
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow"
+
+docs: $(VENV)-docs/.installed
+	$(VENV)-docs/bin/python tools/reference.py
+	$(VENV)-docs/bin/python tools/figures.py
+	$(VENV)-docs/bin/mkdocs build --quiet
+	@echo "Open site/index.html, or run $(VENV)-docs/bin/mkdocs serve."
 
 oldest: $(VENV)-oldest/.installed
 	PYTHONPATH=tests $(VENV)-oldest/bin/pytest -p oldest -n 2 --dist loadgroup
@@ -69,7 +75,7 @@ $(VENV)/.base: pyproject.toml | $(BIN)/uv
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --python $(VENV) --editable ".[dev]" "$(TORCH)"
+	$(BIN)/uv pip install --quiet --python $(VENV) --editable ".[dev]" --group docs "$(TORCH)"
 	touch $@ $(VENV)/.base
 
 # Modin needs pandas 2, so it gets a folder of its own, which only its test puts on the path.
@@ -77,6 +83,15 @@ $(VENV)/modin: Makefile | $(BIN)/uv
 	rm -rf $@
 	$(BIN)/uv pip install --quiet --python $(VENV) --target $@ --no-deps \
 		"modin==0.37.1" "pandas==2.3.3" pytz tzdata
+
+# A real S3 server. One that is on the path will do too.
+$(VENV)/seaweedfs: | $(BIN)/uv
+	command -v weed || micromamba create --yes --quiet --prefix $(abspath $@) -c conda-forge seaweedfs
+
+$(VENV)-docs/.installed: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --editable . --group docs
+	touch $@
 
 # torchtitan needs older datasets and tokenizers, so it gets its own environment.
 $(VENV)-torchtitan/.installed: pyproject.toml Makefile | $(BIN)/uv

@@ -3,6 +3,8 @@
 import ast
 import re
 import runpy
+import subprocess
+import sys
 
 import manual
 import pytest
@@ -49,6 +51,27 @@ def test_a_page_has_valid_code_and_no_dead_link(page):
             headings = re.findall(r"^#+ (.*)", linked.read_text("utf-8"), re.MULTILINE)
             anchors = [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
             assert anchor in anchors, f"{target}#{anchor}"
+
+
+@pytest.mark.parametrize("tool", ["reference", "figures"])
+def test_what_a_tool_writes_is_up_to_date(tool):
+    for path, contents in runpy.run_path(ROOT / f"tools/{tool}.py")["PAGES"].items():
+        assert (ROOT / path).read_text("utf-8") == contents(), "Run `make docs`."
+
+
+@pytest.mark.slow
+def test_the_site_builds_with_every_page_and_link(tmp_path):
+    build = [sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path]
+    done = subprocess.run(build, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert 'href="quickstart.html"' in (tmp_path / "index.html").read_text("utf-8")
+
+
+def test_the_internals_name_only_files_that_exist():
+    files = [f"/{path.relative_to(ROOT)}" for path in ROOT.glob("[st]*/**/*.py")]
+    for page in [ROOT / "docs/architecture.md", *ROOT.glob("docs/internals/*.md")]:
+        for name in re.findall(r"`([\w/]+\.py)`", page.read_text("utf-8")):
+            assert any(file.endswith(f"/{name}") for file in files), f"{page.name}: {name}"
 
 
 def test_the_chart_shows_the_figures_of_its_page():
