@@ -130,7 +130,8 @@ def _list_urls(urls: Sequence[str], context: StorageContext, revision: str | Non
 def files_under(store: RemoteStore, folder: str) -> list[File]:
     """Everything under a folder, even `_SUCCESS`. A folder that does not exist holds nothing."""
     entries = list(store.client.list(folder))
-    folders = {entry.path.rpartition("/")[0] for entry in entries}
+    # A folder may be listed as an empty object, even under a name such as `out.parquet`.
+    folders = {folder, *(entry.path.rpartition("/")[0] for entry in entries)}
     return [store.file(e) for e in entries if not _is_marker(e) and e.path not in folders]
 
 
@@ -141,7 +142,9 @@ def _list_url(store: RemoteStore, path: str, *, folder: bool) -> Listing:
         files = files_under(store, root)
     else:
         try:
-            return _single(store, client.describe(path))
+            entry = client.describe(path)
+            if entry.size or not (files := _marked_folder(store, path)):
+                return _single(store, entry)
         except (NotFoundError, DeniedError) as error:
             if is_web(path):
                 raise
@@ -159,6 +162,16 @@ def _list_url(store: RemoteStore, path: str, *, folder: bool) -> Listing:
     return Listing(files, root, "glob" if pattern else "folder", unmatched, hidden=hidden)
 
 
+def _marked_folder(store: RemoteStore, path: str) -> list[File]:
+    """The files under an empty object. Some stores describe a folder as one, whatever its name."""
+    if is_web(path) or on_hub(path):
+        return []
+    try:
+        return files_under(store, path)
+    except DeniedError:
+        return []
+
+
 def _from_listings(places: Sequence[tuple[Client, str]]) -> dict[str, ObjectInfo]:
     named: dict[tuple[Client, str], set[str]] = defaultdict(set)
     for client, path in places:
@@ -169,7 +182,7 @@ def _from_listings(places: Sequence[tuple[Client, str]]) -> dict[str, ObjectInfo
             with suppress(DeniedError):  # It may be allowed to read, but not to list.
                 entries = islice(client.list(folder), _ENTRIES_A_FILE * len(paths))
                 known |= {entry.path: entry for entry in entries if entry.path in paths}
-    return {path: entry for path, entry in known.items() if not _is_marker(entry)}
+    return {path: entry for path, entry in known.items() if entry.size}
 
 
 def _single(store: RemoteStore, entry: ObjectInfo) -> Listing:
