@@ -1,9 +1,20 @@
 import os
+from contextlib import closing
+from functools import partial
 
 import pytest
 from servers import Server
+from servers.seaweedfs import BUCKET, KEYS, SEAWEEDFS, running_seaweedfs
 
 from feedline.io.stores import client, http
+
+
+def pytest_collection_modifyitems(items):
+    """SeaweedFS 4.18 holds writes back in its first 15 seconds, so other tests fill that time.
+
+    `test_s3.py` starts the server, and the tests that have it as a parameter go last.
+    """
+    items.sort(key=lambda item: "seaweedfs" in getattr(getattr(item, "callspec", None), "id", ""))
 
 
 @pytest.fixture(scope="package")
@@ -20,10 +31,31 @@ def server(running):
 
 
 @pytest.fixture
-def at(server, tmp_path):
-    """The arguments of `read` for a path within `tmp_path`, reached by a scheme."""
+def at(server, tmp_path, request):
+    """The arguments of `read` for a path within `tmp_path`, reached by a scheme.
+
+    For "seaweedfs", each call first uploads or deletes whatever has changed in `tmp_path`.
+    """
+    uploaded = {}
+
+    def on_seaweedfs(path, options):
+        s3 = request.getfixturevalue("seaweedfs")
+        files = (file for file in tmp_path.rglob("*") if file.is_file())
+        now = {str(file.relative_to(tmp_path.parent)): file.read_bytes() for file in files}
+        for key, data in now.items() - uploaded.items():
+            s3.put_object(Bucket=BUCKET, Key=key, Body=data)
+        for key in uploaded.keys() - now.keys():
+            s3.delete_object(Bucket=BUCKET, Key=key)
+        uploaded.clear()
+        uploaded.update(now)
+        return {
+            "location": f"s3://{BUCKET}/{tmp_path.name}/{path}",
+            "storage_options": {"endpoint": s3.meta.endpoint_url} | KEYS | options,
+        }
 
     def arguments(scheme, path="", **options):
+        if scheme == "seaweedfs":
+            return on_seaweedfs(path, options)
         root = f"{server.url}/" if scheme == "http" else f"{scheme}://"
         return {
             "location": f"{root}{tmp_path.name}/{path}",
@@ -31,6 +63,12 @@ def at(server, tmp_path):
         }
 
     return arguments
+
+
+@pytest.fixture(params=["s3", SEAWEEDFS])
+def in_s3(at, request):
+    """`at` for S3. A test that takes it runs on the stand-in, and on the real server."""
+    return partial(at, request.param)
 
 
 @pytest.fixture(autouse=True)
@@ -61,11 +99,29 @@ def confined(server, monkeypatch):
     http._proxy.cache_clear()
 
 
+@pytest.fixture(scope="session")
+def seaweedfs(tmp_path_factory):
+    """A boto3 client of a real S3 server."""
+    with running_seaweedfs(tmp_path_factory.mktemp("seaweedfs")) as url, with_bucket(url) as s3:
+        yield s3
+
+
 @pytest.fixture(scope="package")
 def moto():
+    """A boto3 client of moto, which also has STS, and keeps keys with `//` as they are."""
     from moto.server import ThreadedMotoServer
 
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
-    yield f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    with with_bucket(f"http://127.0.0.1:{server.get_host_and_port()[1]}") as s3:
+        yield s3
     server.stop()
+
+
+def with_bucket(url):
+    import boto3
+
+    keys = {f"aws_{name}": value for name, value in KEYS.items()}
+    s3 = boto3.Session(region_name="us-east-1", **keys).client("s3", endpoint_url=url)
+    s3.create_bucket(Bucket=BUCKET)
+    return closing(s3)

@@ -257,11 +257,12 @@ def test_redirects_are_followed_but_not_for_ever(server, listed):
         file.read(5, 10)
 
 
-def test_a_later_fragment_fails_at_its_turn_and_not_when_it_is_opened_ahead(tmp_path, server, at):
+def test_a_later_fragment_fails_at_its_turn_and_not_when_it_is_opened_ahead(tmp_path, in_s3):
     for number in range(10):
         (tmp_path / f"{number}.txt").write_text(f"{number}\n")
-    pipeline, seen = fl.read(**at("s3")), []
+    pipeline, seen = fl.read(**in_s3()), []
     (tmp_path / "7.txt").unlink()
+    in_s3()
     with pytest.raises(fl.NotFoundError, match=r"7\.txt"):
         seen += (row["text"] for row in pipeline.rows())
     assert seen[:6] == list("012345")  # A row is delivered once the position after it is known.

@@ -4,11 +4,7 @@ import json
 from functools import partial
 from http.server import SimpleHTTPRequestHandler
 
-import boto3
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
-from contract import check_contract
 from servers.tls import https_site
 
 import feedline as fl
@@ -37,39 +33,6 @@ def signed_with(server, location, **options):
     return server.requests()[-1].headers.get("authorization")
 
 
-@pytest.mark.slow
-def test_s3_as_moto_serves_it_keeps_the_contract(tmp_path, moto, monkeypatch):
-    monkeypatch.setenv("AWS_ENDPOINT_URL", moto)
-    client = boto3.client("s3", endpoint_url=moto)
-    client.create_bucket(Bucket="corpus")
-    for folder in ("data/", "data/day=1/", "data/empty/"):
-        client.put_object(Bucket="corpus", Key=folder)
-    for day in range(2):
-        pq.write_table(pa.table({"n": range(4)}), tmp_path / "a.parquet", row_group_size=2)
-        client.upload_file(tmp_path / "a.parquet", "corpus", f"data/day={day}/a b+é.parquet")
-    client.put_object(Bucket="corpus", Key="data2.txt", Body=b"one\n")
-    expected = [{"n": n, "day": day} for n in range(4) for day in range(2)]
-    check_contract(fl.read("s3://corpus/data").shuffle(), expected, resumes=2)
-
-    pipeline = fl.read("s3://corpus/data2.txt")
-    client.put_object(Bucket="corpus", Key="data2.txt", Body=b"two\n")
-    with pytest.raises(fl.StorageError, match="changed while it was in use"):
-        pipeline.count()
-    client.close()
-
-
-@pytest.mark.slow
-def test_token_windows_are_read_from_s3_as_moto_serves_it(moto, monkeypatch):
-    monkeypatch.setenv("AWS_ENDPOINT_URL", moto)
-    client = boto3.client("s3", endpoint_url=moto)
-    client.create_bucket(Bucket="tokens")
-    client.put_object(Bucket="tokens", Key="a.bin", Body=bytes(range(1, 8)))
-    client.close()
-    windows = fl.read("s3://tokens/a", format="tokens", dtype="uint8", length=3, shift=True)
-    labels = sorted(row["labels"] for row in windows.shuffle().rows())
-    assert labels == [[-100] * 3, [2, 3, 4], [5, 6, 7]]
-
-
 def test_keys_come_from_the_options_then_the_environment_then_profiles(
     tmp_path, server, no_keys, monkeypatch
 ):
@@ -95,8 +58,9 @@ def test_keys_come_from_the_options_then_the_environment_then_profiles(
         signer(profile="nosuch")
 
 
+@pytest.mark.slow
 def test_a_profile_assumes_its_role(tmp_path, server, no_keys, moto, monkeypatch):
-    monkeypatch.setenv("AWS_ENDPOINT_URL_STS", moto)
+    monkeypatch.setenv("AWS_ENDPOINT_URL_STS", moto.meta.endpoint_url)
     (no_keys / "config").write_text(
         "[default]\nrole_arn=arn:aws:iam::123456789012:role/reader\nsource_profile=base\n"
         "region=us-east-1\n"

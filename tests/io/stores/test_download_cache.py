@@ -55,9 +55,9 @@ def test_each_byte_is_downloaded_once(server, at, cache, scheme):
     assert fetched(server) == 0
 
 
-def test_a_cache_changes_neither_the_stream_nor_the_contract(tmp_path, at, cache):
+def test_a_cache_changes_neither_the_stream_nor_the_contract(tmp_path, in_s3, cache):
     (tmp_path / "a.txt").write_text("".join(f"{number:0999}\n" for number in range(30)))
-    pipeline = fl.read(**at("s3"), cache=cache, max_cache_bytes=3 * BLOCK).shuffle()
+    pipeline = fl.read(**in_s3(), cache=cache, max_cache_bytes=3 * BLOCK).shuffle()
     assert stream(pipeline) == stream(fl.read(tmp_path).shuffle())
     check_contract(pipeline, resumes=3)
 
@@ -92,18 +92,18 @@ def test_what_was_unused_for_longest_goes_first(tmp_path, server, at, cache):
     assert [request.path[-1] for request in server.requests()] == ["b"]
 
 
-def test_only_the_parquet_columns_that_were_read_are_kept(tmp_path, at, cache):
+def test_only_the_parquet_columns_that_were_read_are_kept(tmp_path, in_s3, cache):
     table = pa.table({f"x{n}": np.random.default_rng(n).random(30_000) for n in range(10)})
     pq.write_table(table, tmp_path / "a.parquet", use_dictionary=False)
-    pipeline = fl.read(**at("s3", "a.parquet"), columns=["x4"], cache=cache)
+    pipeline = fl.read(**in_s3("a.parquet"), columns=["x4"], cache=cache)
     assert [row["x4"] for row in pipeline.rows()] == table["x4"].to_pylist()
     assert len(blobs(cache)) * BLOCK < 0.15 * table.nbytes
 
 
-def test_a_new_version_of_a_file_is_never_served_from_the_old(tmp_path, at, cache):
-    assert texts(fl.read(**at("s3"), cache=cache)) == LINES
+def test_a_new_version_of_a_file_is_never_served_from_the_old(tmp_path, in_s3, cache):
+    assert texts(fl.read(**in_s3(), cache=cache)) == LINES
     (tmp_path / "a.txt").write_text(TEXT.replace("0", "x"))
-    assert texts(fl.read(**at("s3"), cache=cache)) == [line.replace("0", "x") for line in LINES]
+    assert texts(fl.read(**in_s3(), cache=cache)) == [line.replace("0", "x") for line in LINES]
 
 
 def test_a_new_signature_is_the_same_file_but_another_query_is_not(server, at, cache):

@@ -13,6 +13,7 @@ from contract import check_contract, joined, loader, stream
 from data import in_order
 from hypothesis import given
 from hypothesis import strategies as st
+from servers.seaweedfs import SEAWEEDFS
 
 import feedline as fl
 from feedline.io.stores import local
@@ -38,7 +39,7 @@ def files_of(pipeline):
     return list(dict.fromkeys(row["file"] for row in pipeline.rows()))
 
 
-@pytest.mark.parametrize("scheme", ["http", *BUCKETS])
+@pytest.mark.parametrize("scheme", ["http", *BUCKETS, SEAWEEDFS])
 @pytest.mark.parametrize("extension", ["jsonl", "jsonl.gz", "parquet"])
 def test_the_same_files_give_the_same_stream_and_state_anywhere(tmp_path, at, scheme, extension):
     write(tmp_path, [f"año 1/part #{n}.{extension}" for n in range(3)], rows=9)
@@ -56,8 +57,9 @@ def test_the_same_files_give_the_same_stream_and_state_anywhere(tmp_path, at, sc
         assert joined(second) == stream(here)[0][4:]
 
 
-@pytest.mark.parametrize(("scheme", "extension"), [("http", "jsonl.gz"), ("s3", "parquet")])
-def test_remote_files_keep_the_contract(tmp_path, at, scheme, extension):
+@pytest.mark.parametrize("scheme", ["http", "s3", SEAWEEDFS])
+def test_remote_files_keep_the_contract(tmp_path, at, scheme):
+    extension = "jsonl.gz" if scheme == "http" else "parquet"
     write(tmp_path, [f"{n}.{extension}" for n in range(3)])
     pipeline = fl.read(**at(scheme, f"{{0..2}}.{extension}")).shuffle()
     check_contract(pipeline, list(fl.read(tmp_path).rows()), resumes=4)
@@ -66,11 +68,11 @@ def test_remote_files_keep_the_contract(tmp_path, at, scheme, extension):
 @pytest.mark.parametrize(
     "path", ["d", "d/", "d/*.jsonl", "d/**/b.jsonl", "d/s?b", "d/a.jsonl", "d/x[1].jsonl", "d/_*/*"]
 )
-def test_folders_and_globs_in_a_bucket_find_what_they_find_on_disk(tmp_path, at, path):
+def test_folders_and_globs_in_a_bucket_find_what_they_find_on_disk(tmp_path, in_s3, path):
     names = ["a", "x[1]", "x1", "sub/b", "sub/k=1/b", ".hidden/b", "_temporary/b"]
     write(tmp_path, [f"d/{name}.jsonl" for name in names] + ["d2/c.jsonl"])
     (tmp_path / "d/_SUCCESS").touch()
-    assert list(fl.read(**at("s3", path)).rows()) == list(fl.read(f"{tmp_path}/{path}").rows())
+    assert list(fl.read(**in_s3(path)).rows()) == list(fl.read(f"{tmp_path}/{path}").rows())
 
 
 def test_any_pattern_matches_in_a_listing_what_it_matches_on_disk(tmp_path):
@@ -87,11 +89,26 @@ def test_any_pattern_matches_in_a_listing_what_it_matches_on_disk(tmp_path):
     check()
 
 
-def test_the_objects_that_stand_for_folders_are_no_files(tmp_path, at):
+def test_the_objects_that_stand_for_folders_are_no_files(tmp_path, in_s3):
     write(tmp_path, ["a.jsonl"])
     for name in ("empty", "old_$folder$"):
         (tmp_path / name).touch()
-    assert files_of(fl.read(**at("s3"))) == ["a.jsonl"]
+    assert files_of(fl.read(**in_s3())) == ["a.jsonl"]
+
+
+@pytest.mark.parametrize("scheme", BUCKETS)
+def test_a_folder_that_the_store_describes_as_an_empty_file_is_listed(tmp_path, server, at, scheme):
+    write(tmp_path, ["out.jsonl/a.jsonl"])
+    server.inject(
+        status=200, headers={"Last-Modified": "Wed, 01 Jan 2020 00:00:00 GMT", "ETag": "0"}
+    )
+    assert files_of(fl.read(**at(scheme, "out.jsonl"))) == ["out.jsonl/a.jsonl"]
+
+
+def test_an_empty_file_is_read_by_whoever_may_not_list(tmp_path, server, at):
+    (tmp_path / "a.jsonl").touch()
+    server.inject("list-type", status=403, times=99)
+    assert fl.read(**at("s3", "a.jsonl")).count() == 0
 
 
 @pytest.mark.parametrize("scheme", BUCKETS)
@@ -119,14 +136,14 @@ def test_a_list_keeps_its_order_across_places(tmp_path, server, at):
     assert files_of(pipeline) == ["c.jsonl", "a.jsonl", "d.jsonl", "b.jsonl"]
 
 
-@pytest.mark.parametrize("scheme", ["http", "s3"])
+@pytest.mark.parametrize("scheme", ["http", "s3", SEAWEEDFS])
 def test_an_empty_remote_file_adds_no_rows(tmp_path, at, scheme):
     write(tmp_path, ["0.jsonl"])
     (tmp_path / "1.jsonl").touch()
     assert fl.read(**at(scheme, "{0..1}.jsonl")).count() == 5
 
 
-@pytest.mark.parametrize("scheme", ["http", "s3"])
+@pytest.mark.parametrize("scheme", ["http", "s3", SEAWEEDFS])
 def test_the_query_file_beside_remote_libsvm_is_found(tmp_path, at, scheme):
     (tmp_path / "a.svm").write_text("1 1:1\n0 1:2\n1 1:3\n")
     (tmp_path / "a.svm.query").write_text("2\n1\n")
@@ -147,8 +164,6 @@ def test_other_schemes_go_through_fsspec(tmp_path):
     ("scheme", "path", "error", "message"),
     [
         ("http", "none.txt", fl.NotFoundError, r"none\.txt does not exist .*404"),
-        ("s3", "none.txt", fl.NotFoundError, r"none\.txt holds no file"),
-        ("s3", "*.csv", fl.NotFoundError, "matches no file"),
         ("http", "*.txt", fl.ArgumentError, "cannot be listed. Give a list of URLs"),
         ("http", "{9..1}.txt", fl.ArgumentError, "a range must ascend"),
     ],
@@ -186,17 +201,22 @@ def test_a_file_that_may_not_be_read_is_not_called_missing(tmp_path, server, at)
     assert files_of(fl.read(**at("s3", "d"))) == ["d/b.jsonl"]
 
 
-def test_a_missing_bucket_and_an_unknown_option_are_named(server, at):
-    with pytest.raises(fl.NotFoundError, match="NoSuchBucket"):
-        fl.read("s3://nosuch/data", storage_options=server.options("s3"))
+def test_a_missing_bucket_or_key_and_an_unknown_option_are_named(in_s3):
+    for location in ("s3://nosuch", "s3://nosuch/data", "s3://nosuch/a.txt"):
+        with pytest.raises(fl.NotFoundError, match=r"s3://nosuch.*NoSuchBucket"):
+            fl.read(**in_s3() | {"location": location})
+    with pytest.raises(fl.NotFoundError, match=r"none\.txt holds no file"):
+        fl.read(**in_s3("none.txt"))
+    with pytest.raises(fl.NotFoundError, match="matches no file"):
+        fl.read(**in_s3("*.csv"))
     with pytest.raises(fl.ArgumentError, match="'regoin' is not valid"):
-        fl.read(**at("s3", regoin="x"))
+        fl.read(**in_s3(regoin="x"))
 
 
 @pytest.mark.slow
-def test_workers_start_after_remote_storage_was_used(tmp_path, at):
+def test_workers_start_after_remote_storage_was_used(tmp_path, in_s3):
     write(tmp_path, ["a.jsonl", "b.jsonl"])
-    pipeline = fl.read(**at("s3")).map(lambda row: row | {"more": 1})
+    pipeline = fl.read(**in_s3()).map(lambda row: row | {"more": 1})
     rows = stream(pipeline)[0]
     with loader(pickle.loads(pickle.dumps(pipeline)), 3, workers=1, executor="processes") as each:
         assert joined(each) == rows
@@ -225,8 +245,9 @@ print(web.count() + bucket.count())
     assert 'Start processes with "spawn"' in second
 
 
-@pytest.mark.parametrize(("scheme", "query"), [("http", "?sig=abc"), ("s3", "")])
-def test_a_member_of_a_remote_archive_is_named_by_its_path(tmp_path, at, scheme, query):
+@pytest.mark.parametrize("scheme", ["http", "s3", SEAWEEDFS])
+def test_a_member_of_a_remote_archive_is_named_by_its_path(tmp_path, at, scheme):
+    query = "?sig=abc" if scheme == "http" else ""
     write(tmp_path, ["d/train.parquet", "d/test.parquet", "folder.zip/a.jsonl"])
     shutil.make_archive(tmp_path / "data", "zip", tmp_path / "d")
     assert files_of(fl.read(**at(scheme, f"data.zip/test.parquet{query}"))) == ["d/test.parquet"]

@@ -131,14 +131,13 @@ def test_a_400_that_names_the_region_is_followed(server, bucket, last_request, p
 @pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["s3", "gs"])
 def test_keys_with_two_slashes_are_listed_and_read(moto, scheme):
-    client = boto3.client("s3", endpoint_url=moto)
-    client.create_bucket(Bucket=(name := f"slashes{scheme}"), ACL="public-read")
+    moto.create_bucket(Bucket=(name := f"slashes{scheme}"), ACL="public-read")
     keys = ["d//a.txt", "d/b.txt", "d/c//é +%41&.txt", "d/tab\t.txt"]
     for key in [*keys, "d2/other.txt"]:
-        client.put_object(Bucket=name, Key=key, Body=f"{key}\n".encode(), ACL="public-read")
-    client.put_object(Bucket=name, Key="d/marker//")
-    client.close()
-    read = partial(fl.read, storage_options={"endpoint": moto, "anonymous": scheme == "gs"})
+        moto.put_object(Bucket=name, Key=key, Body=f"{key}\n".encode(), ACL="public-read")
+    moto.put_object(Bucket=name, Key="d/marker//")
+    options = {"endpoint": moto.meta.endpoint_url, "anonymous": scheme == "gs"}
+    read = partial(fl.read, storage_options=options)
     assert [row["text"] for row in read(f"{scheme}://{name}/d").rows()] == keys
     assert list(read(f"{scheme}://{name}/d//a.txt").rows()) == [{"text": "d//a.txt"}]
 
