@@ -26,8 +26,8 @@ class ShuffleQuality(NamedTuple):
     part: float | None
     """The fraction of the data that one window holds. None if the size of the data is unknown."""
     places: float
-    """From how many places in the data a window gets rows. Infinite if sources are permuted whole.
-    """
+    """The number of places that a window's rows come from. Infinite if sources are permuted whole,
+    as a list in memory is."""
     remedy: str
     """A sentence on how to shuffle better. It is empty if there is no way."""
 

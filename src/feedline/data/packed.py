@@ -31,8 +31,7 @@ class PackedRows(NamedTuple):
     filled: Indices
     """The number of tokens in each row. The rest of the row is padding."""
     following: NDArray[Any] | None
-    """The label that follows each row's last token, or `IGNORED`. None if labels are not shifted.
-    """
+    """The label after each row's last token, or `IGNORED`. None if labels are not shifted."""
 
     def columns(self, projection: Collection[str] | None) -> dict[str, Column]:
         rows, length = self.ids.shape

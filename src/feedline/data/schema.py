@@ -37,8 +37,7 @@ class ColumnType(NamedTuple):
     partial: bool = False
     """Whether rows were filtered by it or joined with others, so that `nullable` may be wrong."""
     hint: bool = False
-    """Whether a function may have changed it. The type is then used only for cells that show none.
-    """
+    """Whether a function may have changed it. If so, only cells that show no type get this one."""
     pandas_index: bool = False
     """pandas stored it as a frame's index, and would not read it back as a column."""
 
@@ -68,11 +67,10 @@ class Schema:
     row_tokens: int | None = None
     """The length of `input_ids`, if it is known to be the same in every row."""
     unpadded: frozenset[str] = frozenset()
-    """Columns of masks and boxes. Unlike that of a recording, their last axis is not time to pad.
-    """
+    """Columns of masks and boxes. They have two axes, as a stereo recording has, but the last is
+    not time and so is not padded."""
     decoded: frozenset[str] = frozenset()
-    """Columns that a media step wrote. They name no file, and a list in one holds images or clips.
-    """
+    """Columns that a media step wrote. They name no file, and a list there has images or clips."""
 
     @property
     def known(self) -> set[str]:

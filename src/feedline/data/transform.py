@@ -39,8 +39,7 @@ class Identity(NamedTuple):
     """The step's text in a state's signature, which names all that saved positions rely on. None if
     positions do not depend on the step."""
     format1: Mapping[str, Any] = MappingProxyType({})
-    """Further values that a cache fingerprint of format 1 hashes. They decide no row by themselves.
-    """
+    """Further values that a cache fingerprint of format 1 hashes. They alone decide no row."""
 
 
 @dataclass(frozen=True)
@@ -125,8 +124,8 @@ class Transform(ABC):
     hidden: bool = False
     """Whether it is part of another step, which `explain` shows in its place."""
     reads_narrowly: bool = False
-    """For a hidden transform: whether its step needs no further columns, so those may stay unread.
-    """
+    """Whether the step that a hidden transform is part of needs no further columns either. Those
+    may then stay unread."""
     io_bound: bool = False
     """Whether it may wait for a network, so that more tasks than CPUs should run at once."""
     reads: Projection = None
@@ -136,12 +135,10 @@ class Transform(ABC):
     consumes: frozenset[str] = frozenset()
     """The columns that it replaces without changing or keeping their cells. These need no copy."""
     checked: bool = False
-    """Whether `reads` was found among the known columns. A row that still lacks one has None there.
-    """
+    """Whether `reads` was found among the known columns. A row without one then has None there."""
     policy: ErrorPolicy = ErrorPolicy()
     series: str | None = None
-    """The name of a series in which it is numbered, so that two like steps draw different numbers.
-    """
+    """The name of a series in which it is numbered, so that like steps draw different numbers."""
     ordinal: int = 0
     """Its number in that series, counted from the source."""
 

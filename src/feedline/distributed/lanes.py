@@ -63,8 +63,7 @@ class Lanes(UnaryOp):
     lanes: int
     own: Sequence[int]
     step_rows: int
-    """The rows in a step of all ranks. It decides which rank gets which lane, and never the order.
-    """
+    """The rows in a step of all ranks. It decides which rank runs a lane, and never the order."""
 
     def identity(self) -> Identity:
         return Identity("lanes", {"lanes": self.lanes}, None)

@@ -29,8 +29,7 @@ class Ranks:
     group: Any = None
     """A process group, or a `DeviceMesh` of the data-parallel dimensions."""
     inherited: tuple[int, int] | None = None
-    """The rank and world size in the process that pickled this. Only a DataLoader's worker uses it.
-    """
+    """The rank and world size in the process that pickled this, for a DataLoader's worker."""
 
     def __post_init__(self) -> None:
         rank, world_size = self.rank, self.world_size

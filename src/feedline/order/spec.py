@@ -78,7 +78,7 @@ class OrderSpec:
     fragments_a_group: int = 8
     """A group of lanes needs this many fragments, unless all groups get equally many."""
     fragments_a_shard: int = 16
-    """Under `by_bytes`, a file is never divided if this many of it would fit into a shard."""
+    """Under `by_bytes`, a file is never divided if a shard is at least this many times as large."""
     shard_excess: float = 0.1
     """A shard may have this much more than its share, to keep a compressed file whole."""
 
@@ -126,8 +126,7 @@ class OrderSpec:
     # Estimates of size. They depend on the data alone, and never decide how much memory is held.
     sample_files: int = 4
     sample_bytes: int = 128 << 10
-    """The bytes sampled from each of those files, if they are text, and the size of their chunks.
-    """
+    """The bytes sampled from each of those files of text, and the size of their chunks."""
     table_sample_files: int = 16
     sample_rows: int = 64
     """The rows sampled from a source in Python."""

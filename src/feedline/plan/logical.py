@@ -40,8 +40,7 @@ class Properties:
 
     schema: Schema
     pending: tuple[Chain, ...]
-    """For each source, the deferred transforms that its rows have yet to pass after this operation.
-    """
+    """For each source, the deferred transforms that its rows still have after this operation."""
     endless: bool
     counted: bool
     """Whether any row can be found by arithmetic, with `Operator.locate`. That depends only on the

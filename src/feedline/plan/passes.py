@@ -1,7 +1,7 @@
 """From the plan that the user wrote to the one that runs, and the choice of its order's version.
 
-`compile_plan` rewrites the tree in named passes, each a function from one plan to another, and then
-turns it into physical operators.
+`compile_plan` rewrites the tree, and then turns it into physical operators. Each rewrite is a
+function from one plan to another. They are passes in the sense of a compiler, not passes over data.
 """
 
 from collections import Counter

@@ -42,8 +42,7 @@ class Scope:
     share: float = 1.0
     """The operator's fraction of the default shuffle window."""
     task_share: float = 1.0
-    """Its fraction of the budget for tasks. That exceeds `share` if a rank runs few of the lanes.
-    """
+    """Its fraction of the budget for tasks. That exceeds `share` if a rank runs few lanes."""
     scatter: bool = False
     """Whether a shuffle asks its sources to read their fragments in random order.
 

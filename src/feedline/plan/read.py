@@ -79,7 +79,7 @@ class Source(ABC):
         return self.size(order)
 
     def shuffled_bytes(self) -> float:
-        """Its size as compared with `OrderSpec.small_bytes`. 0 if order 1 shuffles it as well."""
+        """The size to compare with `OrderSpec.small_bytes`. 0 if order 2 shuffles it no better."""
         rows, row_bytes = self.size(ORDER_1)
         return rows * (row_bytes + ORDER_1.row_overhead) if rows < math.inf else 0
 

@@ -30,8 +30,7 @@ class Cost:
     max_bytes: float = math.inf
     max_media_bytes: float = math.inf
     seconds: float = 0
-    """The time in transforms. If gathering counted, tasks would keep shrinking on a busy machine.
-    """
+    """The time in transforms. If gathering counted, tasks would shrink on a busy machine."""
     nbytes: int = 0
     """The size of its rows before or after their transforms, whichever is larger."""
     gathered: int = 0

@@ -23,8 +23,7 @@ from feedline.data.block import Block
 
 _LEAST_SHARED_BYTES = 16 << 10
 _MOST_KEPT_BYTES = 64 << 20
-"""A segment is reused, which saves its page faults, unless a result has made it larger than this.
-"""
+"""A segment is reused, which saves its page faults, unless it has grown larger than this."""
 _NBYTES = attrgetter("nbytes")
 
 

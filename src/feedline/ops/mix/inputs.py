@@ -32,8 +32,7 @@ class Mark(NamedTuple):
     """Where one source stands at the start of a round. States hold the fields in this order."""
 
     among: int
-    """How many sources share the default shuffle window. It is fixed when the source joins the mix.
-    """
+    """How many sources share the default shuffle window. It is fixed as the source joins."""
     next: Any = (0, 0, None)
     """The pass, the row in it and the position of its next row. None if it has dropped out."""
     length: int | None = None

@@ -68,8 +68,7 @@ class Mix(NaryOp):
     former: Rule | None = None
     """The weights that the state was saved with. It is set only while a resume rebuilds windows."""
     at_once: bool = False
-    """Whether new weights end the current round. Lanes need that, as their rounds last many steps.
-    """
+    """Whether new weights end the current round. Lanes need that, as a round lasts many steps."""
     lanes: int = 1
     """The number of lanes, since a timetable counts the rows of all of them."""
 
