@@ -27,7 +27,7 @@ from feedline.plan.read import Read
 from feedline.runtime.run import RunOptions
 from feedline.runtime.workers import ExecutorChoice
 from feedline.sources.extensions.read import open_source
-from feedline.sources.extensions.shards import Setting
+from feedline.sources.extensions.shards import ReadSettings
 from feedline.sources.index.read import IndexedRead, index_path
 from feedline.sources.objects.dispatch import open_object
 from feedline.sources.read import ReadCall
@@ -244,7 +244,7 @@ def source(
     """
     policy = _policy(on_error, max_errors)
     if isinstance(obj, ext.Source) and not raw:
-        return Pipeline(Read(open_source(obj, Setting(_selected(columns), policy, {}))))
+        return Pipeline(Read(open_source(obj, ReadSettings(_selected(columns), policy, {}))))
     if on_error != "raise":
         raise ArgumentError(
             f"source: on_error is for a feedline.ext.Source, but got {type(obj).__name__}. "

@@ -189,6 +189,34 @@ def test_deleted_rows_never_come_back_silently(appended, in_bucket):
         fl.Loader(current, 1).load_state_dict(first.state_dict())
 
 
+@pytest.mark.filterwarnings("ignore:.*is a Delta Lake table")
+def test_each_version_of_the_log_is_loaded_once(appended, monkeypatch):
+    def loads(action):
+        versions.clear()
+        action()
+        return versions
+
+    def load(path, version, options):
+        versions.append(version)
+        return table(path, version, options)
+
+    versions, table = [], deltalake.DeltaTable
+    table(appended).delete("id = 4")
+    state = fl.Loader(fl.read(appended), 1).state_dict()
+    monkeypatch.setattr(deltalake, "DeltaTable", load)
+
+    def resume():
+        loader = fl.Loader(fl.read(appended), 1)
+        loader.load_state_dict(state)
+        assert len(list(loader)) == 19
+
+    assert loads(lambda: fl.read(appended)) == [None]
+    assert loads(lambda: read(appended, revision=2)) == [None]
+    assert loads(resume) == [None]
+    table(appended).delete("id = 5")
+    assert loads(resume) == [None, 2]
+
+
 def test_a_file_that_the_folder_has_lost_is_named(appended):
     (file,) = appended.glob("part=10/*")
     file.unlink()

@@ -174,6 +174,7 @@ class Folder:
             with suppress(DeniedError):  # It may be allowed to read, but not to list.
                 listed = {file.path: file for file in files_under(store, self.path)}
                 found = list(map(listed.get, paths))
+                store.client.check_complete(paths)
         if found is None:
             guesses = [stored.File(store, path, name, 0) for path, name in paths.items()]
             found = stored.for_each(lambda guess: guess.beside(""), guesses)
@@ -191,7 +192,9 @@ class Folder:
             files = []
             with suppress(NotFoundError):
                 files = find(self.path, self._store.context)[0].files
-        found = (file for file in files if matches(pattern, file.path[len(self.path) + 1 :]))
+        found = [file for file in files if matches(pattern, file.path[len(self.path) + 1 :])]
+        if isinstance(self._store, RemoteStore):  # Offline, a listing names uncached files too.
+            self._store.client.check_complete(file.path for file in found)
         return [self._recorded(file) for file in sorted(found, key=lambda file: file.path)]
 
     def storage_options(self) -> dict[str, str]:

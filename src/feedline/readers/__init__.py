@@ -1,4 +1,4 @@
-"""Formats that are built on `feedline.ext` alone, as anyone's could be."""
+"""The readers of MDS, Delta Lake and Lance. They use only the public `feedline.ext`."""
 
 from feedline.ext.registry import register_own
 from feedline.readers.delta import Delta

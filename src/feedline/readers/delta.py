@@ -17,29 +17,32 @@ from feedline.ext import File, Folder, Rows, Shard, Source
 _FEATURES = frozenset(
     ["columnMapping", "deletionVectors", "timestampNtz", "typeWidening", "typeWidening-preview"]
 ) | {"v2Checkpoint", "vacuumProtocolCheck"}
-"""Those that a reader must know, and that this one does. The last two concern only the log."""
+"""The reader features of the protocol that are supported. The last two concern only the log."""
 _FEW_FILES = 128
-"""Up to so many, their footers are read at once, so that ranks can divide a file's row groups."""
+"""With up to this many files, all footers are read at once, so that ranks can share a file."""
 _COLUMN_BYTES = 2 << 20
 _BATCH_BYTES = 2 << 20
 _BATCH_ROWS = 8192
-"""Values that repeat take far more bytes in memory than the footer says."""
+"""A second limit, since values that repeat take far more memory than the footer says."""
 _KEPT_FOOTERS = 64
-_NONE = np.empty(0, np.int64)
+_NO_ROWS = np.empty(0, np.int64)
 
 
-class _Added(NamedTuple):
+class _DataFile(NamedTuple):
     """A file of the table, as the log has it."""
 
     name: str
     size: int
     rows: int | None
-    """With the deleted ones."""
+    """Including the deleted ones. None if the log does not say."""
     partition: Mapping[str, Any]
     deleted: NDArray[np.int64]
+    """The rows in its deletion vector, in ascending order."""
 
 
 class Delta(Source):
+    """One version of a Delta Lake table, by default the latest."""
+
     name, version = "delta", 1
 
     def __init__(self, folder: Folder, revision: int | None = None) -> None:
@@ -50,21 +53,21 @@ class Delta(Source):
         self._folder, self.revision = folder, int(table.version())
         self._schema = pa.schema(table.schema().to_arrow())
         self._mapping = table.metadata().configuration.get("delta.columnMapping.mode", "none")
-        self._added = _added(table)
+        self._data_files = _data_files(table)
         self.columns = self._schema.names
         self.buffer_bytes = len(self._schema) * _COLUMN_BYTES
 
     def at(self, revision: int | str) -> Self:
-        return type(self)(self._folder, int(revision))
+        return self if int(revision) == self.revision else type(self)(self._folder, int(revision))
 
     def whole_files(self) -> list[str] | None:
         """The table's files, if reading those as plain Parquet gives its rows."""
-        plain = self._mapping == "none" and not any(len(each.deleted) for each in self._added)
-        return [each.name for each in self._added] if plain else None
+        plain = self._mapping == "none" and not any(len(each.deleted) for each in self._data_files)
+        return [each.name for each in self._data_files] if plain else None
 
     def shards(self) -> Iterator[Shard]:
-        files = self._folder.files(each.name for each in self._added)
-        for each in self._added:
+        files = self._folder.files(each.name for each in self._data_files)
+        for each in self._data_files:
             if each.name not in files:
                 raise ValueError(
                     f"version {self.revision} of the table has the file {each.name}, which is "
@@ -73,41 +76,41 @@ class Delta(Source):
             if (size := files[each.name].size) != each.size:
                 raise ValueError(f"{each.name} has {size:,} bytes, but the log says {each.size:,}")
 
-        def shard(added: _Added) -> Shard:
-            file, rows, starts = files[added.name], added.rows, []
-            if rows is None or len(self._added) <= _FEW_FILES:
+        def shard(stated: _DataFile) -> Shard:
+            file, rows, starts = files[stated.name], stated.rows, []
+            if rows is None or len(self._data_files) <= _FEW_FILES:
                 try:
-                    *starts, rows = _edges(self._footer(file), added)
+                    *starts, rows = _group_edges(self._footer(file), stated)
                 except (pa.ArrowException, OSError, ValueError) as error:
-                    raise ValueError(f"{added.name} is no readable Parquet ({error})") from error
-            rows -= len(added.deleted)
-            live = {int(start - added.deleted.searchsorted(start)) for start in starts}
-            return Shard(added.name, rows, added.size, sorted(live - {rows}), (file, added))
+                    raise ValueError(f"{stated.name} is no readable Parquet ({error})") from error
+            rows -= len(stated.deleted)
+            live = {int(start - stated.deleted.searchsorted(start)) for start in starts}
+            return Shard(stated.name, rows, stated.size, sorted(live - {rows}), (file, stated))
 
         with ThreadPoolExecutor(16) as pool:
-            yield from list(pool.map(shard, self._added))
+            yield from list(pool.map(shard, self._data_files))
 
     def read(self, shard: Shard, start: int, stop: int | None, columns: list[str] | None) -> Rows:
         import pyarrow.parquet as pq
 
-        file, added = shard.details
+        file, stated = shard.details
         footer, fields = self._footer(file), [self._schema.field(name) for name in columns or ()]
-        edges, deleted = _edges(footer, added), added.deleted
-        # From numbers among the rows that are left, to numbers in the file.
+        edges, deleted = _group_edges(footer, stated), stated.deleted
+        # `start` and `stop` count the rows that are left. `low` and `high` count the file's rows.
         left_before = deleted - np.arange(len(deleted))
         low, high = (
             row + int(left_before.searchsorted(row, "right")) for row in (start, stop or 0)
         )
         stored = footer.schema.to_arrow_schema()
         names = {
-            f.name: self._stored_name(f, stored) for f in fields if f.name not in added.partition
+            f.name: self._stored_name(f, stored) for f in fields if f.name not in stated.partition
         }
         wanted = [name for name in names.values() if name is not None]
         for group in range(np.searchsorted(edges, low, "right") - 1, np.searchsorted(edges, high)):
             metadata, at = footer.row_group(group), edges[group]
             size = _BATCH_BYTES * metadata.num_rows // max(1, metadata.total_byte_size)
             size = min(max(1, size), _BATCH_ROWS)
-            with file.open_arrow(_ranges(metadata, wanted)) as source:
+            with file.open_arrow(_byte_ranges(metadata, wanted)) as source:
                 reader = pq.ParquetFile(
                     source,
                     metadata=footer,
@@ -120,8 +123,10 @@ class Delta(Source):
                     first, at = at, at + len(batch)
                     if at > low:
                         batch.validate(full=True)
-                        batch = _left(batch, first, range(max(first, low), min(at, high)), deleted)
-                        yield self._conformed(batch, fields, names, added.partition)
+                        batch = _undeleted(
+                            batch, first, range(max(first, low), min(at, high)), deleted
+                        )
+                        yield self._conformed(batch, fields, names, stated.partition)
                     if at >= high:
                         break
 
@@ -132,16 +137,17 @@ class Delta(Source):
         names: Mapping[str, str | None],
         partition: Mapping[str, Any],
     ) -> pa.RecordBatch:
-        """In the table's columns and types, which a file written before a change does not have."""
+        """A batch in the table's columns and types. A file may predate a change of those."""
         arrays = [
-            self._as(batch[name], field.type)
+            self._cast(batch[name], field.type)
             if (name := names.get(field.name)) is not None
             else pa.repeat(pa.scalar(partition.get(field.name), field.type), len(batch))
             for field in fields
         ]
         return pa.RecordBatch.from_arrays(arrays, [field.name for field in fields])
 
-    def _as(self, array: pa.Array, target: pa.DataType) -> pa.Array:
+    def _cast(self, array: pa.Array, target: pa.DataType) -> pa.Array:
+        """Cast an array, finding the fields of its structs by their stored names at every depth."""
         if array.type == target and self._mapping == "none":
             return array
         if not target.num_fields or pa.types.is_null(array.type):
@@ -150,21 +156,27 @@ class Delta(Source):
             children = [
                 pa.nulls(len(array), field.type)
                 if (name := self._stored_name(field, array.type)) is None
-                else self._as(array.field(name), field.type)
+                else self._cast(array.field(name), field.type)
                 for field in target
             ]
             return pa.StructArray.from_arrays(children, fields=list(target), mask=array.is_null())
         array = pa.concat_arrays([array])  # So that its values start at its first row.
         if pa.types.is_map(target):
-            pairs = [self._as(array.keys, target.key_type), self._as(array.items, target.item_type)]
+            pairs = [
+                self._cast(array.keys, target.key_type),
+                self._cast(array.items, target.item_type),
+            ]
             values = pa.StructArray.from_arrays(pairs, fields=list(target.field(0).type))
         else:
             array = array.cast(pa.list_(array.type.value_field))
-            values = self._as(array.values, target.value_type)
+            values = self._cast(array.values, target.value_type)
         return pa.Array.from_buffers(target, len(array), array.buffers()[:2], children=[values])
 
     def _stored_name(self, field: pa.Field, stored: Any) -> str | None:
-        """Among the `stored` fields. With column mapping, renaming a column rewrites no file."""
+        """The name that a field has among the `stored` fields of a file, if it is there.
+
+        With column mapping the two differ, because renaming a column rewrites no file.
+        """
         said = field.metadata or {}
         if self._mapping == "id":
             wanted = said.get(b"delta.columnMapping.id")
@@ -180,7 +192,7 @@ class Delta(Source):
         return lru_cache(_KEPT_FOOTERS)(_footer)
 
 
-def _added(table: Any) -> list[_Added]:
+def _data_files(table: Any) -> list[_DataFile]:
     actions = pa.table(table.get_add_actions())
     names = ("path", "size_bytes", "num_records", "partition", "deletion_vector")
     rows = actions.select([name for name in names if name in actions.column_names]).to_pylist()
@@ -197,17 +209,17 @@ def _added(table: Any) -> list[_Added]:
             for path, kept in zip(batch["filepath"], batch["selection_vector"], strict=True):
                 gone = ~kept.values.to_numpy(zero_copy_only=False)
                 deleted[name_of(path.as_py())] = np.flatnonzero(gone)
-    added = []
+    files = []
     for row in rows:
         name = name_of(row["path"])
-        own = deleted.pop(name, _NONE)
+        own = deleted.pop(name, _NO_ROWS)
         if len(own) != (row.get("deletion_vector") or {}).get("cardinality", len(own)):
             raise ValueError(f"the deletion vector of {name} does not agree with the log")
         partition = row.get("partition") or {}
-        added.append(_Added(name, row["size_bytes"], row.get("num_records"), partition, own))
+        files.append(_DataFile(name, row["size_bytes"], row.get("num_records"), partition, own))
     if deleted:
         raise ValueError(f"{min(deleted)} has a deletion vector, but is no file of the table")
-    return sorted(added, key=lambda each: each.name)
+    return sorted(files, key=lambda each: each.name)
 
 
 def _footer(file: File) -> Any:
@@ -217,16 +229,16 @@ def _footer(file: File) -> Any:
         return pq.read_metadata(source)
 
 
-def _edges(footer: Any, added: _Added) -> list[int]:
+def _group_edges(footer: Any, stated: _DataFile) -> list[int]:
     """The first row of each row group, and last the number of rows."""
     groups = map(footer.row_group, range(footer.num_row_groups))
     edges = list(accumulate((group.num_rows for group in groups), initial=0))
-    if added.rows not in (None, edges[-1]):
-        raise ValueError(f"it has {edges[-1]:,} rows, but the log says {added.rows:,}")
+    if stated.rows not in (None, edges[-1]):
+        raise ValueError(f"it has {edges[-1]:,} rows, but the log says {stated.rows:,}")
     return edges
 
 
-def _ranges(group: Any, names: list[str]) -> Iterator[tuple[int, int]]:
+def _byte_ranges(group: Any, names: list[str]) -> Iterator[tuple[int, int]]:
     prefixes = tuple(f"{name}." for name in names)
     for chunk in map(group.column, range(group.num_columns)):
         if f"{chunk.path_in_schema}.".startswith(prefixes):
@@ -236,7 +248,7 @@ def _ranges(group: Any, names: list[str]) -> Iterator[tuple[int, int]]:
             yield start, start + chunk.total_compressed_size
 
 
-def _left(batch: pa.RecordBatch, first: int, rows: range, deleted: NDArray[np.int64]) -> Any:
+def _undeleted(batch: pa.RecordBatch, first: int, rows: range, deleted: NDArray[np.int64]) -> Any:
     """These `rows` of the file, without the deleted ones. The batch starts at the row `first`."""
     batch = batch.slice(rows.start - first, len(rows))
     if not len(gone := deleted[slice(*deleted.searchsorted([rows.start, rows.stop]))]):

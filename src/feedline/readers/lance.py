@@ -9,11 +9,13 @@ from feedline.ext import Folder, Rows, Shard, Source
 
 _BATCH_BYTES = 2 << 20
 _BATCH_ROWS = 8192
-"""Values that repeat take far more bytes in memory than in a file."""
+"""A second limit, since values that repeat take far more bytes in memory than in a file."""
 _BLOB = "lance.blob.v2"
 
 
 class Lance(Source):
+    """One version of a Lance table, by default the latest."""
+
     name, version = "lance", 1
     extensions = (".lance",)
     buffer_bytes = 2 * _BATCH_BYTES
@@ -48,7 +50,7 @@ class Lance(Source):
         fragment = self._dataset().get_fragment(shard.details)
         rows = (shard.rows if stop is None else stop) - start
         row_bytes = shard.nbytes / shard.rows
-        # These lie in files of their own, which a fragment's size leaves out.
+        # Blobs lie in files of their own, which a fragment's size leaves out.
         if blobs := [name for name in columns or () if name in self._blobs]:
             some = fragment.to_table(columns=_quoted(blobs), offset=start, limit=min(rows, 1024))
             sizes = (blob["size"] for each in some.columns for blob in each.to_pylist() if blob)
@@ -64,7 +66,7 @@ class Lance(Source):
         return batches
 
     def _dataset(self) -> Any:
-        """It is opened again when the credentials have been renewed."""
+        """The library's dataset. It is opened again whenever the credentials have been renewed."""
         options = self._folder.storage_options()
         if (opened := self._opened.get("last")) is None or opened[0] != options:
             lance = require("lance", extra="lance", purpose='format="lance"')
@@ -80,5 +82,5 @@ class Lance(Source):
 
 
 def _quoted(names: list[str]) -> list[str] | dict[str, str]:
-    """Lance takes a name for an expression. Plain ones are read a third faster."""
+    """Lance parses names as expressions. Plain names read a third faster without quotes."""
     return names if all(map(str.isidentifier, names)) else {name: f"`{name}`" for name in names}

@@ -16,7 +16,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from feedline.ext import File, Folder, Rows, Shard, Source
-from feedline.readers.mds_samples import Column, column_of, samples
+from feedline.readers.mds_samples import MdsColumn, column_of, samples
 
 _INDEX = "index.json"
 _CODECS = {"zstd": "zstd", "gz": "gzip", "bz2": "bz2", "br": "brotli", "snappy": "snappy"}
@@ -25,24 +25,27 @@ _PAGE_BYTES, _KEPT_PAGES = 4096, 4096
 _MOST_SNAPPY_RATIO = 32
 
 
-class _Entry(NamedTuple):
+class _IndexEntry(NamedTuple):
     """What the index says of a shard. Names start from the folder that is read."""
 
     samples: int
-    columns: tuple[Column, ...]
+    columns: tuple[MdsColumn, ...]
     raw: tuple[str, int]
+    """The name and the size of the uncompressed file."""
     zipped: tuple[str, int] | None
-    """A file's name and size, as is `raw`."""
+    """The same for the compressed file, if there is one."""
     codec: str | None
 
 
-class _Stored(NamedTuple):
-    entry: _Entry
+class _StoredShard(NamedTuple):
+    entry: _IndexEntry
     file: File
     codec: str | None
 
 
 class Mds(Source):
+    """A folder of MDS shards. An uncompressed shard can be entered at any sample."""
+
     name, version = "mds", 1
     extensions = (".mds", *(f".mds.{suffix}" for suffix in _CODECS))
 
@@ -55,7 +58,10 @@ class Mds(Source):
             self.buffer_bytes = 2 * _BATCH_BYTES
 
     def shards(self) -> Iterator[Shard]:
-        """Mosaic's cache keeps only the raw file of a compressed shard. That changes no order."""
+        """A compressed shard may be there only as its raw file, as in Mosaic's cache.
+
+        It still gets no `starts`, so that the order is the same either way.
+        """
         entries = self._entries
         found = self._folder.files((entry.zipped or entry.raw)[0] for entry in entries)
         found |= self._folder.files(
@@ -65,13 +71,13 @@ class Mds(Source):
             is_zipped = entry.zipped is not None and entry.zipped[0] in found
             name, size = entry.zipped if entry.zipped and is_zipped else entry.raw
             if name not in found:
-                self._folder.file((entry.zipped or entry.raw)[0])  # It says why not.
+                self._folder.file((entry.zipped or entry.raw)[0])  # Raises, and says why.
             if found[name].size != size:
                 raise ValueError(
                     f"{name} has {found[name].size:,} bytes, but {_INDEX} says {size:,}. Fetch or "
                     "write it again"
                 )
-            stored = _Stored(entry, found[name], entry.codec if is_zipped else None)
+            stored = _StoredShard(entry, found[name], entry.codec if is_zipped else None)
             if not entry.samples:  # It would never be read, and so never be checked.
                 try:
                     with _bytes_of(stored.file, stored.codec, entry.raw[1]) as read:
@@ -84,8 +90,8 @@ class Mds(Source):
     def read(self, shard: Shard, start: int, stop: int | None, columns: list[str] | None) -> Rows:
         entry, file, codec = shard.details
         with _bytes_of(file, codec, entry.raw[1]) as read:
-            head = read if codec else partial(self._head, file)
-            offsets = _offsets(head, entry, start, entry.samples if stop is None else stop)
+            read_offsets = read if codec else partial(self._read_offsets, file)
+            offsets = _offsets(read_offsets, entry, start, entry.samples if stop is None else stop)
             first = 0
             while first < len(offsets) - 1:
                 last = max(
@@ -96,8 +102,8 @@ class Mds(Source):
                 yield from samples(data, edges - edges[0], entry.columns, columns)
                 first = int(last)
 
-    def _head(self, file: File, start: int, stop: int) -> bytes:
-        """A shuffle reads a few samples at a time. Their offsets would double its requests."""
+    def _read_offsets(self, file: File, start: int, stop: int) -> bytes:
+        """Pages of offsets are kept, or each small read of a shuffle would need two requests."""
         first = start - start % _PAGE_BYTES
         if stop > first + _PAGE_BYTES:
             return file.read(start, stop)
@@ -109,7 +115,7 @@ class Mds(Source):
 
 
 def _indexes(folder: Folder) -> list[File]:
-    """Parallel writers leave one in each subfolder. One above them is those, merged."""
+    """The folder's `index.json`, or else the outermost ones that parallel writers left below it."""
     found = (
         [*folder.files([_INDEX]).values()] or folder.glob(f"**/{_INDEX}") or [folder.file(_INDEX)]
     )
@@ -122,7 +128,7 @@ def _indexes(folder: Folder) -> list[File]:
     return [index for index, name in zip(found, folders, strict=True) if is_outermost(name)]
 
 
-def _entries(index: File) -> list[_Entry]:
+def _entries(index: File) -> list[_IndexEntry]:
     try:
         content = json.loads(index.read())
         if content["version"] != 2:
@@ -133,7 +139,7 @@ def _entries(index: File) -> list[_Entry]:
         raise ValueError(f"{index.name} is no index of MDS shards: {problem}") from error
 
 
-def _entry(shard: dict[str, Any], folder: str) -> _Entry:
+def _entry(shard: dict[str, Any], folder: str) -> _IndexEntry:
     def stored(data: dict[str, Any]) -> tuple[str, int]:
         return posixpath.join(folder, data["basename"]), _u32(data["bytes"], "a shard's size")
 
@@ -147,10 +153,10 @@ def _entry(shard: dict[str, Any], folder: str) -> _Entry:
     if 4 * (count + 2) > raw[1]:
         raise ValueError(f"{count:,} samples do not fit the {raw[1]:,} bytes of {raw[0]}")
     if not (compression := shard["compression"]):
-        return _Entry(count, columns, raw, None, None)
+        return _IndexEntry(count, columns, raw, None, None)
     if (codec := _CODECS.get(compression.partition(":")[0])) is None:
         raise ValueError(f"the compression {compression!r} is none of {', '.join(_CODECS)}")
-    return _Entry(count, columns, raw, stored(shard["zip_data"]), codec)
+    return _IndexEntry(count, columns, raw, stored(shard["zip_data"]), codec)
 
 
 def _u32(value: object, what: str) -> int:
@@ -160,9 +166,9 @@ def _u32(value: object, what: str) -> int:
 
 
 def _offsets(
-    read: Callable[[int, int], Any], entry: _Entry, start: int, stop: int
+    read: Callable[[int, int], Any], entry: _IndexEntry, start: int, stop: int
 ) -> NDArray[np.int64]:
-    """Of the samples `start:stop`, and of their end."""
+    """The offsets of the samples `start:stop`, and last that of their end."""
     words = np.frombuffer(read(4 * (start + 1) if start else 0, 4 * (stop + 2)), "<u4")
     if not start and words[0] != entry.samples:
         raise ValueError(f"it has {words[0]:,} samples, but {_INDEX} says {entry.samples:,}")
@@ -185,10 +191,12 @@ def _bytes_of(file: File, codec: str | None, size: int) -> Iterator[Callable[[in
         yield lambda start, stop: whole[start:stop]
     else:
         with file.open() as raw, pa.input_stream(raw, compression=codec) as stream:
-            yield _Inflated(stream, size).read
+            yield _InflatedShard(stream, size).read
 
 
-class _Inflated:
+class _InflatedShard:
+    """Reads ascending ranges of a decompressed stream, and checks its length."""
+
     def __init__(self, stream: pa.NativeFile, size: int) -> None:
         self._stream, self._size, self._at = stream, size, 0
 

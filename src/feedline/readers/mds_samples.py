@@ -1,5 +1,7 @@
-"""The samples of an MDS shard, as columns. Numbers, arrays of one shape and text are cut out for
-all samples at once."""
+"""Decoding the samples of an MDS shard into columns.
+
+Numbers, text and arrays of one shape are cut out for all samples at once.
+"""
 
 import json
 import math
@@ -22,13 +24,13 @@ _ARRAY_TYPES = {
     for bits in (8, 16, 32, 64)
     for kind, letter in enumerate("uif" if bits > 8 else "ui")
 }
-"""By the byte that stands for each."""
+"""The types of arrays, by the byte that stands for each in a sample."""
 _NUMBERS = {dtype.name: dtype for dtype in _ARRAY_TYPES.values()} | {"int": np.dtype("<i8")}
 _DAMAGE = (ValueError, LookupError, ArithmeticError, RecursionError, struct.error)
 
 
-class Values(NamedTuple):
-    """One column's bytes: the cell `first` between the `offsets`, and every `step`th after it."""
+class _ColumnBytes(NamedTuple):
+    """One column's cells in `data`: cell `first` of the `offsets`, and every `step`th after it."""
 
     data: Any
     offsets: NDArray[np.int64]
@@ -46,25 +48,24 @@ class Values(NamedTuple):
         )
 
     def joined(self) -> pa.Array:
-        buffers, count = (
-            [None, *map(pa.py_buffer, (self.offsets, self.data))],
-            len(self.offsets) - 1,
-        )
+        buffers = [None, pa.py_buffer(self.offsets), pa.py_buffer(self.data)]
+        count = len(self.offsets) - 1
         cells = pa.Array.from_buffers(pa.large_binary(), count, buffers)
         return cells.take(np.arange(self.first, count, self.step))
 
 
-class Column(NamedTuple):
+class MdsColumn(NamedTuple):
     name: str
     size: int | None
-    """Of each value, if that is fixed."""
-    decode: Callable[[Values], Any]
+    """The size of each value, or None if it varies."""
+    decode: Callable[[_ColumnBytes], Any]
 
 
-def column_of(name: str, encoding: str, size: int | None) -> Column:
+def column_of(name: str, encoding: str, size: int | None) -> MdsColumn:
+    """A column as the index describes it, checked, and with the function that decodes it."""
     kind, *arguments = encoding.split(":")
     fixed = None
-    decode: Callable[[Values], Any]
+    decode: Callable[[_ColumnBytes], Any]
     if not isinstance(name, str):
         raise ValueError(f"a column's name is {name!r:.40}")
     if encoding in _NUMBERS or (kind == "ndarray" and len(arguments) == 2):
@@ -81,17 +82,17 @@ def column_of(name: str, encoding: str, size: int | None) -> Column:
         raise ValueError(f"column {name!r} has the unknown encoding {encoding!r:.60}")
     if (size or None) != fixed:
         raise ValueError(f"column {name!r} is {encoding}, but has the size {size!r:.40}")
-    return Column(name, fixed, decode)
+    return MdsColumn(name, fixed, decode)
 
 
 def samples(
-    data: Any, edges: NDArray[np.int64], columns: Sequence[Column], wanted: Sequence[str] | None
+    data: Any, edges: NDArray[np.int64], columns: Sequence[MdsColumn], wanted: Sequence[str] | None
 ) -> Iterator[Columns | BadRow]:
-    """Those that lie between the `edges`. If one is damaged, halving finds which."""
+    """Decode the samples between the `edges`. If one is damaged, bisection finds it."""
     try:
         offsets = _offsets(data, edges, columns)
         found = {
-            column.name: _decoded(column, Values(data, offsets, number, len(columns) + 1))
+            column.name: _decoded(column, _ColumnBytes(data, offsets, number, len(columns) + 1))
             for number, column in enumerate(columns, 1)
             if wanted is None or column.name in wanted
         }
@@ -105,7 +106,9 @@ def samples(
         yield Columns(found)
 
 
-def _offsets(data: Any, edges: NDArray[np.int64], columns: Sequence[Column]) -> NDArray[np.int64]:
+def _offsets(
+    data: Any, edges: NDArray[np.int64], columns: Sequence[MdsColumn]
+) -> NDArray[np.int64]:
     """For each sample, where its sizes start and then each of its values; and last their end."""
     varying = [number for number, column in enumerate(columns, 1) if column.size is None]
     lengths, head = edges[1:] - edges[:-1], 4 * len(varying)
@@ -123,7 +126,7 @@ def _offsets(data: Any, edges: NDArray[np.int64], columns: Sequence[Column]) -> 
     return offsets
 
 
-def _decoded(column: Column, values: Values) -> Any:
+def _decoded(column: MdsColumn, values: _ColumnBytes) -> Any:
     try:
         return column.decode(values)
     except FeedlineError:
@@ -138,19 +141,23 @@ def _number_type(name: str) -> np.dtype[Any]:
     return _NUMBERS[name]
 
 
-def _numbers(dtype: np.dtype[Any], shape: tuple[int, ...], values: Values) -> NDArray[Any]:
+def _numbers(dtype: np.dtype[Any], shape: tuple[int, ...], values: _ColumnBytes) -> NDArray[Any]:
     size = dtype.itemsize * math.prod(shape)
     from_each_byte = np.ndarray(len(values.data) - size + 1, f"V{size}", values.data, strides=1)
     numbers: NDArray[Any] = from_each_byte[values.starts].view(dtype).reshape(-1, *shape)
     return numbers
 
 
-def _each(decode: Callable[[memoryview], Any], values: Values) -> list[Any]:
+def _each(decode: Callable[[memoryview], Any], values: _ColumnBytes) -> list[Any]:
     return list(map(decode, values.each()))
 
 
 def _array(dtype: np.dtype[Any] | None, data: memoryview) -> NDArray[Any]:
-    """Its type unless that is known; 4 * axes + k; each axis in 2**k bytes; and the values."""
+    """Decode an `ndarray` of any shape.
+
+    It has a byte for its type unless the index states that, a byte with `4 * axes + k`, the length
+    of each axis in `2**k` bytes, and then the values.
+    """
     at = int(dtype is None)
     axes, width = divmod(data[at], 4)
     shape = struct.unpack_from(f"<{axes}{'BHIQ'[width]}", data, at + 1)
@@ -169,7 +176,7 @@ def _pixels(data: memoryview) -> Any:
 
 
 def _listed(skipped: int, decode: Callable[[memoryview], Any], data: memoryview) -> list[Any]:
-    """After `skipped` bytes: a count, that many sizes, and the items."""
+    """Decode a list. After `skipped` bytes it has a count, that many sizes, and the items."""
     (count,) = struct.unpack_from("<I", data, skipped)
     sizes = np.frombuffer(data, "<u4", count, skipped + 4).tolist()
     edges = list(accumulate(sizes, initial=skipped + 4 + 4 * count))
@@ -178,15 +185,15 @@ def _listed(skipped: int, decode: Callable[[memoryview], Any], data: memoryview)
     return [decode(data[start:stop]) for start, stop in pairwise(edges)]
 
 
-def _text(values: Values) -> pa.Array:
+def _text(values: _ColumnBytes) -> pa.Array:
     return values.joined().cast(pa.large_string())
 
 
-def _from_text(convert: Callable[[str], Any], values: Values) -> list[Any]:
+def _from_text(convert: Callable[[str], Any], values: _ColumnBytes) -> list[Any]:
     return list(map(convert, _text(values).to_pylist()))
 
 
-_DECODERS: dict[str, Callable[[Values], Any]] = {
+_DECODERS: dict[str, Callable[[_ColumnBytes], Any]] = {
     # Images are left to `decode_image`. A pickle is never loaded, since that runs its code.
     # Unlike values in an Arrow array, `bytes` are not copied again on their way to a batch.
     **dict.fromkeys(["bytes", "jpeg", "png", "pkl"], partial(_each, bytes)),

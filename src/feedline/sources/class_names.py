@@ -14,24 +14,24 @@ _LISTS = ("List", "LargeList", "Sequence")
 
 
 class Classes(NamedTuple):
-    """Of one label column."""
+    """The names of the classes of one label column."""
 
     names: tuple[str, ...]
     """In the order of their labels."""
     problem: str = ""
-    """Why the names do not hold, with the remedy."""
+    """If the names no longer fit the column's numbers: why not, and what to do about it."""
     doubt: str = ""
-    """Why they may not."""
+    """If the names may no longer fit: why."""
     dropped: bool = False
-    """The problem is only that the column is gone."""
+    """Whether the problem is only that the column is gone."""
 
 
 ClassNames: TypeAlias = dict[tuple[str, ...], Classes]
-"""By a column's name, and the names of the fields within it."""
+"""For each label column. A key is the column's name, followed by those of nested fields."""
 
 
 def of_features(features: Mapping[str, Any]) -> ClassNames:
-    """From the features of a Hugging Face dataset, in their JSON form."""
+    """The names in the features of a Hugging Face dataset, given in their JSON form."""
     return dict(item for name, each in features.items() for item in _class_labels((name,), each))
 
 
@@ -49,8 +49,8 @@ def _class_labels(path: tuple[str, ...], feature: Any) -> Iterator[tuple[tuple[s
             yield from _class_labels((*path, name), each)
 
 
-def of_schema(schema: pa.Schema) -> ClassNames:
-    """From what Hugging Face Datasets notes in a Parquet or Arrow file."""
+def _of_schema(schema: pa.Schema) -> ClassNames:
+    """The names that Hugging Face Datasets notes in the schema of a Parquet or Arrow file."""
     with suppress(AttributeError, KeyError, RecursionError, TypeError, ValueError):
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
         # Arrow keeps the note when another program takes a column out.
@@ -59,12 +59,12 @@ def of_schema(schema: pa.Schema) -> ClassNames:
 
 
 def of_files(schemas: Iterable[tuple[str, pa.Schema]]) -> ClassNames:
-    """For files that are read together, each of which is given with its path."""
+    """The names for files that are read together, given each file's path and schema."""
     distinct: dict[object, tuple[str, pa.Schema]] = {}
     for path, schema in schemas:
         key = (schema.metadata or {}).get(b"huggingface"), *schema.names
         distinct.setdefault(key, (path, schema))
-    return united([Part(path, of_schema(each), each.names) for path, each in distinct.values()])
+    return united([Part(path, _of_schema(each), each.names) for path, each in distinct.values()])
 
 
 class Part(NamedTuple):
@@ -77,6 +77,7 @@ class Part(NamedTuple):
 
 
 def united(parts: list[Part]) -> ClassNames:
+    """The names for the rows of all parts together, with a `problem` where the parts disagree."""
     paths = dict.fromkeys(path for part in parts for path in part.classes)
     return {path: _united(path, parts) for path in paths}
 

@@ -1,7 +1,8 @@
-"""Files whose fragments have known numbers of rows, under `OrderSpec.by_bytes`.
+"""The order of files whose fragments have known numbers of rows, under `OrderSpec.by_bytes`.
 
-Their order is arithmetic on those numbers, and nothing is read until rows are asked for. Fragments
-are permuted and laid end to end. A shard is an equal part of that, and a slot is one of a shard.
+That order is arithmetic on those numbers, so nothing is read until rows are asked for. The
+fragments are permuted and laid end to end. A shard is an equal part of that run of rows, and an
+interleave slot is an equal part of a shard.
 """
 
 from abc import abstractmethod
@@ -16,7 +17,7 @@ from feedline.data.schema import Projection
 from feedline.data.stream import Position, Stream, numbered
 from feedline.ops.interleave import interleave, shares
 from feedline.order.hashing import derive, permutation, scramble
-from feedline.order.indices import Indices
+from feedline.order.indices import Indices, ramps
 from feedline.order.slots import Slots, slots_of
 from feedline.order.spec import OrderSpec
 from feedline.plan.physical import Scope
@@ -27,7 +28,7 @@ _SPAN_CHUNKS = 32
 
 
 class Fragments(NamedTuple):
-    """Each is the rows `start:stop` of the fragment that has this `number` in its `file`."""
+    """Many fragments as arrays: the rows `start:stop` of fragment `number` of `file`."""
 
     file: Indices
     number: Indices
@@ -45,7 +46,7 @@ class Fragments(NamedTuple):
         return Fragments(*arrays, self.resident)
 
     def between(self, edges: Sequence[int]) -> list["Fragments"]:
-        """Those that lie between each two edges, when they are laid end to end."""
+        """Lay the fragments end to end, and give the part between each two of these rows."""
         ends, parts = np.cumsum(self.stop - self.start), []
         for low, high in pairwise(edges):
             first, last = np.searchsorted(ends, low, "right"), np.searchsorted(ends, high)
@@ -58,13 +59,13 @@ class Fragments(NamedTuple):
 
 
 class CountedFiles(Files):
-    """A position is `[group, row in the group]`."""
+    """Files that state their rows. A position is `[group, row in the group]`."""
 
     counted = scatters = shards_by_bytes = True
 
     @abstractmethod
     def all_fragments(self, order: OrderSpec) -> Fragments:
-        """In the order of the files."""
+        """Every fragment, in the order of the files."""
 
     @abstractmethod
     def blocks(
@@ -120,9 +121,11 @@ class CountedFiles(Files):
         slot: tuple[int, int],
         row: int,
     ) -> Stream:
-        """A window's worth of its rows is spread over its range of slots, a fragment at a time.
+        """The rows of one interleave slot, from `row` on. `slot` is `(number, count)`.
 
-        So ranks that share the range get fragments of their own, or random rows of a large one.
+        Each row gets a number that decides which rank takes it (see `order/slots.py`). One window's
+        worth of rows is spread over this slot's range of numbers, a fragment at a time. So ranks
+        that share the range get whole fragments of their own, or random rows of a large one.
         """
         ends = np.cumsum(sizes := fragments.stop - fragments.start)
         period = max(1, int(min(fragments.rows, scope.window_rows * scope.share / slot[1])))
@@ -153,7 +156,10 @@ class CutToWindow(CountedFiles):
 
     @abstractmethod
     def fragments_for(self, order: OrderSpec, window_rows: float) -> Fragments:
-        """As large as they can be, if a window of these rows is to hold many. 0 stands for none."""
+        """The largest fragments of which a window of `window_rows` still holds many.
+
+        `window_rows` is 0 if no shuffle follows.
+        """
 
     def groups(self, scope: Scope, first: int = 0) -> Iterator[Fragments]:
         if not first:
@@ -166,19 +172,36 @@ class CutToWindow(CountedFiles):
 
 
 def in_shard(scope: Scope, fragments: Fragments) -> Fragments:
+    """The scope's equal part of the fragments' rows."""
     shard, shards = scope.shard
     return fragments.between([fragments.rows * n // shards for n in (shard, shard + 1)])[0]
 
 
 def permuted(scope: Scope, fragments: Fragments, group: int) -> Fragments:
-    """Those that have rows, in random order if a shuffle follows."""
+    """The fragments that have rows, in random order if a shuffle follows."""
     filled = np.flatnonzero(fragments.stop > fragments.start)
     key = derive(scope.pass_seed, scope.order.fragments_key, group)
     return fragments.take(filled[permutation(key, len(filled))] if scope.scatter else filled)
 
 
+def cut_fragments(fragments: Indices, least: Indices, most: int) -> Indices:
+    """Cut each fragment into equal pieces of up to `most` rows, but of no fewer than its `least`.
+
+    `fragments` has the four arrays of `Fragments` as its rows. One whose `least` is 0 stays whole.
+    """
+    rows = fragments[3] - fragments[2]
+    counts = np.minimum(-(-rows // max(1, most)), rows // np.maximum(1, least)) * (least > 0)
+    counts = np.maximum(1, counts)
+    file, number, start, rows, count = np.repeat([*fragments[:3], rows, counts], counts, axis=1)
+    edges = (start + rows * (ramps(counts) + end) // count for end in (0, 1))
+    return np.stack([file, number, *edges])
+
+
 def slot_count(order: OrderSpec, share: float, shards: int, fragments: Fragments) -> int:
-    """A fragment that two slots share is read twice, so a slot should have several."""
+    """How many interleave slots read the fragments, within what open readers may hold.
+
+    A fragment that two slots share is read twice, so each slot should have several fragments.
+    """
     count, few = len(fragments.file), order.few_table_slots
     useful = max(count // order.table_fragments_a_slot, min(count, few) if shards == 1 else 1)
     resident = max(1, fragments.resident)

@@ -1,4 +1,4 @@
-"""What all sources of files have in common."""
+"""The base class of all sources that read files: their signature, columns and origins."""
 
 import copy
 import posixpath
@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from feedline.data.block import Columns
-from feedline.data.origin import FILE_BITS
+from feedline.data.origin import FILE_BITS, Origin
 from feedline.data.schema import ColumnType, Projection, sampled_types
 from feedline.data.transform import Identity
 from feedline.errors import ArgumentError, no_such_column
@@ -26,8 +26,11 @@ from feedline.plan.read import Source
 
 
 class Files(Source):
+    """A source over a fixed list of files, all in the format `kind`."""
+
     divisible = False
-    """Whether `part` works. It needs `_forget_files`, and origins that go by `file_number`."""
+    """Whether `part` works, so that a state resumes after files were added. Such a class implements
+    `_keep_files`, and numbers its origins with `file_number`."""
     _part_of: "tuple[Files, Sequence[int]] | None" = None
 
     def __init__(
@@ -51,7 +54,7 @@ class Files(Source):
         return derive(self.kind, *(file.path for file in self.files)) >> FILE_BITS + 1 << FILE_BITS
 
     def file_number(self, file: int) -> int:
-        """In origins."""
+        """The number that a file has in origins. A part keeps the numbers of the whole source."""
         return self.first_file + (self._part_of[1][file] if self._part_of else file)
 
     @property
@@ -59,12 +62,16 @@ class Files(Source):
         return self._part_of[0] if self._part_of else self
 
     def added_since(self, signature: str) -> Runs | None:
-        """They are found if they are listed next to each other, or are the newest on a disk."""
-        then = re.fullmatch(r"read\((\d+) \w+, (\d+) bytes, .*", signature)
-        if not self.divisible or not then or (added := len(self.files) - int(then[1])) <= 0:
+        """Find the files that were added after a state with this signature was saved.
+
+        A signature holds only a count, a size and a digest, so this tries the likely candidates:
+        the newest files on a disk, and each run of neighbours that has the right size.
+        """
+        saved = re.fullmatch(r"read\((\d+) \w+, (\d+) bytes, .*", signature)
+        if not self.divisible or not saved or (added := len(self.files) - int(saved[1])) <= 0:
             return None
         edges = np.append(0, np.cumsum(self.sizes))
-        starts = np.flatnonzero(edges[added:] - edges[:-added] == edges[-1] - int(then[2]))
+        starts = np.flatnonzero(edges[added:] - edges[:-added] == edges[-1] - int(saved[2]))
         by_age = sorted(range(len(self.files)), key=lambda index: self.files[index].version)
         # With files of one size every run fits, and the last is the likeliest.
         runs = ([[start, start + added]] for start in reversed(starts.tolist()))
@@ -87,15 +94,15 @@ class Files(Source):
         }
         for name in ("sizes", "stored_bytes", "_signature"):
             vars(part).pop(name, None)
-        part._forget_files(indices)
+        part._keep_files(indices)
         return part
 
-    def _forget_files(self, indices: Sequence[int]) -> None:
-        """On a copy that now has only these files: renew what was worked out from all of them."""
+    def _keep_files(self, indices: Sequence[int]) -> None:
+        """Called on a copy that has only these files, to renew what was derived from them all."""
         raise AssertionError(f"{self.describe()} is not divisible")
 
     def _outside(self, runs: Runs) -> tuple[list[int], list[File]]:
-        """The other files, under the names that they would have by themselves."""
+        """The files outside the runs, with the names that they would have without the others."""
         inside = set(_in_runs(runs))
         indices = [index for index in range(len(self.files)) if index not in inside]
         return indices, with_relative_names([self.files[index] for index in indices])
@@ -106,7 +113,7 @@ class Files(Source):
 
     @abstractmethod
     def arguments(self) -> dict[str, Any]:
-        """Those of `read` that this kind of source adds to its `identity`."""
+        """The arguments of `read` that this kind of source adds to its `identity`."""
 
     @cached_property
     def sizes(self) -> Indices:
@@ -135,6 +142,9 @@ class Files(Source):
         digest = derive(*(word for file in files for word in (file.name, file.size)))
         return f"read({len(files)} {self.kind}, {total_size(files)} bytes, {digest:016x})"
 
+    def origins(self, file: int, offsets: Sequence[int]) -> list[Origin]:
+        return [Origin(self.files[file].path, offset) for offset in offsets]
+
     def places(self, file: int, offsets: Sequence[int]) -> list[str]:
         return [", ".join(filter(None, place)) for place in self.whereabouts(file, offsets)]
 
@@ -152,10 +162,14 @@ class Files(Source):
             else projection & frozenset(self.selected)
         )
 
+    def selected_among(self, needed: Projection) -> tuple[str, ...]:
+        """The needed ones of the `columns` argument. Every row gets them, if only as None."""
+        return tuple(name for name in self.selected or () if needed is None or name in needed)
+
     def _column_types(
         self, sample: Sequence[tuple[Columns, int]], declared: Mapping[str, pa.DataType]
     ) -> dict[str, ColumnType]:
-        """Those of the selected columns. A declared type goes before the sample's."""
+        """The types of the selected columns. A declared type overrides the sample's."""
         types = sampled_types(sample)
         for name, type in declared.items():
             types[name] = ColumnType(type, name not in types or types[name].nullable)
@@ -180,7 +194,7 @@ def _as_runs(indices: Sequence[int]) -> Runs:
 
 
 def unknown_column(name: str, known: Sequence[str], *, certain: bool) -> ArgumentError:
-    """Unless it is `certain`, the `known` columns are those of a sample."""
+    """The error for a wrong name. Unless it is `certain`, only a sample's columns are `known`."""
     later = f" If it only appears further on, declare it with types={{{name!r}: ...}}."
     return ArgumentError(f"read: {no_such_column(name, known)}{'' if certain else later}")
 

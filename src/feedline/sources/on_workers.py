@@ -20,7 +20,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
-class _Read(NamedTuple, Generic[T]):
+class _WorkerResult(NamedTuple, Generic[T]):
     value: T
     nbytes: int
     requests: int
@@ -28,7 +28,7 @@ class _Read(NamedTuple, Generic[T]):
 
 
 def workers_may_read(run: Run, file: File) -> bool:
-    """A download cache lies on the caller's disk, and so is filled by the caller."""
+    """Not with a download cache, which lies on the caller's disk and is filled by the caller."""
     store = file.store
     plain = type(store) is LocalStore or (type(store) is RemoteStore and not store.context.cache)
     return plain and run.workers.read_files
@@ -37,9 +37,10 @@ def workers_may_read(run: Run, file: File) -> bool:
 def read_on_a_worker(
     run: Run, read: Callable[..., T], reader: object, files: Sequence[File], *args: Any
 ) -> T | None:
-    """`read(reader, files, *args)`, for files of one store. None if the caller must read them.
+    """Run `read(reader, files, *args)` on a worker. The files must be of one store.
 
-    That is so after any failure: the caller then either reaches the files, or words the error.
+    After any failure it returns None, and the caller reads the files itself. That either works,
+    because only the caller can reach them, or raises the proper error.
     """
     store = files[0].store
     if not run.workers.read_files:
@@ -72,8 +73,8 @@ def _read(
     bare: list[File],
     stamps: list[tuple[int, int]],
     args: tuple[Any, ...],
-) -> _Read[T] | str:
-    """What was read, or why nothing was."""
+) -> _WorkerResult[T] | str:
+    """Runs on the worker. It returns what was read, or the reason why nothing was."""
     store, reader = fixed
     files = [replace(file, store=store) for file in bare]
     token = traffic.set(counts := Traffic())
@@ -87,10 +88,10 @@ def _read(
     finally:
         traffic.reset(token)
     warned = [each.message for each in caught or () if each.category is FeedlineWarning]
-    return _Read(value, counts.nbytes, counts.requests, warned)
+    return _WorkerResult(value, counts.nbytes, counts.requests, warned)
 
 
 def _stamp(file: File) -> tuple[int, int]:
-    """Equal on machines that share the file. Its inode need not be."""
+    """A file's size and time, which unlike its inode are equal on all machines that share it."""
     status = os.stat(file.path)
     return status.st_size, status.st_mtime_ns

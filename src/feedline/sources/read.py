@@ -1,4 +1,4 @@
-"""From the arguments of `read` to a source."""
+"""Choosing the source for a call of `fl.read`: an extension, or one of the built-in formats."""
 
 import codecs
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from feedline import ext
 from feedline.data.schema import ColumnNames
 from feedline.data.transform import ErrorPolicy
-from feedline.errors import ArgumentError, check_int, listed, warn
+from feedline.errors import ArgumentError, check_int, warn
 from feedline.ext import registry
 from feedline.io.formats import FORMATS
 from feedline.io.formats.arguments import check_text_options
@@ -15,7 +15,6 @@ from feedline.io.formats.base import Format, Options, StreamedFormat
 from feedline.io.stores.context import StorageContext
 from feedline.io.stores.patterns import Listing
 from feedline.order.spec import ORDER_1
-from feedline.readers.delta import Delta
 from feedline.sources.discovery.data_files import (
     MANIFESTS,
     TREE,
@@ -27,10 +26,10 @@ from feedline.sources.discovery.data_files import (
     partitions_of,
 )
 from feedline.sources.discovery.hub import find_data
-from feedline.sources.discovery.split_names import splits_by_name
-from feedline.sources.discovery.table_logs import needs_delta
-from feedline.sources.extensions.read import open_folder, open_format
-from feedline.sources.extensions.shards import Setting
+from feedline.sources.discovery.split_names import splits_by_name, warn_of_several_splits
+from feedline.sources.discovery.table_logs import check_table_logs
+from feedline.sources.extensions.read import open_folder, open_format, open_in_folder
+from feedline.sources.extensions.shards import ReadSettings
 from feedline.sources.files import Files
 from feedline.sources.media_files.coco import COCO, Coco
 from feedline.sources.media_files.metadata import METADATA, Metadata
@@ -41,7 +40,7 @@ from feedline.sources.tables.source import TableFiles
 
 @dataclass(frozen=True)
 class ReadCall:
-    """The arguments of `read`, checked as far as that takes no file."""
+    """The arguments of `read`, after the checks that need no file."""
 
     locations: Sequence[str]
     context: StorageContext
@@ -73,25 +72,28 @@ class ReadCall:
         if self.format is None and in_no_format(listings):
             reader = registry.by_extension([file.path for file in files_of(listings)])
         if isinstance(reader, ext.Format):
-            return open_format(reader, listings, self._setting(reader.name))
+            return open_format(reader, listings, self._settings(reader.name))
         if reader is not None:
             return self._of_folder(reader)
         assert self.format is None or isinstance(self.format, str)
-        if needs_delta(listings, self.format, may_switch=True):
-            return self._of_folder(Delta)
+        if delta := check_table_logs(listings, self.format, may_switch=True):
+            folder, table = delta
+            return open_in_folder(table, folder, self.context, self._settings(table.name))
         return listings
 
     def _of_folder(self, kind: type[ext.Source]) -> Files:
         if self.config is not None:
             raise ArgumentError(f"read: config is not for format={kind.name!r}. Name its folder.")
-        setting = self._setting(kind.name)
-        return open_folder(kind, self.locations, self.context, setting, self.split, self.revision)
+        settings = self._settings(kind.name)
+        return open_folder(kind, self.locations, self.context, settings, self.split, self.revision)
 
-    def _setting(self, name: str) -> Setting:
+    def _settings(self, name: str) -> ReadSettings:
         check_options(self.options, name, self.classes)
         if self.options.encoding is not None:
             raise ArgumentError(f"read: encoding is not for format={name!r}.")
-        return Setting(self.selected, self.policy, self.options.types, guessed=self.format is None)
+        return ReadSettings(
+            self.selected, self.policy, self.options.types, guessed=self.format is None
+        )
 
 
 def open_files(
@@ -102,12 +104,15 @@ def open_files(
     policy: ErrorPolicy,
     classes: Sequence[str] | None,
 ) -> Files:
+    """The source for listings in a built-in format. `asked` is the `format` argument."""
     chosen, kind = choose_files(listings, asked)
     named = named_together(chosen)
     stored = common_format(files_of(named)) if kind == METADATA else kind
     check_options(options, stored, classes)
     if kind in MANIFESTS:
-        _warn_of_several_splits(named)
+        for found in (found for found in named if found.how == "folder"):
+            paths = [file.path[len(found.root) + 1 :] for file in found.files]
+            warn_of_several_splits(found.root, splits_by_name(paths))
     if kind == COCO:
         return Coco(files_of(named), selected, options, policy, classes)
     reader = None if kind == TREE else FORMATS[stored].make(options)
@@ -121,18 +126,8 @@ def open_files(
     return source
 
 
-def _warn_of_several_splits(listings: Sequence[Listing]) -> None:
-    for found in (found for found in listings if found.how == "folder"):
-        splits = splits_by_name([file.path[len(found.root) + 1 :] for file in found.files])
-        if len(splits) > 1:
-            warn(
-                f"read: by their names, the files in {found.root} are of the splits "
-                f"{listed(splits)}, and all are read. Choose one with split=, or use a glob."
-            )
-
-
 def _warn_of_coco(source: Files) -> None:
-    """Such a file is one row, which holds all of it."""
+    """Read as plain JSON, a file of COCO annotations is one huge row."""
     names = source.schema.known
     has_sections = "images" in names and names & {"annotations", "categories"}
     if has_sections and source.size(ORDER_1).rows <= len(source.files):
@@ -150,7 +145,7 @@ def open_named(
     policy: ErrorPolicy,
     classes: Sequence[str] | None,
 ) -> Files:
-    """The files have been chosen and named. A tree has no `reader`."""
+    """The source for files that have been chosen and named. A tree has no `reader`."""
     partitions = partitions_of(listings)
     if reader is None:
         return Tree(listings, selected, partitions, classes)
@@ -161,6 +156,7 @@ def open_named(
 
 
 def check_options(options: Options, kind: str, classes: Sequence[str] | None) -> None:
+    """Refuse the arguments of `read` that are invalid, or are not for the format `kind`."""
     if classes is not None and kind not in (TREE, COCO):
         raise ArgumentError(
             'read: classes is for format="files", whose folders are the classes, and for "coco".'

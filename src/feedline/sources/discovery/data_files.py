@@ -6,23 +6,24 @@ Videos and NumPy's files often lie beside other data, so they count only where t
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from itertools import chain, compress, islice
 from urllib.parse import unquote
 
 import pyarrow as pa
 
-from feedline.errors import ArgumentError, check_choice, listed, warn
+from feedline.errors import ArgumentError, DataError, StorageError, check_choice, listed, warn
 from feedline.ext import registry
 from feedline.io.formats import ALIASES, FORMATS, array_format_of, format_of
 from feedline.io.formats.listing import unpacked
-from feedline.io.stores.file import File, total_size
+from feedline.io.stores.file import File, for_each, total_size
 from feedline.io.stores.listing import with_relative_names
 from feedline.io.stores.patterns import Listing, is_about_the_data, shared_folder
-from feedline.sources.index.file import without_indexes
+from feedline.sources.index.file import MAGIC
 from feedline.sources.media_files.coco import COCO
 from feedline.sources.media_files.metadata import METADATA, is_metadata, metadata_files
-from feedline.sources.media_files.tree import hint_at_videos, is_media, is_video, numbered_as
+from feedline.sources.media_files.tree import classes_like_train, hint_at_videos, is_media, is_video
 from feedline.sources.tokens.options import TOKENS
 
 TREE = "files"
@@ -31,25 +32,32 @@ _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _NOT_DATA = ("config.json", "dataset_dict.json", "dummy_data.zip")
 _TEXTS = ("text", "json", "csv", "tsv", "libsvm")
 """The formats whose extensions are often mixed up."""
+_EXTENSIONS = tuple(extension for entry in FORMATS.values() for extension in entry.extensions)
+_MOST_SUSPECTS = 8
 
 
 def choose_files(listings: Sequence[Listing], kind: str | None) -> tuple[list[Listing], str]:
-    """The files that are meant, and their format."""
+    """Narrow the listings to the files that are data, and find their format unless it is given."""
     if kind is not None:
         known = [*FORMATS, TREE, *MANIFESTS]
         if (kind := ALIASES.get(kind, kind)) not in known:
             check_choice("format", kind, [*known, TOKENS, *registry.names(registry.FORMAT_GROUP)])
             raise ArgumentError(f"read: the files of format={kind!r} cannot be indexed.")
-    listings = list(map(without_indexes, listings))
+    listings = list(map(_without_indexes, listings))
     if kind in MANIFESTS:
         chosen = metadata_files if kind == METADATA else _coco_files
         return [found._replace(files=chosen(found)) for found in listings], kind
     if kind == TREE:
-        return [_tree(found, _meant(found, asked=True), None) for found in listings], TREE
-    if kind is None and (is_row := _kind_of_tree(listings)):
-        return [_tree(found, _tree_files(found, is_row), is_row) for found in listings], TREE
+        return [
+            _with_classes(found, _candidates(found, asked=True), None) for found in listings
+        ], TREE
+    if kind is None and (is_row := _row_test_of_tree(listings)):
+        return [
+            _with_classes(found, _tree_files(found, is_row), is_row) for found in listings
+        ], TREE
     listings = [unpacked(found, kind) for found in listings]
-    by_name = array_format_of if _are_arrays(listings, kind) else format_of
+    # Cached, because each file's format is needed twice, and there may be a million files.
+    by_name = cache(array_format_of if _are_arrays(listings, kind) else format_of)
     listings = [found._replace(files=_data_files(found, kind, by_name)) for found in listings]
     return listings, kind or common_format(files_of(listings), by_name)
 
@@ -59,19 +67,19 @@ def files_of(listings: Sequence[Listing]) -> list[File]:
 
 
 def named_together(listings: Sequence[Listing]) -> list[Listing]:
-    """With the files of all listings named from the folder that they share."""
+    """The listings, with each file named relative to the folder that all of them share."""
     files = iter(with_relative_names(files_of(listings)))
     return [found._replace(files=list(islice(files, len(found.files)))) for found in listings]
 
 
 def in_no_format(listings: Sequence[Listing]) -> bool:
-    """Whether `read` could make nothing of the files without an extension."""
-    paths = [file.path for found in listings for file in _meant(found, asked=False)]
+    """Whether none of the files has a format that feedline reads by itself."""
+    paths = _candidate_paths(listings)
     return not any(format_of(p) or array_format_of(p) or is_media(p) or is_video(p) for p in paths)
 
 
 def data_among(paths: list[str]) -> list[str]:
-    """As in any folder, videos and arrays count only where there is no other data."""
+    """The paths that are data. Videos and arrays count only where there is no other data."""
     return list(filter(_is_data, paths)) or [p for p in paths if is_video(p) or array_format_of(p)]
 
 
@@ -81,41 +89,86 @@ def _is_data(path: str) -> bool:
     return known and name not in _NOT_DATA and not is_about_the_data(name)
 
 
-def _meant(found: Listing, *, asked: bool) -> list[File]:
-    """A folder may hold more than data. If a format was `asked` for, all of a glob is meant."""
+def _candidates(found: Listing, *, asked: bool) -> list[File]:
+    """The files that may be data, without the READMEs and licences that a folder also holds.
+
+    If the user `asked` for a format, everything that a glob matches is data.
+    """
     if found.how == "file" or (found.how == "glob" and asked):
         return found.files
     return [file for file in found.files if not is_about_the_data(file.name)] or found.files
 
 
-def _kind_of_tree(listings: Sequence[Listing]) -> Callable[[str], bool] | None:
-    """Which files are rows, if the listings are a tree of media."""
+def _candidate_paths(listings: Sequence[Listing]) -> Iterator[str]:
+    """The paths of `_candidates` one by one, for questions that the first file usually settles."""
+    for found in listings:
+        others = (file for file in found.files if not is_about_the_data(file.name))
+        first = next(others, None)
+        for file in found.files if found.how == "file" or first is None else chain([first], others):
+            yield file.path
+
+
+def _without_indexes(found: Listing) -> Listing:
+    """An index may lie among its data, under any name, so suspect files are looked into.
+
+    Those are the files with "index" in their names and the files in no known format, as long as
+    there are only a few of either.
+    """
+    if found.how == "file":
+        return found
+    named = [file for file in found.files if "index" in file.name.lower()]
+    # Most names end in a usual extension, and that is the quickest to test.
+    unusual = (file for file in found.files if not file.name.endswith(_EXTENSIONS))
+    odd = [file for file in unusual if not _is_known(file.name)]
+    few = (files for files in (named, odd) if len(files) <= _MOST_SUSPECTS)
+    suspects = list(dict.fromkeys(file for files in few for file in files))
+    indexes = {file.path for file in compress(suspects, for_each(_is_index, suspects))}
+    return found._replace(files=[f for f in found.files if f.path not in indexes] or found.files)
+
+
+def _is_known(name: str) -> bool:
+    return is_media(name) or format_of(name) is not None or is_about_the_data(name)
+
+
+def _is_index(file: File) -> bool:
+    try:
+        return file.read(0, len(MAGIC)) == MAGIC
+    except (DataError, StorageError):  # It matters only if the file turns out to be data.
+        return False
+
+
+def _row_test_of_tree(listings: Sequence[Listing]) -> Callable[[str], bool] | None:
+    """If the listings are a tree of media, the function that says which paths are its rows."""
     files = [file for file in files_of(listings) if not is_about_the_data(file.name)]
     media = [file for file in files if is_media(file.path)]
-    tables = [f for f in files if format_of(f.path)] if len(media) < len(files) else []
     if not media:
-        return is_video if not tables and any(is_video(file.path) for file in files) else None
-    # By count, for trees that have a caption beside each file, and by bytes, for a stray plot.
+        has_tables = any(format_of(file.path) for file in files)
+        return is_video if not has_tables and any(is_video(file.path) for file in files) else None
+    tables = [f for f in files if format_of(f.path)] if len(media) < len(files) else []
+    # Counts allow for a caption beside each image, and bytes for a stray plot beside tables.
     if 2 * len(media) < len(tables):
         return None
     mostly = len(media) > 10 * len(tables) or total_size(media) > total_size(tables)
     return is_media if mostly else None
 
 
-def _tree(found: Listing, files: list[File], is_row: Callable[[str], bool] | None) -> Listing:
-    """A split's labels are those that the training split would get from the same call."""
+def _with_classes(
+    found: Listing, files: list[File], is_row: Callable[[str], bool] | None
+) -> Listing:
+    """A listing of these files. A split gets the classes that the training split would get."""
     found = found._replace(files=files)
     if files and found.split and (train := found.split.train()):
-        rows = _meant(train, asked=is_row is None)
+        rows = _candidates(train, asked=is_row is None)
         if rows := [file for file in rows if is_row is None or is_row(file.path)]:
-            return found._replace(classes=numbered_as(found, train._replace(files=rows)))
+            return found._replace(classes=classes_like_train(found, train._replace(files=rows)))
     return found
 
 
 def _tree_files(found: Listing, is_row: Callable[[str], bool]) -> list[File]:
+    """The files of a tree that are rows. It warns of those that are left out."""
     if found.how == "file":
         return found.files
-    files = _meant(found, asked=False)
+    files = _candidates(found, asked=False)
     others = [file.path for file in files if not is_row(file.path)]
     above = [file.path for file in found.split.tables] if found.split else []
     if tables := list(filter(is_metadata, others)) or above:
@@ -133,12 +186,12 @@ def _tree_files(found: Listing, is_row: Callable[[str], bool]) -> list[File]:
 
 
 def _are_arrays(listings: Sequence[Listing], kind: str | None) -> bool:
+    """Whether NumPy's files are the data: they were asked for, or there is nothing else."""
     if kind is not None:
         return kind in ("npy", "npz")
-    files = [file for found in listings for file in _meant(found, asked=False)]
-    if any(format_of(file.path) for file in files):
+    if any(map(format_of, _candidate_paths(listings))):
         return False
-    if len(arrays := [file.path for file in files if array_format_of(file.path)]) > 1:
+    if len(arrays := list(filter(array_format_of, _candidate_paths(listings)))) > 1:
         warn(
             f"read: {listed(arrays, 2)} are read as parts of one table, with rows along their "
             f'first axes. Pass format="{array_format_of(arrays[0])}" to confirm that. For one row '
@@ -150,7 +203,8 @@ def _are_arrays(listings: Sequence[Listing], kind: str | None) -> bool:
 def _data_files(
     found: Listing, kind: str | None, by_name: Callable[[str], str | None]
 ) -> list[File]:
-    files = _meant(found, asked=kind is not None)
+    """The files of a folder or a glob that have the format `kind`, or else any known format."""
+    files = _candidates(found, asked=kind is not None)
     if found.split and kind is not None:
         return _without_other_formats(files, kind)
     if found.how == "file" or (found.how == "glob" and kind is not None):
@@ -172,7 +226,7 @@ def _data_files(
 
 
 def _without_other_formats(files: list[File], kind: str) -> list[File]:
-    """No glob narrows a split, so `format` does, where a file cannot be of that format."""
+    """A split cannot be narrowed by a glob, so `format` drops the files that cannot have it."""
 
     def may_be(path: str) -> bool:
         its = format_of(path)
@@ -182,10 +236,10 @@ def _without_other_formats(files: list[File], kind: str) -> list[File]:
 
 
 def _coco_files(found: Listing) -> list[File]:
-    """They often lie among their images."""
+    """The JSON files of a listing, since COCO's annotations often lie among their images."""
     if found.how == "file":
         return found.files
-    files = _meant(found, asked=False)
+    files = _candidates(found, asked=False)
     if chosen := [file for file in files if format_of(file.path) == "json"]:
         return chosen
     names = [posixpath.basename(file.path) for file in files]
@@ -196,6 +250,7 @@ def _coco_files(found: Listing) -> list[File]:
 
 
 def common_format(files: Sequence[File], by_name: Callable[[str], str | None] = format_of) -> str:
+    """The one format that the files' extensions stand for. Anything else is an error."""
     formats = Counter(by_name(file.path) for file in files)
     if None in formats:
         unknown = next(file.path for file in files if by_name(file.path) is None)
@@ -214,7 +269,10 @@ def common_format(files: Sequence[File], by_name: Callable[[str], str | None] = 
 
 
 def partitions_of(listings: Sequence[Listing]) -> dict[str, pa.Array]:
-    """The columns that `key=value` folders give. For named files, those that tell them apart."""
+    """The columns that `key=value` folders give, with a value for each file.
+
+    Only folders below the locations count, and among several locations those that tell them apart.
+    """
     shared = len(shared_folder([f"{found.root}/" for found in listings]))
     if not any("=" in file.path for found in listings for file in found.files):
         return {}

@@ -1,6 +1,8 @@
 """The `configs` in the YAML header of a data set's README, and the files that their globs name.
 
-A glob means what it means to Datasets: unlike in a location, `*` takes no folder's contents.
+These globs mean what they mean to Hugging Face Datasets, so `io/stores/patterns.py` cannot match
+them. There, a glob that matches a folder takes all that the folder holds. Here, matching a file
+must be told apart from matching its folder, and the rule for hidden names is another one.
 """
 
 import posixpath
@@ -13,7 +15,7 @@ from typing import Any, NamedTuple
 from feedline.errors import DataError, NotFoundError, listed, warn
 from feedline.io.stores.patterns import is_ignored, split_glob
 from feedline.sources.discovery.data_files import data_among
-from feedline.sources.discovery.split_names import TRAIN, role_of
+from feedline.sources.discovery.split_words import TRAIN, split_of_name
 from feedline.sources.media_files.metadata import is_metadata
 
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\r?\n---[ \t]*(\r?\n|\Z)", re.DOTALL)
@@ -23,14 +25,14 @@ _ONLY_BY_NAME = frozenset(
 )
 
 
-class Config(NamedTuple):
+class DatasetConfig(NamedTuple):
     folder: str
     patterns: dict[str, list[str]] | None
     """For each split, globs from the data set's root. None leaves it to the files' names."""
     default: bool = False
 
 
-def configs_in(readme: bytes, path: str) -> dict[str, Config]:
+def configs_in(readme: bytes, path: str) -> dict[str, DatasetConfig]:
     """The `configs` of a README's YAML header, if it has any."""
     header = _FRONT_MATTER.match(readme.decode("utf-8-sig", "replace"))
     if header is None or not re.search(r"^configs\s*:", header[1], re.MULTILINE):
@@ -50,11 +52,11 @@ def configs_in(readme: bytes, path: str) -> dict[str, Config]:
         ) from error
 
 
-def _config(entry: dict[str, Any]) -> Config:
+def _config(entry: dict[str, Any]) -> DatasetConfig:
     folder, files = _joined(entry.get("data_dir") or ""), entry.get("data_files")
     default = bool(entry.get("default")) or entry["config_name"] == "default"
     if files is None:
-        return Config(folder, None, default)
+        return DatasetConfig(folder, None, default)
     if isinstance(files, list) and any(isinstance(each, dict) for each in files):
         files = {each["split"]: each["path"] for each in files}
     splits = files if isinstance(files, dict) else {"train": files}
@@ -64,7 +66,7 @@ def _config(entry: dict[str, Any]) -> Config:
         ]
         for split, globs in splits.items()
     }
-    return Config(folder, patterns, default)
+    return DatasetConfig(folder, patterns, default)
 
 
 def _joined(*parts: str) -> str:
@@ -84,7 +86,7 @@ def asks_for_hidden(glob: str) -> bool:
 
 
 class Globs:
-    """What the globs of one split name among some paths, which are sorted."""
+    """What the globs of one split match among some sorted paths. Dicts serve as ordered sets."""
 
     def __init__(self, globs: list[str], paths: Collection[str]) -> None:
         self.globs = globs
@@ -96,7 +98,7 @@ class Globs:
         self.passed_over: list[str] = []
         """Files that match, but that Datasets takes only by their own names."""
         for glob in globs:
-            own = {glob: True} if glob in paths else _reach(glob, paths)
+            own = {glob: True} if glob in paths else _match(glob, paths)
             notes = _ONLY_BY_NAME - {posixpath.basename(glob)}
             for path in [path for path in own if path.rpartition("/")[2] in notes]:
                 self.passed_over.append(path)
@@ -106,27 +108,35 @@ class Globs:
             self.reached |= dict.fromkeys(own)
 
     @cached_property
-    def named_or_within(self) -> dict[str, None]:
-        """If only folders match, as `train/*` does for classes, Datasets finds no rows."""
+    def files(self) -> dict[str, None]:
+        """The split's files: those that match, or else those within the folders that match.
+
+        If only folders match, as `train/*` does in a tree of classes, Datasets finds no rows at
+        all.
+        """
         data = data_among(list(self.reached))
         if any(path in self.named and not is_metadata(path) for path in data or self.reached):
             return self.named
         return self.reached
 
 
-def _reach(glob: str, paths: Collection[str]) -> dict[str, bool]:
-    """The files that match, with True, and those in folders that match."""
+def _match(glob: str, paths: Collection[str]) -> dict[str, bool]:
+    """Map each path that the glob matches to True, and each within a matching folder to False."""
     parts, prefix = glob.split("/") if glob else [], posixpath.join(folder_of([glob]), "")
     parts += ["*"] * (parts[-1:] == ["**"])  # `a*/**` is what lies within, and not `a.csv`.
     hidden, spare = asks_for_hidden(glob), _hidden_names(parts)
 
     @cache
     def entered(folder: str) -> tuple[set[int], bool, int]:
-        """The parts that may come next, if a folder has matched, and the hidden names to spare."""
+        """Match a folder once for all of its files.
+
+        It gives the places in the glob that a file's name may continue from, whether the folder or
+        one above it has matched, and how many more hidden names the path may have.
+        """
         names = folder.split("/") if folder else []
-        places, matched = _after(parts, {0}, None), not parts
+        places, matched = _advance(parts, {0}, None), not parts
         for name in names:
-            places = _after(parts, places, name)
+            places = _advance(parts, places, name)
             matched = matched or len(parts) in places
         ignored = not hidden and any(map(is_ignored, names))
         return places, matched, -1 if ignored else spare - _hidden_names([*names, ""])
@@ -136,14 +146,17 @@ def _reach(glob: str, paths: Collection[str]) -> dict[str, bool]:
         folder, _, name = path.rpartition("/")
         places, matched, left = entered(folder)
         if left >= name.startswith(".") and (hidden or not is_ignored(name)):
-            named = len(parts) in _after(parts, places, name)
+            named = len(parts) in _advance(parts, places, name)
             if named or matched:
                 found[path] = named
     return found
 
 
-def _after(parts: list[str], places: set[int], name: str | None) -> set[int]:
-    """How many of a glob's parts may be used up after one more name. `**` stands for any number."""
+def _advance(parts: list[str], places: set[int], name: str | None) -> set[int]:
+    """The places in a glob that can be reached from `places` by matching one more name.
+
+    A place counts the glob's parts that have been used. `**` takes any number of names, even none.
+    """
     if name is not None:
         fitting = (at for at in places if at < len(parts) and fnmatchcase(name, parts[at]))
         places = {at + (parts[at] != "**") for at in fitting}
@@ -154,7 +167,7 @@ def _after(parts: list[str], places: set[int], name: str | None) -> set[int]:
 
 
 def _hidden_names(names: list[str]) -> int:
-    """Datasets takes a path that has as many of them as the glob."""
+    """Count a path's hidden names. Datasets allows a path as many of them as its glob has."""
     special = sum(name.startswith("__") for name in names[:-1])
     return special + sum(name.startswith(".") for name in names)
 
@@ -175,10 +188,10 @@ def own_paths(split: str, globs: Mapping[str, Globs], root: str, *, quiet: bool)
             f"names {listed(own.unmatched, 3)}, which matches no file. If this is a partial copy, "
             "fetch the rest"
         )
-    paths = dict(own.named_or_within)
+    paths = dict(own.files)
     for name, other in globs.items():
-        shared = [path for path in paths if path in other.named_or_within] if name != split else []
-        theirs = _theirs(shared, (split, own), (name, other))
+        shared = [path for path in paths if path in other.files] if name != split else []
+        theirs = _belonging_to_other(shared, split, own, name, other)
         if theirs and data_among([p for p in paths if p not in theirs and not is_metadata(p)]):
             paths = {path: None for path in paths if path not in theirs}
             if taken := [path for path in theirs if path in own.named and not is_metadata(path)]:
@@ -187,8 +200,9 @@ def own_paths(split: str, globs: Mapping[str, Globs], root: str, *, quiet: bool)
                     f"of {split!r}. A glob reads any files"
                 )
         both = [path for path in shared if path in paths and not is_metadata(path)]
-        smaller = len(other.named_or_within) < len(own.named_or_within)
-        if both and role_of(split) == TRAIN != role_of(name) and (role_of(name) or smaller):
+        smaller = len(other.files) < len(own.files)
+        its = split_of_name(name)
+        if both and split_of_name(split) == TRAIN != its and (its or smaller):
             problems.append(
                 f"puts {listed(both, 3)} in both {split!r} and {name!r}, and they are read. To "
                 "leave them out, name the other files with a glob"
@@ -198,27 +212,30 @@ def own_paths(split: str, globs: Mapping[str, Globs], root: str, *, quiet: bool)
     return list(paths)
 
 
-def _theirs(shared: list[str], one: tuple[str, Globs], two: tuple[str, Globs]) -> dict[str, None]:
-    """Of the files that two splits share, those that are the second's alone.
+def _belonging_to_other(
+    shared: list[str], split: str, own: Globs, name: str, other: Globs
+) -> dict[str, None]:
+    """Of the files that `split` shares with the split `name`, those that belong to the latter.
 
-    Splits such as `all` or `train_small` are meant to overlap with others, so they keep theirs.
+    Splits such as `all` or `train_small` are meant to overlap with others, so they keep their
+    files.
     """
-    (split, own), (name, other) = one, two
-    mine, its = role_of(split), role_of(name)
-    rivals = None not in (mine, its) and mine != its
-    is_part = len(shared) == len(other.named_or_within) < len(own.named_or_within)
-    has_all = len(own.named_or_within) == len(shared) < len(other.named_or_within)
+    mine, its = split_of_name(split), split_of_name(name)
+    must_not_overlap = None not in (mine, its) and mine != its
+    other_is_within = len(shared) == len(other.files) < len(own.files)
+    own_is_within = len(own.files) == len(shared) < len(other.files)
     theirs: dict[str, None] = {}
     for path in shared:
-        if path not in own.named:
-            goes = path in other.named or (is_part and TRAIN == mine != its)
+        if path not in own.named:  # Only its folder matched.
+            goes = path in other.named or (other_is_within and TRAIN == mine != its)
         else:
-            marked = next(filter(None, map(role_of, path.split("/"))), None)
-            goes = rivals and path not in own.globs and (is_part or (marked == its and not has_all))
+            marked = next(filter(None, map(split_of_name, path.split("/"))), None)
+            is_the_others = other_is_within or (marked == its and not own_is_within)
+            goes = must_not_overlap and path not in own.globs and is_the_others
         if goes:
             theirs[path] = None
     # A table of metadata stays with the split for as long as some of its folder does.
-    kept = [path for path in own.named_or_within if path not in theirs] if theirs else []
+    kept = [path for path in own.files if path not in theirs] if theirs else []
     for table in list(filter(is_metadata, theirs)):
         if any(path.startswith(table[: table.rfind("/") + 1]) for path in kept):
             del theirs[table]

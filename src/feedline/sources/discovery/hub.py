@@ -1,7 +1,7 @@
-"""Configs and splits: on the Hub, in a copy of a repository, or after `save_to_disk`.
+"""Finding the files of a config and a split: on the Hub, in a clone, or after `save_to_disk`.
 
-The same rules run on the same relative paths wherever the files lie, and that is why a clone
-gives the Hub's stream and takes its checkpoints.
+The same rules run on the same relative paths wherever the files lie. That is why a clone gives the
+stream that the Hub gives, and resumes from its states.
 """
 
 import glob
@@ -24,7 +24,7 @@ from feedline.io.stores.remote import RemoteStore
 from feedline.io.stores.urls import is_web, on_hub, public
 from feedline.sources.discovery.data_files import data_among
 from feedline.sources.discovery.dataset_card import (
-    Config,
+    DatasetConfig,
     Globs,
     asks_for_hidden,
     configs_in,
@@ -32,40 +32,43 @@ from feedline.sources.discovery.dataset_card import (
     own_paths,
 )
 from feedline.sources.discovery.split_names import (
-    TRAIN,
     Splits,
-    in_doubt,
+    doubtful_names,
     paths_of,
-    spelled_as,
     split_folder,
     splits_by_any_mention,
     splits_by_name,
+    warn_of_several_splits,
 )
+from feedline.sources.discovery.split_words import TRAIN, spelled_as
 from feedline.sources.media_files.metadata import is_metadata
 from feedline.sources.media_files.tree import hint_at_videos, is_media, is_video
 
 _DEFAULT = "default"
 _DECLARING = ("README.md", "dataset_dict.json", "state.json")
+"""The files in which a folder may declare configs or splits."""
 _ONCE_DATA = ("config.json", "dataset_dict.json")
 """Release 0.1.0 read these as rows if a README's glob matched them."""
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _LFS_POINTER_BYTES = range(120, 200)
 
 
-class _Chosen(NamedTuple):
+class _SplitFiles(NamedTuple):
     """One split. Its paths are from the data set's root."""
 
     files: dict[str, File]
     folder: str
-    """The one that holds its classes, if it has any."""
+    """The folder that holds its classes, if it has any."""
     is_in_another: Callable[[str], bool]
+    """Whether another split has a path."""
     released: Collection[str]
     """What release 0.1.0 took for this split."""
     tables: Collection[File] = ()
+    """The files of metadata that lie above the split, and are in no split themselves."""
 
 
-class HubDataset:
-    """A folder that has been listed, or a repository, of which only what is needed is listed."""
+class _Dataset:
+    """A folder that has been listed, or a Hub repository, which is listed only as far as needed."""
 
     def __init__(self, root: str, source: Listing | RemoteStore) -> None:
         self._root, self._source = root.rstrip("/"), source
@@ -76,7 +79,7 @@ class HubDataset:
 
     @property
     def declared(self) -> bool:
-        """Whether it is a data set, and not just a folder."""
+        """Whether it is a repository or declares its splits, and so is more than a folder."""
         if isinstance(self._source, RemoteStore):
             return True
         # Most folders have none of these, and their paths then need no sorting.
@@ -84,10 +87,11 @@ class HubDataset:
         return hinted and bool(self._card or self._saved)
 
     @cached_property
-    def configs(self) -> dict[str, Config]:
-        return self._card or {_DEFAULT: Config("", None, default=True)}
+    def configs(self) -> dict[str, DatasetConfig]:
+        return self._card or {_DEFAULT: DatasetConfig("", None, default=True)}
 
-    def unasked(self) -> Listing:
+    def default_listing(self) -> Listing:
+        """Without `config` and `split`: a data set's only split, or all of a plain folder."""
         if self.declared:
             return self.choose(None, None)
         assert isinstance(self._source, Listing)
@@ -100,8 +104,8 @@ class HubDataset:
             return self._by_patterns(chosen.patterns, split)
         return self._by_names(chosen, split)
 
-    def splits(self, config: Config) -> Splits:
-        """For a config without patterns. Paths are from its folder."""
+    def splits(self, config: DatasetConfig) -> Splits:
+        """The splits of a config that has no globs. Paths are relative to its folder."""
         if self._saved and not self._card:
             return {split: dict.fromkeys(paths, "") for split, paths in self._saved.items()}
         return splits_by_name(self._data_in(config.folder))
@@ -115,7 +119,8 @@ class HubDataset:
             )
         return paths
 
-    def _by_names(self, config: Config, split: str | None) -> Listing:
+    def _by_names(self, config: DatasetConfig, split: str | None) -> Listing:
+        """Choose a split by the names of files and folders, or by what `save_to_disk` wrote."""
         prefix = posixpath.join(config.folder, "")
         files = {path[len(prefix) :]: file for path, file in self._under(config.folder).items()}
         data = [] if self._saved else self._data_in(config.folder)
@@ -123,43 +128,44 @@ class HubDataset:
         released = splits_by_any_mention(data) if data else self._saved
         # Datasets does not know `Train` or `split=train`, so getting all of those may be meant.
         if whole := split is None and len(splits) > 1 and released == {TRAIN: data}:
-            warn(
-                f"read: by their names, the files in {self._root} are of the splits "
-                f"{listed(splits)}, and all are read. Choose one with split=, or use a glob."
-            )
+            warn_of_several_splits(self._root, splits)
             splits = {TRAIN: dict.fromkeys(data, "")}
-        marks = paths_of(split, splits) if split else None
-        names = [mark for own in splits.values() if (mark := next(iter(own.values()), ""))]
-        why = f" They go by names such as {listed(names, 3)}. A glob or a list reads any files."
-        if (name := split) is None or marks is None:
-            name = self._pick("split", split, splits, why=why if names else "")
-        marks = splits[name] if marks is None else marks
+        name, markers = self._pick_named(split, splits)
         assigned = {path for paths in splits.values() for path in paths}
         if data:
-            self._warn_of_the_rest(prefix, list(files), assigned, marks, None if split else name)
-        if data and not whole and (doubts := in_doubt(marks, splits)):
+            self._warn_of_the_rest(prefix, list(files), assigned, markers, None if split else name)
+        if data and not whole and (doubts := doubtful_names(markers, splits)):
             warn(
                 f"read: {listed(doubts, 3)} in {self._root} are named like splits other than "
                 f"{name!r}, and are read as part of it. To leave them out, or to confirm them, "
                 "name the files with a glob or a list."
             )
 
-        def chosen(marks: Mapping[str, str], name: str) -> _Chosen:
+        def chosen(markers: Mapping[str, str], name: str) -> _SplitFiles:
             tables = [path for path in data if path not in assigned and is_metadata(path)]
-            above = [t for t in tables if any(p.startswith(t[: t.rfind("/") + 1]) for p in marks)]
-            return _Chosen(
-                {prefix + path: files[path] for path in marks},
-                prefix + _folder_of_classes(marks),
+            above = [t for t in tables if any(p.startswith(t[: t.rfind("/") + 1]) for p in markers)]
+            return _SplitFiles(
+                {prefix + path: files[path] for path in markers},
+                prefix + _folder_of_classes(markers),
                 lambda path: path.startswith(prefix) and path[len(prefix) :] in assigned,
-                [prefix + path for path in released.get(name, marks)],
+                [prefix + path for path in released.get(name, markers)],
                 [files[table] for table in above],
             )
 
         def train() -> Listing | None:
             own = paths_of(TRAIN, splits)
-            return self._listing(chosen(own, TRAIN)) if own and own != marks else None
+            return self._listing(chosen(own, TRAIN)) if own and own != markers else None
 
-        return self._listing(chosen(marks, name), train)
+        return self._listing(chosen(markers, name), train)
+
+    def _pick_named(self, split: str | None, splits: Splits) -> tuple[str, dict[str, str]]:
+        """The name and the paths of the split that was asked for, or else of the only one."""
+        if split and (paths := paths_of(split, splits)) is not None:
+            return split, paths
+        names = [marker for own in splits.values() if (marker := next(iter(own.values()), ""))]
+        why = f" They go by names such as {listed(names, 3)}. A glob or a list reads any files."
+        name = self._pick("split", split, splits, why=why if names else "")
+        return name, splits[name]
 
     def _warn_of_the_rest(
         self,
@@ -169,7 +175,10 @@ class HubDataset:
         own: Collection[str],
         only: str | None,
     ) -> None:
-        """`only` is the one split there is, if none was asked for."""
+        """Warn of data files that are in no split.
+
+        If no split was asked for, `only` names the one that there is, and such files are an error.
+        """
         rest = [path for path in paths if path not in assigned]
         videos = list(filter(is_video, rest))
         if len(videos) > len(assigned) > 0 and all(map(is_media, assigned)):
@@ -177,7 +186,7 @@ class HubDataset:
                 f"read: {self._root} has images or sounds, such as {prefix + min(assigned)!r}, so "
                 f"its {len(videos):,} videos are left out.{hint_at_videos(videos)}"
             )
-        kind = format_of(next(iter(own)))  # A logo is not left out.
+        kind = format_of(next(iter(own)))  # Files of other kinds, such as a logo, are not missed.
         data = set(data_among(paths)) if rest else set()
         if left := [prefix + path for path in rest if path in data and format_of(path) == kind]:
             problem = f"read: by their names, {listed(left, 3)} in {self._root} are in no split"
@@ -186,7 +195,9 @@ class HubDataset:
             warn(f"{problem}, and are left out. A glob reads any files.")
 
     def _by_patterns(self, patterns: dict[str, list[str]], split: str | None) -> Listing:
-        def chosen(name: str, *, quiet: bool) -> _Chosen:
+        """Choose a split by the README's globs."""
+
+        def chosen(name: str, *, quiet: bool) -> _SplitFiles:
             files = self._reachable(patterns[name])
             own = Globs(patterns[name], files)
             globs = {name: own}
@@ -198,7 +209,7 @@ class HubDataset:
             if not quiet:
                 self._warn_of_subfolders(own)
             others = [each for other in patterns if other != name for each in patterns[other]]
-            return _Chosen(
+            return _SplitFiles(
                 {path: files[path] for path in paths},
                 folder_of([each for each in own.globs if not is_metadata(each)]),
                 lambda path: bool(Globs(others, [path]).reached),
@@ -217,7 +228,7 @@ class HubDataset:
         return self._listing(chosen(name, quiet=False), train)
 
     def _warn_of_subfolders(self, own: Globs) -> None:
-        within = [path for path in own.reached if path not in own.named_or_within]
+        within = [path for path in own.reached if path not in own.files]
         declared = [config.patterns or {} for config in self.configs.values()]
         others = [g for each in declared for gs in each.values() for g in gs if g not in own.globs]
         claimed = Globs(others, within).reached if within else {}
@@ -244,9 +255,9 @@ class HubDataset:
         return dict(sorted(files.items()))
 
     def _listing(
-        self, chosen: _Chosen, train: Callable[[], Listing | None] = lambda: None
+        self, chosen: _SplitFiles, train: Callable[[], Listing | None] = lambda: None
     ) -> Listing:
-        """Rooted at the split's own folder, if it has one."""
+        """The split as a listing, whose root is the split's own folder if it has one."""
         if not (files := list(chosen.files.values())):
             raise NotFoundError(f"read: that split of {self._root} has no file.")
         refuse_pointer(files[0])
@@ -262,7 +273,8 @@ class HubDataset:
         split = Split(train, is_elsewhere, list(chosen.tables), self._correction(chosen))
         return Listing(files, self._root + root, "glob", split=split, classes=ClassFolders(level))
 
-    def _correction(self, chosen: _Chosen) -> str:
+    def _correction(self, chosen: _SplitFiles) -> str:
+        """If release 0.1.0 chose other files: what to tell someone who resumes its state."""
         gone = [path for path in chosen.released if path not in chosen.files]
         new = sorted(chosen.files.keys() - chosen.released)
         if not gone and not new:
@@ -284,6 +296,7 @@ class HubDataset:
         defaults: Collection[str] = (),
         why: str = "",
     ) -> str:
+        """The config or split that was `given`, or else the only default, or else the only one."""
         if given is not None and given not in known:
             hint = " For a part of a split, use take or skip." if "[" in given else why
             raise ArgumentError(
@@ -298,7 +311,7 @@ class HubDataset:
         return next(iter(candidates))
 
     @cached_property
-    def _card(self) -> dict[str, Config]:
+    def _card(self) -> dict[str, DatasetConfig]:
         path = f"{self._root}/README.md"
         if isinstance(self._source, Listing):
             readme = self._listed[""].get("README.md")
@@ -332,7 +345,7 @@ class HubDataset:
             ) from error
 
     def _under(self, folder: str) -> dict[str, File]:
-        """By path from the root, sorted."""
+        """The files under a folder, sorted by their paths from the root."""
         prefix = posixpath.join(folder, "")
         if (above := next((f for f in self._listed if prefix.startswith(f)), None)) is None:
             assert isinstance(self._source, RemoteStore)
@@ -359,8 +372,8 @@ def find_data(
     listings = []
     for place in _places(location, context, revision):
         asked = config is not None or split is not None
-        if isinstance(place, HubDataset):
-            listings.append(place.choose(config, split) if asked else place.unasked())
+        if isinstance(place, _Dataset):
+            listings.append(place.choose(config, split) if asked else place.default_listing())
         elif asked:
             raise ArgumentError(
                 "read: config and split choose among the files of a folder, but the location is "
@@ -378,7 +391,7 @@ def splits_of(
 ) -> dict[str, list[str]]:
     """Each config's splits, the default config first. Empty if the location declares none."""
     place, *others = _places(location, StorageContext(storage_options), revision)
-    if others or not isinstance(place, HubDataset) or not place.declared:
+    if others or not isinstance(place, _Dataset) or not place.declared:
         return {}
     configs = sorted(place.configs.items(), key=lambda item: not item[1].default)
     return {name: list(config.patterns or place.splits(config)) for name, config in configs}
@@ -386,7 +399,8 @@ def splits_of(
 
 def _places(
     location: Location, context: StorageContext, revision: str | None
-) -> list[HubDataset | Listing]:
+) -> list[_Dataset | Listing]:
+    """For each location, the data set that it may be, or else the files that it names."""
     texts = spelled_out(location)
     if revision is not None and not any(map(on_hub, texts)):
         raise ArgumentError(
@@ -398,16 +412,16 @@ def _places(
     found = iter(find(rest, context, revision) if rest else ())
     places = [special[text] or next(found) for text in texts]
     return [
-        HubDataset(p.root, p) if isinstance(p, Listing) and p.how == "folder" else p for p in places
+        _Dataset(p.root, p) if isinstance(p, Listing) and p.how == "folder" else p for p in places
     ]
 
 
-def _repository(text: str, context: StorageContext, revision: str | None) -> HubDataset | None:
+def _repository(text: str, context: StorageContext, revision: str | None) -> _Dataset | None:
     if not on_hub(text):
         return None
     client, path = context.locate(text, revision)
     whole = path.count("/") == 4  # hf://datasets/owner/name, and nothing within it.
-    return HubDataset(path, RemoteStore(client, context)) if whole else None
+    return _Dataset(path, RemoteStore(client, context)) if whole else None
 
 
 def _zipped(text: str, context: StorageContext, revision: str | None) -> Listing | None:
@@ -423,15 +437,20 @@ def _zipped(text: str, context: StorageContext, revision: str | None) -> Listing
     return None
 
 
-def _folder_of_classes(marks: Mapping[str, str]) -> str:
-    """`train`, or one of `train1` and `train2`. Of `a/cat/train` and `a/dog/train`, it is `a`."""
-    folders = {mark for path, mark in marks.items() if mark != path}
+def _folder_of_classes(markers: Mapping[str, str]) -> str:
+    """The folder whose subfolders are a split's classes, given the marker of each of its paths.
+
+    That is `train`, or the first of `train1` and `train2`. For `a/cat/train` and `a/dog/train` it
+    is `a`.
+    """
+    folders = {marker for path, marker in markers.items() if marker != path}
     if len({posixpath.dirname(folder) for folder in folders}) == 1:
         return min(folders)
     return shared_folder(list(folders)) if folders else ""
 
 
 def refuse_pointer(file: File) -> None:
+    """Refuse the small text file that a clone without Git LFS has in place of the data."""
     if file.size in _LFS_POINTER_BYTES and file.read(0, len(_LFS_POINTER)) == _LFS_POINTER:
         raise DataError(
             f"read: {file.path} is a Git LFS pointer, not the data. Run `git lfs pull`."

@@ -25,11 +25,14 @@ _LOOKED_AT = 1000
 _STALE = "rows that were deleted or replaced"
 
 
-def needs_delta(listings: Sequence[Listing], asked: str | None, *, may_switch: bool) -> bool:
-    """Whether the one location is a Delta table that must be read by its log.
+def check_table_logs(
+    listings: Sequence[Listing], asked: str | None, *, may_switch: bool
+) -> tuple[ext.Folder, Delta] | None:
+    """Warn wherever Parquet files may hold stale rows, or switch to reading a Delta table's log.
 
-    One that was only appended to is not, so that its order and its states stay. Wherever else
-    Parquet files may have stale rows, it warns.
+    With `may_switch`, it returns the opened table if the only location is one that has stale
+    files. A table that was only appended to stays a folder of Parquet files, so that its order and
+    its states hold.
     """
     for found in listings if asked in (None, "parquet") else ():
         files = [file for file in found.files if file.path.lower().endswith(_PARQUET)]
@@ -38,21 +41,25 @@ def needs_delta(listings: Sequence[Listing], asked: str | None, *, may_switch: b
         root = _above_partitions(found.root)
         if _has_log(found, root, _DELTA_LOG):
             whole = root == found.root and found.how == "folder" and not found.split
-            if _check_delta(root, files, asked, may_switch and whole and len(listings) == 1):
-                return True
+            switches = may_switch and whole and len(listings) == 1 and asked is None
+            if opened := _check_delta(root, files, asked, switches):
+                return opened
         elif name := "Hudi" if _has_log(found, root, _HUDI_LOG) else _iceberg(found, root):
             warn(
                 f"read: {found.root} belongs to an Apache {name} table. All its Parquet files are "
                 f"read, also those with {_STALE}. Pass the list of the current files, or a query "
                 "of the table to fl.source."
             )
-    return False
+    return None
 
 
-def _check_delta(root: str, files: Sequence[File], asked: str | None, may_switch: bool) -> bool:
+def _check_delta(
+    root: str, files: Sequence[File], asked: str | None, may_switch: bool
+) -> tuple[ext.Folder, Delta] | None:
     try:
         with blamed_on(root):
-            current = Delta(ext.Folder(root, files[0].store.context, None)).whole_files()
+            folder = ext.Folder(root, files[0].store.context, None)
+            table = Delta(folder)
     except FeedlineError as error:
         if asked is None:
             cause = error if isinstance(error, MissingExtraError) else f"Its log is unread: {error}"
@@ -60,26 +67,27 @@ def _check_delta(root: str, files: Sequence[File], asked: str | None, may_switch
                 f"read: {root} is a Delta Lake table, but all its Parquet files are read, also any "
                 f'with {_STALE}. Pass format="parquet" to confirm that. {cause}'
             )
-        return False
+        return None
+    current = table.whole_files()
     found = {file.path[len(root) + 1 :] for file in files}
     if current is not None and found.issubset(current):
-        if may_switch and asked is None and (missing := sorted(set(current) - found)):
+        if may_switch and (missing := sorted(set(current) - found)):
             warn(
                 f"read: the Delta Lake table {root} also has {listed(missing, 3)}, which the "
                 'folder lacks. Pass format="parquet" to confirm that those rows are left out.'
             )
-        return False
-    if may_switch and asked is None:
+        return None
+    if may_switch:
         warn(
             f"read: {root} is a Delta Lake table, so only the rows of its current version are "
             'read. Pass format="delta" to confirm that.'
         )
-        return True
+        return folder, table
     warn(
         f"read: these Parquet files do not give the rows of the Delta Lake table {root}. They may "
         f'have {_STALE}. Read that folder by itself, with format="delta".'
     )
-    return False
+    return None
 
 
 def _above_partitions(folder: str) -> str:
@@ -95,7 +103,7 @@ def _has_log(found: Listing, root: str, name: str) -> bool:
 
 
 def _iceberg(found: Listing, root: str) -> str | None:
-    """Its folder has `metadata` and `data`."""
+    """The word "Iceberg" for the files of such a table, whose folder has `metadata` and `data`."""
     paths = [file.path for file in found.files]
     if posixpath.basename(root) == "data":
         paths += _some_under(found, f"{posixpath.dirname(root)}/{_ICEBERG_LOG}")
@@ -103,6 +111,7 @@ def _iceberg(found: Listing, root: str) -> str | None:
 
 
 def _some_under(found: Listing, folder: str) -> list[str]:
+    """The first names in a folder that listings pass over. Empty if it cannot be listed."""
     store = found.files[0].store
     with suppress(DeniedError, OSError):
         if isinstance(store, RemoteStore):

@@ -14,11 +14,10 @@ from feedline.errors import DataError
 from feedline.order.indices import Indices
 from feedline.order.spec import OrderSpec
 from feedline.plan.physical import Scope
-from feedline.sources.counted import CutToWindow, Fragments
-from feedline.sources.extensions.cursor import Cursor
+from feedline.sources.counted import CutToWindow, Fragments, cut_fragments
+from feedline.sources.extensions.cursor import ShardCursor
 from feedline.sources.extensions.shards import ShardFiles
-from feedline.sources.tables.reader import SequentialReader
-from feedline.sources.tables.source import cut
+from feedline.sources.sequential_reader import SequentialReader
 
 _BLOCKS_IN_ONE_GO = 4
 
@@ -26,7 +25,7 @@ _BLOCKS_IN_ONE_GO = 4
 class CountedShards(ShardFiles, CutToWindow):
     """A fragment is the rows from one of a shard's `starts` to the next.
 
-    Where any row is a start, it is as many as let a window hold many fragments.
+    If every row is a start, fragments are cut so that a shuffle's window holds many of them.
     """
 
     def count(self) -> int:
@@ -46,7 +45,7 @@ class CountedShards(ShardFiles, CutToWindow):
         size = rows.stop if len(rows) <= _BLOCKS_IN_ONE_GO * size else size
         reader = _ShardReader(scope, self, file, needed)
         return reader.blocks(
-            rows.start, rows.stop, size, row_bytes, self._held(len(rows) * row_bytes)
+            rows.start, rows.stop, size, row_bytes, self._resident_bytes(len(rows) * row_bytes)
         )
 
     def fragments_for(self, order: OrderSpec, window_rows: float) -> Fragments:
@@ -62,24 +61,36 @@ class CountedShards(ShardFiles, CutToWindow):
             if len(shard.starts) == shard.rows:
                 whole = np.array([[file], [0], [0], [shard.rows]], np.int64)
                 most = int(window_rows / order.window_fragments)
-                edges.append(cut(whole, np.array([least]), most) if window_rows else whole)
+                edges.append(
+                    cut_fragments(whole, np.array([least]), most) if window_rows else whole
+                )
             else:
                 starts = np.union1d([0], shard.starts).astype(np.int64)
                 stops = np.append(starts[1:], shard.rows)
                 edges.append(np.stack([np.full_like(starts, file), 0 * starts, starts, stops]))
         file_of, number, start, stop = np.hstack(edges)
-        each = self.sizes / np.array([shard.rows or 1 for shard in self.shards]) * self._part(None)
+        each = (
+            self.sizes
+            / np.array([shard.rows or 1 for shard in self.shards])
+            * self._byte_share(None)
+        )
         largest = ((stop - start) * each[file_of]).max(initial=0)
-        return Fragments(file_of, number, start, stop, self._held(largest))
+        return Fragments(file_of, number, start, stop, self._resident_bytes(largest))
 
-    def _held(self, nbytes: float) -> int:
-        """By the reader of a fragment of this size."""
+    def _resident_bytes(self, nbytes: float) -> int:
+        """What the reader of a fragment of this size holds at a time."""
         return int(min(nbytes, self.extension.buffer_bytes or nbytes))
 
 
-class _ShardReader(SequentialReader):
+class _OpenShard:
+    """The budget counts a reader's buffers for as long as this object lives."""
+
+    cursor: ShardCursor | None = None
+
+
+class _ShardReader(SequentialReader[_OpenShard]):
     def __init__(self, scope: Scope, source: CountedShards, file: int, needed: Projection) -> None:
-        super().__init__(scope, source.files[file], _Open())
+        super().__init__(scope, source.files[file], _OpenShard())
         self._source, self._number, self._needed, self._scope = source, file, needed, scope
 
     def _block(self, start: int, stop: int) -> Block:
@@ -87,14 +98,14 @@ class _ShardReader(SequentialReader):
         cursor = self._cursor_at(start)
         parsed = self._run.as_own(lambda: cursor.take(stop - start))
         if stop == self._stop:
-            self._batches = _Open()
+            self._open_file = _OpenShard()
         parser = source.parser(self._number, self._needed, scope.pass_seed)
         block, extent = parser(source.chunk(parsed))
         if extent.bad:
             row, reason = min(extent.bad)
             raise DataError(
                 f"read: {self._file.path}, row {row}: {reason.rstrip('.')}. "
-                f"{source.setting.policy.remedy}"
+                f"{source.settings.policy.remedy}"
             )
         arrays = block.columns.values()
         if scope.scatter and arrays and all(isinstance(each, pa.Array) for each in arrays):
@@ -102,21 +113,11 @@ class _ShardReader(SequentialReader):
         self._run.metrics.meter("read", len(block), block.nbytes)
         return block
 
-    def _cursor_at(self, row: int) -> Cursor:
-        """Rows of other ranks lie between. They are passed over unless one can start after them."""
-        opened, starts = self._batches, self._source.shards[self._number].starts
-        assert isinstance(opened, _Open)
+    def _cursor_at(self, row: int) -> ShardCursor:
+        """Pass over the rows of other ranks, or start anew if `starts` has one of them."""
+        opened, starts = self._open_file, self._source.shards[self._number].starts
         nearest = starts[found - 1] if (found := bisect_right(starts, row)) else 0
         if opened.cursor is None or opened.cursor.row < nearest:
             opened.cursor = self._source.cursor(self._number, row, self._stop, self._needed)
         opened.cursor.skip_to(row)
         return opened.cursor
-
-
-class _Open(Iterator[None]):
-    """The budget counts a reader's buffers for as long as this lives."""
-
-    cursor: Cursor | None = None
-
-    def __next__(self) -> None:
-        raise StopIteration

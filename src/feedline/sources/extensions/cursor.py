@@ -36,8 +36,8 @@ def blamed_on(place: str) -> Iterator[None]:
         raise DataError(f"read: {place}: {kind}{str(error).strip().rstrip('.'):.2000}.") from error
 
 
-class Cursor:
-    """The rows `start:stop` of a shard. Giving fewer or more than those is an error."""
+class ShardCursor:
+    """Reads the rows `start:stop` of a shard, and checks that the source gives exactly those."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class Cursor:
         path: str,
         file_number: int | None,
     ) -> None:
-        """`file_number` is the shard's in origins, if a run knows it."""
+        """`file_number` is the shard's number in origins. It is None while a sample is taken."""
         self.row, self._stop = rows
         self._path, self._asked = path, f"{source.name} was asked for the rows {rows[0]}:{rows[1]}"
         self._items = _items(source, shard, *rows, columns)
@@ -90,7 +90,7 @@ class Cursor:
                     self.row += 1
                     if nbytes < math.inf:
                         nbytes -= column.rows_bytes([row])
-            # Running the reader to its end also lets it make its last checks, as of a checksum.
+            # Running the reader to its end lets it make its last checks, such as a checksum.
             if self.row == self._stop and not self.ended:
                 if self._held or next(self._items, _END) is not _END:
                     raise ValueError(f"{self._asked}, but gave more")
@@ -168,8 +168,9 @@ def _nbytes(data: Columns) -> int:
 def _joined(parts: list[Parsed]) -> Parsed:
     if len(parts) < 2:
         return parts[0] if parts else Parsed({}, np.empty(0, np.int64))
-    offsets, first = np.concatenate([part.offsets for part in parts]), parts[0].data
-    if all(isinstance(p.data, pa.RecordBatch) and p.data.schema == first.schema for p in parts):  # type: ignore[union-attr]
-        return Parsed(column.arrow_concat([part.data for part in parts]), offsets)
+    offsets = np.concatenate([part.offsets for part in parts])
+    batches = [part.data for part in parts if isinstance(part.data, pa.RecordBatch)]
+    if len(batches) == len(parts) and all(each.schema == batches[0].schema for each in batches):
+        return Parsed(column.arrow_concat(batches), offsets)
     blocks = [Block(part.data, Origins.of(0, "", part.offsets, 0)) for part in parts]
     return Parsed(Block.concat(blocks).columns_with({}), offsets)

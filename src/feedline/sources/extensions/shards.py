@@ -1,4 +1,7 @@
-"""An extension's source as feedline plans it: its shards stand for files, and rows for offsets."""
+"""What the counted and the streamed source of an extension have in common.
+
+feedline plans an extension's shards as if they were files, with row numbers for offsets.
+"""
 
 import copy
 import math
@@ -35,18 +38,18 @@ from feedline.order.hashing import derive
 from feedline.order.spec import ORDER_1, OrderSpec
 from feedline.plan.logical import Size
 from feedline.plan.read import Source
-from feedline.sources.extensions.cursor import Cursor, blamed_on
+from feedline.sources.extensions.cursor import ShardCursor, blamed_on
 from feedline.sources.files import Files, spread, unknown_column
 from feedline.sources.objects.base import Content, DataLocation, PythonSource
 from feedline.sources.objects.values import stored_bytes
 from feedline.sources.streamed.chunks import Parser
 
 _SAMPLE_BYTES = 8 << 20
-"""Of a shard. It shapes the order, and so must stay."""
+"""The most that is sampled of one shard. It shapes the order, so it must not change."""
 
 
 @dataclass(frozen=True)
-class Setting:
+class ReadSettings:
     """What `read` or `source` was told, besides the extension itself."""
 
     selected: ColumnNames
@@ -60,20 +63,20 @@ class Setting:
     """What tells a cache whether the data has changed."""
     partitions: Mapping[str, Sequence[Any]] | None = None
     guessed: bool = False
-    """No `format` was given."""
+    """Whether the extension was chosen without a `format` argument."""
     pinned: bool = False
-    """The user chose the revision, so a state does not."""
+    """Whether the user chose the revision. A saved state then cannot change it."""
 
 
 @dataclass(frozen=True)
 class _NoStore:
-    """A shard has no bytes that feedline could read."""
+    """The store of the file that stands for a shard. feedline itself reads no bytes from it."""
 
     remote: bool
     context: StorageContext
 
 
-class OfFiles(ext.Source):
+class FormatSource(ext.Source):
     """A `Format`, as a source that has a shard for each file."""
 
     def __init__(self, format: ext.Format, files: Sequence[File]) -> None:
@@ -84,19 +87,23 @@ class OfFiles(ext.Source):
         return [ext.Shard(f.name, nbytes=f.size, details=ext.File(f)) for f in self._files]
 
     def read(self, shard: ext.Shard, start: int, stop: int | None, columns: object) -> ext.Rows:
-        """From the file's start: the cursor passes over the rows before `start`."""
+        """It always starts at row 0. The cursor passes over the rows before `start`."""
         return self.format.read(shard.details)
 
 
 class ShardFiles(Files):
+    """An extension's source, with a `File` standing in for each shard."""
+
     data_lies: DataLocation = "behind code"
 
-    def __init__(self, source: ext.Source, shards: Sequence[ext.Shard], setting: Setting) -> None:
-        self.extension, self.shards, self.setting = source, shards, setting
-        store = _NoStore(source.remote or setting.remote, setting.context or StorageContext())
-        prefix = f"{setting.root}/" if setting.root else ""
+    def __init__(
+        self, source: ext.Source, shards: Sequence[ext.Shard], settings: ReadSettings
+    ) -> None:
+        self.extension, self.shards, self.settings = source, shards, settings
+        store = _NoStore(source.remote or settings.remote, settings.context or StorageContext())
+        prefix = f"{settings.root}/" if settings.root else ""
         files = [File(cast(Store, store), prefix + s.name, s.name, s.nbytes) for s in shards]
-        Files.__init__(self, files, source.name, setting.selected, setting.partitions or {})
+        Files.__init__(self, files, source.name, settings.selected, settings.partitions or {})
         self._take_sample()
         # Sizes weigh the shards, so one that states none gets an estimate.
         self.files = [replace(f, size=self._weight(s)) for f, s in zip(files, shards, strict=True)]
@@ -111,16 +118,16 @@ class ShardFiles(Files):
         return f"read({len(self.shards):,} {self.kind} shard{'s' * (len(self.shards) != 1)}{at})"
 
     def arguments(self) -> dict[str, Any]:
-        return {"types": self.setting.types, **self.setting.policy.arguments}
+        return {"types": self.settings.types, **self.settings.policy.arguments}
 
     def identity(self) -> Identity:
-        """The code of feedline's own readers is known by their name and version alone."""
+        """A user's extension also counts by its code, and a built-in one only by its version."""
         own = type(self.content()).__module__.startswith("feedline.")
         arguments = {
             "format": (self.kind, self.extension.version),
             "revision": self.extension.revision,
             "shards": [(shard.name, shard.rows, shard.nbytes) for shard in self.shards],
-            "stored": self.setting.stored,
+            "stored": self.settings.stored,
             "code": None if own else Content(cast(PythonSource, self)),
             "columns": self.selected,
             **self.arguments(),
@@ -129,23 +136,24 @@ class ShardFiles(Files):
 
     def content(self) -> object:
         """As `PythonSource.content`."""
-        return self.extension.format if isinstance(self.extension, OfFiles) else self.extension
+        return self.extension.format if isinstance(self.extension, FormatSource) else self.extension
 
     def signature(self) -> str:
         return self._signature
 
     @cached_property
     def _signature(self) -> str:
-        digest = derive(*(word for shard in self.shards for word in _words(shard)))
+        digest = derive(*(word for shard in self.shards for word in _signature_words(shard)))
         mode = "counted" if self.counted else "streamed"
         return (
             f"{self._signature_start}{self._revision_text}{len(self.shards)} {mode}, {digest:016x})"
         )
 
     def as_saved(self, signature: str) -> Source:
-        if self.setting.guessed and re.match(r"read\(\d+ parquet, ", signature):
+        """The source at the revision that a saved signature names, unless the user chose one."""
+        if self.settings.guessed and re.match(r"read\(\d+ parquet, ", signature):
             raise StateError(
-                f"The state was saved while every Parquet file in {self.setting.root} was read, "
+                f"The state was saved while every Parquet file in {self.settings.root} was read, "
                 "whatever the table's log said. Only its current rows are read now, so the "
                 'position means nothing. To finish that run, pass format="parquet" to read, '
                 "and if the table has been written to since, the list of the files that it had."
@@ -153,12 +161,12 @@ class ShardFiles(Files):
         found = re.match(
             rf"{re.escape(self._signature_start)}revision (-?\d+|'[^']*'), ", signature
         )
-        if not found or self.setting.pinned or self._signature.startswith(found[0]):
+        if not found or self.settings.pinned or self._signature.startswith(found[0]):
             return self
         revision = unquote(found[1][1:-1]) if found[1].startswith("'") else int(found[1])
         try:
-            source = at_revision(self.extension, revision, self.setting.root)
-            saved = type(self)(source, checked_shards(source, self.setting.root), self.setting)
+            source = at_revision(self.extension, revision, self.settings.root)
+            saved = type(self)(source, checked_shards(source, self.settings.root), self.settings)
         except (DataError, NotFoundError, ArgumentError) as error:
             raise StateError(
                 f"The state was saved at revision {revision!r}, which cannot be read now: {error}"
@@ -182,61 +190,61 @@ class ShardFiles(Files):
         return self.size_of(order, None)
 
     def size_of(self, order: OrderSpec, projection: Projection) -> Size:
-        row_bytes = self.stored_bytes / max(1, self._rows) * self._part(projection)
+        row_bytes = self.stored_bytes / max(1, self._rows) * self._byte_share(projection)
         return Size(self._rows, max(1, int(row_bytes)))
 
     def row_bytes(self, file: int, projection: Projection) -> float:
-        """In one shard, whose rows may be far larger than the sample's."""
+        """The size of a row of one shard, which may be far larger than in the sample."""
         rows = self.shards[file].rows
         whole = self.files[file].size / rows if rows else self._sampled_row_bytes
-        return max(1, whole * self._part(projection))
+        return max(1, whole * self._byte_share(projection))
 
     def shuffled_bytes(self) -> float:
         return math.inf
 
     def origins(self, file: int, offsets: Sequence[int]) -> list[Origin]:
-        return [Origin(self.files[file].path, offset) for offset in offsets]
+        return Files.origins(self, file, offsets)  # Not by bytes, as in `StreamedFiles`.
 
     def whereabouts(self, file: int, offsets: Sequence[int]) -> list[tuple[str, str | None]]:
         return Files.whereabouts(self, file, offsets)
 
     def folders(self) -> dict[int, str]:
-        """A format's paths start beside their file, and a source's at its folder."""
-        if isinstance(self.extension, OfFiles):
+        """Relative paths start beside the row's file, or for a source at its folder."""
+        if isinstance(self.extension, FormatSource):
             return super().folders()
-        return {self.first_file: self.setting.root} if self.setting.root else {}
+        return {self.first_file: self.settings.root} if self.settings.root else {}
 
     def finer(self) -> str | None:
         return "write more, smaller shards"
 
     def cursor(
         self, file: int, start: int, stop: int | None, needed: Projection, *, in_run: bool = True
-    ) -> Cursor:
+    ) -> ShardCursor:
         names = self.extension.columns
         if names is not None:
             # Which rows are skipped must not depend on which columns later steps use.
-            skips = self.setting.policy.on_error != "raise"
+            skips = self.settings.policy.on_error != "raise"
             wanted = self.needed(None if skips else needed)
-            kept = [n for n in names if wanted is None or n in wanted or n in self.setting.types]
+            kept = [n for n in names if wanted is None or n in wanted or n in self.settings.types]
             names = kept or list(names[:1])
         number = self.file_number(file) if in_run else None
         path = self.files[file].path
-        first = 0 if isinstance(self.extension, OfFiles) else start
-        cursor = Cursor(self.extension, self.shards[file], (first, stop), names, path, number)
+        first = 0 if isinstance(self.extension, FormatSource) else start
+        cursor = ShardCursor(self.extension, self.shards[file], (first, stop), names, path, number)
         cursor.skip_to(start)
         return cursor
 
     def parser(self, file: int, needed: Projection, pass_seed: int) -> Parser:
-        always = tuple(n for n in self.selected or () if needed is None or n in needed)
-        types, name = self.setting.types, self.files[file].name
+        always = self.selected_among(needed)
+        types, name = self.settings.types, self.files[file].name
         constants = self.constants(file, needed)
         return Parser(
             self.file_number(file), name, pass_seed, types, constants, needed, needed, always
         )
 
     def chunk(self, parsed: Parsed) -> Callable[[], Parsed]:
-        """For `parser`, which applies `types` to columns in a dict."""
-        if self.setting.types and not isinstance(parsed.data, dict):
+        """Rows as a chunk for `parser`, which applies `types` only to columns in a dict."""
+        if self.settings.types and not isinstance(parsed.data, dict):
             parsed = parsed._replace(data=by_name(parsed.data))
         return partial(copy.copy, parsed)
 
@@ -256,12 +264,12 @@ class ShardFiles(Files):
         self._sampled_row_bytes = max(1, self._column_bytes.total() // max(1, rows))
         declared = self.extension.columns
         self._names = None if declared is None else tuple(declared)
-        check_columns("read", [*(self.selected or ()), *self.setting.types], self._names)
-        self._types = self._column_types(blocks, self.setting.types)
+        check_columns("read", [*(self.selected or ()), *self.settings.types], self._names)
+        self._types = self._column_types(blocks, self.settings.types)
         self._check_selected({name for data, _ in blocks for name in names_in(data)})
 
     def _first_rows(self, file: int) -> list[Parsed]:
-        """Twice as many each time, so that few are read if they are as large as a video."""
+        """Take twice as many rows each time, so that few are read if each is a whole video."""
         rows = self.shards[file].rows
         stop = None if rows is None else min(rows, ORDER_1.sample_rows)
         cursor = self.cursor(file, 0, stop, None, in_run=False)
@@ -275,8 +283,8 @@ class ShardFiles(Files):
             cursor.close()
 
     def _check_selected(self, seen: set[str]) -> None:
-        """Of a source that does not declare its columns."""
-        known = [*seen, *self.partitions, *self.setting.types]
+        """If the source declares no columns, check `columns` against those of the sample."""
+        known = [*seen, *self.partitions, *self.settings.types]
         for name in self.selected or () if seen and self._names is None else ():
             if name not in known:
                 raise unknown_column(name, sorted(known), certain=False)
@@ -293,7 +301,7 @@ class ShardFiles(Files):
             f.size // self._sampled_row_bytes if s.rows is None else s.rows for s, f in pairs
         )
 
-    def _part(self, projection: Projection) -> float:
+    def _byte_share(self, projection: Projection) -> float:
         """The part of a row that the needed columns take, of those that were sampled."""
         if (needed := self.needed(projection)) is None:
             return 1
@@ -318,14 +326,14 @@ def checked_shards(source: ext.Source, root: str) -> list[ext.Shard]:
     with blamed_on(place):
         shards = list(source.shards())
     for shard in shards:
-        if problem := _problem(shard):
+        if problem := _problem_of(shard):
             raise ArgumentError(f"{type(source).__name__}.shards: {problem}: {shard!r:.200}.")
     if twice := [name for name, count in Counter(s.name for s in shards).items() if count > 1]:
         raise DataError(f"read: {place}: several shards have the name {listed(twice, 3)}.")
     return shards
 
 
-def _problem(shard: object) -> str | None:
+def _problem_of(shard: object) -> str | None:
     if not isinstance(shard, ext.Shard) or not isinstance(shard.name, str):
         return "each must be a Shard, with a string as its name"
     counts = (0 if shard.rows is None else shard.rows, shard.nbytes)
@@ -338,14 +346,14 @@ def _problem(shard: object) -> str | None:
     return None
 
 
-def _words(shard: ext.Shard) -> list[int | str]:
-    """All of it that shapes the order."""
+def _signature_words(shard: ext.Shard) -> list[int | str]:
+    """Everything about a shard that shapes the order."""
     starts = () if len(shard.starts) == shard.rows else shard.starts
     return [shard.name, *map(int, (shard.rows or 0, shard.nbytes, len(shard.starts), *starts))]
 
 
 def _bytes_of(values: Column) -> int:
-    """Not `nbytes`, which differs between versions of Arrow, since this shapes the order."""
+    """A column's size. It shapes the order, and Arrow's `nbytes` differs between versions."""
     if isinstance(values, np.ndarray):
         return values.nbytes
     if isinstance(values, pa.Array) and pa.types.is_primitive(values.type):

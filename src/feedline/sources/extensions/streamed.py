@@ -8,21 +8,25 @@ from feedline import ext
 from feedline.data.schema import Projection
 from feedline.io.formats.base import Chunk, Fragment, Options, StreamedFormat
 from feedline.io.stores.file import File
-from feedline.sources.extensions.shards import Setting, ShardFiles
+from feedline.sources.extensions.shards import ReadSettings, ShardFiles
 from feedline.sources.streamed.source import StreamedFiles
 
 
 class StreamedShards(ShardFiles, StreamedFiles):
+    """Shards that are ordered as streamed files are."""
+
     divisible = False
 
-    def __init__(self, source: ext.Source, shards: Sequence[ext.Shard], setting: Setting) -> None:
-        ShardFiles.__init__(self, source, shards, setting)
-        self._format, self._policy = _Shards(self), setting.policy
+    def __init__(
+        self, source: ext.Source, shards: Sequence[ext.Shard], settings: ReadSettings
+    ) -> None:
+        ShardFiles.__init__(self, source, shards, settings)
+        self._format, self._policy = _ShardFormat(self), settings.policy
         self._look_at_files()
 
 
-class _Shards(StreamedFormat):
-    """A range of a shard's supposed bytes stands for the same part of its rows."""
+class _ShardFormat(StreamedFormat):
+    """Shards as a format of files. A range of a shard's bytes stands for that part of its rows."""
 
     def __init__(self, source: StreamedShards) -> None:
         super().__init__(Options())

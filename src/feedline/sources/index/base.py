@@ -1,4 +1,4 @@
-"""What sources with an index have in common: fragments, by arithmetic on its counts."""
+"""The base class of sources with an index, which finds their fragments from its counts."""
 
 import threading
 from abc import abstractmethod
@@ -13,7 +13,9 @@ from feedline.data.block import Block
 from feedline.data.refs import LazyBlock, RowRefs
 from feedline.data.schema import Projection
 from feedline.data.transform import Identity
+from feedline.errors import DataError
 from feedline.io.stores.checksums import checksum
+from feedline.io.stores.file import File
 from feedline.order.hashing import derive
 from feedline.order.indices import Indices, by_key, inverse
 from feedline.order.spec import OrderSpec
@@ -23,25 +25,24 @@ from feedline.sources.counted import CutToWindow, Fragments
 from feedline.sources.index.file import Index
 
 
-class WithIndex(CutToWindow):
-    """An entry is the rows from one entry point to the next: for a table, one of its fragments.
+class FilesWithIndex(CutToWindow):
+    """A fragment is a run of the index's entries, which may span several files.
 
-    A fragment is a run of entries, perhaps of several files. So a window of very many small files
-    costs no more to lay out than one of a few large files.
+    So a window of very many small files costs no more to lay out than one of a few large files.
     """
 
     divisible = False
     _index: Index
 
     @abstractmethod
-    def own_blocks(
+    def reader_blocks(
         self, scope: Scope, needed: Projection, file: int, entries: range, rows: range
     ) -> Iterator[tuple[LazyBlock, int]]:
         """`blocks`, for entries that one reader reads. `rows` count from the first of them."""
 
     @abstractmethod
     def reader_starts(self, entries: range) -> Sequence[int]:
-        """Those of the entries after the first that take a reader of their own."""
+        """Which of the entries after the first need a new reader."""
 
     def enterable(self) -> NDArray[np.bool_] | bool:
         """For each entry, whether it can be read without those before it."""
@@ -68,7 +69,7 @@ class WithIndex(CutToWindow):
         return self.joined(int(min(nbytes, order.most_fragment_bytes)))
 
     def joined(self, nbytes: int) -> Fragments:
-        """Runs of entries that have about this size."""
+        """Join the entries into fragments of about `nbytes`."""
         index, counts = self._index, self._index.counts
         nbytes = max(nbytes, index.spacing)
         large = counts.nbytes > nbytes / 2
@@ -93,17 +94,19 @@ class WithIndex(CutToWindow):
             entries, (low, high) = range(*readers[reader : reader + 2]), bounds[reader : reader + 2]
             its = int(index.first_entries.searchsorted(entries.start, "right")) - 1
             wanted = range(max(0, start - low), min(stop, high) - low)
-            return self.own_blocks(scope, needed, its, entries, wanted)
+            return self.reader_blocks(scope, needed, its, entries, wanted)
 
         if len(readers) == 2:
             return own(0)
         nbytes = index.first_bytes[last + 1] - index.first_bytes[first]
-        several = Chained(own, np.maximum(0, bounds - start), nbytes / (bounds[-1] - bounds[0]))
+        several = ChainedBlocks(
+            own, np.maximum(0, bounds - start), nbytes / (bounds[-1] - bounds[0])
+        )
         return iter([(several, len(rows))])
 
     @cached_property
     def _digests(self) -> tuple[int, int]:
-        """Of what positions rely on, and of the content."""
+        """A digest of the counts that positions rely on, and one of the files' checksums."""
         counts = self._index.counts
         entries, rows, content = (
             checksum(each.astype("<u4").data)
@@ -112,8 +115,8 @@ class WithIndex(CutToWindow):
         return derive(self._index.spacing, entries, rows), content
 
 
-class Chained(LazyBlock):
-    """The rows of several readers, which start at `bounds`. Each is made when it is needed."""
+class ChainedBlocks(LazyBlock):
+    """The rows of several readers, which start at `bounds`. A reader is made when it is needed."""
 
     unrequested = True
 
@@ -146,3 +149,11 @@ class Chained(LazyBlock):
         if len(parts) == 1:
             return parts[0]
         return RowRefs.concat(parts)[inverse(np.concatenate([places for _, places in groups]))]
+
+
+def outdated(file: File, how: str) -> DataError:
+    """The error for a file that has "more", "fewer" or "other" rows than its index says."""
+    return DataError(
+        f"read: {file.path} has {how} rows than its index says. "
+        "Run `feedline index --update`, after which saved states may not resume."
+    )

@@ -1,4 +1,4 @@
-"""The one pass over a source's files that finds their rows. Workers read the files themselves."""
+"""Building an index: one pass over a source's files, which the workers read themselves."""
 
 import base64
 import json
@@ -23,7 +23,7 @@ from feedline.runtime.progress import counting
 from feedline.runtime.run import Run, RunOptions
 from feedline.scan import running
 from feedline.sources.files import Files
-from feedline.sources.index.file import LAYOUT_ORDER, Counts
+from feedline.sources.index.file import LAYOUT_ORDER, IndexCounts
 from feedline.sources.streamed.byte_ranges import LARGE_DECODERS
 from feedline.sources.streamed.chunks import Parser
 from feedline.sources.streamed.source import StreamedFiles
@@ -35,7 +35,7 @@ _FEW_ENTRIES, _MOST_ENTRIES = 1 << 12, 1 << 22
 _TASK_BYTES, _TASK_FILES = 16 << 20, 64
 _CHUNK_BYTES = 1 << 20
 _TABLE_TAIL = 64 << 10
-"""Of a table, only the end has a checksum, so that neither pass needs more than its footer."""
+"""Only the end of a table has a checksum, so that building an index reads only its footer."""
 _OPEN_FILE_BYTES, _LARGE_DECODER_BYTES = 1 << 20, 8 << 20
 """About what a compressed file holds between its blocks."""
 _SPARSE = 8
@@ -43,17 +43,17 @@ _SPARSE = 8
 _KEPT_REASONS = 1000
 
 
-class Found(NamedTuple):
-    """As in `Index`."""
+class ScanResult(NamedTuple):
+    """The fields of an `Index` that the pass finds."""
 
     spacing: int
     heads: list[Any]
     columns: dict[str, tuple[float, bool]]
     reasons: list[str]
-    counts: Counts
+    counts: IndexCounts
 
 
-class _Range(NamedTuple):
+class _ScanRange(NamedTuple):
     """The records of a file that start within `start:stop`."""
 
     number: int
@@ -65,7 +65,7 @@ class _Range(NamedTuple):
 
 @dataclass
 class _Scanned:
-    """Of a range, or of the ranges of a file so far."""
+    """What was found in one range, or in all ranges of a file so far."""
 
     head: Any = None
     resident: int = 0
@@ -90,11 +90,11 @@ class _Scanned:
 
 def scan_files(
     source: Files, reader: Format | None, policy: ErrorPolicy, options: RunOptions
-) -> Found:
+) -> ScanResult:
     total = source.stored_bytes
     spacing = min(max(total // _FEW_ENTRIES, _LEAST_SPACING), _USUAL_SPACING)
     spacing = max(spacing, total // _MOST_ENTRIES)
-    columns = {name: array("q") for name in Counts._fields}
+    columns = {name: array("q") for name in IndexCounts._fields}
     heads: dict[str, int] = {"null": 0}
     reasons: list[str] = []
     with running(Read(source), options) as run, counting("index", 0, total, "bytes") as advance:
@@ -111,12 +111,12 @@ def scan_files(
                 _append(columns, whole, heads.setdefault(json.dumps(whole.head), len(heads)))
                 reasons += [each[2] for each in whole.bad[: _KEPT_REASONS - len(reasons)]]
                 whole = _Scanned()
-    counts = Counts(*(np.frombuffer(each, np.int64) for each in columns.values()))
+    counts = IndexCounts(*(np.frombuffer(each, np.int64) for each in columns.values()))
     measured = {}
     if isinstance(reader, TableFormat) and counts.total.any():
         first = source.files[int(np.argmax(counts.total > 0))]
         measured = _measure_columns(reader, source.kind, first)
-    return Found(spacing, list(map(json.loads, heads)), measured, reasons, counts)
+    return ScanResult(spacing, list(map(json.loads, heads)), measured, reasons, counts)
 
 
 def _measure_columns(reader: TableFormat, kind: str, file: File) -> dict[str, tuple[float, bool]]:
@@ -130,6 +130,7 @@ def _measure_columns(reader: TableFormat, kind: str, file: File) -> dict[str, tu
 
 
 def _append(columns: dict[str, "array[int]"], file: _Scanned, head: int) -> None:
+    """Add one file's values to the arrays of `IndexCounts`."""
     ends = [*file.entries[1:], (file.nbytes, file.rows)][: len(file.entries)]
     spans = list(zip([(0, 0), *ends], ends, strict=False))
     values = {
@@ -153,14 +154,14 @@ def _append(columns: dict[str, "array[int]"], file: _Scanned, head: int) -> None
 
 def _scanned(
     run: Run, source: Files, reader: Format, policy: ErrorPolicy, spacing: int
-) -> Iterator[tuple[_Range, _Scanned]]:
-    scan: Callable[[_Range], _Scanned]
+) -> Iterator[tuple[_ScanRange, _Scanned]]:
+    scan: Callable[[_ScanRange], _Scanned]
     if isinstance(reader, TableFormat):
         scan = partial(_scan_table, reader, source.kind)
     else:
         scan = partial(_scan_records, reader, spacing, policy.on_error == "raise")
 
-    def work(ranges: list[_Range]) -> list[tuple[_Range, _Scanned]]:
+    def work(ranges: list[_ScanRange]) -> list[tuple[_ScanRange, _Scanned]]:
         return list(zip(ranges, run.workers.compute(_scan_all, (scan,), ranges), strict=True))
 
     tasks = (Task(partial(work, each)) for each in _in_tasks(_ranges(source, reader, spacing)))
@@ -171,7 +172,7 @@ def _scanned(
             yield from result
 
 
-def _ranges(source: Files, reader: Format, spacing: int) -> Iterator[_Range]:
+def _ranges(source: Files, reader: Format, spacing: int) -> Iterator[_ScanRange]:
     """A file is cut at multiples of `spacing`, so its entry points are those of a single pass."""
     size, divided = max(1, _TASK_BYTES // spacing) * spacing, set()
     if isinstance(reader, StreamedFormat) and reader.splittable:
@@ -181,14 +182,14 @@ def _ranges(source: Files, reader: Format, spacing: int) -> Iterator[_Range]:
         parser = None
         if isinstance(source, StreamedFiles):
             parser = source.parser(number, frozenset(), 0)
-        for start, stop in pairwise(
-            [0, *range(size, file.size * (file in divided), size), file.size]
-        ):
-            yield _Range(number, file, start, stop, parser)
+        cuts = range(size, file.size, size) if file in divided else ()
+        for start, stop in pairwise([0, *cuts, file.size]):
+            yield _ScanRange(number, file, start, stop, parser)
 
 
-def _in_tasks(ranges: Iterator[_Range]) -> Iterator[list[_Range]]:
-    task: list[_Range] = []
+def _in_tasks(ranges: Iterator[_ScanRange]) -> Iterator[list[_ScanRange]]:
+    """Group the ranges, so that small files share a task."""
+    task: list[_ScanRange] = []
     nbytes = 0
     for each in ranges:
         size = each.stop - each.start if each.parser else _TABLE_TAIL
@@ -201,13 +202,13 @@ def _in_tasks(ranges: Iterator[_Range]) -> Iterator[list[_Range]]:
 
 
 def _scan_all(
-    fixed: tuple[Callable[[_Range], _Scanned]], ranges: Sequence[_Range]
+    fixed: tuple[Callable[[_ScanRange], _Scanned]], ranges: Sequence[_ScanRange]
 ) -> list[_Scanned]:
     (scan,) = fixed
     return together(scan, ranges) if ranges[0].file.store.remote else list(map(scan, ranges))
 
 
-def _scan_table(reader: TableFormat, kind: str, part: _Range) -> _Scanned:
+def _scan_table(reader: TableFormat, kind: str, part: _ScanRange) -> _Scanned:
     file = part.file
     (layout,) = read_layouts(reader, kind, LAYOUT_ORDER, [file])
     schema = base64.b64encode(with_index_note_only(layout.schema).serialize()).decode()
@@ -220,7 +221,7 @@ def _scan_table(reader: TableFormat, kind: str, part: _Range) -> _Scanned:
 
 
 def _scan_records(
-    reader: StreamedFormat, spacing: int, stop_at_bad: bool, part: _Range
+    reader: StreamedFormat, spacing: int, stop_at_bad: bool, part: _ScanRange
 ) -> _Scanned:
     """An entry point is the first good record that starts in each stretch of `spacing` bytes."""
     _, file, start, stop, parser = part

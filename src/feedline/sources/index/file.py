@@ -1,7 +1,10 @@
-"""What an index holds, and its bytes.
+"""What an index holds, and how it is stored.
 
 The first line names the kind of file and its format. The rest is one zlib stream, whose checksum
 shows any damage: a line of JSON, and then the arrays, each in the narrowest type that holds it.
+
+An *entry point* is a place in a file at which reading can start, and an *entry* is the rows from
+one entry point to the next. In a table, an entry is a row group or a record batch.
 """
 
 import json
@@ -14,20 +17,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.errors import DataError, StorageError, unknown_format
-from feedline.io.formats import format_of
-from feedline.io.stores.file import File, for_each
-from feedline.io.stores.patterns import Listing, is_about_the_data
+from feedline.errors import DataError, unknown_format
 from feedline.order.indices import Indices
 from feedline.order.spec import ORDER_2
-from feedline.sources.media_files.tree import is_media
 
 FORMAT = 1
 LAYOUT_ORDER = ORDER_2
-"""It says how tables are cut into the fragments that this format counts."""
+"""The order whose constants cut tables into the fragments that an index counts."""
 MAGIC = b"feedline index "
 _FIRST_LINE = re.compile(MAGIC + rb"(\d{1,9})\n")
-_MOST_SUSPECTS = 8
 
 
 class FileList(NamedTuple):
@@ -38,11 +36,12 @@ class FileList(NamedTuple):
     site: int
     """A hash of where they were. Elsewhere, the `versions` mean nothing."""
     commits: dict[str, str]
-    """For each `owner/name@revision` on the Hub."""
+    """The commit that each `owner/name@revision` on the Hub stood for."""
     roots: list[str]
     counts: list[int]
-    """These two are for each location, and the others for each file."""
+    """For each location, how many files it has. `roots` has its folder."""
     paths: list[str]
+    """For each file, as are `names`, `sizes` and `versions`."""
     names: list[str]
     sizes: list[int]
     versions: list[str]
@@ -52,7 +51,7 @@ class FileList(NamedTuple):
     """For each location that is a split, its `ClassFolders`."""
 
 
-class Counts(NamedTuple):
+class IndexCounts(NamedTuple):
     """What a pass over the files found."""
 
     head: Indices
@@ -65,7 +64,7 @@ class Counts(NamedTuple):
     """For each file, how many of `rows`, `nbytes` and `least_rows` are its own."""
     rows: Indices
     nbytes: Indices
-    """Decoded. In a file of records, those before an entry add up to its offset."""
+    """For each entry, its decoded size. In a file of records, these add up to the offsets."""
     least_rows: Indices
     """As in `TableLayout`."""
     ranges: Indices
@@ -81,33 +80,35 @@ class Counts(NamedTuple):
 
 @dataclass(frozen=True)
 class Index:
+    """The contents of an index file. The names of its fields are keys in the stored JSON."""
+
     kind: str
     arguments: dict[str, Any]
-    """Those of `read` that decide which rows exist."""
+    """The arguments of `read` that decide which rows exist."""
     files: FileList
     spacing: int
     """About how many bytes lie between entry points."""
     heads: list[Any]
     """What the starts of files say, once each: `StreamedFormat.head`, or a table's schema."""
     columns: dict[str, tuple[float, bool]]
-    """Of the first table that has rows: each one's part of the bytes, and if it has nulls."""
+    """For each column of the first table with rows: its part of the bytes, and if it has nulls."""
     reasons: list[str]
-    """Of the first bad records."""
-    counts: Counts
+    """What is wrong with each of the first bad records."""
+    counts: IndexCounts
 
     @cached_property
     def first_entries(self) -> Indices:
-        """Of each file."""
+        """The first entry of each file, and last the number of entries."""
         return edges(self.counts.entries)
 
     @cached_property
     def first_bytes(self) -> Indices:
-        """Of each entry, in the whole source."""
+        """The first byte of each entry, counted through all files."""
         return edges(self.counts.nbytes)
 
     @cached_property
     def first_rows(self) -> Indices:
-        """Of each entry, in the whole source."""
+        """The first row of each entry, counted through all files."""
         return edges(self.counts.rows)
 
     @cached_property
@@ -116,7 +117,7 @@ class Index:
 
     def to_bytes(self) -> bytes:
         narrow = [np.min_scalar_type(each.max(initial=0)).newbyteorder("<") for each in self.counts]
-        arrays = dict(zip(Counts._fields, map(np.asarray, self.counts, narrow), strict=True))
+        arrays = dict(zip(IndexCounts._fields, map(np.asarray, self.counts, narrow), strict=True))
         header = {name: getattr(self, name) for name in self.__dataclass_fields__}
         header["files"] = self.files._asdict()
         header["counts"] = {name: (each.dtype.str, len(each)) for name, each in arrays.items()}
@@ -140,7 +141,7 @@ class Index:
                 wide = kind if name in ("rows", "nbytes", "least_rows") else np.int64
                 arrays[name] = np.frombuffer(body, kind, count, at).astype(wide)
                 at += count * np.dtype(kind).itemsize
-            parts = {"files": FileList(**header["files"]), "counts": Counts(**arrays)}
+            parts = {"files": FileList(**header["files"]), "counts": IndexCounts(**arrays)}
             return cls(**header | parts)
         except (zlib.error, ValueError, TypeError, KeyError) as error:
             raise DataError(
@@ -152,28 +153,3 @@ class Index:
 def edges(lengths: Indices) -> Indices:
     """Where each starts when they are laid end to end, and last their sum."""
     return np.append(0, np.cumsum(lengths, dtype=np.int64))
-
-
-def without_indexes(found: Listing) -> Listing:
-    """An index may lie among its data. A file is looked into if its name or its oddness says so."""
-    if found.how == "file":
-        return found
-    named = [file for file in found.files if "index" in file.name.lower()]
-    odd = [file for file in found.files if not _is_known(file.name)]
-    suspects: Sequence[File] = list(
-        dict.fromkeys(file for few in (named, odd) if len(few) <= _MOST_SUSPECTS for file in few)
-    )
-    starts = for_each(_start, suspects)
-    indexes = {file.path for file, start in zip(suspects, starts, strict=True) if start == MAGIC}
-    return found._replace(files=[f for f in found.files if f.path not in indexes] or found.files)
-
-
-def _is_known(name: str) -> bool:
-    return is_media(name) or format_of(name) is not None or is_about_the_data(name)
-
-
-def _start(file: File) -> bytes:
-    try:
-        return file.read(0, len(MAGIC))
-    except (DataError, StorageError):  # It matters only if the file turns out to be data.
-        return b""

@@ -82,6 +82,7 @@ class Locations:
         )
 
     def listings(self, pinned: FileList, checksums: Checksums) -> list[Listing]:
+        """The index's files at these locations. Reading one compares it with its checksums."""
         checked = {store: Checked(store, checksums) for store in {p.store for p in self._places}}
         own = list(zip(self._places, pinned.counts, strict=True))
         stores = [store for place, count in own for store in repeat(checked[place.store], count)]

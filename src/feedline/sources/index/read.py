@@ -1,4 +1,4 @@
-"""From the arguments of `read` and the path of an index to a source. A missing index is built."""
+"""`read(index=)`: loading an index, building it if it is missing, and opening its files."""
 
 import codecs
 import json
@@ -22,9 +22,15 @@ from feedline.io.stores.listing import spelled_out
 from feedline.io.stores.local import local_path, read_whole, write_whole
 from feedline.io.stores.urls import is_url, public
 from feedline.runtime.run import RunOptions
-from feedline.sources.discovery.data_files import MANIFESTS, TREE, choose_files, partitions_of
+from feedline.sources.discovery.data_files import (
+    MANIFESTS,
+    TREE,
+    choose_files,
+    named_together,
+    partitions_of,
+)
 from feedline.sources.discovery.hub import find_data
-from feedline.sources.discovery.table_logs import needs_delta
+from feedline.sources.discovery.table_logs import check_table_logs
 from feedline.sources.files import Files
 from feedline.sources.index.build import scan_files
 from feedline.sources.index.file import Index, edges
@@ -60,6 +66,7 @@ class IndexedRead:
             )
 
     def load(self, storage_options: Mapping[str, Any] | None = None) -> Index | None:
+        """The index at `path`. None if it is missing, and can be built there."""
         if not is_url(self.path):
             path = local_path("index", self.path)
             return Index.from_bytes(read_whole("read", path), self.path) if path.exists() else None
@@ -74,7 +81,7 @@ class IndexedRead:
             ) from None
 
     def build(self, options: RunOptions, *, update: bool = False) -> Index:
-        """Of callers that come together, one builds it, and the others wait and load it."""
+        """Build and write the index. If several ranks call at once, the others wait and load it."""
         path = local_path("an index that is to be written", self.path)
         with _locked(path):
             earlier = self.load()
@@ -85,7 +92,7 @@ class IndexedRead:
             return index
 
     def open(self, index: Index) -> Files:
-        """It lists nothing. A file is looked into, which shows an index of other data."""
+        """Nothing is listed. Some file is read, so that an index of other data is noticed."""
         self.check(index)
         kind, counts, reader = index.kind, index.counts, self._reader(index.kind)
         firsts = edges(counts.ranges if reader else np.zeros(len(index.files.names), np.int64))
@@ -104,6 +111,7 @@ class IndexedRead:
         return source
 
     def check(self, index: Index) -> None:
+        """Refuse an index that was built with arguments that give other rows."""
         built, given = dict(index.arguments), self._arguments(index.kind)
         given["format"] = given["format"] or built["format"]
         built["format"] = index.kind
@@ -113,23 +121,25 @@ class IndexedRead:
             given["columns"] = kept
         for name in given | built:
             if (value := given.get(name)) != built.get(name):
-                raise self._other(f"with {name}={built.get(name)!r}, but here it is {value!r}")
+                raise self._built_otherwise(
+                    f"with {name}={built.get(name)!r}, but here it is {value!r}"
+                )
 
     def _locations(self, index: Index | None, *, pinned: bool = True) -> Locations:
         files = index.files if index and pinned else None
         locations = Locations(self.locations, self.context, self.revision, files)
         if index and locations.digest != index.files.locations:
-            raise self._other("for another location, glob or list of files")
+            raise self._built_otherwise("for another location, glob or list of files")
         return locations
 
-    def _other(self, how: str) -> ArgumentError:
+    def _built_otherwise(self, how: str) -> ArgumentError:
         return ArgumentError(
             f"read: the index {public(self.path)} was built {how}. "
             "Read as it was built, or give index= another path."
         )
 
     def _arguments(self, kind: str) -> dict[str, Any]:
-        """Those that decide which rows exist, as JSON gives them back."""
+        """The arguments that decide which rows exist, in the form in which JSON gives them back."""
         asked = self.format and ALIASES.get(self.format, self.format)
         given: dict[str, Any] = {"format": asked, "config": self.config, "split": self.split}
         if isinstance(self._reader(kind), StreamedFormat):
@@ -155,8 +165,9 @@ class IndexedRead:
         found = find_data(self.locations, self.context, self.config, self.split, self.revision)
         own = os.path.abspath(os.path.expanduser(self.path))
         found = [each._replace(files=[f for f in each.files if f.path != own]) for each in found]
-        needs_delta(found, self.format, may_switch=False)
-        listings, kind = choose_files(found, self.format)
+        check_table_logs(found, self.format, may_switch=False)
+        chosen, kind = choose_files(found, self.format)
+        listings = named_together(chosen)
         reader, locations = self._reader(kind), self._locations(earlier, pinned=False)
         files = locations.file_list(listings, earlier.files if earlier else None)
         source = open_named(listings, kind, self.selected, reader, self.policy, self.classes)
@@ -178,12 +189,13 @@ def index_path(index: object) -> str:
 
 @contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    """The system frees the lock of a killed process. Its file is hidden, and so is no data."""
+    """Hold a lock beside the index. The system frees it if the process is killed."""
     from filelock import FileLock
 
     with ExitStack() as stack:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
+            # The lock's file is hidden, so that no listing takes it for data.
             stack.enter_context(FileLock(path.with_name(f".{path.name}.lock")))
         except OSError as error:
             raise ArgumentError(

@@ -1,4 +1,4 @@
-"""Text, JSON, CSV and tar as counted sources, whose fragments are read when they are needed."""
+"""The source for text, JSON, CSV and tar files with an index, which makes them counted."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -23,18 +23,18 @@ from feedline.plan.logical import Size
 from feedline.plan.physical import Scope
 from feedline.runtime.task import check_still_wanted
 from feedline.sources.counted import Fragments, in_shard
-from feedline.sources.index.base import Chained, WithIndex
+from feedline.sources.index.base import ChainedBlocks, FilesWithIndex, outdated
 from feedline.sources.index.file import Index, edges
+from feedline.sources.sequential_reader import SequentialReader
 from feedline.sources.streamed.chunks import Parser
 from feedline.sources.streamed.source import StreamedFiles
-from feedline.sources.tables.reader import SequentialReader
 
 _BLOCKS_IN_ONE_GO = 2
 _MANY_RANKS, _FEW_ROWS, _CHAINED_FRAGMENTS = 6, 64, 32
 _UNKEPT_REASON = "the index has it as a bad record. `feedline check` says why"
 
 
-class IndexedRecords(WithIndex):
+class IndexedRecords(FilesWithIndex):
     """Columns, types and origins are those of the same files without an index."""
 
     def __init__(
@@ -92,7 +92,7 @@ class IndexedRecords(WithIndex):
         return list(dict.fromkeys(firsts[low:high].tolist()))
 
     def groups(self, scope: Scope, first: int = 0) -> Iterator[Fragments]:
-        """Long fragments are cheaper to parse, and in order they change no row's place."""
+        """Without a shuffle, long fragments give the same order and are cheaper to parse."""
         if first or scope.scatter or scope.ranks > 1:
             return super().groups(scope, first)
         return iter([in_shard(scope, self.joined(scope.run.sizes.chunk_bytes))])
@@ -105,7 +105,11 @@ class IndexedRecords(WithIndex):
         slot: tuple[int, int],
         row: int,
     ) -> Stream:
-        """The rest of a compressed file comes last, so that no first batch waits for its start."""
+        """Also report the bad records that the index has among the slot's rows.
+
+        If the slot starts in the middle of a compressed file, that fragment is moved to the end.
+        Otherwise the first batch would wait while the file's start is decompressed.
+        """
         if scope.scatter and fragments.start[:1].any():
             fragments = fragments.take(np.roll(np.arange(len(fragments.file)), -1))
         bad, places = self._bad_in(fragments)
@@ -118,7 +122,7 @@ class IndexedRecords(WithIndex):
     def blocks_of(
         self, scope: Scope, needed: Projection, fragments: Fragments
     ) -> Iterator[tuple[LazyBlock, int]]:
-        """A fragment may be one image. Those of other ranks must not cost a reader each."""
+        """If fragments are as small as one image, make no readers for those of other ranks."""
         count, each = len(fragments.file), partial(super().blocks_of, scope, needed)
         if scope.ranks < _MANY_RANKS or fragments.rows > _FEW_ROWS * count:
             yield from each(fragments)
@@ -130,10 +134,10 @@ class IndexedRecords(WithIndex):
         sizes, row_bytes = fragments.stop - fragments.start, self.size(scope.order).row_bytes
         for first in range(0, count, _CHAINED_FRAGMENTS):
             bounds = edges(sizes[first : first + _CHAINED_FRAGMENTS])
-            yield Chained(partial(one, first), bounds, row_bytes), int(bounds[-1])
+            yield ChainedBlocks(partial(one, first), bounds, row_bytes), int(bounds[-1])
 
     def _bad_in(self, fragments: Fragments) -> tuple[Indices, Indices]:
-        """The numbers of their bad records, and the places of those among their rows."""
+        """The numbers of the fragments' bad records, and their places among the fragments' rows."""
         index, (file, number, start, stop, _) = self._index, fragments
         firsts = index.first_rows[index.first_entries[file] + number]
         low, high = (self._bad_row.searchsorted(firsts + edge) for edge in (start, stop))
@@ -141,7 +145,7 @@ class IndexedRecords(WithIndex):
         shifts = edges(stop - start)[:-1] - firsts - start
         return bad, self._bad_row[bad] + np.repeat(shifts, high - low)
 
-    def own_blocks(
+    def reader_blocks(
         self, scope: Scope, needed: Projection, file: int, entries: range, rows: range
     ) -> Iterator[tuple[LazyBlock, int]]:
         index = self._index
@@ -175,29 +179,29 @@ class IndexedRecords(WithIndex):
         return RowError(0, place, "read", reason, self._policy)
 
 
-class _RecordReader(SequentialReader):
+class _RecordReader(SequentialReader[Iterator[tuple[Parser, Chunk]]]):
     def __init__(
         self, scope: Scope, file: File, chunks: Iterator[tuple[Parser, Chunk]], rows: int
     ) -> None:
         super().__init__(scope, file, chunks)
         self._rows = rows
         self._held: Block | None = None
-        """It starts with the row `_row`."""
+        """What is left of the last block. It starts at the row `_row`."""
 
     def _block(self, start: int, stop: int) -> Block:
         slices = []
         while self._row < stop:
             if (block := self._next()) is None:
-                raise self._miscounted("fewer")
+                raise outdated(self._file, "fewer")
             used = min(len(block), stop - self._row)
             if (skipped := max(0, start - self._row)) < used:
                 slices.append(block.slice(skipped, used))
             self._held = block.slice(used, len(block)) if used < len(block) else None
             self._row += used
         if stop == self._rows and self._next() is not None:
-            raise self._miscounted("more")
+            raise outdated(self._file, "more")
         if stop == self._stop:
-            self._batches, self._held = iter(()), None  # Closes the file.
+            self._open_file, self._held = iter(()), None  # Closes the file.
         block = Block.concat(slices)
         self._run.metrics.meter("read", len(block), block.nbytes)
         return block
@@ -206,17 +210,11 @@ class _RecordReader(SequentialReader):
         """The next rows, if there are any."""
         if self._held is not None:
             return self._held
-        for parser, chunk in self._batches:
+        for parser, chunk in self._open_file:
             check_still_wanted()
             if len(block := self._run.workers.compute(_parse, (), parser, chunk)):
                 return block
         return None
-
-    def _miscounted(self, which: str) -> DataError:
-        return DataError(
-            f"read: {self._file.path} has {which} rows than its index says. "
-            "Run `feedline index --update`, after which saved states may not resume."
-        )
 
 
 def _parse(_: tuple[()], parser: Parser, chunk: Chunk) -> Block:

@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,22 +11,23 @@ import pyarrow as pa
 from feedline.data.block import Columns
 from feedline.data.refs import LazyBlock
 from feedline.data.schema import ColumnNames, Projection
-from feedline.errors import DataError
 from feedline.io.formats.base import TableFormat, TableLayout
 from feedline.io.formats.cursor import PerFile
 from feedline.io.stores.file import File
-from feedline.order.spec import OrderSpec
+from feedline.order.spec import ORDER_1, OrderSpec
 from feedline.plan.physical import Scope
-from feedline.sources.counted import Fragments
-from feedline.sources.index.base import WithIndex
+from feedline.sources.class_names import ClassNames
+from feedline.sources.counted import Fragments, cut_fragments
+from feedline.sources.files import spread
+from feedline.sources.index.base import FilesWithIndex, outdated
 from feedline.sources.index.file import LAYOUT_ORDER, Index
 from feedline.sources.tables.reader import read_layouts
-from feedline.sources.tables.source import TableFiles, cut
+from feedline.sources.tables.source import TableFiles
 
 _KEPT_FOOTERS = 1024
 
 
-class IndexedTables(WithIndex, TableFiles):
+class IndexedTables(FilesWithIndex, TableFiles):
     def __init__(
         self,
         files: Sequence[File],
@@ -39,9 +41,18 @@ class IndexedTables(WithIndex, TableFiles):
         self._rows = index.counts.total.copy()
 
     def count(self) -> int:
-        return TableFiles.count(self)  # It knows of `only`.
+        return TableFiles.count(self)  # Unlike the index's total, this allows for `only`.
 
-    def own_blocks(
+    @cached_property
+    def checked_class_names(self) -> ClassNames:
+        """An index does not keep the names, so even the sample is read from the files."""
+        sample = [self.files[n] for n in spread(len(self.files), ORDER_1.table_sample_files)]
+        found = self._class_names_in(sample)
+        return (
+            self._class_names_in(self.files) if found and len(sample) < len(self.files) else found
+        )
+
+    def reader_blocks(
         self, scope: Scope, needed: Projection, file: int, entries: range, rows: range
     ) -> Iterator[tuple[LazyBlock, int]]:
         number = entries.start - int(self._index.first_entries[file])
@@ -52,20 +63,20 @@ class IndexedTables(WithIndex, TableFiles):
 
     def groups(self, scope: Scope, first: int = 0) -> Iterator[Fragments]:
         whole = scope.order.by_bytes and self._one_group(scope.order, scope.shard[1])
-        return (WithIndex if whole else TableFiles).groups(self, scope, first)
+        return (FilesWithIndex if whole else TableFiles).groups(self, scope, first)
 
     def fragments_for(self, order: OrderSpec, window_rows: float) -> Fragments:
-        """Those that can be entered anywhere are cut, as they are without an index."""
+        """Fragments that can be entered at any row are cut, as they are without an index."""
         index, whole = self._index, super().fragments_for(order, window_rows)
         if not (window_rows and index.counts.least_rows.any()):
             return whole
         least = index.counts.least_rows[index.first_entries[whole.file] + whole.number]
         most = int(window_rows / order.window_fragments)
-        file, number, start, stop = cut(np.stack(whole[:4]), least.astype(np.int64), most)
+        file, number, start, stop = cut_fragments(np.stack(whole[:4]), least.astype(np.int64), most)
         return Fragments(file, number, start, stop, whole.resident)
 
     def _one_group(self, order: OrderSpec, shards: int) -> bool:
-        """Unless that would have a long footer read again for each of its file's fragments."""
+        """All files are one group, unless long footers would then be read again and again."""
         if not order.by_bytes:
             return super()._one_group(order, shards)
         short = len(self._index.counts.rows) <= order.short_footer_fragments * len(self.files)
@@ -73,6 +84,8 @@ class IndexedTables(WithIndex, TableFiles):
 
 
 class _FromIndex(TableFormat):
+    """A table format that takes layouts from the index, and reads a footer only with its rows."""
+
     def __init__(self, reader: TableFormat, files: Sequence[File], index: Index) -> None:
         super().__init__(reader.options)
         self._reader, self._index = reader, index
@@ -126,8 +139,5 @@ class _FromIndex(TableFormat):
     def _read_footer(self, file: File) -> TableLayout:
         (footer,) = read_layouts(self._reader, self._index.kind, LAYOUT_ORDER, [file])
         if list(footer.rows) != self.layout(file, LAYOUT_ORDER).rows:
-            raise DataError(
-                f"read: {file.path} has other rows than its index says. "
-                "Run `feedline index --update`, after which saved states may not resume."
-            )
+            raise outdated(file, "other")
         return footer

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from feedline.data.block import Columns
 from feedline.data.column import compact
-from feedline.data.origin import Origin
 from feedline.data.schema import ColumnNames, Projection
 from feedline.data.transform import ErrorPolicy
 from feedline.errors import ArgumentError, listed
@@ -18,7 +17,7 @@ from feedline.io.formats.coco import CocoFile, Record, whole
 from feedline.io.stores.file import File
 from feedline.order.indices import Indices, by_key
 from feedline.sources.class_names import Classes, ClassNames
-from feedline.sources.media_files.manifest import BadRecord, Contents, Manifest
+from feedline.sources.media_files.manifest import BadRecord, Manifest, ManifestRecords
 from feedline.sources.media_files.tree import class_numbers
 
 COCO = "coco"
@@ -34,7 +33,7 @@ _Cell: TypeAlias = Callable[[list[Record]], Any]
 
 
 class Coco(Manifest):
-    """An origin's row is the image's place in `images`."""
+    """The images of COCO files. An origin's row is the image's index in the list `images`."""
 
     def __init__(
         self,
@@ -54,19 +53,19 @@ class Coco(Manifest):
                 taken = key in (*_IMAGE_COLUMNS, *of_annotations)
                 self._image_columns[f"image_{key}" if taken else key] = key
         usual, further = list(_IMAGE_COLUMNS), list(self._image_columns)[len(_IMAGE_COLUMNS) :]
-        contents = Contents(
+        records = ManifestRecords(
             [*usual, *of_annotations, *further],
             np.repeat(np.arange(len(parts)), [len(part.rows) for part in parts]),
             np.concatenate([part.rows for part in parts]),
             [BadRecord(n, _NO_ROW, why) for n, part in enumerate(parts) for why in part.bad],
         )
-        super().__init__(files, COCO, selected, options, policy, contents)
+        super().__init__(files, COCO, selected, options, policy, records)
 
     def fetch(self, index: Indices, needed: Projection) -> Columns:
-        names = [name for name in self._contents.names if needed is None or name in needed]
+        names = [name for name in self._records.names if needed is None or name in needed]
         columns: dict[str, list[Any]] = {name: [None] * len(index) for name in names}
-        for number, rows in by_key(self._contents.file[index]):
-            part, places = self._parts[number], self._contents.offset[index[rows]]
+        for number, rows in by_key(self._records.file[index]):
+            part, places = self._parts[number], self._records.offset[index[rows]]
             cells = {name: cell for name, cell in self._cells(number).items() if name in columns}
             keys = {name: key for name, key in self._image_columns.items() if name in columns}
             for row, image in zip(rows.tolist(), part.images(places) if keys else (), strict=False):
@@ -91,14 +90,11 @@ class Coco(Manifest):
     def arguments(self) -> dict[str, Any]:
         return super().arguments() | {"classes": self._classes and list(self._classes)}
 
-    def origins(self, file: int, offsets: Sequence[int]) -> list[Origin]:
-        return [Origin(self.files[file].path, offset) for offset in offsets]
-
     def whereabouts(self, file: int, offsets: Sequence[int]) -> list[tuple[str, str | None]]:
         return [(self.files[file].path, None if n == _NO_ROW else f"images[{n}]") for n in offsets]
 
     def _cells(self, number: int) -> dict[str, _Cell]:
-        """The columns of annotations, for the images of this file."""
+        """For each column of annotations, the function that makes its cells in file `number`."""
         keys, parts, cells = set(self._keys), self._parts, dict[str, _Cell]()
         if "bbox" in keys:
             cells["boxes"] = _boxes
@@ -139,7 +135,7 @@ def _boxes(annotations: list[Record]) -> NDArray[np.float32]:
 
 
 def _areas(annotations: list[Record]) -> NDArray[np.float32]:
-    """The box's, for an annotation that states none."""
+    """An annotation that states no area gets that of its box."""
     pairs = ((each.get("area"), each["bbox"]) for each in annotations)
     return np.array([box[2] * box[3] if area is None else area for area, box in pairs], np.float32)
 

@@ -1,9 +1,9 @@
-"""Files that describe media, and that `read` goes through once: COCO's and `metadata.csv`.
+"""The base class for files that describe media: COCO's annotations and `metadata.csv`.
 
-So their rows are counted and shuffled whole, and all bad records are known from the start.
+`read` goes through such files once, as the pipeline is built. So their rows are counted, a shuffle
+permutes all of them, and every bad record is known from the start.
 """
 
-import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
@@ -26,9 +26,8 @@ from feedline.order.indices import Indices
 from feedline.order.spec import OrderSpec
 from feedline.plan.logical import Size
 from feedline.plan.physical import Scope
-from feedline.plan.read import Window
 from feedline.sources.files import Files
-from feedline.sources.objects.in_memory import by_index
+from feedline.sources.random_access import RandomAccess
 
 _SAMPLE_ROWS = 256
 
@@ -40,20 +39,19 @@ class BadRecord(NamedTuple):
     reason: str
 
 
-class Contents(NamedTuple):
+class ManifestRecords(NamedTuple):
     """What going through the files has found."""
 
     names: Sequence[str]
+    """The columns' names."""
     file: Indices
     offset: Indices
-    """For each row, with its `file`."""
+    """Where each row lies: at this offset in its `file`."""
     bad: Sequence[BadRecord]
 
 
-class Manifest(Files):
-    """A position is `[row]`."""
-
-    counted = scatters = True
+class Manifest(RandomAccess, Files):
+    """A subclass finds the `ManifestRecords` of its files, and implements `fetch`."""
 
     def __init__(
         self,
@@ -62,34 +60,34 @@ class Manifest(Files):
         selected: ColumnNames,
         options: Options,
         policy: ErrorPolicy,
-        contents: Contents,
+        records: ManifestRecords,
     ) -> None:
         super().__init__(files, kind, selected, {})
-        self._options, self._policy, self._contents = options, policy, contents
+        self._options, self._policy, self._records = options, policy, records
         self._names = np.array([derive(file.name) for file in files], np.uint64)
-        self._bad = sorted(contents.bad, key=lambda record: record[:2])
+        self._bad = sorted(records.bad, key=lambda record: record[:2])
         self._refuse_bad_records()
-        check_columns("read", selected or (), contents.names or None)
+        check_columns("read", selected or (), records.names or None)
 
     @abstractmethod
     def fetch(self, index: Indices, needed: Projection) -> Columns:
-        """These rows, with at least the needed columns, and sharing nothing that can change."""
+        """These rows, with at least the needed columns. Mutable cells are copies."""
 
     def block(self, index: Indices, projection: Projection, pass_seed: int) -> Block:
         needed = self.needed(projection)
         block = Block(self.fetch(index, needed), self.origins_of(index, pass_seed)).only(needed)
-        names = [name for name in self.selected or () if needed is None or name in needed]
+        names = self.selected_among(needed)
         return block.select(names) if names else block
 
     def origins_of(self, index: Indices, pass_seed: int) -> Origins:
-        file, offset = self._contents.file[index], self._contents.offset[index]
+        file, offset = self._records.file[index], self._records.offset[index]
         return Origins.across(self.first_file + file, self._names[file], offset, pass_seed)
 
     @cached_property
     def schema(self) -> Schema:
         first = self.block(np.arange(min(self.count(), _SAMPLE_ROWS)), None, 0)
         types = sampled_types([(dict(first.columns), len(first))])
-        return Schema(self.selected or tuple(self._contents.names) or None, types=types)
+        return Schema(self.selected or tuple(self._records.names) or None, types=types)
 
     def arguments(self) -> dict[str, Any]:
         return {**vars(self._options), **self._policy.arguments, "rows": self._digest}
@@ -101,27 +99,21 @@ class Manifest(Files):
         for file, offset, reason in () if position else self._bad:
             place = (self.first_file + file, offset)
             scope.run.metrics.log_error(RowError(0, place, "read", reason, self._policy))
-        return by_index(_Unread(self, scope, projection), self.count(), scope, position)
+        return super().open(scope, projection, position)
 
-    def locate(self, scope: Scope, row: int) -> Position:
-        return [row]
+    def all_rows(self, scope: Scope, projection: Projection) -> LazyBlock:
+        return _ManifestRows(self, scope, projection)
 
     def count(self) -> int:
-        return len(self._contents.file)
+        return len(self._records.file)
 
     def size(self, order: OrderSpec) -> Size:
         return Size(self.count(), order.tree_row_bytes + self.stored_bytes // max(1, self.count()))
 
-    def shuffled_bytes(self) -> float:
-        return 0
-
-    def reach(self, order: OrderSpec, window: Window) -> float:
-        return math.inf
-
     @property
     def _digest(self) -> int:
-        """Of which rows there are, since that may depend on other files than these."""
-        return checksum(self._contents.offset.astype("<i8").data)
+        """A digest of which rows exist, since that also depends on which media files do."""
+        return checksum(self._records.offset.astype("<i8").data)
 
     def _refuse_bad_records(self) -> None:
         bad, policy = self._bad, self._policy
@@ -136,7 +128,7 @@ class Manifest(Files):
         raise DataError(f"read: {place}: {bad[0].reason}.{advice}".rstrip())
 
 
-class _Unread(LazyBlock):
+class _ManifestRows(LazyBlock):
     """All rows of a pass."""
 
     def __init__(self, source: Manifest, scope: Scope, projection: Projection) -> None:

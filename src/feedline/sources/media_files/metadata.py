@@ -34,9 +34,9 @@ from feedline.order.indices import Indices
 from feedline.plan.read import Read
 from feedline.runtime.metrics import Metrics
 from feedline.runtime.run import RunOptions
-from feedline.sources.discovery.split_names import divided_into, splits_by_name
+from feedline.sources.discovery.split_names import splits_by_name, warn_if_surely_divided
 from feedline.sources.files import Files
-from feedline.sources.media_files.manifest import BadRecord, Contents, Manifest
+from feedline.sources.media_files.manifest import BadRecord, Manifest, ManifestRecords
 from feedline.sources.media_files.tree import is_media, is_video
 from feedline.sources.objects.values import owned
 
@@ -52,7 +52,7 @@ def is_metadata(path: str) -> bool:
 
 
 def metadata_files(found: Listing) -> list[File]:
-    """Those with the usual name. Tables that are named or matched by themselves may have any."""
+    """The tables to read. In a folder they need a usual name. One that is named may have any."""
     files = [file for file in found.files if is_metadata(file.path)]
     files = files or list(found.split.tables if found.split else ())
     if found.how == "file" or (found.how == "glob" and all(format_of(f.path) for f in found.files)):
@@ -85,9 +85,8 @@ class Metadata(Manifest):
                 f'read: format="metadata" cannot name files within an archive, as '
                 f"{tables.files[0].path} would. Unpack it."
             )
-        self._tables, errors = tables, _AllErrors()
-        blocks = list(scan.blocks(Read(tables), RunOptions(workers=0), metrics=errors))
-        rows = Block.concat(blocks or [Block({}, Origins.of(0, "", np.arange(0), 0))])
+        self._tables = tables
+        rows, bad = _read_whole(tables)
         numbers, offset = (each.astype(np.int64) for each in rows.origins.places())
         file = numbers - tables.first_file
 
@@ -109,10 +108,9 @@ class Metadata(Manifest):
         good = np.delete(np.arange(len(rows)), [*reasons, *elsewhere])
         self._rows = Block(rows.columns_with(resolved), rows.origins).take(good)
 
-        bad = [BadRecord(e.place[0] - tables.first_file, e.place[1], e.reason) for e in errors.all]
         bad += [BadRecord(int(file[row]), int(offset[row]), why) for row, why in reasons.items()]
-        contents = Contents(rows.names, file[good], offset[good], bad)
-        super().__init__(tables.files, METADATA, selected, options, policy, contents)
+        records = ManifestRecords(rows.names, file[good], offset[good], bad)
+        super().__init__(tables.files, METADATA, selected, options, policy, records)
         if bare := sorted(set(good.tolist()) - paths.by_row.keys()):
             (first,) = self.places(int(file[bare[0]]), [int(offset[bare[0]])])
             warn(
@@ -141,25 +139,34 @@ class Metadata(Manifest):
         return self._tables.whereabouts(file, offsets)
 
 
+def _read_whole(tables: Files) -> tuple[Block, list[BadRecord]]:
+    """All rows of the tables, and the records that could not be parsed."""
+    errors = _AllErrors()
+    blocks = list(scan.blocks(Read(tables), RunOptions(workers=0), metrics=errors))
+    rows = Block.concat(blocks or [Block({}, Origins.of(0, "", np.arange(0), 0))])
+    bad = [BadRecord(e.place[0] - tables.first_file, e.place[1], e.reason) for e in errors.all]
+    return rows, bad
+
+
 def _warn_of_splits(listings: Sequence[Listing], tables: Sequence[File], named: set[str]) -> None:
-    """For one table that lies above the folders of several splits."""
+    """Warn if one table lies above the folders of several splits, and names files in them."""
     for found in (found for found in listings if found.how == "folder"):
         start = len(found.root) + 1
         own = [table.path[start:] for table in tables if table.path.startswith(f"{found.root}/")]
         paths = [file.path[start:] for file in found.files if file.path in named]
-        if len(splits_by_name(own)) == 1 and (marks := divided_into(paths)):
-            warn(
-                f"read: names such as {listed(marks, 3)} divide the files in {found.root} into "
-                "splits, and all are read. Choose one with split=, or name the table itself."
-            )
+        if len(splits_by_name(own)) == 1:
+            warn_if_surely_divided(found.root, paths)
 
 
 def _elsewhere(listings: Sequence[Listing]) -> Callable[[str], bool]:
+    """A function that says whether a path belongs to a split other than the one being read."""
     splits = [found.split for found in listings if found.split]
     return lambda path: any(split.is_elsewhere(path) for split in splits)
 
 
 class _AllErrors(Metrics):
+    """Keeps every bad row, where `Metrics` keeps only some."""
+
     def __init__(self) -> None:
         super().__init__()
         self.all: list[RowError] = []
@@ -169,7 +176,7 @@ class _AllErrors(Metrics):
 
 
 def _names_files(name: str, values: Column) -> bool:
-    """Also by a key within its cells, as the messages of a chat may."""
+    """Whether a column names files: by its own name, or by a key in its cells, as a chat may."""
     if _FILE_KEY.fullmatch(name):
         return True
     if isinstance(values, pa.Array):
@@ -190,15 +197,15 @@ class _Paths:
     """Turns the names in cells into the full paths of files that exist."""
 
     def __init__(self, tables: Sequence[File], media: "_MediaFiles") -> None:
-        """`tables` has that of each row."""
+        """`tables` has, for each row, the table that it came from."""
         self._tables, self._media = tables, media
         self.reasons: dict[int, str] = {}
-        """Why each bad row is."""
+        """For each bad row, what is wrong with it."""
         self.by_row: dict[int, list[str]] = {}
         """The files of each row that names any."""
 
     def of_other_splits(self, listings: Sequence[Listing]) -> set[int]:
-        """The rows that another split is to get, of tables that several may share."""
+        """If several splits share a table, its rows that belong to the others."""
         if not any(found.split for found in listings):
             return set()
         own = {file.path for found in listings for file in found.files}
@@ -251,7 +258,7 @@ class _Paths:
 
 
 class _MediaFiles:
-    """What lies beside the tables. Their folders are listed only if `listings` fall short."""
+    """The files beside the tables. Their folders are listed only if `listings` lack a file."""
 
     def __init__(self, tables: Sequence[File], listings: Sequence[Listing]) -> None:
         self.known = {file.path: file for found in listings for file in found.files}
@@ -263,19 +270,24 @@ class _MediaFiles:
         self._unlistable = {table.path for table in tables if is_web(table.path)}
 
     def find(self, relative: str, table: File) -> str | None:
-        """Where a folder cannot be listed, a missing file shows only when it is fetched."""
+        """The full path of a file that a table names, or None if it does not exist.
+
+        If the folder cannot be listed, the file is taken to exist, and an error comes when it is
+        fetched.
+        """
         folder = posixpath.dirname(table.path)
         if (path := f"{folder}/{relative}") not in self.known and table.path not in self._listed:
             self._list(folder, table)
         if path in self.known or table.path in self._unlistable:
             return path
-        if not matches("", relative):  # Listings pass over such as `_raw/a.jpg`.
+        if not matches("", relative):  # Listings leave out paths such as `_raw/a.jpg`.
             return path if table.store.beside(replace(table, path=path), "") else None
         # macOS stores the accents in a name apart from their letters.
         spellings = (f"{folder}/{normalize(form, relative)}" for form in _FORMS)
         return next(filter(self.known.__contains__, spellings), None)
 
     def unnamed(self, named: set[str]) -> list[str]:
+        """The media files that no row names, although the tables should name them all."""
         paths = (path for path in self.known if self._about_all and path not in named)
         media = (
             path for path in paths if is_media(path) or is_video(path) or array_format_of(path)

@@ -1,6 +1,5 @@
 """`read(format="files")`: a row for each file of a tree, with its class."""
 
-import math
 import posixpath
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,7 +12,6 @@ from feedline.data.block import Block
 from feedline.data.origin import Origin, Origins
 from feedline.data.refs import LazyBlock
 from feedline.data.schema import ColumnNames, Projection, Schema
-from feedline.data.stream import Position, Stream
 from feedline.errors import ArgumentError, DataError, check_columns, listed, warn
 from feedline.io.stores.patterns import ClassFolders, Listing
 from feedline.order.hashing import Hashes, derive
@@ -21,11 +19,11 @@ from feedline.order.indices import Indices
 from feedline.order.spec import OrderSpec
 from feedline.plan.logical import Size
 from feedline.plan.physical import Scope
-from feedline.plan.read import Window
 from feedline.sources.class_names import Classes, ClassNames
-from feedline.sources.discovery.split_names import are_splits, divided_into, role_of
+from feedline.sources.discovery.split_names import warn_if_surely_divided
+from feedline.sources.discovery.split_words import are_splits, split_of_name
 from feedline.sources.files import Files
-from feedline.sources.objects.in_memory import by_index
+from feedline.sources.random_access import RandomAccess
 
 _IMAGES = ("avif", "bmp", "gif", "jfif", "jp2", "jpeg", "jpg", "mpo", "pgm", "png", "ppm", "webp")
 _SOUNDS = ("aac", "aif", "aiff", "flac", "m4a", "mp3", "oga", "ogg", "opus", "wav", "webm")
@@ -58,10 +56,10 @@ def hint_at_videos(left_out: Iterable[str]) -> str:
     return f' For a row for each video, pass format="files" and a glob that ends in "{glob}".'
 
 
-class Tree(Files):
-    """No file is opened. A position is `[row]`."""
+class Tree(RandomAccess, Files):
+    """Each row is a file's `path`, `folder` and `label`. No file is opened."""
 
-    counted = scatters = divisible = True
+    divisible = True
 
     def __init__(
         self,
@@ -72,7 +70,7 @@ class Tree(Files):
     ) -> None:
         files = [file for found in listings for file in found.files]
         super().__init__(files, "files", selected, partitions)
-        folders = [folder for found in listings for folder in _folders(found)]
+        folders = [folder for found in listings for folder in _class_folders(found)]
         if classes is None:
             labelled = selected is None or not {"folder", "label"}.isdisjoint(selected)
             for found in listings:
@@ -92,9 +90,9 @@ class Tree(Files):
         # Keyed by name, so that adding a file leaves the others in their parts of a `split`.
         self._keys = np.array([derive(file.name) for file in files], np.uint64)
         self._indices = np.arange(len(files))
-        """In the whole listing."""
+        """Each file's index in the whole listing, of which this source may be a part."""
 
-    def _forget_files(self, indices: Sequence[int]) -> None:
+    def _keep_files(self, indices: Sequence[int]) -> None:
         self._table, self._indices = self._table.take(indices), self._indices[indices]
         self._keys = np.array([derive(file.name) for file in self.files], np.uint64)
 
@@ -105,20 +103,10 @@ class Tree(Files):
     def arguments(self) -> dict[str, Any]:
         return {"rows": self._table}
 
-    def open(self, scope: Scope, projection: Projection, position: Position) -> Stream:
+    def all_rows(self, scope: Scope, projection: Projection) -> LazyBlock:
         names = [n for n in self._table.schema.names if projection is None or n in projection]
         places = (self.first_file, self._indices)
-        rows = _Listed(self._table.select(names), self._keys, places, scope.pass_seed)
-        return by_index(rows, self.count(), scope, position)
-
-    def locate(self, scope: Scope, row: int) -> Position:
-        return [row]
-
-    def shuffled_bytes(self) -> float:
-        return 0
-
-    def reach(self, order: OrderSpec, window: Window) -> float:
-        return math.inf
+        return _TreeRows(self._table.select(names), self._keys, places, scope.pass_seed)
 
     def count(self) -> int:
         return len(self.files)
@@ -147,7 +135,7 @@ class Tree(Files):
         return [f"row {offset} of the listing" for offset in offsets]
 
 
-class _Listed(LazyBlock):
+class _TreeRows(LazyBlock):
     def __init__(
         self, table: pa.RecordBatch, keys: Hashes, places: tuple[int, Indices], pass_seed: int
     ) -> None:
@@ -162,22 +150,26 @@ class _Listed(LazyBlock):
         return Block(self._table.take(index) if self._table.num_columns else {}, origins)
 
 
-def numbered_as(found: Listing, train: Listing) -> ClassFolders:
-    """The classes of a split that goes with a training split. Both hold only the files of rows."""
-    own, names = found.classes or ClassFolders(), sorted(set(_folders(train)))
-    if not set(_folders(found)).isdisjoint(names):
+def classes_like_train(found: Listing, train: Listing) -> ClassFolders:
+    """Find the folders of a split that are its classes, so that it gets the labels of `train`.
+
+    Both listings must hold only the files that become rows.
+    """
+    own, names = found.classes or ClassFolders(), sorted(set(_class_folders(train)))
+    if not set(_class_folders(found)).isdisjoint(names):
         return ClassFolders(own.level, names)
-    # One class does not show which folder is the class: `cat/val/1.jpg`.
+    # A split with one class, such as `cat/val/1.jpg`, does not show which of its folders is the
+    # class. So try each depth until the folders there are classes of `train`.
     depth = found.root.rstrip("/").count("/") + 1
     deepest = max(file.path.count("/") for file in found.files)
     for level in range(train.root.count("/") + 1 - depth, deepest - depth) if names[1:] else ():
-        if set(_folders(found._replace(classes=ClassFolders(level)))) <= set(names):
+        if set(_class_folders(found._replace(classes=ClassFolders(level)))) <= set(names):
             return ClassFolders(level, names)
     return own  # Its classes are its own, as in few-shot learning, or it has none.
 
 
-def _folders(found: Listing) -> list[str]:
-    """Each file's class. For a file that lies further out, it is the folder that holds it."""
+def _class_folders(found: Listing) -> list[str]:
+    """Each file's class. A file above the classes' level gets the folder that holds it."""
     depth = found.root.rstrip("/").count("/") + 1 + (found.classes or ClassFolders()).level
     return [file.path.split("/", depth + 1)[-2] for file in found.files]
 
@@ -185,7 +177,11 @@ def _folders(found: Listing) -> list[str]:
 def _classes_of_train(
     listings: Sequence[Listing], folders: Sequence[str], *, warns: bool
 ) -> list[str] | None:
-    """Train's labels never depend on another split, so further classes come after its own."""
+    """The classes of the training split, followed by those that only these `folders` have.
+
+    So the labels of the training split never depend on another split. None if there is no such
+    split.
+    """
     known = sorted({name for found in listings if found.classes for name in found.classes.names})
     further = sorted(set(folders).difference(known))
     if known and further and warns:
@@ -200,11 +196,11 @@ def _classes_of_train(
 def _warn_of_splits(found: Listing, *, labelled: bool) -> None:
     if found.how == "file" or (found.classes and found.classes.level):
         return
-    names = sorted(set(_folders(found)))
+    names = sorted(set(_class_folders(found)))
     if found.split and len(names) > 1:  # Splits within a split have drawn their warning.
         return
     paths = [file.path[len(found.root.rstrip("/")) + 1 :] for file in found.files]
-    lone = len(names) == 1 and role_of(names[0])
+    lone = len(names) == 1 and split_of_name(names[0])
     hides_classes = lone and len({path.split("/")[1] for path in paths if path.count("/") > 1}) > 1
     if labelled and (are_splits(names) or hides_classes):
         warn(
@@ -212,15 +208,12 @@ def _warn_of_splits(found: Listing, *, labelled: bool) -> None:
             "read together and taken for the classes. Give read one of them, or their folder "
             "and split=. Pass classes= if they are the classes."
         )
-    elif found.how == "folder" and (marks := divided_into(paths)):
-        warn(
-            f"read: names such as {listed(marks, 3)} divide the files in {found.root} into splits, "
-            "and all are read. Choose one with split=, or use a glob."
-        )
+    elif found.how == "folder":
+        warn_if_surely_divided(found.root, paths)
 
 
 def class_numbers(found: Sequence[str], classes: Sequence[str] | None, what: str) -> dict[str, int]:
-    """The label of each name. `what` says what the names that were `found` are of."""
+    """The label of each class. `what` is the word for a class in errors: "folder" or "category"."""
     if classes is None:
         classes = sorted(set(found))
     elif not isinstance(classes, list | tuple) or not all(isinstance(n, str) for n in classes):

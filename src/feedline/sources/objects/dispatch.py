@@ -1,4 +1,4 @@
-"""From the argument of `source` to a source."""
+"""Choosing the source for the object that `fl.source` was given."""
 
 import inspect
 import os
@@ -14,7 +14,7 @@ from feedline.plan.read import Source
 from feedline.sources.objects.engines import open_engine_frame
 from feedline.sources.objects.frames import columns_of_arrays, frame_data, is_frame, stream_table
 from feedline.sources.objects.hf_datasets import open_hugging_face
-from feedline.sources.objects.in_memory import Arrays, Dicts, Table
+from feedline.sources.objects.in_memory import Arrays, ArrowTable, Dicts
 from feedline.sources.objects.iterables import Replayed
 from feedline.sources.objects.map_style import MapStyle
 from feedline.sources.objects.values import is_a
@@ -23,7 +23,7 @@ from feedline.sources.objects.values import is_a
 def open_object(data: Any, selected: ColumnNames, *, raw: bool = False) -> Source:
     _refuse_mistakes(data)
     if raw:
-        return _of_items(data, selected)
+        return _open_raw(data, selected)
     if source := open_hugging_face(data, selected) or open_engine_frame(data, selected):
         return source
     if isinstance(data, list | tuple):
@@ -32,12 +32,12 @@ def open_object(data: Any, selected: ColumnNames, *, raw: bool = False) -> Sourc
     if isinstance(data, Mapping):
         return _from_arrays(data, selected)
     if isinstance(data, np.ndarray) or is_a(data, "torch", "Tensor"):
-        return _from_arrays(_named(data, selected), selected)
+        return _from_arrays(_named_columns(data, selected), selected)
     if is_a(data, "pandas", "Series") or is_a(data, "polars", "Series"):
         data = data.to_frame()
     if is_frame(data) or hasattr(type(data), "__arrow_c_stream__"):
         table = frame_data(data if is_frame(data) else stream_table(data))
-        return Arrays(table, selected) if isinstance(table, dict) else Table(table, selected)
+        return Arrays(table, selected) if isinstance(table, dict) else ArrowTable(table, selected)
     return _from_code(data, selected)
 
 
@@ -57,7 +57,7 @@ def _refuse_mistakes(data: Any) -> None:
     raise ArgumentError(f"source takes rows, but got {type(data).__name__}. {problem}.")
 
 
-def _of_items(data: Any, selected: ColumnNames) -> Source:
+def _open_raw(data: Any, selected: ColumnNames) -> Source:
     if selected is not None:
         raise ArgumentError(
             f"source: raw=True keeps each item whole, but columns is {list(selected)}. Give only "
@@ -81,7 +81,8 @@ def _from_arrays(arrays: Mapping[str, Any], selected: ColumnNames) -> Source:
     return Arrays(columns_of_arrays(arrays), selected)
 
 
-def _named(array: Any, selected: ColumnNames) -> dict[str, Any]:
+def _named_columns(array: Any, selected: ColumnNames) -> dict[str, Any]:
+    """A bare array as a dict of columns, named by its fields or by `columns`."""
     if fields := getattr(array.dtype, "names", None):
         return {name: array[name] for name in fields}
     if selected and len(selected) == 1:
@@ -95,6 +96,7 @@ def _named(array: Any, selected: ColumnNames) -> dict[str, Any]:
 
 
 def _from_code(data: Any, selected: ColumnNames, *, raw: bool = False) -> Source:
+    """The source for a dataset, an iterable or a generator function."""
     kind = type(data)
     iterable_dataset = is_a(data, "torch", "IterableDataset")
     if hasattr(kind, "__getitem__") and hasattr(kind, "__len__") and not iterable_dataset:

@@ -1,4 +1,4 @@
-"""The frames of Dask, Modin, Polars, Ray and Spark, through their methods and with no import."""
+"""The sources for the frames of Dask, Modin, Polars, Ray and Spark. None of those is imported."""
 
 import copy
 import threading
@@ -13,9 +13,10 @@ from feedline.data.schema import ColumnNames
 from feedline.errors import ArgumentError, check_columns
 from feedline.order.spec import MODIN_ROWS
 from feedline.plan.read import Source
+from feedline.sources.objects.frames import index_levels
 from feedline.sources.objects.iterables import Replayed
 from feedline.sources.objects.partitioned import Partitioned
-from feedline.sources.objects.values import is_a
+from feedline.sources.objects.values import check_distinct, is_a
 
 _modin_calls = threading.Lock()
 
@@ -45,13 +46,14 @@ def open_engine_frame(frame: Any, selected: ColumnNames) -> Source | None:
 
 
 class _Query(Replayed):
+    """A query that an engine runs again from its start for each pass."""
+
     kind = "query"
     data_lies = "in an engine"
 
 
 def _names(frame: Any, index: Any) -> list[str]:
-    levels = [name for name in index.names if name is not None and name not in frame.columns]
-    return [str(name) for name in (*levels, *frame.columns)]
+    return [str(name) for name in (*index_levels(frame, index), *frame.columns)]
 
 
 def _dask(frame: Any, selected: ColumnNames) -> Source:
@@ -100,8 +102,7 @@ def _spark(frame: Any, selected: ColumnNames) -> Source:
         )
     names = list(frame.columns)
     check_columns("source", selected or (), names)
-    if len(set(names)) < len(names):
-        raise ArgumentError(f"source: two columns have the same name: {names}.")
+    check_distinct(names)
     # `mapInArrow` takes a dot in a column's name for a path into a struct.
     plain = {name: f"c{number}" for number, name in enumerate(names)}
     frame = frame.toDF(*plain.values()).select([plain[name] for name in selected or names])
@@ -122,6 +123,8 @@ def _spark(frame: Any, selected: ColumnNames) -> Source:
 
 @dataclass(frozen=True)
 class _SparkJob:
+    """Computes one partition of a Spark frame, as an Arrow table."""
+
     rdd: Any
     names: list[str]
 

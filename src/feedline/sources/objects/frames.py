@@ -1,4 +1,4 @@
-"""Tables of other libraries, as Arrow tables or as columns."""
+"""Converting the tables and arrays of pandas, Polars, Arrow and PyTorch to columns."""
 
 import mmap
 import tempfile
@@ -15,7 +15,7 @@ from feedline.data.column import Column, compact, dense, of_array, of_arrow, wit
 from feedline.data.foreign_types import is_foreign
 from feedline.data.inference import PANDAS_NULLS
 from feedline.errors import ArgumentError, DataError
-from feedline.sources.objects.values import is_a, owned, plain_table
+from feedline.sources.objects.values import check_distinct, is_a, owned, plain_table
 
 _STREAM_MEMORY = 64 << 20
 _RAY_TENSORS = "ray.data.arrow_"
@@ -45,7 +45,7 @@ def frame_data(frame: Any) -> "pa.Table | dict[str, Column]":
 
 
 def frame_columns(frame: Any) -> tuple[Columns, int]:
-    """The columns of one block, and its number of rows."""
+    """A table as the columns of one block, and its number of rows."""
     data = frame_data(frame)
     if isinstance(data, dict):
         return data, len(frame)
@@ -87,6 +87,7 @@ def _tensor_column(tensor: Any) -> Any:
 
 
 def _holds_objects(arrow_type: pa.DataType) -> bool:
+    """Whether the type is one of tensors or of Ray's objects, whose cells must leave Arrow."""
     ray_type = getattr(arrow_type, "extension_name", "").startswith(_RAY_TENSORS)
     return ray_type or isinstance(arrow_type, pa.FixedShapeTensorType)
 
@@ -104,16 +105,17 @@ def _arrow_column(values: "pa.Array | pa.ChunkedArray") -> Column:
     return [owned(cell.as_py()) for cell in chain.from_iterable(chunks)]
 
 
+def index_levels(frame: Any, index: Any) -> list[Any]:
+    """The levels of a pandas index that become columns. One without a name only numbers rows."""
+    return [name for name in index.names if name is not None and name not in frame.columns]
+
+
 def _pandas_columns(frame: Any) -> dict[str, Column]:
-    """An index that has a name is a column. One without merely numbers the rows."""
     index = frame.index
-    levels = [name for name in index.names if name is not None and name not in frame.columns]
+    levels = index_levels(frame, index)
     pairs = [*((name, index.get_level_values(name)) for name in levels), *frame.items()]
-    columns = {str(name): _pandas_column(values) for name, values in pairs}
-    if len(columns) < len(pairs):
-        names = [str(name) for name, _ in pairs]
-        raise ArgumentError(f"source: two columns have the same name: {names}.")
-    return columns
+    check_distinct([str(name) for name, _ in pairs])
+    return {str(name): _pandas_column(values) for name, values in pairs}
 
 
 def _pandas_column(series: Any) -> Column:
@@ -130,7 +132,7 @@ def _pandas_column(series: Any) -> Column:
 
 
 def stream_table(stream: Any) -> pa.Table:
-    """All of an Arrow stream, which may be readable only once. A long one goes to disk."""
+    """Read an Arrow stream to its end, since it may not restart. A long one is kept on disk."""
     try:
         reader = pa.RecordBatchReader.from_stream(stream)
         held, nbytes = [], 0

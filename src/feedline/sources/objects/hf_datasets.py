@@ -1,4 +1,4 @@
-"""Datasets of the Hugging Face library `datasets`, with no import of it."""
+"""The sources for the datasets of Hugging Face's `datasets` library, which is not imported."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,9 +11,8 @@ from feedline.errors import ArgumentError, check_columns, listed
 from feedline.order.indices import Indices, is_run
 from feedline.order.spec import OrderSpec
 from feedline.sources.class_names import of_features
-from feedline.sources.objects.base import PythonSource
+from feedline.sources.objects.base import PythonSource, RandomAccessObject
 from feedline.sources.objects.frames import frame_columns
-from feedline.sources.objects.in_memory import Indexed
 from feedline.sources.objects.iterables import Replayed
 from feedline.sources.objects.map_style import MapStyle
 from feedline.sources.objects.values import is_a, mean_bytes
@@ -61,7 +60,7 @@ def _source(dataset: Any, selected: ColumnNames) -> PythonSource | None:
     if form["type"] in _TABLE_FORMATS or (
         form["type"] is None and all(_is_stored_as_is(features[name]) for name in names)
     ):
-        return _Stored(dataset, names)
+        return _ArrowDataset(dataset, names)
     return MapStyle(dataset.select_columns(list(names)), None, names)
 
 
@@ -74,7 +73,7 @@ def _is_stored_as_is(feature: Any) -> bool:
     return is_a(feature, "datasets", "Value", "ClassLabel") or not getattr(feature, "decode", True)
 
 
-class _Stored(Indexed):
+class _ArrowDataset(RandomAccessObject):
     """Rows that need no Python: they go from the dataset's Arrow table straight into blocks."""
 
     kind = "stored dataset"

@@ -27,13 +27,13 @@ from feedline.sources.objects.values import ITEM, as_row, raw_row, stored_bytes
 _MOST_ROWS = 4096
 _SAMPLE_ROWS = ORDER_1.sample_rows
 _ROWS_BETWEEN_CHECKS = 8
-_PATIENCE = 0.05
-"""The seconds for which a slow iterator's rows are held back to make a larger block."""
+_MOST_WAIT_SECONDS = 0.05
+"""How long the rows of a slow iterator are held back to make a larger block."""
 _SAME_ROWS = "Each time that it is started, it must give the same rows from the beginning."
 
 
 class _Items(NamedTuple):
-    """Consecutive rows."""
+    """Consecutive rows, with the number of the first and their count."""
 
     data: Columns
     first: int
@@ -41,9 +41,10 @@ class _Items(NamedTuple):
 
 
 class Replayed(PythonSource):
-    """A position is `[row]`, and is reached by reading the rows before it again.
+    """An iterable, or a function that returns one. A position is `[row]`.
 
-    The iterator stays on one thread, as a database cursor inside it may have to.
+    A resume reaches its position by reading the rows before it again. The iterator stays on one
+    thread, as a database cursor inside it may have to.
     """
 
     kind = "iterable"
@@ -121,7 +122,7 @@ class Replayed(PythonSource):
                 call.row = done = done + 1
                 if room <= 0 or len(rows) >= _MOST_ROWS or time.monotonic() > deadline:
                     yield _Items(columns_of(rows), done - len(rows), len(rows))
-                    rows, room, deadline = [], nbytes, time.monotonic() + _PATIENCE
+                    rows, room, deadline = [], nbytes, time.monotonic() + _MOST_WAIT_SECONDS
         except Exception as error:
             if rows:
                 yield _Items(columns_of(rows), done - len(rows), len(rows))

@@ -1,4 +1,4 @@
-"""Frames that another engine computes, a partition at a time."""
+"""The source for a frame that Dask, Modin or Spark computes one partition at a time."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -30,15 +30,15 @@ _SPAN_ROWS = 1 << 14
 _SPAN_BYTES = 4 << 20
 _CHECKED_ROWS = 16
 
-_Coming: TypeAlias = Future[tuple[LazyBlock, int, int]] | None
-"""A partition, its rows and its check."""
+_Computing: TypeAlias = Future[tuple[LazyBlock, int, int]] | None
+"""A partition on its way, with its number of rows and its digest. None after the last one."""
 
 
 class Partitioned(PythonSource):
-    """A position is `[turn, check, row]`, for each slot if a shuffle follows.
+    """A position is `[turn, digest, row]`, for each interleave slot if a shuffle follows.
 
-    Engines do not promise to compute the same partition twice. `check` is a digest of the one in
-    hand, so that a resume notices.
+    Engines do not promise to compute the same partition twice. So a position holds a digest of the
+    current partition, by which a resume notices a difference.
     """
 
     kind = "partitions"
@@ -60,18 +60,14 @@ class Partitioned(PythonSource):
         self._sizes: dict[int, Size] = {}
 
     def open(self, scope: Scope, projection: Projection, position: Position) -> Stream:
-        slot, shard = (
-            partial(self._slot, scope, projection),
-            slice(scope.shard[0], None, scope.shard[1]),
-        )
+        slot = partial(self._slot, scope, projection)
+        shard = slice(scope.shard[0], None, scope.shard[1])
         if not scope.scatter:
             return slot(range(self._partitions)[shard], position)
         key = derive(scope.pass_seed, scope.order.fragments_key)
         order = permutation(key, self._partitions)[shard].tolist()
-        turn, starts = position or (
-            0,
-            [None] * max(1, min(scope.order.partition_slots, len(order))),
-        )
+        count = max(1, min(scope.order.partition_slots, len(order)))
+        turn, starts = position or (0, [None] * count)
         slots = [
             iter(()) if start == ENDED else slot(order[i :: len(starts)], start)
             for i, start in enumerate(starts)
@@ -92,14 +88,14 @@ class Partitioned(PythonSource):
         scope: Scope,
         partitions: Sequence[int],
         position: Position,
-        start: Callable[[int], _Coming],
-        coming: _Coming,
+        start: Callable[[int], _Computing],
+        computing: _Computing,
     ) -> Stream:
         turn, expected, row = position or (0, None, 0)
-        while coming is not None:
-            (lazy, rows, check), number = result_of(coming), partitions[turn]
-            coming = start(turn + 1)
-            if expected not in (None, check):
+        while computing is not None:
+            (lazy, rows, digest), number = result_of(computing), partitions[turn]
+            computing = start(turn + 1)
+            if expected not in (None, digest):
                 raise StateError(
                     f"source: partition {number} of the {self._name} has other rows, or another "
                     "order, than when the state was saved. Sort within its partitions, or save "
@@ -108,12 +104,14 @@ class Partitioned(PythonSource):
             key = derive(scope.pass_seed, scope.order.rows_key, number)
             order = permutation(key, rows) if scope.scatter else np.arange(rows)
             for at in range(row, rows, _SPAN_ROWS):
-                yield numbered(RowRefs.of(lazy, order[at : at + _SPAN_ROWS]), turn, check, first=at)
+                yield numbered(
+                    RowRefs.of(lazy, order[at : at + _SPAN_ROWS]), turn, digest, first=at
+                )
             turn, expected, row = turn + 1, None, 0
 
     def _start(
         self, scope: Scope, projection: Projection, partitions: Sequence[int], turn: int
-    ) -> _Coming:
+    ) -> _Computing:
         run = scope.run
 
         def load() -> tuple[LazyBlock, int, int]:
@@ -124,7 +122,7 @@ class Partitioned(PythonSource):
             run.metrics.meter(
                 self.describe(), len(block), block.nbytes, time.perf_counter() - start
             )
-            return run.budget.hold(block.only(projection)), len(block), _check(block)
+            return run.budget.hold(block.only(projection)), len(block), _digest(block)
 
         return run.submit(load, io_bound=True) if turn < len(partitions) else None
 
@@ -154,7 +152,7 @@ class Partitioned(PythonSource):
         return self._partitions
 
     def size(self, order: OrderSpec) -> Size:
-        """From the first partition that has rows."""
+        """Estimated from the first partition that has rows."""
         if (most := order.sample_rows) not in self._sizes:
             with watched(UserCall(self.describe())):
                 block = next(filter(len, map(self._block, range(self._partitions))), None)
@@ -179,7 +177,7 @@ class Partitioned(PythonSource):
         return [f"partition {file} of the {self._name}, row {offset}" for offset in offsets]
 
 
-def _check(block: Block) -> int:
+def _digest(block: Block) -> int:
     """A digest of the length, and of the text and the integers in a few rows.
 
     Floats are left out: a sum that an engine adds up in another order differs in its last digit.

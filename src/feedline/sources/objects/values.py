@@ -21,6 +21,11 @@ ITEM = "__item__"
 """The one column of `source(raw=True)`. The name alone tells a Loader so, even after a cache."""
 
 
+def check_distinct(names: list[str]) -> None:
+    if len(set(names)) < len(names):
+        raise ArgumentError(f"source: two columns have the same name: {names}.")
+
+
 def mean_bytes(sample: Sequence[Any]) -> int:
     return max(1, stored_bytes(list(sample)) // max(1, len(sample)))
 
@@ -55,7 +60,7 @@ def owned(value: Any, keep_tensors: bool = False) -> Any:
 
 def _from_tensor(tensor: Any) -> Any:
     try:
-        if not tensor.ndim and is_as_in_python(tensor.dtype):
+        if not tensor.ndim and fits_python_number(tensor.dtype):
             return tensor.item()
         try:
             array = tensor.numpy()  # Twice as fast as with `force`.
@@ -67,16 +72,18 @@ def _from_tensor(tensor: Any) -> Any:
 
 
 @cache
-def is_as_in_python(dtype: object) -> bool:
+def fits_python_number(dtype: object) -> bool:
+    """Whether a scalar of this type gets the same type back after being a Python number."""
     return str(dtype).rpartition(".")[2] in ("int64", "float64", "bool")
 
 
 def raw_row(item: Any) -> Row:
+    """The row that `source(raw=True)` makes of an item."""
     return {ITEM: _cloned(item)}
 
 
 def _cloned(value: Any) -> Any:
-    """A copy in the same classes. Rows are fetched ahead, and a dataset may reuse a buffer."""
+    """A copy that keeps its classes. Rows are fetched ahead, and a dataset may reuse a buffer."""
     kind = type(value)
     if kind in PLAIN:
         return value
@@ -94,7 +101,7 @@ def _cloned(value: Any) -> Any:
 
 
 def tensor_class() -> Any:
-    """For `isinstance`. If the program has not imported torch, nothing is one."""
+    """`torch.Tensor` for `isinstance`. If torch has not been imported, nothing matches it."""
     return getattr(sys.modules.get("torch"), "Tensor", ())
 
 
@@ -132,7 +139,7 @@ def plain_table(table: pa.Table) -> pa.Table:
 
 
 def stored_bytes(value: Any) -> int:
-    """A size that is the same under every Python version, because it shapes the order."""
+    """A value's size. It shapes the order, so it is the same in every version of Python."""
     if isinstance(value, str | bytes):
         return len(value)
     if isinstance(value, Mapping):

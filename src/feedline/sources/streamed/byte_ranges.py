@@ -1,7 +1,7 @@
-"""Which bytes of streamed files each shard and each slot reads, under `OrderSpec.by_bytes`.
+"""Which bytes of streamed files each shard and interleave slot reads, under `OrderSpec.by_bytes`.
 
-Files that can be entered anywhere are laid end to end, and that run is cut into equal ranges. The
-others are read from their start, each in a slot, and as many at once as the window can afford.
+Files that can be entered anywhere are laid end to end, and that run of bytes is cut into equal
+ranges. The others are read whole, each in a slot, and as many at once as the window can afford.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -23,40 +23,51 @@ from feedline.plan.read import Window
 
 _RANGES_AT_A_TIME = 256
 LARGE_DECODERS = (".zst", ".zstd", ".xz", ".bz2")
+"""The endings of files whose decompressors hold megabytes while they are open."""
 
 
-class Assigned(NamedTuple):
+class AssignedFragment(NamedTuple):
     place: tuple[int, ...]
-    """Ascends within a slot. With an offset, it is a position."""
+    """Where it comes in its slot. Places ascend, and a place with an offset is a position."""
     file: int
     fragment: Fragment
     part: Part = (0, 1)
-    """Of a file that shards share: which of its rows are this one's, by a hash of their offsets."""
+    """If several shards read the file, the range of hashes whose rows belong to this shard."""
 
 
-Slot: TypeAlias = Callable[[Sequence[int]], Iterator[Assigned]]
-"""Gives its fragments, from a place on."""
+Slot: TypeAlias = Callable[[Sequence[int]], Iterator[AssignedFragment]]
+"""An interleave slot: a function that gives its fragments, from a place on."""
 
 
 class ByteRanges:
-    """A place is `(the ordinal of a range or of a whole file in its slot, file)`."""
+    """Assigns byte ranges and whole files to slots.
+
+    A place is `(the ordinal of a range or of a whole file in its slot, the file's number)`.
+    """
 
     def __init__(
         self, files: Sequence[File], sizes: Indices, whole: NDArray[np.bool_], inflated: Indices
     ) -> None:
-        """`sizes` is 0 for files that are left out. `inflated` is an estimate for each file."""
+        """`sizes` is 0 for the files that are left out, and `whole` marks those that cannot be cut.
+
+        `inflated` estimates the size of each file after decompression.
+        """
         self._files = files
         self._starts = np.append(0, np.cumsum(sizes * ~whole))
         self._whole = inflated * (whole & (sizes > 0))
-        self._costly = any(file.path.endswith(LARGE_DECODERS) for file in compress(files, whole))
+        self._has_large_decoders = any(
+            file.path.endswith(LARGE_DECODERS) for file in compress(files, whole)
+        )
 
     def slots(self, scope: Scope, row_bytes: float) -> tuple[list[Slot], list[float]]:
-        """Those of the scope's shard, and the bytes of each."""
+        """The slots of the scope's shard, and how many bytes each of them reads."""
         order, (shard, shards), run = scope.order, scope.shard, int(self._starts[-1])
         parts: Parts = {}
         files, (low, high) = np.flatnonzero(self._whole), (shard / shards, (shard + 1) / shards)
         if shards > 1 and len(files):
-            files, parts, (low, high) = _divided(self, scope.pass_seed, shards, order).shard(shard)
+            files, parts, (low, high) = _cached_division(
+                self, scope.pass_seed, shards, order
+            ).shard(shard)
         if scope.scatter:
             files = files[permutation(scope.key(order.files_key), len(files))]
         nbytes = self._whole[files].astype(np.float64)
@@ -79,8 +90,12 @@ class ByteRanges:
     def slot_counts(
         self, order: OrderSpec, share: float, window_bytes: float, fragment_bytes: int
     ) -> tuple[int, int]:
-        """The most slots for whole files, and for ranges. A small window needs several of those."""
-        a_slot = order.window_bytes_a_costly_slot if self._costly else order.window_bytes_a_slot
+        """The most slots for whole files, and for ranges. Ranges need several in a small window."""
+        a_slot = (
+            order.window_bytes_a_costly_slot
+            if self._has_large_decoders
+            else order.window_bytes_a_slot
+        )
         affordable = max(2, int(order.window_bytes * share) // a_slot)
         few = window_bytes < order.max_slots * fragment_bytes
         return (
@@ -100,16 +115,18 @@ class ByteRanges:
         key = derive(pass_seed, order.shards_key)
         return Division.of(key, self._whole, int(self._starts[-1]), shards, order)
 
-    def _files_of(self, files: Indices, parts: Parts, start: Sequence[int]) -> Iterator[Assigned]:
+    def _files_of(
+        self, files: Indices, parts: Parts, start: Sequence[int]
+    ) -> Iterator[AssignedFragment]:
         for ordinal in range(start[0] if start else 0, len(files)):
             file = int(files[ordinal])
-            yield Assigned(
+            yield AssignedFragment(
                 (ordinal, file), file, Fragment(self._files[file]), parts.get(file, (0, 1))
             )
 
     def _ranges_of(
         self, scope: Scope, ranges: int, own: range, start: Sequence[int]
-    ) -> Iterator[Assigned]:
+    ) -> Iterator[AssignedFragment]:
         order, starts, run = scope.order, self._starts, int(self._starts[-1])
         key = derive(scope.pass_seed, order.fragments_key)
         for at in range(start[0] if start else 0, len(own), _RANGES_AT_A_TIME):
@@ -124,9 +141,9 @@ class ByteRanges:
                         self._files[file], low - first, high - first if high < end else None
                     )
                     if (ordinal, file) >= tuple(start):
-                        yield Assigned((ordinal, file), file, fragment)
+                        yield AssignedFragment((ordinal, file), file, fragment)
                     low = end
 
 
-_divided = lru_cache(16)(ByteRanges.division)
-"""All lanes of a rank ask for the same."""
+_cached_division = lru_cache(16)(ByteRanges.division)
+"""All lanes of a rank ask for the same division."""

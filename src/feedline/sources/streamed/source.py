@@ -1,4 +1,4 @@
-"""Files whose rows are found by reading them: text, JSON, CSV and tar."""
+"""The source for files whose rows are found by reading them: text, JSON, CSV and tar."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -28,17 +28,18 @@ from feedline.plan.physical import Scope
 from feedline.plan.read import Window
 from feedline.runtime.run import Run
 from feedline.sources.files import Files, spread, unknown_column
-from feedline.sources.streamed.byte_ranges import Assigned, ByteRanges, Slot
+from feedline.sources.streamed.byte_ranges import AssignedFragment, ByteRanges, Slot
 from feedline.sources.streamed.chunks import (
     Blocks,
     Extent,
     Parser,
-    Unread,
-    in_turn,
+    UnreadFragment,
+    chunks_in_turn,
     opened_ahead,
-    together,
+    parse_tasks,
+    suits_a_worker,
+    worker_tasks,
 )
-from feedline.sources.streamed.worker_chunks import on_workers, suits_a_worker
 
 _SEARCH_FILES, _SEARCH_BYTES = 32, 2 << 20
 """How far to look for a column that was asked for, if the sample lacks it."""
@@ -48,7 +49,7 @@ _FRAGMENTS_AT_A_TIME = 256
 _Held: TypeAlias = list[tuple[RowRefs, Sequence[Extent]]]
 
 
-class Sample(NamedTuple):
+class _FileSample(NamedTuple):
     """What the start of a few files shows. Its counts shape the order."""
 
     names: tuple[str, ...]
@@ -57,11 +58,14 @@ class Sample(NamedTuple):
     all_files: bool
     all_rows: bool
     blocks: Sequence[tuple[Columns, int]]
-    """The rows themselves, which are not kept."""
+    """The rows themselves. They are dropped once they have decided the types."""
 
 
 class StreamedFiles(Files):
-    """A position is `[*the fragment's place, offset]`, for each slot if there are slots."""
+    """The fragments are byte ranges, or whole files where those cannot be entered midway.
+
+    A position is `[*the fragment's place, offset]`, for each interleave slot if there are several.
+    """
 
     counted = False
     scatters = shards_by_bytes = divisible = True
@@ -93,12 +97,12 @@ class StreamedFiles(Files):
         # Columns and types are the same in every order, so they come from the first one's sample.
         sample = _some_of(self._nonempty, ORDER_1.sample_files)
         self._format.learn(sample, self._nonempty, self.selected)
-        self._samples: dict[tuple[int, int], Sample] = {}
+        self._samples: dict[tuple[int, int], _FileSample] = {}
         self._firsts: dict[OrderSpec, Indices] = {}
         self._ranges: dict[tuple[OrderSpec, range], ByteRanges] = {}
         self._first_fragments(ORDER_1)
 
-    def _forget_files(self, indices: Sequence[int]) -> None:
+    def _keep_files(self, indices: Sequence[int]) -> None:
         self._format = copy.copy(self._format)
         self._look_at_files()
 
@@ -122,12 +126,12 @@ class StreamedFiles(Files):
     def size(self, order: OrderSpec) -> Size:
         seen = self._sampled(order.sample_files, order.sample_bytes)
         row_bytes = max(1, seen.nbytes // max(1, seen.rows))
-        nbytes = int(self._inflated(order).sum())
+        nbytes = int(self._inflated_sizes(order).sum())
         rows = seen.rows if seen.all_rows else max(seen.rows + 1, nbytes // row_bytes)
         return Size(rows, row_bytes)
 
     def fragments(self, order: OrderSpec) -> int:
-        return len(self._numbers(order))
+        return len(self._fragment_numbers(order))
 
     def reach(self, order: OrderSpec, window: Window) -> float:
         if order.by_bytes:
@@ -141,39 +145,41 @@ class StreamedFiles(Files):
             return "pass index= to read, or multiline=False if no cell holds a line break"
         if self._format.options.orient not in (None, "records"):
             return 'write the files with orient="records", lines=True'
-        return "pass index= to read" if self._whole(ORDER_1, 0).any() else None
+        return "pass index= to read" if self._unsplittable(ORDER_1, 0).any() else None
 
     def open(self, scope: Scope, projection: Projection, position: Position) -> Stream:
-        order, chunk_bytes = scope.order, scope.run.sizes.chunk_bytes
-        if order.by_bytes and (scope.scatter or scope.shard[1] > 1):
-            slots, weights = self._byte_ranges(order).slots(scope, self.size(order).row_bytes)
+        if scope.order.by_bytes and (scope.scatter or scope.shard[1] > 1):
+            return self._open_by_bytes(scope, projection, position)
+        if scope.scatter:
+            return self._open_in_turn(scope, projection, position)
+        return self._slot(scope, projection, partial(self._assigned, scope, 0, 1), 1, position)
 
-            def open_slot(slot: int, start: Position) -> Stream:
-                part = weights[slot] / sum(weights)
-                return self._slot(scope, projection, slots[slot], part, start)
+    def _open_by_bytes(self, scope: Scope, projection: Projection, position: Position) -> Stream:
+        """Each slot gives rows in proportion to its bytes, so that all slots end together."""
+        order = scope.order
+        slots, weights = self._byte_ranges(order).slots(scope, self.size(order).row_bytes)
 
-            if len(slots) == 1:
-                return open_slot(0, position)
-            return in_proportion(open_slot, weights, position, 32 * chunk_bytes)
-        if not scope.scatter:
-            return self._slot(scope, projection, partial(self._assigned, scope, 0, 1), 1, position)
-        count = self._slot_count(order, scope.share, scope.shard[1])
+        def open_slot(slot: int, start: Position) -> Stream:
+            return self._slot(scope, projection, slots[slot], weights[slot] / sum(weights), start)
+
+        if len(slots) == 1:
+            return open_slot(0, position)
+        return in_proportion(open_slot, weights, position, 32 * scope.run.sizes.chunk_bytes)
+
+    def _open_in_turn(self, scope: Scope, projection: Projection, position: Position) -> Stream:
+        """Before a shuffle in order 1, each slot gives one row in turn."""
+        count = self._slot_count(scope.order, scope.share, scope.shard[1])
         turn, starts = position or (0, [None] * count)
-        streams = [
-            iter(())
-            if at == ENDED
-            else self._slot(
-                scope,
-                projection,
-                partial(self._assigned, scope, n, len(starts)),
-                1 / len(starts),
-                at,
-            )
-            for n, at in enumerate(starts)
-        ]
-        return interleave(streams, turn, 4 * chunk_bytes)
+
+        def open_slot(slot: int, start: Position) -> Stream:
+            fragments = partial(self._assigned, scope, slot, len(starts))
+            return self._slot(scope, projection, fragments, 1 / len(starts), start)
+
+        streams = [iter(()) if at == ENDED else open_slot(n, at) for n, at in enumerate(starts)]
+        return interleave(streams, turn, 4 * scope.run.sizes.chunk_bytes)
 
     def origins(self, file: int, offsets: Sequence[int]) -> list[Origin]:
+        """Offsets count bytes here, but a user wants row numbers, so the file is parsed again."""
         rows, ends = np.zeros(len(offsets), np.int64), np.array(offsets)
         for chunk in self._format.chunks(Fragment(self.files[file]), repeat(1 << 20), frozenset()):
             parsed = chunk()
@@ -191,7 +197,7 @@ class StreamedFiles(Files):
         types = self._format.options.types
         # Rows that `types` refuses must be the same whichever columns are needed.
         columns = None if needed is None else needed | frozenset(types)
-        always = tuple(n for n in self.selected or () if needed is None or n in needed)
+        always = self.selected_among(needed)
         name, constants = self.files[file].name, self.constants(file, columns)
         number = self.file_number(file)
         return Parser(number, name, pass_seed, types, constants, columns, needed, always)
@@ -203,7 +209,7 @@ class StreamedFiles(Files):
         return one
 
     def _slot_count(self, order: OrderSpec, share: float, shards: int) -> int:
-        """In order 1."""
+        """The number of interleave slots in order 1."""
         most = order.max_compressed_slots if self._compressed.any() else order.max_slots
         affordable = max(2, int(order.window_bytes * share) // order.window_bytes_a_slot)
         return max(1, min(most, affordable, self.fragments(order) // shards))
@@ -211,7 +217,11 @@ class StreamedFiles(Files):
     def _slot(
         self, scope: Scope, projection: Projection, slot: Slot, part: float, position: Position
     ) -> Stream:
-        """Not a generator itself, so that every slot is reading before any is waited for."""
+        """The rows of one interleave slot, which may use this `part` of the source's tasks.
+
+        It is not a generator itself, so that every slot has started to read before any is waited
+        for.
+        """
         run, share = scope.run, scope.task_share * part
 
         def hold(blocks: Blocks) -> _Held:
@@ -247,37 +257,39 @@ class StreamedFiles(Files):
     ) -> Iterator[Callable[[], Blocks]]:
         *first, resume = position or [None]
 
-        def unread(each: Assigned) -> Unread:
+        def unread(each: AssignedFragment) -> UnreadFragment:
             place, index, fragment, part = each
             parser = replace(self.parser(index, needed, scope.pass_seed), place=place, part=part)
-            return Unread(parser, fragment._replace(resume=resume if [*place] == first else None))
+            return UnreadFragment(
+                parser, fragment._replace(resume=resume if [*place] == first else None)
+            )
 
         run, reader = scope.run, self._format
         suits = partial(suits_a_worker, run, reader)
         for suited, some in groupby(map(unread, slot(first)), suits):
             if suited:
-                yield from on_workers(run, reader, some)
+                yield from worker_tasks(run, reader, some)
             elif self.remote and run.workers.count:
                 readers = ((each.nbytes, partial(each.chunks, reader)) for each in some)
-                yield from together(opened_ahead(run, readers, sizes, share), sizes)
+                yield from parse_tasks(opened_ahead(run, readers, sizes, share), sizes)
             else:
-                yield from together(in_turn(reader, some, sizes), sizes)
+                yield from parse_tasks(chunks_in_turn(reader, some, sizes), sizes)
 
     def _byte_ranges(self, order: OrderSpec) -> ByteRanges:
         chosen = range(len(self.files))[self._chosen]
         if (order, chosen) not in self._ranges:
             sizes = np.zeros_like(self.sizes)
             sizes[self._chosen] = self.sizes[self._chosen]
-            whole = self._whole(order, order.least_fragment_bytes)
+            whole = self._unsplittable(order, order.least_fragment_bytes)
             self._ranges[order, chosen] = ByteRanges(
-                self.files, sizes, whole, self._inflated(order)
+                self.files, sizes, whole, self._inflated_sizes(order)
             )
         return self._ranges[order, chosen]
 
-    def _inflated(self, order: OrderSpec) -> Indices:
+    def _inflated_sizes(self, order: OrderSpec) -> Indices:
         return self.sizes * np.where(self._compressed, order.compression_ratio, 1)
 
-    def _whole(self, order: OrderSpec, size: int) -> NDArray[np.bool_]:
+    def _unsplittable(self, order: OrderSpec, size: int) -> NDArray[np.bool_]:
         """The files that cannot be cut into fragments of `size`, as far as a sample shows."""
         reader, some = self._format, _some_of(self._nonempty, order.sample_files)
         large = [file for file in some if file.size > size and not is_sequential(file)]
@@ -286,10 +298,10 @@ class StreamedFiles(Files):
 
     def _assigned(
         self, scope: Scope, slot: int, slots: int, place: Sequence[int]
-    ) -> Iterator[Assigned]:
-        """As `Slot`, in order 1 or unshuffled. A place is the fragment's ordinal in the slot."""
+    ) -> Iterator[AssignedFragment]:
+        """A `Slot` in order 1 or unshuffled. A place is the fragment's ordinal in the slot."""
         order, (shard, shards) = scope.order, scope.shard
-        firsts, numbers = self._first_fragments(order), self._numbers(order)
+        firsts, numbers = self._first_fragments(order), self._fragment_numbers(order)
         own, stride, first = shard + shards * slot, shards * slots, place[0] if place else 0
         key, size = derive(scope.pass_seed, order.fragments_key), order.text_fragment_bytes
         for at in range(own + first * stride, len(numbers), stride * _FRAGMENTS_AT_A_TIME):
@@ -299,9 +311,9 @@ class StreamedFiles(Files):
                 index = int(np.searchsorted(firsts, number, "right")) - 1
                 start = (number - int(firsts[index])) * size
                 stop = None if number + 1 == firsts[index + 1] else start + size
-                yield Assigned((ordinal,), index, Fragment(self.files[index], start, stop))
+                yield AssignedFragment((ordinal,), index, Fragment(self.files[index], start, stop))
 
-    def _numbers(self, order: OrderSpec) -> range:
+    def _fragment_numbers(self, order: OrderSpec) -> range:
         firsts = self._first_fragments(order)
         return range(firsts[self._chosen.start], firsts[self._chosen.stop])
 
@@ -309,11 +321,13 @@ class StreamedFiles(Files):
         """The number of each file's first fragment, and last the number of fragments."""
         if order not in self._firsts:
             size = order.text_fragment_bytes
-            fragments = np.where(self._whole(order, size), self.sizes > 0, -(-self.sizes // size))
+            fragments = np.where(
+                self._unsplittable(order, size), self.sizes > 0, -(-self.sizes // size)
+            )
             self._firsts[order] = np.append(0, np.cumsum(fragments))
         return self._firsts[order]
 
-    def _sampled(self, files: int, nbytes: int) -> Sample:
+    def _sampled(self, files: int, nbytes: int) -> _FileSample:
         if (files, nbytes) not in self._samples:
             sample = _sample(self._format, self._nonempty, files, nbytes)
             self._samples[files, nbytes] = sample._replace(blocks=())
@@ -325,18 +339,20 @@ class StreamedFiles(Files):
         per_file = self._sample.all_files and self._format.same_columns
         return self._sample.all_rows or per_file or self.kind == "text"
 
-    def _review_single_rows(self, sample: Sample) -> None:
-        """Not if `columns` shows that the caller knows what such a row holds."""
+    def _review_single_rows(self, sample: _FileSample) -> None:
+        """If each file is one row, let the format warn that it may be misread.
+
+        There is no need if `columns` shows that the caller knows what such a row holds.
+        """
         files = _some_of(self._nonempty, ORDER_1.sample_files)
         rows = [data for data, count in sample.blocks if count == 1]
-        known = self.selected is not None and set(self.selected) <= {
-            *sample.names,
-            *self.partitions,
-        }
+        names = {*sample.names, *self.partitions}
+        known = self.selected is not None and names.issuperset(self.selected)
         if sample.rows == len(rows) == len(files) and not known:
             self._format.review_single_rows(files, rows)
 
     def _check_names(self) -> None:
+        """Refuse a name in `columns` or `types` that not even a larger sample has."""
         declared, seen = self._format.options.types, self._sample
         names = set(seen.names)
         for name in (*(self.selected or ()), *declared):
@@ -359,9 +375,9 @@ def _some_of(files: Sequence[File], most: int) -> list[File]:
     return [files[index] for index in spread(len(files), most)]
 
 
-def _sample(reader: StreamedFormat, files: Sequence[File], most: int, nbytes: int) -> Sample:
+def _sample(reader: StreamedFormat, files: Sequence[File], most: int, nbytes: int) -> _FileSample:
     each = for_each(partial(_sample_file, reader, nbytes), _some_of(files, most))
-    return Sample(
+    return _FileSample(
         tuple(dict.fromkeys(name for sample in each for name in sample.names)),
         sum(sample.rows for sample in each),
         sum(sample.nbytes for sample in each),
@@ -371,7 +387,7 @@ def _sample(reader: StreamedFormat, files: Sequence[File], most: int, nbytes: in
     )
 
 
-def _sample_file(reader: StreamedFormat, most_bytes: int, file: File) -> Sample:
+def _sample_file(reader: StreamedFormat, most_bytes: int, file: File) -> _FileSample:
     names: dict[str, None] = {}
     blocks = []
     rows = last = 0
@@ -384,4 +400,4 @@ def _sample_file(reader: StreamedFormat, most_bytes: int, file: File) -> Sample:
         if last >= most_bytes // 2:
             break
     nbytes = last * rows // (rows - 1) if rows > 1 else file.size
-    return Sample(tuple(names), rows, nbytes, True, last < most_bytes // 2, blocks)
+    return _FileSample(tuple(names), rows, nbytes, True, last < most_bytes // 2, blocks)

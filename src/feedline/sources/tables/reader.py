@@ -1,131 +1,37 @@
-"""Reading one fragment of a table file, a block at a time, in the types of the whole source."""
+"""Reading table files: their footers, and their fragments a block at a time."""
 
-import threading
-import weakref
-from abc import ABC, abstractmethod
-from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from feedline.data import old_arrow
-from feedline.data.block import Block, by_name
-from feedline.data.column import arrow_concat, is_text, without_views
-from feedline.data.foreign_types import converted, converted_field
+from feedline.data.block import Block
+from feedline.data.column import arrow_concat
+from feedline.data.foreign_types import converted_field
 from feedline.data.origin import Origins
 from feedline.data.refs import LazyBlock
 from feedline.data.stacked import stacked
 from feedline.errors import DataError, FeedlineError
 from feedline.io.formats.base import TableFormat, TableLayout
 from feedline.io.formats.compression import codec_of
-from feedline.io.formats.types import cast
 from feedline.io.stores.file import File, for_each
-from feedline.order.indices import Indices
 from feedline.order.spec import OrderSpec
 from feedline.plan.physical import Scope
 from feedline.runtime.pools import io_map
 from feedline.runtime.run import Run
-from feedline.runtime.task import check_still_wanted
 from feedline.sources.on_workers import read_on_a_worker, workers_may_read
+from feedline.sources.sequential_reader import SequentialReader
+from feedline.sources.tables.schemas import TargetSchema
 
-_COPIES = 6
-"""Of a remote fragment while it is read: fetched, joined, decompressed, decoded and spilled."""
 _BLOCKS_IN_ONE_GO = 8
 _LARGE_LAYOUTS_AT_ONCE = 4
 _MOST_BYTES_FROM_A_WORKER = 256 << 20
 _NARROW = 0.4
-"""Columns that take a larger part of a row are not worth reading twice."""
-
-
-def unify(schemas: Sequence[pa.Schema]) -> dict[str, pa.DataType]:
-    """For each column, the type that holds all its values exactly, where there is one."""
-    seen: dict[str, list[pa.DataType]] = {}  # An extension type need not have a hash.
-    for schema in schemas:
-        for field in schema:
-            kind = without_views(converted_field(field).type)
-            if kind not in seen.setdefault(field.name, []):
-                seen[field.name].append(kind)
-    unified = {}
-    for name, types in seen.items():
-        try:
-            single = [pa.schema([(name, each)]) for each in types]
-            widest = pa.unify_schemas(single, promote_options="permissive").types[0]
-        except pa.ArrowException:
-            continue
-        if all(_holds(widest, each) for each in types):
-            unified[name] = widest
-    return unified
-
-
-def _holds(wide: pa.DataType, narrow: pa.DataType) -> bool:
-    """Arrow also promotes integers to floats, text to bytes, and uint64 to int64."""
-    types = pa.types
-    if wide == narrow or types.is_null(narrow):
-        return True
-    if types.is_struct(narrow):
-        return all(_holds(wide.field(field.name).type, field.type) for field in narrow)
-    if types.is_dictionary(narrow):
-        return _holds(wide.value_type, narrow.value_type)
-    if narrow.num_fields:
-        return _holds(wide.field(0).type, narrow.field(0).type)
-    kinds = (types.is_integer, types.is_floating, is_text)
-    return narrow != pa.uint64() and all(is_kind(wide) == is_kind(narrow) for is_kind in kinds)
-
-
-class TargetSchema(NamedTuple):
-    """The columns that a fragment's blocks must have."""
-
-    names: list[str]
-    types: Mapping[str, pa.DataType]
-    declared: Collection[str]
-    """The columns whose type the user gave. The others only ever widen."""
-    constants: Mapping[str, pa.Scalar]
-    foreign: Sequence[pa.Field] = ()
-    """The file's fields whose types are converted."""
-    ranges: Mapping[str, range] = {}
-    """Columns that the file states, with a value for each of its rows, and does not store."""
-
-    def unpacked(self, batch: pa.RecordBatch, rows: range) -> pa.RecordBatch:
-        """With `foreign` and `ranges` as plain columns. It holds these `rows` of the file."""
-        if not self.foreign and not self.ranges:
-            return batch
-        found = by_name(batch)
-        for field in (field for field in self.foreign if field.name in found):
-            found[field.name] = converted(found[field.name], field)
-        for name, values in self.ranges.items():
-            found[name] = pa.array(values.start + values.step * np.arange(rows.start, rows.stop))
-        return pa.record_batch(found) if found else batch
-
-    def conform(
-        self, batch: pa.RecordBatch, where: Callable[[int], str], rows: int
-    ) -> pa.RecordBatch:
-        schema = batch.schema
-        if schema.names == self.names and schema.types == list(map(self.types.get, self.names)):
-            return pa.RecordBatch.from_arrays(batch.columns, self.names)
-        found = by_name(batch)
-        arrays = []
-        for name in self.names:
-            if name in found:
-                array = found[name]
-            elif name in self.constants:
-                array = pa.repeat(self.constants[name], rows)
-            else:
-                array = pa.nulls(rows, self.types.get(name, pa.null()))
-            target = self.types.get(name)
-            if array.type != target and name not in self.declared:
-                schemas = [pa.schema([(name, each)]) for each in (array.type, target or pa.null())]
-                target = unify(schemas).get(name) or without_views(array.type)
-            if array.type != target:
-                array, invalid = cast(name, array, target)
-                if invalid:
-                    raise DataError(f"read: {where(min(invalid))}: {invalid[min(invalid)]}.")
-            arrays.append(array)
-        return pa.RecordBatch.from_arrays(arrays, self.names)
+"""A filter's columns are read ahead of the others only if they take at most this part of a row."""
 
 
 @contextmanager
@@ -141,7 +47,11 @@ def _as_data_error(file: File, problem: str) -> Iterator[None]:
 def read_layouts(
     reader: TableFormat, kind: str, order: OrderSpec, files: Sequence[File]
 ) -> list[TableLayout]:
-    """Large ones are made by few threads, since an allocator keeps what each thread has freed."""
+    """Read the footers of these files, and check their schemas.
+
+    Large footers are parsed by only a few threads, since an allocator keeps the memory that each
+    thread has freed.
+    """
     problem = f"not a readable {kind} file"
     checked: list[pa.Schema] = []
 
@@ -177,118 +87,21 @@ def read_layouts(
     return list(map(finish, range(len(files))))
 
 
-class _Unread(LazyBlock):
-    """Some consecutive rows of a fragment."""
-
-    def __init__(self, reader: "SequentialReader", start: int, row_bytes: float) -> None:
-        self._reader, self._start, self.row_bytes = reader, start, row_bytes
-        self.unrequested = True
-        self.loaded: LazyBlock | None = None
-
-    def prefetch(self, index: Indices) -> None:
-        if self.unrequested:
-            self.unrequested = False
-            self.preload(partial(self._reader.load, self))
-
-    def preload(self, work: Callable[[], object]) -> None:
-        self._reader.preload(work)
-
-    def only(self, columns: frozenset[str], rows: int) -> LazyBlock | None:
-        return self._reader.only(self._start, columns, rows)
-
-    def whole(self) -> Block | None:
-        return (self.loaded or self._reader.load(self)).whole()
-
-    def take(self, index: Indices) -> Block:
-        return (self.loaded or self._reader.load(self)).take(index)
-
-
-class SequentialReader(ABC):
-    """A fragment decodes from its start only, so loading a block loads those before it.
-
-    It holds its blocks weakly. One that nothing points to any more belonged to other ranks or was
-    skipped, and is passed over. If the budget has no room for one more open file, the reader goes
-    on to the fragment's end at once, and the blocks spill.
-    """
-
-    def __init__(self, scope: Scope, file: File, batches: Iterator[Any]) -> None:
-        """`batches` is the open file."""
-        self._run, self._file, self._batches = scope.run, file, batches
-        self._waits = file.store.remote
-        """Its bytes come from elsewhere, so the budget limits how many are on their way."""
-        self._lock = threading.Lock()
-        self._waiting: deque[tuple[weakref.ref[_Unread], int, int]] = deque()
-        self._row = self._stop = self._resident = self._block_bytes = 0
-        self._error: Exception | None = None
-
-    @abstractmethod
-    def _block(self, start: int, stop: int) -> Block:
-        """These rows of the fragment, which come after those of any earlier call."""
-
-    def blocks(
-        self, start: int, stop: int, size: int, row_bytes: float, resident: int
-    ) -> Iterator[tuple[LazyBlock, int]]:
-        """The rows `start:stop`, as blocks of up to `size` rows, with their lengths.
-
-        `resident` is what the file holds while it is open.
-        """
-        self._stop, self._resident = stop, resident
-        self._block_bytes = int(min(size, stop - start) * row_bytes)
-        edges = [start, *range((start // size + 1) * size, stop, size), stop]
-        coming = deque(_Unread(self, first, row_bytes) for first in edges[:-1])
-        self._waiting.extend(zip(map(weakref.ref, coming), edges, edges[1:], strict=False))
-        for first, beyond in pairwise(edges):
-            yield coming.popleft(), beyond - first
-
-    def only(self, start: int, columns: frozenset[str], rows: int) -> LazyBlock | None:
-        """`LazyBlock.only`, for the block that begins at `start`."""
-        return None
-
-    def preload(self, work: Callable[[], object]) -> None:
-        def preload() -> None:
-            work()  # Its result must not stay with the task.
-
-        nbytes = _COPIES * max(self._resident, self._block_bytes)
-        self._run.preload(preload, nbytes, io_bound=self._waits)
-
-    def load(self, block: _Unread) -> LazyBlock:
-        with self._lock:
-            while block.loaded is None:
-                if self._error is not None:
-                    raise self._error
-                self._load_next()
-            resident, self._resident = self._resident, 0
-            open_file = self._batches
-            if resident and self._waiting and not self._run.budget.admits(open_file, resident):
-                while self._waiting and self._error is None:
-                    check_still_wanted()
-                    self._load_next()
-            return block.loaded
-
-    def _load_next(self) -> None:
-        reference, start, stop = self._waiting.popleft()
-        try:
-            if (waiting := reference()) is not None:
-                waiting.loaded = self._run.budget.hold(self._block(start, stop))
-                waiting.row_bytes = waiting.loaded.row_bytes
-        except Exception as error:
-            self._error = error
-
-
 class TableFragment(NamedTuple):
     format: TableFormat
     file: File
     layout: TableLayout
     number: int
+    """Among the fragments of its file."""
     file_number: int
-    """In origins, as is the number of its first row."""
+    """The number that the file has in origins."""
     first_row: int
 
 
 def _from_a_worker(
     run: Run, reader: TableFormat, file: File, *arguments: Any
 ) -> Iterator[pa.RecordBatch]:
-    """`reader.batches`, of which a worker sends all at once."""
+    """As `reader.batches`, but a cluster's worker reads them, and sends them all at once."""
     batches = run.as_own(lambda: read_on_a_worker(run, _batches, reader, [file], *arguments))
     if batches is None:
         yield from reader.batches(file, *arguments)
@@ -305,7 +118,9 @@ def _batches(reader: TableFormat, files: list[File], *arguments: Any) -> list[pa
     return batches
 
 
-class FragmentReader(SequentialReader):
+class FragmentReader(SequentialReader[Iterator[pa.RecordBatch]]):
+    """Reads one row group or record batch, and gives its rows in the `target` schema."""
+
     def __init__(self, scope: Scope, fragment: TableFragment, target: TargetSchema) -> None:
         reader, file, layout, number, self._file_number, self._first_row = fragment
         present = set(layout.schema.names)
@@ -328,7 +143,7 @@ class FragmentReader(SequentialReader):
                 arguments = (layout, number, stored, self._size)
                 batches, resident = _from_a_worker(scope.run, reader, file, *arguments), nbytes
         super().__init__(scope, file, batches)
-        self._resident, self._waits = resident, self._waits or on_a_worker
+        self._resident, self._io_bound = resident, self._io_bound or on_a_worker
         self._pass_seed, self._as_block = scope.pass_seed, stacked if scope.scatter else Block
         self._target, self._with_target = target, partial(FragmentReader, scope, fragment)
         self._columns = reader.columns
@@ -338,7 +153,7 @@ class FragmentReader(SequentialReader):
         """The blocks of `only` by their starts, each with the rows that are yet to be taken."""
 
     def rows(self, rows: range) -> Iterator[tuple[LazyBlock, int]]:
-        """As blocks, with their lengths."""
+        """Some rows of the fragment, as lazy blocks with their lengths."""
         size = rows.stop if self._part and len(rows) <= self._size else self._size
         self._cut = (rows.start, rows.stop, size)
         return self.blocks(*self._cut, self._row_bytes, self._resident)
@@ -384,10 +199,10 @@ class FragmentReader(SequentialReader):
         return block
 
     def _decode(self, start: int, stop: int) -> pa.RecordBatch:
-        """`_held` is a batch whose first row is `_row`."""
+        """Decode up to `stop`. What is left of the last batch waits in `_held`, from `_row` on."""
         slices = []
         while self._row < stop:
-            batch = self._held if self._held is not None else next(self._batches, None)
+            batch = self._held if self._held is not None else next(self._open_file, None)
             if batch is None:
                 raise ValueError("it has fewer rows than its footer says")
             used = min(len(batch), stop - self._row)
@@ -396,5 +211,5 @@ class FragmentReader(SequentialReader):
             self._held = batch.slice(used) if used < len(batch) else None
             self._row += used
         if stop == self._stop:
-            self._batches, self._held = iter(()), None  # Closes the file.
+            self._open_file, self._held = iter(()), None  # Closes the file.
         return slices[0] if len(slices) == 1 else arrow_concat(slices)

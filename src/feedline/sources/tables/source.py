@@ -1,4 +1,4 @@
-"""Files that state their row counts, such as Parquet and Arrow.
+"""The source for files that state their row counts, such as Parquet and Arrow.
 
 Their order is arithmetic on those counts, and nothing is read until rows are asked for. Files are
 taken a group at a time, so that starting needs the footers of one group and not of all.
@@ -18,41 +18,56 @@ import numpy as np
 import pyarrow as pa
 
 from feedline.data.foreign_types import is_foreign, is_ray_tensor
-from feedline.data.origin import Origin
 from feedline.data.refs import LazyBlock, RowRefs
 from feedline.data.schema import ColumnType, Projection, Schema
 from feedline.data.stream import Position, Stream, numbered
 from feedline.errors import check_columns, warn
 from feedline.io.formats.arrow import Arrow, ArrowSchema
-from feedline.io.formats.base import TableFormat, TableLayout
+from feedline.io.formats.base import Options, TableFormat, TableLayout
+from feedline.io.formats.parquet import Parquet
 from feedline.io.stores.file import File
 from feedline.ops.interleave import interleave, shares
 from feedline.order.hashing import derive, permutation
-from feedline.order.indices import Indices, ramps
+from feedline.order.indices import Indices
 from feedline.order.shards import Parts, end_to_end
 from feedline.order.spec import ORDER_1, OrderSpec
 from feedline.plan.logical import Size
 from feedline.plan.physical import Scope
 from feedline.plan.read import Window
 from feedline.sources.class_names import ClassNames, of_files
-from feedline.sources.counted import CountedFiles, Fragments, in_shard, permuted, slot_count
+from feedline.sources.counted import (
+    CountedFiles,
+    Fragments,
+    cut_fragments,
+    in_shard,
+    permuted,
+    slot_count,
+)
 from feedline.sources.files import spread, unknown_column
 from feedline.sources.tables.reader import (
     FragmentReader,
     TableFragment,
-    TargetSchema,
     read_layouts,
+)
+from feedline.sources.tables.schemas import (
+    TargetSchema,
+    index_columns,
+    range_indexes,
+    undecoded_columns,
     unify,
 )
-from feedline.sources.tables.schemas import index_columns, range_indexes, undecoded_columns
 
 _KEPT_FOOTERS = 256
 _MEASURED_FRAGMENTS = 4
+_SCHEMA_READERS: dict[str, type[TableFormat]] = {"parquet": Parquet, "arrow": ArrowSchema}
+"""The formats whose schemas may name classes, each with the cheapest way to its schema."""
+
+_footers_lock = threading.Lock()
 
 
 @dataclass
 class _Footer:
-    """It is kept while a group refers to it, and a few are kept for longer."""
+    """A file's layout. It lives while its group is read, and the latest few live longer."""
 
     layout: TableLayout
     starts: Indices
@@ -68,7 +83,10 @@ class _Footer:
 
 
 class TableFiles(CountedFiles):
-    """In order 1, a position is `[group, slots, row in the group]`."""
+    """The fragments are row groups or record batches.
+
+    A position is that of `CountedFiles`. In order 1 it is `[group, slots, row in the group]`.
+    """
 
     divisible = True
 
@@ -83,25 +101,33 @@ class TableFiles(CountedFiles):
         super().__init__(files, kind, selected, partitions)
         self._format = reader
         reader.select(selected)
-        self._forget_files(range(len(files)))
+        self._keep_files(range(len(files)))
         # Columns and types are the same in every order, so they come from the first one's sample.
         self._all_sampled = len(files) <= ORDER_1.table_group_files
-        sampled, declared = self._sampled(ORDER_1), reader.options.types
+        sampled = self._sampled(ORDER_1)
         # Arrow states its rows batch by batch, so counting them is put off if that takes requests.
         if counts_later := self.remote and isinstance(reader, Arrow):
             some = [files[index] for index in sampled]
             layouts = read_layouts(ArrowSchema(reader.options), kind, ORDER_1, some)
         else:
             layouts = self._layouts(sampled, ORDER_1)
-        schemas = [layout.schema for layout in layouts]
-        self._classes = of_files(zip((files[n].path for n in sampled), schemas, strict=True))
-        distinct = _without_repeats(schemas)
+        pairs = zip(sampled, layouts, strict=True)
+        self._classes = of_files((files[n].path, layout.schema) for n, layout in pairs)
+        self._learn_columns(sampled, layouts)
+        if not counts_later:
+            self.size(ORDER_1)
+
+    def _learn_columns(self, sampled: list[int], layouts: list[TableLayout]) -> None:
+        """Fix the columns and their types from the sampled files, and check the user's names."""
+        selected, declared = self.selected, self._format.options.types
+        distinct = _without_repeats([layout.schema for layout in layouts])
         self._schema = {**unify(distinct), **declared}
         found = [name for schema in distinct for name in schema.names]
-        self._found = tuple(dict.fromkeys([*found, *partitions]))
+        self._found = tuple(dict.fromkeys([*found, *self.partitions]))
         self.has_ray_tensors = any(is_ray_tensor(field) for each in distinct for field in each)
         indexes = {name for schema in distinct for name in index_columns(schema)}
-        # A range that pandas only states is a column on request, or where other files store it.
+        # An index that pandas stored as a range is a column only if `columns` names it, or if other
+        # files store it as a column.
         asked = indexes.intersection(selected or ()).difference(self._found)
         footers = self._footers(sampled, ORDER_1) if asked else []
         ranges = [name for footer in footers for name in footer.ranges]
@@ -113,7 +139,7 @@ class TableFiles(CountedFiles):
             if known and name not in known:
                 raise unknown_column(name, known, certain=self._all_sampled)
         first = next((layout for layout in layouts if any(layout.rows)), None)
-        nullable = reader.nullable(first) if first else ()
+        nullable = self._format.nullable(first) if first else ()
         self._types = {
             name: ColumnType(self._schema[name], name in nullable, pandas_index=name in indexes)
             for name in selected or self._found
@@ -122,29 +148,42 @@ class TableFiles(CountedFiles):
         for name, advice in dict(chain.from_iterable(map(undecoded_columns, distinct))).items():
             if name in self._types and name not in declared:
                 warn(f"read: column {name!r} holds {advice}.")
-        if not counts_later:
-            self.size(ORDER_1)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_recent": None, "_kept": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        self._forget()
+        self._forget_footers()
 
-    def _forget_files(self, indices: Sequence[int]) -> None:
+    def _keep_files(self, indices: Sequence[int]) -> None:
         self._chosen, self._rows = np.arange(len(indices)), np.full(len(indices), -1)
         self._sizes: dict[tuple[OrderSpec, Projection], Size] = {}
-        self._forget()
+        self._forget_footers()
 
-    def _forget(self) -> None:
+    def _forget_footers(self) -> None:
         self._recent: deque[_Footer] = deque(maxlen=_KEPT_FOOTERS)
         self._kept: weakref.WeakValueDictionary[tuple[Any, int], _Footer]
         self._kept = weakref.WeakValueDictionary()
 
     def class_names(self) -> ClassNames:
-        """Those of the files that were sampled."""
+        """The names that the sampled files state. Nothing is read."""
         return dict(self._classes)
+
+    @cached_property
+    def checked_class_names(self) -> ClassNames:
+        """If the sample states any names, all footers are read, since any one may disagree."""
+        if self._all_sampled or not self._classes:
+            return self._classes
+        return self._class_names_in(self.files)
+
+    def _class_names_in(self, files: Sequence[File]) -> ClassNames:
+        if self.kind not in _SCHEMA_READERS:
+            return {}
+        reader, step = _SCHEMA_READERS[self.kind](Options()), ORDER_1.table_group_files
+        groups = (files[start : start + step] for start in range(0, len(files), step))
+        layouts = chain.from_iterable(read_layouts(reader, self.kind, ORDER_1, g) for g in groups)
+        return of_files((f.path, layout.schema) for f, layout in zip(files, layouts, strict=True))
 
     def arguments(self) -> dict[str, Any]:
         return vars(self._format.options)
@@ -165,14 +204,14 @@ class TableFiles(CountedFiles):
         if (order, needed) not in self._sizes:
             layouts = self._layouts(sampled := self._sampled(order), order)
             rows = sum(sum(layout.rows) for layout in layouts)
-            nbytes = sum(int(sum(each.nbytes) * self._part(each, needed)) for each in layouts)
+            nbytes = sum(int(sum(each.nbytes) * self._byte_share(each, needed)) for each in layouts)
             stored = max(1, sum(self.files[index].size for index in sampled))
             row_bytes = max(1, nbytes // max(1, rows))
             self._sizes[order, needed] = Size(rows * self.stored_bytes // stored, row_bytes)
         return self._sizes[order, needed]
 
     def fragments(self, order: OrderSpec) -> int:
-        """Many files are divided whole, so that a shard needs the footers of its own only."""
+        """If there are many files, shards get whole ones, and so need only their own footers."""
         if len(self._chosen) > order.table_group_files:
             return len(self.files)
         layouts = self._layouts(self._chosen.tolist(), order)
@@ -182,7 +221,7 @@ class TableFiles(CountedFiles):
         return self._fragments(self._chosen, self._footers(self._chosen.tolist(), order), order)
 
     def reach(self, order: OrderSpec, window: Window) -> float:
-        """From the footers that were sampled."""
+        """Estimated from the footers that were sampled."""
         files = self._sampled(order)
         rows = window.part * self.size(order).rows / window.share
         some = self._fragments(np.array(files), self._footers(files, order), order, None, rows)
@@ -215,7 +254,7 @@ class TableFiles(CountedFiles):
             if row < (rows := self._count(files, scope.order)):
                 if scope.order.by_bytes:
                     return [group, row]
-                return [group, _slots(scope, next(self.groups(scope, group))), row]
+                return [group, _order_1_slots(scope, next(self.groups(scope, group))), row]
             row -= rows
         raise AssertionError("the row does not exist")
 
@@ -243,9 +282,6 @@ class TableFiles(CountedFiles):
         fragment = TableFragment(self._format, self.files[file], layout, number, *place)
         return FragmentReader(scope, fragment, target).rows(rows)
 
-    def origins(self, file: int, offsets: Sequence[int]) -> list[Origin]:
-        return [Origin(self.files[file].path, offset) for offset in offsets]
-
     def only(self, file: int) -> "TableFiles":
         """One of the files, with the columns and types of them all."""
         one = copy.copy(self)
@@ -253,7 +289,7 @@ class TableFiles(CountedFiles):
         return one
 
     def _open_in_turn(self, scope: Scope, projection: Projection, position: Position) -> Stream:
-        """Order 1, in which all rows of a slot have its number."""
+        """`open` in order 1, where every row carries the number of its interleave slot."""
 
         def stream(slot: int, fragments: Fragments) -> Stream:
             for lazy, length in self.blocks_of(scope, needed, fragments):
@@ -262,7 +298,7 @@ class TableFiles(CountedFiles):
         first, slots, row = position or (0, None, 0)
         needed, span_bytes = self.needed(projection), 8 * scope.run.sizes.chunk_bytes
         for group, fragments in enumerate(self.groups(scope, first), first):
-            slots = slots or _slots(scope, fragments)
+            slots = slots or _order_1_slots(scope, fragments)
             # Slots are equal to within a row, and `row` rows have gone to them in turn.
             ends = np.cumsum(sizes := shares(fragments.rows, slots))
             edges = np.stack([ends - sizes + shares(row, slots), ends], axis=1).reshape(-1)
@@ -272,7 +308,7 @@ class TableFiles(CountedFiles):
                 row += len(span.rows)
             slots, row = None, 0
 
-    def _part(self, layout: TableLayout, needed: Projection) -> float:
+    def _byte_share(self, layout: TableLayout, needed: Projection) -> float:
         """The part of a file's bytes that these columns take."""
         if needed is None or not layout.rows:
             return 1
@@ -282,6 +318,7 @@ class TableFiles(CountedFiles):
         return own / max(1, sum(layout.nbytes[number] for number in some))
 
     def _group_files(self, order: OrderSpec, shards: int) -> int:
+        """How many files make a group."""
         if not order.by_bytes or shards > 1:
             return order.table_group_files
         nbytes = order.table_group_windows * order.window_bytes
@@ -318,7 +355,7 @@ class TableFiles(CountedFiles):
         parts: Parts | None = None,
         window_rows: float = 0,
     ) -> Fragments:
-        """Those that can be entered anywhere are cut, so that a window holds many."""
+        """The files' fragments. Those that can be entered anywhere are cut to suit the window."""
         arrays, resident = [np.empty((4, 0), np.int64)], 0
         needed = self.needed(None) if order.by_bytes else None
         for file, footer in zip(files.tolist(), footers, strict=True):
@@ -328,10 +365,10 @@ class TableFiles(CountedFiles):
             whole = np.stack([np.full(len(rows), file), np.arange(len(rows)), *edges])
             least = footer.layout.least_rows if window_rows else ()
             most = int(window_rows / order.window_fragments)
-            arrays.append(cut(whole, np.array(least), most) if any(least) else whole)
+            arrays.append(cut_fragments(whole, np.array(least), most) if any(least) else whole)
             if total and footer.layout.resident > resident:
                 resident = max(
-                    resident, int(footer.layout.resident * self._part(footer.layout, needed))
+                    resident, int(footer.layout.resident * self._byte_share(footer.layout, needed))
                 )
         file_of, number, start, stop = np.hstack(arrays)
         return Fragments(file_of, number, start, stop, resident)
@@ -347,11 +384,11 @@ class TableFiles(CountedFiles):
 
     def _footers(self, files: list[int], order: OrderSpec) -> list[_Footer]:
         key = self._format.layout_key(order)
-        with _keeping:
+        with _footers_lock:
             footers = {i: kept for i in files if (kept := self._kept.get((key, i))) is not None}
         missing = [index for index in files if index not in footers]
         layouts = read_layouts(self._format, self.kind, order, [self.files[i] for i in missing])
-        with _keeping:
+        with _footers_lock:
             for index, layout in zip(missing, layouts, strict=True):
                 footer = _Footer(layout, np.cumsum([0, *layout.rows]))
                 footers[index] = self._kept[key, index] = footer
@@ -360,24 +397,11 @@ class TableFiles(CountedFiles):
         return [footers[index] for index in files]
 
 
-def cut(fragments: Indices, least: Indices, most: int) -> Indices:
-    """Each in equal pieces of up to `most` rows, or of about `least` if that is more."""
-    rows = fragments[3] - fragments[2]
-    counts = np.minimum(-(-rows // max(1, most)), rows // np.maximum(1, least)) * (least > 0)
-    counts = np.maximum(1, counts)
-    file, number, start, rows, count = np.repeat([*fragments[:3], rows, counts], counts, axis=1)
-    edges = (start + rows * (ramps(counts) + end) // count for end in (0, 1))
-    return np.stack([file, number, *edges])
-
-
 def _without_repeats(schemas: list[pa.Schema]) -> list[pa.Schema]:
-    """Most files have the schema of the one before, and it may have thousands of columns."""
+    """Drop each schema that equals the one before, since it may have thousands of columns."""
     changed = (b for a, b in pairwise(schemas) if not a.equals(b, check_metadata=True))
     return [*schemas[:1], *changed]
 
 
-def _slots(scope: Scope, fragments: Fragments) -> int:
+def _order_1_slots(scope: Scope, fragments: Fragments) -> int:
     return slot_count(scope.order, scope.share, 1, fragments) if scope.scatter else 1
-
-
-_keeping = threading.Lock()

@@ -14,7 +14,7 @@ TOKENS = "tokens"
 
 @dataclass(frozen=True)
 class TokenOptions:
-    """Making one checks them."""
+    """The constructor checks each value by itself, and the methods check the rest."""
 
     dtype: Any = None
     length: int | None = None
@@ -37,7 +37,10 @@ class TokenOptions:
         return self.eos or 0
 
     def check_use(self, kind: object, **others: object) -> None:
-        """`others` are the arguments of `read` that token files have no use for, or None."""
+        """Refuse these options for another format, and refuse the `others` for token files.
+
+        `others` are the arguments of `read` that token files have no use for. None means not given.
+        """
         values = ((each, getattr(self, each.name)) for each in fields(self))
         given = [each.name for each, value in values if value is not None and value != each.default]
         if kind != TOKENS and given:
@@ -52,6 +55,7 @@ class TokenOptions:
             raise ArgumentError(f'read: {listed(unused)} is not for format="tokens".{why}')
 
     def check_files(self, files: Sequence[TokenFile]) -> None:
+        """Refuse options that cannot suit these files, and warn of a `dtype` that looks wrong."""
         if self.dtype is not None and (likelier := files[0].likelier_type()):
             warn(
                 f"read: dtype is {self.dtype.name}, but the first ids of {files[0].file.path} look "

@@ -1,4 +1,4 @@
-"""From the arguments of `read` to a source of token files."""
+"""Finding the files for `read(format="tokens")`, and opening them as documents or as windows."""
 
 import posixpath
 import re
@@ -17,14 +17,14 @@ from feedline.io.stores.file import File, for_each
 from feedline.io.stores.listing import find, with_relative_names
 from feedline.io.stores.patterns import Listing, is_about_the_data, split_glob
 from feedline.sources.discovery.hub import refuse_pointer
-from feedline.sources.discovery.split_names import paths_of, splits_by_name
+from feedline.sources.discovery.split_names import paths_of, splits_by_name, warn_of_several_splits
 from feedline.sources.files import Files
 from feedline.sources.streamed.source import StreamedFiles
 from feedline.sources.tables.source import TableFiles
 from feedline.sources.tokens.options import TOKENS, TokenOptions
 from feedline.sources.tokens.windows import Windows
 
-_WRITERS_OWN = (".py", ".pkl", ".json", ".yaml", ".log")
+_WRITERS_FILES = (".py", ".pkl", ".json", ".yaml", ".log")
 """What the tools that write token files leave among them, beside `COMPANIONS`."""
 
 OnBad: TypeAlias = Callable[[File, DataError], None]
@@ -45,7 +45,7 @@ def open_tokens(
     plain = Options(max_record_bytes=options.max_record_bytes)
     if unused := [name for name, value in vars(options).items() if value != vars(plain)[name]]:
         raise ArgumentError(f'read: {listed(unused)} has no effect with format="tokens".')
-    files = _token_files(_listings(locations, context, revision), tokens, split, on_bad)
+    files = _inspected(_listings(locations, context, revision), tokens, split, on_bad)
     tokens.check_files(files)
     if tokens.length is not None:
         return Windows(files, tokens, selected)
@@ -53,11 +53,11 @@ def open_tokens(
 
 
 def _listings(texts: Sequence[str], context: StorageContext, revision: str | None) -> list[Listing]:
-    """Megatron names a pair of files by their prefix."""
+    """List the locations. Megatron names a `.bin` and its `.idx` by their common prefix."""
     texts = [f"{text[:-4]}.bin" if text.endswith(".idx") else text for text in texts]
     try:
         return find(texts, context, revision)
-    except (NotFoundError, DeniedError) as error:  # Who may not list is told only that.
+    except (NotFoundError, DeniedError) as error:  # Without the right to list, both look alike.
         if len(texts) > 1:
             return [found for text in texts for found in _listings([text], context, revision)]
         if split_glob(texts[0])[1]:
@@ -68,9 +68,10 @@ def _listings(texts: Sequence[str], context: StorageContext, revision: str | Non
             raise error from None
 
 
-def _token_files(
+def _inspected(
     listings: Sequence[Listing], tokens: TokenOptions, split: str | None, on_bad: OnBad | None
 ) -> list[TokenFile]:
+    """Choose the token files among the listings, and read their headers."""
     # A folder's listing has all that lies beside its files, so those need no request each.
     seen = {file.path: file for found in listings if found.how == "folder" for file in found.files}
 
@@ -88,20 +89,22 @@ def _token_files(
             on_bad(file, error)
             return error
 
-    files = [file for found in listings for file in _in_split(found, _meant(found), split)]
+    files = [
+        file for found in listings for file in _in_split(found, _token_files_among(found), split)
+    ]
     looked = for_each(look, with_relative_names(files))
     if not (good := [each for each in looked if isinstance(each, TokenFile)]):
         raise next(each for each in looked if isinstance(each, DataError))
     return good
 
 
-def _meant(found: Listing) -> list[File]:
-    """A file that was named is. Of several, those with a usual extension are, if there are any."""
+def _token_files_among(found: Listing) -> list[File]:
+    """A file that the user named, or else the files with a usual extension, if there are any."""
     if found.how == "file":
         if (path := found.files[0].path).endswith(COMPANIONS):
             raise ArgumentError(f"read: {path} only describes a file of tokens. Name that one.")
         return found.files
-    notes = (*COMPANIONS, *_WRITERS_OWN)
+    notes = (*COMPANIONS, *_WRITERS_FILES)
     files = [f for f in found.files if not (f.path.endswith(notes) or is_about_the_data(f.name))]
     usual = [file for file in files if file.path.endswith(EXTENSIONS) and not _is_mask(file)]
     if not usual and (found.how == "folder" or not files):
@@ -126,12 +129,8 @@ def _in_split(found: Listing, files: list[File], split: str | None) -> list[File
     """nanoGPT and llm.c put the tokens for validation beside those for training."""
     by_path = {file.path[len(found.root) + 1 :]: file for file in files}
     splits = splits_by_name(list(by_path)) if found.how == "folder" else {}
-    if split is None and len(splits) > 1:
-        warn(
-            f"read: by their names, the files in {found.root} are of the splits {listed(splits)}, "
-            "and all are read. Choose one with split=, or name the files with a glob."
-        )
     if split is None:
+        warn_of_several_splits(found.root, splits)
         return files
     if (paths := paths_of(split, splits)) is None:
         raise ArgumentError(
@@ -145,13 +144,13 @@ def _documents(
     files: list[TokenFile], tokens: TokenOptions, selected: ColumnNames, options: Options
 ) -> Files:
     stored, unindexed = [each.file for each in files], [each for each in files if not each.index]
-    source: _Documents
+    source: _DocumentFiles
     if not unindexed:
         table = IndexedDocuments(options, files, selected)
-        source = _Indexed(stored, TOKENS, table.names, {}, table)
+        source = _IndexedDocumentFiles(stored, TOKENS, table.names, {}, table)
     elif tokens.eos is not None:
         stream = DelimitedDocuments(options, files, selected, tokens.eos)
-        source = _Delimited(stored, TOKENS, stream.names, {}, stream, ErrorPolicy())
+        source = _DelimitedDocumentFiles(stored, TOKENS, stream.names, {}, stream, ErrorPolicy())
     else:
         raise ArgumentError(
             f"read: {unindexed[0].file.path} has no index of its documents. Pass eos=, the id "
@@ -161,8 +160,8 @@ def _documents(
     return source
 
 
-class _Documents(Files):
-    """What documents of tokens add to the source that reads them."""
+class _DocumentFiles(Files):
+    """What a source of tables or of streamed files needs in addition, to give documents."""
 
     tokens: TokenOptions
     token_files: Sequence[TokenFile]
@@ -181,10 +180,12 @@ class _Documents(Files):
         return replace(schema, tokens={"input_ids": self.tokens.pad_id} if has_ids else {})
 
 
-class _Indexed(_Documents, TableFiles):
+class _IndexedDocumentFiles(_DocumentFiles, TableFiles):
+    """Documents whose boundaries an index states, so that they are counted."""
+
     def finer(self) -> None:
         return None
 
 
-class _Delimited(_Documents, StreamedFiles):
-    pass
+class _DelimitedDocumentFiles(_DocumentFiles, StreamedFiles):
+    """Documents that are found by searching for `eos`."""

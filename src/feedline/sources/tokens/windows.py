@@ -1,6 +1,5 @@
 """Token files as rows of one length, each of which is found by arithmetic and read by itself."""
 
-import math
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -9,11 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.data.block import Block
-from feedline.data.origin import Origin, Origins
+from feedline.data.origin import Origins
 from feedline.data.packed import COLUMNS, IGNORED, PackedRows
 from feedline.data.refs import LazyBlock
 from feedline.data.schema import ColumnNames, Projection, Schema
-from feedline.data.stream import Position, Stream
 from feedline.errors import check_columns
 from feedline.io.formats.token_file import TokenFile, first_bad_id
 from feedline.io.formats.token_index import EqualDocuments
@@ -24,18 +22,17 @@ from feedline.order.indices import Indices, by_key
 from feedline.order.spec import OrderSpec
 from feedline.plan.logical import Size
 from feedline.plan.physical import Scope
-from feedline.plan.read import Window
 from feedline.sources.files import Files
-from feedline.sources.objects.in_memory import by_index
+from feedline.sources.random_access import RandomAccess
 from feedline.sources.tokens.options import TOKENS, TokenOptions
 
 _Ids = NDArray[np.int32]
 
 
-class Windows(Files):
-    """No window spans two files. A position is `[row]`, and an origin counts windows."""
+class Windows(RandomAccess, Files):
+    """Windows of `length` tokens, none of which spans two files. An origin counts windows."""
 
-    counted = scatters = divisible = True
+    divisible = True
 
     def __init__(
         self, files: Sequence[TokenFile], options: TokenOptions, selected: ColumnNames
@@ -44,9 +41,9 @@ class Windows(Files):
         check_columns("read", selected or (), COLUMNS)
         assert options.length is not None
         self.token_files, self.options, self.length = files, options, options.length
-        self._forget_files(range(len(files)))
+        self._keep_files(range(len(files)))
 
-    def _forget_files(self, indices: Sequence[int]) -> None:
+    def _keep_files(self, indices: Sequence[int]) -> None:
         files = self.token_files = [self.token_files[index] for index in indices]
         self._numbers = np.array(list(map(self.file_number, range(len(files)))))
         self._names = np.array([derive(file.name) for file in self.files], np.uint64)
@@ -59,12 +56,13 @@ class Windows(Files):
             each.index.length if isinstance(each.index, EqualDocuments) else 0 for each in files
         ]
         self._are_rows = np.equal(widths, self.length)
-        """Each window of the file is a row of its array, and so does not go on in the next."""
+        """For each file, whether its windows are the rows of a 2-D array. Those do not continue."""
         whole, self._tails = np.divmod(self._tokens, self.length)
         padded = (self._tails > 0) * (self.options.tail == "pad")
         self._starts = np.append(0, np.cumsum(whole + padded))
         """The first row of each file, and last the number of rows."""
         self._at_tails = np.maximum(self._starts[1:] - 1, 0)[self._tails > 0]
+        """The last row of each file whose tokens do not fill a whole number of windows."""
 
     @property
     def schema(self) -> Schema:
@@ -94,22 +92,10 @@ class Windows(Files):
     def size(self, order: OrderSpec) -> Size:
         return Size(self.count(), self.length * order.token_bytes)
 
-    def shuffled_bytes(self) -> float:
-        return 0
-
-    def reach(self, order: OrderSpec, window: Window) -> float:
-        return math.inf
-
-    def open(self, scope: Scope, projection: Projection, position: Position) -> Stream:
+    def all_rows(self, scope: Scope, projection: Projection) -> LazyBlock:
         needed = self.needed(projection)
         names = [name for name in self.selected or COLUMNS if needed is None or name in needed]
-        return by_index(_Unread(self, scope, names), self.count(), scope, position)
-
-    def locate(self, scope: Scope, row: int) -> Position:
-        return [row]
-
-    def origins(self, file: int, offsets: Sequence[int]) -> list[Origin]:
-        return [Origin(self.files[file].path, offset) for offset in offsets]
+        return _WindowRows(self, scope, names)
 
     def only(self, file: int) -> "Windows":
         return Windows([self.token_files[file]], self.options, self.selected)
@@ -171,7 +157,7 @@ class Windows(Files):
         return mask
 
 
-class _Unread(LazyBlock):
+class _WindowRows(LazyBlock):
     """All rows of a pass."""
 
     def __init__(self, source: Windows, scope: Scope, names: Sequence[str]) -> None:
