@@ -86,6 +86,7 @@ def test_a_format_gets_ranks_shuffle_and_resume(tmp_path, records):
     check_contract(rows.shuffle(), records, resumes=5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments",
     [(True, (), "dicts"), (True, "all", "columns"), (True, (4, 9), "mixed"), (False, (), "arrow")],

@@ -111,6 +111,7 @@ def test_ranks_divide_the_reading(tmp_path, server, in_bucket):
     assert sorted(seen) == list(range(2000))
 
 
+@pytest.mark.slow
 def test_the_fragments_of_a_large_shard_are_fetched_together(tmp_path, server, in_bucket):
     write(tmp_path / "data", [[simple(n) | {"text": "x" * 4000} for n in range(3000)]])
     rows = fl.read(**in_bucket, format="mds").shuffle()
@@ -203,6 +204,7 @@ def test_a_damaged_sample_is_named_or_skipped(tmp_path):
         assert "row 77" in str(loader.stats().errors)
 
 
+@pytest.mark.slow
 @settings(max_examples=25, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.lists(st.text(max_size=20), max_size=12), max_size=5), st.integers(0, 60))
 def test_any_shards_read_back_from_any_row(tmp_path_factory, texts, skipped):

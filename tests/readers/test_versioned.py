@@ -83,6 +83,7 @@ def by_id(rows):
     return sorted(rows, key=lambda row: row["id"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"on_error": "skip"}], ids=["counted", "streamed"])
 def test_it_gives_the_current_rows_and_keeps_the_promises(kind, path, options):
     rows = fl.read(path, format=kind.name, **options)
@@ -219,6 +220,7 @@ def test_a_cache_is_that_of_its_revision(kind, path, tmp_path):
     assert cached() == 35
 
 
+@pytest.mark.slow
 def test_ranks_divide_the_reading_of_a_bucket(kind, tmp_path, server, in_bucket):
     noise = np.random.default_rng(0).bytes
     table = pa.table({"id": range(2000), "noise": [noise(4000) for _ in range(2000)]})
@@ -255,6 +257,7 @@ def test_a_folder_that_is_no_table_is_refused(kind, tmp_path):
 CHANGES = st.tuples(st.sampled_from(["append", "overwrite", "delete"]), st.integers(1, 12))
 
 
+@pytest.mark.slow
 @settings(max_examples=8, derandomize=True, deadline=None, database=None)
 @given(st.lists(CHANGES, max_size=4), st.integers(0, 20))
 def test_any_history_reads_as_the_library_reads_it(kind, tmp_path_factory, changes, skipped):

@@ -112,6 +112,7 @@ def test_each_writers_files_give_their_documents_and_the_rows_of_pack(writer, tm
     assert list(windows.rows()) == packed(first, 8, shift=True) + packed(second, 8, shift=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shift", [False, True])
 @pytest.mark.parametrize("length", [1, 2, 5, 64, 1000])
 def test_windows_are_the_rows_of_pack_wherever_documents_end(length, shift, tmp_path):
@@ -190,6 +191,7 @@ def sources(folder):
 KINDS = ["by index", "by eos", "windows"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_contract(kind, tmp_path):
     source = sources(tmp_path)[kind]
@@ -198,6 +200,7 @@ def test_the_contract(kind, tmp_path):
     check_batches(source.shuffle(), 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_lanes_hold_each_row_once_on_any_number_of_ranks(kind, tmp_path):
     source = sources(tmp_path)[kind]
@@ -207,6 +210,7 @@ def test_lanes_hold_each_row_once_on_any_number_of_ranks(kind, tmp_path):
     assert len(set(chain.from_iterable(alone))) == len({str(row) for row in source.rows()})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("writer", ["megatron", "datatrove", "llm.c"])
 def test_a_shuffle_of_many_fragments_holds_each_document_once(writer, tmp_path):
     rows = documents(300, longest=400) + documents(3, longest=60_000) + documents(900, longest=3)
@@ -268,6 +272,7 @@ def test_lengths_come_from_the_index_alone(tmp_path):
     assert loader.stats().bytes_read == 8 * 30
 
 
+@pytest.mark.slow
 def test_token_files_mix_with_raw_text(tmp_path):
     nanogpt(tmp_path, "a", rows := documents())
     text = fl.source([{"text": "some words"}] * 9).tokenize("bytes")
@@ -282,6 +287,7 @@ def test_token_files_mix_with_raw_text(tmp_path):
         fl.concat([windows, text.pack(8)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["s3", "gs", "az", "http"])
 def test_files_on_a_server_give_the_same_stream(scheme, tmp_path, server):
     folder = server.folder / tmp_path.name

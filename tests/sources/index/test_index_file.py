@@ -26,6 +26,7 @@ def update(data):
     assert result.exit_code == 0, result.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["csv", "tar", "zipped", "parquet"])
 def test_the_index_is_the_same_whatever_builds_it(kind, tmp_path):
     data = write(kind, tmp_path)
@@ -35,6 +36,7 @@ def test_the_index_is_the_same_whatever_builds_it(kind, tmp_path):
     assert len({(tmp_path / f"{n}").read_bytes() for n in range(len(builders))}) == 1
 
 
+@pytest.mark.slow
 def test_worker_processes_read_an_indexed_source(tmp_path):
     pipeline = indexed(write("tar", tmp_path)).shuffle(16)
     with loader(pipeline, 5, workers=1, executor="processes") as each:
@@ -64,6 +66,7 @@ def rank(data):
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
+@pytest.mark.slow
 def test_ranks_that_start_together_build_it_once_even_if_the_first_is_killed(tmp_path):
     data = write("jsonl", tmp_path)
     with rank(data) as first:
@@ -133,6 +136,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("kind", ["jsonl", "csv", "gzip", "tar", "stored", "parquet", "arrows"])
 def test_a_changed_file_is_refused_by_name_and_gives_no_wrong_row(kind, change, tmp_path):
@@ -227,6 +231,7 @@ def test_index_must_be_a_place_for_a_file(index, tmp_path, monkeypatch):
         fl.read(save(tmp_path / "file", "a\n"), format="text", index=index)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["jsonl", "zipped", "parquet"])
 @pytest.mark.parametrize("spelled", ["data", "data/*", "data/2.{}", ["data/2.{}", "data/0.{}"]])
 def test_a_state_resumes_on_a_copy_that_has_new_files(kind, spelled, tmp_path):
@@ -246,6 +251,7 @@ def test_a_state_resumes_on_a_copy_that_has_new_files(kind, spelled, tmp_path):
     assert list(resumed) == rest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("extension", ["jsonl", "parquet"])
 def test_rows_stay_in_their_split_when_a_year_is_added(extension, tmp_path):
     def held_out(pipeline):

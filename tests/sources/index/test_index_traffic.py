@@ -30,6 +30,7 @@ def reader(server, folder, scheme, index):
     return lambda: fl.read(location, index=index, storage_options=server.options(scheme))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["http", "s3", "hf"])
 @pytest.mark.parametrize("kind", ["tar", "zipped", "parquet"])
 def test_a_rank_lists_nothing(kind, scheme, server, folder, tmp_path):
@@ -43,6 +44,7 @@ def test_a_rank_lists_nothing(kind, scheme, server, folder, tmp_path):
     assert scheme == "hf" or {method for method, _ in asked} == {"GET"}
 
 
+@pytest.mark.slow
 def test_len_and_seek_read_no_footer_of_another_file(server, folder, tmp_path):
     shards(folder / "data", "parquet", [8] * 150)
     read = reader(server, folder, "s3", tmp_path / "index")
@@ -56,6 +58,7 @@ def test_len_and_seek_read_no_footer_of_another_file(server, folder, tmp_path):
     assert touched == {"part-000.parquet", "part-100.parquet"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("extension", "files"), [("tar", 2), ("jsonl", 1), ("jsonl.gz", 64)])
 def test_each_of_eight_ranks_reads_at_most_a_fifth(extension, files, server, folder, tmp_path):
     draw, each = random.Random(0), 512 // files
@@ -113,6 +116,7 @@ def test_an_index_from_a_disk_serves_a_bucket_and_may_lie_in_it(server, folder, 
     assert ids(read()) == list(range(7))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("extension", ["jsonl", "parquet"])
 @pytest.mark.parametrize("rows", [None, people(2, 4), people(5)], ids=["gone", "same", "grown"])
 def test_a_changed_object_is_refused_by_name(extension, rows, server, folder, tmp_path):

@@ -24,6 +24,7 @@ def rows(pipeline):
     return list(map(plain, pipeline.rows(workers=0)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ALL)
 def test_rows_types_origins_and_splits_are_those_without_an_index(kind, tmp_path):
     data = write(kind, tmp_path)
@@ -40,12 +41,14 @@ def test_rows_types_origins_and_splits_are_those_without_an_index(kind, tmp_path
     assert loader(with_index, 52).origin(0) == loader(without, 52).origin(0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ALL)
 def test_the_contract_holds_under_a_shuffle(kind, tmp_path):
     data = write(kind, tmp_path, (2, 0, 19, 1))
     check_contract(indexed(data).shuffle(8), list(fl.read(data).rows()), resumes=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["jsonl", "gzip", "tar", "parquet"])
 def test_the_contract_holds_in_order_and_in_the_first_order(kind, tmp_path):
     data = write(kind, tmp_path, (1, 0, 15))
@@ -53,6 +56,7 @@ def test_the_contract_holds_in_order_and_in_the_first_order(kind, tmp_path):
     check_contract(indexed(data).shuffle(8).with_order(1), list(fl.read(data).rows()), resumes=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["gzip", "zstd", "utf-16", "tar.gz", "zipped", "array", "libsvm"])
 def test_a_long_file_is_entered_at_any_row(kind, tmp_path):
     data = write(kind, tmp_path, [300])
@@ -64,6 +68,7 @@ def test_a_long_file_is_entered_at_any_row(kind, tmp_path):
         assert rows(pipeline.skip(row).take(9)) == expected[row : row + 9]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["jsonl", "gzip", "parquet"])
 def test_entries_that_are_joined_into_fragments_keep_the_contract(kind, tmp_path):
     data = write(kind, tmp_path, (14, 0, 1, 2, 22, 1))
@@ -71,6 +76,7 @@ def test_entries_that_are_joined_into_fragments_keep_the_contract(kind, tmp_path
     check_contract(pipeline, list(fl.read(data).rows()), resumes=3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["jsonl", "gzip"])
 @pytest.mark.parametrize("sizes", [[40], [1, 2] * 12])
 def test_a_row_does_not_depend_on_those_that_are_read_with_it(kind, sizes, tmp_path):
@@ -79,6 +85,7 @@ def test_a_row_does_not_depend_on_those_that_are_read_with_it(kind, sizes, tmp_p
     assert batches(indexed(data), 1) == batches(fl.read(data), 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["jsonl", "gzip", "csv", "tar", "parquet"])
 def test_many_small_files_give_each_row_once(kind, tmp_path):
     data = write(kind, tmp_path, [1, 2, 0, 1] * (35 if kind == "parquet" else 9))
@@ -111,6 +118,7 @@ def test_a_source_without_rows_has_none(name, tmp_path):
     assert rows(pipeline) == rows(pipeline.shuffle()) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["jsonl", "crlf", "text", "libsvm", "csv", "array"])
 def test_a_file_that_several_tasks_scan_gets_the_same_index(kind, tmp_path, monkeypatch):
     data = write(kind, tmp_path, [150])
@@ -160,6 +168,7 @@ PIECES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*(goes on after its closing quote|header recurs)")
 @pytest.mark.parametrize("extension", [*PIECES, "csv.gz"])
 def test_entering_dirty_text_anywhere_changes_no_row(extension, tmp_path, monkeypatch):
@@ -189,6 +198,7 @@ def test_a_bad_record_is_refused_by_line_before_any_batch(tmp_path):
         indexed(data, on_error="skip", max_errors=3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["jsonl", "gzip", "tar", "parquet"])
 def test_lanes_divide_the_rows_and_resume_on_other_ranks(kind, tmp_path):
     data = write(kind, tmp_path)
@@ -215,6 +225,7 @@ def test_a_cache_is_not_found_for_other_content_of_the_same_size(tmp_path):
         assert list(pipeline.cache(tmp_path / "cache").rows()) == [{"text": word}]
 
 
+@pytest.mark.slow
 def test_indexed_sources_are_mixed_and_shuffled_together(tmp_path):
     parts = [indexed(write(kind, tmp_path / kind, [9, 3])) for kind in ("gzip", "parquet")]
     check_contract(fl.sample(parts, [3, 1], until="once").shuffle(6), resumes=2)
@@ -233,6 +244,7 @@ def test_a_large_arrow_batch_is_shuffled_in_parts(tmp_path):
     assert len({n // 400 for n in order[:8000]}) > 35
 
 
+@pytest.mark.slow
 def test_a_default_window_draws_on_a_thousand_places_of_tar(tmp_path, monkeypatch):
     """All is 32 times smaller than usual: the default window, and the gaps between entry points."""
     monkeypatch.setattr(build, "_USUAL_SPACING", build._USUAL_SPACING // 32)

@@ -1,5 +1,6 @@
 """The quick ways to a dataset's items give the rows that one `__getitem__` at a time gives."""
 
+import random
 import threading
 import time
 
@@ -110,6 +111,7 @@ ITEMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ITEMS)
 def test_items_are_copied_as_they_come(kind):
     assert rows(Items(ITEMS[kind]()), ["a", "b"]) == wanted(ITEMS[kind](), ("a", "b"))
@@ -172,13 +174,14 @@ def test_getitems_is_passed_over_if_it_would_give_other_rows():
         assert rows(dataset) == wanted(dataset.__getitem__)
 
 
+@pytest.mark.slow
 def test_processes_seed_each_row_of_a_dataset_that_has_getitems():
     class Noisy:
         def __len__(self):
             return 40
 
         def __getitem__(self, index):
-            return {"x": torch.rand(()).item()}
+            return {"x": random.random()}  # Not torch, which each worker would have to import.
 
         def __getitems__(self, indices):
             return [self[index] for index in indices]
@@ -190,6 +193,7 @@ def test_processes_seed_each_row_of_a_dataset_that_has_getitems():
     assert run(1) == run(20)
 
 
+@pytest.mark.slow
 def test_rows_that_wait_are_fetched_by_several_threads_at_once():
     running, counts = set(), []
 

@@ -104,6 +104,7 @@ def test_a_lazy_frame_is_streamed():
     check_contract(fl.source(query).shuffle(4), ROWS[4:], resumes=2)
 
 
+@pytest.mark.slow
 def test_a_long_stream_is_kept_on_disk_and_not_in_memory(monkeypatch):
     monkeypatch.setattr(frames, "_STREAM_MEMORY", 1 << 20)
     schema = pa.schema({"n": pa.int64()})
@@ -180,6 +181,7 @@ def test_what_is_no_table_is_refused_with_a_remedy(data, message):
         fl.source(data)
 
 
+@pytest.mark.slow
 def test_telling_the_libraries_apart_imports_none_of_them():
     script = """
 import sys, feedline as fl

@@ -49,6 +49,7 @@ def tree(root, **classes):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("classes", [CLASSES, ["bullet_train", "test_tube"], ["test", "train"]])
 @pytest.mark.parametrize(
     ("train", "val"),
