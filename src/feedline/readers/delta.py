@@ -76,16 +76,16 @@ class Delta(Source):
             if (size := files[each.name].size) != each.size:
                 raise ValueError(f"{each.name} has {size:,} bytes, but the log says {each.size:,}")
 
-        def shard(stated: _DataFile) -> Shard:
-            file, rows, starts = files[stated.name], stated.rows, []
+        def shard(logged: _DataFile) -> Shard:
+            file, rows, starts = files[logged.name], logged.rows, []
             if rows is None or len(self._data_files) <= _FEW_FILES:
                 try:
-                    *starts, rows = _group_edges(self._footer(file), stated)
+                    *starts, rows = _group_edges(self._footer(file), logged)
                 except (pa.ArrowException, OSError, ValueError) as error:
-                    raise ValueError(f"{stated.name} is no readable Parquet ({error})") from error
-            rows -= len(stated.deleted)
-            live = {int(start - stated.deleted.searchsorted(start)) for start in starts}
-            return Shard(stated.name, rows, stated.size, sorted(live - {rows}), (file, stated))
+                    raise ValueError(f"{logged.name} is no readable Parquet ({error})") from error
+            rows -= len(logged.deleted)
+            live = {int(start - logged.deleted.searchsorted(start)) for start in starts}
+            return Shard(logged.name, rows, logged.size, sorted(live - {rows}), (file, logged))
 
         with ThreadPoolExecutor(16) as pool:
             yield from list(pool.map(shard, self._data_files))
@@ -93,9 +93,9 @@ class Delta(Source):
     def read(self, shard: Shard, start: int, stop: int | None, columns: list[str] | None) -> Rows:
         import pyarrow.parquet as pq
 
-        file, stated = shard.details
+        file, logged = shard.details
         footer, fields = self._footer(file), [self._schema.field(name) for name in columns or ()]
-        edges, deleted = _group_edges(footer, stated), stated.deleted
+        edges, deleted = _group_edges(footer, logged), logged.deleted
         # `start` and `stop` count the rows that are left. `low` and `high` count the file's rows.
         left_before = deleted - np.arange(len(deleted))
         low, high = (
@@ -103,7 +103,7 @@ class Delta(Source):
         )
         stored = footer.schema.to_arrow_schema()
         names = {
-            f.name: self._stored_name(f, stored) for f in fields if f.name not in stated.partition
+            f.name: self._stored_name(f, stored) for f in fields if f.name not in logged.partition
         }
         wanted = [name for name in names.values() if name is not None]
         for group in range(np.searchsorted(edges, low, "right") - 1, np.searchsorted(edges, high)):
@@ -126,7 +126,7 @@ class Delta(Source):
                         batch = _undeleted(
                             batch, first, range(max(first, low), min(at, high)), deleted
                         )
-                        yield self._conformed(batch, fields, names, stated.partition)
+                        yield self._conformed(batch, fields, names, logged.partition)
                     if at >= high:
                         break
 
@@ -229,12 +229,12 @@ def _footer(file: File) -> Any:
         return pq.read_metadata(source)
 
 
-def _group_edges(footer: Any, stated: _DataFile) -> list[int]:
+def _group_edges(footer: Any, logged: _DataFile) -> list[int]:
     """The first row of each row group, and last the number of rows."""
     groups = map(footer.row_group, range(footer.num_row_groups))
     edges = list(accumulate((group.num_rows for group in groups), initial=0))
-    if stated.rows not in (None, edges[-1]):
-        raise ValueError(f"it has {edges[-1]:,} rows, but the log says {stated.rows:,}")
+    if logged.rows not in (None, edges[-1]):
+        raise ValueError(f"it has {edges[-1]:,} rows, but the log says {logged.rows:,}")
     return edges
 
 
