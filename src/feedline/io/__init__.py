@@ -1,1 +1,1 @@
-"""Bytes from stores, and records from formats."""
+"""Reading files: `stores` gets bytes from disks and servers, and `formats` makes rows of them."""

@@ -1,4 +1,4 @@
-"""One file a format, and the table that finds a format by name or by extension."""
+"""The file formats, and the table that finds one by its name or by a file's extension."""
 
 import posixpath
 from collections.abc import Callable
@@ -18,24 +18,24 @@ from feedline.io.formats.webdataset import WebDataset
 from feedline.io.formats.zip import ZipMembers
 
 
-class Entry(NamedTuple):
+class FormatEntry(NamedTuple):
     make: Callable[[Options], Format]
     extensions: tuple[str, ...]
 
 
 FORMATS = {
-    "text": Entry(Text, (".txt", ".text")),
-    "json": Entry(json_format, (".json", ".jsonl", ".ndjson")),
-    "csv": Entry(Csv, (".csv",)),
-    "tsv": Entry(partial(Csv, usual="\t"), (".tsv", ".tab")),
-    "parquet": Entry(Parquet, (".parquet", ".parq", ".pq")),
-    "arrow": Entry(Arrow, (".arrow", ".arrows", ".feather", ".ipc")),
-    "libsvm": Entry(LibSvm, (".libsvm", ".svm", ".svmlight")),
-    "webdataset": Entry(WebDataset, (".tar", ".tgz")),
-    "zip": Entry(ZipMembers, (".zip",)),
+    "text": FormatEntry(Text, (".txt", ".text")),
+    "json": FormatEntry(json_format, (".json", ".jsonl", ".ndjson")),
+    "csv": FormatEntry(Csv, (".csv",)),
+    "tsv": FormatEntry(partial(Csv, usual="\t"), (".tsv", ".tab")),
+    "parquet": FormatEntry(Parquet, (".parquet", ".parq", ".pq")),
+    "arrow": FormatEntry(Arrow, (".arrow", ".arrows", ".feather", ".ipc")),
+    "libsvm": FormatEntry(LibSvm, (".libsvm", ".svm", ".svmlight")),
+    "webdataset": FormatEntry(WebDataset, (".tar", ".tgz")),
+    "zip": FormatEntry(ZipMembers, (".zip",)),
     # Arrays often lie beside the data, so their extensions count only where there is no other.
-    "npy": Entry(Npy, ()),
-    "npz": Entry(Npz, ()),
+    "npy": FormatEntry(Npy, ()),
+    "npz": FormatEntry(Npz, ()),
 }
 ALIASES = {"jsonl": "json", "txt": "text", "svmlight": "libsvm", "tar": "webdataset"}
 _BY_EXTENSION = {ext: name for name, entry in FORMATS.items() for ext in entry.extensions}
@@ -47,6 +47,6 @@ def format_of(path: str) -> str | None:
 
 
 def array_format_of(path: str) -> str | None:
-    """As `format_of`, for NumPy's files."""
+    """ "npy" or "npz" if the path has that extension, which `format_of` passes over."""
     extension = without_compression_suffix(path).rpartition(".")[2].lower()
     return extension if extension in ("npy", "npz") else None

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from feedline.data.old_arrow import copy_batch
-from feedline.io.formats.arrow_rows import FlatBuffer, Header, excerpt, framed, is_divisible
-from feedline.io.formats.base import TableFormat, TableLayout
+from feedline.io.formats.arrow_rows import BatchHeader, FlatBuffer, excerpt, framed, is_divisible
+from feedline.io.formats.base import TableFormat, TableLayout, without_columns
 from feedline.io.stores.file import File
 from feedline.order.spec import OrderSpec
 from feedline.runtime.pools import io_map
@@ -32,19 +32,20 @@ _WORTH_A_PARALLEL_REQUEST = 32 << 10
 """The same, where many requests are under way at once."""
 _MOST_JOINED = 1 << 20
 _WORTH_THE_FOOTER = 1 << 20
-"""Arrow's reader of files spares a copy and the unused columns, but reads the footer each time."""
+"""Above this size, Arrow's file reader pays: it spares a copy and the unused columns, but it reads
+the footer each time."""
 
 
 class _Message(NamedTuple):
     start: int
     stop: int
     rows: int | None
-    """None for what the batches need besides themselves: the schema, and dictionaries."""
+    """None if it is no record batch, but the schema or a dictionary."""
     header: bytes
 
 
 def _messages_in_stream(file: File) -> Iterator[_Message]:
-    headers, at = _Headers(file), 0
+    headers, at = _MessageReader(file), 0
     while at < file.size and (message := headers.message(at)):
         yield message
         at = message.stop
@@ -64,7 +65,7 @@ def _messages_in_file(file: File) -> Iterator[_Message]:
         raise ValueError("its footer is damaged")
 
     def read(near: list[range]) -> list[_Message]:
-        headers = _Headers(file, near[-1].stop - near[0].start, reads_on=False)
+        headers = _MessageReader(file, near[-1].stop - near[0].start, reads_on=False)
         messages = [headers.message(place.start) for place in near]
         if None in messages:
             raise ValueError("its footer is damaged")
@@ -78,6 +79,7 @@ def _messages_in_file(file: File) -> Iterator[_Message]:
 
 
 def _near_each_other(places: list[range], gap: int) -> Iterator[list[range]]:
+    """Group the places that are less than `gap` apart, so that one read covers each group."""
     near: list[range] = []
     for place in places:
         if near and not (
@@ -90,15 +92,19 @@ def _near_each_other(places: list[range], gap: int) -> Iterator[list[range]]:
         yield near
 
 
-class _Headers:
-    """In a stream, each header tells where the next is. So it `reads_on` past small batches."""
+class _MessageReader:
+    """Reads the headers of messages, with a buffer.
+
+    In a stream, only a header tells where the next one is. With `reads_on`, small remote batches
+    are read through, which is quicker than a request for each header.
+    """
 
     def __init__(self, file: File, ahead: int = _HEADER_GUESS, *, reads_on: bool = True) -> None:
         self._file, self._ahead, self._reads_on = file, ahead, reads_on
         self._start, self._held = 0, b""
 
     def message(self, at: int) -> _Message | None:
-        """None at the mark that ends a stream."""
+        """The message at an offset, or None at the mark that ends a stream."""
         prefix = self._read(at, 8)
         if not _CONTINUATION.startswith(prefix[:4]):
             raise ValueError(f"there is no Arrow message at byte {at:,}")
@@ -123,17 +129,19 @@ class _Headers:
 
 
 class _BatchRun(NamedTuple):
+    """A fragment: record batches that lie next to each other."""
+
     start: int
     stop: int
     rows: int
     batches: range
     dictionaries: Sequence[tuple[int, int]]
-    """Where those lie that its batches use."""
+    """The byte ranges of the dictionaries that its batches use."""
     header: bytes
-    """That of a single large batch, if it can be read in part."""
+    """The batch's header if it is one large batch that can be read in part, and otherwise empty."""
 
 
-class _Details(NamedTuple):
+class _ArrowLayout(NamedTuple):
     head: bytes
     """The schema, as a stream begins with it."""
     footer: tuple[int, int] | None
@@ -168,12 +176,12 @@ class Arrow(TableFormat):
             size * min(part, run.rows) // run.rows if part else size
             for size, part, run in zip(nbytes, least, runs, strict=True)
         )
-        details = _Details(head, footer, runs, types, numbers, shares)
+        details = _ArrowLayout(head, footer, runs, types, numbers, shares)
         rows = [run.rows for run in runs]
         return TableLayout(schema, rows, nbytes, max(held, default=0), details, least)
 
     def projected_bytes(self, layout: TableLayout, fragment: int, columns: Collection[str]) -> int:
-        details: _Details = layout.details
+        details: _ArrowLayout = layout.details
         if not details.shares or len(columns) == len(details.shares):
             return layout.nbytes[fragment]
         share = sum(details.shares[details.numbers[name]] for name in columns)
@@ -191,7 +199,7 @@ class Arrow(TableFormat):
 
 
 class ArrowSchema(Arrow):
-    """Reads no batch's header, and so knows of no rows."""
+    """Reads only the schema, for callers that need no count of the rows."""
 
     def layout(self, file: File, order: OrderSpec) -> TableLayout:
         return TableLayout(_opened(file)[2], [], [], 0, None)
@@ -212,7 +220,7 @@ def _opened(file: File) -> tuple[bool, _Message, pa.Schema, Iterator[_Message]]:
 
 
 def _as_message(schema: FlatBuffer) -> bytes:
-    """A footer's schema, with its dictionaries' ids: a message's table, that points into it."""
+    """Wrap a footer's schema in a stream's first message, which keeps its dictionaries' ids."""
     version = FlatBuffer.root(schema.data).number(0, "h")
     table = struct.pack("<I5H2xihBxI4x", 16, 10, 12, 4, 6, 8, 12, version, _SCHEMA, 8 + schema.at)
     return framed(table + schema.data)
@@ -261,7 +269,7 @@ def _size(ranges: Sequence[tuple[int, int]]) -> int:
 
 
 def _least_rows(run: _BatchRun, columns: int, order: OrderSpec) -> int:
-    """Each column takes a read of its own."""
+    """The fewest rows that are worth reading alone, given that each column takes its own read."""
     if not run.header or FlatBuffer.root(run.header).table(2).find(_COMPRESSION_FIELD):
         return 0
     nbytes = max(order.least_fragment_bytes, columns * order.arrow_column_bytes)
@@ -269,16 +277,17 @@ def _least_rows(run: _BatchRun, columns: int, order: OrderSpec) -> int:
 
 
 def _shares(messages: list[_Message], types: list[pa.DataType], order: OrderSpec) -> list[float]:
+    """Each column's share of the bytes, measured on some of the batches."""
     batches = [message for message in messages if message.rows]
     some = batches[:: max(1, -(-len(batches) // order.arrow_measured_batches))]
-    each = [Header(message.header, range(0), types).column_bytes() for message in some]
+    each = [BatchHeader(message.header, range(0), types).column_bytes() for message in some]
     sizes = [max(1, sum(column)) for column in zip(*each, strict=True)]
     total = sum(sizes)
     return [size / total for size in sizes]
 
 
 def _with_first_offsets(batch: pa.RecordBatch, nested: Sequence[int]) -> pa.RecordBatch:
-    """An empty list array may come without offsets. Arrow reads one all the same, and crashes."""
+    """Rebuild empty list arrays that lack offsets, since Arrow would read one and crash."""
     for number in nested:
         column = batch.column(number)
         if any(buffer is not None and not buffer.size for buffer in column.buffers()):
@@ -287,11 +296,11 @@ def _with_first_offsets(batch: pa.RecordBatch, nested: Sequence[int]) -> pa.Reco
 
 
 def _read(
-    file: File, details: _Details, fragment: int, columns: Collection[str], rows: range | None
+    file: File, details: _ArrowLayout, fragment: int, columns: Collection[str], rows: range | None
 ) -> Iterator[pa.RecordBatch]:
     run, fields = details.runs[fragment], sorted(map(details.numbers.__getitem__, columns))
     if not fields:  # To Arrow, that means all.
-        yield pa.record_batch({"": pa.nulls(run.rows if rows is None else len(rows))}).select([])
+        yield without_columns(run.rows if rows is None else len(rows))
         return
     options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
     projected = len(fields) < len(details.types)
@@ -307,7 +316,7 @@ def _read(
             parts = [details.head, *starmap(file.read, ranges)]
             if in_part:
                 body = range(run.start + 8 + len(run.header), run.stop)
-                parts += excerpt(file, Header(run.header, body, details.types), fields, rows)
+                parts += excerpt(file, BatchHeader(run.header, body, details.types), fields, rows)
             batches = pa.ipc.open_stream(b"".join(parts), options=options)
             del parts
         for batch in batches:

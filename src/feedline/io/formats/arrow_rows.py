@@ -30,6 +30,8 @@ _VIEWS = (pa.string_view().id, pa.binary_view().id)
 
 
 class FlatBuffer(NamedTuple):
+    """A table in FlatBuffers data, at offset `at`. Its fields are known by their numbers."""
+
     data: bytes
     at: int
 
@@ -79,16 +81,18 @@ def _stored(kind: pa.DataType) -> pa.DataType:
     return kind.index_type if isinstance(kind, pa.DictionaryType) else kind
 
 
-class _Array(NamedTuple):
+class _ArrayNode(NamedTuple):
+    """An array's place in a batch's header."""
+
     kind: pa.DataType
     node: int
     buffers: range
-    """Its own, and then its children's."""
-    children: list["_Array"]
+    """The numbers of its own buffers, and then of its children's."""
+    children: list["_ArrayNode"]
 
 
-class Header:
-    """Of a record batch whose types are divisible. Its body is the bytes `body` of the file."""
+class BatchHeader:
+    """The header of a batch with divisible types. `body` is where its data lies in the file."""
 
     def __init__(self, data: bytes, body: range, types: Sequence[pa.DataType]) -> None:
         self.message, self.body = FlatBuffer.root(data), body
@@ -104,7 +108,7 @@ class Header:
     def column_bytes(self) -> list[int]:
         return [sum(self.buffers[n][1] for n in each.buffers) for each in self.columns]
 
-    def _array(self, kind: pa.DataType) -> _Array:
+    def _array(self, kind: pa.DataType) -> _ArrayNode:
         kind, node, first = _stored(kind), self._node, self._buffer
         self._node += 1
         if kind.id in _VIEWS:
@@ -112,10 +116,12 @@ class Header:
         elif kind.id != pa.lib.Type_NA:
             self._buffer += kind.num_buffers
         children = [self._array(kind.field(child).type) for child in range(kind.num_fields)]
-        return _Array(kind, node, range(first, self._buffer), children)
+        return _ArrayNode(kind, node, range(first, self._buffer), children)
 
 
-def excerpt(file: File, header: Header, columns: Sequence[int], rows: range | None) -> list[bytes]:
+def excerpt(
+    file: File, header: BatchHeader, columns: Sequence[int], rows: range | None
+) -> list[bytes]:
     """The parts of a message with only these columns. `rows` must be None if it is compressed."""
     made = _Excerpt(header)
     for array in map(header.columns.__getitem__, columns):
@@ -135,7 +141,9 @@ def excerpt(file: File, header: Header, columns: Sequence[int], rows: range | No
 
 
 class _Excerpt:
-    def __init__(self, header: Header) -> None:
+    """Builds the smaller message. `wanted` lists the reads to come, and `parts` their results."""
+
+    def __init__(self, header: BatchHeader) -> None:
         self._header, self._nodes = header, header.nodes.copy()
         self.wanted: list[tuple[int, int, int, Callable[[bytes], bytes] | None]] = []
         self.parts: dict[int, list[bytes]] = {}
@@ -143,13 +151,15 @@ class _Excerpt:
     def want(
         self, buffer: int, start: int, stop: int, change: Callable[[bytes], bytes] | None = None
     ) -> None:
+        """Plan to read the bytes `start:stop` of a buffer, and to pass them through `change`."""
         (at, size), body = self._header.buffers[buffer], self._header.body
         if not (at >= 0 and 0 <= start <= stop <= size <= len(body) - at):
             raise ValueError("its offsets point outside a buffer")
         if start < stop:
             self.wanted.append((body.start + at + start, body.start + at + stop, buffer, change))
 
-    def add(self, array: _Array, start: int, stop: int) -> None:
+    def add(self, array: _ArrayNode, start: int, stop: int) -> None:
+        """Plan to read the rows `start:stop` of an array."""
         (kind, node, buffers, children), rows = array, stop - start
         length, nulls = self._header.nodes[node]
         if not 0 <= start <= stop <= length:
@@ -197,7 +207,7 @@ class _Excerpt:
         self._nodes[node] = (rows, rows - int(np.count_nonzero(bits)))
         return _packed(bits)
 
-    def _offsets(self, array: _Array, code: str, data: bytes) -> bytes:
+    def _offsets(self, array: _ArrayNode, code: str, data: bytes) -> bytes:
         offsets = np.frombuffer(data, code)
         start, stop = int(offsets[0]), int(offsets[-1])
         if array.children:
@@ -206,7 +216,7 @@ class _Excerpt:
             self.want(array.buffers[2], start, stop)
         return bytes((offsets - offsets[0]).tobytes())
 
-    def _views(self, array: _Array, data: bytes) -> bytes:
+    def _views(self, array: _ArrayNode, data: bytes) -> bytes:
         """A view is a length, four bytes, a buffer and an offset. It may point anywhere."""
         views = np.frombuffer(data, "<i4").reshape(-1, 4).copy()
         texts, long = array.buffers[2:], views[:, 0] > _INLINE_BYTES
@@ -228,7 +238,7 @@ class _Excerpt:
 
 
 def framed(header: bytes) -> bytes:
-    """A message's header as a stream has it."""
+    """A message's header with the prefix and the padding that it has in a stream."""
     header += bytes(-len(header) % 8)
     return struct.pack("<ii", -1, len(header)) + header
 

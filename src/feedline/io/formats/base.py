@@ -1,5 +1,7 @@
-"""The two kinds of format: streamed ones, whose rows are found by reading, and tables, which
-state how many rows they hold."""
+"""The two kinds of format, and the values that they exchange with sources.
+
+The rows of a `StreamedFormat` are found by reading it. A `TableFormat` states how many it holds.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
@@ -17,6 +19,7 @@ from feedline.order.indices import Indices
 from feedline.order.spec import OrderSpec
 
 _ADDED = ("quote", "escape", "first_row", "footer", "nulls", "pandas_index", "field", "orient")
+"""Options that release 0.1.0 lacked. They are in no fingerprint or state unless they are given."""
 
 
 @dataclass(frozen=True)
@@ -47,13 +50,14 @@ class Options:
                 object.__delattr__(self, name)
 
     def added(self) -> dict[str, Any]:
-        """Those that were given, of the options that release 0.1.0 lacked."""
+        """The options in `_ADDED` that were given."""
         return {name: value for name, value in vars(self).items() if name in _ADDED}
 
     def signature(self) -> str:
-        """For states: those of `added` that change the rows.
+        """The added options that change the rows, as text for a state's signature.
 
-        A run that is told to confirm a default, or to drop a column, can do so and resume.
+        A default or `pandas_index` is left out, so that a run can follow a warning's advice to pass
+        one, and still resume.
         """
         usual = {"quote": '"', "escape": '"', "footer": 0, "nulls": (), "orient": "records"}
         given = self.added() | ({"header": False} if self.header is False else {})
@@ -77,17 +81,20 @@ class Fragment(NamedTuple):
     """How far past `stop` to read at first, for the record that straddles it. It changes no row.
     The default is a small part of the fragment."""
     exact: bool = False
-    """`stop` is the offset of a record, so it holds in any file, and nothing past it is read."""
+    """Whether `stop` is known to be a record's offset. Then even a file that cannot be split ends
+    there, and nothing past it is read."""
     head: Any = None
     """`StreamedFormat.head` of the file, if it is known. That saves reading the file's start."""
 
     @classmethod
     def between(cls, file: File, first: int, stop: int | None, head: Any = None) -> "Fragment":
-        """From one of `Parsed.offsets`, or 0, up to another, or with None to the file's end."""
+        """The records from offset `first` up to offset `stop`, or with None to the file's end."""
         return cls(file, 0, stop, first, exact=True, head=head)
 
 
 class Parsed(NamedTuple):
+    """The rows of one chunk."""
+
     data: Columns
     offsets: Indices
     """Where each row starts in the file, once that is decompressed and recoded."""
@@ -115,6 +122,8 @@ Chunk: TypeAlias = Callable[[], Parsed]
 
 
 class StreamedFormat(ABC):
+    """A format whose rows are found by reading, such as JSON Lines."""
+
     splittable = True
     """Whether an uncompressed file can be entered at any byte."""
     same_columns = False
@@ -124,10 +133,10 @@ class StreamedFormat(ABC):
         self.options = options
 
     def learn(self, sample: Sequence[File], files: Sequence[File], selected: ColumnNames) -> None:  # noqa: B027
-        """Settle, from a `sample`, whatever must hold for all `files`. Called once, first."""
+        """Look at a `sample` to settle what must hold for all `files`. It is called once, first."""
 
     def review_single_rows(self, files: Sequence[File], rows: Sequence[Columns]) -> None:  # noqa: B027
-        """Is shown the sample if each of its `files` gave one row, to warn if that is suspect."""
+        """Warn if it is suspect that each of the sampled `files` gave only one row."""
 
     def companions(self) -> Sequence[File]:
         """Files beside the data that `learn` found, and that the rows depend on."""
@@ -138,9 +147,9 @@ class StreamedFormat(ABC):
         return self.splittable
 
     def head(self, file: File) -> Any:
-        """What entering the file at a record needs to know of its start. An index keeps it as JSON.
+        """What must be known of a file's start to enter it at a record. An index stores it as JSON.
 
-        None if the file can only be read from its start.
+        It is None if the file can only be read from its start.
         """
         return None
 
@@ -160,29 +169,35 @@ class TableLayout(NamedTuple):
 
     schema: pa.Schema
     rows: list[int]
-    """For each fragment."""
+    """The number of rows in each fragment."""
     nbytes: list[int]
-    """For each fragment, decoded."""
+    """The size of each fragment once it is decoded."""
     resident: int
     """The most bytes that reading one fragment holds at a time."""
     details: Any
+    """Whatever else the format needs to read the file."""
     least_rows: Sequence[int] = ()
     """For each fragment, the fewest rows that are worth reading as a `part`. 0 if it has none."""
 
 
 class TableFormat(ABC):
+    """A format that states how many rows each of its fragments has, such as Parquet."""
+
     def __init__(self, options: Options) -> None:
         self.options = options
 
     def select(self, selected: ColumnNames) -> None:  # noqa: B027
-        """Is told of `columns` first, in case a file's rows depend on which are chosen."""
+        """Take note of `columns` before any layout, if a file's rows depend on which are chosen."""
 
     @abstractmethod
     def layout(self, file: File, order: OrderSpec) -> TableLayout | Callable[[], TableLayout]:
-        """One that takes much memory to make is left to a call, of which few run at a time."""
+        """Read the file's layout.
+
+        If that takes much memory, return a function that does it. Few of those run at a time.
+        """
 
     def layout_key(self, order: OrderSpec) -> Hashable:
-        """Equal for orders under which `layout` gives the same, so that a footer is read once."""
+        """A key that is equal for orders with the same `layout`, so that a footer is read once."""
         return order
 
     def nullable(self, layout: TableLayout) -> Collection[str]:
@@ -206,8 +221,13 @@ class TableFormat(ABC):
         raise AssertionError("its fragments are read from their start")
 
     def columns(self, batch: pa.RecordBatch) -> Columns:
-        """What a block holds of a batch, once that has the types of the whole source."""
+        """The columns for a block, from a batch that already has the source's types."""
         return batch
+
+
+def without_columns(rows: int) -> pa.RecordBatch:
+    """A batch that has only a length, for a read that needs none of a file's columns."""
+    return pa.record_batch({"": pa.nulls(rows)}).select([])
 
 
 Format: TypeAlias = StreamedFormat | TableFormat

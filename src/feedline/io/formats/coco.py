@@ -19,7 +19,7 @@ from feedline.errors import DataError, listed, warn
 from feedline.io.formats.base import Options
 from feedline.io.formats.compression import is_sequential
 from feedline.io.formats.encoding import open_text
-from feedline.io.formats.json_members import Item, Members
+from feedline.io.formats.json_members import JsonItem, JsonMembers
 from feedline.io.stores.file import File
 from feedline.io.stores.local import LocalStore
 from feedline.order.indices import Indices, ramps
@@ -50,8 +50,8 @@ class _Section:
     def spans(self) -> Indices:
         return np.array(self.edges, np.int64).reshape(-1, 2)
 
-    def add(self, item: Item) -> Record:
-        """The record, or an empty one in place of a value that is none."""
+    def add(self, item: JsonItem) -> Record:
+        """Note where a record lies, and return it. A value that is no object gives an empty one."""
         record = item.value
         if not isinstance(record, dict):
             self.bad[len(self.ids)] = f"it must be an object, but it is {record!r:.40}"
@@ -82,7 +82,7 @@ class CocoFile:
 
         images, annotations, found = _Section(), _Section(), set[str]()
         targets = _Targets()
-        for key in (members := Members(stream, options, self._text)):
+        for key in (members := JsonMembers(stream, options, self._text)):
             if key in found.intersection(_SECTIONS):
                 raise DataError(f"read: {file.path} has the key {key!r} twice. Join the two lists.")
             found.add(key)
@@ -153,7 +153,7 @@ class CocoFile:
                 f"both have the id {key!r}. Give each its own."
             )
 
-    def _add_annotation(self, item: Item, annotations: _Section, targets: "_Targets") -> None:
+    def _add_annotation(self, item: JsonItem, annotations: _Section, targets: "_Targets") -> None:
         record = annotations.add(item)
         targets.add(record)
         annotations.refuse_last(problem := _annotation_problem(record))
@@ -192,7 +192,7 @@ class CocoFile:
 
 
 class _Targets:
-    """What each annotation refers to. It is checked last, since the sections come in any order."""
+    """Each annotation's image and category, which are checked once all sections have been read."""
 
     def __init__(self) -> None:
         self.images: list[Any] = []
@@ -207,11 +207,12 @@ class _Targets:
 
 
 def whole(value: Any) -> Any:
-    """What has been through pandas or a spreadsheet has 12.0 for 12."""
+    """12 for 12.0, which is how pandas or a spreadsheet may have written an id."""
     return int(value) if type(value) is float and value.is_integer() else value
 
 
 def _id(value: Any) -> Any:
+    """The value as an id, or None if it cannot be one."""
     return whole(value) if type(value) in _ID and value == value else None
 
 

@@ -1,4 +1,7 @@
-"""gzip, zstd, bz2 and xz. The first bytes decide; a file's name is only a hint for planning."""
+"""Decompresses gzip, zstd, bz2 and xz.
+
+A file's first bytes decide which it is. Its name is only a hint for planning.
+"""
 
 import bz2
 import io
@@ -57,8 +60,11 @@ def codec_of(head: bytes) -> str | None:
     return next((codec for codec, (magic, _) in _CODECS.items() if magic.match(head)), None)
 
 
-class _Inflated(io.BufferedIOBase):
-    """Each codec has a buffer, and fills a large read without the GIL."""
+class _DecompressedStream(io.BufferedIOBase):
+    """A codec's stream, whose errors name the file.
+
+    It adds no buffer: each codec has one, and fills a large read without the GIL.
+    """
 
     def __init__(self, file: File, codec: str, stream: Any) -> None:
         self._file, self._codec, self._stream = file, codec, stream
@@ -90,7 +96,7 @@ def inflation(file: File) -> float:
     stored = io.BytesIO(head := file.read(0, _MEASURED_BYTES))
     if (codec := codec_of(head)) is None:
         return 1
-    stream, size = _Inflated(file, codec, _CODECS[codec][1](stored)), 0
+    stream, size = _DecompressedStream(file, codec, _CODECS[codec][1](stored)), 0
     with suppress(DataError):  # It is cut short.
         while size < 64 * _MEASURED_BYTES and (more := stream.read1(_MEASURED_BYTES)):
             size += len(more)
@@ -102,4 +108,4 @@ def open_inflated(file: File, stop: int | None = None) -> tuple[io.BufferedIOBas
     stream = file.stream(0, stop)
     if (codec := codec_of(stream.peek(10))) is None:
         return stream, False
-    return _Inflated(file, codec, _CODECS[codec][1](stream)), True
+    return _DecompressedStream(file, codec, _CODECS[codec][1](stream)), True

@@ -18,16 +18,16 @@ from feedline.data.schema import ColumnNames, Projection
 from feedline.errors import warn
 from feedline.io.formats.base import Chunk, Fragment, Options, Parsed
 from feedline.io.formats.csv_doubts import (
+    CsvSample,
     Doubt,
-    Sampled,
     doubt_of_empty_rows,
     doubt_of_quotes,
     doubts_of_rows,
 )
-from feedline.io.formats.csv_header import Header, quoting_of, read_header
+from feedline.io.formats.csv_header import CsvHeader, quoting_of, read_header
 from feedline.io.formats.csv_records import (
     SPARK_REMEDY,
-    Records,
+    CsvRecords,
     after_last_record,
     find_records,
     with_doubled_quotes,
@@ -35,7 +35,7 @@ from feedline.io.formats.csv_records import (
 from feedline.io.formats.csv_types import CellType, convert, infer
 from feedline.io.formats.cursor import PerFile
 from feedline.io.formats.encoding import NOT_UTF8, TextStream
-from feedline.io.formats.records import Head, TextFormat, arrow_source, undecodable
+from feedline.io.formats.records import TextFormat, TextHead, arrow_source, undecodable
 from feedline.io.stores.file import File
 
 _SAMPLE_BYTES = 1 << 20
@@ -79,7 +79,7 @@ class Csv(TextFormat):
 
     def cut(
         self, fragment: Fragment, sizes: Iterator[int]
-    ) -> tuple[Head, Iterator[tuple[int, bytes]]]:
+    ) -> tuple[TextHead, Iterator[tuple[int, bytes]]]:
         head, chunks = super().cut(fragment, sizes)
         if self.options.footer and not (fragment.exact and fragment.stop is not None):
             chunks = _without_footer(chunks, head.details, self.options)
@@ -89,32 +89,33 @@ class Csv(TextFormat):
             chunks = self._check_empty_rows(fragment.file, head.details, chunks)
         return head, chunks
 
-    def read_head(self, text: TextStream) -> Head:
+    def read_head(self, text: TextStream) -> TextHead:
         header = read_header(text, self.options, self._usual)
-        return Head(text.direct, header.first, self.splittable, header)
+        return TextHead(text.direct, header.first, self.splittable, header)
 
-    def head_from_json(self, head: Any) -> Head:
+    def head_from_json(self, head: Any) -> TextHead:
         *common, (delimiter, names, *rest) = head
-        return Head._make([*common, Header(delimiter, tuple(names), *rest)])
+        return TextHead._make([*common, CsvHeader(delimiter, tuple(names), *rest)])
 
-    def after_last_record(self, data: bytes, head: Head) -> int:
+    def after_last_record(self, data: bytes, head: TextHead) -> int:
         if not self.options.multiline:
             return super().after_last_record(data, head)
         header = head.details
         return after_last_record(data, header.delimiter, quoting_of(self.options, header.quotes))
 
     def _check_quotes(
-        self, file: File, header: Header, chunk: tuple[int, bytes]
+        self, file: File, header: CsvHeader, chunk: tuple[int, bytes]
     ) -> tuple[int, bytes]:
-        """Here and not in parsing, whose process may have nobody to warn."""
+        """Warn of odd quoting here, since a warning from a parsing process may reach nobody."""
         if "quotes" not in self._doubted and b'"' in chunk[1]:
             doubt = doubt_of_quotes(file.path, chunk[1], header, multiline=self.options.multiline)
             self._warn([doubt] if doubt else [])
         return chunk
 
     def _check_empty_rows(
-        self, file: File, header: Header, chunks: Iterator[tuple[int, bytes]]
+        self, file: File, header: CsvHeader, chunks: Iterator[tuple[int, bytes]]
     ) -> Iterator[tuple[int, bytes]]:
+        """Pass the chunks on, and warn if a row of empty cells stands above a filled one."""
         width, seen = len(header.names) + header.padding, False
         empty = re.escape(header.delimiter * (width - 1)).encode() + rb"\r?\n"
         for offset, data in chunks:
@@ -128,7 +129,7 @@ class Csv(TextFormat):
             yield offset, data
 
     def _warn(self, doubts: Iterable[Doubt]) -> None:
-        """Once for each kind, since the remedy holds for all files."""
+        """Warn once of each kind, since the remedy holds for all files."""
         for doubt in doubts:
             if doubt.kind not in self._doubted:
                 warn(doubt.message)
@@ -138,7 +139,7 @@ class Csv(TextFormat):
         """The types of the columns that this file has, and the sample lacks."""
         return self._infer([self._sample(file, _SAMPLE_BYTES)], ())
 
-    def _sample(self, file: File, size: int) -> Sampled:
+    def _sample(self, file: File, size: int) -> CsvSample:
         head, chunks = self.cut(Fragment(file), repeat(size))
         header, parts, end = head.details, [], head.first
         # The second chunk is the last line, if the file is small and lacks a final break.
@@ -148,9 +149,9 @@ class Csv(TextFormat):
         names = _kept(header, self.options) if parts else ()
         cells = {name: pa.concat_arrays([part[name] for part in parts]) for name in names}
         whole = len(parts) < 2 or end - head.first < size or (head.direct and end == file.size)
-        return Sampled(file.path, header, cells, whole)
+        return CsvSample(file.path, header, cells, whole)
 
-    def _infer(self, files: Sequence[Sampled], explained: Collection[str]) -> dict[str, CellType]:
+    def _infer(self, files: Sequence[CsvSample], explained: Collection[str]) -> dict[str, CellType]:
         samples: dict[str, list[pa.Array]] = {}
         delimiter = self._usual
         for file in files:
@@ -165,11 +166,12 @@ class Csv(TextFormat):
         return dict.fromkeys(new, CellType(pa.string())) | inferred
 
 
-def _kept(header: Header, options: Options) -> tuple[str, ...]:
+def _kept(header: CsvHeader, options: Options) -> tuple[str, ...]:
+    """The names of the columns that are read."""
     return header.names[header.unnamed :] if options.pandas_index == "drop" else header.names
 
 
-def _records(data: bytes, header: Header, options: Options) -> Records:
+def _records(data: bytes, header: CsvHeader, options: Options) -> CsvRecords:
     width = len(header.names) + header.padding
     return find_records(
         data,
@@ -181,7 +183,7 @@ def _records(data: bytes, header: Header, options: Options) -> Records:
 
 
 def _without_footer(
-    chunks: Iterator[tuple[int, bytes]], header: Header, options: Options
+    chunks: Iterator[tuple[int, bytes]], header: CsvHeader, options: Options
 ) -> Iterator[tuple[int, bytes]]:
     """The last records so far are held back, and at the file's end they are the footer."""
     held, footer = b"", options.footer or 0
@@ -193,7 +195,7 @@ def _without_footer(
             held = held[starts[-footer] :]
 
 
-def _split(offset: int, data: bytes, header: Header, options: Options) -> Parsed:
+def _split(offset: int, data: bytes, header: CsvHeader, options: Options) -> Parsed:
     """The records as columns of text. Arrow only ever sees records that are valid."""
     width = len(header.names) + header.padding
     bounds, fields, blank, broken = _records(data, header, options)
@@ -229,15 +231,15 @@ def _split(offset: int, data: bytes, header: Header, options: Options) -> Parsed
     return Parsed(kept, offset + bounds[:-1][good], bad).without(strays)
 
 
-def _remedy(record: bytes, header: Header) -> str:
-    """For a bad record that another quoting may explain."""
+def _remedy(record: bytes, header: CsvHeader) -> str:
+    """Advice to add to a bad record's error, if other quoting would explain it."""
     if b'\\"' in record:
         return f". {SPARK_REMEDY.removesuffix('.')}"
     opens = record.startswith(b'"') or f'{header.delimiter}"'.encode() in record
     return ". If quotation marks are plain text, pass quote=False" * (header.quotes and opens)
 
 
-def _cells(data: bytes, header: Header, options: Options) -> list[pa.Array]:
+def _cells(data: bytes, header: CsvHeader, options: Options) -> list[pa.Array]:
     from pyarrow import csv  # `pyarrow.csv` may be unbound while another thread imports it.
 
     names = [*header.names, *(f"\0{n}" for n in range(header.padding))]
@@ -269,7 +271,7 @@ def _cells(data: bytes, header: Header, options: Options) -> list[pa.Array]:
 
 
 def _parse(
-    offset: int, data: bytes, header: Header, types: Mapping[str, CellType], options: Options
+    offset: int, data: bytes, header: CsvHeader, types: Mapping[str, CellType], options: Options
 ) -> Parsed:
     cells, offsets, bad = _split(offset, data, header, options)
     arrays, invalid = convert(cells, types)

@@ -1,6 +1,7 @@
-"""Signs that a CSV file is not written as it is being read. Each gives a warning, and none a guess.
+"""Finds signs that a CSV file is being misread. Each gives a warning, and none changes a row.
 
-An ordinary file must stay quiet, so a sign is something that a well-formed table hardly ever has.
+An ordinary file must draw no warning, so a sign is something that a well-formed table hardly ever
+has.
 """
 
 import re
@@ -14,7 +15,7 @@ import pyarrow.compute as pc
 
 from feedline.errors import listed
 from feedline.io.formats.base import Options
-from feedline.io.formats.csv_header import NO_HEADER, Header, has_sound_quotes, starts_like_a_row
+from feedline.io.formats.csv_header import NO_HEADER, CsvHeader, has_sound_quotes, starts_like_a_row
 from feedline.io.formats.csv_records import SPARK, SPARK_REMEDY, masked, quoted_fields
 from feedline.io.formats.csv_types import MISSING
 from feedline.io.formats.records import line_bounds
@@ -32,23 +33,26 @@ _MOST_UPPER_ROWS = 2
 
 
 class Doubt(NamedTuple):
+    """A warning to give, unless one of its `kind` has been given."""
+
     kind: str
     message: str
     columns: Sequence[str] = ()
-    """Those whose words among numbers it explains."""
+    """The columns in which it explains words among numbers, so that they draw no second warning."""
 
 
-class Sampled(NamedTuple):
+class CsvSample(NamedTuple):
     """The first rows of one file, as text."""
 
     path: str
-    header: Header
+    header: CsvHeader
     cells: Mapping[str, pa.Array]
     whole: bool
+    """Whether the sample reaches to the end of the file."""
 
 
-def doubt_of_quotes(path: str, data: bytes, header: Header, *, multiline: bool) -> Doubt | None:
-    """For whole records that are read with the default `quote` and `escape`."""
+def doubt_of_quotes(path: str, data: bytes, header: CsvHeader, *, multiline: bool) -> Doubt | None:
+    """Look in whole records for signs that the default `quote` and `escape` do not fit."""
 
     def doubt(start: int, problem: str) -> Doubt:
         example = data[start : start + 60].decode(errors="replace").splitlines()[0]
@@ -83,9 +87,9 @@ def doubt_of_quotes(path: str, data: bytes, header: Header, *, multiline: bool) 
 
 
 def _unquoted_tsv(
-    data: bytes, header: Header, opens: Indices, closes: Indices
+    data: bytes, header: CsvHeader, opens: Indices, closes: Indices
 ) -> tuple[int, str] | None:
-    """A pair of quotes that is well formed, but more likely to be text, and why."""
+    """The offset of a well-formed pair of quotes that is more likely to be text, and why."""
     codes, lines = np.frombuffer(data, np.uint8), line_bounds(data)
     tight = (codes[opens + 1] > ord(" ")) & (codes[closes - 1] > ord(" "))
     first, last = (np.searchsorted(lines, edge, "right") - 1 for edge in (opens, closes))
@@ -102,7 +106,7 @@ def _unquoted_tsv(
 
 
 def doubt_of_empty_rows(path: str) -> Doubt:
-    """Only for one that stands above a filled row, since spreadsheets leave them at the end."""
+    """For an empty row above a filled one. Those at the end are usual in spreadsheets."""
     return Doubt(
         "empty rows",
         f'read: {path}: a row whose cells are all empty is left out. Pass nulls=[""] to keep such '
@@ -110,8 +114,8 @@ def doubt_of_empty_rows(path: str) -> Doubt:
     )
 
 
-def doubts_of_rows(files: Sequence[Sampled], options: Options) -> Iterator[Doubt]:
-    """Whether the header is a row, or a row is none."""
+def doubts_of_rows(files: Sequence[CsvSample], options: Options) -> Iterator[Doubt]:
+    """Look for a header that is really a row, and for rows that are units, totals or an index."""
     for file in files:
         top = {
             name: [(cell or "").strip() for cell in file.cells[name][:_ROWS].to_pylist()]
@@ -140,7 +144,7 @@ def _are_numbers(cells: Sequence[str], least: int = 1) -> bool:
 
 
 def _form(cell: str) -> str | None:
-    """What numbers, booleans, dates or numbered files have in common, and no name has."""
+    """The pattern of a number, boolean, date or numbered file, or None for a possible name."""
     if _NUMBER.fullmatch(cell):
         return "0"
     if cell.lower() in ("true", "false"):
@@ -149,7 +153,7 @@ def _form(cell: str) -> str | None:
 
 
 def _sign_of_no_header(
-    file: Sampled, top: Mapping[str, list[str]], files: Sequence[Sampled]
+    file: CsvSample, top: Mapping[str, list[str]], files: Sequence[CsvSample]
 ) -> str | None:
     if starts_like_a_row(file.header.names):  # That has drawn a warning already.
         return None
@@ -183,12 +187,12 @@ def _sign_of_no_header(
 
 
 def _are_prose(cells: Sequence[str]) -> bool:
-    """So many, and all so long, that one word would not be among them."""
+    """Whether the cells are so many, and all so long, that a single word cannot be one of them."""
     return len(cells) >= 10 and all(cell.count(" ") > 1 for cell in cells)
 
 
 def _are_labels(names: Sequence[str]) -> bool:
-    """Wide tables have years or steps as names, and pandas numbers its columns from 0."""
+    """Whether numbers may be column names: years, rising steps, or pandas' count from 0."""
     if not all(name.isascii() and name.isdecimal() and len(name) < 9 for name in names):
         return False
     numbers = list(map(int, names))
@@ -196,7 +200,7 @@ def _are_labels(names: Sequence[str]) -> bool:
     return rising or numbers == [0] or all(1900 <= number <= 2100 for number in numbers)
 
 
-def _pandas_index(file: Sampled, top: Mapping[str, list[str]]) -> Iterator[Doubt]:
+def _pandas_index(file: CsvSample, top: Mapping[str, list[str]]) -> Iterator[Doubt]:
     name = file.header.names[0]
     if (cells := top.get(name)) and all(map(str.isdecimal, cells)):
         yield Doubt(
@@ -207,8 +211,8 @@ def _pandas_index(file: Sampled, top: Mapping[str, list[str]]) -> Iterator[Doubt
         )
 
 
-def _upper_rows(file: Sampled, top: Mapping[str, list[str]], options: Options) -> Iterator[Doubt]:
-    """Rows that have words and no number, in all the columns that have only numbers below them."""
+def _upper_rows(file: CsvSample, top: Mapping[str, list[str]], options: Options) -> Iterator[Doubt]:
+    """Look for units or a second header: first rows with words in all columns of numbers."""
     for rows in range(_MOST_UPPER_ROWS, 0, -1):
         numeric = {name: cells for name, cells in top.items() if _are_numbers(cells[rows:], 2)}
         upper = [_filled([cells[row] for cells in numeric.values()]) for row in range(rows)]
@@ -233,8 +237,8 @@ def _are_declared_text(names: Sequence[str], options: Options) -> bool:
     return any(options.types.get(name) in (pa.string(), pa.large_string()) for name in names)
 
 
-def _totals(file: Sampled, top: Mapping[str, list[str]]) -> Iterator[Doubt]:
-    """A last row that holds a column's sum, and has a label or a gap where other rows have none."""
+def _totals(file: CsvSample, top: Mapping[str, list[str]]) -> Iterator[Doubt]:
+    """Look for a last row that holds a column's sum, and has a label or a gap that others lack."""
     rows = max(map(len, file.cells.values()), default=0) - 1
     if rows < 2:
         return

@@ -12,7 +12,7 @@ import numpy as np
 
 from feedline.errors import DataError, listed, warn
 from feedline.io.formats.base import Options
-from feedline.io.formats.csv_records import Quoting, Records, find_records, with_doubled_quotes
+from feedline.io.formats.csv_records import CsvRecords, Quoting, find_records, with_doubled_quotes
 from feedline.io.formats.encoding import NOT_UTF8, TextStream
 from feedline.io.formats.records import too_long
 
@@ -27,7 +27,9 @@ _MOST_TITLE_LINES = 20
 _LEAST_LINES = 3
 
 
-class Header(NamedTuple):
+class CsvHeader(NamedTuple):
+    """What the first lines of one file say about how to read it."""
+
     delimiter: str
     names: tuple[str, ...]
     first: int
@@ -36,24 +38,24 @@ class Header(NamedTuple):
     padding: int = 0
     """Columns after the named ones that hold nothing, as spreadsheets write them."""
     spaced: bool = False
-    """A space follows each delimiter, and is no part of the cell."""
+    """Whether a space follows each delimiter, and is no part of the cell."""
     line: int = 0
-    """0 if the file has no header."""
+    """The number of the header's line, or 0 if the file has none."""
     last_line: int = 0
     """The line after which rows start, unless `first_row` says otherwise."""
     unnamed: int = 0
-    """The first columns that have no name, as pandas writes its index."""
+    """How many of the first columns have no name, as when pandas writes its index."""
     mostly_quoted: bool = True
-    """Its writer seems to quote cells whether or not they need it."""
+    """Whether the writer seems to quote cells even if they do not need it."""
 
 
 def quoting_of(options: Options, quotes: bool) -> Quoting:
-    """`quotes` is that of the file's `Header`."""
+    """The quoting of a file, given the options and its header's `quotes`."""
     quote = (options.quote or '"') if quotes else ""
     return Quoting(quote, "" if options.escape in (None, quote) else str(options.escape))
 
 
-def read_header(text: TextStream, options: Options, usual: str) -> Header:
+def read_header(text: TextStream, options: Options, usual: str) -> CsvHeader:
     _hold_first_lines(text, options)
     start, delimiter = text.first, options.delimiter
     if hint := _EXCEL_HINT.match(text.head, start):
@@ -81,7 +83,7 @@ def read_header(text: TextStream, options: Options, usual: str) -> Header:
         quotes = has_sound_quotes(head)
         mostly_quoted = 2 * (head.count(b'\t"') + head.count(b'\n"')) >= head.count(b"\n")
     line = text.head.count(b"\n", 0, start)
-    header = Header(delimiter, (), start, quotes, last_line=line, mostly_quoted=mostly_quoted)
+    header = CsvHeader(delimiter, (), start, quotes, last_line=line, mostly_quoted=mostly_quoted)
     if isinstance(options.header, tuple):
         return header._replace(names=options.header)
 
@@ -101,8 +103,8 @@ def read_header(text: TextStream, options: Options, usual: str) -> Header:
     return header._replace(first=max(header.first, first_row))
 
 
-def _named(header: Header, text: TextStream, records: Records, options: Options) -> Header:
-    """With the names that the `records`, which start at `header.first`, give."""
+def _named(header: CsvHeader, text: TextStream, records: CsvRecords, options: Options) -> CsvHeader:
+    """Add the column names to `header`, from the `records` that start at `header.first`."""
     quoting, filled = quoting_of(options, header.quotes), np.flatnonzero(~records.blank).tolist()
     bounds = (header.first + records.bounds).tolist()
     top = [
@@ -151,7 +153,7 @@ def _hold_first_lines(text: TextStream, options: Options) -> None:
 
 
 def _is_spaced(header: list[str], *rows: list[str]) -> bool:
-    """Most cells will do, since a quoted one has no space before it."""
+    """Whether a space follows each delimiter. Quoted cells lack it, so a majority is enough."""
     spaced = [cell.startswith(" ") for cells in rows for cell in cells[1:] if cell]
     return all(name.startswith(" ") for name in header[1:]) and 2 * sum(spaced) > len(spaced)
 
@@ -183,7 +185,7 @@ def _check_is_header(cells: list[str], where: str, line: int) -> None:
 
 
 def _guess_delimiter(head: bytes, usual: str, quoting: Quoting) -> str:
-    """The usual one, unless another cuts the header and the rows to one width where it does not."""
+    """The delimiter that best cuts the header and the rows to one width, or else the usual one."""
 
     def fit(delimiter: str) -> tuple[bool, float]:
         records = find_records(head, delimiter, quoting)
@@ -207,12 +209,15 @@ def _usual_width(widths: list[int]) -> int:
 
 
 def has_sound_quotes(head: bytes) -> bool:
-    """Many TSV files use no quoting, and have fields that merely begin with a quotation mark."""
+    """Whether each quoted field ends at a tab or a line's end.
+
+    Many TSV files use no quoting, and have fields that merely begin with a quotation mark.
+    """
     quoted = re.finditer(rb'(?<![^\n\t])"(?:[^"]++|"")*+"(.?)', head, re.DOTALL)
     return all(match[1] in b"\t\r\n" for match in quoted)
 
 
-def _title_lines(top: list[list[str]], filled: list[int], records: Records) -> int:
+def _title_lines(top: list[list[str]], filled: list[int], records: CsvRecords) -> int:
     """How many of the first lines stand above the header."""
     width = _usual_width(records.fields[filled[:200]].tolist())
     for index, cells in enumerate(top):

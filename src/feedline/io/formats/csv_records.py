@@ -29,17 +29,21 @@ SPARK_REMEDY = (
 )
 
 
-class Records(NamedTuple):
+class CsvRecords(NamedTuple):
+    """Where the records of some CSV bytes lie, and which of them are unusable."""
+
     bounds: Indices
     """Where each record starts, and last where the data ends."""
     fields: Indices
+    """The number of fields in each record."""
     blank: NDArray[np.bool_]
     """Records of nothing but delimiters and spaces, as spreadsheets write empty rows."""
     broken: dict[int, str]
+    """The reason for each record that is malformed, by its number."""
 
 
 def masked(data: bytes, delimiter: str, quoting: Quoting, *, multiline: bool = True) -> bytes:
-    """Of the same length, with zeros in place of each escape and what it protects.
+    """The data with zeros in place of each escape and the character that it protects.
 
     Spark leaves an escape outside quotes as it is. Masking that does no harm, since a quote after
     it would not be at a field's start either.
@@ -53,7 +57,10 @@ def masked(data: bytes, delimiter: str, quoting: Quoting, *, multiline: bool = T
 
 
 def with_doubled_quotes(data: bytes, delimiter: str, quoting: Quoting) -> bytes:
-    """Valid records without their escapes. Other readers would also obey those outside quotes."""
+    """Rewrite valid records from escapes to standard quoting.
+
+    Arrow and Python would also obey an escape outside quotes, which Spark leaves as it is.
+    """
     if not (quoting.quote and quoting.escape and quoting.escape.encode() in data):
         return data
     plain = masked(data, delimiter, quoting)
@@ -79,6 +86,7 @@ def quoted_fields(data: bytes, delimiter: str, *, multiline: bool) -> tuple[Indi
 
 
 def after_last_record(data: bytes, delimiter: str, quoting: Quoting = STANDARD) -> int:
+    """Where the last whole record ends, in data that starts with one. 0 if none is whole."""
     data = masked(data, delimiter, quoting)
     if not quoting.quote or quoting.quote.encode() not in data:
         return data.rfind(b"\n") + 1
@@ -94,8 +102,8 @@ def find_records(
     *,
     multiline: bool = True,
     null_fields: int | None = None,
-) -> Records:
-    """A record of `null_fields` empty fields is a row of nulls, and not blank."""
+) -> CsvRecords:
+    """Find the records. One of exactly `null_fields` empty fields is a row of nulls, not blank."""
     data, quote = masked(data, delimiter, quoting, multiline=multiline), quoting.quote
     codes = np.frombuffer(data, np.uint8)
     lines = None if multiline else line_bounds(data)
@@ -132,16 +140,17 @@ def find_records(
         last = bounds[1:] - 1
         last -= codes[last] == _LINE_FEED
         mark(last[codes[last] == ord(quoting.escape)], f"nothing follows an escape{where}")
-    return Records(bounds, fields, blank, broken)
+    return CsvRecords(bounds, fields, blank, broken)
 
 
 @lru_cache(16)
 def _among(some: bytes) -> NDArray[np.bool_]:
-    """For each code, whether it is one of these. `np.isin` takes far longer to begin."""
+    """A table of whether each byte is in `some`. `np.isin` is slower on short data."""
     return np.array([code in some for code in range(256)])
 
 
 def _unquoted(codes: NDArray[np.uint8], code: int, edges: Indices) -> Indices:
+    """The offsets at which the byte `code` stands outside quotes."""
     places = np.flatnonzero(codes == code)
     return places[np.searchsorted(edges, places) % 2 == 0] if len(edges) else places
 

@@ -1,4 +1,7 @@
-"""Which CSV columns are numbers or booleans. Whatever would lose by converting stays text."""
+"""Infers which CSV columns are numbers or booleans, and converts them.
+
+A column that would lose anything by converting, such as leading zeros, stays text.
+"""
 
 import re
 from collections import defaultdict
@@ -34,14 +37,14 @@ class CellType(NamedTuple):
     arrow: pa.DataType
     decimal: str = "."
     grouped: bool = False
-    """Thousands may be set apart, as in 1,234.5."""
+    """Whether thousands may be set apart, as in 1,234.5."""
     inferred: bool = True
 
 
 class _SampledCells:
     """The cells of all columns in one array, so that a wide table costs no call for each column.
 
-    A choice of columns, and an answer for each, are masks.
+    The methods take a mask of the columns to look at, `among`, and answer for every column.
     """
 
     def __init__(self, columns: Sequence[pa.Array]) -> None:
@@ -60,13 +63,13 @@ class _SampledCells:
         return np.repeat(self._starts, lengths) + ramps(lengths)
 
     def count(self, pattern: str, among: Mask, most: int | None = None) -> Indices:
-        """How many cells match, of the first `most`."""
+        """How many cells of each column match, among its first `most`."""
         places = self.places(among, most)
         found = _matches(self.cells.take(places), pattern).to_numpy(zero_copy_only=False)
         return np.bincount(self.owners[places[found]], minlength=len(among))
 
     def all(self, pattern: str, among: Mask) -> Mask:
-        """There are cells, and all match. The first few mostly tell that they do not."""
+        """Whether a column has cells and all of them match. The first few rule most columns out."""
         likely = self.count(pattern, among, _FEW) == np.clip(self.lengths, 1, _FEW)
         found: Mask = likely & (self.count(pattern, likely) == self.lengths)
         return found
@@ -139,7 +142,7 @@ def _refuse_if_ambiguous(sample: _SampledCells, names: list[str], among: Mask, m
 def _types(
     sample: _SampledCells, names: list[str], among: Mask, real: CellType, explained: Collection[str]
 ) -> list[CellType]:
-    """`real` is the type of floats, which says how all numbers are written."""
+    """The type of each column. `real` is that of floats, and says how all numbers are written."""
     whole, mark = real._replace(arrow=pa.int64()), real.decimal
     booleans = sample.all("(?i:true|false)", among)
     integers = sample.all(f"{_INTEGER}|{_grouped(mark)}" if real.grouped else _INTEGER, among)
@@ -223,7 +226,7 @@ def _converted(cells: pa.Array, to: CellType) -> tuple[pa.Array, Collection[int]
 
 
 def _plain_numbers(cells: pa.Array, to: pa.DataType) -> pa.Array | None:
-    """The usual case, without patterns: no cell is missing, padded, or could be a code."""
+    """Convert without regular expressions. None if a cell is missing, padded or may be a code."""
     if to == pa.bool_() or not len(cells):
         return None
     _, edges, text = cells.buffers()
@@ -245,6 +248,7 @@ def _plain_numbers(cells: pa.Array, to: pa.DataType) -> pa.Array | None:
 
 
 def _present(cells: pa.Array) -> pa.Array:
+    """The cells without spaces around them, and with null for those that mean "missing"."""
     cells = pc.ascii_trim_whitespace(cells)
     missing = pc.is_in(cells, pa.array(MISSING))
     return pc.if_else(missing, None, cells) if missing.true_count else cells

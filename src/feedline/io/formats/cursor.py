@@ -1,4 +1,4 @@
-"""Entering a file midway, and moving forward in it, by the cheapest means."""
+"""Reads forward through a file from any offset, and remembers small facts about each file."""
 
 import io
 import os
@@ -27,22 +27,29 @@ class _Readable(Protocol):
 
 
 @dataclass
-class Cursor:
-    """Offsets count the bytes that `read` gives, which may be decompressed and recoded."""
+class ByteCursor:
+    """A position in a file. Its offsets count the bytes after any decompression and recoding."""
 
     file: File
     head: bytes
     """The first bytes, where they were read already to be looked at."""
     direct: bool
-    """Offsets are those of the stored file, so that it can be entered anywhere."""
+    """Whether offsets are those of the stored file, so that it can be entered anywhere."""
     _stream: _Readable
     offset: int = 0
     end: int | None = None
     """Where the file is taken to end."""
 
     @classmethod
-    def at(cls, file: File, start: int, stop: int) -> "Cursor":
+    def at(cls, file: File, start: int, stop: int) -> "ByteCursor":
+        """A cursor at `start`, in a stream that is expected to be read up to about `stop`."""
         return cls(file, b"", True, file.stream(start, stop), start)
+
+    @classmethod
+    def by_ranges(cls, file: File, start: int, stop: int | None) -> "ByteCursor":
+        """Like `at`, but what is read past `stop` is requested a little at a time."""
+        ranges = _GrowingRanges(file, start, file.size if stop is None else stop)
+        return cls(file, b"", True, ranges, start)
 
     def read(self, size: int) -> bytes:
         """`size` bytes, unless the file ends."""
@@ -54,21 +61,21 @@ class Cursor:
         return data
 
     def look_further(self) -> bool:
-        """Double `head`, if nothing was read yet. Returns whether there was more."""
+        """Double the length of `head`, before any `read`. Returns whether the file had more."""
         more = self._stream.read(len(self.head))
         self.head += more
         return bool(more)
 
     def skip_to(self, offset: int, stop: int | None = None) -> None:
-        """`stop` is about how far the caller is then going to read."""
+        """Move forward to `offset`. `stop` is about how far the caller is then going to read."""
         if self.direct and offset > max(self.offset, len(self.head)) + _NEAR:
             self._stream, self.offset = self.file.stream(offset, stop), offset
         while self.offset < offset and self.read(min(_SKIP_BYTES, offset - self.offset)):
             check_still_wanted()  # A resume may have gigabytes to inflate.
 
 
-class Ranges:
-    """The bytes `start:stop` in one request, and whatever is read past them in small, growing ones.
+class _GrowingRanges:
+    """Reads `start:stop` with one request, and anything beyond it with small, growing ones.
 
     A read ends where its request does, so that none is made before its bytes are needed.
     """
@@ -93,9 +100,9 @@ class Ranges:
 
 
 class PerFile(Generic[T]):
-    """A small value for each of the latest files, which threads that ask together find once.
+    """Caches one small value for each recent file. Threads that ask at once share the work.
 
-    It pickles empty.
+    The values are left out when it is pickled.
     """
 
     def __init__(self, most: int = 1 << 16) -> None:

@@ -1,4 +1,4 @@
-"""Any text file as UTF-8 bytes with line feeds, which is all that the parsers know."""
+"""Opens a text file in any encoding as UTF-8 with line feeds, which is all that parsers know."""
 
 import codecs
 import io
@@ -9,7 +9,7 @@ from itertools import chain
 
 from feedline.errors import DataError, warn
 from feedline.io.formats.compression import open_inflated
-from feedline.io.formats.cursor import Cursor
+from feedline.io.formats.cursor import ByteCursor
 from feedline.io.stores.file import ChunkStream, File
 
 HEAD_BYTES = 64 << 10
@@ -27,7 +27,7 @@ _WESTERN = frozenset(
 )
 
 
-class TextStream(Cursor):
+class TextStream(ByteCursor):
     """An open text file, whose `head` is the first `HEAD_BYTES`, or all that there is."""
 
     @property
@@ -37,7 +37,7 @@ class TextStream(Cursor):
 
 
 def open_text(file: File, encoding: str | None, stop: int | None = None) -> TextStream:
-    """`stop` is about how far the caller is going to read before it skips or leaves off."""
+    """Open a file at its start. `stop` is about how far the caller will read before it skips."""
     stream, compressed = open_inflated(file, None if stop is None else max(stop, HEAD_BYTES))
     head = stream.read(HEAD_BYTES)
     encoding = codecs.lookup(encoding or _detect(file, head)).name.removesuffix("-sig")

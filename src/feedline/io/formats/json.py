@@ -6,7 +6,7 @@ parses lines that all have one shape, orjson the others, and Python's `json` wha
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -23,8 +23,7 @@ from feedline.errors import DataError, warn
 from feedline.io.formats.base import Chunk, Fragment, Parsed
 from feedline.io.formats.compression import without_compression_suffix
 from feedline.io.formats.encoding import NOT_UTF8, TextStream
-from feedline.io.formats.json_doubts import table_options
-from feedline.io.formats.records import Head, TextFormat, arrow_source, line_bounds, to_parse
+from feedline.io.formats.records import TextFormat, TextHead, arrow_source, line_bounds, to_parse
 from feedline.io.stores.file import File
 from feedline.order.indices import Indices
 
@@ -36,8 +35,10 @@ _PROBES = 6
 _DEPTH_CHANGE = np.array([(code in b"[{") - (code in b"]}") for code in range(256)], np.int8)
 _MARKS = np.array([code in b'[]{},"' for code in range(256)])
 _EXACT = {str: pa.large_string(), int: pa.int64(), bool: pa.bool_()}
-"""Not float: Arrow cannot tell 1 from 1.0."""
+"""The types that Arrow parses as Python does. Floats are not among them: it takes 1 for 1.0."""
 _MOST_BLOCK_BYTES = 1 << 30
+_USUAL_FIELDS = ("data", "rows", "records", "examples", "instances", "train")
+_CHATS = ("messages", "conversations", "conversation")
 
 
 class Json(TextFormat):
@@ -67,7 +68,7 @@ class Json(TextFormat):
     def check_after_array(
         self, fragment: Fragment, offset: int, chunks: Iterator[tuple[int, bytes]]
     ) -> None:
-        """`chunks` are those from `offset`, just after its closing bracket."""
+        """Raise if anything follows the array. `chunks` start at `offset`, after its bracket."""
         for start, data in chunks:
             if data.strip():
                 raise self._broken(fragment, start, "something follows the array's closing bracket")
@@ -78,7 +79,7 @@ class Json(TextFormat):
             if self.options.added() or by_line:
                 return
             row = {name: cells(column)[0] for name, column in dict(data).items()}
-            options = table_options(row, alone=len(files) == 1)
+            options = _table_options(row, alone=len(files) == 1)
             # An array holds rows, however few.
             if options and not self._heads.get(file, self._fetch_head).details:
                 warn(
@@ -87,13 +88,13 @@ class Json(TextFormat):
                 )
                 return
 
-    def read_head(self, text: TextStream) -> Head:
-        """Its details are whether the file is one array."""
+    def read_head(self, text: TextStream) -> TextHead:
+        """The head's `details` say whether the file is one array."""
         if array := _ARRAY.match(text.head, text.first):
-            return Head(text.direct, array.end(), False, True)
-        return Head(text.direct, text.first, not _INDENTED.match(text.head, text.first), False)
+            return TextHead(text.direct, array.end(), False, True)
+        return TextHead(text.direct, text.first, not _INDENTED.match(text.head, text.first), False)
 
-    def after_last_record(self, data: bytes, head: Head) -> int:
+    def after_last_record(self, data: bytes, head: TextHead) -> int:
         if head.by_line:
             return super().after_last_record(data, head)
         return int(_ends(data, in_array=head.details)[-1:].sum())
@@ -101,6 +102,39 @@ class Json(TextFormat):
     def _broken(self, fragment: Fragment, offset: int, problem: str) -> DataError:
         where = f"{fragment.file.path}, {self.describe(fragment.file, [offset])[0]}"
         return DataError(f"read: {where}: {problem}. Expected one array of objects, or one a line.")
+
+
+def _table_options(row: Mapping[str, Any], *, alone: bool) -> str | None:
+    """The options of `read` for the table that a file's only row seems to hold, if it does.
+
+    Unless the file is `alone`, one row a file is likely to be meant, so it takes more to doubt it.
+    """
+    if "images" in row and row.keys() & {"annotations", "categories"}:  # COCO has its own warning.
+        return None
+    match row:
+        case {"columns": list(), "data": [list(), *_]}:
+            return 'orient="split"'
+        case {"schema": {"fields": list()}, "data": list()}:
+            return 'orient="table"'
+    values = list(row.values())
+    if values and all(type(value) is dict and value.keys() == values[0].keys() for value in values):
+        if values[0] and all(map(str.isdecimal, values[0])):
+            return 'orient="columns"'
+        if values[0] and all(map(str.isdecimal, row)):
+            return 'orient="index"'
+        if alone and len(values) > 1 and len(values[0]) > 1:
+            return 'orient="columns" if its keys are columns, or orient="index" if they are rows,'
+    tables = {
+        key: len(value)
+        for key, value in row.items()
+        if type(value) is list and value and all(type(item) is dict for item in value)
+        if key in _USUAL_FIELDS or (alone and len(value) > 1 and key not in _CHATS)
+    }
+    if tables:
+        return f'field="{max(tables, key=tables.__getitem__)}"'
+    lengths = {len(value) if type(value) is list else 0 for value in values}
+    is_table = alone and len(values) > 1 and len(lengths) == 1 and min(lengths) > 1
+    return 'orient="columns"' if is_table else None
 
 
 def _structure(data: bytes) -> tuple[Indices, Indices, Indices]:
@@ -166,7 +200,7 @@ def _records(view: memoryview, starts: Indices, ends: Indices) -> list[memoryvie
 
 
 def _parse_with_orjson(records: list[memoryview], max_depth: int) -> list[dict[str, Any]] | None:
-    """The rows by orjson, if all are valid. It silently makes floats of very large integers."""
+    """The rows, or None if one is invalid or may hold a huge integer that became a float."""
     try:
         rows = list(map(orjson.loads, records))
     except orjson.JSONDecodeError:
@@ -206,7 +240,7 @@ def _parse_with_json(record: bytes, max_depth: int) -> dict[str, Any] | str:
 
 
 def parse_value(record: bytes, max_depth: int) -> Any:
-    """Takes all that Python's `json` writes, such as NaN. A ValueError says why it does not."""
+    """Parse all that Python's `json` writes, even NaN, or raise a ValueError with the reason."""
     if _too_deep(record, max_depth):
         raise ValueError(f"values are nested deeper than max_depth={max_depth}")
     try:
@@ -257,7 +291,10 @@ def parse_uniform(
 
 
 def _schema(probes: Sequence[dict[str, Any]], names: list[str]) -> pa.Schema | None:
-    """Of all the fields, since those that no step needs must be valid too."""
+    """The schema of all fields, since those that no step needs must be valid too.
+
+    It is None if the probes differ in their keys, or a column of `names` has no exact type.
+    """
     first = probes[0]
     if not first or any([*row] != [*first] for row in probes):
         return None
@@ -273,7 +310,10 @@ def _schema(probes: Sequence[dict[str, Any]], names: list[str]) -> pa.Schema | N
 
 
 def _has_braces_at_line_ends(data: bytes, bounds: Indices) -> bool:
-    """No value can hold `}` and then `{`, so each such line holds whole objects."""
+    """Whether each line starts with `{` and ends with `}`.
+
+    No JSON value can hold `}` and then `{`, so each such line holds whole objects.
+    """
     codes, last = np.frombuffer(data, np.uint8), bounds[1:] - 1
     if not (codes[bounds[:-1]] == ord("{")).all() or b"\0" in data:  # Arrow stops at a zero.
         return False

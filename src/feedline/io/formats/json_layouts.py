@@ -16,8 +16,8 @@ from feedline.io.formats.base import Chunk, Fragment, Options, Parsed, StreamedF
 from feedline.io.formats.cursor import PerFile
 from feedline.io.formats.encoding import TextStream, open_text
 from feedline.io.formats.json import Json, parse_value
-from feedline.io.formats.json_members import Members
-from feedline.io.formats.records import Head
+from feedline.io.formats.json_members import JsonMembers
+from feedline.io.formats.records import TextHead
 from feedline.io.stores.file import File
 from feedline.order.indices import Indices
 
@@ -47,25 +47,27 @@ class JsonField(Json):
         super().__init__(options)
         self._starts = PerFile[int]()
 
-    def read_head(self, text: TextStream) -> Head:
+    def read_head(self, text: TextStream) -> TextHead:
         if not text.head[text.first :].strip() and not text.look_further():
-            return Head(text.direct, text.first)
-        return Head(text.direct, self._starts.get(text.file, self._find_array), False, True)
+            return TextHead(text.direct, text.first)
+        return TextHead(text.direct, self._starts.get(text.file, self._find_array), False, True)
 
     def check_after_array(
         self, fragment: Fragment, offset: int, chunks: Iterator[tuple[int, bytes]]
     ) -> None:
-        """Of a file that has such an object on each line, only the first would be read."""
+        """Check the rest of the object. If more objects follow it, their rows would be lost."""
         text = open_text(fragment.file, self.options.encoding)
         text.skip_to(offset)
-        if any(key == self.options.field for key in Members(text, self.options, None).further()):
+        if any(
+            key == self.options.field for key in JsonMembers(text, self.options, None).further()
+        ):
             raise DataError(
                 f"read: {fragment.file.path} has the key {self.options.field!r} twice. "
                 "Join the two lists."
             )
 
     def _find_array(self, file: File) -> int:
-        members = Members(open_text(file, self.options.encoding), self.options, None)
+        members = JsonMembers(open_text(file, self.options.encoding), self.options, None)
         keys = []
         for key in members:
             if key != self.options.field:
@@ -82,7 +84,10 @@ class JsonField(Json):
 
 
 class JsonFrame(StreamedFormat):
-    """A file is parsed whole. A row may lie all over it, so offsets are only spread evenly."""
+    """Reads one of pandas' orients by parsing the whole file.
+
+    A row's cells may lie all over the file, so its offset is made up: rows are spread evenly.
+    """
 
     splittable = False
 
@@ -143,7 +148,7 @@ def _parsed(rows: list[Row], offsets: Indices, projection: Projection) -> Parsed
 
 
 def _rows(value: Any, orient: str, *, keep_index: bool) -> list[Row] | None:
-    """None if the value is not in that orient."""
+    """The rows of a parsed file, or None if it is not in that orient."""
     labels: Any
     match orient, value:
         case "columns", dict() if _all(value.values(), dict):
@@ -183,11 +188,11 @@ def _one_length(*values: Any) -> bool:
 
 
 def _numbered(labels: list[str]) -> Sequence[int | str]:
-    """JSON's keys are strings, whatever the index held."""
+    """The labels as integers if all look like one, since JSON's keys are always strings."""
     return list(map(int, labels)) if all(map(_INTEGER.fullmatch, labels)) else labels
 
 
 def _with_index(rows: Sequence[Mapping[str, Any]], labels: Sequence[Any]) -> list[Row]:
-    """Under the name that `reset_index` gives it."""
+    """The rows with their labels as a column, under the name that `reset_index` gives it."""
     name = "level_0" if any("index" in row for row in rows) else "index"
     return [{name: label, **row} for label, row in zip(labels, rows, strict=True)]

@@ -19,22 +19,25 @@ from feedline.io.formats.records import lines_at
 
 _READ_BYTES = 4 << 20
 _AHEAD = 1 << 10
-"""So much is held past a value's start, since a number that is cut off would still parse."""
+"""This many bytes are held past a value's start, since a number that is cut off would parse."""
 _NEXT = re.compile(r"[ \t\r\n]*(.?)", re.DOTALL)
 _DECODER = json.JSONDecoder()
 
 
-class Item(NamedTuple):
+class JsonItem(NamedTuple):
     value: Any
     start: int
     stop: int
 
 
-class Members:
-    """Iterate over the keys. For each, call `items`, or else its value is passed over."""
+class JsonMembers:
+    """Walks through the keys of a JSON object.
+
+    Iterating gives each key. Call `items` to read its value, or else that is passed over.
+    """
 
     def __init__(self, stream: TextStream, options: Options, copy: bytearray | None) -> None:
-        """All that is read is added to `copy`. A stream that has advanced is for `further`."""
+        """All bytes read are added to any `copy`. For a stream in mid-file, call `further`."""
         self._stream, self._options, self._copy = stream, options, copy
         self._text, self._start, self._at, self._ended = "", stream.offset, 0, False
         self._read()
@@ -64,8 +67,8 @@ class Members:
         if self._next():
             raise self._broken("something follows the object's closing brace")
 
-    def items(self) -> Iterator[Item]:
-        """Those of the array that is the current key's value. Null stands for an empty one."""
+    def items(self) -> Iterator[JsonItem]:
+        """The items of the array that is the current key's value. Null stands for an empty one."""
         if self._next() == "n":
             self._value()
         else:
@@ -79,7 +82,7 @@ class Members:
             pass
 
     def _separated(self, brackets: str) -> Iterator[None]:
-        """Stops at each entry between the brackets."""
+        """Yield once at the start of each entry between the brackets."""
         self._expect(brackets[0])
         if self._next() == brackets[1]:
             self._at += 1
@@ -88,8 +91,11 @@ class Members:
         while self._expect(f",{brackets[1]}") == ",":
             yield
 
-    def _flat_object(self) -> Item | None:
-        """One that holds no other, by orjson. It is three times as fast, but must know the end."""
+    def _flat_object(self) -> JsonItem | None:
+        """Parse an object that holds no other with orjson, or return None.
+
+        orjson is three times as fast, but must be told where the value ends.
+        """
         if self._next() != "{":
             return None
         start, stop = self._at, self._text.find("}", self._at) + 1
@@ -101,9 +107,9 @@ class Members:
         if any(type(each) is float and abs(each) >= 2.0**63 for each in value.values()):
             return None
         self._at = stop
-        return Item(value, self._start + start, self._start + stop)
+        return JsonItem(value, self._start + start, self._start + stop)
 
-    def _value(self) -> Item:
+    def _value(self) -> JsonItem:
         self._next()
         while True:
             try:
@@ -123,7 +129,7 @@ class Members:
             except ValueError as error:
                 raise DataError(f"{self._where()}: {error}.") from error
         start, self._at = self._at, stop
-        return Item(value, self._start + start, self._start + stop)
+        return JsonItem(value, self._start + start, self._start + stop)
 
     def _expect(self, marks: str) -> str:
         if not (mark := self._next()) or mark not in marks:

@@ -18,7 +18,7 @@ from feedline.data.schema import ColumnNames, Projection
 from feedline.errors import DataError
 from feedline.io.formats.base import Chunk, Fragment, Options, Parsed
 from feedline.io.formats.encoding import open_text
-from feedline.io.formats.records import Head, TextFormat, line_bounds, slices
+from feedline.io.formats.records import TextFormat, TextHead, line_bounds, slices
 from feedline.io.formats.types import cast
 from feedline.io.stores.file import File, for_each
 from feedline.order.indices import Indices
@@ -31,7 +31,7 @@ _OPTIONAL = {
 }
 _SPACE, _COLON = b" :"
 QUERY_SUFFIXES = (".query", ".group")
-"""As LightGBM and XGBoost name it."""
+"""What LightGBM and XGBoost add to a file's name for the file of its query sizes."""
 
 
 class _QueryFile(NamedTuple):
@@ -110,7 +110,7 @@ class LibSvm(TextFormat):
     def companions(self) -> Sequence[File]:
         return [queries.file for queries in self._queries.values()]
 
-    def head(self, file: File) -> Head | None:
+    def head(self, file: File) -> TextHead | None:
         return None if self._queries else super().head(file)
 
     def chunks(

@@ -1,4 +1,4 @@
-"""What formats make of a listing: some files only accompany others, and some hold others."""
+"""Adjusts a listing for formats: query files are left out, and zip archives become folders."""
 
 import re
 from collections import Counter
@@ -14,7 +14,7 @@ from feedline.io.stores.patterns import Listing
 
 
 def unpacked(found: Listing, kind: str | None) -> Listing:
-    """Without query files, and with each zip archive of data files as the folder that it holds."""
+    """The listing without query files, and with zip archives of data replaced by their members."""
     files = _without_companions(found.files)
     _warn_of_empty(files)
     archives = [file for file in files if file.path[-4:].lower() == ".zip"]
@@ -65,6 +65,7 @@ def _without_companions(files: list[File]) -> list[File]:
 
 
 def _are_folders(archives: Sequence[File], files: Sequence[File], kind: str | None) -> bool:
+    """Whether the archives are to be read as folders of data files, and not as rows of media."""
     if kind == "zip" or (kind is not None and kind not in FORMATS):
         return False
     # An archive that lies beside other data is most often where that data came from.

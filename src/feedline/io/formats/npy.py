@@ -15,7 +15,7 @@ from feedline.data.block import Columns, by_name
 from feedline.data.column import dense
 from feedline.data.schema import ColumnNames
 from feedline.errors import ArgumentError, DataError, check_columns
-from feedline.io.formats.base import TableFormat, TableLayout
+from feedline.io.formats.base import TableFormat, TableLayout, without_columns
 from feedline.io.formats.compression import codec_of, is_sequential
 from feedline.io.formats.npy_header import MAGIC, NpyHeader, native, read_header
 from feedline.io.formats.zip import Zipped, list_members
@@ -31,10 +31,10 @@ _LISTS = (pa.FixedSizeListArray, pa.ListArray, pa.LargeListArray)
 _ONE_A_FILE = 'For one array a file, pass format="files" and use decode_array'
 
 
-class _Array(NamedTuple):
+class _StoredArray(NamedTuple):
     file: File
     start: int
-    """Of its values in the file."""
+    """The offset of its first value in the file."""
     header: NpyHeader
 
     @property
@@ -61,7 +61,7 @@ class _Array(NamedTuple):
         return self._values(self.file.read(start, stop), len(rows))
 
     def in_turn(self, rows: range, size: int) -> Iterator[NDArray[Any]]:
-        """These rows, `size` at a time. Of a compressed array they are all of them."""
+        """Yield the rows, `size` at a time. A compressed array must be asked for all its rows."""
         parts = [rows[at : at + size] for at in range(0, len(rows), size)]
         if not is_sequential(self.file):
             yield from map(self.read, parts)
@@ -79,9 +79,9 @@ class _Array(NamedTuple):
         return native(self.header.stored(stored, (rows, *self.header.shape[1:])))
 
 
-class _Details(NamedTuple):
-    arrays: dict[str, _Array]
-    """By column. The fields of a structured `.npy` are columns of the array that is named ""."""
+class _NpyLayout(NamedTuple):
+    arrays: dict[str, _StoredArray]
+    """The array of each column. A structured `.npy`, whose fields are the columns, is under ""."""
     fragment_rows: int
 
 
@@ -104,7 +104,7 @@ class Npy(TableFormat):
             least = max(1, order.least_fragment_bytes * len(arrays) // row_bytes)
             resident = min(least, total) * row_bytes
         rows = [min(size, total - start) for start in range(0, total, size)]
-        nbytes, details = [count * row_bytes for count in rows], _Details(arrays, size)
+        nbytes, details = [count * row_bytes for count in rows], _NpyLayout(arrays, size)
         return TableLayout(schema, rows, nbytes, resident, details, [least] * len(rows))
 
     def projected_bytes(self, layout: TableLayout, fragment: int, columns: Collection[str]) -> int:
@@ -116,7 +116,7 @@ class Npy(TableFormat):
         arrays, first = _needed(layout, columns), fragment * layout.details.fragment_rows
         own = range(first, first + layout.rows[fragment])
         if not arrays:
-            yield _blank(len(own))
+            yield without_columns(len(own))
         if not any(is_sequential(each.file) for each in layout.details.arrays.values()):
             rows = len(own)
         for parts in zip(*(each.in_turn(own, rows) for each in arrays.values()), strict=True):
@@ -126,7 +126,7 @@ class Npy(TableFormat):
         self, file: File, layout: TableLayout, fragment: int, columns: Collection[str], rows: range
     ) -> pa.RecordBatch:
         values = {name: each.read(rows) for name, each in _needed(layout, columns).items()}
-        return _batch(values).select(list(columns)) if values else _blank(len(rows))
+        return _batch(values).select(list(columns)) if values else without_columns(len(rows))
 
     def columns(self, batch: pa.RecordBatch) -> Columns:
         """A row of several axes stays an array of its type, where Arrow would give Python lists."""
@@ -134,7 +134,7 @@ class Npy(TableFormat):
         arrays = {name: a for name, v in columns.items() if (a := _stacked(v)) is not None}
         return columns | arrays if arrays else batch
 
-    def _arrays(self, file: File) -> dict[str, _Array]:
+    def _arrays(self, file: File) -> dict[str, _StoredArray]:
         with file.stream(0, _HEAD_BYTES) as stream:
             if not (head := stream.peek(len(MAGIC))).startswith(MAGIC) and not codec_of(head):
                 raise DataError(
@@ -145,9 +145,9 @@ class Npy(TableFormat):
         in_fields = array.header.dtype.names and len(array.header.shape) == 1
         return {"" if in_fields else COLUMN: array}
 
-    def _checked(self, file: File, header: NpyHeader) -> _Array:
+    def _checked(self, file: File, header: NpyHeader) -> _StoredArray:
         header.check(file.size)
-        array = _Array(file, header.size, header)
+        array = _StoredArray(file, header.size, header)
         if not header.shape:
             raise ValueError(f"it is a single value, and has no rows. {_ONE_A_FILE}")
         if not array.row_bytes:
@@ -159,7 +159,7 @@ class Npy(TableFormat):
             raise ValueError(f"{what} is larger than max_record_bytes={limit:,}. Raise that limit")
         if isinstance(store := file.store, Zipped) and not store.compressed:
             # Or each read would take another, for the member's own header.
-            return _Array(store.archive, store.first_byte(file) + header.size, header)
+            return _StoredArray(store.archive, store.first_byte(file) + header.size, header)
         return array
 
 
@@ -169,7 +169,7 @@ class Npz(Npy):
     def select(self, selected: ColumnNames) -> None:
         self._selected = selected
 
-    def _arrays(self, file: File) -> dict[str, _Array]:
+    def _arrays(self, file: File) -> dict[str, _StoredArray]:
         members = {member.name.removesuffix(".npy"): member for member in list_members(file)}
         if self._selected and members.keys().isdisjoint(self._selected):
             check_columns(f"read: {file.path}", self._selected, members)
@@ -192,17 +192,17 @@ class Npz(Npy):
         return arrays
 
 
-def _row_bytes(arrays: Collection[_Array]) -> int:
+def _row_bytes(arrays: Collection[_StoredArray]) -> int:
     return sum(each.row_bytes for each in arrays)
 
 
-def _needed(layout: TableLayout, columns: Collection[str]) -> dict[str, _Array]:
-    arrays: dict[str, _Array] = layout.details.arrays
+def _needed(layout: TableLayout, columns: Collection[str]) -> dict[str, _StoredArray]:
+    arrays: dict[str, _StoredArray] = layout.details.arrays
     return {n: each for n, each in arrays.items() if n in columns or (columns and not n)}
 
 
 def _stacked(values: pa.Array) -> NDArray[Any] | None:
-    """Lists of numbers as one array. They are of any length if files differ, but equal in one."""
+    """Lists of numbers as one array, or None. Within a file, all lists are equally long."""
     shape = [len(values)]
     while isinstance(values, _LISTS) and len(values) and not values.null_count:
         shape.append(len(flat := values.flatten()) // len(values))
@@ -211,11 +211,7 @@ def _stacked(values: pa.Array) -> NDArray[Any] | None:
     return None if array is None else array.reshape(shape)
 
 
-def _blank(rows: int) -> pa.RecordBatch:
-    return pa.record_batch({"": pa.nulls(rows)}).select([])
-
-
-def _no_rows(name: str, array: _Array) -> NDArray[Any]:
+def _no_rows(name: str, array: _StoredArray) -> NDArray[Any]:
     dtype = array.header.dtype
     values = native(np.empty((0, *array.header.shape[1:]), dtype))
     try:

@@ -18,7 +18,7 @@ class NpyHeader(NamedTuple):
     fortran: bool
     dtype: np.dtype[Any]
     size: int
-    """Of the header itself, and so where the values start."""
+    """The length of the header itself, and so the offset of the first value."""
 
     @property
     def nbytes(self) -> int:
@@ -42,12 +42,12 @@ class NpyHeader(NamedTuple):
 
 
 def native(array: NDArray[Any]) -> NDArray[Any]:
-    """In C order and this machine's byte order, as Arrow and PyTorch need."""
+    """The array in C order and in this machine's byte order, as Arrow and PyTorch need."""
     return np.asarray(array, array.dtype.newbyteorder("="), order="C")
 
 
 def read_header(stream: IO[bytes] | io.BufferedIOBase) -> NpyHeader:
-    """Leaves the stream at the first value. Raises ValueError if there is no sound header."""
+    """Read a header and leave the stream at the first value. Raises ValueError if it is damaged."""
     start = stream.read(len(MAGIC) + 2)
     if start[:-2] != MAGIC:
         raise ValueError("it does not start as a .npy file does")

@@ -18,11 +18,11 @@ _READ_BUFFER = 256 << 10
 _ROWS_A_NULL = 1024
 """With fewer nulls than one in this many rows, the other rows stay plain numbers."""
 _INT96_UNIT = "us"
-"""Spark's old timestamps. In nanoseconds, those outside 1677 to 2262 wrap around silently."""
+"""The unit for Spark's old timestamps. In nanoseconds, those outside 1677 to 2262 wrap around."""
 _LARGE_FOOTER = 256 << 10
 
 
-class _Details(NamedTuple):
+class _ParquetLayout(NamedTuple):
     footer: Footer
     nullable: Collection[str]
     columns: dict[str, int]
@@ -44,13 +44,13 @@ class Parquet(TableFormat):
         return tuple(value for name, value in vars(order).items() if name.startswith("parquet"))
 
     def nullable(self, layout: TableLayout) -> Collection[str]:
-        details: _Details = layout.details
+        details: _ParquetLayout = layout.details
         return details.nullable
 
     def projected_bytes(self, layout: TableLayout, fragment: int, columns: Collection[str]) -> int:
         if len(columns) == len(layout.schema):
             return layout.nbytes[fragment]
-        details: _Details = layout.details
+        details: _ParquetLayout = layout.details
         savings = details.savings[fragment // details.step]
         saved = savings.sum() - savings[[details.columns[name] for name in columns]].sum()
         return int(layout.nbytes[fragment] * (1 - saved))
@@ -78,7 +78,7 @@ class Parquet(TableFormat):
 
 
 def _layout(file: File, tail: bytes, missing: int, order: OrderSpec) -> TableLayout:
-    """Nothing in it refers to the parsed footer."""
+    """Parse the footer. The result does not refer to the parsed form, so its memory is freed."""
     import pyarrow.parquet as pq
 
     if 0 < missing <= file.size - len(tail):
@@ -102,7 +102,7 @@ def _layout(file: File, tail: bytes, missing: int, order: OrderSpec) -> TableLay
         line[:] = np.bincount(owners, stored, len(schema)) / max(1, total, sum(stored))
     footer = Footer(file, tail[-8 - int.from_bytes(tail[-8:-4], "little") : -8], sizes)
     nullable = next((_nullable(group) for group in groups if group.num_rows), ())
-    details = _Details(footer, nullable, columns, savings, step)
+    details = _ParquetLayout(footer, nullable, columns, savings, step)
     return TableLayout(schema, [rows for _, rows in sizes], nbytes, resident, details)
 
 
@@ -123,7 +123,7 @@ def _least_width(arrow_type: pa.DataType, order: OrderSpec) -> int:
 
 
 def _repeated_width(group: Any, order: OrderSpec) -> int:
-    """The bytes a row of long strings that are stored once and repeated, such as a prompt."""
+    """The bytes that a row gains from long strings which are stored once, such as a prompt."""
     width = 0
     for chunk in map(group.column, range(group.num_columns)):
         statistics = chunk.physical_type == "BYTE_ARRAY" and chunk.statistics

@@ -23,10 +23,13 @@ _CODEC = "zstd"
 
 
 class Footer:
-    """A row group's part is read again. To save that request, a small remote footer is kept."""
+    """Knows where each row group's part of the footer lies, and reads it when it is needed.
+
+    A small remote footer is kept, compressed, to save those requests.
+    """
 
     def __init__(self, file: File, data: bytes, sizes: Sequence[tuple[int, int]]) -> None:
-        """`data` has been parsed, which gave each row group's `total_byte_size` and `num_rows`."""
+        """`data` is the footer. `sizes` are each row group's `total_byte_size` and `num_rows`."""
         at = field = 0
         while field != _ROW_GROUPS_FIELD:
             step, kind = divmod(data[at], 16)
@@ -125,6 +128,7 @@ def _varint(data: bytes, at: int) -> tuple[int, int]:
 
 
 def _encoded(value: int) -> bytes:
+    """An integer as Thrift writes it: zigzag, and then as a varint."""
     value, result = value << 1 ^ value >> 63, bytearray()
     while value > 127:
         result.append(value & 127 | 128)

@@ -11,7 +11,7 @@ import pyarrow as pa
 from feedline.errors import DataError
 from feedline.io.formats.base import Chunk, Fragment, Options, Parsed, StreamedFormat
 from feedline.io.formats.compression import is_sequential, without_compression_suffix
-from feedline.io.formats.cursor import Cursor, PerFile, Ranges
+from feedline.io.formats.cursor import ByteCursor, PerFile
 from feedline.io.formats.encoding import HEAD_BYTES, TextStream, open_text
 from feedline.io.stores.file import File
 from feedline.order.indices import Indices
@@ -20,17 +20,17 @@ _SCAN_BYTES = 4 << 20
 _LEAST_SLACK, _MOST_SLACK, _SLACKS_A_FRAGMENT = 4 << 10, 64 << 10, 16
 
 
-class Head(NamedTuple):
+class TextHead(NamedTuple):
     """What the start of a file says about all of it."""
 
     direct: bool
-    """It is stored as UTF-8, so that it can be entered at any record."""
+    """Whether it is stored as plain UTF-8, so that it can be entered at any record."""
     first: int
     """The offset of its first record."""
     by_line: bool = True
-    """Every line break ends a record."""
+    """Whether every line break ends a record."""
     details: Any = None
-    """The format's own. Hashable."""
+    """Whatever else the format needs. It must be hashable."""
 
 
 class TextFormat(StreamedFormat):
@@ -38,12 +38,12 @@ class TextFormat(StreamedFormat):
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self._heads = PerFile[Head]()
+        self._heads = PerFile[TextHead]()
 
-    def read_head(self, text: TextStream) -> Head:
-        return Head(text.direct, text.first)
+    def read_head(self, text: TextStream) -> TextHead:
+        return TextHead(text.direct, text.first)
 
-    def after_last_record(self, data: bytes, head: Head) -> int:
+    def after_last_record(self, data: bytes, head: TextHead) -> int:
         """Where the last whole record ends, in data that starts with one. 0 if none is whole."""
         return data.rfind(b"\n") + 1
 
@@ -51,16 +51,16 @@ class TextFormat(StreamedFormat):
         head = self._heads.get(file, self._fetch_head)
         return head.direct and head.by_line
 
-    def head(self, file: File) -> Head | None:
+    def head(self, file: File) -> TextHead | None:
         head = self._heads.get(file, self._fetch_head)
         return head if head.direct else None
 
-    def head_from_json(self, head: Any) -> Head:
-        return Head(*head)
+    def head_from_json(self, head: Any) -> TextHead:
+        return TextHead(*head)
 
     def cut(
         self, fragment: Fragment, sizes: Iterator[int]
-    ) -> tuple[Head, Iterator[tuple[int, bytes]]]:
+    ) -> tuple[TextHead, Iterator[tuple[int, bytes]]]:
         """The file's head, and the offsets and bytes of the fragment's chunks of whole records.
 
         Unless the file can be entered at any line, its first fragment is all of it.
@@ -78,11 +78,11 @@ class TextFormat(StreamedFormat):
             fragment = fragment._replace(stop=None)
         return head, self._chunks(fragment, head, sizes, text)
 
-    def _fetch_head(self, file: File) -> Head:
+    def _fetch_head(self, file: File) -> TextHead:
         return _shared(self.read_head(open_text(file, self.options.encoding, HEAD_BYTES)))
 
     def _chunks(
-        self, fragment: Fragment, head: Head, sizes: Iterator[int], text: Cursor | None
+        self, fragment: Fragment, head: TextHead, sizes: Iterator[int], text: ByteCursor | None
     ) -> Iterator[tuple[int, bytes]]:
         file, start, stop, resume, _, exact, _ = fragment
         # A fragment's first line starts after the first line break at or after the byte before it.
@@ -122,12 +122,11 @@ class TextFormat(StreamedFormat):
             if ended:
                 return
 
-    def _enter(self, file: File, head: Head, offset: int, stop: int | None) -> Cursor:
+    def _enter(self, file: File, head: TextHead, offset: int, stop: int | None) -> ByteCursor:
         """A cursor at or before `offset`, for a caller that expects to read up to `stop`."""
         if not head.direct or is_sequential(file):
             return open_text(file, self.options.encoding)
-        ranges = Ranges(file, offset, file.size if stop is None else stop)
-        return Cursor(file, b"", True, ranges, offset)
+        return ByteCursor.by_ranges(file, offset, stop)
 
     def describe(self, file: File, offsets: Sequence[int]) -> list[str]:
         return [f"line {line}" for line in lines_at(file, offsets, self.options)]
@@ -136,12 +135,12 @@ class TextFormat(StreamedFormat):
 def to_parse(
     parse: Callable[[int, bytes], Parsed], chunks: Iterator[tuple[int, bytes]]
 ) -> Iterator[Chunk]:
-    """A generator's loop would keep each chunk until the next is asked for."""
+    """Bind `parse` to each chunk. A generator would keep each chunk alive until the next."""
     return starmap(partial(partial, parse), chunks)
 
 
 @lru_cache(64)
-def _shared(head: Head) -> Head:
+def _shared(head: TextHead) -> TextHead:
     """One copy for all the files that have this head, since a header may name many columns."""
     return head
 
@@ -186,7 +185,7 @@ def bounds_from(ends: Indices, size: int) -> Indices:
 
 
 def slices(data: bytes, starts: Indices, ends: Indices, large: pa.DataType) -> pa.Array:
-    """Parts of the data, which ascend and do not overlap, as `large` strings or binaries."""
+    """Cut ascending, separate ranges out of the data, as an array of the string type `large`."""
     # An array of the parts and the gaps in turn shares the bytes; then take every other.
     edges = np.full(2 * len(starts) + 1, len(data))
     edges[:-1:2], edges[1::2] = starts, ends

@@ -42,13 +42,15 @@ _SAMPLE_TOKENS = 64
 
 @dataclass(frozen=True)
 class TokenFile:
+    """A file of token ids, with their type and the files that belong to it."""
+
     file: File
     dtype: np.dtype[Any]
     offset: int = 0
     """The bytes before the first token."""
     index: DocumentIndex | None = None
     loss: File | None = None
-    """It has a byte for each token, which is 0 if the token gets no loss."""
+    """datatrove's file with a byte for each token, which is 0 if the token gets no loss."""
 
     @property
     def tokens(self) -> int:
@@ -71,7 +73,7 @@ class TokenFile:
         return np.frombuffer(self.loss.read(start, stop), np.uint8).astype(bool)
 
     def likelier_type(self) -> str | None:
-        """Another type, if the first ids look as those of that type do when read as this one."""
+        """The other usual type, if the first ids look as if that one were being misread."""
         ids = self.read(0, _SAMPLE_TOKENS).astype(np.int64)
         if self.dtype.itemsize == 4 and ids.max(initial=0) >= _LARGEST_VOCABULARY:
             return "uint16"
@@ -86,7 +88,7 @@ class TokenFile:
 
 
 def first_bad_id(ids: NDArray[Any]) -> int | None:
-    """The place of one that is negative or huge. That is how a wrong type mostly shows."""
+    """The place of the first negative or huge id, which is how a wrong type mostly shows."""
     limits = np.iinfo(ids.dtype)
     negative = limits.min < 0 and ids.min(initial=0) < 0
     if negative or (limits.max > _LARGEST_ID and ids.max(initial=0) > _LARGEST_ID):
@@ -95,7 +97,7 @@ def first_bad_id(ids: NDArray[Any]) -> int | None:
 
 
 def token_file(file: File, dtype: np.dtype[Any] | None, sibling: Sibling) -> TokenFile:
-    """`dtype` is the user's. A file that states its own must agree with it."""
+    """Work out what a file holds. If it states its type, the user's `dtype` must agree."""
     if is_sequential(file):
         raise DataError(f"read: {file.path} is compressed. Decompress token files first.")
     as_bytes = dtype is not None and dtype.itemsize == 1  # Any file can be meant as that.
@@ -122,6 +124,7 @@ def token_file(file: File, dtype: np.dtype[Any] | None, sibling: Sibling) -> Tok
 
 
 def _stated(file: File, sibling: Sibling) -> TokenFile | None:
+    """The file as its header or its writer's other files describe it, if any do."""
     if file.path.endswith(".bin") and (beside := sibling(file, ".idx")):
         index = MegatronIndex.of(beside, file)
         return TokenFile(file, index.dtype, index=index)
@@ -136,7 +139,7 @@ def _stated(file: File, sibling: Sibling) -> TokenFile | None:
 
 
 def _datatrove(file: File, metadata: File) -> TokenFile | None:
-    """Its first versions did not write the size of a token."""
+    """The file as its metadata describes it. Early versions did not write the size of a token."""
     _, bar, width = metadata.read(0, 4096).partition(b"\n")[0].strip().rpartition(b"|")
     if bar and width not in (b"2", b"4"):
         raise DataError(

@@ -50,7 +50,7 @@ def _ascend(values: Indices, most: int) -> bool:
 
 @dataclass(frozen=True)
 class MegatronIndex(DocumentIndex):
-    """Each sequence's length, each one's offset, and the sequence that starts each document."""
+    """Megatron's `.idx`: each sequence's length and offset, and each document's first sequence."""
 
     file: File
     data: File
@@ -100,7 +100,7 @@ class MegatronIndex(DocumentIndex):
         return _entries(self.file, _MEGATRON_HEADER.size + 12 * self.sequences, "<i8", first, stop)
 
     def _offsets(self, first: int, last: int) -> Indices:
-        """Of the sequences from `first` to `last`, which may be the one beyond the end."""
+        """The byte offsets of the sequences `first` to `last`, which may be one past the end."""
         at, count, width = _MEGATRON_HEADER.size, self.sequences, self.dtype.itemsize
         offsets = _entries(self.file, at + 4 * count, "<i8", first, min(last + 1, count))
         offsets = np.append(offsets, self.data.size) if last == count else offsets
@@ -114,7 +114,7 @@ class MegatronIndex(DocumentIndex):
 
 @dataclass(frozen=True)
 class EndsIndex(DocumentIndex):
-    """datatrove's: where each document ends."""
+    """datatrove's `.ds.index`, which lists where each document ends."""
 
     file: File
     data: File
@@ -138,7 +138,7 @@ class EndsIndex(DocumentIndex):
 
 @dataclass(frozen=True)
 class EqualDocuments(DocumentIndex):
-    """The rows of an array."""
+    """The index of a two-dimensional array, each of whose rows is a document."""
 
     documents: int
     length: int
@@ -150,7 +150,7 @@ class EqualDocuments(DocumentIndex):
 
 @dataclass(frozen=True)
 class SpansIndex(DocumentIndex):
-    """OLMo's: compressed CSV, in which each line starts with a document's start and end."""
+    """OLMo's `.csv.gz`, each of whose lines starts with a document's start and end."""
 
     file: File
     data: File

@@ -1,4 +1,4 @@
-"""Token files as documents: a table if an index says where they start, and else cut at an EOS."""
+"""Reads token files as a row for each document, found by an index or else by an EOS token."""
 
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from functools import partial
@@ -33,7 +33,7 @@ _LEAST_SEARCH = 4096
 """The tokens that are read at first to find where a document ends."""
 
 
-class _Documents:
+class _TokenDocuments:
     """Rows have `input_ids`, `loss_mask` if any of the files has one, and if asked `length`."""
 
     def __init__(self, options: Options, files: Sequence[TokenFile], selected: ColumnNames) -> None:
@@ -61,7 +61,7 @@ class _Documents:
         return pa.record_batch({name: columns[name] for name in names})
 
 
-class IndexedDocuments(_Documents, TableFormat):
+class IndexedDocuments(_TokenDocuments, TableFormat):
     """A fragment is a number of documents, so that finding one takes no reading of the index."""
 
     def layout(self, file: File, order: OrderSpec) -> TableLayout:
@@ -96,7 +96,7 @@ class IndexedDocuments(_Documents, TableFormat):
         return self._batch(self._files[file.path], None, edges, columns)
 
 
-class DelimitedDocuments(_Documents, StreamedFormat):
+class DelimitedDocuments(_TokenDocuments, StreamedFormat):
     """A document ends with its EOS. What follows a file's last EOS is a document too."""
 
     same_columns = True

@@ -1,4 +1,4 @@
-"""The `types` argument: reading it, and making columns obey it."""
+"""Parses the `types` argument of `read`, and casts columns to those types."""
 
 import datetime
 from collections.abc import Iterable, Mapping
@@ -91,7 +91,7 @@ def _cast(column: Column, target: pa.DataType) -> pa.Array:
 
 
 def _refuse_fractions(values: Iterable[Any], target: pa.DataType) -> None:
-    """Arrow has taken the values as `target`. Within a list or a struct, it takes 1.5 for 1."""
+    """Raise for a fraction in a nested integer, since there Arrow silently takes 1.5 for 1."""
     types = pa.types
     if types.is_integer(target) or types.is_temporal(target):
         numbers = list(values)

@@ -21,7 +21,7 @@ from feedline.data.schema import Projection
 from feedline.errors import DataError, warn
 from feedline.io.formats.base import Chunk, Fragment, Options, Parsed, StreamedFormat
 from feedline.io.formats.compression import codec_of, is_sequential, open_inflated
-from feedline.io.formats.cursor import Cursor, PerFile, Ranges
+from feedline.io.formats.cursor import ByteCursor, PerFile
 from feedline.io.formats.json import parse_value
 from feedline.io.formats.npy_header import read_header
 from feedline.io.stores.file import File
@@ -46,14 +46,14 @@ _WITHOUT_CONTENT = b"123456"
 class _TarMember(NamedTuple):
     name: str
     offset: int
-    """Of its first header, where reading can begin."""
+    """The offset of its first header, where reading can begin."""
     size: int
     is_file: bool
-    """Links, devices and sparse files have no content that can be read as it is."""
+    """False for links, devices and sparse files, whose content cannot be read as it is."""
 
 
-def _tar_members(stream: Cursor) -> Iterator[_TarMember]:
-    """All but folders. After each, the stream stands at its content, which may be left unread."""
+def _tar_members(stream: ByteCursor) -> Iterator[_TarMember]:
+    """Yield each member but folders, with the stream at its content, which may be left unread."""
     offset, extended, closed, zeros = stream.offset, dict[bytes, bytes](), True, 0
     while header := stream.read(_BLOCK):
         if closed := _END.startswith(header):  # Archives that were joined with `cat` go on.
@@ -68,7 +68,7 @@ def _tar_members(stream: Cursor) -> Iterator[_TarMember]:
             if kind in _WITHOUT_CONTENT:
                 size = 0
             elif kind not in _EXTENSIONS:
-                size = _whole(extended.get(b"size"), 10) or size
+                size = _integer(extended.get(b"size"), 10) or size
             elif size > _MOST_EXTENSION_BYTES:
                 raise ValueError
             elif kind in (_LONG_NAME, _PAX):
@@ -104,14 +104,14 @@ def _tar_members(stream: Cursor) -> Iterator[_TarMember]:
 
 
 def _check_join(file: File, stop: int, zeros: int) -> None:
-    """A member follows zeros, which should then be the end of an archive."""
+    """Warn if the zeros before a member are not as many as end an archive that it was joined to."""
     padded = _END_BYTES < zeros < _END_BYTES + _RECORD and not stop % _RECORD
     if zeros != _END_BYTES and not padded:
         _warn_of_zeros(file, stop, zeros, "archives were joined there")
 
 
 def _check_end(file: File, stop: int, zeros: int) -> None:
-    """A download that reserved its room and was never finished ends in too many zeros."""
+    """Warn of too many zeros at the end, as in a preallocated download that never finished."""
     # `tar -A` pads twice, and `tar -b` may have been given a power of two for larger records.
     padding = max(2 * _RECORD, stop & -stop)
     if zeros >= _END_BYTES + padding or (zeros == stop and stop % _BLOCK):
@@ -125,32 +125,32 @@ def _warn_of_zeros(file: File, stop: int, zeros: int, excuse: str) -> None:
     )
 
 
-def _content(stream: Cursor, size: int) -> bytes:
+def _content(stream: ByteCursor, size: int) -> bytes:
     data = stream.read(size)
     if len(data) < size:
         raise _damaged(stream, "the archive is cut short")
     return data
 
 
-def _damaged(stream: Cursor, problem: str) -> DataError:
+def _damaged(stream: ByteCursor, problem: str) -> DataError:
     return DataError(f"read: {stream.file.path}: {problem}. Fetch or write the file again.")
 
 
-def _headless(stream: Cursor, offset: int) -> DataError:
+def _headless(stream: ByteCursor, offset: int) -> DataError:
     return _damaged(stream, f"the member at byte {offset:,} has lost its header")
 
 
 def _size(header: bytes) -> int:
-    """Raises ValueError unless the header is whole and its checksum holds."""
+    """The size that a header states. Raises ValueError if it is cut short or its checksum fails."""
     stated = header[148:156]
-    if len(header) < _BLOCK or _whole(stated, 8) != sum(header) - sum(stated) + sum(b" " * 8):
+    if len(header) < _BLOCK or _integer(stated, 8) != sum(header) - sum(stated) + sum(b" " * 8):
         raise ValueError
     if header[124] == 0x80:  # How GNU tar writes 8 GiB and more.
         return int.from_bytes(header[125:136])
-    return _whole(header[124:136], 8)
+    return _integer(header[124:136], 8)
 
 
-def _whole(digits: bytes | None, base: int) -> int:
+def _integer(digits: bytes | None, base: int) -> int:
     number = int((digits or b"").partition(b"\0")[0].strip() or b"0", base)
     if number < 0:
         raise ValueError
@@ -177,7 +177,7 @@ def _pax_records(data: bytes) -> Iterator[tuple[bytes, bytes]]:
         raise ValueError
     while at < len(data):
         space = data.index(b" ", at)
-        end = at + _whole(data[at:space], 10)
+        end = at + _integer(data[at:space], 10)
         key, equals, value = data[space + 1 : end - 1].partition(b"=")
         if not equals or data[end - 1 : end] != b"\n" or (key == b"path" and b"\0" in value):
             raise ValueError
@@ -189,7 +189,7 @@ def _is_sparse(extended: dict[bytes, bytes]) -> bool:
     return any(key.startswith(b"GNU.sparse") for key in extended)
 
 
-class _Example(NamedTuple):
+class _TarSample(NamedTuple):
     offset: int
     key: str
     members: dict[str, bytes | None]
@@ -210,7 +210,7 @@ class WebDataset(StreamedFormat):
     def chunks(
         self, fragment: Fragment, sizes: Iterator[int], projection: Projection
     ) -> Iterator[Chunk]:
-        samples: list[_Example] = []
+        samples: list[_TarSample] = []
         size = next(sizes)
         for sample, end in self._samples(self._enter(fragment), projection):
             samples.append(sample)
@@ -226,17 +226,19 @@ class WebDataset(StreamedFormat):
             names[offset] = next(_tar_members(stream)).name
         return [f"sample {_split(names[offset])[0]!r}" for offset in offsets]
 
-    def _enter(self, fragment: Fragment) -> Cursor:
+    def _enter(self, fragment: Fragment) -> ByteCursor:
         file, offset = fragment.file, fragment.resume or 0
         stop = fragment.stop if fragment.exact else None
         if (offset or stop) and (fragment.head or self.head(file)):
-            ranges = Ranges(file, offset, file.size if stop is None else stop)
-            return Cursor(file, b"", True, ranges, offset, stop)
-        stream = _open(file, offset)
+            stream = ByteCursor.by_ranges(file, offset, stop)
+        else:
+            stream = _open(file, offset)
         stream.end = stop
         return stream
 
-    def _samples(self, stream: Cursor, projection: Projection) -> Iterator[tuple[_Example, int]]:
+    def _samples(
+        self, stream: ByteCursor, projection: Projection
+    ) -> Iterator[tuple[_TarSample, int]]:
         """Each sample, and the offset at which it ends."""
         sample, limit = None, self.options.max_record_bytes
         size = 0
@@ -247,7 +249,7 @@ class WebDataset(StreamedFormat):
             if sample is None or key != sample.key:
                 if sample is not None:
                     yield sample, member.offset
-                sample, size = _Example(member.offset, key, {}, []), 0
+                sample, size = _TarSample(member.offset, key, {}, []), 0
             if (size := size + len(member.name) + member.size) > limit:
                 raise DataError(
                     f"read: {stream.file.path}, sample {key!r}: it is larger than "
@@ -262,9 +264,9 @@ class WebDataset(StreamedFormat):
             yield sample, stream.offset
 
 
-def _open(file: File, offset: int) -> Cursor:
+def _open(file: File, offset: int) -> ByteCursor:
     raw, compressed = open_inflated(file, _PEEK_BYTES if offset else None)
-    stream = Cursor(file, b"", not compressed, raw)
+    stream = ByteCursor(file, b"", not compressed, raw)
     stream.skip_to(offset)
     return stream
 
@@ -280,7 +282,7 @@ def _split(name: str) -> tuple[str, str]:
     return (name, "") if dot < 0 else (name[:dot], name[dot + 1 :].lower())
 
 
-def _problem(member: _TarMember, column: str, sample: _Example) -> str | None:
+def _problem(member: _TarMember, column: str, sample: _TarSample) -> str | None:
     if not member.is_file:
         return "is a link or a special file. Write the shard with tar -h --hard-dereference"
     if column in ("", KEY):
@@ -293,7 +295,7 @@ def _text(data: bytes) -> str:
 
 
 def _array(data: bytes) -> Any:
-    """NumPy's `read_array` would allocate whatever the header states."""
+    """Decode a `.npy` member. NumPy's `read_array` would allocate whatever the header states."""
     header = read_header(io.BytesIO(data))
     header.check(min(len(data), header.size + header.nbytes))
     return header.stored(memoryview(data)[header.size :], header.shape).copy("K")
@@ -313,7 +315,7 @@ def _decoder(column: str, options: Options) -> Callable[[bytes], Any] | None:
     return int if extension in ("cls", "cls2") else None
 
 
-def _parse(samples: list[_Example], projection: Projection, options: Options) -> Parsed:
+def _parse(samples: list[_TarSample], projection: Projection, options: Options) -> Parsed:
     rows, offsets, bad = [], [], []
     for sample in samples:
         row: dict[str, Any] = {KEY: sample.key, **sample.members}

@@ -1,7 +1,7 @@
 """Zip archives, whose members are streamed and never extracted.
 
-An archive of data files is a store that holds them. One of media is a table with a row a member,
-as `path`, `folder` and `bytes`. Its directory gives the count, and a fragment is a run of members.
+An archive of data files is read as a folder, through the store `Zipped`. An archive of media is the
+table `ZipMembers`, with a row for each member: its `path`, `folder` and `bytes`.
 """
 
 import bz2
@@ -19,7 +19,7 @@ import pyarrow as pa
 
 from feedline.errors import DataError
 from feedline.io.formats.base import TableFormat, TableLayout
-from feedline.io.formats.cursor import Cursor
+from feedline.io.formats.cursor import ByteCursor
 from feedline.io.stores.context import StorageContext
 from feedline.io.stores.file import ChunkStream, File, SeekableFile
 from feedline.io.stores.patterns import is_ignored_member
@@ -31,7 +31,7 @@ _SCHEMA = pa.schema(
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _END = struct.Struct("<10xHIIH")
 _END64 = struct.Struct("<32xQQQ20x")
-"""With the locator that follows it."""
+"""The zip64 end record, with the locator that follows it."""
 _MOST_TAIL_BYTES = _END64.size + _END.size + (1 << 16)
 _RATIOS = {zipfile.ZIP_STORED: (1, 1), zipfile.ZIP_DEFLATED: (0, 1032)}
 """The least and the most bytes that a stored one can stand for."""
@@ -93,7 +93,7 @@ class _WithTail(SeekableFile):
 
 
 def _problem(archive: File, entries: list[zipfile.ZipInfo], tail: bytes) -> str | None:
-    """What `zipfile` passes over in a directory, and would cost members or make them up."""
+    """Find damage that `zipfile` overlooks in a directory, and that loses or invents members."""
     at = tail.rfind(b"PK\x05\x06", 0, len(tail) - _END.size + 4)
     count, size, offset, _ = _END.unpack_from(tail, at)
     if at >= _END64.size and tail.startswith(b"PK\x06\x06", at - _END64.size):
@@ -129,8 +129,8 @@ def _name(entry: zipfile.ZipInfo) -> str:
         return name
 
 
-def _content(archive: File, member: ZipMember, stream: Cursor) -> Generator[bytes]:
-    """The member in short runs, from a stream that stands at its header. Never more than stated."""
+def _content(archive: File, member: ZipMember, stream: ByteCursor) -> Generator[bytes]:
+    """Yield a member's bytes, never more than stated, from a stream that stands at its header."""
     where = f"read: {archive.path}/{member.name}"
     left, size, crc = member.stored, 0, 0
     inflater = _inflater(member, where)
@@ -164,7 +164,7 @@ def _header_rest(header: bytes, where: str) -> tuple[int, int]:
 
 
 def _check_name(own: bytes, member: ZipMember, where: str) -> None:
-    """No checksum covers a name, but the member's own header repeats it."""
+    """Compare the directory's name with that in the member's header, as no checksum covers it."""
     if own.replace(b"\\", b"/") == member.name.encode():
         return
     # One that is not ASCII may be in another encoding there, or have stand-ins for some letters.
@@ -233,7 +233,9 @@ class Zipped:
             source = self.archive.stream(first + start, first + stop)
             steps = range(start, member.size, _STEP_BYTES)
             return ChunkStream(source.read(min(_STEP_BYTES, member.size - at)) for at in steps)
-        cursor = Cursor.at(self.archive, member.offset, member.stop - max(0, member.stored - stop))
+        cursor = ByteCursor.at(
+            self.archive, member.offset, member.stop - max(0, member.stored - stop)
+        )
         return ChunkStream(_content(self.archive, member, cursor), start)
 
     def table_source(self, file: File, ranges: list[tuple[int, int]]) -> pa.NativeFile:
@@ -256,7 +258,7 @@ class Zipped:
 
 @lru_cache(maxsize=2)
 def _inflated(file: File) -> bytes:
-    """Tables are read back to front, which a compressed member allows in memory only."""
+    """A whole compressed member. Tables are read from their end, which it allows in memory only."""
     if file.size > _MOST_INFLATED_TABLE:
         raise DataError(
             f"read: {file.path}: a table of over {_MOST_INFLATED_TABLE >> 20} MiB cannot be read "
@@ -266,6 +268,8 @@ def _inflated(file: File) -> bytes:
 
 
 class ZipMembers(TableFormat):
+    """A table with a row for each member. A fragment is a run of members."""
+
     def layout(self, file: File, order: OrderSpec) -> TableLayout:
         fragments: list[list[ZipMember]] = []
         nbytes: list[int] = []
@@ -295,7 +299,7 @@ class ZipMembers(TableFormat):
 
     def _contents(self, file: File, members: list[ZipMember]) -> Iterator[bytes]:
         limit = self.options.max_record_bytes
-        stream = Cursor.at(file, members[0].offset, members[-1].stop)
+        stream = ByteCursor.at(file, members[0].offset, members[-1].stop)
         for member in members:
             if member.size > limit:
                 raise DataError(

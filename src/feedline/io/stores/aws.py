@@ -1,4 +1,4 @@
-"""The endpoint, region and keys for S3, from `storage_options`, the environment and boto3."""
+"""Finds the endpoint, region and keys for S3 in `storage_options`, the environment and boto3."""
 
 import importlib.util
 import os
@@ -20,7 +20,7 @@ _KEY_LIFE = timedelta(minutes=9)
 
 
 def amazon_login(root: str, config: dict[str, Any]) -> Login:
-    """The result has an `endpoint`, unless that is Amazon's usual one for the region."""
+    """The login for a bucket. It names an `endpoint` unless Amazon's usual one is meant."""
     profile, provider = config.pop("profile", None), config.pop("credential_provider", None)
     anonymous = is_on(config.get("skip_signature", os.environ.get("AWS_SKIP_SIGNATURE")))
     if anonymous:
@@ -60,7 +60,11 @@ def bucket_url(root: str, config: dict[str, Any]) -> str:
 
 
 def _given_keys(config: dict[str, Any], profile: str | None) -> Provider | None:
-    """As settings, they would be mixed with the session token that the environment may hold."""
+    """A provider of the keys in the options or the environment, if there are any.
+
+    If obstore got them as settings, it would add any session token that the environment holds,
+    although that may belong to other keys.
+    """
     names = ("access_key_id", "secret_access_key", "session_token")
     if names[0] in config and names[1] in config:
         key, secret, token = (config.pop(name, None) for name in names)
@@ -88,7 +92,7 @@ def _from_boto3(
     *,
     searches: bool,
 ) -> Login:
-    """`searches` says whether the keys are to come from boto3 too."""
+    """Fill in the region and endpoint as boto3 would, and with `searches` the keys too."""
     boto3 = require("boto3", extra="cloud", purpose="Reading S3 with an AWS profile")
     from botocore.exceptions import BotoCoreError, ClientError, ConfigParseError, ProfileNotFound
     from obstore.auth.boto3 import Boto3CredentialProvider
@@ -113,7 +117,7 @@ def _from_boto3(
             _from_environment(config)
             return Login(config, provider)
         problem = f"the AWS credentials cannot be loaded ({reason})"
-        if _may_pass(error):
+        if _is_transient(error):
             raise TransientError(problem, unreachable=True, denied=True) from None
         raise DeniedError(
             f"read: {root}: {problem}. "
@@ -123,6 +127,7 @@ def _from_boto3(
 
 
 def _endpoint(session: Any, bucket: str, config: dict[str, Any]) -> dict[str, Any]:
+    """The settings for the endpoint that boto3 would use. They are empty for Amazon's usual one."""
     from botocore import UNSIGNED
     from botocore.config import Config
 
@@ -144,7 +149,7 @@ def _endpoint(session: Any, bucket: str, config: dict[str, Any]) -> dict[str, An
     return {"endpoint": endpoint}
 
 
-def _may_pass(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
     """Whether the source of the keys is down, as opposed to refusing them."""
     from botocore import exceptions
 

@@ -1,4 +1,4 @@
-"""A bucket of S3 or Google Cloud Storage, or a container of Azure, through obstore."""
+"""The client for S3, Google Cloud Storage and Azure, which sends its requests through obstore."""
 
 import os
 import re
@@ -55,7 +55,7 @@ _PROVIDED = {
     "gs": {"token": "bearer_token"},
     "az": {"access_key": "account_key", "sas_token": "sas_key"},
 }
-"""The settings for what a credential provider gives, where their names differ."""
+"""obstore's setting for each value that a credential provider gives, where the names differ."""
 
 _CHUNK_BYTES = 256 << 10
 _PAGE = 1000
@@ -68,22 +68,22 @@ _REMEDY = 'Check the credentials. For a public bucket, pass storage_options={"an
 
 _connecting = threading.Lock()
 _used_by: set[int] = set()
-"""The process that started obstore's threads. A fork inherits this, but not the threads."""
+"""The id of the process that started obstore's threads. A fork inherits it, but no thread."""
 
 
 def claim_obstore() -> bool:
-    """Whether this process can use obstore. Whoever is about to must ask."""
+    """Whether this process can use obstore. Call it before each use, so that a fork finds out."""
     if not _used_by:
         _used_by.add(os.getpid())
     return os.getpid() in _used_by
 
 
 class _RefusedKeyError(StorageError):
-    """obstore met a key that it takes for no valid path."""
+    """obstore met a key that it does not accept as a path, such as one with `//`."""
 
 
 class _Connection:
-    """One login, and the stores that use it."""
+    """One login, with the obstore store and the fallback for odd keys that use it."""
 
     def __init__(self, root: str, cloud: str, options: Mapping[str, Any], timeout: float) -> None:
         self._root, self._cloud, self._timeout = root, cloud, timeout
@@ -129,17 +129,21 @@ class _Connection:
 
 
 class BucketClient(Client):
+    """Lists and reads one bucket. It corrects its region or login if an answer shows how."""
+
     _connection: _Connection | None = None
     _answered = False
+    """Whether any request has succeeded."""
     _signed = False
     """Whether a request with credentials has succeeded, in this process or before pickling."""
 
     def __init__(self, root: str, options: Mapping[str, Any]) -> None:
         super().__init__(options)
         self._root, self._cloud = root, CLOUDS[root.partition(":")[0]]
-        self._learned: dict[str, Any] = {}
-        """Settings that a failed request has taught."""
+        self._corrections: dict[str, Any] = {}
+        """Settings that replace the given ones, because a request with those failed."""
         self._cut: set[str] = set()
+        """The paths whose last body was cut short."""
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_connection": None}
@@ -151,10 +155,10 @@ class BucketClient(Client):
         options = {"range": wanted} if start or stop is not None else {}
         result = self._call(path, lambda to: to.store.get(key, options=options))
         meta, first = result.meta, result.range[0]
-        # Gathering spares the interpreter's lock, but a cut loses what was gathered.
-        gathered = 1 if path in self._cut else _CHUNK_BYTES
+        # Large chunks take the GIL less often, but a cut loses the chunk that was being filled.
+        chunk_bytes = 1 if path in self._cut else _CHUNK_BYTES
         self._cut.discard(path)
-        chunks = self._guarded(path, result.stream(gathered))
+        chunks = self._guarded(path, result.stream(chunk_bytes))
         return Body(chunks, first, meta["size"], version_of(meta["e_tag"]), chunks.close)
 
     def stat(self, path: str) -> ObjectInfo:
@@ -189,7 +193,7 @@ class BucketClient(Client):
                     backoff.progressed()
                     count_read()
                     yield from map(self._entry, page)
-                    # A folder's marker has lost its slash, and may now sort before its neighbours.
+                    # obstore drops a folder's last slash, so the last entry may not sort last.
                     last = max(last or "", *(meta["path"] for meta in page))
                     page = next(self._guarded(folder, pages), [])
                 return
@@ -201,6 +205,8 @@ class BucketClient(Client):
                 verbatim = True
 
     def object_store_options(self, folder: str) -> dict[str, str]:
+        """The current login, as settings for libraries that are built on Rust's `object_store`."""
+
         def attempt() -> dict[str, Any]:
             login = self._connected().login
             given = current(login.provider, self.options) if login.provider else {}
@@ -232,25 +238,25 @@ class BucketClient(Client):
         return ObjectInfo(f"{self._root}/{meta['path']}", meta["size"], version_of(meta["e_tag"]))
 
     def _call(self, path: str, action: Callable[[_Connection], T]) -> T:
-        """One attempt, and one more if the first shows the right region, or that nobody signs."""
+        """Make one attempt, and a second if the failure shows which setting was wrong."""
         connection = self._connected()
         try:
             return self._succeeded(connection, action(connection))
         except Exception as error:
             failure = self._explain(path, error, connection.login)
-            lesson = self._lesson(str(error), connection.login)
-        if not lesson:
+            correction = self._correction(str(error), connection.login)
+        if not correction:
             raise failure
-        connection = self._connect(self._learned | lesson)
+        connection = self._connect(self._corrections | correction)
         try:
             result = self._succeeded(connection, action(connection))
         except Exception as error:
             failure = self._explain(path, error, connection.login)
         else:
-            self._learned, self._connection = self._learned | lesson, connection
+            self._corrections, self._connection = self._corrections | correction, connection
             return result
-        if "region" in lesson or isinstance(failure, _RefusedKeyError):
-            self._learned, self._connection = self._learned | lesson, connection
+        if "region" in correction or isinstance(failure, _RefusedKeyError):
+            self._corrections, self._connection = self._corrections | correction, connection
         elif isinstance(failure, StorageError):  # The machine may have a role, and be slow to say.
             failure = TransientError(
                 "no credentials were found, and it is not public", unreachable=True
@@ -262,7 +268,8 @@ class BucketClient(Client):
         self._signed = self._signed or not is_on(connection.login.config.get("skip_signature"))
         return result
 
-    def _lesson(self, text: str, login: Login) -> dict[str, Any]:
+    def _correction(self, text: str, login: Login) -> dict[str, Any]:
+        """The settings that would mend a failure: the right region, or anonymous access."""
         if _is_about_a_token(text):
             return {} if self._signed else {"skip_signature": True}
         if self._cloud != "s3":
@@ -279,6 +286,7 @@ class BucketClient(Client):
         return {"region": region} if region and region != login.config.get("region") else {}
 
     def _guarded(self, path: str, items: Iterator[T]) -> Generator[T, None, None]:
+        """Pass on a stream of obstore's, and raise its errors as feedline's."""
         try:
             for item in items:  # noqa: UP028 (Closing this generator must leave `items` open.)
                 yield item
@@ -287,7 +295,10 @@ class BucketClient(Client):
             raise self._explain(path, error) from None
 
     def _explain(self, path: str, error: Exception, login: Login | None = None) -> Exception:
-        """obstore's own text may quote a signature, or a server's echo of the keys."""
+        """Turn an error of obstore's into feedline's own.
+
+        Its text is not passed on as it is, since it may quote a signature or the keys.
+        """
         if isinstance(error, FeedlineError | TransientError):
             return error
         text = str(error)
@@ -298,7 +309,9 @@ class BucketClient(Client):
             return TransientError("no credentials can be obtained", unreachable=True)
         if status == 416:
             return changed(path)
-        if code in _EXPIRED or (self._signed and login is not None and _lapsed(login, status)):
+        if code in _EXPIRED or (
+            self._signed and login is not None and _needs_new_login(login, status)
+        ):
             self._connection = None  # A new login reads the files and the environment again.
             answer = f"the server answered {code or status}"
             return TransientError(answer, denied=True)
@@ -326,11 +339,11 @@ class BucketClient(Client):
             )
         with _connecting:
             if (connection := self._connection) is None:
-                connection = self._connection = self._connect(self._learned)
+                connection = self._connection = self._connect(self._corrections)
             return connection
 
-    def _connect(self, learned: dict[str, Any]) -> _Connection:
-        options = settings_of(self._cloud, self.options) | learned
+    def _connect(self, corrections: dict[str, Any]) -> _Connection:
+        options = settings_of(self._cloud, self.options) | corrections
         options["client_options"] = self.options.get("client_options", {})
         return _Connection(self._root, self._cloud, options, self.timeout)
 
@@ -345,7 +358,7 @@ def _is_about_a_token(text: str) -> bool:
     return any(mark in text for mark in marks)
 
 
-def _lapsed(login: Login, status: int) -> bool:
+def _needs_new_login(login: Login, status: int) -> bool:
     """Whether a new login may mend a refusal: a token was revoked, or a role's server was down."""
     return (status == 401 and login.provider is not None) or (status == 403 and login.found_nothing)
 

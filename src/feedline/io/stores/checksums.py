@@ -1,6 +1,7 @@
-"""Stores that stand before another: one takes checksums of a file's ranges, and one checks them.
+"""Two stores that wrap another one: `Recorder` takes checksums, and `Checked` verifies them.
 
-A size misses a change in place, and a time or an ETag does not survive a copy. Checksums do both.
+An index uses them to notice that a file has changed. A size would miss a change in place, and a
+time or an ETag does not survive a copy.
 """
 
 import io
@@ -30,7 +31,9 @@ def checksum(data: bytes | bytearray | memoryview) -> int:
 
 
 @dataclass(eq=False)
-class _Before:
+class _Wrapper:
+    """Passes every call on to the store that it wraps."""
+
     store: Store
 
     @property
@@ -42,20 +45,24 @@ class _Before:
         return self.store.context
 
     def beside(self, file: File, suffix: str) -> File | None:
-        return self.store.beside(self._own(file), suffix)
+        return self.store.beside(self._unwrapped(file), suffix)
 
     def table_source(self, file: File, ranges: list[tuple[int, int]]) -> pa.NativeFile:
-        return self.store.table_source(self._own(file), ranges)
+        return self.store.table_source(self._unwrapped(file), ranges)
 
     def check_unchanged(self, file: File) -> None:
-        self.store.check_unchanged(self._own(file))
+        self.store.check_unchanged(self._unwrapped(file))
 
-    def _own(self, file: File) -> File:
+    def _unwrapped(self, file: File) -> File:
+        """The same file, in the wrapped store."""
         return File(self.store, file.path, file.name, file.size, file.version)
 
 
-class Recorder(_Before):
-    """Keeps what is read of one file from `start` on, until it has been cut into ranges."""
+class Recorder(_Wrapper):
+    """Takes checksums of one file from `start` on, as a side effect of reading `self.file`.
+
+    It holds the bytes that were read until `cut` ends a range.
+    """
 
     def __init__(self, file: File, start: int) -> None:
         super().__init__(file.store)
@@ -65,19 +72,20 @@ class Recorder(_Before):
         self._start, self._held = start, bytearray()
 
     def read(self, file: File, start: int, stop: int) -> bytes:
-        self.keep(start, data := self.store.read(self._own(file), start, stop))
+        self.keep(start, data := self.store.read(self._unwrapped(file), start, stop))
         return data
 
     def stream(self, file: File, start: int, stop: int) -> io.RawIOBase:
-        return _Recorded(self, self.store.stream(self._own(file), start, stop), start)
+        return _RecordedStream(self, self.store.stream(self._unwrapped(file), start, stop), start)
 
     def keep(self, at: int, data: bytes | memoryview) -> None:
+        """Hold whatever of `data`, which was read at `at`, continues the bytes held so far."""
         check_still_wanted()
         if 0 <= (known := self._start + len(self._held) - at) < len(data):
             self._held += memoryview(data)[known:]
 
     def cut(self, at: int) -> None:
-        """End a range here. What nobody has read of it is read now."""
+        """End the current range at byte `at`, after reading any of it that is still unread."""
         self.file.read(self._start + len(self._held), at)
         if (length := at - self._start) > 0:
             self.ranges.append((length, checksum(memoryview(self._held)[:length])))
@@ -85,7 +93,7 @@ class Recorder(_Before):
             self._start = at
 
     def cut_every(self, length: int) -> None:
-        """As far as the file has been read."""
+        """Cut all that has been read so far into ranges of `length` bytes."""
         while len(self._held) >= length:
             self.cut(self._start + length)
 
@@ -93,7 +101,7 @@ class Recorder(_Before):
         self._held = bytearray()
 
 
-class _Recorded(io.RawIOBase):
+class _RecordedStream(io.RawIOBase):
     def __init__(self, recorder: Recorder, stream: io.RawIOBase, at: int) -> None:
         self._recorder, self._stream, self._at = recorder, stream, at
 
@@ -113,7 +121,7 @@ class _Recorded(io.RawIOBase):
 
 @dataclass(eq=False)
 class Checksums:
-    """Of the ranges of many files. Those of one file lie end to end, up to its last byte."""
+    """The checksums of many files. A file's ranges lie end to end, up to its last byte."""
 
     index: str
     """The path of the index that holds them."""
@@ -121,7 +129,7 @@ class Checksums:
     firsts: Indices
     """The number of each file's first range."""
     edges: Indices
-    """Of all ranges, laid end to end."""
+    """Where each range starts, and where the last ends, if all files are laid end to end."""
     values: Indices
 
     @cached_property
@@ -137,6 +145,7 @@ class Checksums:
         return self.edges[first : last + 1], self.values[first:last]
 
     def refusal(self, path: str, problem: str) -> str:
+        """The message for a file that does not match the index."""
         return (
             f"read: {path} {problem} the index {self.index} has. If that index is of other data, "
             "give index= another path. Else put the file back, or run `feedline index --update`, "
@@ -145,7 +154,7 @@ class Checksums:
 
 
 @dataclass(eq=False)
-class Checked(_Before):
+class Checked(_Wrapper):
     """Reads whole ranges, and gives no byte of one whose checksum is wrong."""
 
     checksums: Checksums
@@ -154,7 +163,7 @@ class Checked(_Before):
         edges, values = self._ranges(file, start, stop)
         first, last = min(start, edges[0]), edges[-1] if values else stop
         with self._explaining(file):
-            data = self.store.read(self._own(file), first, last)
+            data = self.store.read(self._unwrapped(file), first, last)
         for (low, high), value in zip(pairwise(edges), values, strict=True):
             self._check(file, memoryview(data)[low - first : high - first], value)
         return data[start - first : stop - first]
@@ -162,11 +171,11 @@ class Checked(_Before):
     def stream(self, file: File, start: int, stop: int) -> io.RawIOBase:
         edges, values = self.checksums.of(file, start)
         if start < (first := file.size - int(edges[-1] - edges[0])):
-            return self.store.stream(self._own(file), start, stop)
+            return self.store.stream(self._unwrapped(file), start, stop)
         end = self._ranges(file, max(start, stop - 1), stop)[0][-1]
 
         def runs() -> Generator[bytes]:
-            with self._explaining(file), self._own(file).stream(first, end) as stream:
+            with self._explaining(file), self._unwrapped(file).stream(first, end) as stream:
                 for number, value in enumerate(values):
                     data = stream.read(int(edges[number + 1] - edges[number]))
                     self._check(file, data, value)
@@ -183,7 +192,7 @@ class Checked(_Before):
             super().check_unchanged(file)
 
     def _ranges(self, file: File, start: int, stop: int) -> tuple[list[int], list[int]]:
-        """The offsets and checksums of those that `start:stop` touches."""
+        """The offsets in the file and the checksums of the ranges that `start:stop` touches."""
         edges, values = self.checksums.of(file, start)
         shift = edges[-1] - file.size
         count = np.searchsorted(edges, stop + shift)

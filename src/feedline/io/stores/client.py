@@ -1,7 +1,7 @@
-"""What the client of any remote store must do, and downloads with retries on top of that.
+"""The interface of a remote store's client, and the downloads and retries that all clients share.
 
 urllib3 and obstore can both retry, and both are told not to. Neither ends a pause when the run
-stops, urllib3 does not go on with a broken body, and fsspec would need a third policy.
+stops, urllib3 cannot continue a broken body, and fsspec would need a third policy.
 """
 
 import logging
@@ -18,8 +18,8 @@ from feedline.runtime.task import check_still_wanted, sleep
 
 T = TypeVar("T")
 Admit: TypeAlias = Callable[[int | None], object]
-"""Told an object's size before its bytes are read, and may block or raise. If the server does not
-give the size, it is told None, and then the bytes so far as they arrive."""
+"""A callback that gets an object's size before its bytes are read, and may block or raise. If the
+server gives no size, it gets None, and then the number of bytes so far as they arrive."""
 
 TIMEOUT = 30.0
 RETRIES = 10
@@ -57,7 +57,7 @@ class ChangedError(StorageError):
 def refusal(
     path: str, status: int, *, code: str = "", message: str = "", wait: float = 0, remedy: str
 ) -> Exception:
-    """What an HTTP status means. `message` is the server's. `remedy` says how to log in."""
+    """The error for an HTTP status. `message` is the server's, and `remedy` says how to log in."""
     phrase = next((known.phrase for known in HTTPStatus if known == status), "")
     answer = f"the server answered {status} {code or phrase}".rstrip()
     answer += f": {message}" if message else ""
@@ -82,6 +82,7 @@ class Backoff:
         self._failures = 0
 
     def progressed(self) -> None:
+        """Note that data has arrived, which starts the count of failures anew."""
         self._failures, self._first_contact = 0, False
 
     def pause(self, failure: TransientError) -> None:
@@ -112,6 +113,7 @@ class Backoff:
         sleep(seconds)
 
     def run(self, attempt: Callable[[], T]) -> T:
+        """Call `attempt` until it no longer raises `TransientError`, or the retries run out."""
         while True:
             try:
                 count_read()
@@ -133,9 +135,9 @@ class Body(NamedTuple):
 
     chunks: Iterator[bytes]
     start: int
-    """Of the first chunk. It is 0 if the server ignored the range."""
+    """The offset of the first chunk in the file. It is 0 if the server ignored the range."""
     size: int | None
-    """Of the whole file."""
+    """The size of the whole file, if the server gave it."""
     version: str = ""
     close: Callable[[], object] = lambda: None
     stop: int | None = None
@@ -143,7 +145,10 @@ class Body(NamedTuple):
 
 
 class Client(ABC):
-    """Paths are URLs without secrets. A client pickles without its connections."""
+    """Lists and fetches the files of one kind of server.
+
+    Its paths are URLs without secrets. It is pickled without its connections.
+    """
 
     ranges = True
     """Whether it can send a part of a file."""
@@ -166,21 +171,22 @@ class Client(ABC):
         """All files under a folder, at any depth, or none if it is missing. It retries."""
 
     def describe(self, path: str) -> ObjectInfo:
+        """`stat`, with retries."""
         return self.backoff(path).run(lambda: self.stat(path))
 
     def check_complete(self, paths: Iterable[str]) -> None:  # noqa: B027
         """Raise or warn if the listing that gave these files promised more than can be read."""
 
     def beside(self, path: str) -> "Client":
-        """The client for a path in the folder of its own."""
+        """The client for another file in the same folder."""
         return self
 
     def identity(self, path: str) -> str:
-        """What, with the size and the version, tells this file from all others."""
+        """A name that, with the size and the version, tells this file from all others."""
         return path
 
     def backoff(self, path: str) -> Backoff:
-        """For listing, which is the first that a client is asked to do."""
+        """The retries for a listing, which is a client's first contact with its server."""
         return Backoff(path, self.retries, first_contact=True)
 
 
@@ -194,10 +200,10 @@ def download(
     version: str = "",
     admit: Admit | None = None,
 ) -> Generator[memoryview, None, None]:
-    """Exactly the bytes `start:stop` of one version of a file, or an error.
+    """Yield exactly the bytes `start:stop` of one version of a file, or raise.
 
-    A body that stalls or is cut goes on from its next byte. Whatever `size` and `version` leave
-    open, the first answer settles.
+    A body that stalls or is cut is requested again from its next byte. If `size` or `version` is
+    not given, later answers are compared with the first.
     """
     backoff, at = Backoff(path, client.retries), start
     while stop is None or at < stop:
@@ -205,7 +211,7 @@ def download(
         try:
             count_read()
             body = client.open(path, at, None if stop == size else stop)
-            size, version = _same(path, size, version, body)
+            size, version = _check_same(path, size, version, body)
             stop = size if stop is None else stop
             if admit is not None and at == start:
                 admit(size)
@@ -277,7 +283,8 @@ def version_of(etag: str | None) -> str:
     return (etag or "").removeprefix("W/").strip('"')
 
 
-def _same(path: str, size: int | None, version: str, body: Body) -> tuple[int | None, str]:
+def _check_same(path: str, size: int | None, version: str, body: Body) -> tuple[int | None, str]:
+    """Check an answer against the size and version known so far, and return what is now known."""
     if size is not None and body.size not in (None, size):
         raise changed(path)
     if version and body.version not in ("", version):

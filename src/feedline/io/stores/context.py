@@ -1,4 +1,4 @@
-"""The credentials and the download cache of a `read`, and the client for each URL."""
+"""`StorageContext`, which holds the options and download cache of a `read`, and picks clients."""
 
 import numbers
 import os
@@ -64,7 +64,7 @@ class StorageContext:
         return self._cached(client, path, fetch, admit)
 
     def get_start(self, url: str, most: int, admit: Admit) -> bytes | tuple[File, bytes]:
-        """Like `get`, but of a longer object only `most` bytes, with a `File` for the rest."""
+        """Like `get`, but for a longer object, a `File` and only its first `most` bytes."""
         client, path = self.locate(url)
 
         def fetch() -> bytes | tuple[File, bytes]:
@@ -86,10 +86,10 @@ class StorageContext:
         return self.cache.whole(key, fetch, admit or (lambda _: None))
 
     def object_store_options(self, url: str) -> dict[str, str]:
-        """For libraries built on Rust's `object_store`, the options that log in as feedline does.
+        """The options with which a library built on Rust's `object_store` logs in as feedline does.
 
-        They hold the keys or the token of this moment, so ask again for each use, and show them
-        to nobody. They are empty unless the URL is a bucket's. The first call may list the URL.
+        They hold the current keys or token, so ask again for each use, and never show them. They
+        are empty unless the URL is a bucket's. The first call may list the URL.
         """
         from feedline.io.stores import bucket
 
@@ -137,10 +137,11 @@ class StorageContext:
         return self._clients[root], public(root + url[parts.end() :]).rstrip("/")
 
     def _hub_download(self, url: str, options: dict[str, Any], *, named: bool) -> Client | None:
-        """The client for the URL of a file on the Hub. `named` says that `read` was given its site.
+        """The Hub's client if this is the URL of a file there, and otherwise None.
 
-        The options `endpoint` and `token` may be a bucket's, whose rows hold such URLs. Neither
-        side must get the other's secret.
+        `named` says that `read` was given a URL on that site. Otherwise the URL comes from a row,
+        and the options `endpoint` and `token` may be those of the bucket that holds the row.
+        Neither server must get the other's secret.
         """
         from feedline.io.stores import hub
 
@@ -160,6 +161,7 @@ class StorageContext:
 
 
 def _site(url: str) -> str:
+    """The scheme, host and port of a URL."""
     try:
         parts = urlsplit(public(url))
         if parts.hostname and parts.port != 0:

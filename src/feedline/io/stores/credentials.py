@@ -1,7 +1,8 @@
-"""From `storage_options` and the credentials that a user already has, to obstore's settings.
+"""Turns `storage_options`, and the credentials that a user already has, into obstore's settings.
 
 obstore itself reads some of each cloud's environment variables, and asks for the machine's role.
-This adds what it lacks for Google and Azure, and the option names of fsspec. S3's part is `aws.py`.
+This adds what it lacks for Google and Azure, and the option names of fsspec. S3's part is in
+`aws.py`.
 """
 
 import os
@@ -71,7 +72,7 @@ _AZURE_SECRETS = {
     "client_secret": "client_secret",
     "sas_key": "sas_token",
 }
-"""Each with its `credential_type`, in the order that obstore prefers them."""
+"""The `credential_type` of each secret, in the order in which obstore prefers them."""
 _AZURE_LOGINS = {
     *_AZURE_SECRETS,
     *("client_id", "object_id", "msi_endpoint", "identity_endpoint", "msi_resource_id"),
@@ -89,6 +90,8 @@ _AZURE_LOGIN_VARIABLE = re.compile(
 
 
 class Login(NamedTuple):
+    """obstore's settings for a bucket, and the provider of its keys if those can expire."""
+
     config: dict[str, Any]
     provider: Provider | None = None
     found_nothing: bool = False
@@ -100,11 +103,12 @@ def settings_of(cloud: str, options: Mapping[str, Any]) -> dict[str, Any]:
     settings = {}
     for name, value in {**options, **options.get("client_kwargs", {})}.items():
         if value is not None and name not in ("client_kwargs", "client_options", "headers"):
-            settings[_short(cloud, name)] = value
+            settings[_obstore_name(cloud, name)] = value
     return settings
 
 
 def current(provider: Provider, config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Ask a provider for its keys. If it fails, the error allows a retry and shows no secret."""
     try:
         return provider()
     except Exception as error:
@@ -117,11 +121,11 @@ def not_renewed(reason: str) -> TransientError:
 
 
 def is_on(value: object) -> bool:
-    """As obstore reads a flag, which may be a string."""
+    """Whether obstore would take this value, which may be a string, for true."""
     return str(value).lower() in ("true", "1", "on", "yes", "y")
 
 
-def _short(cloud: str, name: str) -> str:
+def _obstore_name(cloud: str, name: str) -> str:
     name = re.sub(_PREFIXES[cloud], "", name.lower())
     return (_SHARED_NAMES | _NAMES[cloud]).get(name, name)
 
@@ -145,12 +149,12 @@ def google_login(root: str, config: dict[str, Any]) -> Login:
     native = account.get("type") in _KNOWN_TO_OBSTORE
     # obstore takes a user's login as `application_credentials` alone.
     if native and (name == "application_credentials" or account.get("type") != "authorized_user"):
-        return Login(config | {_short("gs", name): value} if name else config)
+        return Login(config | {_obstore_name("gs", name): value} if name else config)
     return Login(_without_sources(config), _google_tokens(_google_credentials(root, account)))
 
 
 def google_provider(root: str, login: Login) -> Provider:
-    """The tokens of a login, for requests that obstore does not send."""
+    """A provider of the login's tokens, for the requests that obstore does not send."""
     if login.provider is not None:
         return login.provider
     if "bearer_token" in login.config:
@@ -164,7 +168,7 @@ def _without_sources(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _google_source(config: Mapping[str, Any]) -> tuple[str, str]:
-    """The setting that holds the credentials, and its value. Empty for the machine's account."""
+    """The setting with the credentials, and its value. Both are empty for the machine's account."""
     set_up = {name: os.environ.get(variable) for name, variable in _GOOGLE_SOURCES.items()}
     for values in (config, set_up):
         for name in _GOOGLE_SOURCES:
@@ -177,6 +181,7 @@ def _google_source(config: Mapping[str, Any]) -> tuple[str, str]:
 
 
 def _google_account(name: str, value: str) -> dict[str, Any]:
+    """The content of the credentials' JSON file, or nothing if it cannot be read."""
     if name in ("", "bearer_token"):
         return {}
     try:
@@ -208,7 +213,10 @@ def _google_credentials(root: str, account: dict[str, Any]) -> Any:
 
 
 def _google_tokens(credentials: Any) -> Provider:
-    """obstore's own provider asks for a new token on each call, and imports private modules."""
+    """A provider that renews a token only once it has expired.
+
+    obstore's own provider asks for a new token on each call, and imports private modules.
+    """
     from google.auth.transport.requests import Request
 
     def token() -> dict[str, Any]:
@@ -224,8 +232,8 @@ def azure_login(root: str, config: dict[str, Any]) -> Login:
     provider, set_up = config.pop("credential_provider", None), os.environ
     if "@" in root:  # abfss://container@account.dfs.core.windows.net
         config["account_name"] = root.partition("@")[2].partition(".")[0]
-    config = _connection(config.pop("connection_string", "")) | config
-    shared = _connection(set_up.get("AZURE_STORAGE_CONNECTION_STRING", ""))
+    config = _parse_connection_string(config.pop("connection_string", "")) | config
+    shared = _parse_connection_string(set_up.get("AZURE_STORAGE_CONNECTION_STRING", ""))
     if _AZURE_LOGINS.isdisjoint(config) and _same_account(config, shared.get("account_name")):
         config = shared | config
     # This variable and its key are those of Azure's command line, which obstore does not read.
@@ -254,7 +262,8 @@ def _same_account(config: Mapping[str, Any], account: str | None) -> bool:
     return not account or config.get("account_name", account) == account
 
 
-def _connection(text: str) -> dict[str, Any]:
+def _parse_connection_string(text: str) -> dict[str, Any]:
+    """The settings in an Azure connection string."""
     parts = dict(part.strip().partition("=")[::2] for part in text.split(";"))
     config = {short: parts[name] for name, short in _CONNECTION_STRING.items() if name in parts}
     if "AccountName" in parts and parts.get("EndpointSuffix") not in (None, "core.windows.net"):

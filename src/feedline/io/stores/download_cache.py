@@ -39,7 +39,10 @@ _writing: dict[tuple[int, Path], threading.Lock] = {}
 
 
 class BlobCache:
-    """Named blobs under a size cap, which processes share and any of them may die in."""
+    """Named blobs in a folder, under a size cap.
+
+    Several processes may share the folder, and any of them may be killed at any time.
+    """
 
     def __init__(self, folder: str | os.PathLike[str], max_bytes: int) -> None:
         self._root = Path(folder).expanduser().absolute() / f"downloads-{_FORMAT}"
@@ -59,7 +62,7 @@ class BlobCache:
         return os.path.exists(self._path(name))
 
     def get(self, name: str) -> memoryview | None:
-        """None also for a blob that a crash or anything else has damaged."""
+        """The blob, or None if it is missing or damaged."""
         try:
             data = memoryview(self._path(name).read_bytes())
         except OSError:
@@ -94,7 +97,7 @@ class BlobCache:
 
     @contextmanager
     def claim(self, name: str) -> Iterator[None]:
-        """Keep others from fetching the same bytes. It only saves work, so it never fails."""
+        """Make others who want the same bytes wait. That only saves work, so it never fails."""
         with ExitStack() as stack:
             with suppress(OSError):
                 stack.enter_context(self._lock(name[:3]))
@@ -123,9 +126,9 @@ class BlobCache:
 
     def _reserve(self, size: int) -> None:
         """Count bytes before they are written, so that a kill can only leave the count too high."""
-        metrics = self._root / "used"
-        metrics.touch()
-        with metrics.open("r+b") as file:
+        counter = self._root / "used"
+        counter.touch()
+        with counter.open("r+b") as file:
             text = file.read()
             used = int(text) if text.isdigit() else None
             if used is None or used + size > self._max_bytes:
@@ -160,15 +163,15 @@ class BlobCache:
 
 
 class DownloadCache:
-    """Whatever happens to the folder, the bytes that come out are the file's."""
+    """Keeps remote files in a `BlobCache`, and fetches whatever is missing or damaged there."""
 
     def __init__(self, blobs: BlobCache) -> None:
         self._blobs = blobs
 
     def whole(self, key: str, fetch: Callable[[], T], found: Callable[[int], object]) -> bytes | T:
-        """An object that no listing has described. `found` is told its size if it was kept.
+        """A whole object, from the cache or else from `fetch`, whose result is kept if it is bytes.
 
-        What `fetch` gives is kept if it is bytes.
+        If the object is in the cache, `found` is called with its size.
         """
         if (data := self._blobs.get(name := _name(key))) is not None:
             found(len(data))
@@ -180,7 +183,7 @@ class DownloadCache:
     def part(
         self, key: str, size: int, start: int, stop: int, fetch: Fetch, ranges: bool
     ) -> Generator[memoryview, None, None]:
-        """The bytes `start:stop` of the file that `key` stands for, in this one version."""
+        """The bytes `start:stop` of the version of a file that `key` stands for."""
         first, last = start // BLOCK_BYTES, -(-stop // BLOCK_BYTES)
         for block in range(first, last):
             at = block * BLOCK_BYTES
@@ -197,6 +200,7 @@ class DownloadCache:
             yield data[max(0, start - at) : stop - at]
 
     def _fill(self, key: str, size: int, wanted: int, run: range, fetch: Fetch) -> memoryview:
+        """Fetch and keep the blocks of `run`, until one is kept already. Return `wanted`'s."""
         with self._blobs.claim(_name(key, run.start // _RUN_BLOCKS)):
             if (found := self._blobs.get(_name(key, wanted))) is not None:
                 return found

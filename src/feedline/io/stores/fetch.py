@@ -1,4 +1,4 @@
-"""Many files, in order, with far more in flight than there are cores."""
+"""Fetches the files that media steps need: in order, but with many requests in flight."""
 
 import errno
 import logging
@@ -28,7 +28,7 @@ from feedline.runtime.task import stopping, waiting
 
 AT_ONCE = 64
 AHEAD_BYTES = 16 << 20
-"""The most that one call holds before it is asked for, besides the file that is next."""
+"""The most that one call to `read` holds ahead of its caller, besides the next file."""
 _ABOUT_THE_PATH = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG)
 # obstore spells a path anew, and only these come out as they went in.
 # A download from the Hub is not plain: it needs the token.
@@ -42,6 +42,8 @@ _connecting = threading.Lock()
 
 
 class Address(NamedTuple):
+    """Where a file is, and the credentials and cache with which to fetch it."""
+
     location: str
     """An absolute path or a URL."""
     context: StorageContext
@@ -53,7 +55,7 @@ Fetched: TypeAlias = bytes | RangedFile | Exception
 
 
 class ParallelReader:
-    """With `whole_bytes`, a larger file comes as a `RangedFile`. Else all come as bytes."""
+    """Fetches files as bytes. If `whole_bytes` is given, a larger one comes as a `RangedFile`."""
 
     def __init__(
         self, concurrency: int | None, max_file_bytes: int, whole_bytes: int | None = None
@@ -73,15 +75,15 @@ class ParallelReader:
         # A disk answers sooner than a thread wakes up.
         at_once = min(self._concurrency or (AT_ONCE if remote else 1), len(addresses))
         if at_once > 1:
-            yield from self._together(addresses, at_once)
+            yield from self._in_parallel(addresses, at_once)
             return
         for address in addresses:
             with waiting() if remote else nullcontext():
-                fetched = self._one(address, self._check_size, set())
+                fetched = self._fetch(address, self._check_size, set())
             yield fetched
             del fetched  # It must be gone before the next is read.
 
-    def _together(self, addresses: Sequence[Address], at_once: int) -> Generator[Fetched]:
+    def _in_parallel(self, addresses: Sequence[Address], at_once: int) -> Generator[Fetched]:
         def admit(number: int, size: int | None) -> None:
             self._check_size(size)
             limit.reserve(number, size or int(self._usual_bytes))
@@ -89,7 +91,7 @@ class ParallelReader:
         def work(number: int) -> Fetched:
             stopping.set(limit.closed)
             traffic.set(counts)
-            return self._one(addresses[number], partial(admit, number), sites)
+            return self._fetch(addresses[number], partial(admit, number), sites)
 
         def has_room(files: int, _: float) -> bool:
             # Requests that only wait for room would time out, so large files get fewer.
@@ -110,11 +112,11 @@ class ParallelReader:
                 limit.advance()
                 files.fill()
 
-    def _one(self, address: Address, admit: Admit, sites: set[str]) -> Fetched:
+    def _fetch(self, address: Address, admit: Admit, sites: set[str]) -> Fetched:
         location, context, wanted = address
         try:
             if not is_url(location):
-                return _read(location, admit, self._max_file_bytes if self._opener else None)
+                return _read_local(location, admit, self._max_file_bytes if self._opener else None)
             if self._opener is not None:
                 file = self._opener.open(location, context, admit)
                 if wanted is not None and isinstance(file, RangedFile):
@@ -130,6 +132,7 @@ class ParallelReader:
             return error
 
     def _load(self, file: RangedFile, wanted: Callable[[RangedFile], range], admit: Admit) -> None:
+        """Fetch ahead the bytes of a long file that its decoder is going to read."""
         try:
             ahead = wanted(file)[: min(AHEAD_BYTES, self._max_file_bytes)]
         finally:
@@ -179,7 +182,8 @@ class _ByteLimit:
             self._changed.notify_all()
 
 
-def _read(path: str, admit: Admit, max_ranged_bytes: int | None) -> bytes | RangedFile:
+def _read_local(path: str, admit: Admit, max_ranged_bytes: int | None) -> bytes | RangedFile:
+    """A local file. If `max_ranged_bytes` is given, a long one comes as a `RangedFile`."""
     try:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):  # A pipe or a device might never end.
@@ -200,13 +204,13 @@ def _read(path: str, admit: Admit, max_ranged_bytes: int | None) -> bytes | Rang
 
 
 def _busy_sites(addresses: Sequence[Address]) -> set[str]:
-    """The web servers that enough plain URLs are on."""
+    """The web servers that have so many of the URLs that connecting through obstore pays."""
     sites = Counter(parts[1] for url, *_ in addresses if (parts := _PLAIN_URL.fullmatch(url)))
     return {site for site, count in sites.items() if count >= _WORTH_A_STORE}
 
 
 def _fast_get(url: str, sites: set[str], admit: Admit) -> bytes | None:
-    """One try with obstore. None leaves the file, and all errors and retries, to `http`.
+    """Try once with obstore. On None, the caller uses `http`, which has the errors and retries.
 
     With urllib3 alone, decoding photographs from a web server takes a quarter more CPU time, and
     the GIL lets a third as many requests be in flight.
@@ -226,6 +230,8 @@ def _site(root: str) -> "_Site":
 
 
 class _Site:
+    """obstore's connections to one web server. After a failure, they go unused for a minute."""
+
     def __init__(self, root: str) -> None:
         self._root = root
         self._store: Any = None

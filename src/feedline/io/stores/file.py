@@ -1,4 +1,4 @@
-"""A file as a listing describes it, the store that holds its bytes, and file objects over them."""
+"""`File`, which is all that formats see of a file, and the `Store` that holds its bytes."""
 
 import io
 from collections.abc import Callable, Generator, Sequence
@@ -17,7 +17,8 @@ T = TypeVar("T")
 
 
 class Store(Protocol):
-    """Picklable. Every method fails if the file is no longer what the listing saw."""
+    """Where files lie. It can be pickled, and a read fails if the file changed after its listing.
+    """
 
     @property
     def remote(self) -> bool:
@@ -25,10 +26,10 @@ class Store(Protocol):
 
     @property
     def context(self) -> "StorageContext":
-        """For the URLs that the file's rows may hold."""
+        """The credentials and cache with which to fetch any URLs in the file's rows."""
 
     def beside(self, file: "File", suffix: str) -> "File | None":
-        """The file whose path is this one's and `suffix`, if there is one."""
+        """The file whose path is this one's followed by `suffix`, if it exists."""
 
     def read(self, file: "File", start: int, stop: int) -> bytes:
         """Exactly the bytes `start:stop`, which lie within the file."""
@@ -37,24 +38,28 @@ class Store(Protocol):
         """The bytes from `start` to the file's end. The caller expects to leave off near `stop`."""
 
     def table_source(self, file: "File", ranges: list[tuple[int, int]]) -> pa.NativeFile:
-        """The file for Arrow to seek in. It is going to read `ranges`."""
+        """Open the file for Arrow, which is going to read the given `ranges`."""
 
     def check_unchanged(self, file: "File") -> None:
-        """To be called after reading from a `table_source`, which may bypass the store."""
+        """Raise if the file changed. It follows a `table_source`, which may bypass the store."""
 
 
 @dataclass(frozen=True, slots=True)
 class File:
+    """A file as its listing described it."""
+
     store: Store
     path: str
     """Where the store finds it, and what errors call it. It holds no secret."""
     name: str
-    """Relative to the folder that holds the whole source, so that moving the data keeps it."""
+    """Its path from the folder that holds the whole source, which stays the same if data is moved.
+    """
     size: int
     version: str = ""
     """Changes when the content does. Unlike the name and size, it is no part of a saved state."""
 
     def beside(self, suffix: str, instead_of: str = "") -> "File | None":
+        """The file with `suffix` added to this one's path, in place of the ending `instead_of`."""
         found = self.store.beside(replace(self, path=self.path.removesuffix(instead_of)), suffix)
         return found and replace(found, name=self.name.removesuffix(instead_of) + suffix)
 
@@ -72,19 +77,19 @@ def total_size(files: Sequence[File]) -> int:
 
 
 def for_each(look: Callable[[File], T], files: Sequence[File]) -> list[T]:
-    """Take a short look at each file. Remote ones are looked at together, to hide their latency."""
+    """Call `look` on each file. Remote files are done in parallel, to hide their latency."""
     if any(file.store.remote for file in files):
         return together(look, files)
     return [look(file) for file in files]
 
 
 def together(work: Callable[[S], T], items: Sequence[S]) -> list[T]:
-    """`work` for each item, many at once. It is for work that waits, and leaves no thread."""
+    """Call `work` on each item, in parallel on the I/O pool. No thread is left running."""
     return list(map(work, items) if len(items) < 2 else io_map(work, items))
 
 
 class ChunkStream(io.RawIOBase):
-    """Runs of bytes, one after another. Closing it closes their generator."""
+    """A file object over a generator of bytes, less the first `skip`. It closes the generator."""
 
     def __init__(self, runs: Generator[bytes | memoryview], skip: int = 0) -> None:
         self._runs, self._skip = runs, skip
@@ -107,7 +112,7 @@ class ChunkStream(io.RawIOBase):
 
 
 class SeekableFile(io.RawIOBase):
-    """A file of any store. Each read is one of the store's."""
+    """A seekable file object over a `File`. It has no buffer, so each read reaches the store."""
 
     def __init__(self, file: File) -> None:
         self._file, self._at = file, 0

@@ -1,4 +1,4 @@
-"""Any other scheme, through fsspec."""
+"""The client for any other scheme, such as `sftp://`, which goes through fsspec."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -22,7 +22,7 @@ _VERSIONS = ("etag", "ETag", "mtime", "LastModified", "last_modified", "modify",
 
 
 class FsspecClient(Client):
-    """Only a file's size is checked while it is read: fsspec has no common word for a version."""
+    """Checks only a file's size while reading, since fsspec has no common field for a version."""
 
     def __init__(self, root: str, options: Mapping[str, Any]) -> None:
         super().__init__(options)

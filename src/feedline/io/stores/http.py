@@ -1,4 +1,4 @@
-"""The HTTP client, for web servers and the Hub: urllib3, on connections that a process shares.
+"""HTTP requests for web servers and the Hub, through urllib3 connections that a process shares.
 
 obstore could send these too, but it hides `Retry-After` and where a redirect leads, and it cannot
 be used after a fork.
@@ -69,11 +69,11 @@ def request(
     byte_range: tuple[int, int | None] = (0, None),
     leave: bool = True,
 ) -> Response:
-    """The answer at the end of any redirects, with its body unread. Errors call the URL `path`.
+    """Send a request, follow its redirects, and return the answer with its body unread.
 
-    The `private` headers never follow a redirect to another host. Without `leave`, such a
-    redirect is itself the answer. urllib3 cannot stop there, and would send every hop through
-    the first host's proxy, so redirects are followed here.
+    Errors name `path` in place of the URL. The `private` headers never follow a redirect to another
+    host, and without `leave`, such a redirect is itself the answer. Redirects are followed here
+    because urllib3 cannot stop at one, and would send every hop through the first host's proxy.
     """
     start, stop = byte_range
     headers = dict(_USUAL_HEADERS)
@@ -94,7 +94,7 @@ def request(
 
 
 def check(response: Response, path: str, remedy: str, message: str = "") -> Response:
-    """Raise what a failure's status means. `message` is the server's own account of it."""
+    """Return a successful answer, and raise for any other. `message` is the server's reason."""
     if response.status in (200, 206):
         return response
     discard(response)
@@ -173,7 +173,10 @@ def _transient(error: Exception) -> TransientError:
 
 
 def _asked_pause(headers: Mapping[str, str]) -> float:
-    """urllib3's parser raises on a fraction or on junk, and knows nothing of `RateLimit`."""
+    """The seconds that a server asks to wait before the next request.
+
+    urllib3's own parser raises on a fraction or on junk, and does not know `RateLimit`.
+    """
     after = headers.get("retry-after", "").strip()
     if re.fullmatch(r"\d+(\.\d+)?", after):
         return float(after)
@@ -193,7 +196,7 @@ def _basic_auth(url: str, header: str = "authorization") -> dict[str, str]:
 
 @lru_cache(1024)
 def _proxy(site: str) -> str | None:
-    """urllib3 does not read the environment."""
+    """The environment's proxy for a site, which urllib3 does not look up itself."""
     scheme, _, host = site.partition("://")
     proxy = None if urllib.request.proxy_bypass(host) else urllib.request.getproxies().get(scheme)
     return proxy if proxy is None or "://" in proxy else f"http://{proxy}"
@@ -215,7 +218,7 @@ def _pool(site: str) -> urllib3.PoolManager:
 
 
 def _tls_context() -> ssl.SSLContext:
-    """One for all connections, since loading the authorities takes tens of milliseconds."""
+    """All connections share it, since loading the certificates takes tens of milliseconds."""
     context = urllib3.util.create_urllib3_context()
     context.load_default_certs()
     with suppress(ImportError):  # Python from python.org sees none of macOS's own.
@@ -236,7 +239,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class WebClient(Client):
-    """It keeps the URL as it was given, since a query may both choose the file and unlock it."""
+    """The client for one URL. It keeps the query, which may both choose the file and unlock it."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         super().__init__(options)

@@ -35,7 +35,7 @@ _NEXT_PAGE = re.compile(r'<([^>]+)>\s*;\s*rel="next"')
 _LOG_IN = 'Log in with `hf auth login`, set HF_TOKEN, or pass storage_options={"token": ...}.'
 _KEPT_LINKS = 4096
 _MOST_BYTES = 16 << 30
-"""For one request. The CDN refuses to send more than 50 GB in an answer."""
+"""The most that one request asks for. The CDN refuses to send more than 50 GB in an answer."""
 
 
 class RepoPath(NamedTuple):
@@ -61,7 +61,7 @@ class DownloadUrl(NamedTuple):
     """Such as `datasets/owner/name`, or `owner/name` for a model."""
     revision: str
     inside: str
-    """As it is written in the URL, like `revision`."""
+    """The path in the repository. Like `revision`, it is still percent-encoded."""
 
     @property
     def root(self) -> str:
@@ -74,8 +74,9 @@ class DownloadUrl(NamedTuple):
 
 
 def download_url(url: str, endpoint: str = "", *, mirrored: bool = True) -> DownloadUrl | None:
-    """None unless it is at `endpoint` or at `HF_ENDPOINT`, and holds no signature.
+    """Parse the URL of a file on the Hub.
 
+    The result is None unless the URL is at `endpoint` or at `HF_ENDPOINT`, and holds no signature.
     With `mirrored`, the Hub's public addresses count too, and stand for `HF_ENDPOINT`.
     """
     from huggingface_hub import constants
@@ -92,6 +93,7 @@ def download_url(url: str, endpoint: str = "", *, mirrored: bool = True) -> Down
 def dataset_client(
     repo: str, revision: str | None, options: Mapping[str, Any]
 ) -> "HubClient | SnapshotClient":
+    """The client for a data set: the Hub's, or with `HF_HUB_OFFLINE` the one for its cache."""
     from huggingface_hub import constants
 
     if not constants.HF_HUB_OFFLINE:
@@ -155,7 +157,7 @@ class _RepoClient(Client):
         return f"{self._endpoint}/{self._page}/resolve/{revision}{quote(path[len(self.root) :])}"
 
     def _download(self, path: str, start: int, stop: int, *, whole: bool) -> http.Response:
-        """A range, straight from the link that the Hub gave for the file, while that lasts."""
+        """Request a range from the link that the Hub gave for the file, or get a new link first."""
         if link := self._links.get(path):
             response = self._request("GET", link, path, byte_range=(start, stop))
             if response.status not in (400, 401, 403, 404, 410):
@@ -177,7 +179,10 @@ class _RepoClient(Client):
     def _look_up(
         self, path: str, byte_range: tuple[int, int] | None = None
     ) -> tuple[str, http.Response]:
-        """The link to a file. With `byte_range`, one that the Hub itself sends is in the answer."""
+        """Ask the Hub for the link to a file, and return it with the Hub's answer.
+
+        With `byte_range`, the answer holds those bytes if the Hub serves the file itself.
+        """
         link, method = self._address(path), "GET" if byte_range else "HEAD"
         response = self._request(
             method, link, path, leave=False, byte_range=byte_range or (0, None)
@@ -199,7 +204,7 @@ class _RepoClient(Client):
         return http.origin(url) == http.origin(self._endpoint)
 
     def _headers(self) -> dict[str, str]:
-        """Made for each request, since the token may be renewed at any time."""
+        """Look the token up. Each request does so, since it may be renewed at any time."""
         from huggingface_hub.errors import LocalTokenNotFoundError
         from huggingface_hub.utils import build_hf_headers
 
@@ -242,6 +247,7 @@ class _RepoClient(Client):
         raise error
 
     def _message(self, response: http.Response) -> str:
+        """The Hub's explanation of a failure, without any token that it quotes."""
         if not (message := response.headers.get("x-error-message")):
             return ""
         sent = {name.lower(): value for name, value in self._headers().items()}
@@ -250,7 +256,7 @@ class _RepoClient(Client):
 
 
 class HubClient(_RepoClient):
-    """The revision is resolved to a commit at once, so that later pushes change nothing."""
+    """The client for `hf://` paths. It resolves the revision at once, to ignore later pushes."""
 
     def __init__(self, repo: str, revision: str | None, options: Mapping[str, Any]) -> None:
         super().__init__(revision or "main", options)
@@ -312,9 +318,10 @@ class HubClient(_RepoClient):
 
 
 class DownloadClient(_RepoClient):
-    """Files keep their URLs as paths, and the CDN's ETags as versions, as on any web server.
+    """The client for `https://` URLs of the Hub. The first answer settles the commit.
 
-    States, indexes and caches hold those. The first answer of the Hub settles the commit.
+    As on any web server, a file's path is its URL and its version is the CDN's ETag. Saved states,
+    indexes and caches hold those.
     """
 
     def __init__(self, url: DownloadUrl, options: Mapping[str, Any]) -> None:

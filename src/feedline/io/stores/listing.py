@@ -1,4 +1,4 @@
-"""From what the user wrote to an ordered list of files, with as few requests as possible."""
+"""Turns the locations that a user gave into ordered lists of files, with few requests."""
 
 import os
 import posixpath
@@ -31,7 +31,7 @@ Location: TypeAlias = "str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 _MOST_NUMBERS = 1_000_000
 
 _MANY = 16
-"""So many files named in one folder are looked for in its listing, and not one by one."""
+"""If at least this many files of one folder are named, it is listed, to save a request each."""
 _ENTRIES_A_FILE = 100
 _SLOW_WITHOUT_RANGES = 32 << 20
 
@@ -91,9 +91,10 @@ def find(
 
 
 def with_relative_names(files: Sequence[File]) -> list[File]:
-    """Name each file from the deepest folder that holds them all, however they were found.
+    """Name each file by its path from the deepest folder that holds them all.
 
-    It is given the files that a `read` has settled on, so it refuses those that are not at hand.
+    Since these are the files that a `read` has settled on, this is also where it raises for files
+    that the Hub's offline cache lacks.
     """
     chosen: dict[Client, list[str]] = defaultdict(list)
     for file in files:
@@ -173,6 +174,7 @@ def _marked_folder(store: RemoteStore, path: str) -> list[File]:
 
 
 def _from_listings(places: Sequence[tuple[Client, str]]) -> dict[str, ObjectInfo]:
+    """Describe many named files of one folder by listing that folder."""
     named: dict[tuple[Client, str], set[str]] = defaultdict(set)
     for client, path in places:
         named[client, posixpath.dirname(path)].add(path)

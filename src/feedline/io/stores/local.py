@@ -30,12 +30,12 @@ UNFINISHED = ".unfinished"
 
 
 class FileChangedError(ChangedError, DataError):
-    """It is caught by the handler for a remote file that changed, and by the one for a bad file."""
+    """A local file changed. Callers catch it both as a `StorageError` and as a `DataError`."""
 
 
 @dataclass(frozen=True, eq=False)
 class LocalStore:
-    """Holds no descriptor between reads, so any number of files can be in progress."""
+    """The local disk. No descriptor stays open between reads, so there is no limit on files."""
 
     context: StorageContext
 
@@ -57,7 +57,7 @@ class LocalStore:
             raise DataError(f"read: {file.path}: {error.strerror}.") from error
 
     def read_into(self, file: File, starts: list[int], buffers: Iterable[Any]) -> None:
-        """Fill each buffer from its start on, as far as the file goes.
+        """Fill each buffer with the bytes at the matching one of `starts`, as far as the file goes.
 
         Mapping the file was up to a fifth faster, but all of it came to count as the process's
         memory, and a disk's error would be a crash.
@@ -83,6 +83,7 @@ class LocalStore:
             self._compare(file, os.stat(file.path))
 
     def _compare(self, file: File, status: os.stat_result) -> None:
+        """Raise if the file's size differs from its listing, or if it changed during this run."""
         if status.st_size != file.size:
             raise FileChangedError(
                 f"read: {file.path} had {file.size:,} bytes when it was listed, and now has "
@@ -190,6 +191,7 @@ def _file(store: LocalStore, path: str) -> File:
 
 
 def local_path(argument: str, path: object) -> Path:
+    """Check that an argument is a path on disk and no URL."""
     if not isinstance(path, str | os.PathLike) or not (text := os.fspath(path)):
         raise ArgumentError(f"{argument} must be a path, but it is {path!r:.60}.")
     if "://" in text:
@@ -216,7 +218,7 @@ def write_whole(operation: str, path: Path, content: bytes | bytearray) -> None:
 
 
 def write_atomically(path: Path, write: Callable[[IO[bytes]], T]) -> T:
-    """A reader finds the old content or the new, even after a kill or a power cut."""
+    """Write a file so that a reader finds it whole or as it was, even after a kill or power cut."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{UNFINISHED}")
     try:
         with open(draft, "wb") as file:

@@ -1,4 +1,4 @@
-"""The rules of listing that hold in every store."""
+"""What a listing holds, and the rules for globs and ignored names that all stores share."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -27,24 +27,24 @@ class ClassFolders(NamedTuple):
     level: int = 0
     """Which of a path's folders is the class. 0 is the first below the listing's root."""
     names: Sequence[str] = ()
-    """In the order of their labels. By default they are sorted."""
+    """The classes, in the order of their labels. If it is empty, they are sorted by name."""
 
 
 class Split(NamedTuple):
-    """What a split's files do not tell about the rest of their data set."""
+    """What is known about the rest of a data set, when only one split of it is read."""
 
     train: "Callable[[], Listing | None]"
     """Lists the training split, unless this is that split or there is none."""
     is_elsewhere: Callable[[str], bool]
     """Whether a path is in another split, and not in this one."""
     tables: Sequence[File] = ()
-    """The files of metadata that lie above the split, and are in none."""
+    """The metadata files that lie in a folder above the split, and belong to no split."""
     correction: str = ""
     """If release 0.1.0 chose other files: why its states do not fit, and how to go on."""
 
 
 class Listing(NamedTuple):
-    """What one location names."""
+    """The files that one location names."""
 
     files: list[File]
     root: str
@@ -54,7 +54,7 @@ class Listing(NamedTuple):
     """If a glob matches nothing, some of what its folder does hold."""
     split: Split | None = None
     classes: ClassFolders | None = None
-    """These two are set if the files are a split of a data set."""
+    """Like `split`, it is set only if the files are a split of a data set."""
     hidden: frozenset[str] = frozenset()
     """In a remote store, the names in `root` that were passed over, such as `_delta_log`."""
 
@@ -68,13 +68,18 @@ def is_ignored(name: str) -> bool:
 
 
 def is_ignored_member(path: str) -> bool:
-    """For an archive. It keeps the paths typed, so a dot-folder alone hides nothing there."""
+    """`is_ignored` for a path in an archive.
+
+    An archive keeps paths as they were typed, such as `.cache/data/a.jpg`, so a folder whose name
+    starts with a dot hides nothing.
+    """
     *folders, name = path.split("/")
     in_tool_folder = not _ARCHIVED_TOOL_FOLDERS.isdisjoint(folders)
     return is_ignored(name) or in_tool_folder or _ARCHIVED_NOTES.fullmatch(name) is not None
 
 
 def is_about_the_data(name: str) -> bool:
+    """Whether a file describes the data and holds none, as a README or a licence does."""
     return _ABOUT_THE_DATA.fullmatch(name) is not None
 
 

@@ -1,6 +1,7 @@
-"""Opening a long file on a disk or a server, to be read by ranges.
+"""Opens a long media file, on a disk or a server, so that a decoder can read parts of it.
 
-The heads and notes of the latest files are kept, since many rows are often segments of one file.
+Many rows are often segments of one file. So the first bytes of recent files are kept, along with
+the notes that decoders have made about them.
 """
 
 import os
@@ -56,7 +57,11 @@ class _OnDisk(NamedTuple):
 
 @lru_cache(_KEPT_HEADS)
 def _head_on_disk(file: _OnDisk, changed_at: int, size: int) -> tuple[bytes, dict[str, Any]]:
-    """With its notes. `changed_at` tells apart a copy that has kept another file's time."""
+    """A file's first bytes and its notes.
+
+    `changed_at` is only part of the cache's key. It tells apart a copy that has kept the
+    modification time of the file that it replaced.
+    """
     return file.read(0, size), {}
 
 
@@ -66,6 +71,8 @@ def _from_server(file: File, start: int, stop: int) -> bytes:
 
 
 class _Head:
+    """What is known of a URL: that the file is short, or else its description and first bytes."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self.short = False
@@ -74,7 +81,10 @@ class _Head:
 
     @contextmanager
     def claim(self) -> Iterator[None]:
-        """It only saves requests, and its holder may be waiting for the caller to make room."""
+        """Wait briefly for another thread that is opening the same file.
+
+        The lock only saves requests, and its holder may be waiting for this thread to make room.
+        """
         held = self._lock.acquire(timeout=_PATIENCE)
         try:
             yield
@@ -84,7 +94,7 @@ class _Head:
 
 
 class RemoteOpener:
-    """Opens URLs, mostly with one request, which brings a short file or a long one's head."""
+    """Opens a URL with one request, which brings all of a short file or the start of a long one."""
 
     def __init__(self, whole_bytes: int, max_bytes: int) -> None:
         self._whole_bytes, self._max_bytes = whole_bytes, max_bytes
@@ -123,7 +133,7 @@ class RemoteOpener:
     def _request(
         self, url: str, context: StorageContext, admit: Admit
     ) -> bytes | tuple[File, bytes]:
-        """Only its answer tells a file's size. Where all files are long, it asks for little."""
+        """Ask for a file whose size is not yet known. After many long files, ask for less of it."""
         most = min(self._whole_bytes, self._max_bytes)
         asked = min(most, _HEAD_BYTES) if self._long_in_a_row >= _LONG_IN_A_ROW else most
         opened = context.get_start(url, asked, admit)

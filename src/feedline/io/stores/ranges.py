@@ -1,4 +1,4 @@
-"""Many short ranges of many files, in one call."""
+"""Reads many short byte ranges of many files in one call, as for windows of tokens."""
 
 from collections.abc import Sequence
 
@@ -37,7 +37,7 @@ def read_ranges(
 
 
 def _runs(places: Indices, starts: Indices, size: int) -> list[Indices]:
-    """Ranges that touch take one request. Nothing between two ranges is fetched."""
+    """Group the ranges that touch, so that each group takes one request and fetches no gap."""
     own = starts[places]
     apart = (np.diff(own) > size) | (np.diff(own // _MOST_JOINED) > 0)
     return np.split(places, np.flatnonzero(apart) + 1)

@@ -24,11 +24,13 @@ _GAP = 32 << 10
 _SMALL = 2 << 20
 _MOST_JOINED = 8 << 20
 _MOST_STREAMS = 4
-"""Each holds a connection, and many files may be open. Further chunks come in blocks."""
+"""Each stream holds a connection, and many files may be open. Other ranges come in blocks."""
 
 
 @dataclass(frozen=True)
 class RemoteStore:
+    """The `Store` for any `Client`. It adds the download cache, and plans the requests."""
+
     client: Client = field(repr=False)
     context: "StorageContext"
 
@@ -60,10 +62,10 @@ class RemoteStore:
         return ChunkStream(_with_whole_head(chunks()))
 
     def table_source(self, file: File, ranges: list[tuple[int, int]]) -> pa.NativeFile:
-        return pa.PythonFile(RangeReader(file, ranges), "r")
+        return pa.PythonFile(_PrefetchedFile(file, ranges), "r")
 
     def check_unchanged(self, file: File) -> None:
-        """Every answer has been checked."""
+        """There is nothing to do, since `download` has checked every answer."""
 
     def _chunks(self, file: File, start: int, stop: int) -> Generator[memoryview, None, None]:
         def fetch(first: int, last: int) -> Generator[memoryview, None, None]:
@@ -78,7 +80,7 @@ class RemoteStore:
 
 
 def _with_whole_head(chunks: Generator[memoryview]) -> Generator[bytes | memoryview]:
-    """A format is told from one `peek`, however the bytes trickle in."""
+    """Join the first chunks, so that one `peek` shows enough bytes to recognise a format."""
     with closing(chunks):
         head = next(chunks, memoryview(b""))
         while len(head) < _HEAD_BYTES and (more := next(chunks, None)):
@@ -88,8 +90,8 @@ def _with_whole_head(chunks: Generator[memoryview]) -> Generator[bytes | memoryv
         yield from chunks
 
 
-class _Range:
-    """Holds the bytes from `at`. It has a stream if more of them are on their way."""
+class _PlannedRange:
+    """A range that is going to be read, either from a stream or from one block at a time."""
 
     def __init__(self, file: File, start: int, stop: int, *, small: bool) -> None:
         self.start, self.stop, self.small = start, stop, small
@@ -123,8 +125,8 @@ class _Range:
         self.stream, self._held = None, b""
 
 
-class RangeReader(SeekableFile):
-    """A file of which it is known which ranges are going to be read.
+class _PrefetchedFile(SeekableFile):
+    """A seekable file that fetches ahead the ranges that are going to be read.
 
     A Parquet reader goes through its column chunks side by side, each from start to end. So small
     chunks are fetched whole, neighbours in one request, and a large one is a stream of its own.
@@ -137,7 +139,7 @@ class RangeReader(SeekableFile):
         large = [each for each in self._ranges if not each.small]
         for each in sorted(large, key=lambda each: each.start - each.stop)[:_MOST_STREAMS]:
             each.stream = file.stream(each.start, each.stop)
-        together(_Range.begin, self._ranges)
+        together(_PlannedRange.begin, self._ranges)
 
     def _between(self, start: int, stop: int) -> bytes:
         parts = []
@@ -156,8 +158,9 @@ class RangeReader(SeekableFile):
         super().close()
 
 
-def _planned(file: File, ranges: list[tuple[int, int]]) -> list[_Range]:
-    planned: list[_Range] = []
+def _planned(file: File, ranges: list[tuple[int, int]]) -> list[_PlannedRange]:
+    """The ranges in order, with small neighbours joined into one request."""
+    planned: list[_PlannedRange] = []
     for start, stop in sorted(ranges):
         last = planned[-1] if planned else None
         # A damaged footer may name any bytes.
@@ -169,5 +172,5 @@ def _planned(file: File, ranges: list[tuple[int, int]]) -> list[_Range]:
         if last is not None and near and small and last.small:
             last.stop = stop
         else:
-            planned.append(_Range(file, start, stop, small=small))
+            planned.append(_PlannedRange(file, start, stop, small=small))
     return planned

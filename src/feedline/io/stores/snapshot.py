@@ -33,7 +33,7 @@ def cached_snapshot(repo: str, revision: str) -> Path | None:
 
 
 class SnapshotClient(Client):
-    """It lists the files that are known to be missing too, so that no split is quietly short."""
+    """Reads the cache. It also lists files that the cache lacks, so that no split is cut short."""
 
     def __init__(self, root: str, repo: str, folder: Path, options: Mapping[str, Any]) -> None:
         super().__init__(options)

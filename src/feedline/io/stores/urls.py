@@ -1,4 +1,4 @@
-"""Telling URLs apart, and keeping their secrets out of whatever a person or a log may see."""
+"""Tells kinds of URL apart, and keeps secrets out of the URLs and errors that people may see."""
 
 import re
 from collections.abc import Iterator, Mapping

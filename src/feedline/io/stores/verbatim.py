@@ -22,15 +22,20 @@ _MOST_ERROR_BYTES = 4096
 
 
 def needs_verbatim(key: str) -> bool:
-    """A `..` does not count: HTTP clients resolve it, and would fetch another object."""
+    """Whether obstore refuses this key, and a plain request can fetch it.
+
+    A key with `..` cannot be fetched: HTTP clients resolve that, and would get another object.
+    """
     return _REFUSED.search(key) is not None and _DOTS.search(key) is None
 
 
 class StatusError(Exception):
-    """Worded as obstore words a failed request, so that one function explains both."""
+    """A failed request. It has obstore's wording, so that one function can explain both."""
 
 
 class VerbatimStore:
+    """Signs and sends the requests for one bucket, with its keys exactly as they are."""
+
     def __init__(self, root: str, cloud: str, login: Login, timeout: float) -> None:
         self._root, self._config, self._timeout = root, login.config, timeout
         self._provider = login.provider
