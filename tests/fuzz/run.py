@@ -22,6 +22,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+import pandas  # noqa: F401 (pyarrow imports it on first use, which each child would repeat.)
 import psutil
 from fuzz.damage import damaged
 from fuzz.references import unchecked

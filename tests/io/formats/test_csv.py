@@ -110,6 +110,7 @@ def test_a_stray_word_among_numbers_draws_a_warning(cells):
         assert cells(*"123456789", "#DIV/0!")[0] == "1"
 
 
+@pytest.mark.slow
 def test_line_breaks_within_quotes_are_kept_wherever_a_chunk_ends(tmp_path):
     rows = [{"id": n, "text": "a\r\nb\n" * (n % 7) + "x" * (n % 13) + "\r"} for n in range(12_000)]
     assert read(save(tmp_path / "a.csv", rows)) == rows
@@ -244,6 +245,7 @@ def test_what_the_csv_module_writes_is_read(scratch, rows, delimiter, quoting):
     assert outcome(path, types={"a": str, "b": str}) == (rows, [])
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(
     texts=st.lists(st.text("0019.-+ex ", max_size=4) | st.just("1" * 17), min_size=1, max_size=3),
@@ -257,6 +259,7 @@ def test_a_cell_converts_alike_whatever_its_neighbours(texts, to):
     assert (values, errors) == (same_values[:-1], same_errors)
 
 
+@pytest.mark.slow
 def test_a_wide_table_takes_no_call_for_each_column(tmp_path, monkeypatch):
     calls, match = [], pc.match_substring_regex
     monkeypatch.setattr(pc, "match_substring_regex", lambda *a: calls.append(1) or match(*a))
@@ -283,6 +286,7 @@ def test_any_text_is_split_as_the_csv_module_splits_it(text):
     assert after_last_record(data, ",") in records.bounds[-2:]
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(body=st.text('aa1",,\r\n\n ', max_size=60), multiline=st.booleans())
 def test_any_text_gives_rows_or_faults_however_it_is_cut(scratch, body, multiline):

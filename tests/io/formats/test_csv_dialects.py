@@ -42,6 +42,7 @@ def test_an_escape_counts_within_quotes_only(scratch, cells, quote):
     assert outcome(path, types=TEXT if rows else {}, **options) == (rows, [])
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(cells=pairs.filter(bool))
 def test_without_quotes_an_escape_counts_everywhere(scratch, cells):
@@ -116,6 +117,7 @@ DIALECTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("entered", ["by ranges", "by an index"])
 @pytest.mark.parametrize("dialect", DIALECTS)
 def test_a_dialect_holds_where_a_file_is_entered_midway(tmp_path, dialect, entered):

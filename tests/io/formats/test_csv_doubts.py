@@ -40,6 +40,7 @@ def test_a_bad_record_names_the_quoting_that_may_explain_it(tmp_path, cell, reme
         read(save(tmp_path / "a.csv", f"n,a\n1,{cell}\n"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("late", "problem"),
     [
@@ -170,6 +171,7 @@ ORDINARY = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ORDINARY)
 def test_an_ordinary_file_draws_no_warning(tmp_path, name, recwarn):
     assert read(save(tmp_path / name, ORDINARY[name]))

@@ -30,6 +30,7 @@ def damaged(data, rng):
     return data[:at] + other + rest
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::feedline.FeedlineWarning")
 @pytest.mark.parametrize("extension", VALID)
 def test_damage_is_a_data_error(tmp_path, extension):

@@ -97,6 +97,7 @@ def test_a_shuffle_draws_on_many_files_at_once(tmp_path, extension):
     assert len({row["id"] // 50 for row in first}) > 4
 
 
+@pytest.mark.slow
 def test_many_slots_hold_under_a_megabyte_each_when_memory_is_short(tmp_path):
     megabyte = COMPRESSORS["zst"](jsonl([{"text": ["x" * 10_000]}] * 100))
     for number in range(16):

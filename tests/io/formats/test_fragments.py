@@ -79,6 +79,7 @@ def records(reader, fragments, size=1 << 20):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 @settings(max_examples=25)
 @given(WORDS, st.sampled_from(list(SAVED)), st.sampled_from([3, 50, 1 << 20]), st.data())
@@ -128,6 +129,7 @@ def test_rows_keep_their_queries_between_known_records(tmp_path):
     assert records(reader, ranges) == records(reader, [Fragment(file)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "content"),
     [
@@ -185,6 +187,7 @@ def test_a_long_record_is_fetched_by_its_own_fragment_in_growing_requests(server
     assert sum(sizes) < 400_000
 
 
+@pytest.mark.slow
 def test_a_file_that_is_written_anew_between_runs_has_its_head_read_again(tmp_path):
     path = save(tmp_path / "a.csv", "a,b\n" + f"{'x' * 5000},y\n" * 2000)
     pipeline = fl.read(path, multiline=False)

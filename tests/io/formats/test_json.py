@@ -52,6 +52,7 @@ def test_a_large_array_is_streamed(tmp_path):
     assert read(path, max_record_bytes=50_000) == people(20_000)
 
 
+@pytest.mark.slow
 def test_a_line_of_20_mb_loads_with_no_option(tmp_path):
     rows = [{"text": "a"}, {"text": "b" * 20_000_000}, {"text": "c"}]
     assert read(save(tmp_path / "a.jsonl", rows)) == rows
@@ -69,6 +70,7 @@ def test_a_row_keeps_its_own_keys_unless_columns_are_named(tmp_path):
     assert read(path, columns=["b"]) == [{"b": None}, {"b": 2}]
 
 
+@pytest.mark.slow
 def test_a_column_that_appears_late_is_found_or_can_be_declared(tmp_path):
     rows = [{"a": "x" * 1000}] * 3000
     assert read(save(tmp_path / "a.jsonl", [*rows[:300], {"b": 1}]), columns=["b"])[-1] == {"b": 1}

@@ -37,6 +37,7 @@ def test_a_field_is_streamed_and_its_bad_records_are_named(tmp_path):
     assert "line 505: a row must be a JSON object" in fault
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("index", [False, True])
 @pytest.mark.parametrize(
     ("make", "options"), [(under_a_key, {"field": "data"}), (by_columns, {"orient": "columns"})]

@@ -66,6 +66,7 @@ def test_a_malformed_line_is_named_or_skipped(tmp_path, line, reason):
     assert list(skipping.rows()) == [row(0.0, {1: 1.0}), row(2.0, {2: 2.0})]
 
 
+@pytest.mark.slow
 def test_files_of_several_fragments_keep_the_promises(tmp_path):
     save(tmp_path / "a.svm", lines(17))
     expected = [row(float(n), {1: 0.5, n + 2: float(n)}) for n in range(17)]
@@ -74,6 +75,7 @@ def test_files_of_several_fragments_keep_the_promises(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_query_files_number_the_queries_across_files(tmp_path):
     paths = [
         save(tmp_path / "a.svm", "# top\n\n" + lines(9)),

@@ -65,6 +65,7 @@ def test_the_fields_of_a_structured_array_are_columns(tmp_path):
     assert read(tmp_path / "a.npz")[0] == {"table": first}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["images", "fortran"])
 def test_the_contract_holds_for_shards(tmp_path, name):
     for number, part in enumerate(np.split(ARRAYS[name], [9, 9, 14])):
@@ -74,6 +75,7 @@ def test_the_contract_holds_for_shards(tmp_path, name):
     check_batches(pipeline, 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("write", SAVERS)
 @pytest.mark.parametrize("other", ["images", "fortran"])
 def test_the_contract_holds_for_archives(tmp_path, write, other):
@@ -82,6 +84,7 @@ def test_the_contract_holds_for_archives(tmp_path, write, other):
     check_contract(fl.read(tmp_path / "a.npz").shuffle(8), rows_of(arrays), resumes=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", "CF")
 def test_a_large_remote_array_is_read_by_ranges(server, order):
     array = np.arange(6_000_000, dtype=np.int32).reshape(-1, 4).copy(order)
@@ -94,6 +97,7 @@ def test_a_large_remote_array_is_read_by_ranges(server, order):
     assert 0 < sum(each.size for each in requests) < array.nbytes / 2
 
 
+@pytest.mark.slow
 def test_a_shuffle_draws_on_all_of_an_array_that_is_larger_than_its_window(tmp_path):
     np.save(tmp_path / "a.npy", np.arange(1 << 14).repeat(1 << 9).reshape(1 << 14, -1))
     first = fl.Loader(fl.read(tmp_path / "a.npy").shuffle(2048), 256).peek()["array"]

@@ -27,6 +27,7 @@ def test_rows_come_in_the_order_of_files_and_lines(tmp_path, extension):
     assert list(small_fragments(fl.read(tmp_path)).rows()) == rows
 
 
+@pytest.mark.slow
 @either_order
 @pytest.mark.parametrize("extension", [name for name in ENCODERS if name not in ("tsv", "feather")])
 def test_files_of_several_fragments(tmp_path, extension, arrange):
@@ -34,6 +35,7 @@ def test_files_of_several_fragments(tmp_path, extension, arrange):
     check_contract(arrange(small_fragments(fl.read(tmp_path))), rows, resumes=5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("extension", ["jsonl", "array.json", "indented.json", "csv", "arrow"])
 def test_untidy_rows(tmp_path, extension):
     rows = untidy(20)
@@ -46,6 +48,7 @@ def test_untidy_rows(tmp_path, extension):
     check_batches(pipeline, 3)
 
 
+@pytest.mark.slow
 @either_order
 def test_lines_of_text(tmp_path, arrange):
     lines = [f"line {n} " + "é" * (n % 5 * 30) if n % 7 else "" for n in range(20)]
@@ -55,6 +58,7 @@ def test_lines_of_text(tmp_path, arrange):
     )
 
 
+@pytest.mark.slow
 @either_order
 def test_csv_that_is_entered_midway(tmp_path, arrange):
     rows = [row for row in people(25) if "\n" not in row["text"]]
@@ -62,6 +66,7 @@ def test_csv_that_is_entered_midway(tmp_path, arrange):
     check_contract(arrange(small_fragments(fl.read(tmp_path, multiline=False))), rows, resumes=5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("extension", ["jsonl.gz", "csv.zst", "array.json.xz", "tsv.bz2"])
 def test_compressed_files_shuffled(tmp_path, extension):
     rows = shards(tmp_path, extension, [9, 1, 7])
@@ -74,12 +79,14 @@ def test_compression_is_told_from_the_bytes(tmp_path, suffix):
     assert list(small_fragments(fl.read(path)).rows()) == people(60)
 
 
+@pytest.mark.slow
 @either_order
 def test_table_files_in_several_groups(tmp_path, arrange):
     rows = shards(tmp_path, "parquet", [5, 1, 0, 2, 6, 1, 3, 0])
     check_contract(arrange(in_order(fl.read(tmp_path), table_group_files=3)), rows, resumes=8)
 
 
+@pytest.mark.slow
 def test_more_table_files_than_one_group_holds(tmp_path):
     rows = shards(tmp_path, "parquet", [1] * (ORDER_1.table_group_files + 3))
     pipeline = fl.read(tmp_path)
@@ -101,6 +108,7 @@ def test_chosen_columns_and_folder_columns(tmp_path, extension):
     check_contract(fl.read(tmp_path, columns=["year", "id"]).shuffle(4), rows, resumes=3)
 
 
+@pytest.mark.slow
 @either_order
 @pytest.mark.parametrize(("extension", "files"), [("jsonl", 2), ("parquet", 2), ("parquet", 6)])
 def test_lanes_share_out_the_fragments(tmp_path, extension, files, arrange):

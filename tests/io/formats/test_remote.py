@@ -28,6 +28,7 @@ def server(scratch):
         yield running
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILES)
 def test_a_remote_file_takes_no_request_for_each_batch_or_member(server, name):
     path = save(server.folder / name, FILES[name])

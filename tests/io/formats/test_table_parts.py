@@ -51,6 +51,7 @@ def test_statistics_that_look_like_the_end_of_a_row_group_mislead_nobody(tmp_pat
     assert read(tmp_path) == rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kept", "requests"), [(1 << 20, 1), (0, 2)])
 def test_a_remote_footer_is_kept_unless_it_is_large(tmp_path, server, monkeypatch, kept, requests):
     monkeypatch.setattr(parquet_footer, "_MOST_KEPT", kept)
@@ -116,6 +117,7 @@ def by_id(pipeline):
     return repr(sorted(pipeline.rows(workers=0), key=lambda row: row["id"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("new", [pa.ipc.new_file, pa.ipc.new_stream])
 @pytest.mark.parametrize("compression", [None, "zstd"])
 def test_parts_of_a_batch_hold_what_the_whole_does(tmp_path, new, compression):
@@ -161,11 +163,13 @@ def test_a_stream_may_replace_its_dictionaries(tmp_path):
     assert by_id(finely(source.shuffle(8))) == repr(table.to_pylist())
 
 
+@pytest.mark.slow
 def test_a_file_of_one_batch_keeps_the_contract(tmp_path):
     source = fl.read(written(tmp_path / "a.arrow", as_table(untidy(50))))
     check_contract(finely(source.shuffle(12), window_fragments=4), source.rows(), resumes=4)
 
 
+@pytest.mark.slow
 def test_one_batch_is_shuffled_in_small_pieces_of_which_a_rank_fetches_its_own(tmp_path, server):
     table = pa.table({"id": range(8000), "text": [f"{n:1000}" for n in range(8000)]})
     path = written(tmp_path / "a.arrow", table)
@@ -200,6 +204,7 @@ def test_offsets_that_point_outside_are_an_error(tmp_path):
         list(finely(fl.read(path).shuffle(4)).rows())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("new", [pa.ipc.new_file, pa.ipc.new_stream])
 def test_opening_a_remote_file_of_small_batches_fetches_none_of_them(tmp_path, server, new):
     table = pa.table({"id": range(2000), "text": [f"{n:500}" for n in range(2000)]})

@@ -159,6 +159,7 @@ def test_a_folder_that_polars_has_partitioned(tmp_path):
     assert_reads_as(tmp_path / "a", pl.read_parquet(tmp_path / "a").to_dicts(), tmp_path)
 
 
+@pytest.mark.slow
 def test_datasets(tmp_path):
     import datasets
 

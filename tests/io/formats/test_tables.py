@@ -126,6 +126,7 @@ def test_what_polars_writes_can_be_shuffled(tmp_path):
         assert sorted(fl.read(path).shuffle(4).rows(), key=lambda row: row["text"]) == rows
 
 
+@pytest.mark.slow
 def test_parquet_from_many_writers_equals_what_arrow_reads(samples):
     paths = sorted((samples / "parquet-testing").rglob("*.parquet"))
     assert len(paths) > 50

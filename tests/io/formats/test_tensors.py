@@ -103,6 +103,7 @@ def test_tensors_survive_write_parquet(tmp_path, kind):
     assert by_id(fl.read(source.write_parquet(tmp_path / "out", workers=0))) == by_id(source)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["arrow", "permuted", "ray"])
 def test_a_batch_of_one_shape_is_one_array(tmp_path, kind):
     stored, cells = TENSORS[kind]
@@ -139,6 +140,7 @@ def test_token_ids_that_ray_stored_as_tensors_get_a_mask(tmp_path):
     assert sorted(next(source.pack(6).rows())["input_ids"]) == [1, 1, 1, 2, 2, 3]
 
 
+@pytest.mark.slow
 def test_tensors_keep_the_contract(tmp_path):
     for n, stored in enumerate([of_ray(CUBES), variable_of_ray(STRIPS)]):
         save(tmp_path / f"{n}.parquet", table_of(*stored))

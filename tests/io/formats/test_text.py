@@ -24,6 +24,7 @@ def test_a_row_is_a_line_and_only_a_line_feed_ends_one(tmp_path):
     assert [row["text"] for row in rows] == [" a ", "", "b\rc\u2028d\x0c", "last"]
 
 
+@pytest.mark.slow
 @each_format
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_unicode_encodings_need_no_option(tmp_path, extension, encoding):
@@ -112,6 +113,7 @@ def test_the_limit_on_nesting_is_adjustable_and_ignores_strings(tmp_path):
     assert len(outcome(path, max_depth=2)[0]) == 1
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(
     lines=st.lists(st.text("aé\r日 ", max_size=30).map(lambda line: line.rstrip("\r")), max_size=8),

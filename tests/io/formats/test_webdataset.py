@@ -112,6 +112,7 @@ def test_a_sample_over_the_limit_is_refused_from_its_header(tmp_path):
         fl.read(path)
 
 
+@pytest.mark.slow
 def test_shards_keep_the_promises(tmp_path):
     save(tmp_path / "0.tar", shard(range(10)))
     save(tmp_path / "1.tar.gz", shard(range(10, 14)))

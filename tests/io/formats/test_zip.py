@@ -51,6 +51,7 @@ def test_an_archive_of_data_files_reads_as_the_folder_would(tmp_path, method, na
     assert list(fl.read(save(tmp_path / "a.zip", zipped(members, method))).rows()) == people(8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
 def test_a_large_member_is_resumed_midway(tmp_path, method):
     rows = [{"id": n, "text": "x" * 20_000} for n in range(12)]
@@ -127,6 +128,7 @@ def test_an_unreadable_archive_is_refused(tmp_path, data, message):
         list(fl.read(save(tmp_path / "a.zip", data)).rows())
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     members=st.dictionaries(

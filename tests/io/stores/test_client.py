@@ -53,6 +53,7 @@ def texts(pipeline):
     return [row["text"] for row in pipeline.rows()]
 
 
+@pytest.mark.slow
 @both
 def test_a_502_a_429_a_cut_and_a_stall_cost_no_row(tmp_path, server, at, scheme):
     (tmp_path / "a.txt.gz").write_bytes(gzip.compress(TEXT))
@@ -78,7 +79,7 @@ def test_a_cut_body_goes_on_at_its_byte(server, listed, scheme):
 
 
 @both
-def test_any_faults_leave_the_bytes_exact(server, listed, scheme):
+def test_any_faults_leave_the_bytes_exact(server, listed, pauses, scheme):
     file = listed(scheme)
     fault = st.one_of(
         st.builds(dict, status=st.sampled_from([408, 429, 500, 503])),
@@ -110,10 +111,11 @@ def test_a_short_body_is_never_an_end_and_is_never_skipped(tmp_path, server, at,
         texts(pipeline)
 
 
+@pytest.mark.slow
 @both
 def test_a_store_that_fails_one_request_in_five_gives_the_same_stream(tmp_path, server, at, scheme):
     for number in range(40):
-        (tmp_path / f"{number:02}.txt").write_text("\n".join(LINES[number::40]))
+        (tmp_path / f"{number:02}.txt").write_text("\n".join(LINES[number:4000:40]))
     server.set(failing=0.2)
     pipeline = fl.read(**at(scheme, "{00..39}.txt")).shuffle(window=1000)
     assert texts(pipeline) == texts(fl.read(tmp_path).shuffle(window=1000))
@@ -189,6 +191,7 @@ def test_a_refusal_is_not_tried_again(server, listed, scheme, status, error):
     assert len(server.requests()) == 1
 
 
+@pytest.mark.slow
 @both
 def test_a_silent_server_times_out(server, listed, scheme):
     file = listed(scheme, timeout=0.3, retries=0)
@@ -231,6 +234,7 @@ def test_a_file_that_changed_is_never_spliced_to_the_old_one(tmp_path, server, l
         stream.read()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lacks", [["ranges"], ["etags"], ["ranges", "lengths", "etags"]])
 def test_a_plain_server_gives_the_same_stream(tmp_path, server, at, lacks):
     (tmp_path / "a.txt").write_bytes(TEXT)
@@ -268,6 +272,7 @@ def test_a_later_fragment_fails_at_its_turn_and_not_when_it_is_opened_ahead(tmp_
     assert seen[:6] == list("012345")  # A row is delivered once the position after it is known.
 
 
+@pytest.mark.slow
 @both
 def test_closing_a_loader_ends_a_long_pause(tmp_path, server, at, scheme, monkeypatch, own_threads):
     monkeypatch.setattr(client, "FIRST_PAUSE", 500)
@@ -284,6 +289,7 @@ def test_closing_a_loader_ends_a_long_pause(tmp_path, server, at, scheme, monkey
     assert not own_threads()
 
 
+@pytest.mark.slow
 @both
 def test_leaving_early_again_and_again_leaks_no_connection(tmp_path, server, at, scheme):
     for number in range(4):
@@ -296,6 +302,7 @@ def test_leaving_early_again_and_again_leaks_no_connection(tmp_path, server, at,
     assert psutil.Process().num_fds() < before + 10
 
 
+@pytest.mark.slow
 def test_a_program_that_keeps_its_iterator_exits_cleanly(tmp_path, server, at):
     (tmp_path / "0.txt").write_bytes(TEXT * 8)
     (tmp_path / "1.txt").write_bytes(TEXT * 8)

@@ -33,6 +33,7 @@ def signed_with(server, location, **options):
     return server.requests()[-1].headers.get("authorization")
 
 
+@pytest.mark.slow
 def test_keys_come_from_the_options_then_the_environment_then_profiles(
     tmp_path, server, no_keys, monkeypatch
 ):
@@ -79,6 +80,7 @@ def test_a_machines_role_is_used(tmp_path, server, no_keys):
     assert "=ROLE/" in signed_with(server, f"s3://{tmp_path.name}", metadata_endpoint=server.url)
 
 
+@pytest.mark.slow
 def test_without_any_credentials_a_public_bucket_is_read(tmp_path, server, no_keys):
     bucket = tmp_path.name
     assert signed_with(server, f"s3://{bucket}") is None

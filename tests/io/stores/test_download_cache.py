@@ -55,6 +55,7 @@ def test_each_byte_is_downloaded_once(server, at, cache, scheme):
     assert fetched(server) == 0
 
 
+@pytest.mark.slow
 def test_a_cache_changes_neither_the_stream_nor_the_contract(tmp_path, in_s3, cache):
     (tmp_path / "a.txt").write_text("".join(f"{number:0999}\n" for number in range(30)))
     pipeline = fl.read(**in_s3(), cache=cache, max_cache_bytes=3 * BLOCK).shuffle()
@@ -92,6 +93,7 @@ def test_what_was_unused_for_longest_goes_first(tmp_path, server, at, cache):
     assert [request.path[-1] for request in server.requests()] == ["b"]
 
 
+@pytest.mark.slow
 def test_only_the_parquet_columns_that_were_read_are_kept(tmp_path, in_s3, cache):
     table = pa.table({f"x{n}": np.random.default_rng(n).random(30_000) for n in range(10)})
     pq.write_table(table, tmp_path / "a.parquet", use_dictionary=False)
@@ -100,12 +102,14 @@ def test_only_the_parquet_columns_that_were_read_are_kept(tmp_path, in_s3, cache
     assert len(blobs(cache)) * BLOCK < 0.15 * table.nbytes
 
 
+@pytest.mark.slow
 def test_a_new_version_of_a_file_is_never_served_from_the_old(tmp_path, in_s3, cache):
     assert texts(fl.read(**in_s3(), cache=cache)) == LINES
     (tmp_path / "a.txt").write_text(TEXT.replace("0", "x"))
     assert texts(fl.read(**in_s3(), cache=cache)) == [line.replace("0", "x") for line in LINES]
 
 
+@pytest.mark.slow
 def test_a_new_signature_is_the_same_file_but_another_query_is_not(server, at, cache):
     for query, cost in (("id=1&sig=a", len(TEXT)), ("id=1&sig=b", 0), ("id=2&sig=b", len(TEXT))):
         assert texts(fl.read(**at("http", f"a.txt?{query}"), cache=cache)) == LINES
@@ -120,6 +124,7 @@ def test_a_server_without_ranges_is_asked_once(server, at, cache):
     assert not server.requests()
 
 
+@pytest.mark.slow
 def test_damaged_or_deleted_files_of_the_cache_are_fetched_again(server, at, cache):
     pipeline = fl.read(**at("s3"), cache=cache)
     assert texts(pipeline) == LINES
@@ -136,6 +141,7 @@ def test_damaged_or_deleted_files_of_the_cache_are_fetched_again(server, at, cac
     assert blobs(cache)
 
 
+@pytest.mark.slow
 def test_other_files_in_the_folder_are_left_alone(at, cache):
     (cache / "ab").mkdir()
     (cache / "ab/mine").write_text("x" * 100_000)

@@ -204,6 +204,7 @@ def offline(server, publish, monkeypatch):
     assert not server.requests()
 
 
+@pytest.mark.slow
 def test_offline_the_cache_gives_the_hubs_stream_and_takes_its_state(offline):
     online = loader(fl.read(REPO, split="train").shuffle(), 5, workers=0)
     rows, versions = joined(online), [file.version for file in find(f"{REPO}/data")[0].files]
@@ -222,6 +223,7 @@ def test_offline_the_cache_gives_the_hubs_stream_and_takes_its_state(offline):
         fl.read(REPO, revision="v9")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("listing", [True, False])
 def test_offline_a_split_that_lacks_a_file_is_refused_at_once(offline, listing):
     offline(*NAMES[:2], listing=listing)

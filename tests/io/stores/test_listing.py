@@ -57,6 +57,7 @@ def test_the_same_files_give_the_same_stream_and_state_anywhere(tmp_path, at, sc
         assert joined(second) == stream(here)[0][4:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["http", "s3", SEAWEEDFS])
 def test_remote_files_keep_the_contract(tmp_path, at, scheme):
     extension = "jsonl.gz" if scheme == "http" else "parquet"
@@ -65,6 +66,7 @@ def test_remote_files_keep_the_contract(tmp_path, at, scheme):
     check_contract(pipeline, list(fl.read(tmp_path).rows()), resumes=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "path", ["d", "d/", "d/*.jsonl", "d/**/b.jsonl", "d/s?b", "d/a.jsonl", "d/x[1].jsonl", "d/_*/*"]
 )
@@ -111,6 +113,7 @@ def test_an_empty_file_is_read_by_whoever_may_not_list(tmp_path, server, at):
     assert fl.read(**at("s3", "a.jsonl")).count() == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", BUCKETS)
 def test_thousands_of_files_open_with_no_request_for_each(tmp_path, server, at, scheme):
     for number in range(2100):
@@ -222,6 +225,7 @@ def test_workers_start_after_remote_storage_was_used(tmp_path, in_s3):
         assert joined(each) == rows
 
 
+@pytest.mark.slow
 def test_a_fork_reads_the_web_and_is_told_that_it_cannot_read_a_bucket(tmp_path, at):
     write(tmp_path, ["a.jsonl"])
     program = f"""

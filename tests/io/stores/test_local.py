@@ -89,6 +89,7 @@ def batches(pipeline):
     return fl.Loader(small, 2, collate=list, workers=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("replace", [overwrite, rename_over])
 @pytest.mark.parametrize("name", CONTENTS)
 def test_no_row_comes_from_a_file_that_took_the_place_of_the_listed_one(tmp_path, name, replace):

@@ -55,6 +55,7 @@ KEYS = "aws_access_key_id=FILE\naws_secret_access_key=x\n"
 SERVICES = "services=lab\n[services lab]\ns3=\n  endpoint_url=RIGHT\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "variables", "options"),
     [
@@ -80,6 +81,7 @@ def test_the_endpoint_is_the_one_that_boto3_takes(
     assert last_request(f"s3://{bucket}", **options).path == f"/{bucket}/a.txt"
 
 
+@pytest.mark.slow
 def test_a_profiles_other_settings_hold_too(server, home, monkeypatch):
     from feedline.io.stores.aws import amazon_login, bucket_url
 
@@ -192,6 +194,7 @@ def test_a_failed_renewal_is_tried_again(server, bucket):
     assert all("=OWN/" in each.headers["authorization"] for each in server.requests())
 
 
+@pytest.mark.slow
 def test_a_worker_outlasts_one_failure_of_its_source_of_keys(server, home, bucket, monkeypatch):
     keys = json.dumps({"Version": 1, "AccessKeyId": "PROCESS", "SecretAccessKey": "x"})
     (home / "keys.sh").write_text(f"rm {home}/down 2>/dev/null && exit 1; echo '{keys}'")

@@ -61,6 +61,7 @@ def test_large_column_chunks_come_once_as_streams_or_blocks(tmp_path, server, at
     assert sum(sizes) < (tmp_path / "a.parquet").stat().st_size
 
 
+@pytest.mark.slow
 def test_the_next_small_files_are_asked_for_together_and_once(tmp_path, server, at):
     for number in range(120):
         (tmp_path / f"{number:03}.txt").write_text(f"{number}\n")
@@ -81,6 +82,7 @@ def test_the_next_row_groups_are_asked_for_together(server, at, wide):
     assert max(request.waiting for request in server.requests()) > 1
 
 
+@pytest.mark.slow
 def test_more_interleave_slots_than_fetching_threads_never_wait_for_each_other(
     tmp_path, server, at
 ):
