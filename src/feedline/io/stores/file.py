@@ -17,8 +17,7 @@ T = TypeVar("T")
 
 
 class Store(Protocol):
-    """Where files lie. It can be pickled, and a read fails if the file changed after its listing.
-    """
+    """Where files lie. It can be pickled. A read fails if the file changed after its listing."""
 
     @property
     def remote(self) -> bool:
