@@ -97,10 +97,17 @@ def test_an_array_with_a_damaged_header_is_a_bad_sample(tmp_path, shape):
     assert [row["npy"].tolist() for row in read(path, on_error="skip")] == [[0, 1, 2]]
 
 
-@pytest.mark.parametrize("name", ["a.tar", "a.tgz", "a.npy", "a.npz"])
+@pytest.mark.parametrize("name", ["a.tar", "a.tgz", "a.npy", "a.npz", "a.parquet", "a.arrow"])
 def test_a_file_that_was_cut_to_nothing_draws_a_warning(tmp_path, name):
     with pytest.warns(fl.FeedlineWarning, match=f"{name}': a file of 0 bytes"):
         fl.read(save(tmp_path / name, b""))
+
+
+def test_an_empty_file_that_only_the_format_makes_a_table_draws_a_warning(tmp_path):
+    save(tmp_path / "a.parquet", [{"n": 1}]).rename(tmp_path / "000000_0")
+    save(tmp_path / "000001_0", b"")
+    with pytest.warns(fl.FeedlineWarning, match="000001_0': a file of 0 bytes"):
+        assert read(tmp_path, format="parquet") == [{"n": 1}]
 
 
 @pytest.mark.parametrize(

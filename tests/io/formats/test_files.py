@@ -32,6 +32,7 @@ def test_a_file_a_folder_a_glob_and_a_list_give_the_same_rows(tmp_path, extensio
     ],
     ids=lambda value: value if isinstance(value, str) else "table",
 )
+@pytest.mark.filterwarnings(r"ignore:.*0\.(parquet|arrow)'. a file of 0 bytes")
 def test_files_without_rows_add_none(tmp_path, extension, no_rows):
     rows = shards(tmp_path, extension, [3, 2])
     for name in ("a", "z"):

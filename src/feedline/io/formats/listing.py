@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from pathlib import PurePosixPath
 
 from feedline.errors import DataError, NotFoundError, listed, warn
 from feedline.io.formats import FORMATS, array_format_of, format_of
@@ -12,11 +13,14 @@ from feedline.io.formats.zip import Zipped, list_members
 from feedline.io.stores.file import File, for_each, total_size
 from feedline.io.stores.patterns import Listing
 
+_NEVER_EMPTY = ("arrow", "npy", "npz", "parquet", "webdataset", "zip")
+"""No writer of these formats leaves a file of 0 bytes, even for no rows."""
+
 
 def unpacked(found: Listing, kind: str | None) -> Listing:
     """The listing without query files, and with zip archives of data replaced by their members."""
     files = _without_companions(found.files)
-    _warn_of_empty(files)
+    _warn_of_empty(files, kind)
     archives = [file for file in files if file.path[-4:].lower() == ".zip"]
     if not archives or not _are_folders(archives, files, kind):
         return found._replace(files=files)
@@ -45,10 +49,13 @@ def matching(found: Listing, pattern: str) -> Listing:
     return Listing(_without_companions(files), archive.path, "folder")
 
 
-def _warn_of_empty(files: list[File]) -> None:
-    """No writer of these formats leaves an empty file, even for no rows."""
-    paths = [file.path for file in files if not file.size]
-    if cut := [p for p in paths if array_format_of(p) or format_of(p) in ("webdataset", "zip")]:
+def _warn_of_empty(files: list[File], kind: str | None) -> None:
+    empty = [file.path for file in files if not file.size]
+    cut = [p for p in empty if (array_format_of(p) or format_of(p) or kind) in _NEVER_EMPTY]
+    if cut:  # In a bucket, an empty object may stand for a folder such as `out.parquet`.
+        folders = {str(folder) for file in files for folder in PurePosixPath(file.path).parents}
+        cut = [path for path in cut if str(PurePosixPath(path)) not in folders]
+    if cut:
         warn(
             f"read: {listed(cut, 3)}: a file of 0 bytes gives no rows. It was probably cut short. "
             "Fetch or write it again, or delete it."
