@@ -13,7 +13,7 @@ from media_files import recorded, tone
 
 import feedline as fl
 from feedline.errors import BadFile
-from feedline.media.options import MEDIA, completed
+from feedline.media.options import MEDIA, with_defaults
 from feedline.media.step import MediaStep
 
 WHOLE = 300_000
@@ -24,7 +24,7 @@ class Seeking(MediaStep):
     step = "seeking"
 
     def __init__(self, op, read, options):
-        super().__init__(op, "x", None, completed(self.step, options, MEDIA), WHOLE)
+        super().__init__(op, "x", None, with_defaults(self.step, options, MEDIA), WHOLE)
         self.also_read("at", optional=True)
         self._read = read
 
@@ -194,6 +194,7 @@ def test_a_file_on_disk_that_is_rewritten_between_runs_is_read_afresh(at):
         assert results(seeking([{"x": at("disk", content)[0]}])) == [content[:100]]
 
 
+@pytest.mark.slow
 def test_a_decoder_that_waits_for_a_range_lends_its_core(at, server):
     inside, most = set(), []
 

@@ -219,8 +219,9 @@ def test_a_cell_that_cannot_be_drawn_says_why_and_spares_the_others(server, own_
     assert not own_threads()
 
 
+@pytest.mark.slow
 def test_retries_end_when_patience_does(server, own_threads, monkeypatch):
-    monkeypatch.setattr(thumbnails, "_PATIENCE", 0.2)
+    monkeypatch.setattr(thumbnails, "_TIMEOUT_SECONDS", 0.2)
     write_table(server.folder / "slow", 1)
     head = fl.read("s3://slow/table.csv", storage_options=server.options("s3")).head()
     server.inject("png", status=503, times=99)

@@ -5,8 +5,8 @@ from contextlib import ExitStack
 import pytest
 
 from feedline.text import gigatoken_pool
-from feedline.text.definition import find_definition
 from feedline.text.gigatoken_pool import GigatokenPool
+from feedline.text.load import find_definition
 
 GPT2 = "openai-community/gpt2"
 MIB = 1 << 20
@@ -14,8 +14,8 @@ MIB = 1 << 20
 COUNT_INSTANCES = f"""
 import gigatoken, numpy as np, pyarrow as pa
 from feedline.text import gigatoken_pool
-from feedline.text.backends import PretrainedTokenizer
-from feedline.text.definition import find_definition
+from feedline.text.tokenizers_backend import HuggingFaceTokenizer
+from feedline.text.load import find_definition
 
 gigatoken_pool._CACHE_BYTES, gigatoken_pool._LEAST_TEXT_BYTES = 24 << 20, 1 << 20
 built, build = [], gigatoken.Tokenizer.from_json
@@ -26,7 +26,7 @@ def words(seed):
     letters[::9] = 32
     return letters.tobytes().decode()
 
-tokenizer = PretrainedTokenizer(find_definition({GPT2!r}))
+tokenizer = HuggingFaceTokenizer(find_definition({GPT2!r}))
 encode = lambda seed: tokenizer.encode(pa.array([words(seed)], pa.large_string())).ids
 first = encode(0)
 for distinct in (1, 24):
@@ -44,7 +44,7 @@ def json():
 
 def renewals(json, monkeypatch, memory, threads=1):
     """The MiB of text after which there were new instances, given the memory after so many."""
-    pool, known, found = GigatokenPool(json), [], []
+    pool, known, found = GigatokenPool(json, load=lambda _: object()), [], []
     for done in range(threads, 65, threads):
         monkeypatch.setattr(gigatoken_pool, "_private_memory", lambda at=done: memory(at) * MIB)
         with ExitStack() as stack:
@@ -56,6 +56,7 @@ def renewals(json, monkeypatch, memory, threads=1):
     return found
 
 
+@pytest.mark.slow
 def test_text_without_repeats_gets_new_instances_and_repeated_text_does_not():
     output = subprocess.check_output([sys.executable, "-c", COUNT_INSTANCES], text=True)
     repeated, distinct = map(int, output.split())

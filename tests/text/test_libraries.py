@@ -18,7 +18,7 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 import feedline as fl
 from feedline.text import tiktoken_backend
-from feedline.text.pieces import LETTER_OF_BYTE
+from feedline.text.tokenizers_backend import LETTER_OF_BYTE
 
 LETTERS = [" ", "\n", "\r", "\t", "a", "B", "1", "!", "'", "s", "/"]
 PROSE = Path(json.__file__).read_text("utf-8").splitlines(keepends=True)

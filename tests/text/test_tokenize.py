@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 
 import feedline as fl
 from feedline.text import backends
-from feedline.text.definition import find_definition
+from feedline.text.load import load_tokenizer
 
 GPT2, BERT = "openai-community/gpt2", "google-bert/bert-base-uncased"
 T5, SMOL = "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -32,7 +32,7 @@ def reference(name):
 
 @cache
 def encoder(name):
-    return backends.PretrainedTokenizer(find_definition(name))
+    return load_tokenizer(name)
 
 
 def expected(name, texts, special=True):
@@ -67,9 +67,16 @@ def test_real_text_gets_the_reference_ids(samples, name):
     assert [row["input_ids"] for row in lines.tokenize(name).rows()] == wanted
 
 
-def test_both_fast_paths_give_the_reference_ids_on_real_text(samples, fast_path):
+@pytest.fixture(scope="module")
+def articles(samples):
     texts = (samples / "text/wikitext2-valid.txt").read_text("utf-8").split(" = \n")
-    assert encoded(GPT2, texts) == expected(GPT2, texts)
+    return texts, expected(GPT2, texts)
+
+
+@pytest.mark.slow
+def test_both_fast_paths_give_the_reference_ids_on_real_text(articles, fast_path):
+    texts, wanted = articles
+    assert encoded(GPT2, texts) == wanted
 
 
 awkward_pieces = st.sampled_from(
@@ -78,6 +85,7 @@ awkward_pieces = st.sampled_from(
 generated = st.lists(st.lists(st.text(max_size=8) | awkward_pieces).map("".join), min_size=1)
 
 
+@pytest.mark.slow
 @every_tokenizer
 @settings(max_examples=40)
 @given(texts=generated)
@@ -104,6 +112,7 @@ def test_explain_names_the_back_end(name, back_end):
     assert f"back end: {back_end}" in of_texts(["a"]).tokenize(name).explain()
 
 
+@pytest.mark.slow
 def test_a_folder_a_file_and_an_object_give_what_the_hub_name_gives(tmp_path):
     for file in ("tokenizer.json", "tokenizer_config.json", "config.json"):
         shutil.copy(hf_hub_download(T5, file), tmp_path)
@@ -112,6 +121,7 @@ def test_a_folder_a_file_and_an_object_give_what_the_hub_name_gives(tmp_path):
         assert ids(texts, form) == expected(T5, texts)
 
 
+@pytest.mark.slow
 def test_truncation_and_padding_saved_with_a_tokenizer_are_not_applied(tmp_path):
     with open(hf_hub_download(BERT, "tokenizer.json"), "rb") as file:
         definition = json.load(file)

@@ -1,4 +1,4 @@
-"""What a command reads: a location with the options of `fl.read`, or a `module:name`."""
+"""What a command reads: a location with the options of `fl.read`, or a pipeline by its name."""
 
 import importlib
 import os
@@ -49,6 +49,8 @@ _tokens = partial(option, rich_help_panel="With --format tokens")
 
 @dataclass(frozen=True)
 class ReadArguments:
+    """The arguments for `fl.read` that a command's flags stand for."""
+
     location: str
     config: str | None
     split: str | None
@@ -60,19 +62,23 @@ class ReadArguments:
     tokens: TokenOptions
 
     def splits(self) -> dict[str, list[str]]:
+        """List the splits of each config, if the location is a data set that has any."""
         # The location may be a prefix, which is no file, or a table, whose revision is its own.
         if self.format == TOKENS or isinstance(reader_of(self.format), type):
             return {}
         return splits_of(self.location, self.revision, self.storage_options)
 
-    def call(self, policy: ErrorPolicy) -> ReadCall:
+    def located(self) -> tuple[Sequence[str], StorageContext]:
+        """The paths or URLs that the location stands for, and the means to reach them."""
         locations = spelled_out(self.location)
-        context = StorageContext(self.storage_options, sites=locations)
-        where = (locations, context, self.config, self.split, self.revision)
+        return locations, StorageContext(self.storage_options, sites=locations)
+
+    def call(self, policy: ErrorPolicy) -> ReadCall:
+        where = (*self.located(), self.config, self.split, self.revision)
         return ReadCall(*where, self.format, self.columns, self.options, policy)
 
     def one_split(self, splits: Mapping[str, list[str]]) -> "ReadArguments":
-        """Of a data set that has `splits`: the one asked for, or `train`, or else the first."""
+        """Choose among a data set's `splits`: the one asked for, or `train`, or else the first."""
         if not splits:
             return self
         config = self.config or next(iter(splits))
@@ -86,9 +92,8 @@ class ReadArguments:
         return self.call(policy).open()
 
     def token_source(self, on_bad: OnBad | None = None, paths: Sequence[str] = ()) -> Files:
-        """`paths` narrows it to some of the location's files."""
-        locations = spelled_out(self.location)
-        context = StorageContext(self.storage_options, sites=locations)
+        """Open token files. `paths` narrows them to some of the location's files."""
+        locations, context = self.located()
         how = (self.tokens, self.columns, self.options, None if paths else self.split)
         return open_tokens(paths or locations, context, *how, self.revision, on_bad)
 
@@ -294,6 +299,7 @@ def _setting(name: str, text: str) -> object:
 
 
 def is_target(text: str) -> bool:
+    """Whether a command's argument names a pipeline, and not a location."""
     return _TARGET.fullmatch(text) is not None and not os.path.exists(text)
 
 

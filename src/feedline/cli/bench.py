@@ -1,23 +1,37 @@
-"""`feedline bench`: how fast a pipeline delivers, and what holds it back."""
+"""`feedline bench`: times a pipeline, and says what holds it back.
+
+Ranks send no messages, so one rank's run also shows what a whole job would get, and what would
+divide its work better.
+"""
 
 import math
+import sys
 import time
-from collections.abc import Mapping
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
 
 import typer
 from rich.filesize import decimal as in_units
-from rich.live import Live
 
 from feedline.cli.arguments import load_target, option
-from feedline.cli.job import Usage, job_report
-from feedline.cli.output import Json, Output, counted, shown
+from feedline.cli.output import Json, Output
+from feedline.distributed.lanes import MOST_LANES, check_lanes
 from feedline.errors import ArgumentError, listed
 from feedline.loader.loader import Loader
+from feedline.loader.stats import Stats
+from feedline.ops.slice import Repeat
 from feedline.pipeline import op_of
+from feedline.plan.logical import Op
+from feedline.plan.passes import order_of
+from feedline.plan.read import sources_of
+from feedline.preview.cells import plural
+from feedline.runtime.metrics import Traffic, traffic
+from feedline.sources.files import Files
 
 _BATCH_SIZE = 32
 _setting = partial(option, rich_help_panel="The loader for a Pipeline")
@@ -91,12 +105,11 @@ def bench(
     }
     with (
         Output(as_json).reporting_errors() as output,
-        Usage.measured() as usage,
+        _Usage.measured() as usage,
         _loader(target, settings) as loader,
     ):
         throughput = _Throughput()
-        live = Live(console=output.status, transient=True, get_renderable=lambda: shown(throughput))
-        with live if output.status.is_terminal else nullcontext(), suppress(KeyboardInterrupt):
+        with output.live(throughput), suppress(KeyboardInterrupt):
             for batch in islice(loader, steps):
                 throughput.count(batch)
                 if throughput.seconds >= seconds:
@@ -104,7 +117,7 @@ def bench(
                 if step_seconds:
                     time.sleep(step_seconds)
         figures, stats = throughput.figures(), loader.stats()
-        job = job_report(loader, stats, usage, figures["steps_per_second"])
+        job = _job_report(loader, stats, usage, figures["steps_per_second"])
         if as_json:
             output.json({**figures, **job._asdict(), "stats": stats.as_dict()})
             return
@@ -133,7 +146,7 @@ def _loader(target: str, settings: Mapping[str, Any]) -> Loader:
 
 
 class _Throughput:
-    """Rates count from the first batch, so that starting up does not lower them."""
+    """Counts batches. Rates count from the first one, so that starting up does not lower them."""
 
     def __init__(self) -> None:
         self._start = self._first = self._last = time.perf_counter()
@@ -173,6 +186,122 @@ class _Throughput:
         if self._bytes:
             rates.append(f"{in_units(int(now['array_bytes_per_second']))}/s of arrays")
         first = f"The first batch took {now['first_batch_seconds']:.2f} s."
-        return (
-            f"{counted(self._steps, 'step')} in {self.seconds:.1f} s: {', '.join(rates)}. {first}"
-        )
+        return f"{plural(self._steps, 'step')} in {self.seconds:.1f} s: {', '.join(rates)}. {first}"
+
+
+@dataclass(frozen=True)
+class _Usage:
+    """What this process and its workers have used since the pipeline began to be built."""
+
+    building: Traffic
+    """The traffic of listings, footers and samples, which no loader counts."""
+    cpu_before: float
+
+    @classmethod
+    @contextmanager
+    def measured(cls) -> Iterator["_Usage"]:
+        token = traffic.set(building := Traffic())
+        try:
+            yield cls(building, time.process_time())
+        finally:
+            traffic.reset(token)
+
+    def cpu_and_memory(self) -> tuple[float, int]:
+        """Return CPU seconds, and bytes: this process's peak plus what its workers hold now."""
+        import psutil
+
+        this = psutil.Process()
+        cpu = time.process_time() - self.cpu_before
+        memory = getattr(this.memory_info(), "peak_wset", 0) or _peak_memory()
+        for child in this.children(recursive=True):
+            with suppress(psutil.Error):
+                cpu, memory = cpu + sum(child.cpu_times()[:2]), memory + child.memory_info().rss
+        return cpu, memory
+
+
+def _peak_memory() -> int:
+    import resource
+
+    # On Linux, `ru_maxrss` starts from the peak of the process that launched this one.
+    with suppress(OSError, IndexError):
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) << 10
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak << 10
+
+
+class _JobReport(NamedTuple):
+    rank: int
+    world_size: int
+    lanes: int
+    bytes_read: int
+    requests: int
+    cpu_seconds: float
+    peak_memory_bytes: int
+    job_rows_per_second: float
+    recommended_lanes: int
+    recommendation: str
+
+    def lines(self) -> list[str]:
+        return [
+            "",
+            f"Rank {self.rank:,} of {self.world_size:,}, start-up included: "
+            f"{in_units(self.bytes_read)} read in {plural(self.requests, 'request')}, "
+            f"{self.cpu_seconds:,.1f} s of CPU, {in_units(self.peak_memory_bytes)} of memory.",
+            f"With such a machine for each rank, the job gets {self.job_rows_per_second:,.0f} "
+            "rows/s.",
+            self.recommendation,
+        ]
+
+
+def _job_report(loader: Loader, stats: Stats, usage: _Usage, steps_per_second: float) -> _JobReport:
+    return _JobReport(
+        loader.rank,
+        loader.world_size,
+        loader.lanes,
+        usage.building.nbytes + stats.bytes_read,
+        usage.building.requests + stats.requests,
+        *usage.cpu_and_memory(),
+        steps_per_second * stats.rows / max(1, stats.steps),
+        *_recommended(op_of(loader.pipeline, "bench"), loader.world_size, loader.lanes),
+    )
+
+
+def _recommended(op: Op, ranks: int, lanes: int) -> tuple[int, str]:
+    """Return the lanes to use, and advice on how each rank does no more than its share of work."""
+    best = min(ranks, MOST_LANES)
+    if not lanes % ranks or lanes == best:
+        return lanes, "The work is divided as far as lanes can divide it."
+    if lanes > 1:
+        most = (-(-lanes // ranks) + bool(ranks % lanes)) * ranks / lanes
+        return best, f"A rank does up to {most:.1f} times its share. Use lanes={best}."
+
+    sources, slots = sources_of(op), order_of(op).max_slots
+    if op.properties.counted:
+        if ranks <= slots or not any(each.shards_by_bytes for each in sources):
+            return 1, "The pipeline is counted, so ranks divide its rows without lanes."
+        problem = f"Files are read at up to {slots} places, so ranks share what they read."
+    else:
+        problem = f"Each of the {ranks:,} ranks does the shared work for all of them."
+    if op.properties.endless and _takes_lanes(op):
+        return best, f"{problem} Use lanes={best}."
+    remedy = "Run it once with cache()"
+    if not op.properties.counted and _counted_with_index(op):
+        remedy = "Pass index= to read"
+    if not op.properties.endless and _takes_lanes(Repeat(op, None)):
+        remedy += f", or add repeat() and use lanes={best}"
+    return 1, f"{problem} {remedy}."
+
+
+def _takes_lanes(op: Op) -> bool:
+    try:
+        check_lanes(op, 2)
+    except ArgumentError:
+        return False
+    return True
+
+
+def _counted_with_index(op: Op) -> bool:
+    """Whether only its files keep the pipeline from being counted."""
+    steps = (transform for each in op.walk() for transform in each.transforms)
+    files = all(each.counted or isinstance(each, Files) for each in sources_of(op))
+    return files and all(step.one_to_one for step in steps) and not op.properties.grouped

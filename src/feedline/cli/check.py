@@ -1,4 +1,4 @@
-"""`feedline check`: every bad file and line, before a run finds the first."""
+"""`feedline check`: its flags, and the check of a location, which lists every bad file and line."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -15,7 +15,7 @@ from feedline import scan
 from feedline.cli.arguments import ReadArguments, is_target, option, with_read_arguments
 from feedline.cli.check_pipeline import PipelineCheck
 from feedline.cli.check_shuffle import BATCH_SIZE, SECONDS, ShuffleCheck
-from feedline.cli.output import FOUND_PROBLEMS, Output, counted, escaped
+from feedline.cli.output import FOUND_PROBLEMS, Output
 from feedline.cli.token_columns import token_lists
 from feedline.cli.token_counts import TokenCounts, print_counts
 from feedline.data.transform import ErrorPolicy, RowError
@@ -27,6 +27,7 @@ from feedline.io.stores.urls import public
 from feedline.order.spec import DEFAULT_ORDER
 from feedline.pipeline import Pipeline, op_of
 from feedline.plan.read import Read
+from feedline.preview.cells import escaped, plural
 from feedline.runtime.metrics import Metrics
 from feedline.runtime.pools import io_map
 from feedline.runtime.run import RunOptions
@@ -40,7 +41,7 @@ from feedline.sources.tokens.options import TOKENS
 from feedline.sources.tokens.windows import Windows
 
 _THUMBNAIL = 8
-"""An image or a frame is decoded whole, but need not be kept."""
+"""Images and frames are decoded whole, but are shrunk to this side since they are not kept."""
 _MOST_FRAMES = 5_000_000
 _REMOTE_FILES_AT_ONCE = 8
 _media = partial(option, rich_help_panel="Media in a location", metavar="COLUMN")
@@ -56,7 +57,7 @@ class _Problem(NamedTuple):
 
 
 class _Media(NamedTuple):
-    """The columns to decode."""
+    """The columns of media that are to be decoded, and the folder of their relative paths."""
 
     images: list[str] | None
     audio: list[str] | None
@@ -78,11 +79,11 @@ class _Media(NamedTuple):
 
 @dataclass
 class _CheckResult:
-    """Of one file, or of all the files of a tree."""
+    """What was found in one file, or in several together."""
 
     files: int
     rows: int = 0
-    """Those without a problem."""
+    """The rows without a problem."""
     problems: list[_Problem] = field(default_factory=list)
     unlisted: int = 0
     tokens: TokenCounts = field(default_factory=TokenCounts)
@@ -207,24 +208,23 @@ def _check_location(
         output.json({"ok": not problems, **vars(total), "problems": listed, "tokens": tokens})
     else:
         print_counts(output, tokens)
-        verdict = counted(problems, "problem") if problems else "no problems"
-        sizes = f"{counted(total.files, 'file')}, {counted(total.rows, 'sound row')}"
-        output.line(f"{sizes}, {verdict}.", "red" if problems else "green")
+        sizes = f"{plural(total.files, 'file')}, {plural(total.rows, 'sound row')}"
+        output.verdict(sizes, problems)
     return not problems
 
 
 def _splits(arguments: ReadArguments) -> list[ReadArguments]:
-    """Without a split, all those of one config."""
+    """List the splits to check: the one that was asked for, or else all those of one config."""
     if arguments.split is not None:
         return [arguments]
     configs = arguments.splits()
     config = arguments.config or next(iter(configs), "")
-    return [replace(arguments, config=config, split=name) for name in configs.get(config, ())] or [
-        arguments
-    ]
+    splits = [replace(arguments, config=config, split=name) for name in configs.get(config, ())]
+    return splits or [arguments]
 
 
 def _add(output: Output, total: _CheckResult, results: Iterable[_CheckResult]) -> None:
+    """Add results to the total, and print their problems as they come."""
     for found in results:
         total.files += found.files
         total.rows += found.rows
@@ -245,7 +245,7 @@ def _as_json(problem: _Problem) -> dict[str, Any]:
 
 
 class _ProgressBar(progress.Progress):
-    """Shown on a terminal only, and gone at the end."""
+    """A bar that shows only on a terminal, and is gone at the end."""
 
     def __init__(self, output: Output) -> None:
         on_results = output.results.is_terminal and not output.as_json
@@ -273,7 +273,7 @@ class _ProgressBar(progress.Progress):
 
 
 def _open_readable_files(arguments: ReadArguments) -> tuple[Files | None, list[_CheckResult]]:
-    """The source that `read` would open, less the files that make it fail, and their problems."""
+    """Open the source as `read` would, without the files that make that fail. Return those too."""
     if arguments.format == TOKENS:
         return _open_readable_tokens(arguments)
     if arguments.format == METADATA:  # It needs the listing of its media too.
@@ -331,9 +331,8 @@ def _open_readable_tokens(arguments: ReadArguments) -> tuple[Files | None, list[
         source = opened(arguments)
     except DataError:  # Documents are sampled as they are opened. Windows are not.
         windows = replace(arguments, tokens=replace(arguments.tokens, length=1), columns=None)
-        paths = (
-            [file.path for file in found.files] if (found := opened(windows)) is not None else []
-        )
+        found = opened(windows)
+        paths = [] if found is None else [file.path for file in found.files]
         sound = [path for path in paths if opened(arguments, path) is not None]
         source = opened(arguments, *sound) if sound else None
     problems = (_whole_file(path, errors[path]) for path in sorted(errors))
@@ -347,10 +346,10 @@ class _Checker:
     """Adds the steps that decode media."""
     most_listed: int
     advance: Callable[[float, int], None]
-    """Is told of more stored bytes and rows that were read."""
+    """It is called with the further stored bytes and rows that have been read."""
 
     def results(self) -> Generator[_CheckResult, None, None]:
-        """A file at a time, in order. Closing the iterator ends the work."""
+        """Yield the result of each file, in order. Closing the iterator ends the work."""
         source, stopping = self.source, Event()
         if not isinstance(source, StreamedFiles | TableFiles | Windows):
             yield self._check(source, source.files, stopping)
@@ -384,10 +383,8 @@ class _Checker:
         except DataError as error:
             fatal.append(_whole_file(files[0].path, error))
         self.advance(left, 0)
-        found.problems, found.unlisted = (
-            [*self._problems(metrics.row_errors), *fatal],
-            metrics.unlisted,
-        )
+        found.problems = [*self._problems(metrics.row_errors), *fatal]
+        found.unlisted = metrics.unlisted
         return found
 
     def _problems(self, row_errors: list[tuple[int, int, str]]) -> Iterator[_Problem]:

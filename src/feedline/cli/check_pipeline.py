@@ -1,18 +1,17 @@
-"""`feedline check module:pipeline`: run it, and count its rows, its tokens and what it left out."""
+"""`feedline check MODULE:NAME`: runs a pipeline, and counts its rows, tokens and skipped rows."""
 
 import math
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from rich.live import Live
 
 from feedline.cli.arguments import load_target
-from feedline.cli.output import Output, counted, shown
+from feedline.cli.output import Output
 from feedline.cli.token_columns import token_columns, token_lists
 from feedline.cli.token_counts import TokenCounts, histogram, length_report, print_counts
 from feedline.data.block import Block
@@ -25,16 +24,17 @@ from feedline.loader.stats import Stats
 from feedline.pipeline import Pipeline, op_of
 from feedline.plan.apply import Apply, apply
 from feedline.plan.logical import Op
+from feedline.preview.cells import plural
 from feedline.text.documents import PrepareDocuments
 from feedline.text.vocabulary import warn_if_vocabularies_differ
 
 _STEP_ROWS = 64
-"""Enough that a step costs little, and few enough that long rows take little memory."""
+"""So many rows make the overhead of a step small, and still take little memory if they are long."""
 _ROW = "\0row"
 
 
 class _TokenLists(Transform):
-    """Leaves the columns that are counted. The others are made, so their errors show, and go."""
+    """Keeps only the columns that are counted. The others are still made, so their errors show."""
 
     name = "check"
 
@@ -73,7 +73,7 @@ class _DocumentLengths(Transform):
 
 
 def _measuring_documents(op: Op) -> Op:
-    """Packed rows do not show which of their pieces were one document."""
+    """Measure documents before each `pack`, since packed rows do not show where one was cut."""
     op = op.rewritten(_measuring_documents)
     if isinstance(op, Apply) and isinstance(op.chain[0], PrepareDocuments):
         return replace(op, chain=(_DocumentLengths(), *op.chain))
@@ -81,10 +81,10 @@ def _measuring_documents(op: Op) -> Op:
 
 
 @dataclass
-class _Seen:
+class _PipelineCounts:
     schema: Schema
     batch_size: int | None
-    """The rows that are padded alike. None stands for those of a step."""
+    """How many rows are padded to one length. None stands for all rows of a step."""
     rows: int = 0
     tokens: TokenCounts = field(default_factory=TokenCounts)
     ended: bool = False
@@ -138,12 +138,12 @@ class _Seen:
                 yield f"No token of {name} gets loss. Look at its labels with feedline peek."
 
     def __str__(self) -> str:
-        return counted(self.rows, "row")
+        return plural(self.rows, "row")
 
 
 @dataclass(frozen=True)
 class PipelineCheck:
-    """None leaves a setting as the user's Loader has it, or at its default."""
+    """The settings of a check. None leaves one as the user's Loader has it, or at its default."""
 
     rows: int | None
     seconds: float | None
@@ -155,11 +155,10 @@ class PipelineCheck:
         op, batch_size, seed = self._target(target)
         pipeline = Pipeline(apply(_measuring_documents(op), _TokenLists(op.properties.schema)))
         step_rows = batch_size and batch_size * math.ceil(_STEP_ROWS / batch_size)
-        seen = _Seen(op.properties.schema, batch_size)
-        live = Live(console=output.status, transient=True, get_renderable=lambda: shown(seen))
+        seen = _PipelineCounts(op.properties.schema, batch_size)
         with (
             Loader(pipeline, step_rows, seed=seed, rank=0, world_size=1, format="arrow") as loader,
-            live if output.status.is_terminal else nullcontext(),
+            output.live(seen),
         ):
             with suppress(KeyboardInterrupt):
                 seen.read(loader, math.inf if self.seconds is None else self.seconds)
@@ -191,22 +190,18 @@ class PipelineCheck:
 
 def _print(output: Output, report: Mapping[str, Any]) -> None:
     print_counts(output, report["tokens"], report["documents"])
+    all_tokens = sum(each["tokens"] or 0 for each in report["sources"].values())
     for name, total in report["sources"].items():
-        sizes = [counted(total["rows"], "row")]
+        sizes = [plural(total["rows"], "row")]
         if total["tokens"]:
-            share = total["tokens"] / sum(
-                each["tokens"] or 0 for each in report["sources"].values()
-            )
-            sizes.append(f"{counted(total['tokens'], 'token')} ({share:.1%})")
+            share = total["tokens"] / all_tokens
+            sizes.append(f"{plural(total['tokens'], 'token')} ({share:.1%})")
         output.line(
-            f"source {name}: {', '.join(sizes)}, seen whole {counted(total['passes'], 'time')}"
+            f"source {name}: {', '.join(sizes)}, seen whole {plural(total['passes'], 'time')}"
         )
     for each in report["events"]:
         output.line(f"{each['step']}: {each['rows']:,} {each['event']}")
     for line in [*report["errors"], *(each["reason"] for each in report["problems"])]:
         output.line(line)
-    problems = len(report["problems"])
-    verdict = counted(problems, "problem") if problems else "no problems"
-    rows = counted(report["rows"], "row")
-    extent = rows if report["complete"] else f"The first {rows}"
-    output.line(f"{extent}, {verdict}.", "red" if problems else "green")
+    rows = plural(report["rows"], "row")
+    output.verdict(rows if report["complete"] else f"The first {rows}", len(report["problems"]))

@@ -1,4 +1,4 @@
-"""`feedline check --shuffle`: the classes in a batch, as a share of a perfect shuffle's.
+"""`feedline check --shuffle`: counts the classes in a batch, as a share of a perfect shuffle's.
 
 The classes are equal stretches of the data, as if it were sorted, and those of a column if one is
 named. Stretches are cut from the sizes of all files, so those that a shuffle never reaches count.
@@ -19,7 +19,7 @@ from rich.table import Table
 from rich.text import Text
 
 from feedline.cli.arguments import ReadArguments, is_target, load_target
-from feedline.cli.output import Output, counted, escaped, shown
+from feedline.cli.output import Output
 from feedline.data.block import Block
 from feedline.data.column import cells
 from feedline.data.origin import FILE_BITS
@@ -37,6 +37,8 @@ from feedline.plan.apply import apply
 from feedline.plan.logical import Op
 from feedline.plan.passes import order_of
 from feedline.plan.read import Read, Source, sources_of
+from feedline.preview.cells import escaped, plural
+from feedline.preview.table import shown
 from feedline.shuffle_quality import mixing_of
 from feedline.sources.extensions.shards import ShardFiles
 from feedline.sources.files import Files, spread
@@ -45,7 +47,8 @@ from feedline.sources.objects.partitioned import Partitioned
 from feedline.sources.tables.source import TableFiles
 
 BATCH_SIZE, SECONDS = 256, 20
-_TEN = 10
+_GROUP = 10
+"""Classes are counted in each batch, and in groups of this many batches together."""
 _STRETCHES, _LEAST_STRETCH_ROWS = 1000, 20
 _MOST_ROWS = 5_000_000
 _ENDLESS_PASSES, _ENDLESS_BATCHES = 4, 100
@@ -58,7 +61,7 @@ _COLOURS = ("red", "green", "yellow", "blue", "magenta", "cyan")
 
 
 class _Trace(Transform):
-    """Each row's origin and class in place of its columns, so that no others are read."""
+    """Replaces each row with its origin and its class, so that no other column is read."""
 
     name = "check --shuffle"
 
@@ -82,19 +85,19 @@ class _Trace(Transform):
         return Outcome(Block({"trace": trace}, block.origins))
 
 
-class _Seen(NamedTuple):
-    """The rows of consecutive batches."""
+class _TracedBatches(NamedTuple):
+    """The origins and classes of the rows of consecutive batches."""
 
     files: Indices
     offsets: Indices
     classes: Indices
     edges: Indices
-    """Where each batch starts, and last where they end."""
+    """The row at which each batch starts, and then the one at which the last ends."""
     complete: bool
-    """They are all that the pipeline has."""
+    """Whether these are all the batches that the pipeline has."""
 
 
-def _watch(loader: Loader, seconds: float) -> _Seen:
+def _take_batches(loader: Loader, seconds: float) -> _TracedBatches:
     op, batches, rows, complete = op_of(loader.pipeline, "check"), [], 0, True
     enough = _ENDLESS_PASSES * _rows(op) if op.properties.endless else math.inf
     deadline = None
@@ -105,13 +108,13 @@ def _watch(loader: Loader, seconds: float) -> _Seen:
             rows += len(batches[-1])
             if rows >= enough and len(batches) >= _ENDLESS_BATCHES:
                 break
-            if len(batches) >= _TEN and (rows >= _MOST_ROWS or time.monotonic() >= deadline):
+            if len(batches) >= _GROUP and (rows >= _MOST_ROWS or time.monotonic() >= deadline):
                 complete = False
                 break
     if not rows:
         raise DataError("check --shuffle: the data has no rows.")
     files, offsets, classes = np.concatenate(batches).T
-    return _Seen(files, offsets, classes, np.cumsum([0, *map(len, batches)]), complete)
+    return _TracedBatches(files, offsets, classes, np.cumsum([0, *map(len, batches)]), complete)
 
 
 def _rows(op: Op) -> float:
@@ -126,11 +129,11 @@ class _Placed(NamedTuple):
     """Where rows lie in the data, with all its files laid end to end."""
 
     names: list[str]
-    """Of the files."""
+    """The names of the files."""
     files: Indices
     """For each row, an index into `names`."""
     places: NDArray[np.float64]
-    """For each row, from 0 to 1."""
+    """For each row, how far into the data it lies, from 0 to 1."""
 
 
 def _placed(op: Op, files: Indices, offsets: Indices) -> _Placed:
@@ -155,7 +158,7 @@ def _placed(op: Op, files: Indices, offsets: Indices) -> _Placed:
 
 
 def _files_of(source: Source) -> tuple[list[str], Indices]:
-    """Their names and sizes."""
+    """Return the names and the sizes of a source's files."""
     if isinstance(source, Files) and not isinstance(source, Tree):
         return [file.name for file in source.files], source.sizes
     if isinstance(source, Partitioned):
@@ -165,7 +168,7 @@ def _files_of(source: Source) -> tuple[list[str], Indices]:
 
 
 def _extents(source: Source, rows: NDArray[np.float64], seen: Indices) -> NDArray[np.float64]:
-    """About the offset at which each file ends, given an estimate of its `rows`."""
+    """Estimate the offset at which each file ends, given an estimate of its `rows`."""
     if isinstance(source, TableFiles):
         large = seen[rows[seen] * _STRETCHES > rows.sum()]
         rows[large] = together(lambda file: source.only(file).count(), large.tolist())
@@ -178,7 +181,7 @@ def _extents(source: Source, rows: NDArray[np.float64], seen: Indices) -> NDArra
 
 
 def _perfect(counts: Indices) -> Callable[[int], float]:
-    """The classes to expect among so many random rows, of data with `counts` rows in each."""
+    """Return the classes to expect among so many random rows, if each class has `counts` rows."""
     total, kinds = int(counts.sum()), np.unique(counts, return_counts=True)
 
     def missed(count: int, rows: int) -> float:
@@ -191,6 +194,8 @@ def _perfect(counts: Indices) -> Callable[[int], float]:
 
 
 def _shares(classes: Indices, edges: Indices, perfect: Callable[[int], float]) -> dict[str, Any]:
+    """Compare the classes in the first and the later batches with those of a `perfect` shuffle."""
+
     def share(cuts: Indices) -> float | None:
         if len(cuts) < 2:
             return None
@@ -198,10 +203,10 @@ def _shares(classes: Indices, edges: Indices, perfect: Callable[[int], float]) -
         found = len(np.unique(np.repeat(np.arange(len(sizes)), sizes) * len(codes) + codes))
         return round(min(1.0, found / max(1.0, float(sum(map(perfect, sizes.tolist()))))), 3)
 
-    first, later = edges[: _TEN + 1], edges[_TEN:]
+    first, later = edges[: _GROUP + 1], edges[_GROUP:]
     return {
         "first": {"batch": share(first), "ten_batches": share(first[[0, -1]])},
-        "later": {"batch": share(later), "ten_batches": share(later[::_TEN])},
+        "later": {"batch": share(later), "ten_batches": share(later[::_GROUP])},
     }
 
 
@@ -211,7 +216,7 @@ def _each(shares: Mapping[str, Any]) -> list[float | None]:
 
 @dataclass(frozen=True)
 class ShuffleCheck:
-    """None leaves a setting as the user's Loader has it, or at its default."""
+    """The settings of a check. None leaves one as the user's Loader has it, or at its default."""
 
     window: str | None
     batch_size: int | None
@@ -230,8 +235,8 @@ class ShuffleCheck:
         # One rank may never get some parts of the data, so the baseline comes from a whole job.
         alone = settings["world_size"] == 1
         seconds = (SECONDS if self.seconds is None else self.seconds) / (1 if alone else 2)
-        seen = _watch(load(), seconds)
-        pool = seen if alone else _watch(load(world_size=1), seconds)
+        seen = _take_batches(load(), seconds)
+        pool = seen if alone else _take_batches(load(world_size=1), seconds)
         report, placed = _measured(op, seen, pool, column)
         least = min(filter(None, _each(report["column" if report["covered"] else "origins"])))
         mixings = list(mixing_of(op, order_of(op, settings["lanes"])))
@@ -272,9 +277,9 @@ class ShuffleCheck:
 
 
 def _measured(
-    op: Op, seen: _Seen, pool: _Seen, column: str | None
+    op: Op, seen: _TracedBatches, pool: _TracedBatches, column: str | None
 ) -> tuple[dict[str, Any], _Placed]:
-    """`pool` is the sample of the data from which the perfect shuffle draws."""
+    """Report on the batches `seen`. `pool` is the sample from which a perfect shuffle draws."""
     rows, pooled = len(seen.files), len(pool.files)
     both = [seen] if pool is seen else [seen, pool]
     placed = _placed(op, *(np.concatenate([each[n] for each in both]) for n in (0, 1)))
@@ -351,7 +356,7 @@ def _print(output: Output, report: Mapping[str, Any]) -> None:
     rank = f", on rank 0 of {report['world_size']:,}" * (report["world_size"] > 1)
     extent = "all there are" if report["complete"] else "the start of the data's shuffled order"
     batches = f"{report['batches']:,} batch{'es' * (report['batches'] != 1)}"
-    output.line(f"Looked at {counted(report['rows'], 'row')} in {batches}{rank}: {extent}.")
+    output.line(f"Looked at {plural(report['rows'], 'row')} in {batches}{rank}: {extent}.")
     if not report["size_known"]:
         output.line("The size of the data is unknown, so the true shares may be lower.")
     elif report["column"] and not report["covered"]:

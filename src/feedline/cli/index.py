@@ -1,15 +1,14 @@
-"""`feedline index`: the file for `read(index=)`, built ahead of a job."""
+"""`feedline index`: builds the file for `read(index=)` ahead of a job."""
 
 from typing import Annotated
 
 import typer
 
 from feedline.cli.arguments import ReadArguments, option, with_read_arguments
-from feedline.cli.output import Output, counted
+from feedline.cli.output import Output
 from feedline.data.transform import ErrorPolicy
-from feedline.io.stores.context import StorageContext
-from feedline.io.stores.listing import spelled_out
 from feedline.io.stores.urls import public
+from feedline.preview.cells import plural
 from feedline.runtime.run import RunOptions
 from feedline.sources.index.read import IndexedRead, index_path
 
@@ -43,12 +42,10 @@ def index(
     An index that is there already is checked against those, and is not built again.
     """
     arguments.tokens.check_use(arguments.format, index=path)
-    locations = spelled_out(arguments.location)
     remedy = 'Pass --skip, and on_error="skip" to read, to leave such records out.'
     read = IndexedRead(
         index_path(path),
-        locations,
-        StorageContext(arguments.storage_options, sites=locations),
+        *arguments.located(),
         arguments.config,
         arguments.split,
         arguments.revision,
@@ -73,9 +70,9 @@ def index(
     if output.as_json:
         output.json(report)
         return
-    sizes = [counted(len(found.files.names), "file"), counted(found.rows, "row")]
+    sizes = [plural(len(found.files.names), "file"), plural(found.rows, "row")]
     if bad := len(found.counts.bad_row):
-        sizes.append(f"{counted(bad, 'bad record')} left out")
+        sizes.append(f"{plural(bad, 'bad record')} left out")
     output.line(f"{public(path)}: {', '.join(sizes)}.")
     if kept:
         output.line("It was there already. Pass --update to take in new and changed files.")

@@ -1,20 +1,22 @@
-"""Results on standard output, all else on standard error, and no data in charge of the terminal."""
+"""Prints a command's results to standard output, and all else to standard error.
+
+Control characters are escaped, so that no data can steer the terminal.
+"""
 
 import json
 import math
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Annotated, Any
 
 import typer
 from rich.console import Console
+from rich.live import Live
 
 from feedline.errors import FeedlineError, FeedlineWarning
-from feedline.preview.cells import counted as counted
-from feedline.preview.cells import escaped as escaped
-from feedline.preview.cells import summary
-from feedline.preview.table import shown as shown
+from feedline.preview.cells import plural, summary
+from feedline.preview.table import shown
 
 FOUND_PROBLEMS, COULD_NOT_RUN = 1, 2
 
@@ -34,6 +36,17 @@ class Output:
 
     def line(self, text: object, style: str = "") -> None:
         self.results.print(shown(text, style), soft_wrap=True)
+
+    def verdict(self, extent: str, problems: int) -> None:
+        """Print the last line of a check: how much it covered, and how many problems it found."""
+        found = plural(problems, "problem") if problems else "no problems"
+        self.line(f"{extent}, {found}.", "red" if problems else "green")
+
+    def live(self, progress: object) -> AbstractContextManager[object]:
+        """On a terminal, keep showing the text of `progress` until the `with` block ends."""
+        if not self.status.is_terminal:
+            return nullcontext()
+        return Live(console=self.status, transient=True, get_renderable=lambda: shown(progress))
 
     def json(self, report: Mapping[str, Any]) -> None:
         whole = {**report, "warnings": list(self._warnings)}
@@ -60,7 +73,7 @@ class Output:
 
 
 def _plain(value: Any) -> Any:
-    """The value in strict JSON's terms. What JSON lacks becomes the text that a table shows."""
+    """Convert a value to strict JSON. What JSON lacks becomes the text that a table shows."""
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -1,4 +1,4 @@
-"""`feedline peek`: what a location or a pipeline holds, from its first rows alone."""
+"""`feedline peek`: shows what a location or a pipeline holds, from its first rows alone."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -17,9 +17,9 @@ from feedline.cli.arguments import (
     option,
     with_read_arguments,
 )
-from feedline.cli.output import Output, counted
-from feedline.cli.peek_tokens import Decoder, print_decoded
-from feedline.cli.sheet import Sheet
+from feedline.cli.output import Output
+from feedline.cli.peek_tokens import Detokenizer, print_decoded
+from feedline.cli.sheet import SheetOptions
 from feedline.data.block import Block, columns_of
 from feedline.data.origin import Origins
 from feedline.distributed.lanes import in_lanes
@@ -29,6 +29,7 @@ from feedline.order.spec import DEFAULT_ORDER
 from feedline.pipeline import Pipeline, op_of
 from feedline.plan.logical import Op
 from feedline.plan.read import Read
+from feedline.preview.cells import plural
 from feedline.preview.schema import type_names
 from feedline.preview.table import table_of
 from feedline.runtime.run import RunOptions
@@ -38,7 +39,7 @@ from feedline.text.load import load_tokenizer
 from feedline.text.vocabulary import tokenizers_of, warn_if_vocabularies_differ
 
 _ROWS_FOR_TYPES = 16
-_CELL_LETTERS, _DECODED_CELL_LETTERS = 300, 40
+_CELL_CHARS, _DECODED_CELL_CHARS = 300, 40
 _sheet = partial(option, rich_help_panel="With --sheet", metavar="COLUMN")
 
 
@@ -130,7 +131,7 @@ def peek(
     report["columns"] = type_names(blocks) or dict.fromkeys(op.columns or (), "unknown")
     report["first_rows"] = [row for block in blocks for row in block.rows()][:rows]
     if is_target(location) or op.properties.schema.tokens or tokenizer is not None:
-        decoder = Decoder(op.properties.schema, _tokenizers(op, tokenizer, blocks), max_tokens)
+        decoder = Detokenizer(op.properties.schema, _tokenizers(op, tokenizer, blocks), max_tokens)
         if any(decoded := list(islice(decoder.rows(blocks), rows))):
             report["decoded"] = decoded
         elif tokenizer is not None and decoded:
@@ -139,7 +140,7 @@ def peek(
                 "input_ids. To see text tokenised, name a pipeline that has tokenize."
             )
     if sheet is not None:
-        columns = Sheet(images, video, mask, boxes, labels, box_format, folder)
+        columns = SheetOptions(images, video, mask, boxes, labels, box_format, folder)
         columns.save(pipeline.take(1 if op.properties.grouped else batch_size), seed, sheet)
         report["sheet"] = str(sheet)
     if output.as_json:
@@ -157,7 +158,7 @@ def _first_blocks(pipeline: Pipeline, rows: int, seed: int) -> list[Block]:
 
 
 def _tokenizers(op: Op, name: str | None, blocks: Sequence[Block]) -> dict[str, Tokenizer]:
-    """For each column, the one that is asked for, or else the plan's."""
+    """Find the tokenizer of each column: the one that is asked for, or else the plan's."""
     if name is not None:
         columns = (column for block in blocks for column in block.names)
         return dict.fromkeys(columns, load_tokenizer(name))
@@ -169,11 +170,8 @@ def _opened(arguments: ReadArguments) -> tuple[Pipeline, dict[str, Any]]:
     arguments = arguments.one_split(splits := arguments.splits())
     source = arguments.source()
     # Counting more tables than that would read a footer for each.
-    exact = (
-        source.count()
-        if source.kind in (TREE, *MANIFESTS) or len(source.files) <= DEFAULT_ORDER.table_group_files
-        else None
-    )
+    few = len(source.files) <= DEFAULT_ORDER.table_group_files
+    exact = source.count() if few or source.kind in (TREE, *MANIFESTS) else None
     return Pipeline(Read(source)), {
         "format": source.kind,
         "files": len(source.files),
@@ -197,12 +195,12 @@ def _print(output: Output, report: dict[str, Any]) -> None:
         output.line(f"{config}: {', '.join(marked)}")
     if "format" in report:
         kind = "" if report["format"] == "files" else f"{report['format']} "
-        files, rows = counted(report["files"], f"{kind}file"), counted(report["rows"], "row")
+        files, rows = plural(report["files"], f"{kind}file"), plural(report["rows"], "row")
         about = "" if report["rows_are_exact"] else "about "
         output.line(f"{files}, {in_units(report['bytes'])}, {about}{rows}", "bold")
     rows, columns = report["first_rows"], report["columns"]
-    letters = _DECODED_CELL_LETTERS if "decoded" in report else _CELL_LETTERS
-    output.results.print(table_of(columns, rows, letters, output.results.width))
+    chars = _DECODED_CELL_CHARS if "decoded" in report else _CELL_CHARS
+    output.results.print(table_of(columns, rows, chars, output.results.width))
     if "decoded" in report:
         print_decoded(output, report["decoded"])
     if "sheet" in report:

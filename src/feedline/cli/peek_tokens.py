@@ -1,4 +1,4 @@
-"""Rows of ids as text, with their documents apart and the tokens that get loss marked."""
+"""Shows rows of ids as text for `peek`, document by document, and marks the tokens with loss."""
 
 import codecs
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 from rich.text import Text
 
-from feedline.cli.output import Output, counted, escaped, shown
+from feedline.cli.output import Output
 from feedline.cli.token_columns import OTHER_TOKENS, Flags, TokenColumn, token_columns, token_lists
 from feedline.data.block import Block
 from feedline.data.packed import IGNORED
 from feedline.data.schema import Schema
 from feedline.order.indices import Indices
+from feedline.preview.cells import escaped, plural
+from feedline.preview.table import shown
 from feedline.text.backends import Tokenizer
 
 Decoded = dict[str, Any]
@@ -28,8 +30,8 @@ _IN_ASCII = str.maketrans(
 )
 
 
-class Decoder:
-    """A column that has no tokenizer is given as ids."""
+class Detokenizer:
+    """Decodes the columns of ids in blocks. A column that has no tokenizer is given as ids."""
 
     def __init__(self, schema: Schema, tokenizers: Mapping[str, Tokenizer], most: int) -> None:
         self._schema, self._tokenizers, self._most = schema, tokenizers, most
@@ -82,18 +84,18 @@ class Decoder:
         loss: Flags | None,
         starts: Flags | None,
     ) -> Decoded:
-        ids, learnt = ids[real], (np.zeros_like(real) if loss is None else loss)[real]
+        ids, has_loss = ids[real], (np.zeros_like(real) if loss is None else loss)[real]
         cuts = [] if starts is None else np.flatnonzero(starts[real]).tolist()
         parts = [slice(*each) for each in pairwise(sorted({0, *cuts, len(ids)}))]
         return {
             "tokenizer": tokenizer and tokenizer.name,
             "tokens": len(ids),
-            "loss_tokens": None if loss is None else int(learnt.sum()),
+            "loss_tokens": None if loss is None else int(has_loss.sum()),
             "padding": len(real) - len(ids),
             "packed": starts is not None,
             "shifted": False,
             "next": None,
-            "documents": [self._document(tokenizer, ids[part], learnt[part]) for part in parts],
+            "documents": [self._document(tokenizer, ids[part], has_loss[part]) for part in parts],
         }
 
     def _document(self, tokenizer: Tokenizer | None, ids: Indices, loss: Flags) -> dict[str, Any]:
@@ -107,27 +109,27 @@ class Decoder:
 
 
 def _spans(tokenizer: Tokenizer | None, ids: Indices, loss: Flags) -> list[dict[str, Any]]:
-    """Runs of text with loss and without."""
+    """Split the text of the ids into runs with loss and runs without."""
     if tokenizer is None:
         texts: Iterator[tuple[str, bool]] = zip(map(str, ids.tolist()), loss.tolist(), strict=True)
     else:
         texts = _characters(tokenizer.pieces(ids.tolist()), loss.tolist())
     between = " " * (tokenizer is None)
     return [
-        {"text": between.join(text for text, _ in run), "loss": learnt}
-        for learnt, run in groupby(texts, itemgetter(1))
+        {"text": between.join(text for text, _ in run), "loss": has_loss}
+        for has_loss, run in groupby(texts, itemgetter(1))
     ]
 
 
 def _characters(pieces: Sequence[bytes], loss: Sequence[bool]) -> Iterator[tuple[str, bool]]:
-    """A character that several tokens spell stays whole, and has loss if any of them has."""
+    """Decode the pieces. A character that several tokens spell has loss if any of them has."""
     decoder, pending = codecs.getincrementaldecoder("utf-8")("backslashreplace"), False
-    for piece, learnt in zip(pieces, loss, strict=True):
+    for piece, has_loss in zip(pieces, loss, strict=True):
         for byte in piece:
-            pending |= learnt
+            pending |= has_loss
             if text := decoder.decode(bytes([byte])):
                 yield text, pending
-                pending = learnt and bool(decoder.getstate()[0])
+                pending = has_loss and bool(decoder.getstate()[0])
     if text := decoder.decode(b"", final=True):
         yield text, pending
 
@@ -158,7 +160,7 @@ def _lines(rows: Sequence[Mapping[str, Decoded]]) -> Iterator[Text]:
 
 
 def _sizes(decoded: Decoded) -> str:
-    sizes = [counted(decoded["tokens"], "token")]
+    sizes = [plural(decoded["tokens"], "token")]
     if decoded["loss_tokens"] is not None:
         sizes.append(f"{decoded['loss_tokens']:,} with loss")
     if decoded["padding"]:
@@ -170,7 +172,7 @@ def _column_lines(decoded: Decoded) -> Iterator[Text]:
     between = " " * (decoded["tokenizer"] is None)
     for number, document in enumerate(decoded["documents"], 1):
         if decoded["packed"]:
-            yield Text(f"├─ document {number}: {counted(document['tokens'], 'token')}", "cyan")
+            yield Text(f"├─ document {number}: {plural(document['tokens'], 'token')}", "cyan")
         yield from _text_lines(document["spans"], between)
     if decoded["next"] is not None:
         yield Text.assemble(("└─ the last token predicts ", "cyan"), _marked(decoded["next"], True))
@@ -184,7 +186,7 @@ def _text_lines(spans: Sequence[Mapping[str, Any]], between: str) -> Iterator[Te
             if line:
                 yield margin + Text(between).join(line)
             loss = f", {span['loss_tokens']:,} with loss" * bool(span["loss_tokens"])
-            yield Text(f"┆ {counted(span['omitted'], 'token')} not shown{loss}", "cyan")
+            yield Text(f"┆ {plural(span['omitted'], 'token')} not shown{loss}", "cyan")
             line = []
             continue
         *whole, rest = span["text"].split("\n")

@@ -1,4 +1,4 @@
-"""`peek --sheet`: finding a batch's images, masks and boxes, and decoding those that are files."""
+"""`peek --sheet`: finds a batch's images, masks and boxes, and decodes those that are files."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -22,8 +22,8 @@ _LABELS = ("category_names", "labels")
 
 
 @dataclass(frozen=True)
-class Sheet:
-    """The options that name columns. What they leave open is told from the plan and the rows."""
+class SheetOptions:
+    """The flags that name columns. What they leave open is told from the plan and the rows."""
 
     images: str | None
     video: str | None
@@ -56,7 +56,7 @@ class Sheet:
             raise ArgumentError(f"--sheet: cannot write {path}: {error.strerror}.") from error
 
     def _column(self, steps: list[Any], cells: Row) -> str:
-        """What a step has decoded, or else the first that has pixels, holds files or names them."""
+        """Choose the column that a step has decoded, or else the first with pixels or files."""
         # Stacks of masks and of keypoints have the shape of images.
         rest = {n: v for n, v in cells.items() if n not in (*_MASKS, self.mask, "keypoints")}
         decoded = [step.into for step in steps if isinstance(step, DecodeImage | DecodeVideo)]
@@ -73,8 +73,8 @@ class Sheet:
             "--video."
         )
 
-    def _with_annotations(self, column: str, steps: list[Any], cells: Row) -> "Sheet":
-        """Those that `decode_image` has cropped with this column, or else the usual names."""
+    def _with_annotations(self, column: str, steps: list[Any], cells: Row) -> "SheetOptions":
+        """Fill in the masks and boxes that `decode_image` had, or else those of the usual names."""
         own = (s.annotations for s in steps if isinstance(s, DecodeImage) and s.into == column)
         masks, boxes, labels, box_format = [*_MASKS], ["boxes"], [*_LABELS], "xyxy"
         if found := next(filter(None, own), None):
@@ -101,7 +101,7 @@ class Sheet:
         return batch.decode_image(column, folder=self.folder)
 
     def _decode_masks(self, batch: Pipeline, seed: int, column: str, rows: list[Row]) -> None:
-        """Apart from the images, so that one that is missing or of another size shows as that."""
+        """Decode masks apart from their images, so that a missing or misfitting one is no error."""
         masks = batch.map(lambda row: {column: row.get(column) or _NO_MASK})
         decoded = masks.decode_image(column, raw=True, folder=self.folder).rows(seed)
         for row, mask in zip(rows, decoded, strict=True):
@@ -142,7 +142,7 @@ def _are_boxes(cell: Any) -> bool:
 
 
 def _with_channels(cell: Any) -> Any:
-    """`raw` gives a grey image as height x width."""
+    """Add an axis to a grey image that is only height x width."""
     return cell[..., None] if len(getattr(cell, "shape", ())) == 2 else cell
 
 

@@ -1,4 +1,4 @@
-"""A block's columns of ids, each with its labels, its padding and the starts of its documents."""
+"""Finds a block's columns of ids, each with its labels, its padding and its documents' starts."""
 
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
@@ -18,20 +18,21 @@ from feedline.text.labels import LOSS_MASKS, MASKS
 Flags = NDArray[np.bool_]
 
 OTHER_TOKENS = -1
-"""In place of a shift: the labels are a target, or the tokens that were masked out of the input."""
+"""In place of a shift, this says that the labels are other tokens than the ids: a target, or the
+tokens that were masked out of the input."""
 _LISTS = pa.large_list(pa.int64())
 _USUAL_IDS = ("input_ids", "chosen_ids", "rejected_ids")
 
 
-class Lists(NamedTuple):
-    """A column of lists, end to end. A row without a list has length 0."""
+class FlatLists(NamedTuple):
+    """A column of lists, laid end to end. A row without a list has length 0."""
 
     values: Indices
     lengths: Indices
     present: Flags
 
     @classmethod
-    def of(cls, lists: pa.Array) -> "Lists":
+    def of(cls, lists: pa.Array) -> "FlatLists":
         return cls(
             lists.flatten().fill_null(IGNORED).to_numpy(),
             lists.value_lengths().fill_null(0).to_numpy(),
@@ -43,13 +44,13 @@ class Lists(NamedTuple):
         return np.append(0, np.cumsum(self.lengths))
 
     def flagged(self, flags: Flags) -> Indices:
-        """For each row, its values that are flagged."""
+        """Count each row's values that are flagged."""
         counts, filled = np.zeros(len(self.lengths), np.int64), self.lengths > 0
         counts[filled] = np.add.reduceat(flags, self.edges[:-1][filled], dtype=np.int64)
         return counts
 
-    def along(self, ids: "Lists", default: int) -> Indices:
-        """A value for each of `ids`: `default` in the rows whose lengths differ."""
+    def along(self, ids: "FlatLists", default: int) -> Indices:
+        """Return a value for each of `ids`, with `default` in the rows whose lengths differ."""
         fits = self.lengths == ids.lengths
         if fits.all():
             return self.values
@@ -60,17 +61,17 @@ class Lists(NamedTuple):
 
 class TokenColumn(NamedTuple):
     name: str
-    ids: Lists
+    ids: FlatLists
     padding: Flags
-    """For each id."""
+    """For each id, whether it is padding."""
     starts: Flags | None
     """For each id, whether a document starts there. None unless the rows are packed."""
-    labels: Lists | None
+    labels: FlatLists | None
     labels_name: str
 
     @property
     def lengths(self) -> Indices:
-        """Without padding."""
+        """The length of each row without its padding."""
         return self.ids.lengths - self.ids.flagged(self.padding)
 
     def shifts(self, expected: int) -> Indices:
@@ -98,14 +99,16 @@ class TokenColumn(NamedTuple):
 
 
 def token_lists(block: Block, schema: Schema) -> dict[str, pa.Array]:
-    """The columns that `token_columns` reads, in one type. A cell is null unless it has ids."""
+    """Convert the columns that `token_columns` reads to one type. A cell without ids is null."""
     labels = _labels_of_ids(block.names, schema)
     wanted = {*labels, *labels.values(), "position_ids", *MASKS} if labels else set()
     return {name: _as_lists(block.get(name)) for name in block.names if name in wanted}
 
 
 def token_columns(lists: Mapping[str, pa.Array], schema: Schema) -> list[TokenColumn]:
-    found = {name: Lists.of(each) for name, each in lists.items() if each.null_count < len(each)}
+    found = {
+        name: FlatLists.of(each) for name, each in lists.items() if each.null_count < len(each)
+    }
     return [
         _token_column(name, labels, found, schema.tokens.get(name))
         for name, labels in _labels_of_ids(found, schema).items()
@@ -141,7 +144,7 @@ def _as_ids(cell: Any) -> Indices | None:
 
 
 def _token_column(
-    name: str, labels_name: str, found: Mapping[str, Lists], pad: int | None
+    name: str, labels_name: str, found: Mapping[str, FlatLists], pad: int | None
 ) -> TokenColumn:
     ids, labels = found[name], found.get(labels_name)
     padding, starts = np.zeros(len(ids.values), bool), None
@@ -150,8 +153,8 @@ def _token_column(
         padding = beside["attention_mask"].along(ids, 1) == 0
     masks = [beside[mask].along(ids, 1) != 0 for mask in LOSS_MASKS if mask in beside]
     if masks and labels is None:
-        learnt = np.all([*masks, ~padding], axis=0)
-        labels = ids._replace(values=np.where(learnt, ids.values, IGNORED))
+        has_loss = np.all([*masks, ~padding], axis=0)
+        labels = ids._replace(values=np.where(has_loss, ids.values, IGNORED))
     if "position_ids" in beside:
         starts = beside["position_ids"].along(ids, 1) == 0
         starts[ids.edges[:-1][ids.lengths > 0]] = True
@@ -160,8 +163,8 @@ def _token_column(
     return TokenColumn(name, ids, padding, starts, labels, labels_name)
 
 
-def _packed_padding(ids: Lists, starts: Flags, labels: Indices, pad: int | None) -> Flags:
-    """`pack` ends a short row with a further document of padding ids, which has no labels.
+def _packed_padding(ids: FlatLists, starts: Flags, labels: Indices, pad: int | None) -> Flags:
+    """Find the padding that `pack` adds: a last document of padding ids, without labels.
 
     Where the plan does not know that id, one token alone may as well be a document's first.
     """

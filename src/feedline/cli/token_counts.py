@@ -1,4 +1,4 @@
-"""Tokens, loss, padding and lengths over any number of rows, in memory that does not grow."""
+"""Counts tokens, loss, padding and lengths for `check`, in memory that does not grow with rows."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -9,11 +9,13 @@ import numpy as np
 import pyarrow as pa
 from rich.table import Table
 
-from feedline.cli.output import Output, counted, shown
+from feedline.cli.output import Output
 from feedline.cli.token_columns import OTHER_TOKENS, token_columns
 from feedline.data.packed import IGNORED
 from feedline.data.schema import Schema
 from feedline.order.indices import Indices
+from feedline.preview.cells import plural
+from feedline.preview.table import shown
 
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 _HEADINGS = ("count", "mean", "min", "50%", "90%", "99%", "max")
@@ -25,7 +27,7 @@ def histogram(lengths: Indices) -> Counter[int]:
 
 
 def length_report(lengths: Mapping[int, int]) -> dict[str, Any] | None:
-    """A percentile is the least length that so many of the rows fit into."""
+    """Sum up a histogram. A percentile is the least length that so many of the rows fit into."""
     if not lengths:
         return None
     values = sorted(lengths)
@@ -45,10 +47,12 @@ def _total(lengths: Mapping[int, int]) -> int:
 @dataclass
 class _ColumnCounts:
     lengths: Counter[int] = field(default_factory=Counter)
-    """Without padding."""
+    """The lengths of rows, without their padding."""
     documents: Counter[int] = field(default_factory=Counter)
-    """Their lengths within packed rows."""
+    """The lengths of documents within packed rows."""
     sums: Counter[str] = field(default_factory=Counter)
+    """The tokens of "padding" and with "loss", the rows "without loss", and the blocks whose labels
+    are "targets" and not the ids."""
     largest_id: int = 0
 
     def add(self, lengths: Indices, padded: Indices, ids: Indices, batch_size: int) -> None:
@@ -82,14 +86,14 @@ class TokenCounts:
         self._labels: dict[str, str] = {}
 
     def add(self, lists: Mapping[str, pa.Array], schema: Schema, batch_size: int = 1) -> None:
-        """Each `batch_size` rows are taken to be padded to their longest."""
+        """Count some rows. Each `batch_size` of them are taken to be padded to their longest."""
         for tokens in token_columns(lists, schema):
             ids, lengths, counts = tokens.ids, tokens.lengths, self._columns[tokens.name]
             counts.add(lengths[ids.present], ids.lengths, ids.values, batch_size)
             if tokens.starts is not None:
                 real = tokens.starts[~tokens.padding]
                 counts.documents.update(histogram(np.diff(np.flatnonzero(real), append=len(real))))
-            # Among rows with labels, one without them is learnt whole.
+            # Among rows with labels, one without them has loss on every token.
             loss = lengths
             if (labels := tokens.labels) is not None:
                 self._labels[tokens.name] = tokens.labels_name
@@ -107,7 +111,7 @@ class TokenCounts:
             self._columns[name].merge(counts)
 
     def report(self) -> dict[str, dict[str, Any]]:
-        """By column. Labels are listed apart if they are other tokens than the ids."""
+        """Report on each column. Labels are listed apart if they are other tokens than the ids."""
         report = {}
         for name, counts in self._columns.items():
             if name in self._labels.values():
@@ -124,18 +128,15 @@ def print_counts(
     columns: Mapping[str, Mapping[str, Any]],
     documents: Mapping[str, Any] | None = None,
 ) -> None:
-    """`documents` has the lengths of what went into `pack`."""
+    """Print each column's counts, and a table of lengths. `documents` are those before `pack`."""
     table = Table("Lengths in tokens")
     for heading in _HEADINGS:
         table.add_column(heading, justify="right", no_wrap=True)
     rows = {"documents before pack": documents}
     for name, counts in columns.items():
         output.line(f"{name}: {', '.join(_figures(counts))}.")
-        rows |= (
-            {"documents within rows": counts["document_lengths"]}
-            if counts["document_lengths"]
-            else {}
-        )
+        if counts["document_lengths"]:
+            rows["documents within rows"] = counts["document_lengths"]
         rows[f"rows of {name}"] = counts["lengths"]
     for name, lengths in rows.items():
         if lengths:
@@ -146,10 +147,10 @@ def print_counts(
 
 def _figures(counts: Mapping[str, Any]) -> Iterator[str]:
     tokens, loss, padding = counts["tokens"], counts["loss_tokens"], counts["padding"]
-    yield counted(tokens, "token")
+    yield plural(tokens, "token")
     if loss is not None:
         yield f"{loss:,} with loss ({loss / max(1, tokens):.1%})"
-        yield f"{counted(counts['rows_without_loss'], 'row')} without any"
+        yield f"{plural(counts['rows_without_loss'], 'row')} without any"
     if padding:
         yield f"{padding:,} of padding ({padding / (tokens + padding):.1%})"
     yield f"largest id {counts['largest_id']}"

@@ -1,1 +1,1 @@
-"""Images, sounds and other files that a column names or holds."""
+"""The steps that fetch and decode images, sounds, videos and other files."""

@@ -1,4 +1,4 @@
-"""`decode_array`: NumPy's `.npy` and `.npz` files, one for each row. Nothing is ever unpickled."""
+"""`decode_array`: reads one `.npy` or `.npz` file for each row. Nothing is ever unpickled."""
 
 import io
 import zipfile
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from feedline.data.column import Column
 from feedline.errors import ArgumentError, BadFile, check_columns, listed
 from feedline.io.formats.npy_header import native, read_header
-from feedline.media.options import MEDIA, MediaOptions, completed
+from feedline.media.options import MEDIA, MediaOptions, with_defaults
 from feedline.media.rows import MediaRow
 from feedline.media.step import Arrays, MediaStep
 from feedline.plan.logical import Op
@@ -34,7 +34,7 @@ class DecodeArray(MediaStep[Any]):
         arrays: str | Sequence[str] | None,
         options: MediaOptions,
     ) -> None:
-        options = completed(self.step, options, MEDIA)
+        options = with_defaults(self.step, options, MEDIA)
         self._one = arrays if isinstance(arrays, str) else None
         self._several = [] if arrays is None or self._one is not None else _names(op, arrays, into)
         super().__init__(op, column, self._several[0] if self._several else into, options)
@@ -84,7 +84,7 @@ def _npy(data: bytes) -> Any:
 
 
 def _plain(stored: Any) -> Any:
-    """An array without axes becomes a number, which a batch stacks as it does other numbers."""
+    """Make a writable array in native byte order. One without axes becomes a number."""
     array = native(np.asarray(stored))
     return (array if array.flags.writeable else array.copy())[()]
 

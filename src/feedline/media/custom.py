@@ -1,4 +1,4 @@
-"""`decode`: media files of any kind, by a decoder from `feedline.ext`."""
+"""`decode`: decodes media files of any kind, with a decoder from `feedline.ext`."""
 
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
@@ -12,7 +12,7 @@ from feedline.data.column import nbytes
 from feedline.data.transform import Identity, Outcome
 from feedline.errors import ArgumentError, BadFile, listed
 from feedline.ext import registry
-from feedline.media.options import MEDIA, MediaOptions, completed
+from feedline.media.options import MEDIA, MediaOptions, with_defaults
 from feedline.media.rows import MediaRow
 from feedline.media.step import Arrays, MediaStep
 from feedline.plan.logical import Op
@@ -27,11 +27,11 @@ class Decode(MediaStep[bytes]):
     def __init__(
         self, op: Op, column: str, decoder: object, into: str | None, options: MediaOptions
     ) -> None:
-        super().__init__(op, column, into, completed(self.step, options, MEDIA))
+        super().__init__(op, column, into, with_defaults(self.step, options, MEDIA))
         self._decoder = _decoder_of(decoder)
         self.name = f"{self.step}({column}, {self._decoder.name})"
         self.arguments["decoder"] = (self._decoder.name, self._decoder.version, self._decoder)
-        self.draw(1)
+        self.request_draws(1)
 
     def identity(self) -> Identity:
         signature = f"decode({self._decoder.name} v{self._decoder.version})"
@@ -45,7 +45,7 @@ class Decode(MediaStep[bytes]):
             if outcome is None:
                 return
             yield outcome
-            del outcome  # It must be gone before the next is made.
+            del outcome  # Its memory must be free before the next slice is made.
 
     def decode(self, data: bytes, row: MediaRow, out: Arrays) -> tuple[Any, int]:
         rng = np.random.Generator(np.random.PCG64(int(row.draws[0] * 2**53)))

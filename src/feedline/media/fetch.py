@@ -1,6 +1,6 @@
-"""The first stage of every media step: from a cell that names or holds a file to its bytes.
+"""The first stage of every media step: gets the bytes of the file that a cell names or holds.
 
-It is all that media knows of stores, and all that waits.
+No other part of a media step knows of stores, or waits for one.
 """
 
 import os
@@ -30,23 +30,25 @@ from feedline.sources.objects.values import is_a
 
 
 class MediaFile(NamedTuple):
-    content: Any
-    """An `Address`, until it is fetched. An image may be an array or a PIL image from the start.
+    """One file of a cell, with the name under which errors mention it."""
 
-    An exception says why there is none. Only a `BadFile` is the file's own fault.
-    """
+    content: Any
+    """An `Address` until it is fetched, and then bytes or a `RangedFile`. An image may be an array
+    or a PIL image from the start. An exception says why there is no content, and only a `BadFile`
+    is the file's own fault."""
     name: str
 
     def blame(self, problem: Exception) -> str:
+        """Word the problem so that it names the file, without any secret in its URL."""
         name = public(self.name) if is_url(self.name) else self.name
         return f"{name}: {problem}" if name and name not in str(problem) else str(problem)
 
 
-Cell: TypeAlias = MediaFile | list[MediaFile]
+FileCell: TypeAlias = MediaFile | list[MediaFile]
 
 
 class Fetch:
-    """Unless the options say otherwise, a row's file is found and reached as its table was."""
+    """Finds and fetches files. By default, a row's file is reached as its table was."""
 
     def __init__(
         self, op: Op, options: MediaOptions, whole_bytes: int | None, takes_pixels: bool
@@ -70,11 +72,11 @@ class Fetch:
         }
 
     def identity(self) -> object:
-        """What decides the rows. File numbers differ from process to process, and keys expire."""
+        """The folders, which decide the rows. File numbers vary by process, and keys expire."""
         return self._folder, list(self._folders.values())
 
-    def cells(self, block: Block, column: str) -> list[Cell]:
-        """What each row names or holds. Nothing is fetched."""
+    def cells(self, block: Block, column: str) -> list[FileCell]:
+        """Work out what each row names or holds. Nothing is fetched yet."""
         values = block.select([column]).columns[column]
         if self._takes_pixels and (array := columns.dense(values)) is not None:
             values = array  # Or else Arrow's pixels would become Python's numbers, one by one.
@@ -89,9 +91,10 @@ class Fetch:
     def read(
         self, files: Sequence[MediaFile], wanted: Callable[[int, RangedFile], range] | None
     ) -> Generator[MediaFile]:
-        """With their contents. Later ones come in on the I/O pool, until the generator is closed.
+        """Yield the files with their contents. The I/O pool fetches ahead until this is closed.
 
-        Of a long remote file, that is the bytes that `wanted` gives for its place in `files`.
+        Of a long remote file, only the bytes are fetched that `wanted` gives for its place in
+        `files`.
         """
         addresses = [
             content if wanted is None else content._replace(wanted=partial(wanted, place))
@@ -103,14 +106,15 @@ class Fetch:
                 yield MediaFile(next(contents) if isinstance(content, Address) else content, name)
 
     def _folder_of(self, file: int) -> str:
-        """A source whose files all have one folder names it for its first."""
+        """A source whose files all lie in one folder lists that folder only for its first file."""
         first = file >> FILE_BITS << FILE_BITS
         return self._folders.get(file) or self._folders.get(first, self._folder)
 
     def _resolve(self, value: Any, file: int) -> MediaFile:
-        """What a value in a row from the `file` stands for.
+        """Work out which file a value stands for. Its row came from the source file `file`.
 
-        It is a path, a URL, bytes, the Hub's `{bytes, path}`, or for some steps an image's pixels.
+        The value is a path, a URL, bytes, the Hub's `{bytes, path}`, or for some steps an image's
+        pixels.
         """
         if self._takes_pixels and type(value) in (np.ndarray, StoredArray):
             return MediaFile(value, "")
@@ -138,7 +142,7 @@ class Fetch:
 
 
 def may_name_files(op: Op, column: str) -> bool:
-    """False if the column comes unchanged from a cache of a media step's results."""
+    """Whether the column may need fetching. It does not if a cache holds it decoded already."""
     steps = (step for each in op.walk() for step in each.transforms if not step.drops_only)
     if any(step.writes is None or column in step.writes for step in steps):
         return True
@@ -146,8 +150,8 @@ def may_name_files(op: Op, column: str) -> bool:
 
 
 def _is_list(value: Any) -> bool:
-    """Whether it is a list of files or images. Lists of numbers are one image's pixels."""
-    if isinstance(value, np.ndarray):  # As pandas has a list.
+    """Whether the value is a list of files or images. Lists of numbers are one image's pixels."""
+    if isinstance(value, np.ndarray):  # pandas holds a list as an array.
         return value.ndim == 1 and value.dtype.kind in "OU"
     if not isinstance(value, list | tuple):
         return False

@@ -45,8 +45,8 @@ MEDIA: MediaOptions = {
 T = TypeVar("T", bound=MediaOptions)
 
 
-def completed(step: str, given: T, defaults: T) -> T:
-    """The options with every default filled in. An unknown one is refused."""
+def with_defaults(step: str, given: T, defaults: T) -> T:
+    """Fill in the defaults of the options that were not given, and refuse an unknown option."""
     for name in given.keys() - defaults.keys():
         close = get_close_matches(name, list(defaults), n=1)
         hint = f"Did you mean {close[0]!r}?" if close else f"The options are {listed(defaults)}."

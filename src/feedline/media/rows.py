@@ -1,4 +1,4 @@
-"""A block's rows as a media step works through them: which files each has, and in what order."""
+"""What a media step knows of each row: its files, its other cells and its random numbers."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
@@ -10,7 +10,7 @@ import numpy as np
 from feedline.data.block import Block
 from feedline.data.column import Column, cells
 from feedline.data.origin import Origins
-from feedline.media.fetch import Cell, MediaFile
+from feedline.media.fetch import FileCell, MediaFile
 from feedline.order.hashing import scramble
 from feedline.order.indices import ramps
 
@@ -19,25 +19,25 @@ class MediaRow(NamedTuple):
     """What a decoder knows of a file's row."""
 
     cells: Mapping[str, Any]
-    """Of the columns given to `also_read`. None where a cell is null or absent."""
+    """The cells of the columns given to `also_read`. A null or absent cell is None."""
     draws: Sequence[float]
-    """Its random numbers, from 0 up to 1. Each file in a list has its own."""
+    """Random numbers from 0 up to 1. Each file in a list has its own."""
     in_list: bool = False
     files: Mapping[str, Any] = MappingProxyType({})
-    """Of the columns given to `also_fetch`: a file's content, or a list of such."""
+    """For each column given to `also_fetch`, a file's content or a list of those."""
 
 
 class RowFiles(NamedTuple):
     """One row's files, which have yet to be fetched."""
 
     number: int
-    cell: Cell
-    others: Mapping[str, Cell]
+    cell: FileCell
+    others: Mapping[str, FileCell]
     rows: list[MediaRow]
-    """One for each file of `cell`."""
+    """One `MediaRow` for each file of `cell`."""
 
     def in_order(self) -> Iterator[tuple[MediaFile, MediaRow]]:
-        """The others come first, so that a long list can be decoded a file at a time."""
+        """Yield the files of `others` first, so that a long list can be decoded file by file."""
         for cell in self.others.values():
             yield from ((file, _NO_ROW) for file in files_of(cell))
         yield from zip(files_of(self.cell), self.rows, strict=True)
@@ -46,19 +46,23 @@ class RowFiles(NamedTuple):
 _NO_ROW = MediaRow({}, ())
 
 
-def files_of(cell: Cell) -> list[MediaFile]:
+def files_of(cell: FileCell) -> list[MediaFile]:
     return cell if isinstance(cell, list) else [cell]
 
 
-def arrived(cell: Cell, files: Iterator[MediaFile]) -> Cell:
-    """The cell, with the next of `files` in place of each of its own."""
+def arrived(cell: FileCell, files: Iterator[MediaFile]) -> FileCell:
+    """Rebuild the cell with the next of the fetched `files` in place of each of its own."""
     return list(islice(files, len(cell))) if isinstance(cell, list) else next(files)
 
 
 def rows_of(
-    block: Block, files: Sequence[tuple[str, list[Cell]]], read: Sequence[str], draws: "Draws"
+    block: Block, files: Sequence[tuple[str, list[FileCell]]], read: Sequence[str], draws: "Draws"
 ) -> list[RowFiles]:
-    """`files` has the step's own column first. A decoder sees the columns `read` too."""
+    """Split a block into its rows' files.
+
+    `files` has the cells of each fetched column, the step's own first. `read` names the further
+    columns that a decoder sees.
+    """
     (_, own), *others = files
     chosen = block.select(read).columns if read else {}
     values = {name: cells(column, name) for name, column in chosen.items()}
@@ -71,12 +75,12 @@ def rows_of(
 
 
 class Draws(NamedTuple):
-    """The random numbers of one step."""
+    """Makes `each` random numbers for every file, from its row's origin and the step's `key`."""
 
     key: int
     each: int
 
-    def of_files(self, origins: Origins, column: list[Cell]) -> Sequence[Sequence[float]]:
+    def of_files(self, origins: Origins, column: list[FileCell]) -> Sequence[Sequence[float]]:
         counts = np.array([len(files_of(cell)) for cell in column], np.int64)
         if not self.each:
             return [()] * int(counts.sum())
@@ -88,7 +92,7 @@ class Draws(NamedTuple):
 
 
 def regrouped(column: Column, rows: Sequence[RowFiles]) -> list[Any]:
-    """A column of results by file, as one by row, with a list where the row's cell is one."""
+    """Turn a column of results by file into one by row, with a list where the cell was a list."""
     results = iter(cells(column))
     return [
         list(islice(results, len(row.cell))) if isinstance(row.cell, list) else next(results)

@@ -18,17 +18,18 @@ _FUNCTIONS = (
     "bernoulli binomial multinomial normal poisson rand rand_like randint randint_like randn "
     "randn_like randperm _sample_dirichlet _standard_gamma"
 )
-"""In `torch`. `torch.distributions` is built on them, and on the methods."""
+"""The random functions in `torch`. `torch.distributions` is built on these and on the methods."""
 _METHODS = (
     "bernoulli bernoulli_ cauchy_ exponential_ geometric_ log_normal_ multinomial normal_ random_ "
     "uniform_"
 )
 _INITIALIZERS = "kaiming_uniform_ normal_ uniform_"
-"""Those of `torch.nn.init` that a mode sees whole, and not as the methods that they call."""
+"""The functions of `torch.nn.init` that a mode sees whole, and not as the methods that they
+call."""
 _WITHOUT_GENERATOR = (
     "alpha_dropout dropout1d dropout2d dropout3d feature_alpha_dropout gumbel_softmax rrelu"
 )
-"""In `torch.nn.functional`."""
+"""The random functions in `torch.nn.functional` that take no generator."""
 
 
 @contextmanager
@@ -92,7 +93,7 @@ def _mode_class() -> Callable[[int], Any]:
             return function(*args, **kwargs)
 
         def _generator(self, *args: Any, device: Any = None, **kwargs: Any) -> Any:
-            """For the device on which a function with these arguments makes its result."""
+            """Get the generator for the device on which a call with these arguments runs."""
             if device is None:
                 tensors = (each for each in (*args, *kwargs.values()) if torch.is_tensor(each))
                 device = next((tensor.device for tensor in tensors), "cpu")
@@ -112,7 +113,7 @@ def _mode_class() -> Callable[[int], Any]:
 
 @contextmanager
 def _on_one_thread() -> Iterator[None]:
-    """`torch.set_num_threads` would also set the count of every thread that starts later."""
+    """Limit torch on this thread only. `torch.set_num_threads` would affect later threads too."""
     import torch
 
     before = torch.get_num_threads()  # A thread's first call sets its count, so it must come first.
@@ -128,7 +129,7 @@ def _on_one_thread() -> Iterator[None]:
 
 @cache
 def _thread_count_setters() -> tuple[Any, Any]:
-    """Those for the calling thread, where torch was built with them.
+    """Find OpenMP's and MKL's setters for the calling thread, where torch was built with them.
 
     MKL is linked into torch, which hides it from threadpoolctl.
     """

@@ -1,4 +1,4 @@
-"""Which part of a recording a row means: an `offset` and a `duration`, as seconds or columns."""
+"""The part of a sound or a video that a row means: its `offset` and its `duration`."""
 
 import math
 import numbers
@@ -11,14 +11,14 @@ from feedline.errors import ArgumentError, BadFile
 
 
 @dataclass(frozen=True)
-class Segment:
-    """Each is seconds, the name of a column, or None for the start and for all the rest."""
+class TimeSegment:
+    """Each field is seconds, the name of a column, or None for the start and for all the rest."""
 
     offset: float | str | None
     duration: float | str | None
 
     @classmethod
-    def checked(cls, offset: Any, duration: Any) -> "Segment":
+    def checked(cls, offset: Any, duration: Any) -> "TimeSegment":
         return cls(checked_seconds("offset", offset), checked_seconds("duration", duration))
 
     @property
@@ -26,7 +26,7 @@ class Segment:
         return [each for each in (self.offset, self.duration) if isinstance(each, str)]
 
     def of(self, cells: Mapping[str, Any]) -> tuple[float, float | None]:
-        """A row's offset and duration. An empty cell counts as None."""
+        """Look up a row's offset and duration. An empty cell counts as None."""
         offset = seconds_in("offset", self.offset, cells) or 0.0
         return offset, seconds_in("duration", self.duration, cells)
 
@@ -52,6 +52,7 @@ def checked_seconds(name: str, value: Any) -> float | str | None:
 
 
 def seconds_in(name: str, given: float | str | None, cells: Mapping[str, Any]) -> float | None:
+    """Resolve an argument that is seconds or the name of a column, for a row with these `cells`."""
     if not isinstance(given, str):
         return given
     # An empty cell is NaN in pandas.

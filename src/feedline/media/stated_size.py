@@ -1,4 +1,4 @@
-"""The size that a file's header states. Few decoders notice that a file was cut short."""
+"""Reads the size that a file's header states, since few decoders notice a missing end."""
 
 import struct
 
@@ -9,13 +9,14 @@ EBML = b"\x1a\x45\xdf\xa3"
 """How Matroska and WebM start."""
 _SEGMENT = b"\x18\x53\x80\x67"
 _FIELDS = {b"RIFF": "<4xI", b"FORM": ">4xI", b".snd": ">8xI", b"RF64": "<20xQ", b"riff": "<16xQ"}
-"""Of AVI, AIFF, AU and two kinds of long WAV. A plain WAV's is too often wrong to be of use."""
+"""Where AVI, AIFF, AU and two kinds of long WAV state their size. A plain WAV's is too often wrong
+to be of use."""
 _UNKNOWN = {"I": 0x7F00_0000, "Q": 1 << 48}
 """A program that writes to a pipe cannot fill in the size, and leaves 0 or a huge one."""
 
 
 def stated_size(head: bytes) -> int:
-    """The least that a file with this start should have. 0 if it does not say."""
+    """The fewest bytes that a file with this start should have, or 0 if it does not say."""
     if head.startswith(EBML) and (number := head.partition(_SEGMENT)[2]):
         # Leading zeros give the number's length, and all ones mean "unknown".
         length = 9 - number[0].bit_length()

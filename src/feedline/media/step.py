@@ -1,7 +1,8 @@
-"""A media step is two stages: `Fetch`, and a decoder that is a pure function of a file and its row.
+"""The base of all media steps, and `read_bytes`.
 
-Files pass from one to the other singly. As two transforms they would pass in blocks, and a batch
-of images would be decoded in parts that must be copied together, at up to half as much CPU again.
+A step has two stages: `Fetch`, and a decoder that is a pure function of a file and its row. Files
+pass from one to the other singly. As two transforms they would pass in blocks, and a batch of
+images would be decoded in parts that must be copied together, at up to half as much CPU again.
 """
 
 import math
@@ -18,7 +19,15 @@ from numpy.typing import NDArray
 from feedline.data.block import Block
 from feedline.data.column import Column, cells, nbytes
 from feedline.data.schema import ColumnNames, Schema
-from feedline.data.transform import Chain, ErrorPolicy, Identity, Outcome, RowError, Transform
+from feedline.data.transform import (
+    Chain,
+    ErrorPolicy,
+    Identity,
+    OnError,
+    Outcome,
+    RowError,
+    Transform,
+)
 from feedline.errors import (
     ArgumentError,
     BadFile,
@@ -28,10 +37,9 @@ from feedline.errors import (
     check_columns,
 )
 from feedline.io.stores.ranged import RangedFile
-from feedline.media.fetch import Cell, Fetch, MediaFile, may_name_files
-from feedline.media.options import MEDIA, MediaOptions, completed
-from feedline.media.rows import Draws, RowFiles, arrived, files_of, regrouped, rows_of
-from feedline.media.rows import MediaRow as MediaRow
+from feedline.media.fetch import Fetch, FileCell, MediaFile, may_name_files
+from feedline.media.options import MEDIA, MediaOptions, with_defaults
+from feedline.media.rows import Draws, MediaRow, RowFiles, arrived, files_of, regrouped, rows_of
 from feedline.order.hashing import derive
 from feedline.order.spec import RANDOM_SERIES
 from feedline.plan.logical import Op
@@ -40,10 +48,15 @@ Content = TypeVar("Content", bound=bytes | RangedFile)
 Arrays: TypeAlias = Mapping[str, NDArray[Any]]
 
 DECODED_SLICE_BYTES = 16 << 20
-"""A slice ends with the result that takes it past this."""
+"""Results are handed on in slices. A slice ends with the row that takes it past this size."""
 _FETCHED = "\0fetched "
-"""Before a column's name, it names the column in which a step hands that one's files to another."""
-_REMEDY = 'Pass on_error="mask" to flag such rows, or "skip" to leave them out.'
+"""The prefix of the hidden column in which a step hands a column's fetched files to a later
+step."""
+
+
+def media_policy(on_error: OnError, max_errors: int | None) -> ErrorPolicy:
+    remedy = 'Pass on_error="mask" to flag such rows, or "skip" to leave them out.'
+    return ErrorPolicy.checked(on_error, max_errors, ("raise", "skip", "mask"), remedy)
 
 
 class _Failure(NamedTuple):
@@ -53,31 +66,33 @@ class _Failure(NamedTuple):
 
 @dataclass
 class _Slice:
-    """The good rows so far, and what has become of their files."""
+    """A slice of results that is being filled: its good rows so far, and their results."""
 
     arrays: Arrays
-    """Empty if any cell is a list: each file then gets arrays of its own, kept in `outs`."""
+    """The arrays from `allocate`. If any cell is a list there are none, and each file gets arrays
+    of its own in `outs`."""
     has_lists: bool
     rows: list[RowFiles] = field(default_factory=list)
     results: list[Any] = field(default_factory=list)
     outs: list[Arrays] = field(default_factory=list)
-    fetched: list[dict[str, Cell]] = field(default_factory=list)
-    """For each row, the files that are handed on."""
+    fetched: list[dict[str, FileCell]] = field(default_factory=list)
+    """For each row, the files that are handed on to a later step."""
     nbytes: int = 0
     fetched_bytes: int = 0
 
 
 class MediaStep(Transform, Generic[Content]):
-    """Subclasses say what becomes of one file.
+    """Fetches the files of a column, and has a subclass decode each.
 
-    They get its bytes. With `whole_bytes` they get a `RangedFile`, and of a file that is larger
-    than that, only what they read is fetched. Where a cell is a list of files, each is decoded by
-    itself, and the new cells are lists too.
+    `decode` gets a file's bytes. With `whole_bytes` it gets a `RangedFile`, and of a file that is
+    larger than that, only what it reads is fetched. Where a cell is a list of files, each is
+    decoded by itself, and the new cells are lists too.
     """
 
     step: str
+    """The name of the public method."""
     takes_pixels = False
-    """`decode` may also get an array or a PIL image."""
+    """Whether `decode` may also get an array or a PIL image."""
 
     def __init__(
         self,
@@ -94,10 +109,7 @@ class MediaStep(Transform, Generic[Content]):
         self.name = f"{self.step}({column})"
         self.arguments: dict[str, Any] = {"column": column, "into": self.into, **options}
         self.reads, self.writes = frozenset([column]), frozenset([self.into])
-        allowed = ("raise", "skip", "mask")
-        self.policy = ErrorPolicy.checked(
-            options["on_error"], options["max_errors"], allowed, _REMEDY
-        )
+        self.policy = media_policy(options["on_error"], options["max_errors"])
         self.one_to_one = self.policy.on_error != "skip"
         self._fetch = Fetch(op, options, whole_bytes, self.takes_pixels)
         self._seeks, self._fetched = bool(whole_bytes), [column]
@@ -124,36 +136,45 @@ class MediaStep(Transform, Generic[Content]):
         self._written.append(column)
         self.writes = frozenset(self._written)
 
-    def draw(self, count: int) -> None:
+    def add_column(self, op: Op, column: str, argument: str) -> None:
+        """Declare a further column that must be new. Passing `argument` would avoid a clash."""
+        if column in (op.columns or ()):
+            raise ArgumentError(
+                f"{self.step} adds the column {column!r}, but there is such a column. "
+                f"Rename it, or pass {argument}."
+            )
+        self.also_write(column)
+
+    def request_draws(self, count: int) -> None:
         """Give each row `count` random numbers. A larger count leaves the first ones the same."""
         self._draws, self.series = count, RANDOM_SERIES
 
     def identity(self) -> Identity:
-        """Credentials and concurrency change no row."""
+        """Leave out credentials and concurrency, which change no row."""
         left_out = ("storage_options", "concurrency")
         arguments = {name: value for name, value in self.arguments.items() if name not in left_out}
         return Identity(self.step, arguments | {"folder": self._fetch.identity()}, None)
 
     @abstractmethod
     def decode(self, data: Content, row: MediaRow, out: Arrays) -> tuple[Any, int]:
-        """What the file becomes, and the size of that in bytes. Raises `BadFile`.
+        """Return what the file becomes, and the size of that in bytes, or raise `BadFile`.
 
         `out` has this row's part of each array from `allocate`.
         """
 
     def wanted(self, file: RangedFile, row: MediaRow) -> range:
-        """The bytes of a long remote file that `decode` is going to read, as far as is known.
+        """Name the bytes of a long remote file that `decode` is going to read, as far as known.
 
-        It runs on the I/O pool for many rows at once, so what it reads or names costs no wait.
+        This runs on the I/O pool for many rows at once, so what it reads or names costs no wait.
         """
         return range(0)
 
     def allocate(self, rows: int) -> Arrays:
-        """The new columns whose cells all have one shape, which `decode` fills in place."""
+        """Make the new columns whose cells all have one shape, for `decode` to fill in place."""
         return {}
 
     def collect(self, results: list[Any]) -> tuple[dict[str, Column], dict[str, int]]:
-        """The new columns, of which allocated ones may be left out, and `Outcome.events`."""
+        """Turn the results into columns and `Outcome.events`. Allocated ones may be left out."""
         return {self.into: results}, {}
 
     def list_problem(self) -> str | None:
@@ -164,7 +185,7 @@ class MediaStep(Transform, Generic[Content]):
         return Block(block.columns_with(new), block.origins)
 
     def ahead_of(self, rest: Chain) -> Transform:
-        """Files that a later step of the task would fetch again are handed on to it."""
+        """Hand on the files that a later step of the same task would otherwise fetch again."""
         if not (again := [name for name in self._fetched if self._is_fetched_by(rest, name)]):
             return self
         step = copy(self)
@@ -183,6 +204,7 @@ class MediaStep(Transform, Generic[Content]):
         return False
 
     def _way_to_files(self) -> object:
+        """Two steps share fetched files only if this is equal for both."""
         options = [self.arguments[name] for name in ("storage_options", "max_file_bytes")]
         return self.step, self._seeks, self._fetch.identity(), options
 
@@ -220,6 +242,7 @@ class MediaStep(Transform, Generic[Content]):
             del outcome
 
     def _slices(self, block: Block, most: float) -> Iterator[Outcome]:
+        """Fetch and decode the block, and yield the results in slices of about `most` bytes."""
         given = [(name, self._cells(block, name)) for name in self._fetched]
         if handed := [_FETCHED + name for name in self._fetched if _FETCHED + name in block.names]:
             block = block.renamed(dict.fromkeys(handed))
@@ -232,19 +255,19 @@ class MediaStep(Transform, Generic[Content]):
             # The files are not zipped in, since `zip` keeps each until it has the next.
             remaining, left = iter(rows), len(rows)
             while left:
-                outcome = self._slice(block, remaining, files, self._begun(left, has_lists), most)
+                outcome = self._slice(block, remaining, files, self._empty(left, has_lists), most)
                 left -= len(outcome.block) + len(outcome.row_errors)
                 if any(row_error.policy.on_error == "raise" for row_error in outcome.row_errors):
                     left = 0
                 yield outcome
-                del outcome  # It must be gone before the next is made.
+                del outcome  # Its memory must be free before the next slice is made.
 
-    def _cells(self, block: Block, column: str) -> list[Cell]:
+    def _cells(self, block: Block, column: str) -> list[FileCell]:
         if _FETCHED + column in block.names:
             return cells(block.get(_FETCHED + column))
         return self._fetch.cells(block, column)
 
-    def _begun(self, rows: int, has_lists: bool) -> _Slice:
+    def _empty(self, rows: int, has_lists: bool) -> _Slice:
         return _Slice({} if has_lists else self.allocate(rows), has_lists)
 
     def _slice(
@@ -255,6 +278,7 @@ class MediaStep(Transform, Generic[Content]):
         made: _Slice,
         most: float,
     ) -> Outcome:
+        """Decode the next rows into `made` until it is full, and return it as an outcome."""
         row_errors = []
         for row in rows:
             if (failure := self._add(made, row, files)) is not None:
@@ -331,7 +355,7 @@ class MediaStep(Transform, Generic[Content]):
         return replace(self.row_error(block, row, file.blame(error), error), policy=ErrorPolicy())
 
 
-def _first_failure(fetched: Mapping[str, Cell]) -> _Failure | None:
+def _first_failure(fetched: Mapping[str, FileCell]) -> _Failure | None:
     for column, cell in fetched.items():
         for file in files_of(cell):
             if isinstance(file.content, Exception):
@@ -339,7 +363,7 @@ def _first_failure(fetched: Mapping[str, Cell]) -> _Failure | None:
     return None
 
 
-def _contents(cell: Cell) -> Any:
+def _contents(cell: FileCell) -> Any:
     return [file.content for file in cell] if isinstance(cell, list) else cell.content
 
 
@@ -347,7 +371,7 @@ class ReadBytes(MediaStep[bytes]):
     step = "read_bytes"
 
     def __init__(self, op: Op, column: str, into: str | None, options: MediaOptions) -> None:
-        super().__init__(op, column, into, completed(self.step, options, MEDIA))
+        super().__init__(op, column, into, with_defaults(self.step, options, MEDIA))
 
     def decode(self, data: bytes, row: MediaRow, out: Arrays) -> tuple[Any, int]:
         return data, len(data)

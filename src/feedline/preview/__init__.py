@@ -1,1 +1,1 @@
-"""Looking at a pipeline: its steps, its first rows, its schema and its classes."""
+"""Shows a pipeline to a person: its steps, its first rows, its schema and its classes."""

@@ -1,4 +1,4 @@
-"""Following the names of classes from the sources, through the steps, to a pipeline's output."""
+"""`Pipeline.classes`: follows the names of classes from the sources through the steps."""
 
 from collections.abc import Collection, Iterable, Iterator
 from weakref import WeakKeyDictionary
@@ -30,7 +30,7 @@ _EARLIER = "Take classes from the pipeline before that step"
 _SCHEMA_READERS: dict[str, type[TableFormat]] = {"parquet": Parquet, "arrow": ArrowSchema}
 
 _of_tables: WeakKeyDictionary[Source, ClassNames] = WeakKeyDictionary()
-"""So that footers are read once, however often the property is used."""
+"""Remembers each source's names, so that its footers are read once, however often they are used."""
 
 
 def classes_of(op: Op) -> list[str] | None:
@@ -52,9 +52,10 @@ def classes_of(op: Op) -> list[str] | None:
 
 
 def class_names(op: Op, *, reads: bool = True) -> ClassNames:
-    """For all label columns, those that have been lost on the way included.
+    """Find the names for all label columns, even those that steps have dropped or rewritten.
 
-    Without `reads`, only those of a source's files count that it has already looked into.
+    Without `reads` no file is opened, so only the files count that a source has already looked
+    into.
     """
     if isinstance(op, Read):
         found = _of_source(op.source, reads)
@@ -90,7 +91,7 @@ def _of_source(source: Source, reads: bool) -> ClassNames:
 
 
 def _schemas(source: TableFiles, numbers: Iterable[int]) -> Iterator[tuple[str, pa.Schema]]:
-    """From the files themselves, since an index does not keep what a schema notes."""
+    """Read schemas from the files themselves, since an index does not keep their metadata."""
     files, reader = [source.files[n] for n in numbers], _SCHEMA_READERS[source.kind](Options())
     for start in range(0, len(files), ORDER_1.table_group_files):
         group = files[start : start + ORDER_1.table_group_files]
@@ -99,12 +100,13 @@ def _schemas(source: TableFiles, numbers: Iterable[int]) -> Iterator[tuple[str, 
 
 
 def _columns(schema: Schema) -> Collection[str] | None:
-    """Those that a source states or its sample shows, unless a function may have added more."""
+    """The columns that a source states or its sample shows, or None if there may be others."""
     sampled = not all(each.hint for each in schema.types.values())
     return schema.known if schema.names is not None or sampled else None
 
 
 def _after(step: Transform, found: ClassNames) -> ClassNames:
+    """Work out what a step makes of the names that were `found` before it."""
     if step.drops_only or isinstance(step, Select | PrepareDocuments):
         return found  # What these two keep shows in their operation's columns.
     if isinstance(step, Drop):
@@ -132,7 +134,7 @@ def _after(step: Transform, found: ClassNames) -> ClassNames:
 
 
 def _carried(step: Transform) -> dict[str, str]:
-    """The columns of which it only removes the entries of lost boxes, and where the rest go."""
+    """Map the columns from which the step only removes lost boxes' entries to their new names."""
     if isinstance(step, DecodeImage) and step.annotations is not None:
         return step.annotations.box_columns
     if isinstance(step, Augment):

@@ -1,4 +1,4 @@
-"""A pipeline's columns and their types: from the plan, and where that is silent from a few rows."""
+"""`Pipeline.schema`: the columns and their types, from the plan or else from a few rows."""
 
 import json
 from collections import defaultdict
@@ -67,7 +67,7 @@ def _adds_columns(op: Op) -> bool:
 
 
 def _from_the_start(op: Op) -> Op:
-    """Without the steps that read much before their first row, and change no column."""
+    """Remove the steps that read much before their first row, and that change no column."""
     if isinstance(op, Shuffle | Skip):
         return _from_the_start(op.input)
     return op.rewritten(_from_the_start)
@@ -107,7 +107,7 @@ def _by_name(blocks: Sequence[Block]) -> dict[str, list[Column]]:
 
 
 def _arrow_type(columns: Sequence[Column]) -> pa.DataType:
-    """The null type if no Arrow type holds the values, or they show none."""
+    """Find the values' Arrow type. It is the null type if none holds them, or all are null."""
     kinds = {each.type if isinstance(each, pa.Array) else None for each in columns} - {pa.null()}
     if len(kinds) == 1 and (kind := kinds.pop()) is not None:
         return kind
@@ -135,7 +135,7 @@ def _array_type(arrays: Sequence[np.ndarray[Any, Any]]) -> pa.DataType:
 
 
 def type_names(blocks: Sequence[Block]) -> dict[str, str]:
-    """For the head of a table: what each column of these rows holds."""
+    """Name what each column of these rows holds, for the head of a table."""
     kinds: dict[str, set[str]] = {}
     for block in blocks:
         for name, values in block.columns.items():

@@ -1,6 +1,6 @@
-"""A pipeline's steps, for `repr` and for a notebook.
+"""Lists a pipeline's steps, for `repr` and for a notebook.
 
-Only `describe` is asked of an operation. Its `properties` and its `count` may read data.
+It calls nothing of an operation but `describe`, since `properties` and `count` may read data.
 """
 
 from collections.abc import Iterator
@@ -11,28 +11,28 @@ from feedline.plan.logical import NaryOp, Op
 from feedline.preview.cells import as_html, cut, escaped, html_output
 
 _MOST_BRANCHES = 20
-_STEP_LETTERS = 300
+_STEP_CHARS = 300
 _STEP = "margin:2px 0;font-family:monospace;overflow-wrap:anywhere"
 _BRANCH = "margin:4px 0;padding-left:10px;border-left:2px solid #8888"
 
 
-class _Steps(NamedTuple):
-    """In the order in which rows pass them."""
+class _StepTree(NamedTuple):
+    """The descriptions of a pipeline's steps, in the order in which rows pass them."""
 
-    branches: dict[str, "_Steps"]
+    branches: dict[str, "_StepTree"]
     """The pipelines that the first step joins."""
     left_out: int
     steps: list[str]
 
     @classmethod
-    def of(cls, op: Op) -> "_Steps":
+    def of(cls, op: Op) -> "_StepTree":
         steps = [op.describe()]
         while op.inputs and not isinstance(op, NaryOp):
             (op,) = op.inputs.values()
             steps.append(op.describe())
         first = islice(op.inputs.items(), _MOST_BRANCHES)
-        branches = {cut(name, _STEP_LETTERS): cls.of(each) for name, each in first}
-        shown = [cut(step, _STEP_LETTERS) for step in reversed(steps) if step]
+        branches = {cut(name, _STEP_CHARS): cls.of(each) for name, each in first}
+        shown = [cut(step, _STEP_CHARS) for step in reversed(steps) if step]
         return cls(branches, len(op.inputs) - len(branches), shown)
 
     def text(self) -> str:
@@ -53,8 +53,8 @@ class _Steps(NamedTuple):
 
 
 def steps_text(op: Op) -> str:
-    return f"<Pipeline: {escaped(_Steps.of(op).text())}>"
+    return f"<Pipeline: {escaped(_StepTree.of(op).text())}>"
 
 
 def steps_html(op: Op) -> str:
-    return html_output(f'<div style="opacity:.6">Pipeline</div>{"".join(_Steps.of(op).html())}')
+    return html_output(f'<div style="opacity:.6">Pipeline</div>{"".join(_StepTree.of(op).html())}')

@@ -1,4 +1,4 @@
-"""Small pictures of the cells that hold or name images and videos."""
+"""Makes small pictures of the cells that hold or name images and videos, for a notebook."""
 
 import threading
 from collections.abc import Sequence
@@ -15,6 +15,7 @@ from feedline.data.origin import Origins
 from feedline.io.stores.urls import is_web
 from feedline.media.image.contact_sheet import is_images, thumbnail
 from feedline.media.image.step import DecodeImage
+from feedline.media.stated_size import EBML
 from feedline.media.step import MediaStep
 from feedline.media.video.step import DecodeVideo
 from feedline.plan.logical import Op
@@ -26,7 +27,6 @@ from feedline.sources.media_files.tree import is_image, is_video
 
 _IMAGE_STARTS = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"BM", b"II*\0", b"MM\0*")
 _IMAGE_BRANDS = (b"WEBP", b"avif")
-_MATROSKA = b"\x1a\x45\xdf\xa3"
 _LONGEST_PATH = 4096
 
 _SIDE, _FRAMES = 96, 4
@@ -34,17 +34,17 @@ _LEAST_GREY_SIDE, _MOST_GREY_RATIO = 16, 8
 """An array of two axes that is smaller or narrower is more likely boxes or a stereo sound."""
 _MOST_FILE_BYTES = 64 << 20
 _AT_ONCE = 8
-_PATIENCE = 10.0
-"""Seconds, for all files together."""
+_TIMEOUT_SECONDS = 10.0
+"""After this long, no further request is started for any of the files."""
 _ONE_TRY = {"timeout": 3, "retries": 0}
 """Links in a data set are often dead, and retries that suit a training run would take minutes."""
 _CELL = "\0cell"
 
 
-class Cell(NamedTuple):
+class PictureCell(NamedTuple):
     value: Any
     origins: Origins
-    """Of its row. They say where a relative path starts, and which credentials reach it."""
+    """Its row's origin says where a relative path starts, and which credentials reach it."""
     is_mask: bool
 
 
@@ -54,7 +54,7 @@ class Thumbnail(NamedTuple):
 
 
 def kind_of_file(cell: Any) -> str | None:
-    """Whether the cell names or holds an "image" or a "video". Of a list, its first decides."""
+    """Say whether the cell names or holds an "image" or a "video". A list goes by its first."""
     if isinstance(cell, list):
         return kind_of_file(cell[0]) if cell else None
     if isinstance(cell, dict):  # As the Hub stores them.
@@ -68,7 +68,7 @@ def kind_of_file(cell: Any) -> str | None:
         return None
     if cell.startswith(_IMAGE_STARTS) or cell[8:12] in _IMAGE_BRANDS:
         return "image"
-    is_clip = cell.startswith(_MATROSKA) or cell[4:8] == b"ftyp" or cell[8:12] == b"AVI "
+    is_clip = cell.startswith(EBML) or cell[4:8] == b"ftyp" or cell[8:12] == b"AVI "
     return "video" if is_clip and cell[8:12] != b"M4A " else None
 
 
@@ -79,18 +79,18 @@ def has_picture(value: Any) -> bool:
         return False
 
 
-def thumbnails(op: Op, cells: Sequence[Cell]) -> list[Thumbnail]:
-    """For cells of the plan's rows that have a picture. It never raises, and ends its threads."""
-    given_up, steps = threading.Event(), _Steps(op)
+def thumbnails(op: Op, cells: Sequence[PictureCell]) -> list[Thumbnail]:
+    """Make a thumbnail of each cell, or say why not. It never raises, and ends its threads."""
+    given_up, steps = threading.Event(), _Thumbnailer(op)
 
-    def work(cell: Cell) -> Thumbnail:
+    def work(cell: PictureCell) -> Thumbnail:
         stopping.set(given_up)
         return steps.thumbnail(cell)
 
     pool = ThreadPool(_AT_ONCE, f"{THREAD_PREFIX}-preview")
     try:
         futures = [pool.submit(partial(Context().run, work, cell)) for cell in cells]
-        wait(futures, _PATIENCE)
+        wait(futures, _TIMEOUT_SECONDS)
     finally:
         given_up.set()
         pool.close()
@@ -106,8 +106,8 @@ def _result(future: Future[Thumbnail]) -> Thumbnail:
         return Thumbnail(problem=f"{type(error).__name__}: {error}")
 
 
-class _Steps:
-    """Files go through the media steps, so they are found and read as a pipeline would."""
+class _Thumbnailer:
+    """Sends files through the media steps, so that they are found and read as in a pipeline."""
 
     def __init__(self, op: Op) -> None:
         tables = (each for each in sources_of(op) if isinstance(each, Files) and each.files)
@@ -121,7 +121,7 @@ class _Steps:
             "concurrency": 1,
         }
 
-    def thumbnail(self, cell: Cell) -> Thumbnail:
+    def thumbnail(self, cell: PictureCell) -> Thumbnail:
         value = cell.value
         if (kind := kind_of_file(value)) is None:
             pixels = _pixels(value)
@@ -155,7 +155,7 @@ class _Steps:
 
 
 def _pixels(value: Any) -> Any:
-    """The value as an image or several, if it has the shape of that."""
+    """Return the value as an image or several, if it has such a shape, or else None."""
     if isinstance(value, list) and _depth(value) > 2:  # As Parquet gives an array back.
         value = np.asarray(value)
         if value.dtype.kind == "i" and value.size and 0 <= value.min() <= value.max() <= 255:
@@ -169,7 +169,7 @@ def _pixels(value: Any) -> Any:
 
 
 def _depth(value: Any) -> int:
-    """Of lists that end in numbers. 0 for any others."""
+    """Count the levels of nested lists that end in numbers. Any other value has 0."""
     depth = 0
     while isinstance(value, list) and value and depth < 5:
         value, depth = value[0], depth + 1

@@ -1,1 +1,1 @@
-"""Numbers and categories: `fit`, its encoders, and the conversions that trees share with them."""
+"""Encoders for columns of numbers and categories, and the conversions that trees use too."""

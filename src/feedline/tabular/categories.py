@@ -1,4 +1,4 @@
-"""`Categories`: strings or numbers, as the ids that an embedding takes."""
+"""`Categories`: counts the values of a column, and then replaces each with an id."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -50,22 +50,23 @@ class Categories:
         if max_values is not None:
             check_int("max_values", max_values, least=1)
 
-    def prepare(self, name: str, values: Column) -> pa.Array:
-        array = in_one_type(name, values, exact=True)
-        if not is_sequence(array.type):
-            return as_categories(name, array)
-        return _relisted(array, as_categories(name, array.flatten()))
 
-    def accumulator(self, name: str) -> "Counts":
-        return Counts(name, self)
+class ValueCounts:
+    """Counts how often each value occurs in a column, over all blocks of a `fit`."""
 
-
-class Counts:
     def __init__(self, name: str, categories: Categories) -> None:
         self._name, self._options = name, categories
         self._counts: Counter[Category] = Counter()
         self._kinds: set[type] = set()
         self._lists = False
+
+    @staticmethod
+    def prepare(name: str, values: Column) -> pa.Array:
+        """Convert a block's column to what `add` takes. Workers do this part."""
+        array = in_one_type(name, values, exact=True)
+        if not is_sequence(array.type):
+            return as_categories(name, array)
+        return _relisted(array, as_categories(name, array.flatten()))
 
     def add(self, values: pa.Array) -> None:
         flat = values.flatten() if is_sequence(values.type) else values
@@ -89,7 +90,7 @@ class Counts:
 
 @dataclass(frozen=True)
 class Numbering:
-    """Gives each value's place in `values`, and `len(values)` for any other."""
+    """The fitted rule: a value's id is its place in `values`, and any other gets `len(values)`."""
 
     values: list[Category]
     lists: bool
@@ -112,6 +113,6 @@ class Numbering:
 
 
 def _relisted(lists: pa.Array, flat: pa.Array) -> pa.Array:
-    """`flat`, cut as `lists` is. A null list becomes an empty one."""
+    """Cut `flat` into lists as long as those of `lists`. A null list becomes an empty one."""
     lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
     return pa.LargeListArray.from_arrays(np.append(0, np.cumsum(lengths)), flat)

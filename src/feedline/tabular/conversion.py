@@ -1,10 +1,17 @@
-"""Any column as numbers or as categories, and the base of the transforms that convert so."""
+"""Converts any column to numbers or to categories, for encoders and for trees.
 
+A cell's result never depends on the cells beside it. `Conversion` is the base of the transforms
+that do this, and reports a cell that cannot be converted with its file and row.
+"""
+
+import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from decimal import Decimal
 from functools import partial
+from numbers import Real
+from types import NoneType
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,7 +22,7 @@ from numpy.typing import DTypeLike, NDArray
 from feedline.data import column
 from feedline.data.block import Block, by_name
 from feedline.data.column import Column
-from feedline.data.inference import REFUSALS, of_objects
+from feedline.data.inference import PANDAS_NULLS, REFUSALS, of_objects
 from feedline.data.origin import Origins
 from feedline.data.transform import Outcome, Transform
 from feedline.errors import ArgumentError, DataError, no_such_column
@@ -26,9 +33,11 @@ from feedline.sources.objects.values import is_a
 
 Category: TypeAlias = str | int | float | bool
 
+_TYPES = {str: pa.large_string(), int: pa.int64(), float: pa.float64()}
+
 
 class CellError(Exception):
-    """A cell that cannot be what its column is used as."""
+    """A cell cannot be converted to what its column is used as. `row` is its place in the block."""
 
     def __init__(self, name: str, problem: str, row: int = 0) -> None:
         super().__init__(f"column {name!r} {problem}")
@@ -37,7 +46,7 @@ class CellError(Exception):
 
 @contextmanager
 def as_data_error(operation: str) -> Iterator[None]:
-    """For errors that show only when blocks are compared, and so have no one row."""
+    """Turn a `CellError` that no one row is to blame for into a `DataError`."""
     try:
         yield
     except CellError as error:
@@ -45,7 +54,7 @@ def as_data_error(operation: str) -> Iterator[None]:
 
 
 def names_of(argument: str, given: str | Iterable[str]) -> tuple[str, ...]:
-    """One column name or several, as a tuple."""
+    """Check an argument that is one column name or several, and return them as a tuple."""
     several = isinstance(given, Iterable) and not isinstance(given, str)
     names: tuple[Any, ...] = tuple(given) if several else (given,)
     if not all(isinstance(name, str) for name in names):
@@ -55,14 +64,49 @@ def names_of(argument: str, given: str | Iterable[str]) -> tuple[str, ...]:
     return names
 
 
+def checked_fill(fill: object) -> float | None:
+    if fill is not None and not (isinstance(fill, Real) and math.isfinite(fill)):
+        raise ArgumentError(f"fill must be a finite number or None, but it is {fill!r}.")
+    return None if fill is None else float(fill)
+
+
 def check_cells(name: str, wrong: NDArray[np.bool_], problem: str) -> None:
     """Raise a `CellError` for the first row that has a `wrong` cell."""
     if wrong.any():
         raise CellError(name, problem, int(wrong.reshape(len(wrong), -1).any(axis=1).argmax()))
 
 
+def in_plain_type(values: Column) -> "pa.Array | list[Any]":
+    """Convert to an Arrow array, unless the cells are objects of several classes."""
+    if not isinstance(values, list):
+        with suppress(*REFUSALS):
+            return column.to_arrow(values)
+        return column.cells(values)  # Complex numbers, say, which the caller refuses by row.
+    kinds = set(map(type, values)) - {NoneType}
+    if len(kinds) == 1 and (kind := _TYPES.get(kinds.pop())) is not None:
+        with suppress(*REFUSALS):
+            return pa.array(values, kind)
+    return values
+
+
+def plain_cell(cell: Any) -> Any:
+    """Replace a NumPy scalar with Python's own, and any kind of missing value with None."""
+    if isinstance(cell, np.generic | np.ndarray) and not cell.ndim and cell.dtype.kind not in "mM":
+        cell = cell.item()
+    if isinstance(cell, float | Decimal):
+        return cell if cell == cell else None
+    return None if type(cell).__name__ in PANDAS_NULLS else cell
+
+
+def first_present(values: pa.Array) -> int:
+    return int(values.is_valid().to_numpy(zero_copy_only=False).argmax())
+
+
 def in_one_type(name: str, values: Column, *, exact: bool = False) -> pa.Array:
-    """True counts as 1 among numbers. Unless they must be `exact`, those may become floats."""
+    """Convert to an Arrow array, or raise a `CellError` for the first cell that does not fit.
+
+    True counts as 1 among numbers. Unless they must stay `exact`, numbers may become floats.
+    """
     if not isinstance(values, list):
         return column.to_arrow(values)
     cells = column.absent_as_none(values)
@@ -75,7 +119,7 @@ def in_one_type(name: str, values: Column, *, exact: bool = False) -> pa.Array:
     with suppress(*REFUSALS):
         return convert(cells)
     fit, unfit = 0, len(cells)
-    while unfit - fit > 1:  # The longest start that converts ends at the cell to blame.
+    while unfit - fit > 1:  # Bisect for the first cell that makes the conversion fail.
         middle = (fit + unfit) // 2
         try:
             convert(cells[:middle])
@@ -98,7 +142,7 @@ def _as_number(cell: Any, exact: bool) -> Any:
 
 
 def _as_dictionary(cells: list[Any]) -> pa.Array:
-    """For numbers that share no type, as 2**53 + 1 and 0.5: each keeps its own, in a union."""
+    """Encode numbers that share no type, such as 2**53 + 1 and 0.5, as a dictionary of a union."""
     codes: dict[tuple[Any, int], int] = {}
 
     def code(cell: Any) -> Any:
@@ -127,10 +171,10 @@ def is_sequence(arrow_type: pa.DataType) -> bool:
 
 
 def as_numbers(name: str, values: Column, dtype: DTypeLike) -> NDArray[Any]:
-    """Floats, with NaN for what is missing. Lists of one length give a second dimension."""
+    """Convert to floats, with NaN for a missing value. Lists of one length give a second axis."""
     array = column.dense(values)
     if array is None:
-        array = _with_gaps(name, in_one_type(name, values))
+        array = _floats_with_nan(name, in_one_type(name, values))
     if array.dtype.kind == "c":
         raise CellError(name, "holds complex numbers. Convert it with map_batches")
     with np.errstate(over="ignore"):
@@ -140,7 +184,7 @@ def as_numbers(name: str, values: Column, dtype: DTypeLike) -> NDArray[Any]:
     return array
 
 
-def _with_gaps(name: str, array: pa.Array) -> NDArray[Any]:
+def _floats_with_nan(name: str, array: pa.Array) -> NDArray[Any]:
     if pa.types.is_dictionary(array.type):
         array = array.dictionary_decode()
     kind = array.type
@@ -155,7 +199,7 @@ def _with_gaps(name: str, array: pa.Array) -> NDArray[Any]:
     width = int(lengths[first])
     check_cells(name, present & (lengths != width), f"holds lists of {width} and of other lengths")
     try:
-        flat = _with_gaps(name, array.flatten())
+        flat = _floats_with_nan(name, array.flatten())
     except CellError:
         raise CellError(name, f"holds {kind}, not numbers. Convert it with map", first) from None
     numbers = np.full((len(array), width, *flat.shape[1:]), np.nan)
@@ -164,7 +208,7 @@ def _with_gaps(name: str, array: pa.Array) -> NDArray[Any]:
 
 
 def as_categories(name: str, values: Column) -> pa.DictionaryArray:
-    """A dictionary array that lists only values that occur, in the order in which they do."""
+    """Convert to a dictionary array that lists only the values that occur, in their order."""
     array = in_one_type(name, values, exact=True)
     kind = array.type.value_type if pa.types.is_dictionary(array.type) else array.type
     if pa.types.is_null(kind):
@@ -184,14 +228,14 @@ def as_categories(name: str, values: Column) -> pa.DictionaryArray:
 
 
 def per_row(categories: pa.DictionaryArray, codes: Sequence[int], missing: int) -> Indices:
-    """Each row's code, given the code of each dictionary entry."""
+    """Look up each row's code, given the code of each dictionary entry. A null gets `missing`."""
     table = np.array([*codes, missing], np.int64)
     rows: Indices = table[categories.indices.fill_null(len(codes)).to_numpy()]
     return rows
 
 
 class Vocabulary:
-    """Categories, each with its place in the list as its code."""
+    """A list of categories, in which each one's place is its code."""
 
     def __init__(self, values: Iterable[Category] = ()) -> None:
         self.values = list(values)
@@ -201,7 +245,7 @@ class Vocabulary:
         return len(self.values)
 
     def unknown(self, name: str, values: Iterable[Category]) -> list[Category]:
-        """Those of the column's `values` that have no code, sorted."""
+        """Sort those of `values` that have no code. A mix of strings and numbers is refused."""
         new = [value for value in values if value not in self._codes]
         examples = {isinstance(value, str): value for value in [*self.values[:1], *new]}
         if len(examples) > 1:
@@ -213,7 +257,7 @@ class Vocabulary:
         return sorted(new)
 
     def encode(self, name: str, categories: pa.DictionaryArray, other: int) -> Indices:
-        """Each row's code, with `other` for a null and for a value that is not listed."""
+        """Look up each row's code. A null, or a value that is not listed, gets `other`."""
         distinct = categories.dictionary.to_pylist()
         self.unknown(name, distinct[:1])  # A changed type would make every value look unseen.
         return per_row(categories, [self._codes.get(value, other) for value in distinct], other)
@@ -253,7 +297,7 @@ class Conversion(Transform):
         return outcome.block
 
     def count_rows(self, given: Mapping[str, Any]) -> int:
-        """Of a user's own columns, which must include all that it needs."""
+        """Count the rows of a user's own columns, and check that none that is needed is missing."""
         for name in sorted(set(self.reads or ()) - given.keys()):
             raise DataError(f"{self.name}: {no_such_column(name, list(map(str, given)))}")
         names = self._needed_among(given) or list(given)[:1]  # All that it reads may be optional.
@@ -268,7 +312,7 @@ class Conversion(Transform):
 
 
 def columns_in(batch: Any) -> dict[str, Any]:
-    """The columns of a dict, a data frame or an Arrow table, each as its library has it."""
+    """Take a dict, a data frame or an Arrow table apart into columns, without converting them."""
     if isinstance(batch, pa.Table | pa.RecordBatch):
         return by_name(batch)
     if is_a(batch, "polars", "DataFrame"):

@@ -1,4 +1,8 @@
-"""`fit`, and the encoder that it returns: a function of columns that saves as JSON."""
+"""`Encoder`, its JSON files, and `fit`, which learns one from a pipeline.
+
+An encoder is a sequence of steps. A step either has a rule for each of some columns, or stacks
+several columns into one.
+"""
 
 import dataclasses
 import json
@@ -14,14 +18,14 @@ from feedline.errors import ArgumentError, DataError, StateError, check_columns,
 from feedline.io.stores.local import LocalPath, local_path, read_whole, write_whole
 from feedline.plan.apply import apply, check_whole_pass
 from feedline.plan.logical import Op
-from feedline.tabular.categories import Categories, Numbering
+from feedline.tabular.categories import Categories, Numbering, ValueCounts
 from feedline.tabular.conversion import Category, Conversion, as_data_error
 from feedline.tabular.hashing import Hashing
 from feedline.tabular.numeric import Logarithm, Stacking
-from feedline.tabular.scale import Scale, Scaling
+from feedline.tabular.scale import Moments, Scale, Scaling
 
 FORMAT = 2
-"""Format 1 has one fitted rule for each column. What fits it is still written so."""
+"""Format 1 has one fitted rule for each column. An encoder that fits it is still saved in it."""
 
 Rule: TypeAlias = Scaling | Numbering | Logarithm | Hashing
 Step: TypeAlias = Mapping[str, Rule] | Stacking
@@ -54,7 +58,7 @@ class Encoder:
         self._steps = steps
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Pickles of release 0.1.0 have `_rules`."""
+        """Also load the pickles of release 0.1.0, which have `_rules` in place of `_steps`."""
         self._steps = state["_steps"] if "_steps" in state else (state["_rules"],)
 
     @property
@@ -134,7 +138,7 @@ class Encoder:
         return [item for step in self._steps if isinstance(step, Mapping) for item in step.items()]
 
     def _identity(self) -> Identity:
-        """For the fingerprint of a function that uses the encoder."""
+        """What a cache's fingerprint sees of the encoder, also where a user's function holds it."""
         return Identity("encoder", _saved(self._steps), None)
 
     def _as_transform(self) -> Transform:
@@ -163,7 +167,7 @@ def _loaded(saved: dict[str, Any]) -> Step:
 
 
 def _inputs(steps: Iterable[Mapping[str, object] | Stacking]) -> list[str]:
-    """The columns that must go in. No step may read one that an earlier step has taken away."""
+    """List the columns that must go in, and refuse a step that reads one that `Stack` has taken."""
     inputs: dict[str, None] = {}
     made: set[str] = set()
     gone: dict[str, str] = {}
@@ -194,6 +198,8 @@ def _encoded(block: Block, step: Step) -> Block:
 
 
 class _Encode(Conversion):
+    """The transform that `map_batches` runs for an encoder."""
+
     def __init__(self, encoder: Encoder) -> None:
         self.name = f"map_batches({type(encoder).__name__})"
         self._steps = encoder._steps
@@ -216,8 +222,12 @@ class _Encode(Conversion):
         return known
 
 
-class _Asked(dict[str, Scale | Categories]):
-    """A step whose rules are yet to be learned."""
+class _Requests(dict[str, Scale | Categories]):
+    """A step whose rules have yet to be learned: for each column, what the user asked for."""
+
+
+def _accumulator_of(request: Scale | Categories) -> Any:
+    return Moments if isinstance(request, Scale) else ValueCounts
 
 
 def fit(
@@ -225,16 +235,16 @@ def fit(
     encoders: Sequence[Scale | Categories | Encoder],
     scan: Callable[[Op], Generator[Block, None, None]],
 ) -> Encoder:
-    """Each encoder sees what those before it give. If none has to learn, no row is read."""
+    """Chain the encoders into one. If none of them has anything to learn, no row is read."""
     steps = _in_steps(encoders)
     check_columns("fit", sorted(_inputs(steps)), op.columns)
-    rules = _learn(op, steps, scan) if any(isinstance(step, _Asked) for step in steps) else {}
-    return Encoder(*({n: rules[n] for n in s} if isinstance(s, _Asked) else s for s in steps))
+    rules = _learn(op, steps, scan) if any(isinstance(step, _Requests) for step in steps) else {}
+    return Encoder(*({n: rules[n] for n in s} if isinstance(s, _Requests) else s for s in steps))
 
 
-def _in_steps(encoders: Sequence[Scale | Categories | Encoder]) -> list[Step | _Asked]:
-    steps: list[Step | _Asked] = []
-    asked = _Asked()
+def _in_steps(encoders: Sequence[Scale | Categories | Encoder]) -> list[Step | _Requests]:
+    steps: list[Step | _Requests] = []
+    requests = _Requests()
     for encoder in encoders:
         if isinstance(encoder, Encoder):
             steps += encoder._steps
@@ -245,10 +255,10 @@ def _in_steps(encoders: Sequence[Scale | Categories | Encoder]) -> list[Step | _
                 f'fit(fl.Scale("age")), but got {encoder!r:.60}.'
             )
         for name in encoder.columns:
-            if asked.setdefault(name, encoder) is not encoder:
+            if requests.setdefault(name, encoder) is not encoder:
                 raise ArgumentError(f"fit: two encoders have the column {name!r}. Give it to one.")
-            if not (steps and isinstance(last := steps[-1], _Asked)):
-                steps.append(last := _Asked())
+            if not (steps and isinstance(last := steps[-1], _Requests)):
+                steps.append(last := _Requests())
             last[name] = encoder
     if not steps:
         raise ArgumentError('fit needs a column to learn, as in fit(fl.Scale(["age"])).')
@@ -256,13 +266,15 @@ def _in_steps(encoders: Sequence[Scale | Categories | Encoder]) -> list[Step | _
 
 
 def _learn(
-    op: Op, steps: Sequence[Step | _Asked], scan: Callable[[Op], Generator[Block, None, None]]
+    op: Op, steps: Sequence[Step | _Requests], scan: Callable[[Op], Generator[Block, None, None]]
 ) -> dict[str, Rule]:
-    """Workers convert the columns, and the caller adds them up in the order of the stream."""
+    """Learn all rules in one pass. Workers convert the columns, and the caller adds them up."""
     convert = _ConvertForFit(_needed_to_learn(steps))
     check_whole_pass("fit", op)
-    asked = {n: each for step in steps if isinstance(step, _Asked) for n, each in step.items()}
-    accumulators = {name: encoder.accumulator(name) for name, encoder in asked.items()}
+    requests = {
+        n: each for step in steps if isinstance(step, _Requests) for n, each in step.items()
+    }
+    accumulators = {name: _accumulator_of(each)(name, each) for name, each in requests.items()}
     rows = 0
     with as_data_error("fit"), closing(scan(apply(op, convert))) as blocks:
         for block in blocks:
@@ -270,19 +282,19 @@ def _learn(
             for name, accumulator in accumulators.items():
                 values: Any = block.columns[name]
                 if type(values) is list:  # The engine has joined blocks of different types.
-                    values = asked[name].prepare(name, values)
+                    values = accumulator.prepare(name, values)
                 accumulator.add(values)
         if not rows:
             raise DataError("fit: the pipeline has no rows to learn from.")
         return {name: accumulator.finish() for name, accumulator in accumulators.items()}
 
 
-def _needed_to_learn(steps: Sequence[Step | _Asked]) -> list[Step | _Asked]:
-    """What is to be learned, and the work that leads up to it."""
-    kept: list[Step | _Asked] = []
+def _needed_to_learn(steps: Sequence[Step | _Requests]) -> list[Step | _Requests]:
+    """Keep the steps that are to be learned, and the parts of earlier ones that feed them."""
+    kept: list[Step | _Requests] = []
     needed: set[str] = set()
     for step in reversed(steps):
-        if isinstance(step, _Asked):
+        if isinstance(step, _Requests):
             for name in sorted(needed & step.keys()):
                 raise ArgumentError(
                     f"fit learns in one pass, but the column {name!r} is fitted, and then goes "
@@ -300,9 +312,11 @@ def _needed_to_learn(steps: Sequence[Step | _Asked]) -> list[Step | _Asked]:
 
 
 class _ConvertForFit(Conversion):
+    """Applies the rules that are known, and prepares the columns whose rules are being learned."""
+
     name = "fit"
 
-    def __init__(self, steps: Sequence[Step | _Asked]) -> None:
+    def __init__(self, steps: Sequence[Step | _Requests]) -> None:
         self._steps = steps
         self.reads = frozenset(_inputs(steps))
 
@@ -312,9 +326,10 @@ class _ConvertForFit(Conversion):
     def convert(self, block: Block) -> dict[str, Column]:
         prepared: dict[str, Column] = {}
         for step in self._steps:
-            if isinstance(step, _Asked):
+            if isinstance(step, _Requests):
                 given = block.select(list(step)).columns
-                prepared |= {name: each.prepare(name, given[name]) for name, each in step.items()}
+                for name, request in step.items():
+                    prepared[name] = _accumulator_of(request).prepare(name, given[name])
             else:
                 block = _encoded(block, step)
         return prepared

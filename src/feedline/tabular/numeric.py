@@ -1,22 +1,35 @@
-"""The arithmetic of `Log1p` and `Stack`."""
+"""The arithmetic of `Log1p` and `Stack`, which take one number from each row of a column."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
+from feedline.data import column
 from feedline.data.column import Column
 from feedline.data.stacked import side_by_side
 from feedline.errors import ArgumentError, check_choice
-from feedline.tabular.conversion import CellError, check_cells, names_of
-from feedline.tabular.scalars import checked_fill, single_numbers
+from feedline.tabular.conversion import (
+    CellError,
+    check_cells,
+    checked_fill,
+    first_present,
+    in_plain_type,
+    names_of,
+    plain_cell,
+)
+
+_INFINITE = "holds a number that is infinite. Replace it with map_batches"
 
 
 @dataclass(frozen=True)
 class Logarithm:
-    """Gives `log(1 + value)`, worked out in 64 bits."""
+    """The rule of `Log1p`: `log(1 + value)`, worked out in 64 bits."""
 
     negative: str
     fill: float | None
@@ -28,7 +41,7 @@ class Logarithm:
         _check_fill(self.fill, self.dtype)
 
     def encode(self, name: str, values: Column) -> Column:
-        numbers, missing = single_numbers(name, values, "Log1p")
+        numbers, missing = _single_numbers(name, values, "Log1p")
         given = numbers.astype(np.float64)
         if self.negative == "raise" and (below := given < 0).any():
             row = int(below.argmax())
@@ -47,7 +60,7 @@ class Logarithm:
 
 @dataclass(frozen=True)
 class Stacking:
-    """Gives one row of numbers for each row of `columns`. No integer is rounded."""
+    """The step of `Stack`: the `columns` side by side as a matrix. No integer is rounded."""
 
     columns: tuple[str, ...]
     into: str
@@ -69,7 +82,7 @@ class Stacking:
 
     def _converted(self, name: str, values: Column) -> NDArray[Any]:
         whole = self.dtype.startswith("int")
-        numbers, missing = single_numbers(name, values, "Stack", keep_decimals=whole)
+        numbers, missing = _single_numbers(name, values, "Stack", keep_decimals=whole)
         if not len(numbers):
             return np.empty(0, self.dtype)
         if numbers.dtype != self.dtype:
@@ -121,3 +134,61 @@ def _as_floats(name: str, numbers: NDArray[Any], dtype: str) -> NDArray[Any]:
                 remedy = "Give Stack a dtype that holds it, or put Log1p or Scale before it"
                 raise CellError(name, f"holds {cell}, which {dtype} would round. {remedy}", row)
     return floats
+
+
+def _single_numbers(
+    name: str, values: Column, step: str, *, keep_decimals: bool = False
+) -> tuple[NDArray[Any], NDArray[np.bool_] | None]:
+    """Return finite numbers, with 0 for a missing one, and a mask of the missing ones or None.
+
+    Numbers that share no type stay Python's objects. Decimals become floats, unless they are kept.
+    """
+    if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "biuf":
+        return _finite(name, values)
+    values = in_plain_type(values)
+    if isinstance(values, list):
+        return _of_objects(name, values, step, keep_decimals)
+    if pa.types.is_dictionary(values.type):
+        values = values.dictionary_decode()
+    if values.null_count == len(values):
+        return np.zeros(len(values)), np.ones(len(values), bool)
+    if pa.types.is_decimal(values.type):
+        if keep_decimals:
+            return _of_objects(name, values.to_pylist(), step, keep_decimals)
+        values = values.cast(pa.string()).cast(pa.float64())  # Rounds as Python does.
+    if not column.is_number(values.type):
+        raise _not_a_number(name, values.type, step, first_present(values))
+    if not values.null_count or pa.types.is_floating(values.type):
+        return _finite(name, values.to_numpy(zero_copy_only=False))
+    zero = False if pa.types.is_boolean(values.type) else 0
+    filled, missing = values.fill_null(zero), values.is_null()
+    return filled.to_numpy(zero_copy_only=False), missing.to_numpy(zero_copy_only=False)
+
+
+def _finite(name: str, array: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.bool_] | None]:
+    if array.dtype.kind != "f" or np.isfinite(array).all():
+        return array, None
+    check_cells(name, np.isinf(array), _INFINITE)
+    missing = np.isnan(array)
+    return np.where(missing, array.dtype.type(0), array), missing
+
+
+def _of_objects(
+    name: str, cells: list[Any], step: str, keep_decimals: bool
+) -> tuple[NDArray[Any], NDArray[np.bool_] | None]:
+    array, missing = np.zeros(len(cells), object), np.zeros(len(cells), bool)
+    for row, cell in enumerate(map(plain_cell, cells)):
+        if cell is None:
+            missing[row] = True
+        elif not isinstance(cell, int | float | Decimal):
+            raise _not_a_number(name, f"{cell!r:.40}", step, row)
+        elif math.isinf(Decimal(cell)):  # As a float, an integer of 400 digits is.
+            raise CellError(name, _INFINITE, row)
+        else:
+            array[row] = float(cell) if isinstance(cell, Decimal) and not keep_decimals else cell
+    return array, missing if missing.any() else None
+
+
+def _not_a_number(name: str, what: object, step: str, row: int) -> CellError:
+    remedy = "Convert it with map_batches, or if it comes from Stack, put that last"
+    return CellError(name, f"holds {what}, but {step} takes one number a row. {remedy}", row)

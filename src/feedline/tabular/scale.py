@@ -1,4 +1,4 @@
-"""`Scale`: numbers, shifted and divided so that all columns have a like range."""
+"""`Scale`: learns the range of a column of numbers, and then shifts and divides them."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from feedline.data.column import Column, is_list
 from feedline.errors import check_choice
-from feedline.tabular.conversion import CellError, as_numbers, names_of
-from feedline.tabular.scalars import checked_fill
+from feedline.tabular.conversion import CellError, as_numbers, checked_fill, names_of
 
 _RUN_VALUES = 1 << 14
 _EPSILON = np.finfo(np.float64).eps
@@ -55,15 +54,13 @@ class Scale:
         self.method, self.dtype = method, dtype
         self.fill = checked_fill(fill)
 
-    def prepare(self, name: str, values: Column) -> Any:
-        return _numbers(name, values)
-
-    def accumulator(self, name: str) -> "Moments":
-        return Moments(name, self)
-
 
 class Moments:
-    """Sums go over fixed runs of rows, so that not even the last bit depends on block sizes."""
+    """The count, mean, variance and range of a column, over all blocks of a `fit`.
+
+    Sums go over runs of a fixed number of rows, so that not even the last bit of the result depends
+    on where blocks were cut.
+    """
 
     def __init__(self, name: str, scale: Scale) -> None:
         self._name, self._scale = name, scale
@@ -75,6 +72,11 @@ class Moments:
         self._squares: Any = 0.0
         self._low: Any = np.nan
         self._high: Any = np.nan
+
+    @staticmethod
+    def prepare(name: str, values: Column) -> NDArray[np.float64]:
+        """Convert a block's column to what `add` takes. Workers do this part."""
+        return _numbers(name, values)
 
     def add(self, values: NDArray[np.float64]) -> None:
         values = values[~np.isnan(values).all(axis=tuple(range(1, values.ndim)))]
@@ -92,7 +94,7 @@ class Moments:
             self._held, self._held_values = [held[whole:].copy()], held[whole:].size
 
     def _merge(self, run: NDArray[np.float64]) -> None:
-        """Chan's update, which keeps its precision when the mean dwarfs the spread."""
+        """Add a run by Chan's update, which stays precise when the mean dwarfs the spread."""
         count = (~np.isnan(run)).sum(axis=0)
         mean = np.nansum(run, axis=0) / np.maximum(count, 1)
         gap, part = mean - self._mean, count / np.maximum(self._count + count, 1)
@@ -107,7 +109,7 @@ class Moments:
             self._merge(np.concatenate(self._held))
         if not np.all(self._count):
             raise CellError(self._name, "has no number to learn from. Leave it out of Scale")
-        # What is constant but for rounding is not divided, by scikit-learn's rules.
+        # As in scikit-learn, a column that is constant except for rounding is not divided.
         if self._scale.method == "standard":
             variance, noise = self._squares / self._count, self._count * _EPSILON
             center, spread = self._mean, np.sqrt(variance)
@@ -121,7 +123,7 @@ class Moments:
 
 @dataclass(frozen=True)
 class Scaling:
-    """Gives `(value - center) / spread`. For a column of lists, both are lists."""
+    """The fitted rule: `(value - center) / spread`. For a column of lists, both are lists."""
 
     center: Any
     spread: Any
@@ -145,7 +147,7 @@ class Scaling:
 
 
 def _numbers(name: str, values: Column) -> NDArray[Any]:
-    """An empty list is a missing one, whether or not there are longer lists beside it."""
+    """Convert to floats. An empty list counts as missing, whatever lists lie beside it."""
     if isinstance(values, list):
         values = [None if isinstance(cell, list | tuple) and not cell else cell for cell in values]
     elif isinstance(values, pa.Array) and is_list(values.type):

@@ -1,15 +1,14 @@
-"""The encoders that learn nothing, and so need no `fit`."""
+"""`Log1p`, `Hash` and `Stack`: the encoders that learn nothing, and so need no `fit`."""
 
 import numbers
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
 from feedline.errors import ArgumentError, check_int, listed
-from feedline.tabular.conversion import names_of
+from feedline.tabular.conversion import checked_fill, names_of
 from feedline.tabular.encoder import Encoder
 from feedline.tabular.hashing import Hashing
 from feedline.tabular.numeric import Logarithm, Stacking
-from feedline.tabular.scalars import checked_fill
 
 
 class Log1p(Encoder):
@@ -41,7 +40,7 @@ class Log1p(Encoder):
         dtype: Literal["float32", "float64"] = "float32",
     ) -> None:
         rule = Logarithm(negative, checked_fill(fill), dtype)
-        super().__init__(dict.fromkeys(_some("Log1p", columns), rule))
+        super().__init__(dict.fromkeys(_checked_columns("Log1p", columns), rule))
 
 
 class Hash(Encoder):
@@ -71,7 +70,7 @@ class Hash(Encoder):
     def __init__(
         self, columns: str | Iterable[str], buckets: int | Mapping[str, int], *, lists: bool = False
     ) -> None:
-        names = _some("Hash", columns)
+        names = _checked_columns("Hash", columns)
         by_name = buckets if isinstance(buckets, Mapping) else dict.fromkeys(names, buckets)
         if by_name.keys() != set(names):
             raise ArgumentError(
@@ -112,12 +111,12 @@ class Stack(Encoder):
         dtype: Literal["float32", "float64", "int32", "int64"],
         fill: float | None = None,
     ) -> None:
-        names, rounded = _some("Stack", columns), checked_fill(fill)
+        names, rounded = _checked_columns("Stack", columns), checked_fill(fill)
         exact = int(fill) if isinstance(fill, numbers.Integral) else rounded
         super().__init__(Stacking(names, into, dtype, exact))
 
 
-def _some(encoder: str, columns: str | Iterable[str]) -> tuple[str, ...]:
+def _checked_columns(encoder: str, columns: str | Iterable[str]) -> tuple[str, ...]:
     if isinstance(columns, set | frozenset):
         if encoder == "Stack":
             raise ArgumentError("A set's order differs between processes. Give Stack a list.")

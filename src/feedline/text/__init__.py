@@ -1,1 +1,1 @@
-"""Steps for text: tokenising and packing."""
+"""The steps for text: `tokenize`, chat templates, labels and `pack`."""

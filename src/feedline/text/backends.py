@@ -1,12 +1,10 @@
-"""The back ends that turn text into token ids.
+"""What all tokenizers have in common, and when gigatoken may stand in for one.
 
 A tokenizer's own library is the reference. gigatoken is much faster, and runs only for a tokenizer
 that it loads and for which it gives the reference's ids on a probe of hard strings. Even then, a
 text goes to the reference if it holds a character that the two treat differently.
 """
 
-import json
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
@@ -17,15 +15,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from feedline.errors import ArgumentError
 from feedline.order.indices import Indices
-from feedline.text.definition import TokenizerDefinition
 from feedline.text.gigatoken_pool import GigatokenPool
-from feedline.text.pieces import BYTE_TOKEN, pieces_of
 
 USUAL_EOS = ("<|end_of_text|>", "<|endoftext|>", "</s>", "<eos>")
 _WORTH_A_BATCH = 256 << 10
-"""gigatoken's batch call imports awkward, which is slow, so the small first blocks do without."""
+"""Below this many bytes, texts go to gigatoken one by one. Its call for a batch imports awkward,
+which would delay the first batch."""
 _PROBE = (
     "",
     " ",
@@ -44,15 +40,9 @@ _PROBE = (
 )
 """A tokenizer for which the back ends differ on any of these runs on the reference alone."""
 
-_CL100K_SPACES = r"[\\r\\n]*|\\s*[\\r\\n]|\\s+(?!\\S)"
-_LLAMA3_SPACES = r"[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)"
-"""Two spellings, in JSON, of one rule for white space. gigatoken takes the first for that of
-tiktoken, which never splits the white space that ends a text, so it is given the second."""
-_POSSESSIVE = r"\\p{N}{1,3}+"
-"""Up to three digits to gigatoken and tiktoken, but any number of them to `tokenizers`."""
 
 _UNTRIED, _AGREED, _DISPUTED = range(3)
-_LINE_BYTES = 512
+_STRETCH_BYTES = 512
 
 
 class Tokens(NamedTuple):
@@ -67,7 +57,7 @@ class Tokens(NamedTuple):
         return cls(np.fromiter(chain.from_iterable(documents), np.int32, lengths.sum()), lengths)
 
     def edges(self) -> Indices:
-        """Where each document starts, and last where they end."""
+        """The offset at which each document starts, and then the one at which the last ends."""
         return np.append(0, np.cumsum(self.lengths))
 
     def documents(self) -> list[NDArray[np.int32]]:
@@ -75,17 +65,17 @@ class Tokens(NamedTuple):
 
 
 class Tokenizer(ABC):
-    """Encodes without special tokens. `prefix` and `suffix` are those the tokenizer would add."""
+    """A tokenizer that adds no special tokens itself. `prefix` and `suffix` are the usual ones."""
 
     name: str
     source: str = ""
-    """What defines it, for fingerprints."""
+    """The text that defines the tokenizer, which a cache's fingerprint hashes."""
     prefix: Sequence[int] = ()
     suffix: Sequence[int] = ()
     bos: int | None = None
     eos: int | None = None
     eos_is_stated = True
-    """If not, `eos` is a guess from the names of the tokens."""
+    """If False, `eos` is a guess from the names of the tokens."""
     pad: int = 0
     added: Sequence[str] = ()
     """The texts that are always one token, such as the special tokens."""
@@ -93,14 +83,16 @@ class Tokenizer(ABC):
     finds_special = True
     """Whether the name of a special token in a text becomes that token."""
     fallback_reason = ""
+    """Why gigatoken is not used, in words that follow its name. Empty if it is used."""
     misread = False
-    """Whether release 0.1.0 let gigatoken give it other ids."""
+    """Whether release 0.1.0 gave wrong ids for this tokenizer, so that its caches are wrong too."""
 
     @abstractmethod
     def encode(self, texts: pa.LargeStringArray) -> Tokens: ...
 
     @abstractmethod
-    def backend(self) -> str: ...
+    def backend(self) -> str:
+        """Name the library that does the work, for `explain`."""
 
     @abstractmethod
     def widths(self, ids: NDArray[np.int32]) -> Indices:
@@ -115,7 +107,7 @@ class Tokenizer(ABC):
         return None
 
     def with_aliases(self, aliases: Mapping[str, str]) -> "Tokenizer":
-        """One that encodes with other names for the special tokens, so that theirs are text."""
+        """Return a tokenizer whose special tokens have these names, so that their own are text."""
         return self
 
     def pieces(self, ids: Iterable[int]) -> list[bytes]:
@@ -124,8 +116,11 @@ class Tokenizer(ABC):
         return [known.get(each, b"<%d>" % each) for each in map(int, ids)]
 
     def same_vocabulary(self, other: "Tokenizer") -> bool:
-        """Whether the ids that both have mean the same. A chat model's tokenizer often adds or
-        renames special tokens of its base model's, so those do not count."""
+        """Whether the ids that both tokenizers have mean the same.
+
+        A chat model's tokenizer often adds or renames special tokens of its base model's, so those
+        do not count.
+        """
         if self.source == other.source:
             return True
         ours, theirs = self.vocabulary, other.vocabulary
@@ -135,7 +130,7 @@ class Tokenizer(ABC):
 
 
 def _bytes_of(texts: pa.LargeStringArray) -> tuple[NDArray[np.uint8], Indices]:
-    """The UTF-8 of all texts, and their offsets in it."""
+    """Return the UTF-8 of all texts, and their offsets in it, without copying the text."""
     _, offsets, data = texts.buffers()
     edges = np.frombuffer(offsets, np.int64)[texts.offset : texts.offset + len(texts) + 1]
     return np.frombuffer(data or b"", np.uint8)[edges[0] : edges[-1]], edges - edges[0]
@@ -166,8 +161,8 @@ class LibraryTokenizer(Tokenizer):
     """A library's tokenizer, for which gigatoken stands in wherever it gives the same ids."""
 
     library: str
-    _LOCAL: tuple[str, ...] = ("_fast", "_characters", "_widths", "vocabulary")
-    """What a process makes for itself."""
+    _UNPICKLED: tuple[str, ...] = ("_fast", "_characters", "_widths", "vocabulary")
+    """The attributes that are not pickled, since each process makes them for itself."""
 
     @abstractmethod
     def _reference_ids(self, texts: list[str]) -> list[list[int]]: ...
@@ -180,7 +175,7 @@ class LibraryTokenizer(Tokenizer):
         self._characters = _CharacterProbe(self._agree)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name not in self._LOCAL}
+        return {name: value for name, value in self.__dict__.items() if name not in self._UNPICKLED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -212,11 +207,11 @@ class LibraryTokenizer(Tokenizer):
         return Tokens(np.concatenate(documents), np.array(list(map(len, documents)), np.int64))
 
     def _disputed(self, texts: pa.LargeStringArray, fast: Tokens) -> list[int]:
-        """The texts for which gigatoken's ids cannot be trusted."""
+        """List the texts for which gigatoken's ids cannot be trusted."""
         return self._characters.disputed(*_bytes_of(texts))
 
     def _probe(self, texts: Iterable[str]) -> str:
-        """Why gigatoken cannot be used, or nothing. It is tried on hard strings and on `texts`."""
+        """Try gigatoken on hard strings and on `texts`, and return a `fallback_reason`."""
         try:
             return "" if all(self._agree([*_PROBE, *texts])) else "gives other ids"
         except Exception:
@@ -239,107 +234,6 @@ class LibraryTokenizer(Tokenizer):
         return Tokens(ids.view(np.int32), lengths)
 
 
-class PretrainedTokenizer(LibraryTokenizer):
-    """Of a `tokenizer.json`."""
-
-    library = "tokenizers"
-    _LOCAL = (*LibraryTokenizer._LOCAL, "_loaded", "_loading")
-
-    def __init__(self, definition: TokenizerDefinition) -> None:
-        self.name, self.source = definition.name, definition.json
-        self._start()
-        try:
-            bare, wrapped = (self._reference_ids(["a"], special=each)[0] for each in (False, True))
-        except Exception as error:
-            raise ArgumentError(f"tokenize: {self.name} is no usable tokenizer: {error}") from error
-        at = next(i for i in range(len(wrapped) + 1) if wrapped[i : i + len(bare)] == bare)
-        self.prefix, self.suffix = wrapped[:at], wrapped[at + len(bare) :]
-        loaded = self._reference()
-        added = getattr(loaded, "added_tokens", None)  # From tokenizers 1.0 on.
-        added = loaded.get_added_tokens_decoder() if added is None else added
-        self.added = [added[number].content for number in sorted(added)]
-        self.special = [added[number].content for number in sorted(added) if added[number].special]
-        usual = next((token for token in USUAL_EOS if token in self.added), None)
-        self.eos_is_stated = definition.eos is not None
-        self.bos, eos, pad = (
-            self.token_id(token) if isinstance(token, str) else token
-            for token in (
-                definition.bos,
-                definition.eos if self.eos_is_stated else usual,
-                definition.pad,
-            )
-        )
-        self.eos, self.pad = eos, (eos or 0) if pad is None else pad
-        self.misread = any(pattern in self.source for pattern in (_CL100K_SPACES, _POSSESSIVE))
-        self.fallback_reason = self._probe(probe_of_added(self.added))
-        if _POSSESSIVE in self.source:
-            self.fallback_reason = self.fallback_reason or "reads its pattern in another way"
-
-    def _start(self) -> None:
-        self._loaded: Any = None
-        self._loading = threading.Lock()
-        super()._start()
-
-    def _pool(self) -> GigatokenPool:
-        return GigatokenPool.shared(self.source.replace(_CL100K_SPACES, _LLAMA3_SPACES))
-
-    def token_id(self, token: str) -> int | None:
-        found: int | None = self._reference().token_to_id(token)
-        return found
-
-    @cached_property
-    def vocabulary(self) -> Mapping[int, bytes]:
-        return pieces_of(json.loads(self.source))
-
-    def with_aliases(self, aliases: Mapping[str, str]) -> Tokenizer:
-        definition = json.loads(self.source) | {"post_processor": None}
-        model = definition["model"]
-        for token in definition["added_tokens"]:
-            token["content"] = aliases.get(token["content"], token["content"])
-        if isinstance(vocabulary := model["vocab"], list):
-            model["vocab"] = [[aliases.get(token, token), score] for token, score in vocabulary]
-        else:
-            model["vocab"] = {aliases.get(token, token): n for token, n in vocabulary.items()}
-        if unknown := aliases.get(model.get("unk_token")):
-            model["unk_token"] = unknown
-        if "merges" in model:
-            pairs = (each.split(" ") if isinstance(each, str) else each for each in model["merges"])
-            model["merges"] = [p for p in pairs if aliases.keys().isdisjoint([*p, "".join(p)])]
-        return PretrainedTokenizer(TokenizerDefinition(self.name, json.dumps(definition)))
-
-    @cached_property
-    def _widths(self) -> Indices:
-        vocabulary = self._reference().get_vocab()
-        widths = np.zeros(max(vocabulary.values()) + 1, np.int64)
-        # A token such as <0x0A> stands for one byte, whatever the length of its name.
-        widths[list(vocabulary.values())] = [
-            1 if BYTE_TOKEN.fullmatch(token) else len(token) for token in vocabulary
-        ]
-        for token in self.added:
-            widths[vocabulary[token]] = 1 if BYTE_TOKEN.fullmatch(token) else len(token.encode())
-        return widths
-
-    def _reference(self) -> Any:
-        with self._loading:
-            if self._loaded is None:
-                import tokenizers
-
-                loaded: Any = tokenizers.Tokenizer.from_str(self.source)
-                if hasattr(loaded, "compile"):  # From tokenizers 1.0 on.
-                    loaded.truncation = loaded.padding = None
-                    loaded = loaded.compile()
-                else:
-                    loaded.no_truncation()
-                    loaded.no_padding()
-                self._loaded = loaded
-        return self._loaded
-
-    def _reference_ids(self, texts: list[str], *, special: bool = False) -> list[list[int]]:
-        reference = self._reference()
-        encode = getattr(reference, "encode_batch_fast", reference.encode_batch)
-        return [each.ids for each in encode(texts, add_special_tokens=special)]
-
-
 def _awkward_strings(data: NDArray[np.uint8], edges: Indices) -> Any:
     import awkward as ak
 
@@ -351,14 +245,15 @@ def _awkward_strings(data: NDArray[np.uint8], edges: Indices) -> Any:
 
 
 def probe_of_added(tokens: Sequence[str]) -> list[str]:
+    """Make texts that have each added token alone, doubled and cut short."""
     return [f"a {token} b{token}{token}\n{token[:-1]}" for token in tokens[:256]]
 
 
 class _CharacterProbe:
-    """The characters on which the back ends agree. Each is tried when it is first met.
+    """Remembers the characters on which the back ends agree. Each is tried when it is first met.
 
-    They are built with different releases of Unicode, so a recent letter can be a letter to one
-    and unassigned to the other, and then they split the words around it differently.
+    The back ends are built with different releases of Unicode. So a recent letter can be a letter
+    to one and unassigned to the other, and then they split the words around it differently.
     """
 
     def __init__(self, agree: Callable[[list[str]], list[bool]]) -> None:
@@ -366,7 +261,7 @@ class _CharacterProbe:
         self._verdicts = np.zeros(0x110000, np.uint8)
 
     def disputed(self, utf8: NDArray[np.uint8], edges: Indices) -> list[int]:
-        """The texts, laid end to end in `utf8`, that hold a character on which they differ."""
+        """List the texts in `utf8` that hold a character on which the back ends differ."""
         points = np.frombuffer(_beyond_ascii(utf8).decode().encode("utf-32-le"), np.uint32)
         if len(new := np.unique(points[self._verdicts[points] == _UNTRIED])):
             agreed = self._agree([_in_context(chr(point)) for point in new.tolist()])
@@ -379,13 +274,13 @@ class _CharacterProbe:
 
 
 def _beyond_ascii(utf8: NDArray[np.uint8]) -> bytes:
-    """Lines of bytes that have none are passed over first, which is most lines of most text."""
-    whole = len(utf8) // _LINE_BYTES * _LINE_BYTES
-    highest = np.maximum.reduceat(utf8[:whole], np.arange(0, whole, _LINE_BYTES))
-    some = np.append(utf8[:whole].reshape(-1, _LINE_BYTES)[highest >= 0x80], utf8[whole:])
+    """Keep only the bytes that are not ASCII. Most stretches have none, and are dropped whole."""
+    whole = len(utf8) // _STRETCH_BYTES * _STRETCH_BYTES
+    highest = np.maximum.reduceat(utf8[:whole], np.arange(0, whole, _STRETCH_BYTES))
+    some = np.append(utf8[:whole].reshape(-1, _STRETCH_BYTES)[highest >= 0x80], utf8[whole:])
     return some[some >= 0x80].tobytes()
 
 
 def _in_context(character: str) -> str:
-    """A text whose ids show whether it counts as a letter, a digit, a space or a mark."""
+    """Make a text whose ids show whether the character is a letter, a digit, a space or a mark."""
     return f"a{character}'s {character}123{character} e\u0301{character}\u0323{character}!\n"

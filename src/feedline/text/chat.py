@@ -1,4 +1,4 @@
-"""From chat messages to text, and to the stretches of it that get loss."""
+"""Renders chat messages as text, and finds the stretches of that text that get loss."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from feedline.errors import listed, warn
 from feedline.text.messages import Message, function_of, parsed
-from feedline.text.replies import MarkedChat, Span, TurnSyntax
+from feedline.text.replies import MarkedChat, ReplySpan, TurnSyntax
 from feedline.text.template import CLOSE, OPEN, ChatTemplate
 
 _TOOLS_OR_REASONING = re.compile("tool_call|think|channel", re.IGNORECASE)
@@ -24,12 +24,16 @@ class RenderedChat(NamedTuple):
 
 
 class Chat:
-    """A reply is what the template marks with `{% generation %}`. Without such markers, it is all
-    that an assistant's message adds to its prompt, up to the token that ends the turn."""
+    """A tokenizer's chat templates.
+
+    A reply is what the template marks with `{% generation %}`. Without such markers, it is all that
+    an assistant's message adds to its prompt, up to the token that ends the turn.
+    """
 
     def __init__(
         self, templates: Mapping[str, str], variables: Mapping[str, Any], added: Sequence[str]
     ) -> None:
+        """`added` are the texts that the tokenizer always makes one token of."""
         self._variables, self._added = variables, added
         self._syntax = {
             name: TurnSyntax(ChatTemplate(source, self._variables), added)
@@ -41,8 +45,11 @@ class Chat:
             each.template.check()
 
     def is_plain(self, *, labelled: bool) -> bool:
-        """Whether it writes neither calls nor reasoning, and a reply that it does not mark ends
-        with one token at most."""
+        """Whether the templates are so simple that release 0.1.0 made the same rows with them.
+
+        Such a template writes neither tool calls nor reasoning, and ends a reply that it does not
+        mark with one token at most.
+        """
         return not any(
             _TOOLS_OR_REASONING.search(each.template.source)
             or (
@@ -56,7 +63,7 @@ class Chat:
     def render(
         self, messages: list[Message], tools: Any, skipped: Collection[int] | None
     ) -> RenderedChat:
-        """`skipped` has the numbers of the replies that get no loss. None asks for no cuts."""
+        """Render a chat. `skipped` lists the turns without loss. None asks for no cuts."""
         with_tools = (tools or self._variables.get("tools")) and "tool_use" in self._syntax
         syntax = self._syntax["tool_use" if with_tools else "default"]
         given, messages = messages, syntax.template.adapted(messages)
@@ -78,8 +85,11 @@ class Chat:
 
 def _marked_replies(
     syntax: TurnSyntax, messages: list[Message], tools: Any, text: str, every: bool
-) -> list[Span] | None:
-    """The `{% generation %}` blocks. None if they cannot be used."""
+) -> list[ReplySpan] | None:
+    """Find the `{% generation %}` blocks, or return None if they cannot be trusted.
+
+    `every` says that all replies get loss.
+    """
     bracketed = syntax.template.render(messages, tools, brackets=True)
     parts = _BRACKET.split(bracketed)
     in_turn = "".join(_BRACKET.findall(bracketed)) == (OPEN + CLOSE) * (len(parts) // 2)
@@ -92,12 +102,12 @@ def _marked_replies(
         if any(marked.holds_a_result(*block) for block in blocks):
             return None
     if every:  # Then it does not matter which turn a block belongs to.
-        return [Span(0, *block) for block in blocks]
+        return [ReplySpan(0, *block) for block in blocks]
     # A template may split a reply into several blocks, or join several in one.
     replies = MarkedChat(syntax, messages, tools, text).replies()
     starts = [0, *(reply.start for reply in replies[1:])]
     return [
-        Span(reply.turn, max(start, low), min(end, high))
+        ReplySpan(reply.turn, max(start, low), min(end, high))
         for reply, low, high in zip(replies, starts, [*starts[1:], len(text)], strict=True)
         for start, end in blocks
         if start < high and end > low
@@ -105,7 +115,7 @@ def _marked_replies(
 
 
 def _lost_text(message: Message, template: ChatTemplate, text: str) -> str | None:
-    """Most templates pass over a role or a key that they do not know."""
+    """Say why a message is missing from the text, if it is. Templates skip what is unknown."""
     role, content = message["role"], message.get("content")
     if role not in _USUAL_ROLES and isinstance(content, str) and not template.renders(role):
         return f"whose role is {role!r}" if content.strip() else None

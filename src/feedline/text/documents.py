@@ -1,4 +1,4 @@
-"""Documents as `pack` takes them: checked, without padding, and none empty or too long."""
+"""Prepares documents for `pack`: checks them, takes out padding, and cuts or drops long ones."""
 
 import copy
 from collections.abc import Sequence
@@ -17,23 +17,25 @@ from feedline.data.schema import ColumnNames, Projection, Schema
 from feedline.data.transform import Identity, Outcome, Transform
 from feedline.errors import check_columns
 from feedline.order.indices import Indices, ramps
-from feedline.text.kept import Cell, as_cells
+from feedline.text.kept import KeptCell, as_cells
 from feedline.text.labels import LOSS_MASKS, MASKS, BadRow, Sequences, as_lists, has_cells
 
 _LISTS = ("input_ids", "labels")
-_OBEYED = (*MASKS, "position_ids")
+_MASKS_AND_POSITIONS = (*MASKS, "position_ids")
 
 
-class Documents(NamedTuple):
+class FlatDocuments(NamedTuple):
+    """The tokens and labels of a block's documents, laid end to end."""
+
     ids: NDArray[np.int32]
     labels: NDArray[np.int32] | None
     edges: Indices
-    """Where each document starts, and last where they end."""
+    """The offset at which each document starts, and then the one at which the last ends."""
     origins: Origins
 
     @classmethod
-    def of(cls, block: Block) -> "Documents":
-        """From the output of `PrepareDocuments`, of which only some blocks may have had labels."""
+    def of(cls, block: Block) -> "FlatDocuments":
+        """Flatten the output of `PrepareDocuments`. A row without labels gets its ids as such."""
         ids: Any = block.columns["input_ids"]
         labels: Any = block.columns["labels"]
         edges = ids.offsets.to_numpy()
@@ -62,10 +64,10 @@ class PrepareDocuments(Transform):
     def bind(self, schema: Schema, ordinal: int) -> None:
         super().bind(schema, ordinal)
         check_columns(self.name, self._keep, schema.names)
-        self._masks = [name for name in _OBEYED if name in schema.known]
+        self._masks = [name for name in _MASKS_AND_POSITIONS if name in schema.known]
 
     def keeping(self, names: Sequence[str]) -> Self:
-        """The same step, for a plan that uses only these of the kept columns."""
+        """Return the same step, for a plan that uses only these of the kept columns."""
         narrowed = copy.copy(self)
         narrowed._keep = tuple(names)
         return narrowed
@@ -78,7 +80,7 @@ class PrepareDocuments(Transform):
 
     def needs(self, projection: Projection) -> Projection:
         kept = [name for name in self._keep if projection is None or name in projection]
-        return frozenset([*_LISTS, *_OBEYED, *kept])
+        return frozenset([*_LISTS, *_MASKS_AND_POSITIONS, *kept])
 
     def columns(self, known: ColumnNames) -> ColumnNames:
         return (*_LISTS, *self._keep)
@@ -131,7 +133,7 @@ class PrepareDocuments(Transform):
         return Outcome(Block(columns, origins), parents, events=events)
 
 
-def _kept(rows: Sequences, name: str) -> list[Cell | None]:
+def _kept(rows: Sequences, name: str) -> list[KeptCell | None]:
     cells = as_cells(rows.block.get(name))
     for row, (cell, length) in enumerate(zip(cells, rows.lengths.tolist(), strict=True)):
         if cell is None and not has_cells(rows.block, name)[row]:
@@ -149,6 +151,7 @@ def _kept(rows: Sequences, name: str) -> list[Cell | None]:
 def _unpadded(
     columns: dict[str, Any], lengths: Indices, padding: Indices
 ) -> tuple[dict[str, Column], Indices]:
+    """Take the tokens at `padding` out of all columns. Return those and the new lengths."""
     ends = np.cumsum(lengths)
     real = np.ones(ends[-1], bool)
     real[padding] = False
@@ -167,7 +170,7 @@ def _unpadded(
 
 
 def _parts(values: Any, parents: Indices, starts: Indices, sizes: Indices) -> Column:
-    """For each of the rows `parents`, `sizes` of its tokens from `starts` on."""
+    """Cut `sizes` tokens, from `starts` on, out of each of the rows `parents`."""
     if isinstance(values, list):
         each = zip(map(values.__getitem__, parents), starts, starts + sizes, strict=True)
         return [cell[start:stop] if cell.ndim else cell for cell, start, stop in each]

@@ -1,4 +1,4 @@
-"""From texts to columns of ids and labels, between their special tokens."""
+"""Encodes texts as columns of ids and labels, with special tokens and within `max_length`."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 from feedline.data.packed import IGNORED
 from feedline.order.indices import Indices, inverse, ramps
 from feedline.text.backends import Tokenizer, Tokens
-from feedline.text.examples import Example
+from feedline.text.examples import TextExample
 
 _SAMPLES = ("a", " \xe9\n", "\u4e2d \u044f")
-"""If their widths are their sizes in UTF-8, a text need not be tokenised to learn its width."""
+"""If the widths of these are their sizes in UTF-8, no text need be tokenised to learn its width."""
 
 
-class Ends(NamedTuple):
+class SpecialTokens(NamedTuple):
     """The ids that go before and after a document."""
 
     prefix: Sequence[int]
@@ -28,10 +28,10 @@ class Ends(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Encoder:
+class TextEncoder:
     tokenizer: Tokenizer
-    around_text: Ends
-    around_chat: Ends
+    around_text: SpecialTokens
+    around_chat: SpecialTokens
     max_length: int | None
 
     def of_texts(self, texts: pa.Array, events: Counter[str]) -> pa.Array:
@@ -40,9 +40,9 @@ class Encoder:
         return _wrapped(Tokens(tokens.ids[kept], lengths), self.around_text)
 
     def of_examples(
-        self, examples: Sequence[Example], labelled: bool, events: Counter[str]
+        self, examples: Sequence[TextExample], labelled: bool, events: Counter[str]
     ) -> list[pa.Array]:
-        """The ids, and the labels if it is `labelled`."""
+        """Return a column of ids, and if they are `labelled` also one of labels."""
         kinds = [[each for each in examples if each.is_chat == chat] for chat in (False, True)]
         made = [self._of_one_kind(some, labelled, events) for some in kinds if some]
         if len(made) == 1:
@@ -51,7 +51,7 @@ class Encoder:
         return [pa.concat_arrays(both).take(places) for both in zip(*made, strict=True)]
 
     def _of_one_kind(
-        self, examples: Sequence[Example], labelled: bool, events: Counter[str]
+        self, examples: Sequence[TextExample], labelled: bool, events: Counter[str]
     ) -> list[pa.Array]:
         is_chat = examples[0].is_chat
         ends = self.around_chat if is_chat else self.around_text
@@ -62,28 +62,29 @@ class Encoder:
         if not labelled:
             return [ids]
         edges = ids.offsets.to_numpy()
-        learnt = np.zeros(edges[-1], bool)
+        has_loss = np.zeros(edges[-1], bool)
         bodies = np.repeat(edges[:-1] + len(ends.prefix), lengths) + ramps(lengths)
-        learnt[bodies] = _between_cuts(self.tokenizer, examples, tokens)[kept]
+        has_loss[bodies] = _between_cuts(self.tokenizer, examples, tokens)[kept]
         if ends.suffix:
             # A model must not learn to stop where a text was cut, or after no reply.
             stops = ~truncated
             if is_chat:
-                stops &= np.diff(np.append(0, np.cumsum(learnt))[edges]) > 0
+                stops &= np.diff(np.append(0, np.cumsum(has_loss))[edges]) > 0
             for place in range(1, len(ends.suffix) + 1):
-                learnt[edges[1:] - place] = stops
-        so_far = np.append(0, np.cumsum(learnt))
+                has_loss[edges[1:] - place] = stops
+        so_far = np.append(0, np.cumsum(has_loss))
         events["without a reply"] += int((np.diff(so_far[edges]) == 0).sum())
-        labels = np.where(learnt, ids.values.to_numpy(), np.int32(IGNORED))
+        labels = np.where(has_loss, ids.values.to_numpy(), np.int32(IGNORED))
         return [ids, pa.LargeListArray.from_arrays(edges, labels)]
 
     def _fitted(
-        self, tokens: Tokens, ends: Ends, events: Counter[str], *, one_suffix: bool = False
+        self, tokens: Tokens, ends: SpecialTokens, events: Counter[str], *, one_suffix: bool = False
     ) -> tuple[slice | Indices, Indices, NDArray[np.bool_]]:
-        """The tokens that go between the ends, how many of each document, and which were cut short.
+        """Choose the tokens that go between the special tokens.
 
-        A document that starts with the prefix, as one that a template has rendered does, keeps
-        only one.
+        A document that already starts with the prefix, as a rendered chat does, keeps only one.
+        With `one_suffix`, the same holds for the suffix. Return an index into `tokens.ids`, the
+        number of tokens that each document keeps, and which documents `max_length` has cut.
         """
         edges = tokens.edges()
         skipped = _repeated(tokens, edges[:-1], ends.prefix)
@@ -102,7 +103,7 @@ class Encoder:
 
 
 def _repeated(tokens: Tokens, starts: Indices, special: Sequence[int]) -> Indices:
-    """For each document, the length of `special` if it has those ids from its `starts` on."""
+    """For each document, `len(special)` if it has those ids at its place in `starts`, or else 0."""
     found = tokens.lengths >= len(special)
     for place, token in enumerate(special):
         found[found] = tokens.ids[starts[found] + place] == token
@@ -110,7 +111,7 @@ def _repeated(tokens: Tokens, starts: Indices, special: Sequence[int]) -> Indice
 
 
 def _between_cuts(
-    tokenizer: Tokenizer, examples: Sequence[Example], tokens: Tokens
+    tokenizer: Tokenizer, examples: Sequence[TextExample], tokens: Tokens
 ) -> NDArray[np.bool_]:
     """For each token, whether any of it lies in a stretch that gets loss.
 
@@ -118,7 +119,7 @@ def _between_cuts(
     tokens of the text before it, which does not depend on how that text happens to be merged.
     """
     in_bytes = _widths(tokenizer, list(_SAMPLES)).tolist() == _sizes(_SAMPLES)
-    learnt = np.zeros(len(tokens.ids), bool)
+    has_loss = np.zeros(len(tokens.ids), bool)
     documents = zip(examples, tokens.documents(), tokens.edges(), strict=False)
     for (text, cuts, _), ids, first in documents:
         edges = np.append(0, np.cumsum(tokenizer.widths(ids)))
@@ -129,8 +130,8 @@ def _between_cuts(
         starts = np.searchsorted(edges, places[0 : len(cuts) : 2], "right") - 1
         ends = np.minimum(np.searchsorted(edges, places[1 : len(cuts) : 2]), len(ids))
         for start, end in zip(starts.tolist(), ends.tolist(), strict=True):
-            learnt[first + start : first + end] = True
-    return learnt
+            has_loss[first + start : first + end] = True
+    return has_loss
 
 
 def _sizes(texts: Sequence[str]) -> list[int]:
@@ -142,8 +143,8 @@ def _widths(tokenizer: Tokenizer, texts: list[str]) -> Indices:
     return np.diff(np.append(0, np.cumsum(tokenizer.widths(tokens.ids)))[tokens.edges()])
 
 
-def _wrapped(tokens: Tokens, ends: Ends) -> pa.Array:
-    """A list of ids for each document, between the special tokens."""
+def _wrapped(tokens: Tokens, ends: SpecialTokens) -> pa.Array:
+    """Make a list of ids for each document, between the special tokens."""
     edges, ids = tokens.edges(), np.ascontiguousarray(tokens.ids)
     if any(ends):
         # As binary strings, each document is one copy. NumPy would go token by token.

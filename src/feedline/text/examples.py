@@ -1,4 +1,4 @@
-"""From a row's cells to the texts to tokenize, and to the stretches of them that get loss."""
+"""Turns a row's cells into the texts to tokenise, each with the stretches that get loss."""
 
 import hashlib
 import re
@@ -22,7 +22,7 @@ from feedline.text.messages import (
 )
 
 
-class Example(NamedTuple):
+class TextExample(NamedTuple):
     text: str
     cuts: Sequence[int] = ()
     """Where loss starts and ends in the text, in turn."""
@@ -30,18 +30,19 @@ class Example(NamedTuple):
 
 
 class BadCell(Exception):
-    """The row is at fault."""
+    """A cell is at fault, so `on_error` applies."""
 
 
 class NoTemplate(Exception):
-    """The arguments are at fault, so `on_error` does not apply."""
+    """A row holds a chat, but there is no template. `on_error` does not apply to that."""
 
 
 class Aliases:
     """Other names for the special tokens, which no text has by chance.
 
-    With a tokenizer that knows only these, a token's own name is plain text. A template writes that
-    name and means the token. So its data gets the aliases, and then the two are swapped.
+    To a tokenizer that knows only the aliases, a token's own name is plain text. But a template
+    writes that name and means the token. So names and aliases are swapped in the template's input,
+    and swapped again in its output: only what the template itself wrote ends up as an alias.
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -52,6 +53,7 @@ class Aliases:
         self._pattern = re.compile("|".join([rf"<{key}:\d+>", *map(re.escape, names)]))
 
     def swap(self, value: Any) -> Any:
+        """Exchange names and aliases in every string within the value."""
         if isinstance(value, str):
             return self._pattern.sub(lambda found: self._swapped.get(found[0], found[0]), value)
         if isinstance(value, dict):
@@ -61,8 +63,10 @@ class Aliases:
 
 @dataclass(frozen=True)
 class ExampleReader:
+    """Reads the cells of a row as `tokenize`'s arguments say."""
+
     columns: Sequence[str]
-    """One, or the two of a preference pair."""
+    """The column of texts, or the two columns of a preference pair."""
     prompt: str | None
     system: str | None
     tools: str | None
@@ -73,8 +77,8 @@ class ExampleReader:
     """Whether a prompt and a completion that are strings become two messages."""
     aliases: Aliases | None
 
-    def read(self, row: Mapping[str, Any]) -> list[Example]:
-        """One example for each column."""
+    def read(self, row: Mapping[str, Any]) -> list[TextExample]:
+        """Return one example for each of `columns`."""
         cells = [self._cell(row, name) for name in self.columns]
         prompt = None if self.prompt is None else self._cell(row, self.prompt)
         strings = all(isinstance(cell, str) for cell in cells) and not isinstance(prompt, list)
@@ -108,14 +112,16 @@ class ExampleReader:
         except (TypeError, ValueError) as error:
             raise BadCell(f"column {name!r} holds a faulty chat: {error}") from error
 
-    def _of_strings(self, texts: list[Any], prompt: Any) -> list[Example]:
+    def _of_strings(self, texts: list[Any], prompt: Any) -> list[TextExample]:
         if not self.labelled:
-            return [Example(text) for text in texts]
+            return [TextExample(text) for text in texts]
         start = len(commonprefix(texts) if prompt is None else prompt)  # noqa: RUF071
         texts = [(prompt or "") + text for text in texts]
-        return [Example(text, (start, len(text)) if start < len(text) else ()) for text in texts]
+        return [
+            TextExample(text, (start, len(text)) if start < len(text) else ()) for text in texts
+        ]
 
-    def _of_chats(self, cells: list[Any], prompt: Any, row: Mapping[str, Any]) -> list[Example]:
+    def _of_chats(self, cells: list[Any], prompt: Any, row: Mapping[str, Any]) -> list[TextExample]:
         if prompt is None and any(isinstance(cell, str) for cell in cells):
             raise BadCell("one column of the pair holds text, and the other chat messages")
         given = [] if prompt is None else _as_messages("user", prompt)
@@ -137,8 +143,8 @@ class ExampleReader:
 
     def _rendered(
         self, name: str, messages: list[Message], first: int, row: Mapping[str, Any]
-    ) -> Example:
-        """Replies get loss from the message `first` on."""
+    ) -> TextExample:
+        """Render a chat in which replies get loss from the message number `first` on."""
         if self.chat is None:
             raise NoTemplate(f"column {name!r} holds chat messages")
         if self.system and (system := row[self.system]) and messages[0]["role"] != "system":
@@ -164,9 +170,10 @@ class ExampleReader:
         if self.aliases:
             parts = [self.aliases.swap(text[a:b]) for a, b in pairwise([0, *cuts, len(text)])]
             text, cuts = "".join(parts), list(accumulate(map(len, parts[:-1])))
-        return Example(text, cuts, is_chat=True)
+        return TextExample(text, cuts, is_chat=True)
 
     def _skipped(self, messages: list[Message], first: int) -> set[int] | None:
+        """List the turns whose replies get no loss, or return None if there are no labels."""
         if not self.labelled:
             return None
         replies = _replies(messages)
@@ -184,14 +191,14 @@ def _replies(messages: list[Message]) -> list[int]:
 
 
 def _repeats(prompt: str | list[Message], completion: list[Message]) -> bool:
-    """Whether the completion is a whole chat. A string may then be any one question of it."""
+    """Whether the completion is a whole chat, which has the prompt in it already."""
     if isinstance(prompt, str):
         return completion[0]["role"] in ("system", "user")
     return completion[: len(prompt)] == prompt
 
 
 def _shared_turns(chats: list[list[Message]]) -> int:
-    """The messages that a pair starts with alike. Each keeps a reply, even if they are the same."""
+    """Count the messages that both chats start with. Each keeps a reply, even if they are equal."""
     pairs = enumerate(zip(*chats, strict=False))
     differing = [turn for turn, (one, other) in pairs if one != other]
     return min(*differing[:1], *(max(_replies(chat), default=0) for chat in chats))

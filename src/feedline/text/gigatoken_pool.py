@@ -1,4 +1,4 @@
-"""Instances of gigatoken, which are renewed so that their memory stays bounded.
+"""A pool of gigatoken instances, which are renewed so that their memory stays bounded.
 
 gigatoken 0.10 caches the ids of every word that it meets, never evicts one, and does not tell how
 many it holds. Text without repeats adds up to 12 bytes for each byte, and ordinary text a hundredth
@@ -21,10 +21,11 @@ from weakref import WeakValueDictionary
 import pyarrow as pa
 
 _CACHE_BYTES = 192 << 20
-"""For each instance. That is 3 million words. A new one takes 0.1 s, and 0.6 s a million words."""
+"""How large an instance's cache may grow. That is 3 million words. A new instance takes 0.1 s to
+make, and 0.6 s more for each million words that it must learn again."""
 _INSTANCE_BYTES_PER_JSON_BYTE = 20
 _LEAST_TEXT_BYTES = 8 << 20
-"""For each instance. Less cannot have filled a cache, so something else has taken the memory."""
+"""Less text than this cannot have filled an instance's cache, so something else took the memory."""
 _CHECK_EVERY_BYTES = 1 << 20
 
 log = logging.getLogger(__name__)
@@ -48,7 +49,7 @@ def _from_json(json: str) -> Any:
 
 
 class GigatokenPool:
-    """Threads that share an instance do not scale, so each borrows one."""
+    """Lends each thread an instance of its own, since threads that share one do not scale."""
 
     _by_json: ClassVar[WeakValueDictionary[str, "GigatokenPool"]] = WeakValueDictionary()
 

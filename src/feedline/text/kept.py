@@ -1,6 +1,7 @@
-"""The further columns that `pack` carries, as an array for each document and then for each row.
+"""Lays out the columns of `pack(keep=)` beside the packed tokens.
 
-No array spans documents that share no row, so a row's type comes from its own documents alone.
+A column is held as one array for each document, and then as one for each packed row. So a row's
+type comes from its own documents alone.
 """
 
 from collections.abc import Iterator, Mapping
@@ -16,12 +17,12 @@ from feedline.data.column import Column
 from feedline.errors import DataError
 from feedline.order.indices import Indices, by_key
 
-Cell = NDArray[Any]
-"""Numbers, or strings as objects. With no axis, it is one value for the whole document."""
+KeptCell = NDArray[Any]
+"""A document's numbers, or its strings as objects. With no axis, it is one value for all tokens."""
 
 
-def as_cells(values: Column) -> list[Cell | None]:
-    """None where a row has neither numbers nor strings."""
+def as_cells(values: Column) -> list[KeptCell | None]:
+    """Convert each row's cell to an array, or to None if it holds neither numbers nor strings."""
     if (array := column.dense(values)) is not None:
         return [array[row, ...] for row in range(len(array))]
     lists = isinstance(values, pa.Array) and column.is_list(values.type) and not values.null_count
@@ -31,7 +32,7 @@ def as_cells(values: Column) -> list[Cell | None]:
     return list(map(_as_cell, column.cells(values)))
 
 
-def _as_cell(value: Any) -> Cell | None:
+def _as_cell(value: Any) -> KeptCell | None:
     try:
         array = np.asarray(value)
     except (TypeError, ValueError):  # Such as lists of unequal lists.
@@ -42,21 +43,24 @@ def _as_cell(value: Any) -> Cell | None:
     return array if array.ndim < 2 and all(isinstance(item, str) for item in array.flat) else None
 
 
-class Pieces(NamedTuple):
-    """The runs of tokens that make some rows, in their order."""
+class TokenRuns(NamedTuple):
+    """The runs of tokens that make up some packed rows, in order. Each lies within one document."""
 
     row: Indices
     document: Indices
     start: Indices
-    """Within the document."""
+    """Where the run starts within its document."""
     size: Indices
 
 
 def with_kept(
-    packed: Block, documents: Block, pieces: Pieces, length: int, pads: Mapping[str, int]
+    packed: Block, documents: Block, runs: TokenRuns, length: int, pads: Mapping[str, int]
 ) -> list[tuple[Block, Indices]]:
-    """The packed rows with the columns `pads`, apart where their types differ."""
-    columns = {name: list(_rows(documents, name, pieces, length, pads[name])) for name in pads}
+    """Add the kept columns to packed rows. `pads` has the padding value of each.
+
+    Rows whose types differ come in separate blocks, each with the places of its rows in `packed`.
+    """
+    columns = {name: list(_rows(documents, name, runs, length, pads[name])) for name in pads}
     types = [[(row.dtype, row.shape) for row in rows] for rows in columns.values()]
     numbers: dict[object, int] = {}
     kinds = [numbers.setdefault(each, len(numbers)) for each in zip(*types, strict=True)]
@@ -68,10 +72,12 @@ def with_kept(
     return blocks
 
 
-def _rows(documents: Block, name: str, pieces: Pieces, length: int, pad: int) -> Iterator[Cell]:
+def _rows(
+    documents: Block, name: str, runs: TokenRuns, length: int, pad: int
+) -> Iterator[KeptCell]:
     cells: Any = documents.columns[name]
-    each = list(zip(*(part.tolist() for part in pieces[1:]), strict=True))
-    for _, places in by_key(pieces.row):
+    each = list(zip(*(part.tolist() for part in runs[1:]), strict=True))
+    for _, places in by_key(runs.row):
         parts = [
             cells[n][start : start + size] if cells[n].ndim else np.broadcast_to(cells[n], size)
             for n, start, size in map(each.__getitem__, places.tolist())
@@ -88,10 +94,11 @@ def _rows(documents: Block, name: str, pieces: Pieces, length: int, pad: int) ->
 
 
 def _holding(dtype: np.dtype[Any], pad: int) -> np.dtype[Any]:
+    """Widen the type as far as it takes to hold `pad`."""
     return np.result_type(dtype, np.min_scalar_type(pad)) if pad else dtype
 
 
-def _stacked(rows: list[Cell]) -> pa.Array:
+def _stacked(rows: list[KeptCell]) -> pa.Array:
     array = np.stack(rows)
     if array.dtype != object:
         return column.to_arrow(array)

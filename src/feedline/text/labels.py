@@ -1,4 +1,8 @@
-"""Which tokens get loss: a row's labels and masks, and what stands in where a row has none."""
+"""Works out which tokens get loss, from a row's labels and masks.
+
+It also fills in `labels`, `position_ids` and masks for rows that lack them, where those rows are
+mixed or batched with rows that have them.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -31,7 +35,7 @@ _FLAGS = pa.large_list(pa.bool_())
 
 
 class BadRow(Exception):
-    """Its arguments are the row's place in its block, and what is wrong with it."""
+    """A row's tokens, labels or masks are faulty. Its arguments are the row and the reason."""
 
 
 class Sequences(NamedTuple):
@@ -47,7 +51,7 @@ class Sequences(NamedTuple):
         return cls(block, ids, np.diff(ids.offsets.to_numpy()))
 
     def beside(self, name: str) -> pa.Array:
-        """A column of ids that are as many as the tokens. It is null where a row has none."""
+        """Get a column that has an integer for each token. It is null where a row has none."""
         values = _lists(self.block, name, IDS)
         uneven = pc.not_equal(pc.list_value_length(values), self.lengths)
         if uneven.true_count:
@@ -55,7 +59,7 @@ class Sequences(NamedTuple):
         return values
 
     def masked(self, names: Sequence[str]) -> Indices:
-        """The tokens at which one of these masks is 0, counted through the block."""
+        """Find the tokens at which one of these masks is 0, as offsets into the block's tokens."""
         found = [self._zeros(name) for name in self.block.names if name in names]
         return np.concatenate([np.empty(0, np.int64), *found])
 
@@ -76,7 +80,7 @@ class Sequences(NamedTuple):
         return places
 
     def restarts(self) -> Indices:
-        """The tokens within rows at which `position_ids` are 0 again, as in packed rows."""
+        """Find the tokens within rows at which `position_ids` are 0 again, as in packed rows."""
         given = None
         if "position_ids" in self.block.names:
             with suppress(BadRow):  # Positions of another kind say nothing about documents.
@@ -92,7 +96,10 @@ class Sequences(NamedTuple):
         return np.flatnonzero((own.flatten().to_numpy() == 0) & (within > 0))
 
     def labels(self, masks: Sequence[str], at_restarts: int) -> pa.Array:
-        """Unshifted, with the `masks` obeyed. A row is null if its labels are its ids."""
+        """Return unshifted labels that obey the `masks`. A row is null if its labels are its ids.
+
+        A token at which positions restart gets the label `at_restarts`.
+        """
         labels, masked, restarts = self.beside("labels"), self.masked(masks), self.restarts()
         if not len(masked) and not len(restarts):
             return labels
@@ -101,7 +108,7 @@ class Sequences(NamedTuple):
         return as_lists(flat, self.lengths)
 
     def check_unshifted(self) -> None:
-        """Stored rows do not say that they are shifted, but their labels show it."""
+        """Refuse labels that are shifted already. Stored rows show that only by their values."""
         if (given := self.beside("labels")).null_count == len(given):
             return
         ids, labels = (
@@ -151,7 +158,7 @@ def _converted(values: Column, kind: pa.DataType, required: bool) -> pa.Array | 
 
 
 def filled_alike(step: str, sources: Mapping[str, Op]) -> dict[str, Op]:
-    """The sources of a mix, each with the columns beside `input_ids` that any of them has."""
+    """Give each source of a mix the columns beside `input_ids` that any of them has."""
     schemas = {name: op.properties.schema for name, op in sources.items()}
     own = {name: _beside_ids(schema) for name, schema in schemas.items()}
     shifted = [name for name, schema in schemas.items() if schema.shifted]
@@ -170,7 +177,7 @@ def filled_alike(step: str, sources: Mapping[str, Op]) -> dict[str, Op]:
 
 
 def _beside_ids(schema: Schema) -> set[str]:
-    """Those that the plan knows its rows to have. A label of one number is a class, not tokens."""
+    """Those of `FILLED` that the rows are known to have. A label of one number does not count."""
     known = schema.known
     kinds = {name: each.arrow for name, each in schema.types.items()}
     plain = {n for n, kind in kinds.items() if column.is_number(kind) or column.is_text(kind)}
@@ -180,7 +187,7 @@ def _beside_ids(schema: Schema) -> set[str]:
 
 
 def unfilled(op: Op) -> Op:
-    """The plan without a `Fill` that only order operations follow, for a step that fills itself."""
+    """Remove each `Fill` that only order operations follow, for a step that fills by itself."""
     if isinstance(op, Apply):
         return unfilled(op.input) if isinstance(op.chain[0], Fill) else op
     fills = any(isinstance(step, Fill) for each in op.walk() for step in each.transforms)
@@ -194,12 +201,12 @@ class Fill(Transform):
     checked = True
 
     def __init__(self, names: Sequence[str], *, shift: bool, unshifted: bool = False) -> None:
-        """`unshifted` says that labels which rows have of their own are."""
+        """`unshifted` says that the labels which rows already have are not shifted."""
         self._names, self._shift, self._clashes = tuple(names), shift, shift and unshifted
         self.reads, self.writes = frozenset(["input_ids", *FILLED]), frozenset(names)
 
     def bind(self, schema: Schema, ordinal: int) -> None:
-        """A row need have none of the columns that it reads."""
+        """Check nothing, since a row need have none of the columns that this step reads."""
 
     def identity(self) -> Identity:
         return Identity("fill", {"names": self._names, "shift": self._shift}, None)
@@ -249,7 +256,7 @@ class Fill(Transform):
 
 
 def filled(block: Block, names: Sequence[str], *, shift: bool) -> Block:
-    """`Fill`, for the rows of one batch."""
+    """Apply `Fill` to the rows of one batch."""
     outcomes = list(Fill(names, shift=shift).run_in_slices(block))
     if errors := [error for each in outcomes for error in each.row_errors]:
         raise DataError(f"A row of this batch lacks one of {listed(names)}: {errors[0].reason}.")
@@ -258,7 +265,7 @@ def filled(block: Block, names: Sequence[str], *, shift: bool) -> Block:
 
 
 def partly_present(block: Block) -> list[str]:
-    """The columns with a value for each token that some of the rows have, and others lack."""
+    """List the columns with a value for each token that some of the rows have, and others lack."""
     names = [name for name in FILLED if name in block.names]
     partly = [n for n in names if 0 < has_cells(block, n).sum() < len(block)]
     if not partly or not has_cells(block, "input_ids").all():
@@ -274,7 +281,7 @@ def partly_present(block: Block) -> list[str]:
 
 
 def _positions(rows: Sequences) -> NDArray[np.int32]:
-    """Padding has the position 0, and is not counted."""
+    """Number each row's tokens from 0. Padding gets the position 0, and is not counted."""
     real = np.ones(rows.lengths.sum(), bool)
     real[rows.masked(["attention_mask"])] = False
     before = np.append(0, np.cumsum(real))

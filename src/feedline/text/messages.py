@@ -1,4 +1,4 @@
-"""From the ways in which data sets store a chat to OpenAI's messages."""
+"""Converts the many ways in which data sets store a chat to OpenAI's messages."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -22,8 +22,11 @@ _MAY_BE_NULL = ("default", "const", "strict")
 
 
 def stored_cells(values: column.Column) -> list[Any]:
-    """The cells as they were before Arrow held them: without the keys that a struct took from other
-    rows, and with JSON decoded. A column that is JSON as a whole may be meant as text."""
+    """Restore the cells to what they were before Arrow held them.
+
+    A struct loses the null keys that it took from other rows, and JSON is decoded. A column that is
+    JSON as a whole may be meant as text, so there only a chat is decoded.
+    """
     cells = column.cells(values)
     if not isinstance(values, pa.Array):
         return cells
@@ -50,7 +53,7 @@ def _restorer(kind: pa.DataType) -> Callable[[Any], Any]:
 
 
 def parsed(value: Any) -> Any:
-    """What a string of JSON holds. Any other value stays as it is."""
+    """Decode a string of JSON. Any other value stays as it is."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except ValueError:
@@ -58,13 +61,13 @@ def parsed(value: Any) -> Any:
 
 
 def parsed_chat(cell: Any) -> Any:
-    """The messages that a string of JSON holds. Any other value stays as it is."""
+    """Decode a string of JSON that holds a chat. Any other value stays as it is."""
     held = parsed(cell)
     return held if is_chat(held) else cell
 
 
 def holds_messages(cell: Any) -> bool:
-    """Whether it is a chat as JSON. A completion may be any other JSON, which is then its text."""
+    """Whether the cell is a chat as JSON. Any other JSON may be the text of a completion."""
     held = parsed(cell) if isinstance(cell, str) and cell.lstrip()[:1] == "[" else None
     return is_chat(held) and all(
         isinstance(each, Mapping) and ("role" in each or {"from", "value"} <= each.keys())
@@ -92,9 +95,10 @@ def messages_of(cell: Any) -> list[Message]:
                 f'a message must be a dict with a "role", or with "from" and "value", but one is '
                 f"{each!r:.60}"
             )
-    # Only Arrow gives a user's message `tool_calls`. The rows may have left it in a `map`.
+    # A user's message has `tool_calls` only where Arrow filled in the keys of other messages. A
+    # `map` may have turned such a column into dicts, whose nulls are then no part of the data.
     filled = any(each.get("role") == "user" and "tool_calls" in each for each in given)
-    # LLaMA-Factory has ShareGPT's speakers among OpenAI's keys.
+    # LLaMA-Factory writes ShareGPT's names for speakers under OpenAI's keys.
     speakers = any(each.get("role") == "function_call" for each in given)
     messages: list[Message] = []
     for each in given:
@@ -134,7 +138,7 @@ def _sharegpt(given: Message, earlier: list[Message]) -> Message:
 
 
 def calls_of(functions: list[Any], earlier: list[Message]) -> list[dict[str, Any]]:
-    """Tool calls for a format that has no ids. Mistral's templates want nine letters or digits."""
+    """Make tool calls for a format that has no ids. Mistral's templates want 9 characters."""
     return [
         {"id": f"c{len(earlier):05}{number:03}", "type": "function", "function": function}
         for number, function in enumerate(functions)
@@ -142,7 +146,7 @@ def calls_of(functions: list[Any], earlier: list[Message]) -> list[dict[str, Any
 
 
 def as_result(message: Message, earlier: list[Message]) -> Message:
-    """A tool's message, tied to the next call that has no result yet."""
+    """Make the message a tool's, and tie it to the next call that has no result yet."""
     for results, before in enumerate(reversed(earlier)):
         if before["role"] != "tool":
             for call in before.get("tool_calls", [])[results : results + 1]:
@@ -164,8 +168,11 @@ def with_function(call: dict[str, Any], **changes: Any) -> dict[str, Any]:
 
 
 def tools_of(cell: Any, *, bare: bool) -> Any:
-    """The schemas of tools. Parquet cannot hold schemas of many shapes, so data sets often store
-    them as JSON. `bare` says that they may lack the dict around the function, as in ShareGPT."""
+    """Read the schemas of a row's tools.
+
+    Parquet cannot hold schemas of many shapes, so data sets often store them as JSON. `bare` says
+    that they may lack the dict around the function, as in ShareGPT.
+    """
     if isinstance(cell, str):
         tools = json.loads(cell) if cell.strip() else None
     else:
@@ -200,7 +207,7 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def to_json_types(value: Any) -> Any:
-    """The value as JSON types. A template is another's code, and gets no object with methods."""
+    """Convert to JSON's types. A template is untrusted code, so it gets no object with methods."""
     if value is None or type(value) in (str, int, float, bool):
         return value
     if isinstance(value, Mapping):

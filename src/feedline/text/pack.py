@@ -1,4 +1,9 @@
-"""`pack`: documents into rows of one length."""
+"""`pack`: joins documents into rows of one length.
+
+With `mode="concat"` the stream of tokens is cut wherever a row is full. With `mode="whole"` the
+documents of a window are fitted into rows. In both, only the rows that a rank takes are built in
+full.
+"""
 
 from abc import abstractmethod
 from bisect import bisect_left, insort
@@ -36,11 +41,12 @@ from feedline.plan.logical import Op, Properties, Size, UnaryOp
 from feedline.plan.physical import Operator, Scope
 from feedline.runtime.gather import join
 from feedline.runtime.run import Run
-from feedline.text.documents import Documents, PrepareDocuments
-from feedline.text.kept import Pieces, with_kept
+from feedline.text.documents import FlatDocuments, PrepareDocuments
+from feedline.text.kept import TokenRuns, with_kept
 from feedline.text.labels import MASKS, unfilled
 
 _BRIDGE_DOCUMENTS = 32
+"""How many further documents are copied at a time to finish a row that spans two blocks."""
 
 
 def pack(
@@ -75,7 +81,7 @@ def pack(
 
 @dataclass(frozen=True, eq=False)
 class Pack(UnaryOp):
-    """Its input's order is fixed: a later shuffle must not change which documents share a row."""
+    """The operation. A later shuffle must not change which documents share a row."""
 
     length: int
     mode: str
@@ -140,11 +146,11 @@ class Pack(UnaryOp):
         return Size(rows * row_bytes / packed_bytes, packed_bytes)
 
     def lower(self) -> Operator["Pack"]:
-        return FitOperator(self) if self.mode == "whole" else CutOperator(self)
+        return WholePackOperator(self) if self.mode == "whole" else ConcatPackOperator(self)
 
 
 class _PackOperator(Operator[Pack]):
-    """After a mix, a position ends with the tokens that each source has given to earlier rows."""
+    """The base of both modes. After a mix, a position ends with each source's tokens so far."""
 
     def totals(self, position: Position) -> Totals:
         below = super().totals(position)
@@ -164,15 +170,18 @@ class _PackOperator(Operator[Pack]):
 
 
 def _with_totals(span: Span, totals: DocumentTotals | None, tokens: Indices) -> Span:
-    """Each row starts at one of the `tokens`."""
+    """Append the totals of a mix to the span's positions. Each row starts at one of `tokens`."""
     if totals is None:
         return span
     before = span.before
     return Span(span.rows, lambda row: [*before(row), stored(totals.before(int(tokens[row])))])
 
 
-class CutOperator(_PackOperator):
-    """A position is `[a document's position, its tokens that earlier rows hold]`."""
+class ConcatPackOperator(_PackOperator):
+    """Cuts the stream of tokens into rows.
+
+    A position is `[a document's position, its tokens that earlier rows hold]`.
+    """
 
     input_at = 0
 
@@ -191,7 +200,7 @@ class CutOperator(_PackOperator):
             fit, _ = reader.fitting(wanted, scope.run.sizes.max_bytes)
             span = reader.look(max(fit, min(wanted, waiting + 1)))
             block = scope.run.gather(span.rows)
-            documents = Documents.of(block)
+            documents = FlatDocuments.of(block)
             # A resume with other filters may have put a shorter document in the place.
             used = used if used < documents.edges[1] else 0
             total = int(documents.edges[-1]) - used
@@ -209,7 +218,13 @@ class CutOperator(_PackOperator):
             waiting, used = len(span.rows) - done, reached - int(documents.edges[done])
 
     def _rows(
-        self, scope: Scope, block: Block, documents: Documents, before: Before, used: int, rows: int
+        self,
+        scope: Scope,
+        block: Block,
+        documents: FlatDocuments,
+        before: Before,
+        used: int,
+        rows: int,
     ) -> Span:
         def laid_out(flat: NDArray[np.int32]) -> NDArray[np.int32]:
             flat = flat[used : used + rows * self.op.length]
@@ -236,7 +251,7 @@ class CutOperator(_PackOperator):
             columns["following"] = np.where(edges[beyond] > ends, following, IGNORED)
         hold = scope.run.budget.hold
         kept = hold(block.only(self.op.kept)) if self.op.kept else None
-        packed = _CutRows(self.op, hold(Block(dict(columns), origins)), edges, kept)
+        packed = _ConcatRows(self.op, hold(Block(dict(columns), origins)), edges, kept)
         return Span(RowRefs.of(packed, np.arange(rows)), partial(_within, before, first, offsets))
 
 
@@ -244,8 +259,8 @@ def _within(before: Before, documents: Indices, offsets: Indices, row: int) -> P
     return [before(int(documents[row])), int(offsets[row])]
 
 
-class _Rows(LazyBlock):
-    """Packed rows. They differ in type only where the values of a kept column do."""
+class _PackedLazyBlock(LazyBlock):
+    """Packed rows, which differ in type only where the values of a kept column do."""
 
     @abstractmethod
     def take_apart(self, index: Indices) -> Sequence[tuple[Block, Any]]: ...
@@ -255,11 +270,11 @@ class _Rows(LazyBlock):
         return blocks[0] if len(blocks) == 1 else Block.merge([*blocks], np.concatenate(places))
 
 
-class _CutRows(_Rows):
-    """Rows whose tokens are laid out. Their other columns are built for those that a rank takes."""
+class _ConcatRows(_PackedLazyBlock):
+    """Rows whose tokens are laid out. Their other columns are built only when a rank takes them."""
 
     def __init__(self, op: Pack, tokens: LazyBlock, edges: Indices, kept: LazyBlock | None) -> None:
-        """`edges` are those of the documents, from the first row's start. `kept` has a row each."""
+        """`edges` are the documents' offsets from the first row's start. `kept` has a row each."""
         self._op, self._tokens, self._edges, self._kept = op, tokens, edges, kept
         self.row_bytes = tokens.row_bytes * (1 + len(op.kept))
 
@@ -279,12 +294,13 @@ class _CutRows(_Rows):
         packed = Block(rows.columns(op.projection), block.origins)
         if self._kept is None:
             return [(packed, slice(None))]
-        pieces = self._pieces(index)
-        documents = self._kept.take(pieces.document)
-        pieces = pieces._replace(document=np.arange(len(documents)))
-        return with_kept(packed, documents, pieces, op.length, op.kept)
+        runs = self._runs(index)
+        documents = self._kept.take(runs.document)
+        runs = runs._replace(document=np.arange(len(documents)))
+        return with_kept(packed, documents, runs, op.length, op.kept)
 
     def _starts_in(self, index: Indices) -> Indices:
+        """Find where documents start in these rows, as offsets into them laid end to end."""
         known, length = self._edges[:-1], self._op.length
         first, last = (np.searchsorted(known, (index + i) * length) for i in (0, 1))
         starts: Indices = known[np.repeat(first, last - first) + ramps(last - first)]
@@ -292,7 +308,7 @@ class _CutRows(_Rows):
         starts += np.repeat(np.arange(len(index)) * length, last - first)
         return starts
 
-    def _pieces(self, index: Indices) -> Pieces:
+    def _runs(self, index: Indices) -> TokenRuns:
         edges, begins, length = self._edges, index * self._op.length, self._op.length
         first = np.searchsorted(edges, begins, "right") - 1
         counts = np.searchsorted(edges[:-1], begins + length) - first
@@ -300,11 +316,14 @@ class _CutRows(_Rows):
         document = first[row] + ramps(counts)
         start = np.maximum(edges[document], begins[row])
         stop = np.minimum(edges[document + 1], begins[row] + length)
-        return Pieces(row, document, start - edges[document], stop - start)
+        return TokenRuns(row, document, start - edges[document], stop - start)
 
 
-class FitOperator(_PackOperator):
-    """A position is `[window's number, input position at its start, offset]`."""
+class WholePackOperator(_PackOperator):
+    """Fits the whole documents of each window into rows.
+
+    A position is `[window's number, input position at its start, offset]`.
+    """
 
     input_at, offset_at = 1, 2
 
@@ -318,7 +337,7 @@ class FitOperator(_PackOperator):
             edges = np.append(0, np.cumsum(np.bincount(row_of)))
             by_row = np.argsort(row_of, kind="stable")
             groups = Groups(span.rows[by_row], edges)
-            rows = RowRefs.of(_FittedRows(scope.run, self.op, groups), np.arange(len(edges) - 1))
+            rows = RowRefs.of(_WholeRows(scope.run, self.op, groups), np.arange(len(edges) - 1))
             tokens = np.append(0, np.cumsum(lengths[by_row]))
             skipped = int(tokens[edges[min(offset, len(rows))]])
             totals = counter.count(groups.rows, tokens, skipped, int(tokens[-1]))
@@ -327,7 +346,7 @@ class FitOperator(_PackOperator):
             number, offset = number + 1, 0
 
 
-class _FittedRows(_Rows):
+class _WholeRows(_PackedLazyBlock):
     """Rows whose documents are chosen. Only those that a rank takes are laid out."""
 
     def __init__(self, run: Run, op: Pack, groups: Groups) -> None:
@@ -339,7 +358,7 @@ class _FittedRows(_Rows):
     def take_apart(self, index: Indices) -> Sequence[tuple[Block, Any]]:
         op = self._op
         rows, members = self._groups.members(index)
-        documents = Documents.of(block := join(rows))
+        documents = FlatDocuments.of(block := join(rows))
         lengths, ahead = np.diff(documents.edges), documents.edges[:-1]
         first = np.cumsum(members) - members
         starts = ahead + np.repeat(np.arange(len(index)) * op.length - ahead[first], members)
@@ -363,12 +382,12 @@ class _FittedRows(_Rows):
         if not op.kept:
             return [(packed, slice(None))]
         row = np.repeat(np.arange(len(index)), members)
-        pieces = Pieces(row, np.arange(len(lengths)), 0 * lengths, lengths)
-        return with_kept(packed, block, pieces, op.length, op.kept)
+        runs = TokenRuns(row, np.arange(len(lengths)), 0 * lengths, lengths)
+        return with_kept(packed, block, runs, op.length, op.kept)
 
 
 def _best_fit(lengths: Indices, room: int) -> Indices:
-    """Each document's row. The longest goes first, into the fullest row that still takes it.
+    """Choose a row for each document: the longest first, into the fullest row that takes it.
 
     Rows are numbered by their earliest document, so that they do not come sorted by length.
     """

@@ -1,4 +1,4 @@
-"""Where the assistant's replies lie in the text of a template that does not mark them.
+"""Finds the assistant's replies in the text of a template that does not mark them.
 
 A reply is what the model would have to generate: all from the end of the generation prompt to the
 token that ends the turn. The text of the turns so far does not tell where that is, since templates
@@ -23,14 +23,14 @@ _REMEDY = "Mark the replies in the template with {% generation %}"
 _WORD = re.compile(r"\w+")
 
 
-class Span(NamedTuple):
+class ReplySpan(NamedTuple):
     turn: int
     start: int
     end: int
 
 
 class TurnSyntax:
-    """The tokens that a template writes, and how it ends a reply."""
+    """Knows the tokens that a template writes, and how it ends a reply."""
 
     def __init__(self, template: ChatTemplate, added: Sequence[str]) -> None:
         self.template = template
@@ -41,7 +41,7 @@ class TurnSyntax:
         self._unit = re.compile(rf"{token}|<[^<>\s]+>|\s+|\w+|.")
 
     def follow(self, expected: str, text: str, at: int) -> tuple[int, str]:
-        """How far `text` goes on from `at` as `expected` does, and the rest of `expected`.
+        """Match `expected` against `text` from `at` on. Return the place reached, and what is left.
 
         It never stops inside a token or a word, and passes over differences in white space.
         """
@@ -64,12 +64,12 @@ class TurnSyntax:
         return any(map(_WORD.fullmatch, self._unit.findall(text)))
 
     def past_next_token(self, text: str, at: int) -> int:
-        """Past the token that comes next, or else past the white space that does."""
+        """Move past any white space, and past a token if one comes next."""
         found = self._next_token.match(text, at)
         return found.end() if found else at
 
     def past_closing(self, text: str, at: int) -> int:
-        """The end of a turn whose content ends at `at`."""
+        """Find the end of a turn whose content ends at `at`."""
         closing, eos = self.closing, self.template.variables.get("eos_token")
         if closing:
             at, rest = self.follow(closing, text, at)
@@ -83,12 +83,12 @@ class TurnSyntax:
         return bool(self.closing) and not self.follow(self.closing, text, at)[1]
 
     def closes_soon(self, text: str, at: int) -> bool:
-        """Whether a turn is not closed at `at`, and only tokens come before it is."""
+        """Whether the turn is still open at `at`, with nothing but tokens before its closing."""
         found = -1 if text.endswith(self.closing, 0, at) else text.find(self.closing, at)
         return found >= 0 and not self.has_words(text[at:found])
 
     def past_last_turn(self, last: str, text: str, at: int) -> tuple[int, str]:
-        """As `follow`, for how a turn goes on when it is the last. It takes in the end token."""
+        """Like `follow`, where `last` ends a chat. The token that ends the turn is taken in."""
         at, rest = self.follow(last.rstrip().removesuffix(self._ending.epilogue).rstrip(), text, at)
         return self.past_next_token(text, at) if rest or self._ending.open else at, rest
 
@@ -98,6 +98,7 @@ class TurnSyntax:
 
     @cached_property
     def _ending(self) -> "_Ending":
+        """Learn how the template ends a reply, from a chat that ends there and one that goes on."""
         say, attempt = self.template.saying, self.template.attempt
         chat = [say("user", "1357"), say("assistant", "2468"), say("user", "3579")]
         last, inner = (attempt(chat[:turns]).partition("2468")[2] for turns in (2, 3))
@@ -122,7 +123,7 @@ class _Ending(NamedTuple):
 
 
 class MarkedChat:
-    """A chat's text, with the places in it of its messages."""
+    """A chat's text, with the place of each message in it."""
 
     def __init__(self, syntax: TurnSyntax, messages: list[Message], tools: Any, text: str) -> None:
         self._syntax, self._given, self._tools, self._text = syntax, messages, tools, text
@@ -136,13 +137,13 @@ class MarkedChat:
         self._messages, self._places = messages, dict[Mark, int]()
         self._add([mark for turn, each in enumerate(messages) for mark in _marks_of(turn, each)])
 
-    def replies(self) -> list[Span]:
-        spans: list[Span] = []
+    def replies(self) -> list[ReplySpan]:
+        spans: list[ReplySpan] = []
         for turn in self._turns:
             for start, end in self._reply(turn):
                 if end < start or any(start < place <= end for place, _ in self._others):
-                    raise _lost(turn)
-                spans.append(Span(turn, start, end))
+                    raise _not_found(turn)
+                spans.append(ReplySpan(turn, start, end))
         return spans
 
     def holds_a_result(self, start: int, end: int) -> bool:
@@ -150,7 +151,7 @@ class MarkedChat:
 
     @cached_property
     def _others(self) -> list[tuple[int, str]]:
-        """Where the text of each message ends that is not the assistant's, and its role."""
+        """For each message that is not the assistant's, where its text ends, and its role."""
         roles = [message["role"] for message in self._given]
         return [
             (place, roles[turn])
@@ -159,7 +160,7 @@ class MarkedChat:
         ]
 
     def _add(self, marks: list[Mark]) -> None:
-        """Add those of the marks that change nothing else in the text."""
+        """Add those of the marks that change nothing else in the text. Bisection finds them."""
         chosen = self._marks.union(marks)
         messages = [self._marked(turn, each, chosen) for turn, each in enumerate(self._given)]
         rendered = self._rendered(messages)
@@ -190,7 +191,7 @@ class MarkedChat:
     def _rendered(
         self, messages: list[Message], *, prompt: bool = False
     ) -> tuple[str, dict[Mark, int]] | None:
-        """The text without its marks, and where each came first. None if the template fails."""
+        """Return the text without its marks, and where each came first. None if rendering fails."""
         try:
             marked = self._syntax.template.render(messages, self._tools, prompt=prompt)
         except Exception:  # A template may raise anything.
@@ -203,7 +204,7 @@ class MarkedChat:
         return "".join(parts[::3]), places
 
     def _reply(self, turn: int) -> list[tuple[int, int]]:
-        """One stretch, or two if the results of its calls come before its content."""
+        """Find a reply's stretch, or two if the results of its calls come before its content."""
         syntax, text, places = self._syntax, self._text, self._places
         first, last = places.get((turn, _START)), places.get((turn, _END))
         calls = [mark for mark in _marks_of(turn, self._given[turn]) if mark[1] >= _CALL]
@@ -223,28 +224,31 @@ class MarkedChat:
             end, rest = self._past_calls(call, turn)
         if last is None or last < places[call]:
             if syntax.has_words(rest):
-                raise _lost(turn)
+                raise _not_found(turn)
             return [(start, end)]
         if end >= last:
             return [(start, syntax.past_closing(text, last))]
         if first is None:
-            raise _lost(turn)
+            raise _not_found(turn)
         return [(start, end), (first, syntax.past_closing(text, last))]
 
     def _past_calls(self, call: Mark, earlier: int) -> tuple[int, str]:
-        """Where a message ends, as it does after the `earlier` first ones and with none after."""
+        """Find where a message's calls end, by rendering it after the `earlier` first messages."""
         turn = call[0]
         alone = {k: v for k, v in self._messages[turn].items() if k != "tool_responses"}
         part = self._rendered([*self._messages[:earlier], alone])
         if part is None or call not in part[1]:
-            raise _lost(turn)
+            raise _not_found(turn)
         return self._syntax.past_last_turn(part[0][part[1][call] :], self._text, self._places[call])
 
     def _follows_a_user(self, turn: int) -> bool:
         return any(message["role"] == "user" for message in self._given[:turn])
 
     def _start_of_greeting(self, turn: int, content: int) -> int:
-        """Some templates refuse a chat without a user. The prompt after a user then stands in."""
+        """Find the start of a reply that no user's message comes before.
+
+        Some templates refuse a chat without a user. The prompt that follows a user then stands in.
+        """
         with suppress(ValueError):
             return min(self._start(turn), content)
         template = self._syntax.template
@@ -254,6 +258,7 @@ class MarkedChat:
         return content if at < 0 else min(self._syntax.follow(prompt, self._text, at)[0], content)
 
     def _start(self, turn: int) -> int:
+        """Find where the generation prompt for a turn ends, which is where its reply starts."""
         before = (turn - 1, _END)
         trailing = None
         if before in self._places and self._given[turn - 1]["role"] == "user":
@@ -270,11 +275,11 @@ class MarkedChat:
             # The message before has no mark, so the rest may be of it and not of the prompt alone.
             at, so_far = self._prompt(turn, generation=False)
             if self._syntax.has_words(self._syntax.follow(so_far, self._text, at)[1]):
-                raise _lost(turn)
+                raise _not_found(turn)
         return start
 
     def _prompt(self, turn: int, *, generation: bool = True) -> tuple[int, str]:
-        """A place before a turn, and how the prompt for that turn goes on from there."""
+        """Return a place before a turn, and how the prompt for that turn goes on from there."""
         messages = self._messages[:turn]
         previous = max((each for each in self._turns if each < turn), default=0)
         if any(previous <= marked < turn for marked, _ in self._places):
@@ -287,28 +292,28 @@ class MarkedChat:
             reply = template.saying("assistant", f"{self._sign}{turn}.{_START}~")
             part = self._rendered([*messages, reply])
             if part is None or (turn, _START) not in part[1]:
-                raise _lost(turn)
+                raise _not_found(turn)
             part = part[0][: part[1].pop((turn, _START))], part[1]
         return self._from_last_mark(*part)
 
     def _from_last_mark(self, part: str, places: Mapping[Mark, int]) -> tuple[int, str]:
-        """Where the last mark of a part of the chat lies in the text, and the rest of that part."""
+        """Find the last mark of a partial chat in the whole text. Also return what follows it."""
         shared = [mark for mark in places if mark in self._places]
         if not shared:
             return 0, part
         return self._places[shared[-1]], part[places[shared[-1]] :]
 
     def _end_without_marks(self, turn: int, start: int) -> int:
-        """For a reply that is empty, or that the template rewrites."""
+        """Find the end of a reply that has no marks: it is empty, or the template rewrites it."""
         if self._syntax.closes_at(self._text, start):
             return self._syntax.past_closing(self._text, start)
         part = self._rendered(self._messages[: turn + 1])
         if part is None:
-            raise _lost(turn)
+            raise _not_found(turn)
         at, last = self._from_last_mark(*part)
         end, rest = self._syntax.past_last_turn(last, self._text, at)
         if self._syntax.has_words(rest) or (end <= start and _last_text(self._given[turn]).strip()):
-            raise _lost(turn)
+            raise _not_found(turn)
         return max(start, end)
 
 
@@ -331,7 +336,7 @@ def _text_parts(content: Any) -> list[int]:
 
 
 def _last_text(message: Message) -> str:
-    """The text that its content ends with."""
+    """The text that the message's content ends with."""
     content = message.get("content")
     if content and is_parts(content):
         content = content[-1].get("text")
@@ -339,11 +344,11 @@ def _last_text(message: Message) -> str:
 
 
 def _between(first: str, text: str, last: str) -> str:
-    """The marks go inside the white space, which a template may trim."""
+    """Put marks around the text, but inside its white space, which a template may trim."""
     start = len(text) - len(text.lstrip())
     end = max(start, len(text.rstrip()))
     return f"{text[:start]}{first}{text[start:end]}{last}{text[end:]}"
 
 
-def _lost(turn: int) -> ValueError:
+def _not_found(turn: int) -> ValueError:
     return ValueError(f"message {turn} cannot be found in its text. {_REMEDY}")

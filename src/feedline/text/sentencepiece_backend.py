@@ -1,4 +1,4 @@
-"""Models of sentencepiece."""
+"""The back end for sentencepiece models."""
 
 import base64
 import copy
@@ -18,15 +18,15 @@ from feedline.text.gigatoken_pool import GigatokenPool
 
 _SPACE = "\u2581"
 _UNNORMAL = "a  b\t\n\x01 e\u0301 \xe9 \ufb01 \uff21 A  "
-"""Each of sentencepiece's rules for normalising changes something in it."""
+"""A text in which each of sentencepiece's rules for normalising changes something."""
 
 
 class SentencePieceTokenizer(LibraryTokenizer):
-    """As in the library, no text becomes a control token, and no BOS is added unasked."""
+    """As in the library, no text becomes a control token, and a BOS is added only on request."""
 
     library = "sentencepiece"
     finds_special = False
-    _LOCAL = (*LibraryTokenizer._LOCAL, "_model")
+    _UNPICKLED = (*LibraryTokenizer._UNPICKLED, "_model")
 
     def __init__(self, name: str, proto: bytes) -> None:
         self.name, self.source = name, base64.b64encode(proto).decode()

@@ -1,4 +1,4 @@
-"""A chat template, and the form in which it wants its messages.
+"""Renders a chat template, and brings messages into the form that it wants.
 
 Templates disagree on whether content is a string or a list of parts, on whether a call's arguments
 are a dict or JSON, and on what a call without content looks like. Given the other form, most write
@@ -26,12 +26,12 @@ from feedline.text.messages import (
 OPEN, CLOSE = "\ufdd0", "\ufdd1"
 """Two of the code points that Unicode keeps for a program's own use. They bracket a reply."""
 _BRACKETS = "with brackets"
-"""A variable that no template can name."""
+"""The name of a variable. It has a space, so that no template can use it."""
 _TODAY = datetime(2025, 1, 1)
 """With the real date, a resumed run would get other tokens, and so could ranks at midnight."""
 _HAS_MARKERS = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 _PROBE = "4816"
-"""Digits pass through any change of case or escaping."""
+"""The content of trial messages. Digits survive any change of case and any escaping."""
 _TOOL = {"name": "f", "description": "d", "parameters": {"type": "object", "properties": {}}}
 _NO_CONTENT: list[Message] = [{}, {"content": ""}, {"content": None}]
 
@@ -58,7 +58,7 @@ class ChatTemplate:
     def render(
         self, messages: list[Message], tools: Any, *, prompt: bool = False, brackets: bool = False
     ) -> str:
-        """`prompt` asks for the generation prompt, `brackets` for `OPEN` and `CLOSE`."""
+        """Render a chat. `prompt` adds the generation prompt, and `brackets` marks the replies."""
         if self._roles:
             messages = [{**m, "role": self._roles.get(m["role"], m["role"])} for m in messages]
         given = {"tools": None, "documents": None, **self.variables}
@@ -68,8 +68,8 @@ class ChatTemplate:
         return str(_compile(self.source).render(given))
 
     def attempt(self, messages: list[Message], *, prompt: bool = False) -> str:
-        """The text of a chat that was made up to try the template, or nothing if it fails."""
-        _compile(self.source)
+        """Render a chat that was made up to try the template. The text is empty if that fails."""
+        _compile(self.source)  # A faulty template must raise, and not count as a failed trial.
         for tools in (None, [{"type": "function", "function": _TOOL}]):
             try:
                 return self.render(messages, tools, prompt=prompt)
@@ -78,7 +78,7 @@ class ChatTemplate:
         return ""
 
     def adapted(self, messages: list[Message]) -> list[Message]:
-        """The messages in the forms that it renders. A form that it takes is left as it is."""
+        """Convert messages to forms that the template renders. A form that it takes is kept."""
         result: list[Message] = []
         legacy = False
         for given in messages:
@@ -124,7 +124,7 @@ class ChatTemplate:
         return call
 
     def _forms(self, role: str) -> list[type]:
-        """Which of a string and a list of parts it renders as the content of such a message."""
+        """Find out which of `str` and `list` the template renders as the content of this role."""
         if role not in self._content_forms:
             plain, parts = (self._with_content(role, form) for form in (str, _parts))
             dumped = re.search(r"""["']type["']: ?["']text["']""", parts)
@@ -146,6 +146,7 @@ class ChatTemplate:
 
     @cached_property
     def _argument_forms(self) -> list[type]:
+        """Which of `dict` and `str` the template renders rightly as the arguments of a call."""
         arguments = {"k": _PROBE}
         as_dict, as_json = (
             max((self._with_call(each, content) for content in _NO_CONTENT), key=_shows_probe)
@@ -158,6 +159,7 @@ class ChatTemplate:
 
     @cached_property
     def _calls_without_content(self) -> list[Message]:
+        """Those of `_NO_CONTENT` with which the template renders a call that has no content."""
         arguments = {"k": _PROBE} if dict in self._argument_forms else _to_json({"k": _PROBE})
         absent, empty, null = (self._with_call(arguments, content) for content in _NO_CONTENT)
         if empty.startswith(absent) and empty.strip() != absent.strip():
@@ -173,7 +175,7 @@ class ChatTemplate:
 
 
 def is_parts(content: Any) -> bool:
-    """Whether it is a list of content parts. A tool's result may be a list of anything."""
+    """Whether the content is a list of parts. A tool's result may be a list of anything."""
     return isinstance(content, list) and all(
         isinstance(part, dict)
         and isinstance(kind := part.get("type"), str)
@@ -199,7 +201,7 @@ def _shows_probe(text: str) -> bool:
 
 @lru_cache(maxsize=32)
 def _compile(source: str) -> Any:
-    """The template, in a sandbox."""
+    """Compile the template in Jinja's sandbox, with what Transformers offers to templates."""
     require("jinja2", extra="chat", purpose="A chat template")
     from jinja2 import ext, nodes, sandbox
 
@@ -224,7 +226,7 @@ def _compile(source: str) -> Any:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts the keys."""
+    """Stands in for Jinja's own filter, which escapes HTML and sorts the keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

@@ -1,4 +1,4 @@
-"""Encodings and rank files of tiktoken."""
+"""The back end for tiktoken's encodings and rank files."""
 
 import base64
 import hashlib
@@ -37,12 +37,12 @@ SCHEMES = {
     rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}": "olmo3",
     rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}|{_SIGNS}[\r\n]*|{_SPACES}": "qwen2",
 }
-"""The patterns that gigatoken has code for, by its names. "olmo3" is that of Llama 3 as well."""
+"""The patterns that gigatoken has code for, with its names for them. Llama 3 has "olmo3" too."""
 
 
 class _Published(NamedTuple):
     sha256: str
-    """How that of its file starts."""
+    """The first digits of the rank file's SHA-256."""
     pattern: str
     special: Mapping[str, int]
 
@@ -56,7 +56,7 @@ PUBLISHED = {
     ),
     "o200k_base": _Published("446a9538cb6c348e", _O200K, {_END: 199999, "<|endofprompt|>": 200018}),
 }
-"""What OpenAI's rank files lack. tiktoken tells it only along with a download."""
+"""What OpenAI's rank files do not state. tiktoken gives it only together with a download."""
 
 
 def _tiktoken() -> ModuleType:
@@ -65,7 +65,7 @@ def _tiktoken() -> ModuleType:
 
 class TiktokenTokenizer(LibraryTokenizer):
     library = "tiktoken"
-    _LOCAL = (*LibraryTokenizer._LOCAL, "_encoding")
+    _UNPICKLED = (*LibraryTokenizer._UNPICKLED, "_encoding")
 
     def __init__(self, name: str, ranks: str, pattern: str, special: Mapping[str, int]) -> None:
         """`ranks` is the content of a rank file."""
@@ -162,7 +162,7 @@ class TiktokenTokenizer(LibraryTokenizer):
 
 
 def _is_merged(token: bytes, ranks: Mapping[bytes, int]) -> bool:
-    """Whether merges of lower rank make its bytes into the two tokens that it joins."""
+    """Whether merges of lower rank turn the token's bytes into the two tokens that it joins."""
     own, parts = ranks[token], [token[at : at + 1] for at in range(len(token))]
     while len(parts) > 2:
         joined = [ranks.get(left + right, own) for left, right in pairwise(parts)]

@@ -20,13 +20,13 @@ from feedline.plan.apply import apply
 from feedline.plan.logical import Op, UnaryOp
 from feedline.text.backends import Tokenizer
 from feedline.text.chat import Chat
-from feedline.text.encoding import Encoder, Ends
-from feedline.text.examples import Aliases, BadCell, Example, ExampleReader, NoTemplate
+from feedline.text.encoding import SpecialTokens, TextEncoder
+from feedline.text.examples import Aliases, BadCell, ExampleReader, NoTemplate, TextExample
 from feedline.text.load import load_with_definition
 from feedline.text.messages import stored_cells, to_json_types
 
-_KEEP_GOING = 'Pass on_error="skip" to leave such rows out.'
-_NEW = ("prompt", "system", "bos", "split_special_tokens", "on_error", "max_errors")
+_REMEDY = 'Pass on_error="skip" to leave such rows out.'
+_ADDED = ("prompt", "system", "bos", "split_special_tokens", "on_error", "max_errors")
 """The options that stay out of a fingerprint while they have their defaults."""
 
 
@@ -118,7 +118,7 @@ def tokenize_steps(op: Op) -> list["Tokenize"]:
 
 
 def _unused_labels(op: Op) -> str | None:
-    """The ids for which a `tokenize` wrote `labels`, if no function can have taken those since."""
+    """Name the ids for which an earlier `tokenize` wrote `labels` that no function has seen."""
     while isinstance(op, UnaryOp) and "labels" in op.properties.schema.tokens:
         for step in reversed(op.transforms):
             if isinstance(step, Tokenize) and step.labels:
@@ -146,14 +146,12 @@ class Tokenize(Transform):
         self.reads = frozenset(options.reads)
         self.writes = self.reads | {*self.ids, *labels}
         allowed = ("raise", "skip", "mask")
-        self.policy = ErrorPolicy.checked(
-            options.on_error, options.max_errors, allowed, _KEEP_GOING
-        )
+        self.policy = ErrorPolicy.checked(options.on_error, options.max_errors, allowed, _REMEDY)
         self.one_to_one = options.on_error != "skip"
 
         template = options.chat_template
-        likely = template is None and (options.for_chat or options.reads != ["text"])
-        self.tokenizer, definition = load_with_definition(tokenizer, chat=likely)
+        may_chat = template is None and (options.for_chat or options.reads != ["text"])
+        self.tokenizer, definition = load_with_definition(tokenizer, chat=may_chat)
         self._templates = dict(definition.templates) if template is None else {"default": template}
         self._variables = to_json_types(
             {**definition.special, **(options.template_variables or {})}
@@ -170,7 +168,7 @@ class Tokenize(Transform):
         if options.split_special_tokens if encoding.finds_special else chat is not None:
             aliases = Aliases(encoding)
             encoding = encoding.with_aliases(aliases.of)
-        self._encoder = Encoder(encoding, *self._ends())
+        self._encoder = TextEncoder(encoding, *self._ends())
         self._reader = ExampleReader(
             options.texts,
             options.prompt,
@@ -185,8 +183,8 @@ class Tokenize(Transform):
         if options.template_variables:  # They may hold objects that cannot be sent to a worker.
             self._options = replace(options, template_variables=self._variables)
 
-    def _ends(self) -> tuple[Ends, Ends, int | None]:
-        """What goes around a text and around a chat, and how long either may then be."""
+    def _ends(self) -> tuple[SpecialTokens, SpecialTokens, int | None]:
+        """Work out the special tokens around a text and around a chat, and check `max_length`."""
         options, tokenizer = self._options, self.tokenizer
         prefix, suffix = list(tokenizer.prefix), list(tokenizer.suffix)
         usual = tokenizer.prefix[0] if tokenizer.prefix else tokenizer.bos
@@ -205,14 +203,14 @@ class Tokenize(Transform):
                 f"{outcome}. Pass that token as eos, or eos=False for none."
             )
         # A template starts and ends a chat in its own way, so only explicit options add to that.
-        around_chat = Ends(
+        around_chat = SpecialTokens(
             [] if options.bos is None or start is None else [start],
             [] if options.eos is None or end is None else [end],
         )
         longest = options.max_length
         if longest is not None:
             longest = check_int("max_length", longest, least=len(prefix) + len(suffix) + 1)
-        return Ends(prefix, suffix), around_chat, longest
+        return SpecialTokens(prefix, suffix), around_chat, longest
 
     def _shown(self, token: int) -> str:
         names = (name for name in self.tokenizer.added if self.tokenizer.token_id(name) == token)
@@ -232,14 +230,15 @@ class Tokenize(Transform):
             "template_variables": chat and self._variables,
             "tools": options.tools,
         }
-        for name in _NEW:
+        for name in _ADDED:
             if (value := getattr(options, name)) != getattr(TokenizeOptions, name):
                 arguments[name] = value
         if self.labels not in ([], ["labels"]):
             arguments["labels"] = self.labels
-        if options.bos is not None or not tokenizer.finds_special:  # Its source does not tell it.
+        # A sentencepiece processor may add a BOS that its model's source does not show.
+        if options.bos is not None or not tokenizer.finds_special:
             arguments["prefix"] = encoder.around_text.prefix
-        if self._corrected():
+        if self._differs_from_first_release():
             arguments["revision"] = 2
         names = ("name", "prefix", "suffix", "added", "eos", "pad", "fallback_reason")
         found = {name: getattr(tokenizer, name) for name in names}
@@ -249,7 +248,7 @@ class Tokenize(Transform):
         super().bind(schema, ordinal)
         self._stored = schema.types.get(self._options.texts[0], UNKNOWN).arrow
 
-    def _corrected(self) -> bool:
+    def _differs_from_first_release(self) -> bool:
         """Whether release 0.1.0 may have made other rows, so that its caches must not be found."""
         options, chat, stored = self._options, self._reader.chat, self._stored
         text = options.texts == ["text"] if pa.types.is_null(stored) else column.is_text(stored)
@@ -262,7 +261,7 @@ class Tokenize(Transform):
         return f"tokenize({self.tokenizer.name}; back end: {self._encoder.tokenizer.backend()})"
 
     def describe_eos(self) -> str:
-        """Apart from `describe`, since checkpoints of tree training hold a digest of that."""
+        """This is kept out of `describe`, whose digest is in the checkpoints of tree training."""
         ends = self._encoder.around_text.suffix
         eos = self._shown(ends[-1]) + ", a guess" * self._guessed if ends else "none"
         if self._options.for_chat and not self._encoder.around_chat.suffix:
@@ -273,12 +272,12 @@ class Tokenize(Transform):
         """The ids take the place of the text."""
         if not known:
             return known
-        places = self._places()
+        places = self._new_names()
         kept = [new for name in known if (new := places.get(name, name)) is not None]
         return tuple(dict.fromkeys([*kept, *self.ids, *self.labels]))
 
-    def _places(self) -> dict[str, str | None]:
-        """The new name of each column that it reads or overwrites. None for one that goes."""
+    def _new_names(self) -> dict[str, str | None]:
+        """The new name of each column that is read or overwritten, or None if it is dropped."""
         renamed = dict(zip(self._options.texts, self.ids, strict=True))
         return {**dict.fromkeys(self.writes or ()), **renamed}
 
@@ -304,13 +303,13 @@ class Tokenize(Transform):
             arrays = [self._encoder.of_examples(side, bool(self.labels), events) for side in sides]
             ordered = [array for alike in zip(*arrays, strict=True) for array in alike]
             made = dict(zip([*self.ids, *self.labels], ordered, strict=True))
-        columns = block.renamed(self._places()).columns_with(made)
+        columns = block.renamed(self._new_names()).columns_with(made)
         return Outcome(Block(columns, block.origins), parents, errors, events)
 
     def _examples(
         self, block: Block, given: Mapping[str, column.Column], errors: list[RowError]
-    ) -> dict[int, list[Example]]:
-        """By row, for the rows that have no error."""
+    ) -> dict[int, list[TextExample]]:
+        """Read the examples of each good row, by its number. Bad rows are added to `errors`."""
         rows = {}
         for row, cells in enumerate(zip(*map(stored_cells, given.values()), strict=True)):
             try:
@@ -332,6 +331,7 @@ class Tokenize(Transform):
 def _special_id(
     tokenizer: Tokenizer, name: str, given: bool | int | str | None, usual: int | None
 ) -> int | None:
+    """Find the id that the argument `bos` or `eos` stands for. None means no token."""
     if given is None or given is False:
         return None if given is False else usual
     if given is True or isinstance(given, str):
@@ -345,7 +345,7 @@ def _special_id(
 
 
 def _as_texts(values: column.Column) -> pa.Array | None:
-    """None unless every cell is sound text."""
+    """Return the column as an Arrow array, or None unless every cell is valid text."""
     if isinstance(values, list) and set(map(type, values)) == {str}:
         with suppress(UnicodeEncodeError):
             return pa.array(values, pa.large_string())

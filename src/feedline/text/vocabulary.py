@@ -1,6 +1,6 @@
-"""Which tokenizer is behind each column of ids."""
+"""Follows tokenizers through a plan, to tell which one is behind each column of ids."""
 
-from collections.abc import Mapping
+from collections.abc import Collection
 from typing import TypeAlias
 
 from feedline.errors import listed, warn
@@ -15,7 +15,7 @@ Tokenizers: TypeAlias = dict[str, list[Tokenizer]]
 
 
 def tokenizers_of(op: Op) -> Tokenizers:
-    """The tokenizers behind each column of ids or labels in the output, one for each vocabulary.
+    """Find the tokenizers behind each column of ids or labels, one for each vocabulary.
 
     A column is left out if the plan does not show where its ids come from, as with stored ids.
     """
@@ -32,7 +32,7 @@ def tokenizers_of(op: Op) -> Tokenizers:
             found = dict(zip(step.columns(tuple(found)) or (), found.values(), strict=True))
     if isinstance(op, Pack) and "input_ids" in found:
         return {**_among(found, op.properties.schema.tokens), "labels": found["input_ids"]}
-    return found if op.columns is None else _among(found, dict.fromkeys(op.columns, 0))
+    return found if op.columns is None else _among(found, op.columns)
 
 
 def warn_if_vocabularies_differ(op: Op) -> None:
@@ -49,7 +49,7 @@ def warn_if_vocabularies_differ(op: Op) -> None:
 
 
 def explain_eos(op: Op) -> list[str]:
-    """A sentence for each way in which the plan ends its documents."""
+    """Write a sentence for each way in which the plan ends its documents."""
     return list(dict.fromkeys(step.describe_eos() for step in tokenize_steps(op)))
 
 
@@ -57,7 +57,7 @@ def _mixed(op: Op) -> tuple[str, list[Tokenizer]] | None:
     return next((item for item in tokenizers_of(op).items() if len(item[1]) > 1), None)
 
 
-def _among(found: Tokenizers, names: Mapping[str, int]) -> Tokenizers:
+def _among(found: Tokenizers, names: Collection[str]) -> Tokenizers:
     return {name: each for name, each in found.items() if name in names}
 
 

@@ -180,10 +180,11 @@ def _check_against_a_straight_decode(name):
 
 @pytest.mark.parametrize("name", SEEKABLE)
 def test_seeking_gives_what_a_straight_decode_does(name, monkeypatch):
-    monkeypatch.delattr(decoder, "Straight")  # It would hide a fault behind its slowness.
+    monkeypatch.delattr(decoder, "SequentialTimeline")  # It would hide a fault behind its slowness.
     _check_against_a_straight_decode(name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MISLEADING)
 def test_misleading_packets_give_the_right_frames(name):
     _check_against_a_straight_decode(name)
@@ -191,7 +192,7 @@ def test_misleading_packets_give_the_right_frames(name):
 
 def test_keyframes_that_are_too_far_apart_to_queue_their_packets(monkeypatch):
     monkeypatch.setattr(seeking, "_MOST_QUEUED", 18)
-    monkeypatch.delattr(decoder, "Straight")
+    monkeypatch.delattr(decoder, "SequentialTimeline")
     data = filmed(90, options=_x264("keyint=1000"))
     frames, _ = clip_of(data, frames=2)
     assert np.array_equal(frames, np.stack(every_frame(data))[[22, 67]])
@@ -201,9 +202,11 @@ def test_keyframes_that_are_too_far_apart_to_queue_their_packets(monkeypatch):
     ("name", "most"), [("mp4", 20), ("transport stream", 20), ("only keyframes", 3)]
 )
 def test_frames_far_from_the_wanted_ones_are_not_decoded(name, most, monkeypatch):
-    decoded, receive = [], seeking._Run._receive
+    decoded, receive = [], seeking._DecodeRun._receive
     monkeypatch.setattr(
-        seeking._Run, "_receive", lambda run, frames: receive(run, frames) or decoded.extend(frames)
+        seeking._DecodeRun,
+        "_receive",
+        lambda run, frames: receive(run, frames) or decoded.extend(frames),
     )
     clip_of(_video(name)[0], frames=3)
     assert 3 <= len(decoded) <= most

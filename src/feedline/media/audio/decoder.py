@@ -1,4 +1,7 @@
-"""From any sound file, or a segment of one, to float samples of the wanted rate and channels."""
+"""Decodes a sound file, or a segment of one, to floats at the wanted rate and channels.
+
+In this folder a frame is one sample of each channel, at the file's own rate.
+"""
 
 import math
 from collections.abc import Iterator
@@ -13,20 +16,20 @@ from numpy.typing import NDArray
 from feedline.data.ranged_file import RangedFile
 from feedline.errors import BadFile, warn
 from feedline.media.audio.readers import is_streamed, seekable, sounds
-from feedline.media.audio.selection import Selection, Span
-from feedline.media.audio.sound import WHOLE_SAMPLES, Damaged, Run, Sound
+from feedline.media.audio.selection import AudioSelection, SampleRange
+from feedline.media.audio.sound import WHOLE_SAMPLES, Damaged, SampleRun, Sound
 from feedline.media.audio.wave import plain_wave
 from feedline.media.stated_size import HEAD_BYTES, check_size, stated_size
 
 _HIGHEST_RATE = 1_000_000
 _MOST_UPSAMPLING = 2000
-"""More is never meant, and would turn a short clip into an hour of samples."""
+"""A higher factor is never meant, and would turn a short clip into an hour of samples."""
 _FILTER_SAMPLES = 256
 """How far the resampler looks to each side, at the lower of its two rates."""
 _FAR_SECONDS = 60
 
 
-class Clip(NamedTuple):
+class AudioClip(NamedTuple):
     samples: NDArray[np.float32]
     rate: int
     events: tuple[str, ...]
@@ -40,8 +43,8 @@ class AudioDecoder:
     max_file_duration: float
     exact: bool
 
-    def clip(self, file: RangedFile, selection: Selection | None) -> Clip:
-        """Memory holds the result and one run, however much larger the file's own samples are."""
+    def clip(self, file: RangedFile, selection: AudioSelection | None) -> AudioClip:
+        """Decode a clip. Memory holds the result and one run, however large the file is."""
         seconds = min(self.max_duration or math.inf, selection.seconds if selection else math.inf)
         with ExitStack() as stack:
             for sound in sounds(file, stack, seconds, selection is not None, self.exact):
@@ -57,20 +60,20 @@ class AudioDecoder:
                 return clip
         raise damage
 
-    def wanted(self, file: RangedFile, selection: Selection | None) -> range:
-        """The bytes that `clip` is going to read, as far as headers show that."""
+    def wanted(self, file: RangedFile, selection: AudioSelection | None) -> range:
+        """Name the bytes that `clip` is going to read, as far as headers show that."""
         with ExitStack() as stack:
             if (sound := plain_wave(file) or seekable(file, stack, self.exact)) is None:
                 return range(0 if is_streamed(file) else file.size)
             _check_rate(sound)
-            span = self._span(sound, selection or Selection(0, None, None, 0))
+            span = self._span(sound, selection or AudioSelection(0, None, None, 0))
             try:
                 return sound.place(*self._frames(sound, span))
             except Damaged:
                 return range(0)
 
-    def _start(self, sound: Sound) -> Clip:
-        """The whole file, or its first `max_duration`, which is cut before it is resampled."""
+    def _start(self, sound: Sound) -> AudioClip:
+        """Decode the whole file, or its first `max_duration`, which is cut before resampling."""
         rate, most = self.sample_rate or sound.rate, (self.max_duration or math.inf) * sound.rate
         samples, length = self._read(sound, 0, most if math.isinf(most) else int(most))
         if length is not None and length <= most:
@@ -78,8 +81,8 @@ class AudioDecoder:
         # Rounding may have added a sample.
         return self._finished(samples[: round(most / sound.rate * rate)], rate, ("truncated",))
 
-    def _segment(self, sound: Sound, selection: Selection) -> Clip:
-        """The same samples as that slice of the whole file's, also when they are resampled."""
+    def _segment(self, sound: Sound, selection: AudioSelection) -> AudioClip:
+        """Decode a segment. Even when resampled, it equals that slice of the whole file."""
         rate = self.sample_rate or sound.rate
         if selection.crop is not None and sound.length is None:
             sound = _measured(sound, (selection.end + 1) * sound.rate + _reach(sound.rate, rate))
@@ -95,15 +98,15 @@ class AudioDecoder:
         stop = None if math.isinf(span.stop) else int(span.stop) - before
         return self._finished(samples[span.start - before : stop], rate, span.events)
 
-    def _span(self, sound: Sound, selection: Selection) -> Span:
+    def _span(self, sound: Sound, selection: AudioSelection) -> SampleRange:
         rate = self.sample_rate or sound.rate
         if sound.length == 0:
             raise BadFile("it holds no samples")
         total = math.inf if sound.length is None else int(sound.length * rate / sound.rate + 0.5)
         return selection.span(total, rate, self.max_duration)
 
-    def _frames(self, sound: Sound, span: Span) -> tuple[int, float]:
-        """Those of the file that a span is made from.
+    def _frames(self, sound: Sound, span: SampleRange) -> tuple[int, float]:
+        """Find the first and the last of the file's frames that a range of the result needs.
 
         A resampler needs some on both sides, and must start where the two rates have a sample at
         the same instant.
@@ -117,9 +120,9 @@ class AudioDecoder:
     def _read(
         self, sound: Sound, first: int, last: float, spare: int = 0
     ) -> tuple[NDArray[np.float32], int | None]:
-        """The frames from `first` to `last`, converted, and the file's length if that is known.
+        """Return the frames from `first` to `last`, converted, and the file's length if known.
 
-        So many of them are `spare`, and do not count towards `max_file_duration`.
+        `spare` of the frames are only for the resampler, and do not count for `max_file_duration`.
         """
         rate, length = self.sample_rate or sound.rate, sound.length
         self._check_duration((min(sound.frames or 0, last) - first - spare) / sound.rate)
@@ -151,12 +154,14 @@ class AudioDecoder:
         parts = parts or [np.empty((0, 1), np.float32)]
         return np.concatenate(parts) if len(parts) > 1 else parts[0], length
 
-    def _finished(self, frames: NDArray[np.float32], rate: int, events: tuple[str, ...]) -> Clip:
+    def _finished(
+        self, frames: NDArray[np.float32], rate: int, events: tuple[str, ...]
+    ) -> AudioClip:
         samples = np.require(frames.T, requirements=("C", "W"))
         # A view would keep all that was decoded, of which the budget sees nothing.
         if isinstance(samples.base, np.ndarray) and samples.base.nbytes > 1.25 * samples.nbytes:
             samples = samples.copy()
-        return Clip(samples[0] if self.mono else samples, rate, events)
+        return AudioClip(samples[0] if self.mono else samples, rate, events)
 
     def _check_duration(self, seconds: float) -> None:
         if seconds > self.max_file_duration:
@@ -180,8 +185,8 @@ def _checked_length(sound: Sound, seen: int) -> int:
 
 
 def _measured(sound: Sound, limit: float) -> Sound:
-    """With its length, unless that passes `limit`. A short sound is not decoded a second time."""
-    held: list[Run] | None = []
+    """Decode a sound up to `limit` to learn its length. A short one keeps its samples for reuse."""
+    held: list[SampleRun] | None = []
     seen = 0
     for at, run in sound.runs(int(min(limit, 1 << 40)), limit):
         seen = at + len(run)
@@ -193,17 +198,19 @@ def _measured(sound: Sound, limit: float) -> Sound:
     else:
         sound = sound._replace(frames=_checked_length(sound, seen), least=seen)
 
-    def again(start: int, stop: float) -> Iterator[Run]:
+    def again(start: int, stop: float) -> Iterator[SampleRun]:
         return iter(held or ())
 
     return sound._replace(runs=again) if held else sound
 
 
 def _reach(source: int, target: int) -> int:
+    """How many of the file's frames the resampler looks to each side."""
     return _FILTER_SAMPLES * math.ceil(source / target)
 
 
 def _period(source: int, target: int) -> int:
+    """After how many of the file's frames the two rates have a sample at the same instant again."""
     return source // math.gcd(source, target)
 
 
@@ -217,7 +224,7 @@ def _warn_if_far(frames: int, rate: int) -> None:
 
 
 def _floats(run: NDArray[Any], mono: bool) -> NDArray[np.float32]:
-    """Between -1 and 1. Mono is the mean of the channels."""
+    """Convert to floats between -1 and 1. Mono is the mean of the channels."""
     scale = 1 / (1 << 8 * run.itemsize - 1) if run.dtype.kind == "i" else 1
     samples: NDArray[np.float32] = np.require(run, np.float32, ("C", "A"))
     if mono and (channels := run.shape[1]) > 1:

@@ -1,4 +1,4 @@
-"""Sound through PyAV: the formats that libsndfile lacks, and files that it would cut short."""
+"""Reads sound through PyAV: the formats that libsndfile lacks, and files that it cuts short."""
 
 import io
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from feedline.data.ranged_file import RangedFile
 from feedline.errors import BadFile, require
-from feedline.media.audio.sound import Run, Sound, id3_bytes, numbered
+from feedline.media.audio.sound import SampleRun, Sound, id3_bytes, numbered
 
 # FFmpeg also reads playlists, which name other files and hosts.
 _CONTAINERS = (
@@ -19,7 +19,7 @@ _CONTAINERS = (
     "mpeg,mpegts,mxf,nistsphere,nut,ogg,oma,qcp,rm,shn,sox,tak,truehd,tta,voc,w64,wav,wv,xwma"
 )
 _WELL_TIMED = ("mov", "matroska", "aac", "mp3")
-"""The times of others drift from the count of samples."""
+"""In these containers, times count samples. In the others they drift."""
 _SLACK_SECONDS = 0.25
 """Lossy formats state their length only roughly."""
 _SETTLING_SECONDS = 2
@@ -31,23 +31,23 @@ _MOST_PACKET_BYTES = 8192
 def with_ffmpeg(
     parts: Sequence[RangedFile], stack: ExitStack, may_seek: Callable[[int], bool]
 ) -> Sound:
-    """Files that follow each other, at the rate and with the channels of the first.
+    """Read files that follow each other as one, at the rate and with the channels of the first.
 
-    `may_seek` says whether the file's times can be trusted as far as a frame.
+    `may_seek` says whether the file's times can be trusted up to a given frame.
     """
-    unused = [_Input(parts[0], stack)]
+    unused = [_FfmpegInput(parts[0], stack)]
     rate, frames = unused[0].rate, unused[0].stated_frames if len(parts) == 1 else None
     slack = int(_SLACK_SECONDS * rate)
 
     def decoded(start: int) -> tuple[int, Iterator[Any]]:
-        first = unused.pop() if unused else _Input(parts[0], stack)
+        first = unused.pop() if unused else _FfmpegInput(parts[0], stack)
         if len(parts) == 1 and start > 2 * _SETTLING_SECONDS * rate and may_seek(start):
             if found := first.frames_before(start):
                 return found
-            first = _Input(parts[0], stack)
+            first = _FfmpegInput(parts[0], stack)
         return 0, chain(first.frames(), _frames_of(parts[1:]))
 
-    def runs(start: int, stop: float) -> Iterator[Run]:
+    def runs(start: int, stop: float) -> Iterator[SampleRun]:
         av = _av()
         try:
             at, each = decoded(start)
@@ -63,7 +63,7 @@ def _av() -> Any:
     return require("av", extra="audio", purpose="decode_audio, for a file such as M4A,")
 
 
-class _Input:
+class _FfmpegInput:
     def __init__(self, file: RangedFile, stack: ExitStack) -> None:
         self._av = av = _av()
         options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
@@ -83,12 +83,12 @@ class _Input:
 
     @property
     def stated_frames(self) -> int | None:
-        """Only MP4's length is a count and not a guess."""
+        """The length that an MP4 states. In other containers it is only a guess."""
         counted = "mp4" in self._container.format.name and self._stream.duration
         return self._in_frames(self._stream.duration) if counted else None
 
     def frames(self) -> Iterator[Any]:
-        """Tags between joined files come as packets that fail. Any other failure is damage."""
+        """Decode all packets. Only those that hold the tags between joined files may fail."""
         tag_end = -1
         for packet in self._container.demux(self._stream):
             try:
@@ -102,7 +102,7 @@ class _Input:
                     raise
 
     def frames_before(self, start: int) -> tuple[int, Iterator[Any]] | None:
-        """Those from a little before `start` or the end. None if no seek gets there."""
+        """Seek to a little before `start`. Return that place and the frames, or None on failure."""
         if not self._container.format.name.startswith(_WELL_TIMED):
             return None
         with suppress(self._av.FFmpegError, StopIteration, TypeError):  # A time may be None.
@@ -125,11 +125,11 @@ class _Input:
 def _frames_of(files: Iterable[RangedFile]) -> Iterator[Any]:
     for file in files:
         with ExitStack() as stack:
-            yield from _Input(file, stack).frames()
+            yield from _FfmpegInput(file, stack).frames()
 
 
 def _arrays(frames: Iterator[Any], rate: int) -> Iterator[NDArray[Any]]:
-    """Floats at `rate`, with the first frame's number of channels."""
+    """Convert FFmpeg's frames to floats at `rate`, with the channels of the first."""
     av, channels = _av(), 0
     for _, alike in groupby(frames, lambda f: (f.sample_rate, f.layout.name, f.format.name)):
         # Joining frames here costs less than handing on each of a thousand samples.
@@ -143,7 +143,7 @@ def _arrays(frames: Iterator[Any], rate: int) -> Iterator[NDArray[Any]]:
 
 
 def _unpadded(runs: Iterator[NDArray[Any]], frames: int, slack: int) -> Iterator[NDArray[Any]]:
-    """Without the silence that fills up the last packet. More than `slack` is not that."""
+    """Cut off the silence that fills up the last packet. A surplus over `slack` is real sound."""
     surplus = []
     for run in runs:
         keep, frames = max(0, frames), frames - len(run)

@@ -1,7 +1,7 @@
-"""Parts of FLAC files: frames are found by their headers, and only those wanted are decoded.
+"""Seeks in FLAC files: finds blocks by their headers, and decodes only those that are wanted.
 
-libsndfile can seek too, but decodes a frame at each place that it tries, does not say which bytes
-a segment needs, and cannot seek in a file that was written to a pipe.
+libsndfile can seek too, but decodes a block at each place that it tries, does not say which bytes a
+segment needs, and cannot seek in a file that was written to a pipe.
 """
 
 import math
@@ -18,34 +18,42 @@ from numpy.typing import NDArray
 
 from feedline.data.ranged_file import RangedFile
 from feedline.errors import BadFile
-from feedline.media.audio.sound import RUN_SAMPLES, WHOLE_SAMPLES, Damaged, Run, Sound, id3_bytes
+from feedline.media.audio.sound import (
+    RUN_SAMPLES,
+    WHOLE_SAMPLES,
+    Damaged,
+    SampleRun,
+    Sound,
+    id3_bytes,
+)
 
 _MARKER = re.compile(rb"fLaC[\0\x80]\0\0\x22")
 _SYNC = re.compile(rb"\xff[\xf8\xf9]")
 _SEEK_TABLE = 3
 _HEADER_BYTES = 16
 _NEAR_BYTES = 32 << 10
-"""So much before a segment is cheaper to fetch and pass over than to avoid with another request."""
+"""Up to this much before a segment is cheaper to fetch and pass over than to avoid with a
+request."""
 _MOST_PROBES, _MOST_POINTS = 40, 400
 _BLOCK_SIZES = [0, 192, 576, 1152, 2304, 4608, 0, 0, *(256 << n for n in range(8))]
 _RATES = [0, 88200, 176400, 192000, 8000, 16000, 22050, 24000, 32000, 44100, 48000, 96000, *[0] * 4]
 
 
-class _Info(NamedTuple):
+class _StreamInfo(NamedTuple):
     """The STREAMINFO block."""
 
     raw: bytes
     least_block: int
     most_block: int
     most_frame_bytes: int
-    """0 if unknown, as is `frames`."""
+    """The size of the largest block. This and `frames` are 0 if they are unknown."""
     rate: int
     channels: int
     bits: int
     frames: int
 
     @classmethod
-    def of(cls, head: bytes) -> "_Info | None":
+    def of(cls, head: bytes) -> "_StreamInfo | None":
         if not _MARKER.match(head) or len(head) < 42:
             return None
         least, most, sizes, word = struct.unpack_from(">HH6sQ", head, 8)
@@ -53,19 +61,19 @@ class _Info(NamedTuple):
         return cls(head[8:42], least, most, int.from_bytes(sizes[3:]), *form)
 
     def most_bytes(self, frames: int) -> int:
-        """That the blocks around so many frames may take, with the header that follows them."""
+        """The most bytes that the blocks around so many frames may take, with the next header."""
         uncompressed = self.channels * (self.bits + 1) / 8 + 32 / self.least_block
         each = min(uncompressed, self.most_frame_bytes / self.least_block or uncompressed)
         return int((frames + self.most_block) * each) + _HEADER_BYTES
 
     def decoded(self, blocks: bytes, frames: int) -> NDArray[Any] | None:
-        """Whole blocks that hold `frames`, made a file of their own."""
+        """Decode whole blocks that hold `frames`, by giving them the header of a file."""
         word = int.from_bytes(self.raw[10:18]) - self.frames + frames
         head = b"fLaC\x80\0\0\x22" + self.raw[:10] + word.to_bytes(8) + bytes(16)
         return _decoded(head + blocks, self, frames)
 
 
-class _Point(NamedTuple):
+class _SeekPoint(NamedTuple):
     """Where a block starts. FLAC calls that a frame, but here a frame is one sample a channel."""
 
     frame: int
@@ -73,8 +81,8 @@ class _Point(NamedTuple):
 
 
 def short_flac(data: bytes, seconds: float) -> Sound | None:
-    """dr_flac takes two thirds of libsndfile's time, but decodes a file all at once."""
-    if (info := _Info.of(data[:42])) is None or info.bits != 16:
+    """Read a short file with dr_flac, which takes a third less time but decodes it all at once."""
+    if (info := _StreamInfo.of(data[:42])) is None or info.bits != 16:
         return None
     if not 0 < info.frames * info.channels <= WHOLE_SAMPLES or info.frames > seconds * info.rate:
         return None
@@ -84,9 +92,9 @@ def short_flac(data: bytes, seconds: float) -> Sound | None:
 
 
 def with_true_length(data: bytes) -> bytes:
-    """A FLAC file whose header counts too few samples is mended, since decoders stop there."""
+    """Mend a FLAC file whose header counts too few samples, since decoders stop there."""
     head = id3_bytes(data)
-    if (info := _Info.of(data[head : head + 42])) is None or info.least_block < 16:
+    if (info := _StreamInfo.of(data[head : head + 42])) is None or info.least_block < 16:
         return data
     at, least = len(data), max(head, len(data) - info.most_bytes(0) - 128)
     sync = b"\xff\xf8" if info.least_block == info.most_block else b"\xff\xf9"
@@ -102,7 +110,7 @@ def with_true_length(data: bytes) -> bytes:
 
 
 def joined_flacs(data: bytes) -> list[bytes]:
-    """The files that were put end to end to make this one. Empty if it is not that."""
+    """Split a file that is several FLAC files end to end. The list is empty for any other."""
     if not _MARKER.match(data, id3_bytes(data)):
         return []
     starts = [marker.start() for marker in _MARKER.finditer(data)]
@@ -110,30 +118,30 @@ def joined_flacs(data: bytes) -> list[bytes]:
 
 
 def is_excerpt(file: RangedFile) -> bool:
-    """Whether it was cut from a longer FLAC file and still has that one's header."""
+    """Whether the file was cut from a longer FLAC file, and still has that one's header."""
     return (found := _metadata(file)) is not None and found[2].frame > 0
 
 
 def seekable_flac(file: RangedFile) -> Sound | None:
-    """None unless it is one FLAC file, whose header, first block and last block agree."""
+    """Open a FLAC file for seeking, if it is one file whose header, start and end agree."""
     if file.whole and joined_flacs(file.whole):
         return None
     if "flac" not in file.notes:
-        file.notes["flac"] = _Index.of(file)
+        file.notes["flac"] = _SeekIndex.of(file)
     if (index := file.notes["flac"]) is None:
         return None
     blocks, frames = _Blocks(file, index), index.points[-1].frame
     return Sound(index.info.rate, frames, frames, blocks.runs, blocks.place)
 
 
-class _Index(NamedTuple):
+class _SeekIndex(NamedTuple):
     """The points that are known: both ends, any seek table, and what searches have found."""
 
-    info: _Info
-    points: list[_Point]
+    info: _StreamInfo
+    points: list[_SeekPoint]
 
     @classmethod
-    def of(cls, file: RangedFile) -> "_Index | None":
+    def of(cls, file: RangedFile) -> "_SeekIndex | None":
         if (found := _metadata(file)) is None:
             return None
         info, table, (first, at) = found
@@ -142,22 +150,27 @@ class _Index(NamedTuple):
         if not file.whole and _starts_again(file, info, at, end):
             return None
         rows = struct.iter_unpack(">QQ2x", table[: len(table) // 18 * 18])
-        stated = [_Point(f, at + byte) for f, byte in rows if f < end and 0 < byte < file.size - at]
+        stated = [
+            _SeekPoint(f, at + byte) for f, byte in rows if f < end and 0 < byte < file.size - at
+        ]
         inner = sorted(stated[:: 1 + len(stated) // _MOST_POINTS])
-        return cls(info, [_Point(0, at), *inner, _Point(end, file.size)])
+        return cls(info, [_SeekPoint(0, at), *inner, _SeekPoint(end, file.size)])
 
-    def around(self, frame: int) -> tuple[_Point, _Point]:
+    def around(self, frame: int) -> tuple[_SeekPoint, _SeekPoint]:
+        """Find the known points on both sides of a frame."""
         points = self.points.copy()  # Another thread may add one.
         after = bisect_right(points, (frame, math.inf))
         return points[after - 1], points[after]
 
-    def remember(self, point: _Point) -> None:
+    def remember(self, point: _SeekPoint) -> None:
         if len(self.points) < _MOST_POINTS:
             insort(self.points, point)
 
 
 class _Blocks:
-    def __init__(self, file: RangedFile, index: _Index) -> None:
+    """Finds and decodes the blocks of a segment. Its `place` and `runs` are those of a `Sound`."""
+
+    def __init__(self, file: RangedFile, index: _SeekIndex) -> None:
         self._file, self._index, self._info = file, index, index.info
         self._frames = index.points[-1].frame
         self._step = RUN_SAMPLES // self._info.channels
@@ -166,7 +179,7 @@ class _Blocks:
         frame, byte = self._before(start)
         return range(byte, byte + self._info.most_bytes(int(min(stop, self._frames)) - frame))
 
-    def runs(self, start: int, stop: float) -> Iterator[Run]:
+    def runs(self, start: int, stop: float) -> Iterator[SampleRun]:
         point, stop = self._before(start), int(min(stop, self._frames))
         while point.frame < stop:
             until = min(stop, point.frame + self._step)
@@ -178,26 +191,27 @@ class _Blocks:
                 if samples is None:
                     raise Damaged("damaged FLAC")
                 yield first.frame, samples
-            point = _Point(last.frame, point.byte + last.byte)
+            point = _SeekPoint(last.frame, point.byte + last.byte)
 
-    def _edges(self, data: bytes, frame: int, start: int, until: int) -> Iterator[_Point]:
-        """Of the blocks in `data`, which starts with `frame`, up to one that reaches `until`."""
+    def _edges(self, data: bytes, frame: int, start: int, until: int) -> Iterator[_SeekPoint]:
+        """Yield where the blocks in `data` start, from the one at `frame` to one past `until`."""
         for at, first, size in _headers(data, self._info):
             if frame < first <= start and _header(data, at, self._info):
-                frame = first  # The damage between them is none of the segment's.
-            if first == frame:  # Any other is chance.
-                yield _Point(frame, at)
+                frame = first  # Any damage in between lies before the segment.
+            if first == frame:  # Any other only looks like a header by chance.
+                yield _SeekPoint(frame, at)
                 if frame >= until:
                     return
                 if (frame := frame + size) == self._frames:
-                    yield _Point(frame, len(data))
+                    yield _SeekPoint(frame, len(data))
                     return
         raise Damaged("damaged FLAC")
 
-    def _before(self, frame: int) -> _Point:
-        """A block that starts a little before `frame`, by interpolating between known ones.
+    def _before(self, frame: int) -> _SeekPoint:
+        """Find a block that starts a little before `frame`, by interpolating between known ones.
 
-        Other rows decide which are known, so damage that it meets on the way must not matter.
+        Which ones are known depends on other rows, so damage that it meets on the way must not
+        matter.
         """
         low, high = self._index.around(frame)
         for probe in range(_MOST_PROBES):
@@ -217,7 +231,7 @@ class _Blocks:
             low, high = (found, high) if found.frame <= frame else (low, found)
         return low
 
-    def _first_between(self, start: int, stop: int) -> _Point | None:
+    def _first_between(self, start: int, stop: int) -> _SeekPoint | None:
         size = self._info.most_bytes(0)
         while start < stop:
             if found := _first_in(self._file, self._info, start, size):
@@ -226,10 +240,10 @@ class _Blocks:
         return None
 
 
-def _metadata(file: RangedFile) -> tuple[_Info, bytes, _Point] | None:
-    """The header, any seek table, and the first block."""
+def _metadata(file: RangedFile) -> tuple[_StreamInfo, bytes, _SeekPoint] | None:
+    """Read the stream's header, any seek table, and the place of the first block."""
     at = id3_bytes(file.between(0, 10))
-    if (info := _Info.of(file.between(at, at + 42))) is None or info.least_block < 16:
+    if (info := _StreamInfo.of(file.between(at, at + 42))) is None or info.least_block < 16:
         return None
     at, table, last = at + 4, b"", False
     while not last and any(head := file.between(at, at + 4)):
@@ -241,11 +255,11 @@ def _metadata(file: RangedFile) -> tuple[_Info, bytes, _Point] | None:
     # Only the block's header has a checksum.
     if first and (rate := _RATES[head[2] & 15] or info.rate) != info.rate:
         raise BadFile(f"damaged: its header states {info.rate:,} Hz, but its sound has {rate:,}")
-    return first and (info, table, _Point(first[0], at))
+    return first and (info, table, _SeekPoint(first[0], at))
 
 
-def _starts_again(file: RangedFile, info: _Info, first: int, frames: int) -> bool:
-    """Whether it is files of one length that were joined, so that its two ends seem to agree."""
+def _starts_again(file: RangedFile, info: _StreamInfo, first: int, frames: int) -> bool:
+    """Whether the file is several of one length end to end, so that its ends only seem to agree."""
 
     def share_at(share: float) -> float:
         found = _first_in(file, info, first + int(share * (file.size - first)), info.most_bytes(0))
@@ -260,19 +274,19 @@ def _starts_again(file: RangedFile, info: _Info, first: int, frames: int) -> boo
     return shares != sorted(shares)
 
 
-def _first_in(file: RangedFile, info: _Info, byte: int, size: int) -> _Point | None:
+def _first_in(file: RangedFile, info: _StreamInfo, byte: int, size: int) -> _SeekPoint | None:
     found = next(_headers(_read(file, byte, size), info, checked=True), None)
-    return found and _Point(found[1], byte + found[0])
+    return found and _SeekPoint(found[1], byte + found[0])
 
 
 def _read(file: RangedFile, start: int, size: int) -> bytes:
-    """Without reading ahead."""
+    """Read these bytes, and fetch no more than them."""
     file.load(start, start + size)
     return file.between(start, start + size)
 
 
-def _last_frame(file: RangedFile, info: _Info) -> int | None:
-    """Where the last block ends. A tag may follow it, but no other file."""
+def _last_frame(file: RangedFile, info: _StreamInfo) -> int | None:
+    """Find where the last block ends. A tag may follow it, but no other file."""
     for size in (info.most_bytes(0) + 128, 1 << 20):
         tail = _read(file, max(0, file.size - size), size)
         if headers := list(_headers(tail, info, checked=True)):
@@ -281,14 +295,19 @@ def _last_frame(file: RangedFile, info: _Info) -> int | None:
     return None
 
 
-def _headers(data: bytes, info: _Info, *, checked: bool = False) -> Iterator[tuple[int, int, int]]:
-    """The place, first frame and number of frames of all that look like blocks."""
+def _headers(
+    data: bytes, info: _StreamInfo, *, checked: bool = False
+) -> Iterator[tuple[int, int, int]]:
+    """Yield the offset, first frame and number of frames of all that looks like a block."""
     for sync in _SYNC.finditer(data):
         if header := _header(data, sync.start(), info, checked):
             yield sync.start(), *header
 
 
-def _header(data: bytes, at: int, info: _Info, checked: bool = True) -> tuple[int, int] | None:
+def _header(
+    data: bytes, at: int, info: _StreamInfo, checked: bool = True
+) -> tuple[int, int] | None:
+    """Parse a block's header into its first frame and its number of frames, or return None."""
     if len(head := data[at : at + _HEADER_BYTES]) < 6 or not _SYNC.match(head):
         return None
     # The number is written as UTF-8 would write it.
@@ -318,8 +337,8 @@ def _crc8(data: bytes) -> int:
     return crc
 
 
-def _decoded(data: bytes, info: _Info, frames: int) -> NDArray[Any] | None:
-    """None if it is damaged: dr_flac passes over a block whose checksum is wrong."""
+def _decoded(data: bytes, info: _StreamInfo, frames: int) -> NDArray[Any] | None:
+    """Decode a file, or return None if it is damaged: dr_flac drops a block with a bad checksum."""
     read = miniaudio.flac_read_s16 if info.bits <= 16 else miniaudio.flac_read_s32
     try:
         samples = np.asarray(read(data).samples)

@@ -1,4 +1,4 @@
-"""The frames of an MP3 file, found from their headers. An exact seek has to count them."""
+"""Finds the frames of an MP3 file from their headers, since an exact seek has to count them."""
 
 import re
 import struct
@@ -10,20 +10,21 @@ _KILOBITS = {
     True: (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0),
     False: (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0),
 }
-"""For MPEG 1, and for the later versions."""
+"""The bit rates by their code: under True for MPEG 1, and under False for the later versions."""
 _RATES = {3: (44100, 48000, 32000), 2: (22050, 24000, 16000), 0: (11025, 12000, 8000)}
 _SYNC = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")
 _ID3V1_BYTES = 128
 _MARGINS = (16, 64, 512)
-"""Frames before a segment. The lower the bit rate, the further back a frame's data may lie."""
+"""How many frames before a segment to try. At a lower bit rate, a frame's data lies further
+back."""
 _PADDING = 16
-"""Frames after it. The decoder drops samples from the last few."""
+"""How many frames to keep after a segment, since the decoder drops samples from the last few."""
 _SETTLING = 4
-"""Frames that a decoder must have seen for its next to be right."""
+"""How many frames a decoder must have seen for its next one to be right."""
 
 
 def _frame_bytes(second: int, third: int) -> int:
-    """By the second and third bytes of a header of layer III. 0 if it is none."""
+    """The size of a layer III frame, from the second and third bytes of its header, or 0."""
     if (version := second >> 3 & 3) == 1 or second & 0xE6 != 0xE2 or (rate := third >> 2 & 3) == 3:
         return 0
     bits = 1000 * _KILOBITS[version == 3][third >> 4] * (144 if version == 3 else 72)
@@ -43,7 +44,7 @@ class Mp3:
         self._data, self._first = data, id3_bytes(data)
         head = data[self._first : self._first + 3]
         self.found = head in _FRAME_BYTES
-        """Whether it starts with a frame of layer III."""
+        """Whether the data starts with a frame of layer III."""
         self._frame_samples = 1152 if self.found and head[1] & 8 else 576
         xing = _XING.search(data, self._first, self._first + 48)
         self._counts_at = xing.end() if xing and xing[1][0] & 1 else None
@@ -71,9 +72,10 @@ class Mp3:
         return self._after(self._first, samples // self._frame_samples) is not None
 
     def cut(self, start: int, stop: float) -> tuple[bytes, int] | None:
-        """A shorter file that holds those samples, and the number of its first. It needs a header.
+        """Make a shorter file that holds those samples. Return it and the number of its first.
 
-        libsndfile can seek too, but mpg123 then prints errors about the first frames.
+        The file needs a Xing header. libsndfile can seek too, but mpg123 then prints errors about
+        the first frames.
         """
         for margin in _MARGINS:
             if (skipped := start // self._frame_samples - margin) < margin:
@@ -89,7 +91,7 @@ class Mp3:
         return None
 
     def _header(self, frames: int, size: int) -> bytearray:
-        """The first frame, as it would be in a file with so many more, of that size."""
+        """Rewrite the Xing frame for a file that has so many `frames` after it, of that `size`."""
         assert self._counts_at is not None
         header = bytearray(self._data[self._first : self._after(self._first, 1)])
         counts = [frames, len(header) + size][: 1 + self._states_bytes]
@@ -102,7 +104,7 @@ class Mp3:
         return int.from_bytes(self._data[at : at + 4])
 
     def _after(self, at: int, frames: int) -> int | None:
-        """Where so many frames from `at` end. None if anything else lies among them."""
+        """Find where so many frames from `at` end. Return None if anything else lies among them."""
         data, sizes = self._data, _FRAME_BYTES
         try:
             for _ in range(frames):
@@ -113,10 +115,10 @@ class Mp3:
 
 
 def _muted(frames: bytes, count: int) -> bytearray | None:
-    """With the first `count` made silent, since their data was cut off.
+    """Silence the first `count` frames, whose data was cut off.
 
-    A frame's data may start some way back, so they still hand on their bytes. None if those are
-    too few for the next to be sure of its own.
+    A frame's data may start in earlier frames, so the silent ones still hand on their bytes. Return
+    None if those are too few for the next frame to be sure of its own.
     """
     result, at, held = bytearray(frames), 0, 0
     mpeg1 = frames[1] & 8

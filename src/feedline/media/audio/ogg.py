@@ -1,4 +1,4 @@
-"""What the pages of an Ogg file show, and no decoder reports: damage, joins and wrong times."""
+"""Checks the pages of an Ogg file for what no decoder reports: damage, joins and wrong times."""
 
 import math
 import re
@@ -19,13 +19,13 @@ _MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
 def check_last_page(data: bytes) -> None:
-    """An Ogg file has no length but its last page's, so no decoder misses the pages after it."""
+    """Refuse a file whose last page is cut off. Only that page states the length of the file."""
     if _body(data, data.rfind(PAGE)).stop > len(data):
         raise BadFile("cut short: its last Ogg page is incomplete")
 
 
 def check_pages(data: bytes, start: float = 0, stop: float = math.inf) -> None:
-    """Those for the times from `start` to `stop`, in granules. No decoder reports a bad page."""
+    """Check the checksums and numbers of the pages from `start` to `stop`, which count granules."""
     # A decoder counts from the first page of sound, which in a broadcast may have any time.
     first = _time_from(data, 0)
     if start:
@@ -54,7 +54,7 @@ def _check_from(data: bytes, at: int, stop: float) -> None:
 
 
 def _page_before(data: bytes, time: float) -> int:
-    """The last page that ends before `time`, or the first of all."""
+    """Find the last page that ends before `time`, or else the first page."""
     low, high = data.find(PAGE), len(data) if time else 0
     while high - low > 1:
         middle = (low + high) // 2
@@ -66,7 +66,7 @@ def _page_before(data: bytes, time: float) -> int:
 
 
 def _time_from(data: bytes, page: int) -> float:
-    """Of this page, or of the next that has one. Headers have none."""
+    """The time of this page, or of the next that has one. Pages of headers have none."""
     while page >= 0:
         if (time := int.from_bytes(data[page + 6 : page + 14], "little", signed=True)) > 0:
             return time
@@ -75,7 +75,7 @@ def _time_from(data: bytes, page: int) -> float:
 
 
 def joined_oggs(data: bytes) -> list[bytes]:
-    """Empty unless it is a chain of files. It is cut only where FFmpeg cannot go on by itself."""
+    """Split a chain of files where FFmpeg cannot go on by itself. One file gives an empty list."""
     firsts = [page.start() for page in _FIRST_PAGE.finditer(data)]
     # The first pages of a video's sound and picture follow each other.
     links = [0, *(at for before, at in pairwise(firsts) if _body(data, before).stop != at)]
@@ -135,6 +135,6 @@ def _body(data: bytes, page: int) -> slice:
 
 
 def _checksum(page: bytes) -> bytes:
-    """It is zlib's CRC with all bits in the other order, and with none inverted."""
+    """Ogg's checksum is zlib's CRC with all bits in the other order, and with none inverted."""
     crc = zlib.crc32(page.translate(_MIRRORED), 0xFFFF_FFFF) ^ 0xFFFF_FFFF
     return crc.to_bytes(4).translate(_MIRRORED)

@@ -1,4 +1,4 @@
-"""Choosing the cheapest reader that gives a sound file's true samples. It goes by the bytes."""
+"""Chooses the cheapest reader that gives a sound file's true samples, by the file's own bytes."""
 
 import io
 import math
@@ -21,25 +21,25 @@ from feedline.media.audio.flac import (
     with_true_length,
 )
 from feedline.media.audio.mp3 import Mp3
-from feedline.media.audio.sound import RUN_SAMPLES, Damaged, Run, Sound, numbered
+from feedline.media.audio.sound import RUN_SAMPLES, Damaged, SampleRun, Sound, numbered
 from feedline.media.audio.wave import plain_wave
 from feedline.media.stated_size import EBML
 
 _HAS_MEMORY_FILES = hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")
 _UNKNOWN_FRAMES = 1 << 62
 _UNCOMPRESSED = (b"RIFF", b"RIFX", b"RF64", b"riff", b"FORM", b".snd", b"NIST", b"caff")
-"""How the containers start that mostly hold such samples."""
+"""The first bytes of the containers that mostly hold uncompressed samples."""
 _FIXED_SIZE = ("PCM_", "FLOAT", "DOUBLE", "ULAW", "ALAW", "IMA_ADPCM", "MS_ADPCM")
 _WORTH_A_SEARCH = 64 << 10
 _SETTLING_SECONDS = 1
 _OPUS_GRANULES = 48_000
-"""In a second, at whichever rate it is decoded."""
+"""Opus has this many granules in a second, at whichever rate it is decoded."""
 
 
 def sounds(
     file: RangedFile, stack: ExitStack, seconds: float, seeks: bool, exact: bool
 ) -> Iterator[Sound]:
-    """Readers of the file, each for when the one before it raises `Damaged`. There is at least one.
+    """Yield one or more readers of the file, each for when the one before raises `Damaged`.
 
     They stay open as long as `stack`. Only `seconds` of the file are going to be used: its first,
     unless the caller `seeks`. With `exact`, a reader seeks only where that gives the samples of a
@@ -57,7 +57,7 @@ def sounds(
 
 
 def seekable(file: RangedFile, stack: ExitStack, exact: bool) -> Sound | None:
-    """A reader that needs only a file's header and the bytes of a segment."""
+    """Open a reader that needs only the file's header and the bytes of a segment, if one does."""
     if file.size < _WORTH_A_SEARCH:
         return None
     if (sound := seekable_flac(file)) or file.whole:
@@ -73,12 +73,13 @@ def seekable(file: RangedFile, stack: ExitStack, exact: bool) -> Sound | None:
 
 
 def is_streamed(file: RangedFile) -> bool:
-    """Whether it is MP4 or Matroska, of which FFmpeg reads only as much as it needs."""
+    """Whether the file is MP4 or Matroska, of which FFmpeg reads only as much as it needs."""
     head = file.between(0, 8)
     return head[4:] == b"ftyp" or head[:4] == EBML
 
 
 def _of_whole(file: RangedFile, stack: ExitStack, seconds: float, exact: bool) -> Iterator[Sound]:
+    """Yield the readers that need all of the file's bytes."""
     data = file.whole or file.between(0, file.size)
     if is_ogg := data.startswith(ogg.PAGE):
         ogg.check_last_page(data)
@@ -106,9 +107,9 @@ def _of_whole(file: RangedFile, stack: ExitStack, seconds: float, exact: bool) -
     yield with_ffmpeg([RangedFile.of(part) for part in parts or [data]], stack, may_seek)
 
 
-class _InOrder(soundfile.SoundFile):  # type: ignore[misc]
+class _SequentialFile(soundfile.SoundFile):  # type: ignore[misc]
     def seekable(self) -> bool:
-        """Otherwise each read ends with a seek, for which FLAC and MP3 decode frames again."""
+        """Deny it, or each read would end with a seek, for which FLAC and MP3 decode again."""
         return False
 
 
@@ -119,7 +120,7 @@ def _with_libsndfile(
     mp3: Mp3 | None = None,
     pages: bytes = b"",
 ) -> Sound | None:
-    """`pages` are those of an Ogg file, which are checked as far as they are decoded."""
+    """Open with libsndfile, if it reads the file rightly. An Ogg's `pages` are checked as read."""
     try:
         file = _opened(source, stack)
     except soundfile.SoundFileError:
@@ -140,7 +141,7 @@ def _with_libsndfile(
         seeks = earlier > 0 and file.subtype in ("VORBIS", "OPUS") and may_seek(earlier)
         return file, file.seek(earlier) if seeks else 0
 
-    def runs(start: int, stop: float) -> Iterator[Run]:
+    def runs(start: int, stop: float) -> Iterator[SampleRun]:
         try:
             reader, at = reader_before(start, stop)
             if pages:
@@ -172,12 +173,12 @@ def _arrays(file: Any, frames: int) -> Iterator[NDArray[Any]]:
 
 def _opened(source: bytes | io.IOBase, stack: ExitStack) -> Any:
     return stack.enter_context(
-        _InOrder(_as_file(source, stack) if isinstance(source, bytes) else source)
+        _SequentialFile(_as_file(source, stack) if isinstance(source, bytes) else source)
     )
 
 
 def _as_file(data: bytes, stack: ExitStack) -> str | io.BytesIO:
-    """To read a Python object, libsndfile takes the GIL some hundred times for each clip."""
+    """Put the bytes in a memory file. From a Python object, libsndfile takes the GIL very often."""
     if not _HAS_MEMORY_FILES:
         return io.BytesIO(data)
     file = stack.enter_context(open(os.memfd_create("feedline"), "wb"))  # noqa: SIM115

@@ -1,4 +1,4 @@
-"""Which samples of a recording make a clip. It is arithmetic, and knows no format."""
+"""Works out which samples of a recording make a clip. It is arithmetic, and knows no format."""
 
 import math
 from typing import NamedTuple
@@ -10,23 +10,23 @@ _ROUNDING_SECONDS = 0.5
 _LONGEST_SECONDS = 1e9
 
 
-class Span(NamedTuple):
-    """In samples of the result."""
+class SampleRange(NamedTuple):
+    """Where a clip lies, in samples at the rate of the result."""
 
     start: int
     stop: float
-    """Infinite for all the rest of a file of unknown length."""
+    """This is infinite for all the rest of a file of unknown length."""
     events: tuple[str, ...]
 
 
-class Selection(NamedTuple):
-    """One row's, in seconds."""
+class AudioSelection(NamedTuple):
+    """The segment and the crop that one row asks for, in seconds."""
 
     offset: float
     duration: float | None
     crop: float | None
     draw: float
-    """From 0 up to 1. It places the crop."""
+    """The random number, from 0 up to 1, that places the crop."""
 
     @property
     def end(self) -> float:
@@ -37,15 +37,13 @@ class Selection(NamedTuple):
         """The clip is no longer than this."""
         return min(self.duration or math.inf, self.crop or math.inf)
 
-    def span(self, total: float, rate: int, max_duration: float | None) -> Span:
-        """Of a file of `total` samples, which is infinite if the segment is taken to fit."""
+    def span(self, total: float, rate: int, max_duration: float | None) -> SampleRange:
+        """Place the clip in a file of `total` samples, which is infinite if it is not known."""
 
         def count(seconds: float | None) -> float:
-            return (
-                math.inf
-                if seconds is None
-                else max(1, round(min(seconds, _LONGEST_SECONDS) * rate))
-            )
+            if seconds is None:
+                return math.inf
+            return max(1, round(min(seconds, _LONGEST_SECONDS) * rate))
 
         start, events = round(min(self.offset, _LONGEST_SECONDS) * rate), []
         if start >= total:
@@ -68,4 +66,4 @@ class Selection(NamedTuple):
         if size > count(max_duration):
             size = count(max_duration)
             events.append("truncated")
-        return Span(start, start + size, tuple(events))
+        return SampleRange(start, start + size, tuple(events))

@@ -1,4 +1,4 @@
-"""What every reader makes of a sound file."""
+"""`Sound`, which is what every reader makes of a sound file, whatever its format."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
@@ -7,12 +7,14 @@ from numpy.typing import NDArray
 
 from feedline.errors import BadFile
 
-Run: TypeAlias = tuple[int, NDArray[Any]]
-"""The number of its first frame, and frames by channels: floats, or integers at full scale."""
+SampleRun: TypeAlias = tuple[int, NDArray[Any]]
+"""Consecutive frames: the number of the first, and an array of frames by channels. It holds floats,
+or integers at full scale."""
 
 RUN_SAMPLES = 1 << 19
+"""Readers decode about this many samples at a time."""
 WHOLE_SAMPLES = 1 << 21
-"""A clip of no more than this may be held as it was decoded."""
+"""A clip of no more samples than this may be held whole, as it was decoded."""
 
 
 class Damaged(BadFile):
@@ -22,21 +24,22 @@ class Damaged(BadFile):
 class Sound(NamedTuple):
     rate: int
     frames: int | None
-    """As the header has it."""
+    """The length that the header states, if it states one."""
     least: int
     """A file that ends before this many frames was cut short."""
-    runs: Callable[[int, float], Iterator[Run]]
-    """Given `start` and `stop`, runs that cover those frames. They may begin anywhere before."""
+    runs: Callable[[int, float], Iterator[SampleRun]]
+    """Given `start` and `stop`, it yields runs that cover those frames. They may begin earlier."""
     place: Callable[[int, float], range] = lambda start, stop: range(0)
-    """The bytes that those runs are going to read, if that is known."""
+    """Given `start` and `stop`, it names the bytes that `runs` is going to read, if that is
+    known."""
 
     @property
     def length(self) -> int | None:
-        """In frames, if that is certain."""
+        """The number of frames, if that is certain."""
         return self.frames if self.frames == self.least else None
 
 
-def numbered(arrays: Iterable[NDArray[Any]], at: int) -> Iterator[Run]:
+def numbered(arrays: Iterable[NDArray[Any]], at: int) -> Iterator[SampleRun]:
     for samples in arrays:
         yield at, samples
         at += len(samples)

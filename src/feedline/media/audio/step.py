@@ -1,4 +1,4 @@
-"""`decode_audio`: seeking, decoding, mixing down and resampling as one step."""
+"""The step `decode_audio`: checks its arguments, and seeks, decodes, mixes down and resamples."""
 
 import numbers
 import re
@@ -10,14 +10,15 @@ import numpy as np
 from feedline.data.column import Column
 from feedline.data.ranged_file import RangedFile
 from feedline.errors import ArgumentError, check_int, require, warn
-from feedline.media.audio.selection import Selection
-from feedline.media.options import MEDIA, MediaOptions, completed
-from feedline.media.segment import Segment, checked_seconds, seconds_in
-from feedline.media.step import Arrays, MediaRow, MediaStep
+from feedline.media.audio.selection import AudioSelection
+from feedline.media.options import MEDIA, MediaOptions, with_defaults
+from feedline.media.rows import MediaRow
+from feedline.media.segment import TimeSegment, checked_seconds, seconds_in
+from feedline.media.step import Arrays, MediaStep
 from feedline.plan.logical import Op
 
 _WHOLE_BYTES = 1 << 20
-"""Half a minute of speech, which is fetched sooner than a second request is answered."""
+"""A remote file up to this size, half a minute of speech, comes sooner whole than in parts."""
 
 
 class AudioOptions(MediaOptions, total=False):
@@ -58,9 +59,9 @@ class DecodeAudio(MediaStep[bytes | RangedFile]):
         mono: bool,
         options: AudioOptions,
     ) -> None:
-        options = completed(self.step, options, AUDIO)
+        options = with_defaults(self.step, options, AUDIO)
         max_duration, max_file_duration = options["max_duration"], options["max_file_duration"]
-        self._segment = segment = Segment.checked(options["offset"], options["duration"])
+        self._segment = segment = TimeSegment.checked(options["offset"], options["duration"])
         self._crop, exact = checked_seconds("crop", options["crop"]), options["exact"]
         each = {"offset": segment.offset, "duration": segment.duration, "crop": self._crop}
         self._given = {name: value for name, value in each.items() if value is not None}
@@ -81,13 +82,8 @@ class DecodeAudio(MediaStep[bytes | RangedFile]):
         _check_seconds("max_file_duration", max_file_duration)
         # Samples mean nothing without their rate, so one that was not chosen is reported.
         self._rate_column = f"{self.into}_sample_rate" if sample_rate is None else None
-        if self._rate_column in (op.columns or ()):
-            raise ArgumentError(
-                f"{self.step} adds the column {self._rate_column!r}, but there is such a column. "
-                "Rename it, or pass sample_rate."
-            )
         if self._rate_column is not None:
-            self.also_write(self._rate_column)
+            self.add_column(op, self._rate_column, "sample_rate")
 
         for module in ("soundfile", "soxr", "miniaudio"):
             require(module, extra="audio", purpose=self.step)
@@ -108,7 +104,7 @@ class DecodeAudio(MediaStep[bytes | RangedFile]):
                         f"Did you mean {name!r}?"
                     )
         if self._crop is not None:
-            self.draw(1)
+            self.request_draws(1)
 
     def describe(self) -> str:
         rate, mono = self._decoder.sample_rate, self._decoder.mono
@@ -129,11 +125,11 @@ class DecodeAudio(MediaStep[bytes | RangedFile]):
         ]
         return clip._replace(events=(*clip.events, *empty)), clip.samples.nbytes
 
-    def _selection(self, row: MediaRow) -> Selection | None:
+    def _selection(self, row: MediaRow) -> AudioSelection | None:
         if not self._given:
             return None
         crop = seconds_in("crop", self._crop, row.cells)
-        return Selection(*self._segment.of(row.cells), crop, row.draws[0] if row.draws else 0)
+        return AudioSelection(*self._segment.of(row.cells), crop, row.draws[0] if row.draws else 0)
 
     def collect(self, results: list[Any]) -> tuple[dict[str, Column], dict[str, int]]:
         new: dict[str, Column] = {self.into: [clip.samples for clip in results]}

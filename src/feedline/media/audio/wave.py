@@ -1,4 +1,4 @@
-"""WAV files whose samples need no decoding, so that any frame's place is arithmetic."""
+"""Reads WAV files whose samples need no decoding, so that any frame's place can be computed."""
 
 import re
 import struct
@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from feedline.data.ranged_file import RangedFile
 from feedline.errors import BadFile
-from feedline.media.audio.sound import RUN_SAMPLES, Run, Sound
+from feedline.media.audio.sound import RUN_SAMPLES, SampleRun, Sound
 
 _PLAIN = {(1, 16): "<i2", (1, 24): "<i4", (1, 32): "<i4", (3, 32): "<f4"}
-"""By format tag and bits a sample."""
+"""The NumPy type for each format tag and number of bits in a sample."""
 _EXTENSIBLE = 0xFFFE
 _UNKNOWN_BYTES = 0x7FFF_0000
 """A program that writes to a pipe cannot fill in the size, and leaves 0 or a huge one."""
@@ -21,7 +21,7 @@ _CHUNK_NAME = re.compile(rb"[A-Za-z][A-Za-z0-9 ]{3}")
 
 
 def plain_wave(file: RangedFile) -> Sound | None:
-    """Any WAV is checked here, since libsndfile hides a missing end."""
+    """Open a plain WAV. Any other gives None, but is checked: libsndfile hides a missing end."""
     if (head := file.between(0, 12))[:4] != b"RIFF" or head[8:] != b"WAVE":
         return None
     at, form = 12, None
@@ -47,7 +47,7 @@ def plain_wave(file: RangedFile) -> Sound | None:
     def place(start: int, stop: float) -> range:
         return range(first + start * frame_bytes, first + int(min(stop, frames)) * frame_bytes)
 
-    def runs(start: int, stop: float) -> Iterator[Run]:
+    def runs(start: int, stop: float) -> Iterator[SampleRun]:
         for at in range(start, int(min(stop, frames)), step):
             where = place(at, min(stop, at + step))
             data = file.view(where.start, where.stop)
@@ -63,7 +63,7 @@ def _form(chunk: bytes) -> tuple[int, ...]:
 
 
 def _true_size(file: RangedFile, first: int, stated: int) -> int:
-    """Of the samples that begin at `first`."""
+    """Count the bytes of the samples that begin at `first`, whose `stated` size may be wrong."""
     rest = file.size - first
     if stated == 0:
         after = file.between(first, first + 8)
@@ -78,6 +78,6 @@ def _true_size(file: RangedFile, first: int, stated: int) -> int:
 
 
 def _widened(data: memoryview) -> NDArray[Any]:
-    """24 bits as 32. Each sample is read with the byte before it, which is then cleared."""
+    """Widen 24 bits to 32. Each sample is read with the byte before it, which is then cleared."""
     words: NDArray[np.int32] = np.ndarray(len(data) // 3, "<i4", b"\0" + data, strides=3)
     return words & np.int32(-256)

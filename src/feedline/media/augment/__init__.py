@@ -1,4 +1,4 @@
-"""torchvision and albumentations transforms as a step."""
+"""`augment`: runs a torchvision or albumentations transform as a step."""
 
 from feedline.media.augment.step import Augment
 

@@ -1,6 +1,7 @@
-"""A row's cells as a transform takes them: checked, in one layout, and copied.
+"""Brings a row's cells into the one layout that transforms get, and their results back.
 
-A transform may work in place, while a cell may belong to the user's data or to another view.
+Cells are copied, since a transform may work in place, while a cell may belong to the user's data or
+to another view.
 """
 
 import copy
@@ -21,20 +22,22 @@ from feedline.sources.objects.values import is_a
 ROLES = ("image", "video", "mask", "masks", "boxes", "labels", "keypoints", "metadata")
 PICTURES = ("image", "video")
 _MOST_CHANNELS = 4
-"""Only an axis this short is taken for the channels without being told."""
+"""Unless the user says where the channels are, only an axis this short is taken for them."""
 
 
 class Augmented(NamedTuple):
-    """What a library made of a `Sample`."""
+    """What a library made of an `AugmentSample`."""
 
     cells: dict[str, Any]
-    """All but the labels. Keypoints have only x and y."""
+    """All columns but the labels. Keypoints have only x and y."""
     kept: dict[str, Indices]
     """For "boxes" and "keypoints", which of those that went in have come out."""
 
 
 @dataclass
-class Sample:
+class AugmentSample:
+    """One row's cells, checked and copied. `roles` says what each column holds."""
+
     roles: Mapping[str, str]
     cells: dict[str, Any] = field(default_factory=dict)
     """Pictures are PIL images, or have their channels last. Masks have height and width last.
@@ -46,7 +49,7 @@ class Sample:
     @classmethod
     def of(
         cls, row: Row, roles: Mapping[str, str], channels_first: Mapping[str, bool | None]
-    ) -> "Sample":
+    ) -> "AugmentSample":
         sample = cls(roles)
         for name in roles:
             if row.get(name) is None:
@@ -114,13 +117,13 @@ class Sample:
         self._given[name] = values
         self.cells[name] = values[..., : 4 if boxes else 2].copy()
 
-    def _leader(self) -> str | None:
-        """The column that says which objects there are."""
+    def _object_column(self) -> str | None:
+        """The column that says which objects there are: the boxes, or else the keypoints."""
         return next(iter(self.named("boxes") or self.named("keypoints")), None)
 
-    def _followers(self) -> list[str]:
+    def _per_object_columns(self) -> list[str]:
         """The other columns that have an item for each object."""
-        if (leader := self._leader()) is None:
+        if (leader := self._object_column()) is None:
             return []
         grouped = [name for name in self.named("keypoints") if self._given[name].ndim == 3]
         if self.roles[leader] == "keypoints":
@@ -128,8 +131,8 @@ class Sample:
         return self.named("labels", "masks") + grouped
 
     def _check_counts(self) -> None:
-        leader = self._leader()
-        for name in self._followers():
+        leader = self._object_column()
+        for name in self._per_object_columns():
             items, count = self._given[name], len(self._given[str(leader)])
             if not isinstance(items, list | tuple) and not getattr(items, "ndim", 0):
                 raise WrongResult(
@@ -140,13 +143,13 @@ class Sample:
                 raise ValueError(f"{leader!r} has {count} rows, but {name!r} has {len(items)}")
 
     def restored(self, augmented: Augmented) -> Row:
-        """The new cells. Each has the form that it was given in, but for the pictures."""
+        """Give the new cells the form that they came in. Pictures stay as the library made them."""
         cells, kept = dict(augmented.cells), augmented.kept
         for name in self.named("keypoints"):  # Further values, such as visibility, are carried.
             rest = self._given[name][kept["keypoints"], ..., 2:]
             cells[name] = np.concatenate([cells[name], rest], axis=-1)
-        for name in self._followers():
-            objects = kept[self.roles[str(self._leader())]]
+        for name in self._per_object_columns():
+            objects = kept[self.roles[str(self._object_column())]]
             count = len(self._given[name])
             if self.roles[name] == "labels":
                 cells[name] = _taken(self._given[name], objects)
@@ -174,7 +177,7 @@ def is_albumentations(transform: Any) -> bool:
 
 
 def as_cell(result: Any) -> Any:
-    """Tensors become arrays in C order, so that a batch does not depend on what made it."""
+    """Convert tensors to arrays in C order, so that a batch does not depend on what made it."""
     if isinstance(result, list | tuple):
         return [as_cell(each) for each in result]
     if is_a(result, "torch", "Tensor"):

@@ -1,4 +1,4 @@
-"""`augment`: a torchvision or albumentations transform, seeded by the row."""
+"""The step `augment`: checks its columns and roles, and seeds the transform by the row."""
 
 import random
 import sys
@@ -14,37 +14,38 @@ from feedline.data import column
 from feedline.data.block import Block, Row
 from feedline.data.column import Column
 from feedline.data.schema import ColumnNames
-from feedline.data.transform import ErrorPolicy, Identity, OnError, Outcome, Transform
+from feedline.data.transform import Identity, OnError, Outcome, Transform
 from feedline.errors import ArgumentError, check_columns, listed, require, warn
 from feedline.media.augment.sample import (
     PICTURES,
     ROLES,
     Augmented,
-    Sample,
+    AugmentSample,
     is_albumentations,
     is_pil,
 )
 from feedline.media.image.boxes import entries_left_out
 from feedline.media.image.step import DecodeImage
 from feedline.media.seeding import seeded
-from feedline.media.step import MediaStep
+from feedline.media.step import MediaStep, media_policy
 from feedline.ops.map import RowFunction, WrongResult, step_name
 from feedline.order.indices import Indices
 from feedline.plan.logical import Op
 from feedline.runtime import task
 from feedline.sources.objects.values import is_a
 
-_REMEDY = 'Pass on_error="mask" to flag such rows, or "skip" to leave them out.'
 _DECODERS = ("decode_image", "decode_video")
 _WATCHED_ROWS = 64
-"""So many rows are watched for draws from the generators that threads cannot seed."""
+"""The first rows are watched for draws from the global generators, which threads cannot seed."""
 
 
 class Library(Protocol):
+    """An adapter that calls one library's transform."""
+
     moves_pixels: bool
     """Whether the transform is known to crop, flip, resize or warp."""
 
-    def __call__(self, sample: Sample, rng: np.random.Generator) -> Augmented: ...
+    def __call__(self, sample: AugmentSample, rng: np.random.Generator) -> Augmented: ...
 
     def identity(self) -> Any:
         """The transform, as a cache's fingerprint should see it."""
@@ -80,7 +81,7 @@ class Augment(RowFunction):
 
         super().__init__(self._views, rng=True, on_error="raise", max_errors=None)
         self.name = name
-        self.policy = ErrorPolicy.checked(on_error, max_errors, ("raise", "skip", "mask"), _REMEDY)
+        self.policy = media_policy(on_error, max_errors)
         self.one_to_one = on_error != "skip"
         self._written = [each for view in views for each in view]
         self.reads, self.writes = frozenset(roles), frozenset(self._written)
@@ -129,7 +130,7 @@ class Augment(RowFunction):
         return Block({name: _typed(block.get(name)) for name in self._views.roles}, block.origins)
 
     def _beside(self, block: Block, outcome: Outcome) -> Outcome:
-        """The new columns, with the other columns of their rows."""
+        """Put the other columns of their rows beside the new columns."""
         assert outcome.parents is not None
         kept = block if len(outcome.parents) == len(block) else block.take(outcome.parents)
         for name, role in self._views.roles.items():
@@ -139,7 +140,7 @@ class Augment(RowFunction):
 
 
 class _Views:
-    """The function of a row: one call of the transform for each view."""
+    """The function that is run on each row. It calls the transform once for each view."""
 
     def __init__(
         self,
@@ -149,7 +150,7 @@ class _Views:
         views: Sequence[Sequence[str]],
         unstated: Sequence[str],
     ) -> None:
-        """`unstated` are the columns that are images only because nothing else was said."""
+        """`unstated` lists the columns that count as images only because no role was given."""
         self.library, self.roles = library, roles
         self._channels_first, self._views, self._unstated = channels_first, views, unstated
         self._to_watch = _WATCHED_ROWS
@@ -169,15 +170,15 @@ class _Views:
             seeds = np.random.default_rng(seed).integers(1 << 63, size=len(images)).tolist()
             each = zip(images, seeds, strict=True)
             return {name: [self._view({name: image}, own)[name] for image, own in each]}
-        sample = Sample.of(row, self.roles, self._channels_first)
+        sample = AugmentSample.of(row, self.roles, self._channels_first)
         if len(sample.cells) > 1:
             self._check_no_mask(sample)
         with seeded(seed):
             augmented = self.library(sample, np.random.Generator(np.random.PCG64(seed)))
         return sample.restored(augmented)
 
-    def _check_no_mask(self, sample: Sample) -> None:
-        """The ids in a mask would be blended and recoloured, and nothing would show it."""
+    def _check_no_mask(self, sample: AugmentSample) -> None:
+        """Refuse what may be a mask: as an image its ids would be blended, and nobody would see."""
         for name in self._unstated:
             cell = sample.cells[name]
             if len(cell.getbands()) == 1 if is_pil(cell) else cell.shape[2:] in ((), (1,)):
@@ -187,7 +188,10 @@ class _Views:
                 )
 
     def _watched(self, row: Row, seed: int) -> Row:
-        """The trainer may have moved a global generator, so only a second call can tell."""
+        """Make a view, and warn if the transform draws from a global generator.
+
+        The trainer may also have moved such a generator, so only a second call can tell.
+        """
         self._to_watch -= 1
         before = _global_states()
         cells = self._view(row, seed)
@@ -213,7 +217,7 @@ def _library(transform: Any, roles: Mapping[str, str]) -> Library:
 
 
 def _roles(columns: Any) -> dict[str, str]:
-    """A column that is named after a role has it. Any other is an image."""
+    """Find each column's role. In a list, a column is an image unless it is named after a role."""
     names = [columns] if isinstance(columns, str) else columns
     if not isinstance(names, Mapping | list | tuple):
         raise ArgumentError(
@@ -250,7 +254,7 @@ def _changed(roles: Mapping[str, str]) -> list[str]:
 
 
 def _views(names: list[str], into: Any, known: Sequence[str]) -> list[list[str]]:
-    """For each view, where its columns go."""
+    """For each view, list the names of the columns that its results go into."""
     if into is None:
         return [names]
     new = list(into) if isinstance(into, list | tuple) else [into]
@@ -269,7 +273,7 @@ def _views(names: list[str], into: Any, known: Sequence[str]) -> list[list[str]]
 
 
 def _writers(op: Op, name: str) -> list[Transform | None]:
-    """In each branch, the last step that may have written the column. None stands for a source."""
+    """Find the last step of each branch that may have written the column, or None for a source."""
     for step in reversed(op.transforms):
         if not step.drops_only and (step.writes is None or name in step.writes):
             return [step]
@@ -277,7 +281,7 @@ def _writers(op: Op, name: str) -> list[Transform | None]:
 
 
 def _decoded_layout(op: Op, name: str) -> bool | None:
-    """Whether the column has its channels first, if it comes straight from a decoder."""
+    """Whether the column has its channels first, or None unless a decoder has just made it."""
     layouts = {
         bool(step.arguments.get("channels_first"))
         if isinstance(step, MediaStep) and step.step in _DECODERS and step.into == name
@@ -299,7 +303,7 @@ def _check_box_format(op: Op, roles: Mapping[str, str]) -> None:
 
 
 def _warn_of_annotations_left_out(op: Op, roles: Mapping[str, str]) -> None:
-    """If `columns` has one of their kind, the others may belong to another image."""
+    """Warn of masks or boxes that are left out. If others are in, they may be another image's."""
     found = {name: name for name in op.properties.schema.known & {"mask", "masks", "boxes"}}
     for step in (step for name in roles for step in _writers(op, name)):
         if isinstance(step, DecodeImage) and (own := step.annotations) is not None:
@@ -324,7 +328,7 @@ def _warn_of_entries_left_out(before: Block, new: Mapping[str, Column], boxes: s
 
 
 def _typed(values: Column) -> Column:
-    """Arrow's lists of numbers as arrays, so that one which ends up empty still has its type."""
+    """Convert Arrow's lists of numbers to arrays, so that one that ends up empty has a type."""
     if not isinstance(values, pa.Array) or not column.is_list(values.type):
         return values
     return list(map(_numbers, values)) if column.is_number(values.type.value_type) else values

@@ -1,7 +1,7 @@
 """Calls an albumentations transform.
 
-One holds its own generators, and notes on the call in progress. So each call borrows a private
-copy, and gives it the row's generator.
+Such a transform holds its own generators, and keeps the state of the call in progress. So each call
+borrows a private copy, and gives it the row's generator.
 """
 
 import copy
@@ -16,7 +16,7 @@ import cv2
 import numpy as np
 
 from feedline.errors import ArgumentError
-from feedline.media.augment.sample import PICTURES, Augmented, Sample, as_cell
+from feedline.media.augment.sample import PICTURES, Augmented, AugmentSample, as_cell
 from feedline.ops.map import WrongResult
 
 _TRANSFORMS = (A.BasicTransform, A.BaseCompose)
@@ -66,7 +66,7 @@ class Albumentations:
     def identity(self) -> Any:
         return _described(self._transform), _described(self._params)
 
-    def __call__(self, sample: Sample, rng: np.random.Generator) -> Augmented:
+    def __call__(self, sample: AugmentSample, rng: np.random.Generator) -> Augmented:
         inputs, keys = self._inputs(sample)
         outputs = self._run(sample.metadata | inputs, rng)
         cells = {name: as_cell(outputs[key]) for name, key in keys.items()}
@@ -87,8 +87,8 @@ class Albumentations:
                 cells[name], kept[role] = cells[name].reshape(given.shape), np.arange(len(given))
         return Augmented(cells, kept)
 
-    def _inputs(self, sample: Sample) -> tuple[dict[str, Any], dict[str, str]]:
-        """The call's arguments, and the key of each column among them."""
+    def _inputs(self, sample: AugmentSample) -> tuple[dict[str, Any], dict[str, str]]:
+        """Return the arguments for the transform, and the key of each column among them."""
         inputs, keys = {}, {}
         counts: Counter[str] = Counter()
         for name, cell in sample.cells.items():
@@ -159,12 +159,12 @@ def _check_all_kept(name: str, kept: Any, count: int) -> None:
 
 @cache
 def _stop_opencv_threads() -> None:
-    """The workers fill the cores already. OpenCV has one count for the whole process."""
+    """Turn off OpenCV's threads for the whole process, since the workers fill the cores already."""
     cv2.setNumThreads(1)
 
 
 def _parts(value: Any) -> Iterator[Any]:
-    """Every transform within it, also those that a transform of the user's holds."""
+    """Yield every transform within the value, also those that a transform of the user's holds."""
     if isinstance(value, _TRANSFORMS):
         yield value
         value = vars(value)
@@ -174,7 +174,7 @@ def _parts(value: Any) -> Iterator[Any]:
 
 
 def _described(value: Any) -> Any:
-    """What decides a transform's results, in a form that is the same in every process."""
+    """Reduce a transform to what decides its results, in a form that is equal in every process."""
     if isinstance(value, _TRANSFORMS):
         own = {name: each for name, each in vars(value).items() if name not in _INCIDENTAL}
         return type(value), _described(dict(sorted(own.items())))

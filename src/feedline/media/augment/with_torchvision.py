@@ -17,7 +17,7 @@ from feedline.errors import ArgumentError, warn
 from feedline.media.augment.sample import (
     PICTURES,
     Augmented,
-    Sample,
+    AugmentSample,
     as_cell,
     is_albumentations,
     is_pil,
@@ -31,7 +31,7 @@ _SANITIZERS = {"SanitizeBoundingBoxes": "boxes", "SanitizeKeyPoints": "keypoints
 
 
 class Torchvision:
-    """One image is passed as it is, and several columns as a dict of `tv_tensors`."""
+    """Passes one image to the transform as it is, and several columns as a dict of `tv_tensors`."""
 
     def __init__(self, transform: Any, roles: Mapping[str, str]) -> None:
         if "metadata" in roles.values():
@@ -61,7 +61,7 @@ class Torchvision:
     def identity(self) -> Any:
         return self._given
 
-    def __call__(self, sample: Sample, rng: np.random.Generator) -> Augmented:
+    def __call__(self, sample: AugmentSample, rng: np.random.Generator) -> Augmented:
         """The caller has seeded torch, so `rng` is not needed."""
         inputs = {name: self._wrapped(sample, name) for name in sample.cells}
         if len(inputs) == 1:
@@ -87,7 +87,7 @@ class Torchvision:
                 )
         return Augmented(cells, kept)
 
-    def _wrapped(self, sample: Sample, name: str) -> Any:
+    def _wrapped(self, sample: AugmentSample, name: str) -> Any:
         role, cell = sample.roles[name], sample.cells[name]
         if is_pil(cell):
             return cell
@@ -113,7 +113,7 @@ def _as_pil(name: str, pixels: Any) -> Any:
 
 
 def _parts(transform: Any) -> Iterator[Any]:
-    """The transform and all that it is composed of, in order."""
+    """Yield the transform and all that it is composed of, in order."""
     yield transform
     inner = getattr(transform, "transforms", None)
     if not isinstance(inner, list | tuple):
@@ -142,7 +142,7 @@ def _check(part: Any, roles: Mapping[str, str]) -> None:
 
 
 def _uses_albumentations(part: Any) -> bool:
-    """Whether a wrapper holds such a transform, or its function names one."""
+    """Whether the part wraps an albumentations transform, or has a function that uses one."""
     held = [part, *getattr(part, "__dict__", {}).values()]
     for function in filter(inspect.isfunction, held.copy()):
         with suppress(ValueError):  # A variable has no value yet.
@@ -152,7 +152,7 @@ def _uses_albumentations(part: Any) -> bool:
 
 
 def _moves_pixels(part: Any) -> bool:
-    """By its name, so that the classes from before v2 count too."""
+    """Whether the part is geometric. It goes by name, so that classes from before v2 count too."""
     kind = getattr(v2, type(part).__name__, None)
     return getattr(kind, "__module__", None) in (v2.Resize.__module__, v2.RandAugment.__module__)
 
@@ -162,7 +162,7 @@ def _sanitizes(part: Any) -> bool:
 
 
 def _follow_numbers(part: Any) -> None:
-    """Whatever labels it was told to look for, the labels are taken by their objects' numbers."""
+    """Make a sanitizer filter the objects' numbers, in place of any labels that it was given."""
     if isinstance(part, v2.SanitizeBoundingBoxes):
         part.__init__(part.min_size, part.min_area, labels_getter=_box_numbers)
     else:
@@ -170,7 +170,7 @@ def _follow_numbers(part: Any) -> None:
 
 
 def _with_masks_uncut(names: list[str], part: Any, inputs: tuple[Any, ...], outputs: Any) -> Any:
-    """SanitizeBoundingBoxes cuts up any mask whose first axis is as long as the boxes' is."""
+    """Restore whole masks, which SanitizeBoundingBoxes cuts if they have a line for each box."""
     return {**outputs, **{name: inputs[0][name] for name in names}}
 
 

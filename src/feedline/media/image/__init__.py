@@ -1,1 +1,1 @@
-"""`decode_image`."""
+"""`decode_image`: decodes images, and moves their masks and boxes with them."""

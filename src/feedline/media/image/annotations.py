@@ -1,4 +1,4 @@
-"""The columns that follow an image through its crop and flip: masks, boxes, and their entries."""
+"""Moves masks and boxes with their image, and drops the entries of boxes that a crop removes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ _IS_FOR = {
 
 @dataclass(frozen=True)
 class Annotations:
-    """Each dict leads from a column to that of its result."""
+    """The columns that follow an image. Each dict maps a column to the one for its result."""
 
     masks: dict[str, str]
     boxes: dict[str, str]
@@ -82,18 +82,18 @@ class Annotations:
 
     @property
     def columns(self) -> dict[str, str]:
-        """Masks of instances may be among `box_columns` too."""
+        """All of the columns. Masks of instances may be among `box_columns` too."""
         return self.box_columns | self.boxes | self.masks
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """In one spelling, for the step's identity."""
+        """The arguments for the step's identity, the same however the user spelled them."""
         named = {"mask": self.masks, "boxes": self.boxes, "box_columns": self.box_columns}
         spelled = {name: sorted(columns.items()) or None for name, columns in named.items()}
         return spelled | {"mask_dtype": self.decoder.dtype.name}
 
     def placed(self, row: MediaRow, placement: Placement) -> tuple[dict[str, Any], bool]:
-        """The results by the columns that they are made from, and whether a box was dropped."""
+        """Return the results by the columns that they are made from, and whether a box was lost."""
         results: dict[str, Any] = {}
         in_doubt, dropped, name = bool(self.boxes), False, ""
         turn = placement.orientation if self.annotated_on == "stored" else 1
@@ -127,11 +127,11 @@ class Annotations:
                 _warn_of_entries(left_out)
 
     def as_files(self, results: Mapping[str, Any]) -> dict[str, Any]:
-        """The masks among `results`, compressed without loss."""
+        """Compress the masks among `results` without loss."""
         return {name: self.decoder.as_file(results[name]) for name in self.masks}
 
     def _masks(self, cell: Any, placement: Placement) -> tuple[NDArray[Any], list[int]]:
-        """A list has a mask for each instance. Each mask's own EXIF tag comes with them."""
+        """Decode a mask, or a list with one for each instance. Also return their own EXIF tags."""
         if not isinstance(cell, list):
             ids, tag = self.decoder.ids(cell, placement)
             return ids, [tag]
@@ -153,7 +153,7 @@ def _warn_of_entries(columns: list[str]) -> None:
 
 
 def _kept(entries: Any, kept: NDArray[np.bool_]) -> Any:
-    """A null stands for no entries."""
+    """Keep the entries of the boxes that are `kept`. A null stands for no entries."""
     if entries is None and not len(kept):
         return []
     is_array = getattr(entries, "ndim", 0) > 0

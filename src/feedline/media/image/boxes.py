@@ -1,7 +1,7 @@
-"""Bounding boxes that follow their image through its crop, resize and flip."""
+"""Moves bounding boxes through their image's crop, resize and flip."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -11,14 +11,15 @@ from feedline.data.block import Block
 from feedline.data.column import Column, is_list
 from feedline.errors import BadFile, warn
 from feedline.media.image.geometry import Placement, turned, upright_box
+from feedline.media.image.options import BoxFormat
 
-BOX_FORMATS = ("xyxy", "xywh", "cxcywh", "yolo")
+BOX_FORMATS = get_args(BoxFormat)
 
 
 def placed(
     cell: Any, box_format: str, placement: Placement, turn: int
 ) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
-    """The boxes in the finished image, clipped to it; and which of them have any area left.
+    """Return the boxes in the finished image, clipped to it, and which have any area left.
 
     `turn` is the orientation that makes the cell's boxes upright.
     """
@@ -43,7 +44,7 @@ def placed(
 
 
 def to_corners(boxes: NDArray[Any], box_format: str, width: int, height: int) -> NDArray[Any]:
-    """N x 4 boxes in an image of this size, as x1, y1, x2, y2 in pixels."""
+    """Convert N x 4 boxes in an image of this size to x1, y1, x2, y2 in pixels."""
     if box_format == "xyxy":
         return boxes
     if box_format == "yolo":
@@ -64,7 +65,7 @@ def _from_corners(
 
 
 def _as_array(cell: Any) -> NDArray[np.float64]:
-    """A null holds no boxes, and four numbers are one."""
+    """Convert a cell to N x 4. A null holds no boxes, and four numbers are one box."""
     try:
         # pandas has a list of lists as an array of objects.
         boxes = np.asarray([] if cell is None else list(cell) if _of_objects(cell) else cell)
@@ -82,7 +83,7 @@ def _of_objects(cell: Any) -> bool:
 
 
 def _check_scale(boxes: NDArray[np.float64], box_format: str) -> None:
-    """Fractions taken for pixels, or the reverse, would lose every box without a word."""
+    """Catch fractions that are taken for pixels, or the reverse, which would lose every box."""
     most = boxes.max(initial=0)
     if box_format == "yolo" and most > 2:
         raise BadFile(f'box_format="yolo" is in fractions of the image, but a box has {most:g}')
@@ -95,9 +96,9 @@ def _check_scale(boxes: NDArray[np.float64], box_format: str) -> None:
 
 
 def entries_left_out(before: Block, new: Mapping[str, Column], boxes: str) -> list[str]:
-    """The columns that still have an entry for each box, after a step has dropped some boxes.
+    """List the columns that still have an entry for each box after a step has dropped some.
 
-    A column counts if it has as many entries as there were boxes, in rows that differ in that.
+    A column counts if it has as many entries as there were boxes, in rows whose numbers differ.
     """
     counts = _lengths(before.get(boxes))
     if len(set(counts)) < 2 or counts == _lengths(new[boxes]):
@@ -106,7 +107,7 @@ def entries_left_out(before: Block, new: Mapping[str, Column], boxes: str) -> li
 
 
 def _lengths(values: Column) -> list[int | None]:
-    """None for a cell that is no list or array."""
+    """The length of each cell, or None for a cell that is no list or array."""
     if isinstance(values, pa.Array) and is_list(values.type):
         return list(values.value_lengths().to_pylist())
     return [

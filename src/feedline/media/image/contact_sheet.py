@@ -1,4 +1,4 @@
-"""A batch of images or clips as one picture, to see what a model is given."""
+"""Draws a batch of images or clips as one picture, to show what a model is given."""
 
 import colorsys
 import io
@@ -17,12 +17,12 @@ from feedline.media.image.boxes import to_corners
 
 STRIP = 8
 """The most frames of a clip, or images of a list, that are shown."""
-_CELL = 192
+_TILE = 192
 _GAP = 4
 _CAPTION = 14
 _MASK_OPACITY = 0.55
 _GOLDEN_RATIO = 0.618
-"""Hues that are so far apart stay distinct, however many there are."""
+"""Hues that lie this far apart stay distinct, however many there are."""
 
 
 class Overlay(NamedTuple):
@@ -33,7 +33,7 @@ class Overlay(NamedTuple):
     boxes: Any = None
     box_format: str = "xyxy"
     labels: Sequence[object] | None = None
-    """One for each box."""
+    """A label for each box."""
 
 
 def is_images(column: Any) -> bool:
@@ -59,26 +59,26 @@ def contact_sheet(
     length = max(map(len, strips))
     # Under a strip there is always room to say what was left out of it.
     below = _CAPTION * (captions is not None or length > 1)
-    width, height = length * _CELL + _GAP * min(length, 4), _CELL + below + _GAP
+    width, height = length * _TILE + _GAP * min(length, 4), _TILE + below + _GAP
     across = math.ceil(math.sqrt(len(strips) / length))
     size = (across * width + _GAP, math.ceil(len(strips) / across) * height + _GAP)
     sheet = _pillow("Image").new("RGB", size, "white")
     for index, strip in enumerate(strips):
-        tile = _pillow("Image").new("RGB", (length * _CELL, _CELL + below), "white")
+        tile = _pillow("Image").new("RGB", (length * _TILE, _TILE + below), "white")
         for place, picture in enumerate(_pictures(strip)):
             shown = _shown(picture, overlays[index] if overlays else Overlay())
-            corner = place * _CELL + (_CELL - shown.width) // 2, (_CELL - shown.height) // 2
+            corner = place * _TILE + (_TILE - shown.width) // 2, (_TILE - shown.height) // 2
             tile.paste(shown, corner)
         words = [] if captions is None else str(captions[index]).split()
         if len(strip) == STRIP < len(images[index]):
             words.insert(0, f"({STRIP} of {len(images[index]):,})")
-        _pillow("ImageDraw").Draw(tile).text((0, _CELL), " ".join(words), "black")
+        _pillow("ImageDraw").Draw(tile).text((0, _TILE), " ".join(words), "black")
         sheet.paste(tile, (_GAP + index % across * width, _GAP + index // across * height))
     sheet.save(path, "PNG")
 
 
 def thumbnail(images: Any, side: int, most: int) -> bytes:
-    """One cell of a column that `is_images`, as a JPEG. Of several images, `most` are in a line."""
+    """Draw one cell as a JPEG. Of a cell with several images, up to `most` are put in a line."""
     pictures = [_fitted(picture, side) for picture in _pictures(_strip(images, most))]
     width = sum(picture.width + _GAP for picture in pictures) - _GAP
     line = _pillow("Image").new("RGB", (width, max(each.height for each in pictures)), "white")
@@ -109,7 +109,7 @@ def _is_strip(cell: Any) -> bool:
 
 
 def _strip(cell: Any, most: int = STRIP) -> list[Any]:
-    """The images to show of a cell. Of too many, they are spread from the first to the last."""
+    """Choose the images to show of a cell. If it has too many, they are spread over its length."""
     if _is_image(cell):
         return [cell]
     count = 0 if cell is None else len(cell)
@@ -117,7 +117,7 @@ def _strip(cell: Any, most: int = STRIP) -> list[Any]:
 
 
 def _pictures(strip: list[Any]) -> list[Any]:
-    """As Pillow's. One stretch serves for all, or a fade would not show."""
+    """Convert to PIL images. All get the same stretch of levels, or a fade would not show."""
     arrays = {n: np.asarray(each) for n, each in enumerate(strip) if not _is_pil(each)}
     finite = [np.nan_to_num(each, posinf=0, neginf=0) for each in arrays.values()]
     low = min((float(each.min()) for each in finite), default=0)
@@ -140,9 +140,9 @@ def _fitted(picture: Any, longest: int) -> Any:
 
 
 def _shown(picture: Any, overlay: Overlay) -> Any:
-    """At the size of a cell. Lines and letters are drawn afterwards, so that they stay sharp."""
-    zoom = _CELL / max(picture.size)
-    shown = _fitted(picture, _CELL)
+    """Fit a picture to its tile. Overlays are drawn afterwards, so that they stay sharp."""
+    zoom = _TILE / max(picture.size)
+    shown = _fitted(picture, _TILE)
     if overlay.mask is not None:
         shown = _with_mask(shown, _ids(np.asarray(overlay.mask), picture.size[::-1]))
     if overlay.boxes is not None:
@@ -157,7 +157,7 @@ def _colour(number: int) -> tuple[int, ...]:
 
 
 def _ids(mask: NDArray[Any], size: tuple[int, int]) -> NDArray[np.int64]:
-    """`size` is the image's, which tells a stack of masks from one that has channels."""
+    """Reduce a mask to one id a pixel. The image's `size` tells a stack of masks from channels."""
     if mask.ndim not in (2, 3) or mask.dtype.kind not in "biuf":
         raise ArgumentError(f"A mask must be an array of two or three axes, not {mask!r:.60}.")
     ids: NDArray[np.int64] = np.rint(np.nan_to_num(mask)).astype(np.int64)

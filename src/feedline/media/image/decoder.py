@@ -1,4 +1,4 @@
-"""From any image to upright pixels of the wanted part and size."""
+"""Decodes any image to upright pixels of the wanted part and size."""
 
 import math
 import threading
@@ -32,7 +32,7 @@ from feedline.media.image.geometry import (
     turned,
     upright,
 )
-from feedline.media.image.reader import ImageReader
+from feedline.media.image.reader import ImageReader, as_pil
 
 _ALGORITHMS = {
     "nearest": ResizeAlg.nearest(),
@@ -43,6 +43,8 @@ _ALGORITHMS = {
 
 
 class _PerThread(threading.local):
+    """A resizer and its buffers, which each thread reuses from image to image."""
+
     def __init__(self) -> None:
         self.resizer, self.target = Resizer(), lru_cache(1)(ImageData)
         self.options = {name: ResizeOptions(each) for name, each in _ALGORITHMS.items()}
@@ -61,7 +63,7 @@ class ImageDecoder:
     def pixels(
         self, source: Any, framing: Framing, draws: Sequence[float]
     ) -> tuple[Pixels, Placement]:
-        """The finished image, as a view that need be neither contiguous nor writable."""
+        """Return the finished image, as a view that need be neither contiguous nor writable."""
         decoded, flips, nearest = None, framing.flips(draws), self.interpolation == "nearest"
         # A line of BGR, read backwards byte by byte, is the mirrored line of RGB: a fast copy.
         colours = "GRAY" if self.gray else "BGR" if flips else "RGB"
@@ -80,20 +82,20 @@ class ImageDecoder:
         return pixels[:, ::-1] if flips else pixels, placement
 
     def plain(self, source: Any, framing: Framing, draws: Sequence[float]) -> Placement | None:
-        """Where to crop, if the source is an array that needs no more, and so cannot be bad."""
+        """Choose the crop of an array that needs no decoding. Return None for any other source."""
         if not self.reader.is_plain(source, self.gray):
             return None
         return framing.place(source.shape[1], source.shape[0], 1, draws)
 
     def cropped(self, source: Pixels, placement: Placement) -> Pixels:
-        """`pixels`, for a source that is `plain`."""
+        """Crop, resize and flip a source that `plain` has accepted."""
         pixels = self._resized(source, placement.box, placement.size)
         return pixels[:, ::-1] if placement.flips else pixels
 
     def values(
         self, source: Any, framing: Framing, draws: Sequence[float]
     ) -> tuple[NDArray[Any], Placement]:
-        """The finished image, in the type and the channels in which it is stored."""
+        """Return the finished image in the type and the channels in which it is stored."""
         whole = self.reader.values(source)
         height, width, channels = whole.pixels.shape
         if 4 * height < min(width, channels):
@@ -109,7 +111,7 @@ class ImageDecoder:
     def pending(
         self, source: Any, framing: Framing, draws: Sequence[float]
     ) -> tuple[PendingJpeg, Placement] | None:
-        """The work to be done, if the file is one that any JPEG decoder gets right."""
+        """Leave the work to the device, if the file is one that any JPEG decoder gets right."""
         header = jpeg.header_of(source) if isinstance(source, bytes) else None
         if header is None or header.orientation != 1:
             return None
@@ -119,7 +121,7 @@ class ImageDecoder:
         return PendingJpeg(source, (left, top, right, bottom), size, placement.flips), placement
 
     def as_pil(self, pixels: Pixels) -> Image.Image:
-        return Image.fromarray(pixels[..., 0] if self.gray else pixels)
+        return as_pil(pixels)
 
     def as_jpeg(self, pixels: Pixels, quality: int) -> bytes:
         return jpeg.encode(pixels, quality)
@@ -149,6 +151,6 @@ class ImageDecoder:
 
 
 def _as_stored(placement: Placement, turn: int) -> tuple[Box, tuple[int, int]]:
-    """The box and the size for the image as it is stored: it is turned once it is small."""
+    """Give the box and the size as the image is stored, which is turned only once it is small."""
     box = stored_box(placement.box, placement.width, placement.height, turn)
     return box, turned(placement.size, turn)

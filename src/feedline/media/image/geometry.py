@@ -1,4 +1,4 @@
-"""Which part of an image is kept, at what size and which way up. No pixel is decoded for that."""
+"""Works out which part of an image is kept, at what size and which way up, from its size alone."""
 
 import math
 import numbers
@@ -18,7 +18,7 @@ Pixels: TypeAlias = NDArray[np.uint8]
 
 _ATTEMPTS = 10
 DRAWS = 3 + 2 * _ATTEMPTS
-"""The uniform numbers that a row may need: for the flip, the crop's place, and its shape."""
+"""How many random numbers a row may need: for the flip, the crop's place, and the crop's shape."""
 
 ORIENTATION_TAG = 0x0112
 _SHORT, _LONG = 3, 4
@@ -45,7 +45,7 @@ class Box(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """What becomes of one image. All of it is said of the upright image."""
+    """The crop, size and flip that one image gets. All of it is said of the upright image."""
 
     width: int
     height: int
@@ -57,7 +57,7 @@ class Placement(NamedTuple):
     """The image's EXIF tag."""
 
     def nearest(self, values: NDArray[Any]) -> NDArray[Any]:
-        """For each pixel of the result, the one of upright `values` that lies under its centre."""
+        """Crop, resize and flip upright `values`, by taking the one under each pixel's centre."""
         left, top, right, bottom = map(int, self.box)
         rows, columns = _centres(top, bottom, self.size[0]), _centres(left, right, self.size[1])
         return values[rows].take(columns[::-1] if self.flips else columns, axis=1)
@@ -69,8 +69,10 @@ def _centres(start: int, stop: int, count: int) -> NDArray[np.int64]:
 
 @dataclass(frozen=True)
 class Framing:
+    """A step's arguments for size, crop and flip, from which each image gets its `Placement`."""
+
     size: tuple[int, int] | None
-    """Height and width."""
+    """The height and width of the result."""
     crop: str | None
     flip: bool
     scale: tuple[float, float]
@@ -102,6 +104,12 @@ class Framing:
         return cls(_size(size), crop, flip, scale, ratio, float(fraction))
 
     @property
+    def arguments(self) -> dict[str, Any]:
+        """The arguments for a step's identity, the same however the user spelled them."""
+        ranges = {"scale": self.scale, "ratio": self.ratio, "crop_fraction": self.fraction}
+        return {"size": self.size, "crop": self.crop, "flip": self.flip, **ranges}
+
+    @property
     def random(self) -> bool:
         return self.flip or self.crop == "random"
 
@@ -109,12 +117,12 @@ class Framing:
         return self.flip and draws[0] < 0.5
 
     def for_bucket(self, size: tuple[int, int]) -> "Framing":
-        """For a row with a size of its own. No one `ratio` suits all shapes, so it is relative."""
+        """Adapt to a row with a size of its own. `ratio` then counts relative to that shape."""
         narrowest, widest = (end * size[1] / size[0] for end in self.ratio)
         return replace(self, size=size, ratio=(narrowest, widest))
 
     def place(self, width: int, height: int, orientation: int, draws: Sequence[float]) -> Placement:
-        """`width` and `height` are those of the upright image."""
+        """Choose the placement of an image that is `width` by `height` when it is upright."""
         size = self.size or (height, width)
         if self.short_side is not None and self.short_side < min(size):
             shrink = self.short_side / min(size)
@@ -123,7 +131,7 @@ class Framing:
         return Placement(width, height, box, size, self.flips(draws), orientation)
 
     def box(self, width: int, height: int, draws: Sequence[float]) -> Box:
-        """The part to keep of an upright image. Its edges are whole numbers."""
+        """Choose the part to keep of an upright image. Its edges are whole numbers."""
         if self.crop is None or self.size is None:
             return Box(0, 0, width, height)
         if self.crop == "center":
@@ -167,7 +175,7 @@ def _range(name: str, ends: Any, most: float) -> tuple[float, float]:
 
 
 def orientation_in(exif: bytes) -> int | None:
-    """The tag's value, from 1 to 8. None if it is missing or the metadata is damaged."""
+    """Read the orientation tag, from 1 to 8. Return None if it is missing or damaged."""
     exif = exif.removeprefix(b"Exif\0\0")
     try:
         order = _ORDERS[exif[:2]]
@@ -186,12 +194,12 @@ def orientation_in(exif: bytes) -> int | None:
 
 
 def turned(sides: tuple[int, int], orientation: int) -> tuple[int, int]:
-    """The two sides of a stored image as they are when it is upright, or the reverse."""
+    """Swap the two sides of an image if its orientation is a quarter turn."""
     return (sides[1], sides[0]) if orientation in _TRANSPOSED else sides
 
 
 def stored_box(box: Box, width: int, height: int, orientation: int) -> Box:
-    """Where a box of the upright image, which is `width` by `height`, lies in the stored one."""
+    """Find where a box of the upright image, of `width` by `height`, lies in the stored one."""
     left, top, right, bottom = box
     if orientation in _MIRRORED:
         left, right = width - right, width - left
@@ -208,12 +216,12 @@ def upright_box(edges: Iterable[Any], width: int, height: int, orientation: int)
 
 
 def undoing(orientation: int) -> int:
-    """The orientation that turns an upright image back: itself, but for the quarter turns."""
+    """The orientation that turns an upright image back into the stored one."""
     return {6: 8, 8: 6}.get(orientation, orientation)
 
 
 def upright(pixels: NDArray[Any], orientation: int) -> NDArray[Any]:
-    """A view of stored pixels that stands upright."""
+    """Return an upright view of stored pixels."""
     if orientation in _TRANSPOSED:
         pixels = pixels.swapaxes(0, 1)
     if orientation in _MIRRORED:
@@ -223,7 +231,7 @@ def upright(pixels: NDArray[Any], orientation: int) -> NDArray[Any]:
 
 @dataclass(frozen=True)
 class PendingJpeg:
-    """An upright, whole, colour or gray JPEG, and what is to be done to its pixels."""
+    """A plain upright JPEG that the device is to decode, and what is to be done to its pixels."""
 
     data: bytes = field(repr=False)
     box: tuple[int, int, int, int]
@@ -234,7 +242,7 @@ class PendingJpeg:
 
     @property
     def nbytes(self) -> int:
-        """With the pixels to come, which are what a batch that waits on the device holds."""
+        """The size with the decoded pixels, which a batch holds once it waits on the device."""
         left, top, right, bottom = self.box
         height, width = self.size or (bottom - top, right - left)
         return len(self.data) + 3 * height * width

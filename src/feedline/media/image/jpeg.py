@@ -1,4 +1,4 @@
-"""The common kinds of JPEG, decoded no further down and no larger than a crop needs."""
+"""Decodes the common kinds of JPEG, no further down and no larger than a crop needs."""
 
 import math
 import re
@@ -18,7 +18,8 @@ _START, _END = b"\xff\xd8", b"\xff\xd9"
 _SURPLUS = re.compile(r"\d+ extraneous bytes before marker 0xd9")
 _DAMAGE = re.compile(r"[Pp]remature end|bad Huffman code|bad arithmetic code|instead of RST")
 _OVERSAMPLING = 1.5
-"""A reduced image keeps this many pixels for each final one, so the resizer's filter decides."""
+"""A reduced image keeps this many pixels for each final one, so that the resizer's filter decides
+how the result looks."""
 _LEAST_REDUCED = 16
 _LONGEST_SIDE = 65_500
 
@@ -32,7 +33,7 @@ class JpegHeader(NamedTuple):
 
 
 def header_of(data: bytes) -> JpegHeader | None:
-    """None for all but an ordinary 8-bit colour or gray JPEG that has its end marker."""
+    """Parse the header. Return None unless it is a whole, ordinary 8-bit colour or gray JPEG."""
     segments = dict(_segments(data))
     frame = segments.get(_BASELINE) or segments.get(_EXTENDED) or segments.get(_PROGRESSIVE)
     scan = segments.get(_SCAN)
@@ -48,14 +49,14 @@ def header_of(data: bytes) -> JpegHeader | None:
 
 
 def without_exif(data: bytes) -> tuple[bytes, bytes | None]:
-    """The file and its EXIF apart, if it is a JPEG that has any."""
+    """Split a JPEG into the file without its EXIF, and that EXIF. Any other file has None."""
     if (exif := dict(_segments(data)).get(_EXIF)) is None:
         return data, None
     return data[: exif.start - 4] + data[exif.stop :], data[exif]
 
 
 def _segments(data: bytes) -> Iterator[tuple[int, slice]]:
-    """The markers up to the first scan, each with the place of its content."""
+    """Yield the markers up to the first scan, each with the place of its content."""
     at, marker = 2, 0
     while data.startswith(_START) and marker != _SCAN and at + 4 <= len(data):
         lead, marker, length = struct.unpack_from(">BBH", data, at)
@@ -69,9 +70,9 @@ def _segments(data: bytes) -> Iterator[tuple[int, slice]]:
 def decode(
     data: bytes, header: JpegHeader, box: Box, size: tuple[int, int] | None, colours: str
 ) -> tuple[Pixels, Box] | None:
-    """Pixels that cover `box` finely enough for `size`, and the box among them.
+    """Return pixels that cover `box` finely enough for `size`, and where the box lies in them.
 
-    None if the file is odd but may be sound, which a more lenient decoder should decide.
+    Return None if the file is odd but may be sound, which a more lenient decoder should decide.
     """
     shrink = 1 if size is None else _shrink(box, size)
     box = Box(*(edge / shrink for edge in box))
@@ -96,14 +97,14 @@ def decode(
 
 
 def _shrink(box: Box, size: tuple[int, int]) -> int:
-    """Only powers of two are faster than decoding in full."""
+    """Choose the factor by which the decoder reduces. Only powers of two save it any time."""
     height, width = (max(_OVERSAMPLING * side, _LEAST_REDUCED) for side in size)
     room = min(box.height / height, box.width / width)
     return next((shrink for shrink in (8, 4, 2) if shrink <= room), 1)
 
 
 def encode(pixels: Pixels, quality: int) -> bytes:
-    """Colour is kept at half the resolution, as is usual: it decodes faster."""
+    """Encode with colour at half the resolution, which is usual and decodes faster."""
     if max(pixels.shape) > _LONGEST_SIDE:
         raise BadFile(f"a side has {max(pixels.shape):,} pixels, more than a JPEG can")
     colours, subsampling = ("GRAY", "Gray") if pixels.shape[2] == 1 else ("RGB", "420")

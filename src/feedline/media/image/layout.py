@@ -1,4 +1,4 @@
-"""How finished pixels lie in a batch: the order of the axes, and bytes or normalised floats."""
+"""Writes finished pixels into a batch: with channels first or last, as bytes or as floats."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -28,7 +28,7 @@ class PixelLayout:
         return cls(channels, channels_first, tuple(mean.tolist()), tuple(std.tolist()))
 
     def empty(self, size: tuple[int, ...], *rows: int) -> NDArray[Any]:
-        """Room for one image of this height and width, or for `rows` of them."""
+        """Allocate an image of this height and width. `rows` are further axes in front."""
         shape = (self.channels, *size) if self.channels_first else (*size, self.channels)
         return np.empty((*rows, *shape), np.uint8 if self.mean is None else np.float32)
 

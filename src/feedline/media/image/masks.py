@@ -1,4 +1,4 @@
-"""Segmentation masks: the ids that a file stores, under the pixels of the finished image."""
+"""Decodes segmentation masks to the ids that lie under the pixels of the finished image."""
 
 import io
 from dataclasses import dataclass
@@ -21,10 +21,10 @@ class MaskDecoder:
     dtype: np.dtype[Any]
     channel: int | None
     stored: bool
-    """Masks lie as their images are stored, whatever their own EXIF tags say."""
+    """Whether masks lie as their images are stored, whatever their own EXIF tags say."""
 
     def ids(self, source: Any, placement: Placement) -> tuple[NDArray[Any], int]:
-        """Height x width, and the mask's own EXIF tag. A stack of instances stays one."""
+        """Return height x width ids, or a stack of them, and the mask's own EXIF tag."""
         sides = turned((placement.height, placement.width), self._turn(placement))
         if is_stack := self._is_stack(source, sides):
             mask = WholeImage(np.moveaxis(np.asarray(source), 0, 2))
@@ -37,7 +37,7 @@ class MaskDecoder:
         return self._converted(ids), mask.orientation
 
     def as_file(self, ids: NDArray[Any]) -> bytes | list[bytes]:
-        """A small file from which `ids` gets the same again, or one for each instance."""
+        """Encode the ids as a small lossless file, or as one for each instance."""
         return list(map(_as_file, ids)) if ids.ndim == 3 else _as_file(ids)
 
     def _turn(self, placement: Placement) -> int:

@@ -1,4 +1,4 @@
-"""Whole images from files, PIL images and arrays: in plain colours, or as the values they store."""
+"""Reads whole images with Pillow, either as 8-bit colours or as the values that they store."""
 
 import io
 import re
@@ -43,7 +43,7 @@ class WholeImage(NamedTuple):
 
 @dataclass(frozen=True)
 class ImageReader:
-    """A `source` is the bytes of a file, a PIL image, or an array."""
+    """Reads a `source`, which is the bytes of a file, a PIL image, or an array."""
 
     max_pixels: int
 
@@ -56,7 +56,7 @@ class ImageReader:
             raise BadFile(f"it has {width:,} x {height:,} pixels")
 
     def is_plain(self, source: Any, gray: bool) -> bool:
-        """Whether it is an array that `colours` would leave as it is."""
+        """Whether the source is an array that `colours` would leave as it is."""
         shape: Any = getattr(source, "shape", ())
         if shape[2:] != ((1,) if gray else (3,)) or source.dtype != np.uint8:
             return False
@@ -66,11 +66,11 @@ class ImageReader:
     def colours(
         self, source: Any, gray: bool, background: tuple[int, int, int], nearest: bool
     ) -> WholeImage:
-        """8-bit RGB or gray."""
+        """Read the image as 8-bit RGB or gray."""
         if self.is_plain(source, gray):
             return WholeImage(source)
         if not isinstance(source, bytes | Image.Image):
-            source = _as_pil(_as_levels(self._array(source)))
+            source = as_pil(_as_levels(self._array(source)))
         image, _, *turns = self._loaded(source)
         if nearest and image.mode.startswith(("P", "I")):
             warn(
@@ -83,7 +83,7 @@ class ImageReader:
         return WholeImage(np.atleast_3d(pixels), *turns)
 
     def values(self, source: Any) -> WholeImage:
-        """A palette's indices, and numbers of any width, neither scaled nor blended."""
+        """Read the stored values, such as a palette's indices, neither scaled nor blended."""
         if not isinstance(source, bytes | Image.Image):
             return WholeImage(self._array(source))
         image, layout, *turns = self._loaded(source)
@@ -100,7 +100,7 @@ class ImageReader:
             if isinstance(source, bytes):
                 data, exif = jpeg.without_exif(source)  # Pillow would warn of any damage in it.
                 image: Image.Image = _opened(data)
-                layout = _Layout.of(image)  # Loading forgets it.
+                layout = _StoredLayout.of(image)  # Loading forgets it.
             else:
                 image = source
             self.check_size(*image.size)
@@ -121,7 +121,7 @@ class ImageReader:
         return array if array.ndim == 3 else array[..., None]
 
 
-class _Layout(NamedTuple):
+class _StoredLayout(NamedTuple):
     """How a file stores its values. Pillow scales some to the full range, and inverts others."""
 
     format: str | None
@@ -130,13 +130,13 @@ class _Layout(NamedTuple):
     """The highest value that the file can hold, where Pillow's mode may have another."""
     inverted: bool
     orientation: int | None
-    """A TIFF's, as are the rest."""
+    """This field and those below are known only for a TIFF."""
     dtype: str | None
-    """Where Pillow has no mode for it."""
+    """The stored type, where Pillow has no mode for it."""
     channels: int
 
     @classmethod
-    def of(cls, image: Any) -> "_Layout":
+    def of(cls, image: Any) -> "_StoredLayout":
         codec, _, _, details = image.tile[0] if image.tile else ("", 0, 0, "")
         details = details if isinstance(details, tuple) else (details,)
         rawmode, tags = str(details[0]), getattr(image, "tag_v2", {})
@@ -158,6 +158,7 @@ class _Layout(NamedTuple):
         return cls(image.format, rawmode, most, inverted, orientation, dtype, channels)
 
     def restored(self, values: NDArray[Any], mode: str, data: bytes) -> NDArray[Any]:
+        """Undo what Pillow has done to the values, or raise `BadFile` if they are lost."""
         full = {"1": 1, "I": 0xFFFF}.get(mode, 0xFF)
         if self.format == "PNG" and self.rawmode in ("RGB;16B", "RGBA;16B"):
             return values.astype(np.uint16) << 8 | _low_bytes(data, self.rawmode)
@@ -179,8 +180,8 @@ class _Layout(NamedTuple):
 
 class _Loaded(NamedTuple):
     image: Image.Image
-    layout: _Layout | None
-    """None for the user's own PIL image, which means what Pillow shows of it."""
+    layout: _StoredLayout | None
+    """None for the user's own PIL image, whose values are taken as Pillow gives them."""
     turn: int
     orientation: int
 
@@ -212,7 +213,7 @@ def _with_right_byte_order(image: ImageFile.ImageFile) -> ImageFile.ImageFile:
 
 
 def _as_levels(array: NDArray[Any]) -> NDArray[Any]:
-    """`uint8`, on the scale that a file of the array's type has."""
+    """Convert an array to `uint8`, from the range that a file of its type has."""
     if array.shape[2] not in (1, 2, 3, 4):
         raise BadFile(
             f"an array must be height x width x 1 to 4 channels, but its shape is {array.shape}. "
@@ -231,7 +232,7 @@ def _as_levels(array: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(array * np.float32(0xFF / most) + 0.5, np.uint8)
 
 
-def _as_pil(levels: NDArray[Any]) -> Image.Image:
+def as_pil(levels: NDArray[Any]) -> Image.Image:
     return Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels)
 
 
@@ -262,7 +263,7 @@ def _in_eight_bits(image: Image.Image) -> Image.Image:
 
 @contextmanager
 def _blaming_the_file() -> Iterator[None]:
-    """Pillow's readers meet damage with almost any kind of exception."""
+    """Turn exceptions into `BadFile`, since Pillow meets damage with almost any kind of them."""
     try:
         yield
     except (BadFile, MemoryError):

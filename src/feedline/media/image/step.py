@@ -1,4 +1,4 @@
-"""`decode_image`: decoding, cropping, resizing and flipping as one step."""
+"""The step `decode_image`: checks its arguments, and decodes, crops, resizes and flips."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,8 +15,9 @@ from feedline.media.image.annotations import Annotations
 from feedline.media.image.geometry import DRAWS, Framing, Pixels, Placement
 from feedline.media.image.layout import PixelLayout
 from feedline.media.image.options import ADDED, IMAGE, ImageOptions, Interpolation
-from feedline.media.options import completed
-from feedline.media.step import Arrays, MediaRow, MediaStep
+from feedline.media.options import with_defaults
+from feedline.media.rows import MediaRow
+from feedline.media.step import Arrays, MediaStep
 from feedline.plan.logical import Op
 
 _NUMBER = (int, float, np.integer, np.floating)
@@ -25,7 +26,7 @@ _NUMBER = (int, float, np.integer, np.floating)
 class _Decoded(NamedTuple):
     image: Any
     annotations: Mapping[str, Any]
-    """By the columns that they are made from."""
+    """The masks, boxes and entries, by the columns that they are made from."""
     lost_boxes: bool
 
 
@@ -55,20 +56,16 @@ class DecodeImage(MediaStep[bytes]):
         flip: bool,
         options: ImageOptions,
     ) -> None:
-        given, options = options, completed(self.step, options, IMAGE)
+        given, options = options, with_defaults(self.step, options, IMAGE)
         super().__init__(op, column, into, options)
         self._size_column = size if isinstance(size, str) else None
         self._framing = _framing(size, crop, flip, options)
         self._layout = PixelLayout.checked(options, gray=options["gray"])
         _check_output(options, given, self._layout)
-        self._format, self._quality, self._raw = (
-            options["format"],
-            options["quality"],
-            options["raw"],
-        )
-        self._on_device = options["decoder"] == "device"
+        self._format, self._quality = options["format"], options["quality"]
+        self._raw, self._on_device = options["raw"], options["decoder"] == "device"
         if self._framing.random:
-            self.draw(DRAWS)
+            self.request_draws(DRAWS)
         if self._size_column is not None:
             self.also_read(self._size_column)
 
@@ -85,12 +82,8 @@ class DecodeImage(MediaStep[bytes]):
             self._declare(op, self.annotations)
         self.consumes = frozenset(self._fetched).intersection(self._written)
         self.arguments |= {
+            **self._framing.arguments,
             "size": self._size_column or self._framing.size,
-            "crop": crop,
-            "flip": flip,
-            "scale": self._framing.scale,
-            "ratio": self._framing.ratio,
-            "crop_fraction": self._framing.fraction,
             "normalize": (self._layout.mean, self._layout.std),
             "background": background,
             "max_pixels": reader.max_pixels,
@@ -119,7 +112,7 @@ class DecodeImage(MediaStep[bytes]):
         self.arguments |= annotations.arguments
 
     def _check_not_cropped(self, op: Op, names: set[str]) -> None:
-        """A second view of an image must not get the boxes of the first."""
+        """Refuse masks or boxes that an earlier view of the same image has cropped already."""
         for step in (step for each in op.walk() for step in each.transforms):
             if not isinstance(step, DecodeImage) or not step.column == self.column != step.into:
                 continue
@@ -132,13 +125,13 @@ class DecodeImage(MediaStep[bytes]):
 
     @property
     def unpadded(self) -> frozenset[str]:
-        """The columns of masks and boxes: their last axis is not a sequence's."""
+        """The columns of masks and boxes, whose last axis is no sequence that could be padded."""
         found = self.annotations
         return frozenset([*found.masks.values(), *found.boxes.values()] if found else ())
 
     @property
     def decoded(self) -> frozenset[str]:
-        """Not the boxes' entries, such as labels: a list of those is a sequence."""
+        """The boxes' entries, such as labels, are left out: a list of those is a sequence."""
         return self.unpadded | {self.into}
 
     def describe(self) -> str:
@@ -220,14 +213,14 @@ class DecodeImage(MediaStep[bytes]):
         return new, {"lost boxes": sum(each.lost_boxes for each in results)}
 
     def with_results(self, block: Block, new: dict[str, Column]) -> Block:
-        """Lists of numbers keep their Arrow type, which an empty list of Python's would lose."""
-        if self.annotations is not None:
-            self.annotations.warn_of_entries_left_out(block, new)
-        for name, result in self.annotations.box_columns.items() if self.annotations else ():
-            before = block.get(name)
-            item = (
-                getattr(before.type, "value_type", None) if isinstance(before, pa.Array) else None
-            )
+        """Keep the Arrow type of lists of numbers, which an empty Python list would lose."""
+        if self.annotations is None:
+            return super().with_results(block, new)
+        self.annotations.warn_of_entries_left_out(block, new)
+        for name, result in self.annotations.box_columns.items():
+            if not isinstance(before := block.get(name), pa.Array):
+                continue
+            item = getattr(before.type, "value_type", None)
             if item is not None and columns.is_number(item):
                 new[result] = pa.array(new[result], pa.large_list(item))
         return super().with_results(block, new)

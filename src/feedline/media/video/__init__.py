@@ -1,1 +1,1 @@
-"""Video: containers and codecs by PyAV."""
+"""`decode_video`: chooses the frames of a clip, and decodes them with PyAV."""

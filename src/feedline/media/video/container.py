@@ -1,4 +1,4 @@
-"""The packets of a file's one video stream, with their times. No frame is decoded here."""
+"""Reads the packets of a file's video stream, with their times. No frame is decoded here."""
 
 import io
 import math
@@ -15,13 +15,13 @@ from feedline.media.stated_size import HEAD_BYTES, check_size, stated_size
 # FFmpeg also reads playlists and scripts (HLS, DASH, concat), which name other files and hosts.
 _CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,nut,ivf,gif,apng,h264,hevc,yuv4mpegpipe"
 _INDEXED = ("mov", "matroska", "avi")
-"""In the others a seek is a guess, and times may start again in the middle of a file."""
+"""These have an index. In the others a seek is a guess, and times may start again midway."""
 _PICTURES = av.stream.Disposition.attached_pic | av.stream.Disposition.timed_thumbnails
 _LAST_TICK = 1 << 52
 
 
 class Container:
-    """Times are seconds from the start of the file, as a player shows them."""
+    """An open video file. Times are seconds from its start, as a player shows them."""
 
     def __init__(self, file: io.RawIOBase, max_pixels: int) -> None:
         self._file, self._size, self._max_pixels = file, file.seek(0, io.SEEK_END), max_pixels
@@ -51,7 +51,7 @@ class Container:
         self._zero: int = round((self._input.start_time or 0) / self.stream.time_base / 1_000_000)
 
     def _choose_stream(self) -> None:
-        """As ffmpeg does: one that is marked as the default, and then the largest."""
+        """Choose as ffmpeg does: a stream that is marked as the default, and then the largest."""
         videos = [each for each in self._input.streams.video if not each.disposition & _PICTURES]
         if not videos:
             cover = ", only a cover picture" if self._input.streams.video else ""
@@ -67,7 +67,7 @@ class Container:
                 other.discard = av.stream.Discard.all
 
     def _check_length(self, head: bytes) -> None:
-        """FFmpeg takes the end of a file for the end of its video, wherever that comes."""
+        """Refuse a file that is cut short, which FFmpeg would take for a shorter video."""
         stated, index = stated_size(head), self.stream.index_entries
         if len(index):
             last = index[len(index) - 1]
@@ -85,7 +85,7 @@ class Container:
         return round(min(seconds * self._tick[1] / self._tick[0], _LAST_TICK)) + self._zero
 
     def from_start(self) -> Iterator[Any]:
-        """Every packet, for a decoder that has seen none."""
+        """Return every packet, and make sure that the decoder has seen none."""
         if not self._untouched:
             self.close()
             self._open()
@@ -93,7 +93,7 @@ class Container:
         return self._packets()
 
     def from_keyframe(self, time: float, first: float) -> Iterator[Any]:
-        """Packets from a keyframe no later than `time`, or from the first, which is at `first`.
+        """Return packets from a keyframe no later than `time`, or from the first one, at `first`.
 
         An index may hold decoding times, so a seek can land too late. Then it is tried earlier.
         """
@@ -114,7 +114,7 @@ class Container:
         return self.from_start()
 
     def has_keyframe(self, after: float, until: float) -> bool:
-        """Whether the index knows of one between these times."""
+        """Whether the index knows of a keyframe between these times."""
         if not self.indexed:
             return False
         index = self.stream.index_entries
@@ -131,7 +131,7 @@ class Container:
 
 @contextmanager
 def opened(file: io.RawIOBase, max_pixels: int) -> Iterator[Container]:
-    """What FFmpeg raises inside it becomes a `BadFile`."""
+    """Open a video for a `with`, within which FFmpeg's errors become `BadFile`."""
     try:
         with closing(Container(file, max_pixels)) as container:
             yield container
@@ -147,5 +147,5 @@ def check_pixels(width: int, height: int, most: int) -> None:
 
 
 def _with_padding(pixels: int) -> int:
-    """FFmpeg's own limit keeps it from allocating huge frames, but it counts their padding too."""
+    """Raise a limit on pixels by a frame's padding, which FFmpeg counts towards its own limit."""
     return min(pixels + 1024 * math.isqrt(pixels), (1 << 31) - 1)

@@ -1,4 +1,4 @@
-"""From a seekable video file to the frames of one clip, and their times."""
+"""Decodes the frames of one clip, and their times, from a video file that can seek."""
 
 import io
 import math
@@ -16,13 +16,13 @@ from feedline.errors import BadFile
 from feedline.media.image.geometry import DRAWS, Framing
 from feedline.media.image.layout import PixelLayout
 from feedline.media.video.container import opened
-from feedline.media.video.picture import Picture
-from feedline.media.video.seeking import Seeking, Unreliable
-from feedline.media.video.selection import Choice, Selection, Timeline
-from feedline.media.video.straight import Straight
+from feedline.media.video.picture import FrameConverter
+from feedline.media.video.seeking import SeekingTimeline, UnreliablePackets
+from feedline.media.video.selection import Choice, FrameSelection, Timeline
+from feedline.media.video.sequential import SequentialTimeline
 
 
-class Frames(NamedTuple):
+class VideoClip(NamedTuple):
     pixels: NDArray[Any]
     times: NDArray[np.float64]
     short: bool
@@ -30,7 +30,7 @@ class Frames(NamedTuple):
 
 @dataclass(frozen=True)
 class VideoDecoder:
-    selection: Selection
+    selection: FrameSelection
     framing: Framing
     layout: PixelLayout
     interpolation: str
@@ -45,25 +45,25 @@ class VideoDecoder:
         duration: float | None,
         draws: Sequence[float],
         out: NDArray[Any] | None,
-    ) -> Frames:
-        """Memory holds the result, a few decoded frames, and the packets since a keyframe.
+    ) -> VideoClip:
+        """Decode a clip. Memory holds it, a few decoded frames, and the packets since a keyframe.
 
         `draws` are those of `Framing`, and then one that places a random clip.
         """
 
-        def taken(video: Timeline) -> Frames:
+        def taken(video: Timeline) -> VideoClip:
             choice = self.selection.choose(video, offset, duration, draws[DRAWS] if draws else 0)
             if choice.shortfall is not None and not self.allow_short:
                 raise BadFile(f"too short for allow_short=False: {choice.shortfall}")
             return self._decoded(video, choice, container.stream.sample_aspect_ratio, draws, out)
 
         with opened(file, self.max_pixels) as container:
-            with suppress(Unreliable):
-                return taken(Seeking(container))
-            return taken(Straight(container))
+            with suppress(UnreliablePackets):
+                return taken(SeekingTimeline(container))
+            return taken(SequentialTimeline(container))
 
     def excess(self, size: tuple[int, int], frames: int) -> str | None:
-        """What is wrong with a clip of this shape, if it is too large."""
+        """Say what is wrong with a clip of this shape, if it is too large."""
         nbytes = self.layout.empty((1, 1)).nbytes * math.prod(size) * frames
         if nbytes <= self.max_clip_bytes:
             return None
@@ -79,22 +79,22 @@ class VideoDecoder:
         pixel_shape: Fraction | None,
         draws: Sequence[float],
         out: NDArray[Any] | None,
-    ) -> Frames:
+    ) -> VideoClip:
         first = next(frames := video.frames(choice.times))
-        picture = Picture(
+        converter = FrameConverter(
             first[1], pixel_shape, self.framing, self.interpolation, self.max_pixels, draws
         )
         times = np.empty(len(choice.times))
         if out is None:
-            if problem := self.excess(picture.size, len(times)):
+            if problem := self.excess(converter.size, len(times)):
                 raise BadFile(problem)
-            out = self.layout.empty(picture.size, len(times))
+            out = self.layout.empty(converter.size, len(times))
         for number, (time, frame) in enumerate(chain([first], frames)):
             if not number or time != times[number - 1]:
-                self.layout.write(picture.pixels(frame), out[number])
+                self.layout.write(converter.pixels(frame), out[number])
             elif number < choice.distinct:
-                raise Unreliable
+                raise UnreliablePackets
             else:
                 out[number] = out[number - 1]
             times[number] = time
-        return Frames(out, times, choice.shortfall is not None)
+        return VideoClip(out, times, choice.shortfall is not None)

@@ -1,4 +1,4 @@
-"""From decoded frames to upright RGB pixels, with one crop, size and flip for a whole clip."""
+"""Converts decoded frames to upright RGB pixels, with one crop, size and flip for a whole clip."""
 
 from collections.abc import Sequence
 from fractions import Fraction
@@ -34,13 +34,14 @@ _ORIENTATIONS = {
 }
 """The EXIF tag that does what a display matrix does."""
 _NEARLY_SQUARE = 0.01
-"""Encoders state such shapes of pixel to make up for rounding a size to even numbers."""
+"""Pixels that are this close to square count as square. Encoders state such shapes to make up for
+rounding a size to even numbers."""
 
 
-class Picture:
-    """It is set by the clip's first frame. A frame of another size is stretched to that one's.
+class FrameConverter:
+    """Takes its geometry from the clip's first frame. One of another size is stretched to that.
 
-    It has no filter graph: PyAV's are reference cycles, whose buffers wait for the collector.
+    It uses no filter graph, since PyAV's are reference cycles whose buffers wait for the collector.
     """
 
     def __init__(
@@ -66,7 +67,7 @@ class Picture:
         self._converter, self._scaler = (av.video.reformatter.VideoReformatter() for _ in range(2))
 
     def pixels(self, frame: Any) -> Pixels:
-        """A view that need not be contiguous."""
+        """Return the finished frame, as a view that need not be contiguous."""
         check_pixels(frame.width, frame.height, self._max_pixels)
         try:
             return self._converted(frame)
@@ -106,7 +107,7 @@ class Picture:
 
 
 def _span(start: float, stop: float, side: int, grid: int) -> slice:
-    """The pixels between two shares of a side, with ends on the grid. There is at least one."""
+    """Find the pixels between two fractions of a side: at least one, with ends on the grid."""
     first = min(round(start * side), side - 1) // grid * grid
     return slice(first, min(side, max(first + grid, round(stop * side) // grid * grid)))
 

@@ -2,7 +2,7 @@
 
 Decoding starts at the last keyframe before a wanted frame, and leaves out the frames that no other
 one refers to. What comes out is checked against what the packets promised. If they disagree,
-`straight.py` takes over.
+`sequential.py` takes over.
 """
 
 import math
@@ -26,7 +26,7 @@ _INTRA = av.video.frame.PictureType.I
 _MOST_QUEUED = 600
 
 
-class Unreliable(Exception):
+class UnreliablePackets(Exception):
     """The packets do not tell which frames the decoder gives, or it met damage."""
 
 
@@ -35,20 +35,20 @@ class _Packet(NamedTuple):
     data: Any
 
 
-class Seeking:
-    """A `Timeline` that trusts no count, rate or length in a header."""
+class SeekingTimeline:
+    """A `Timeline` from the times of packets. It trusts no count, rate or length in a header."""
 
     def __init__(self, container: Container) -> None:
         self._container = container
         self._reorder = REORDER if container.codec.codec.reorder else 0
         if lacks_display_times(container):
-            raise Unreliable
+            raise UnreliablePackets
         if (first := next(self._timed(container.from_start()), None)) is None:
-            raise Unreliable
+            raise UnreliablePackets
         self._first = self.start = first.time
         if first.data.is_discard:  # An edit list hides the first frames.
             if not (shown := self.times(first.time, math.inf, 1)):
-                raise Unreliable
+                raise UnreliablePackets
             self.start = shown[0]
 
     def end(self, limit: float) -> float:
@@ -64,7 +64,7 @@ class Seeking:
             else:
                 before = max(before, time)
         if last == -math.inf:
-            raise Unreliable
+            raise UnreliablePackets
         gap = last - before if before > -math.inf else USUAL_SECONDS
         return min(
             limit, last + (float(ticks * self._container.stream.time_base) if ticks else gap)
@@ -83,38 +83,38 @@ class Seeking:
         run = None
         try:
             for time, following in zip(times, [*times[1:], None], strict=True):
-                run = run or _Run(self._container, self._from(time), times, self._reorder)
+                run = run or _DecodeRun(self._container, self._from(time), times, self._reorder)
                 run.read_past(time)
                 last = following is None or self._container.has_keyframe(run.latest, following)
                 yield run.frame_at(time, last)
                 run = None if last else run
         except av.FFmpegError as error:
-            raise Unreliable from error
+            raise UnreliablePackets from error
 
     def _from(self, time: float) -> Iterator[_Packet]:
         return self._timed(self._container.from_keyframe(time, self._first))
 
     def _timed(self, packets: Iterator[Any]) -> Iterator[_Packet]:
-        """From the first keyframe on."""
+        """Yield the packets from the first keyframe on, each with its time."""
         container, started, clock = self._container, False, None
         for packet in packets:
             if not (started := started or packet.is_keyframe):
                 continue
             if packet.pts is None:
-                raise Unreliable
+                raise UnreliablePackets
             if not container.indexed and packet.dts is not None:
                 previous, clock = clock, container.seconds(packet.dts)
                 if previous is not None and not 0 < clock - previous <= JUMP_SECONDS:
-                    raise Unreliable
+                    raise UnreliablePackets
             yield _Packet(container.seconds(packet.pts), packet)
 
 
 def lacks_display_times(container: Container) -> bool:
-    """AVI stores frames in decoding order, with no times. FFmpeg's guesses are often wrong."""
+    """Whether it is an AVI with B-frames, for which FFmpeg's guesses at times are often wrong."""
     return container.format == "avi" and bool(container.codec.has_b_frames)
 
 
-class _Run:
+class _DecodeRun:
     """One pass over packets from a keyframe on, to the frames shown at ascending `targets`."""
 
     def __init__(
@@ -130,15 +130,15 @@ class _Run:
         self._known: list[float] = []
         """The times of the frames that have been read, in order."""
         self._queue: deque[_Packet] = deque()
-        """Read, and not yet decoded."""
+        """The packets that have been read, and not yet decoded."""
         self._keyframes: deque[_Packet] = deque()
-        """Those in the queue that have not been skipped to."""
+        """The keyframes in the queue that have not been skipped to."""
         self._decoded: deque[tuple[float, Any]] = deque()
         self._shown: tuple[float, Any] | None = None
         self._start: float | None = None
         """The time of the keyframe from which the decoder started."""
         self._unconfirmed = False
-        """That keyframe has yet to come out."""
+        """Whether that keyframe has yet to come out of the decoder."""
         self._ended = False
 
     @property
@@ -154,15 +154,15 @@ class _Run:
                 return
             if len(self._queue) > _MOST_QUEUED:
                 self._decode_next()
-                self._pass(time)
+                self._advance(time)
             self._read()
 
     def frame_at(self, time: float, last: bool) -> tuple[float, Any]:
-        """The frame shown at `time`, and its own time. After the `last`, the run is over."""
+        """Return the frame shown at `time`, with its own time. The `last` one ends the run."""
         if not (count := bisect_right(self._known, time)):
-            raise Unreliable
+            raise UnreliablePackets
         wanted = self._known[count - 1]
-        while not self._pass(time) and (self._shown is None or self._shown[0] != wanted):
+        while not self._advance(time) and (self._shown is None or self._shown[0] != wanted):
             # A decoder holds frames back until it gets later ones, or is told that none will come.
             if not self._queue and not self._ended:
                 self._read()
@@ -171,10 +171,10 @@ class _Run:
             self._decode_next()
         if last or (self._ended and not self._queue):
             self._drain()
-            self._pass(time)
+            self._advance(time)
         # A packet may hold no frame. The one before stays on show, unless that was passed over.
         if self._shown is None or (self._skips and self._shown[0] != wanted):
-            raise Unreliable
+            raise UnreliablePackets
         return self._shown
 
     def _read(self) -> None:
@@ -212,7 +212,7 @@ class _Run:
         return later == len(self._known) or self._targets[target] < self._known[later]
 
     def _drain(self) -> None:
-        """This also brings out any damage in a later frame that an earlier one was made from."""
+        """Flush the decoder. That shows any damage in a later frame that an earlier one needs."""
         if self._start is not None:
             self._receive(self._codec.decode(None))
             self._codec.flush_buffers()
@@ -221,20 +221,20 @@ class _Run:
     def _receive(self, frames: list[Any]) -> None:
         for frame in frames:
             if frame.pts is None:
-                raise Unreliable
+                raise UnreliablePackets
             time = self._container.seconds(frame.pts)
             if self._start is not None and time < self._start:
                 continue  # It is stored after the keyframe, and made from frames before it.
             previous = self._decoded[-1] if self._decoded else self._shown
             if frame.is_corrupt or (previous is not None and time <= previous[0]):
-                raise Unreliable
+                raise UnreliablePackets
             if self._unconfirmed and (time != self._start or frame.pict_type != _INTRA):
-                raise Unreliable  # What the container calls a keyframe needs earlier frames.
+                raise UnreliablePackets  # What the container calls a keyframe needs earlier frames.
             self._unconfirmed = False
             self._decoded.append((time, frame))
 
-    def _pass(self, time: float) -> bool:
-        """Move on to the last frame decoded up to `time`. True if there is one after it."""
+    def _advance(self, time: float) -> bool:
+        """Move on to the last frame decoded up to `time`. Return whether there is one after it."""
         while self._decoded and self._decoded[0][0] <= time:
             self._shown = self._decoded.popleft()
         return bool(self._decoded)

@@ -1,4 +1,4 @@
-"""Which moments of a video make a clip. It is arithmetic on times, and knows no codec."""
+"""Works out which moments of a video make a clip. It is arithmetic on times, and knows no codec."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -12,42 +12,43 @@ USUAL_SECONDS = 1 / 25
 _ROUNDING = 0.001
 """Matroska keeps times in milliseconds, and so do most tables of segments."""
 _SAMPLE = 16
+"""How many frames are looked at to estimate the frame rate."""
 
 
 class Timeline(Protocol):
     """The frames of one video. Each is shown from its own time until that of the next."""
 
     start: float
-    """The time of the first."""
+    """The time of the first frame."""
 
     def end(self, limit: float) -> float:
-        """When the last is over, or `limit` if that comes first."""
+        """The time at which the last frame is over, or `limit` if that comes first."""
 
     def times(self, start: float, stop: float, most: int) -> list[float]:
-        """The first `most` times from `start` up to `stop`."""
+        """The times of the first `most` frames from `start` up to `stop`."""
 
     def frames(self, times: Sequence[float]) -> Iterator[tuple[float, Any]]:
-        """For each of these ascending times, the frame then shown and its own. Call it last."""
+        """Yield the frame shown at each of these ascending times, with its own. Call this last."""
 
 
 class Choice(NamedTuple):
     times: list[float]
     """The clip is the frames that are shown at these times."""
     distinct: int = 0
-    """So many of the first are the times of different frames."""
+    """How many of the first `times` must be those of different frames."""
     shortfall: str | None = None
     """What is missing from a short clip."""
 
 
 @dataclass(frozen=True)
-class Selection:
+class FrameSelection:
     frames: int | None
     fps: float | None
     clip: str
     max_frames: int
 
     def choose(self, video: Timeline, offset: float, duration: float | None, draw: float) -> Choice:
-        """`draw`, from 0 up to 1, places a random clip."""
+        """Choose the times of a clip. `draw`, from 0 up to 1, places a random clip."""
         start = max(offset, video.start)
         asked = math.inf if duration is None else offset + duration
         if asked <= start:
@@ -70,7 +71,7 @@ class Selection:
         return choice
 
     def _reach(self, start: float) -> float:
-        """A time beyond which the video does not matter. To find its end, one must seek there."""
+        """A time beyond which the video does not matter, which saves a seek to its end."""
         if self.fps is None or self.clip != "start":
             return math.inf
         return start + (self.frames or self.max_frames) / self.fps + 1
@@ -91,7 +92,7 @@ class Selection:
 
 
 def _count(start: float, stop: float, fps: float) -> int:
-    """How many times at this rate lie in the segment."""
+    """Count the times at this rate that lie in the segment."""
     return max(1, math.ceil((stop - start - _slack(1 / fps)) * fps))
 
 
@@ -110,13 +111,14 @@ def _at_rate(start: float, stop: float, frames: int, fps: float, place: float) -
 
 
 def _spread(video: Timeline, start: float, stop: float, frames: int) -> Choice:
-    """The middles of equal parts."""
+    """Choose the middles of `frames` equal parts."""
     step, count = (stop - start) / frames, len(_starting(video, start, stop, frames))
     times = [start + (number + 0.5) * step + _slack(step) for number in range(frames)]
     return Choice(times, 0, _lacking(count, frames))
 
 
 def _in_a_row(video: Timeline, start: float, stop: float, frames: int, place: float) -> Choice:
+    """Choose consecutive frames. `place` goes from 0 for the segment's start to 1 for its end."""
     times = _starting(video, start, stop, max(frames, _SAMPLE) if place else frames)
     if place and len(times) >= max(frames, 2):
         # Listing all frames would read the whole file, so their rate is taken from the first few.
@@ -131,7 +133,7 @@ def _in_a_row(video: Timeline, start: float, stop: float, frames: int, place: fl
 
 
 def _starting(video: Timeline, start: float, stop: float, most: int) -> list[float]:
-    """The frames that start in the segment, or else the one that is shown all through it."""
+    """List the frames that start in the segment, or else the one that is shown all through it."""
     return video.times(start - _ROUNDING, stop - _ROUNDING, most) or [start]
 
 

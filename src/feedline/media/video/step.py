@@ -1,4 +1,4 @@
-"""`decode_video`: choosing frames, decoding, cropping, resizing and flipping as one step."""
+"""The step `decode_video`: checks its arguments, and chooses, decodes and crops frames."""
 
 import math
 import numbers
@@ -12,11 +12,12 @@ from feedline.io.stores.ranged import RangedFile
 from feedline.media.image.geometry import DRAWS, Framing
 from feedline.media.image.layout import PixelLayout
 from feedline.media.image.options import Interpolation
-from feedline.media.options import completed
-from feedline.media.segment import Segment
-from feedline.media.step import Arrays, MediaRow, MediaStep
+from feedline.media.options import with_defaults
+from feedline.media.rows import MediaRow
+from feedline.media.segment import TimeSegment
+from feedline.media.step import Arrays, MediaStep
 from feedline.media.video.options import VIDEO, Clip, VideoOptions
-from feedline.media.video.selection import Selection
+from feedline.media.video.selection import FrameSelection
 from feedline.plan.logical import Op
 
 _WHOLE_BYTES = 2 << 20
@@ -41,26 +42,21 @@ class DecodeVideo(MediaStep[RangedFile]):
         flip: bool,
         options: VideoOptions,
     ) -> None:
-        options = completed(self.step, options, VIDEO)
+        options = with_defaults(self.step, options, VIDEO)
         super().__init__(op, column, into, options, _WHOLE_BYTES)
         selection = _selection(frames, fps, clip, options["max_frames"])
-        self._segment = Segment.checked(offset, duration)
+        self._segment = TimeSegment.checked(offset, duration)
         framing = Framing.checked(size, crop, flip, options)
         layout = PixelLayout.checked(options, gray=False)
         if not isinstance(allow_short := options["allow_short"], bool):
             raise ArgumentError(f"allow_short must be True or False, but it is {allow_short!r}.")
 
         self._times_column = f"{self.into}_times"
-        if self._times_column in (op.columns or ()):
-            raise ArgumentError(
-                f"{self.step} adds the column {self._times_column!r}, but there is such a column. "
-                "Rename it, or pass into."
-            )
-        self.also_write(self._times_column)
+        self.add_column(op, self._times_column, "into")
         for name in self._segment.columns:
             self.also_read(name)
         if framing.random or selection.clip == "random":
-            self.draw(DRAWS + 1)
+            self.request_draws(DRAWS + 1)
 
         require("av", extra="video", purpose=self.step)
         from feedline.media.video.decoder import VideoDecoder
@@ -83,12 +79,7 @@ class DecodeVideo(MediaStep[RangedFile]):
             "clip": selection.clip,
             "offset": self._segment.offset,
             "duration": self._segment.duration,
-            "size": framing.size,
-            "crop": crop,
-            "flip": flip,
-            "scale": framing.scale,
-            "ratio": framing.ratio,
-            "crop_fraction": framing.fraction,
+            **framing.arguments,
             "normalize": (layout.mean, layout.std),
         }
 
@@ -124,7 +115,7 @@ class DecodeVideo(MediaStep[RangedFile]):
         return new, {"short": sum(frames.short for frames in results)}
 
 
-def _selection(frames: Any, fps: Any, clip: Any, max_frames: Any) -> Selection:
+def _selection(frames: Any, fps: Any, clip: Any, max_frames: Any) -> FrameSelection:
     max_frames = check_int("max_frames", max_frames, least=1)
     if frames is not None and (frames := check_int("frames", frames, least=1)) > max_frames:
         raise ArgumentError(
@@ -151,4 +142,4 @@ def _selection(frames: Any, fps: Any, clip: Any, max_frames: Any) -> Selection:
             f'clip is "spread", so the video\'s length sets the rate, but fps is {fps:g}. '
             "Leave one of them out."
         )
-    return Selection(frames, fps, clip, max_frames)
+    return FrameSelection(frames, fps, clip, max_frames)

@@ -20,7 +20,7 @@ _BROADCAST = ("mpegts", "mpeg")
 _TIME = attrgetter("time")
 
 
-class _Entry(NamedTuple):
+class _FrameInfo(NamedTuple):
     time: float
     seconds: float
     """How long the frame is shown, if it is the last."""
@@ -28,8 +28,8 @@ class _Entry(NamedTuple):
     damaged: bool
 
 
-class Straight:
-    """A `Timeline` of what the decoder gives. Where times are missing or go back, they run on."""
+class SequentialTimeline:
+    """A `Timeline` of what the decoder gives. A time that is missing or goes back is made up."""
 
     def __init__(self, container: Container) -> None:
         self._container, self._unlisted = container, _entries(container)
@@ -62,7 +62,7 @@ class Straight:
             yield self._listed[number].time, frame
 
     def _check(self, number: int) -> None:
-        """A frame is made from those since the last keyframe, and perhaps from the next few."""
+        """Refuse a frame if one that it may be made from is damaged, before it or shortly after."""
         listed = self._listed
         first = next((at for at in range(number, 0, -1) if listed[at].key), 0)
         later = takewhile(lambda each: not each.key, listed[number + 1 : number + 1 + REORDER])
@@ -79,7 +79,7 @@ class Straight:
         return bool(more)
 
 
-def _entries(container: Container) -> Iterator[_Entry]:
+def _entries(container: Container) -> Iterator[_FrameInfo]:
     by_dts, tick = lacks_display_times(container), container.stream.time_base
     rate = container.stream.guessed_rate
     previous, seconds, shift = None, float(1 / rate) if rate else USUAL_SECONDS, 0.0
@@ -96,11 +96,11 @@ def _entries(container: Container) -> Iterator[_Entry]:
         elif previous is not None and time <= previous:
             time = due
         previous, seconds = time, float(frame.duration * tick) if frame.duration > 0 else seconds
-        yield _Entry(time, seconds, frame.key_frame, damaged)
+        yield _FrameInfo(time, seconds, frame.key_frame, damaged)
 
 
 def _decoded(container: Container) -> Iterator[tuple[Any, bool]]:
-    """Each frame, and whether there was damage in or near it."""
+    """Yield each frame, and whether there was damage in or near it."""
     packets, codec = container.from_start(), container.codec
     suspects, started = 0, False
     for packet in chain(packets, [None]):
