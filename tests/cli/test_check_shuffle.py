@@ -58,6 +58,7 @@ def test_it_draws_the_file_of_each_row(tmp_path):
     assert "The shuffle is weak." in text
 
 
+@pytest.mark.slow
 def test_it_takes_a_pipeline_or_a_loader(tmp_path, module):
     folder = sorted_by_class(tmp_path / "data", "jsonl")
     name = module(
@@ -65,7 +66,7 @@ def test_it_takes_a_pipeline_or_a_loader(tmp_path, module):
         "loader = fl.Loader(plain.shuffle().repeat(), 64, seed=3)\n"
     )
     assert report("check", f"{name}:plain", "--shuffle", status=1)["remedy"] == "Add shuffle()."
-    found = report("check", f"{name}:loader", "--shuffle", "--world-size", 2, "--seconds", 1)
+    found = report("check", f"{name}:loader", "--shuffle", "--world-size", 2, "--seconds", 0.1)
     assert (found["batch_size"], found["seed"], found["world_size"]) == (64, 3, 2)
 
 

@@ -120,12 +120,14 @@ def test_renamed_labels_stay_with_their_ids(target):
     assert decoded(name) == ["row 0, x: 3 tokens, 2 with loss", "│ a⟦b<eos>⟧"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["peek", "check"])
 def test_ids_of_two_vocabularies_draw_a_warning(target, command):
     name = target(f"fl.concat([texts('a'), fl.source([{{'text': 'a'}}]).tokenize({SMOL!r})])")
     assert "different vocabularies" in run(command, name).stderr
 
 
+@pytest.mark.slow
 def test_both_sides_of_a_preference_pair_are_shown_and_counted(target):
     rows = "fl.source([{'chosen': chat('Hi?', 'Hello'), 'rejected': chat('Hi?', 'Go away')}])"
     for side in ("chosen", "rejected"):
@@ -162,6 +164,7 @@ def test_a_terminal_gets_colour_as_well_as_marks(target, no_colour):
     assert ("a⟦b<eos>⟧" if no_colour else "a\x1b[30;42m⟦b<eos>⟧\x1b[0m") in text
 
 
+@pytest.mark.slow
 def test_a_pipe_without_unicode_gets_plain_marks(target):
     command = [sys.executable, "-m", "feedline", "peek", target("texts('aé').pack(4)")]
     done = subprocess.run(

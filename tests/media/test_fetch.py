@@ -97,6 +97,7 @@ def test_a_server_that_falters_costs_no_row(server):
     assert levels(table.decode_image("image", on_error="skip")) == list(range(6))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [{}, {"status": 429}, {"cut": 3}, {"lengths": False}])
 def test_many_plain_urls_of_one_server_arrive_whole_whatever_goes_wrong(tmp_path, fault):
     contents = [b"file %d" % n for n in range(20)] + [b""]
@@ -127,6 +128,7 @@ def test_no_policy_hides_a_file_that_the_server_withholds(server, on_error):
         list(fl.Loader(clips, 3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("concurrency", "least", "most"), [(None, 33, 64), (3, 2, 3)])
 def test_fetching_has_a_concurrency_of_its_own(server, concurrency, least, most):
     (server.folder / "small").write_bytes(b"x")
@@ -136,6 +138,7 @@ def test_fetching_has_a_concurrency_of_its_own(server, concurrency, least, most)
     assert least <= max(request.waiting for request in server.requests()) <= most
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("concurrency", [1, 2])
 def test_tasks_overlap_their_waits_but_only_workers_of_them_compute(server, concurrency):
     (server.folder / "small").write_bytes(b"x")

@@ -73,6 +73,7 @@ def test_bytes_and_sounds_come_in_lists_too():
     assert (none["x"], none["x_sample_rate"]) == ([], [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_error", ["mask", "skip"])
 def test_the_contract_holds_for_two_views_of_lists(monkeypatch, on_error):
     monkeypatch.setattr("feedline.media.step.DECODED_SLICE_BYTES", 200)

@@ -101,6 +101,7 @@ def test_a_function_that_takes_no_generator_gets_a_warning():
             functional.dropout2d(IMAGES)
 
 
+@pytest.mark.slow
 def test_torch_is_not_imported():
     code = (
         "import sys, feedline.media.seeding as s\nwith s.seeded(1): print('torch' in sys.modules)"

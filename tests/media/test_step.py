@@ -119,6 +119,7 @@ def test_a_cache_knows_a_media_step_again(server, tmp_path):
     assert not [request for request in server.requests() if "/media/" in request.path]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("remote", [False, True])
 @pytest.mark.parametrize("step", ["read_bytes", "decode_image", "decode_small"])
 def test_a_batch_of_large_files_is_never_in_memory_at_once(server, remote, step):
@@ -162,6 +163,7 @@ def test_one_small_table_is_decoded_by_several_workers_at_once(tmp_path):
     assert len(list(fl.Loader(images.select("n"), 4, workers=2))) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_error", ["raise", "skip"])
 def test_a_jump_from_small_files_to_large_ones_makes_no_large_block(tmp_path, on_error):
     (tmp_path / "small").write_bytes(bytes(2000))

@@ -213,6 +213,7 @@ STEPS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dicts", "jsonl", "parquet"])
 def test_the_encoders_keep_the_contract_on_untidy_rows(kind, tmp_path):
     data = one_by_one = stored_as(kind, untidy(20), tmp_path)

@@ -11,6 +11,8 @@ from contract import check_contract
 import feedline as fl
 from feedline.data.inference import of_objects
 
+pytestmark = pytest.mark.slow
+
 GPT2, T5 = "openai-community/gpt2", "google-t5/t5-small"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -54,6 +54,7 @@ def test_classes_are_not_filled_with_tokens():
         assert batch["labels"] == [1, None, None]
 
 
+@pytest.mark.slow
 def test_a_filled_mix_keeps_the_contract():
     partly = fl.source((CHATS + TEXTS) * 3).map(dict)
     mix = fl.sample([fl.source(TEXTS * 4).pack(3), partly], [1, 1])

@@ -134,6 +134,7 @@ def test_whole_rows_shift_within_documents_and_keep_columns_beside_their_tokens(
     assert sorted(seen) == sorted((t, n) for document in real for t, _, n in document[:most])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["concat", "whole"])
 def test_shifted_rows_with_kept_columns_keep_the_contract(mode):
     rows = [row | {"some": [1, 0.5, True][row["number"] // 9]} for row in untidy(4, 25)[0]]

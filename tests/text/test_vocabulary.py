@@ -13,6 +13,7 @@ from feedline.text.vocabulary import tokenizers_of
 ROWS = fl.source(pa.table({"text": ["a"], "other": ["b"]}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "wanted"),
     [
@@ -57,6 +58,7 @@ def test_sources_with_different_vocabularies_draw_one_warning(use):
     assert ["different vocabularies" in str(each.message) for each in seen] == [True]
 
 
+@pytest.mark.slow
 def test_an_eos_that_is_a_guess_or_missing_draws_a_warning_and_is_explained():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     smol = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
@@ -69,6 +71,7 @@ def test_an_eos_that_is_a_guess_or_missing_draws_a_warning_and_is_explained():
     assert next(ROWS.tokenize(bare, eos=False).rows())["input_ids"] == [0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "google-t5/t5-small"])
 def test_a_special_token_as_plain_text_is_spelled_out(name):
     text = "a </s> <|endoftext|>"

@@ -168,6 +168,7 @@ def test_a_playlist_is_not_followed(server):
 SHORT = {kind: recorded(tone(440, 0.1), kind=kind) for kind in KINDS}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:No row is left")
 @settings(max_examples=150)
 @given(st.sampled_from(KINDS), st.floats(0, 1), st.binary(max_size=6))

@@ -104,7 +104,7 @@ def files_of_seconds_are_long(monkeypatch):
     monkeypatch.setattr("feedline.io.stores.fetch._WHOLE_FROM_DISK", 1000)
 
 
-@pytest.mark.parametrize("sample_rate", [None, 22050])
+@pytest.mark.parametrize("sample_rate", [None, pytest.param(22050, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", FILES)
 def test_a_segment_is_that_slice_of_the_whole(kind, sample_rate, tmp_path, capfd):
     (path := tmp_path / "sound").write_bytes(file(kind))
@@ -321,6 +321,7 @@ def hours(running_server):
         path.unlink()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "requests", "ratio"), [("wav", 1, 1), ("aiff", 1, 1.01), ("flac", 5, 2.5)]
 )
@@ -344,6 +345,7 @@ def test_seconds_of_an_hour_in_a_bucket_take_few_requests_and_bytes(
     assert max(request.waiting for request in made) > 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["wav", "flac", "aiff"])
 def test_a_crop_of_an_hour_on_disk_reads_little(server, hours, kind):
     rows = [{"x": server.folder / f"hours/hour.{kind}"}] * 8

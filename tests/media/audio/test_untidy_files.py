@@ -43,6 +43,7 @@ def stating(wav, size):
     return wav[:4] + struct.pack("<I", 36) + wav[8:at] + struct.pack("<I", size) + wav[at + 4 :]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [kind for kind in WRITERS if kind != "flac"])
 @pytest.mark.parametrize("second", [FIRST, SECOND, SECOND[:3000]], ids=["same", "other", "brief"])
 def test_joined_files_give_what_ffmpeg_gives(kind, second):
@@ -57,6 +58,7 @@ def test_joined_flac_files_give_the_samples_of_each(second):
     assert np.array_equal(one(b"".join(files)), np.concatenate([one(file) for file in files]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", WRITERS)
 def test_a_joined_file_keeps_the_rate_and_channels_of_its_first_part(kind):
     high = 0.5 * np.sin(2 * np.pi * 1000 * np.arange(48000, dtype="f4") / 48000)
@@ -118,6 +120,7 @@ def test_a_flac_file_that_kept_the_header_of_a_longer_one_is_read():
     assert np.array_equal(one(excerpt), one(whole)[2 * 4096 :])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("subtype", ["PCM_16", "PCM_24", "FLOAT", "PCM_U8", "ALAW"])
 @pytest.mark.parametrize("stated", [0, 0x7FFF_FFFF, 0xFFFF_FFFF, "the whole file"])
 def test_a_wav_whose_size_was_never_filled_in_is_read_to_its_end(subtype, stated):

@@ -60,6 +60,7 @@ def pixels(pipeline, **options):
         return [batch["image"].tobytes() for batch in loader]
 
 
+@pytest.mark.slow
 @RANDOM
 @pytest.mark.filterwarnings("ignore:RandomErasing.. is currently passing through")
 @pytest.mark.parametrize("on_error", ["skip", "mask"])

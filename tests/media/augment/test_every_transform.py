@@ -17,6 +17,8 @@ from feedline.cache.fingerprint import Hasher
 from feedline.data.block import Block, columns_of
 from feedline.data.origin import Origins
 
+pytestmark = pytest.mark.slow
+
 ROWS = 3
 CROP = {"height": 24, "width": 24}
 FLIPS = [v2.RandomHorizontalFlip(), v2.RandomVerticalFlip(), v2.ColorJitter(0.5)]

@@ -436,6 +436,7 @@ def test_arguments_are_checked_when_the_pipeline_is_built(options, problem):
         fl.source(pa.Table.from_pylist([scene()])).decode_image("x", **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_error", ["mask", "skip"])
 def test_the_contract_holds(on_error, monkeypatch):
     monkeypatch.setattr("feedline.media.step.DECODED_SLICE_BYTES", 500)

@@ -274,6 +274,7 @@ def test_a_jpeg_with_a_hole_in_it_is_bad():
         one(file[:1000] + file[-1000:])
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(
     st.sampled_from(["JPEG", "PNG", "WEBP", "GIF", "BMP"]), st.floats(0, 1), st.binary(max_size=6)

@@ -118,6 +118,7 @@ def test_an_array_that_is_no_image_makes_a_bad_row(array, problem):
         decoded(array)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["numpy", "jpeg"])
 def test_prepared_images_get_new_crops_in_each_epoch_and_their_annotations_follow(tmp_path, form):
     rows = []

@@ -162,6 +162,7 @@ def test_damage_spoils_only_the_clips_that_are_made_from_it(intact):
         assert np.array_equal(*clips)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["mp4", "matroska", "mpegts", "avi"])
 def test_any_damage_is_a_bad_row_at_worst(kind):
     data, draw, rows = filmed(20, kind), random.Random(kind), []
@@ -226,6 +227,7 @@ def long_video(request):
     return filmed(1200, request.param, "mpeg4", size=(128, 96), draw=noise, options=options)
 
 
+@pytest.mark.slow
 def test_a_long_remote_file_is_read_by_ranges(long_video, server):
     (server.folder / "long").write_bytes(long_video)
     assert len(long_video) > 14_000_000
