@@ -64,7 +64,7 @@ def test_processes_that_disagree_on_the_stream_or_on_shapes_are_stopped(runs):
 
 
 IN_ONE_PROCESS = """
-import jax, numpy as np, pytest, feedline as fl
+import jax, numpy as np, pickle, pytest, feedline as fl
 jax.config.update("jax_num_cpu_devices", 2)
 rows = fl.source([{"x": n, "name": "a", "big": 2**40 * (n > 4)} for n in range(7)])
 batch = fl.Loader(rows, 2, format="jax").peek()
@@ -78,6 +78,9 @@ last = list(fl.Loader(rows.select("x"), 4, sharding=sharding, last="pad"))[-1]
 assert last["valid"].tolist() == [True] * 3 + [False] and last["x"].sharding == sharding
 nested = fl.Loader(rows, 2, sharding=sharding, last="drop", collate=lambda r: (np.ones((2, 3)), 5))
 assert nested.peek()[0].sharding == sharding and nested.peek()[1] == 5
+with pytest.raises(TypeError, match="A Loader with sharding cannot be pickled"):
+    pickle.dumps(fl.Loader(rows, 2, sharding=sharding, last="drop"))
+assert pickle.loads(pickle.dumps(fl.Loader(rows, 2, format="jax"))).peek()["x"].tolist() == [0, 1]
 for options, message in (
     ({"last": "keep"}, "cannot divide a short step"),
     ({"batch_size": 3}, "into 2 equal parts"),

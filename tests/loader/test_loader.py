@@ -216,6 +216,12 @@ def test_a_packed_row_has_the_origins_of_all_its_documents():
     assert [[origin.row for origin in row] for row in origins] == [[0, 1], [1, 2], [2, 3]]
 
 
+def test_a_copy_goes_on_by_itself_and_takes_no_batch_from_the_original():
+    loader = fl.Loader(numbers(50).repeat(), 2)
+    next(batches := iter(loader))
+    assert ids_of(islice(copy.copy(loader), 2)) == ids_of(islice(batches, 2)) == [2, 3, 4, 5]
+
+
 def test_a_loader_pickles_with_its_position():
     loader = fl.Loader(numbers(6).map(lambda row: row).repeat(), 2)
     next(iter(loader))

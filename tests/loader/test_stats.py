@@ -9,7 +9,7 @@ import pytest
 from data import numbers
 
 import feedline as fl
-from feedline.loader.stats import Setting, diagnose
+from feedline.loader.stats import Setup, diagnose
 from feedline.runtime.metrics import Work
 
 
@@ -37,12 +37,13 @@ def test_the_table_names_the_slow_step_and_a_remedy():
     ("busy", "waited", "step"), [(50, 1, None), (1, 50, "storage"), (90, 50, "read")]
 )
 def test_the_verdict_follows_from_waiting_and_work(busy, waited, step):
-    setting = Setting(numbers(1)._op, world_size=1, lanes=1, threads=True)
+    setting = Setup(numbers(1)._op, world_size=1, lanes=1, threads=True)
     assert diagnose(setting, {"read": Work(1, 1, busy)}, waited, 100).step == step
 
 
+@pytest.mark.slow
 def test_the_loader_says_once_when_shared_work_is_the_limit(monkeypatch):
-    monkeypatch.setattr("feedline.loader.loader._ADVISE_AFTER_SECONDS", 0.3)
+    monkeypatch.setattr("feedline.loader.iteration._ADVISE_AFTER_SECONDS", 0.3)
     loader = fl.Loader(numbers(99).filter(slow).repeat(), 1, rank=0, world_size=8, workers=0)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -70,5 +71,5 @@ def test_a_function_that_holds_the_gil_is_named_even_while_the_loader_keeps_up(f
         stats = loader.stats()
     assert stats.hold_gil == ([step] if function is in_python else [])
     assert ("holds Python's GIL" in str(stats)) == (function is in_python)
-    keeping_up = diagnose(Setting(None, 1, 1, True, stats.hold_gil), stats.work, 0, stats.elapsed)
+    keeping_up = diagnose(Setup(None, 1, 1, True, stats.hold_gil), stats.work, 0, stats.elapsed)
     assert ('pass executor="processes"' in keeping_up.advice) == (function is in_python)

@@ -11,7 +11,7 @@ from feedline.cache import format1
 from feedline.cache.fingerprint import OpaqueError
 from feedline.cache.journal import Journal, local_folder, locked, reporting_disk_errors
 from feedline.cache.part_file import PartFile, write_part
-from feedline.cache.rows import CachedRows, Parts
+from feedline.cache.rows import CachedRows, FinishedParts
 from feedline.cache.writer import WriteJob
 from feedline.data.column import is_list
 from feedline.data.origin import Origin
@@ -83,7 +83,10 @@ def _find(job: WriteJob, root: Path, released: str | None) -> Journal:
 
 
 def _warn_of_mended_faults(plan: Op, journal: Journal) -> None:
-    """Only the data shows whether they touched a cache of format 1, so it is not built again."""
+    """Name the faults of release 0.1.0 that may have affected a cache of format 1.
+
+    Only the data could show whether they did, so the cache is not built again.
+    """
     folder = journal.folder
     if any(_may_have_skipped_lists(op, journal) for op in plan.walk()):
         warn(
@@ -156,7 +159,7 @@ def _build(job: WriteJob, journal: Journal, folders: Mapping[str, int]) -> Journ
 
 
 class Cached(Source):
-    """A position is `[row]`. Neither it nor the order depends on where the parts were cut."""
+    """The source that reads a cache. A position is `[row]`, wherever the parts were cut."""
 
     counted = scatters = True
 
@@ -166,7 +169,7 @@ class Cached(Source):
         """`released` is its fingerprint in format 1, by which a cache of this cache is found."""
         self._released = released
         self._home, self._fingerprint = journal.folder, journal.fingerprint
-        self._parts = Parts.of(journal)
+        self._parts = FinishedParts.of(journal)
         self._row_bytes, nbytes = self._parts.row_bytes, sum(part.nbytes for part in journal.parts)
         self._schema, self._folders = job.op.properties.schema, folders
         self.tokenizers = tokenizers_of(job.op)

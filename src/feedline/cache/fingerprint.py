@@ -62,13 +62,14 @@ _DIGITS = 32
 
 
 class OpaqueError(Exception):
-    """Its text says what cannot be looked into."""
+    """A value cannot be looked into. The text says which."""
 
 
 class Hasher:
-    """`keyed` says that the user's key stands for code and for what it reads, which are left out.
+    """Hashes any value by its content.
 
-    With `follows_paths`, a string that names a file brings that file's size and time with it.
+    `keyed` says that the user's key stands for code and for what the code reads, so both are left
+    out. With `follows_paths`, a string that names a file brings in that file's size and time.
     """
 
     def __init__(self, *, keyed: bool, follows_paths: bool = False) -> None:
@@ -233,13 +234,13 @@ def _of_data(value: Any) -> list[Any] | None:
 
 def _of_arrow(value: Any) -> bytes:
     table = pa.table(value if isinstance(value, pa.RecordBatch | pa.Table) else {"": value})
-    sink = _Hashing()
+    sink = _HashSink()
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
     return sink.hash.digest()
 
 
-class _Hashing(io.RawIOBase):
+class _HashSink(io.RawIOBase):
     def __init__(self) -> None:
         self.hash = hashlib.sha256()
 

@@ -21,16 +21,16 @@ FORMAT = 2
 JOURNAL, LOCK = OUTPUT_PLAN, "_feedline-lock"
 
 
-class Part(NamedTuple):
+class SavedPart(NamedTuple):
     """One finished part."""
 
     name: str
     """Empty for the only entry of a pipeline that has no rows."""
     rows: int
     nbytes: int
-    """Of its rows, by a measure that depends on their values alone."""
+    """The size of its rows, by a measure that depends on their values alone."""
     size: int
-    """Of its file."""
+    """The size of its file."""
     details: Any
     """What the part's reader needs to know."""
     after: Position
@@ -45,8 +45,8 @@ class Journal:
     order: int
     """The version of the order that the rows are in, and that the positions belong to."""
     pipeline: str
-    """For a person who wonders what the folder holds."""
-    parts: list[Part] = field(default_factory=list)
+    """The steps in words, for a person who wonders what the folder holds."""
+    parts: list[SavedPart] = field(default_factory=list)
 
     @property
     def complete(self) -> bool:
@@ -70,9 +70,9 @@ class Journal:
             raise DataError(unknown_format(folder, found, FORMAT))
         journal = cls(folder, header["fingerprint"], header["order"], header["pipeline"])
         for line in lines[1:]:
-            if line.keys() != set(Part._fields) or not _is_intact(folder, part := Part(**line)):
+            if line.keys() != set(SavedPart._fields) or not _is_intact(folder, SavedPart(**line)):
                 break
-            journal.parts.append(part)
+            journal.parts.append(SavedPart(**line))
         return journal
 
     def start(self) -> None:
@@ -87,7 +87,7 @@ class Journal:
                 if path.name not in kept:
                     path.unlink()
 
-    def add(self, part: Part) -> None:
+    def add(self, part: SavedPart) -> None:
         with open(self.folder / JOURNAL, "ab") as file:
             file.write(_line(part._asdict()))
         self.parts.append(part)
@@ -108,7 +108,7 @@ def _entries(text: bytes) -> Iterator[dict[str, Any]]:
         yield entry
 
 
-def _is_intact(folder: Path, part: Part) -> bool:
+def _is_intact(folder: Path, part: SavedPart) -> bool:
     try:
         return not part.name or (folder / part.name).stat().st_size == part.size
     except FileNotFoundError:

@@ -23,7 +23,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from feedline.cache.journal import Part
+from feedline.cache.journal import SavedPart
 from feedline.data import column
 from feedline.data.block import SPARSE, Block, Columns, filled_cells
 from feedline.data.column import ABSENT, Column
@@ -41,7 +41,10 @@ _FEW_ROWS = 8
 _LARGE_ARRAY, _LARGE_BYTES = 32 << 10, 8 << 10
 """Cells of this size on average are read from the file, and not through its mapping."""
 _SPARSITY = 64
-"""A key is rare if fewer than one row in this many has it. This many rare keys are no columns."""
+"""A key is rare if fewer than one row in this many has it.
+
+If a part has this many rare keys, they are not stored as columns.
+"""
 _PICKLE_PROTOCOL = 5
 _NUMPY_CORE = "numpy.core." if np.__version__.startswith("1.") else "numpy._core."
 """NumPy 2 renamed it, and a cache may have been written under the other."""
@@ -66,7 +69,7 @@ _ALLOWED = {
 def write_part(
     pass_seed: int, folders: Mapping[int, int], rows: RowRefs, file: IO[bytes]
 ) -> list[int]:
-    """Returns where each stream ends.
+    """Write the rows, and return the offset at which each stream ends.
 
     `pass_seed` is that of the pass which made the rows. `folders` numbers the folder of each file.
     """
@@ -155,7 +158,7 @@ def _encoded_column(values: Column) -> tuple[pa.Array, Any]:
 
 
 def _differ_only_in_shape(cells: list[Any]) -> bool:
-    """As images do. Unlike a pickle, such an array can be read in part, and with one copy."""
+    """Whether they are arrays as images are. Unlike pickles, those can be read in part."""
     if set(map(type, cells)) != {np.ndarray}:
         return False
     (dtype, ndim), *others = {(cell.dtype, cell.ndim) for cell in cells}
@@ -191,7 +194,7 @@ def _exactly_in_arrow(cells: list[Any]) -> "pa.Array | None":
     return None
 
 
-class _Mapping:
+class _MappedFile:
     """A part's file, and the address to which it is mapped."""
 
     def __init__(self, path: Path, address: int) -> None:
@@ -205,10 +208,10 @@ class _Mapping:
         return int(buffer.address - self._address)
 
 
-class _Arrays:
+class _ArrayColumn:
     """A stored column of arrays that differ in shape."""
 
-    def __init__(self, array: pa.StructArray, dtype: str, mapping: _Mapping) -> None:
+    def __init__(self, array: pa.StructArray, dtype: str, mapping: _MappedFile) -> None:
         shapes, data = array.flatten()
         _, starts, self._data = data.buffers()
         self._shapes = shapes.values.to_numpy().reshape(len(array), -1)
@@ -228,10 +231,10 @@ class _Arrays:
         return stored if lazily else [each[:] for each in stored]
 
 
-class _Files:
+class _LongBytesColumn:
     """A stored column of long bytes, such as JPEGs."""
 
-    def __init__(self, array: pa.LargeBinaryArray, mapping: _Mapping) -> None:
+    def __init__(self, array: pa.LargeBinaryArray, mapping: _MappedFile) -> None:
         _, edges, data = array.buffers()
         self._edges, self.unmapped_bytes = np.frombuffer(edges, np.int64), data.size
         self._file, self._offset = mapping.file, mapping.offset_of(data)
@@ -263,26 +266,26 @@ def _taken(data: Any, index: Indices) -> Any:
     return column.arrow_take(data, index)
 
 
-class _Segment:
-    """It is asked for each image of a shuffle, so it works out beforehand what it can."""
+class _StoredSegment:
+    """Reads rows of one segment. A shuffle asks for few at a time, so it prepares what it can."""
 
-    def __init__(self, batch: pa.RecordBatch, projection: Projection, mapping: _Mapping) -> None:
+    def __init__(self, batch: pa.RecordBatch, projection: Projection, mapping: _MappedFile) -> None:
         if projection is not None:
             batch = batch.select([n for n in batch.schema.names if n in projection or n == SPARSE])
         self._batch, self.layout = batch, batch.schema.serialize().to_pybytes()
         self._readers: dict[str, Callable[[Indices, bool], Column]] = {}
         self.mapped_bytes = batch.get_total_buffer_size()
-        fields, long = list(batch.schema), list(map(_Files.fits, batch.columns))
+        fields, long = list(batch.schema), list(map(_LongBytesColumn.fits, batch.columns))
         if not any(long) and not any(field.metadata for field in fields):
             return
         self.layout += bytes(long)
         for field, array, is_long in zip(fields, batch.columns, long, strict=True):
             how = json.loads((field.metadata or {}).get(_STORED_AS, b"null"))
-            cells: _Arrays | _Files
+            cells: _ArrayColumn | _LongBytesColumn
             if isinstance(how, dict):
-                cells = _Arrays(array, how["dtype"], mapping)
+                cells = _ArrayColumn(array, how["dtype"], mapping)
             elif how is None and is_long:
-                cells = _Files(array, mapping)
+                cells = _LongBytesColumn(array, mapping)
             else:
                 self._readers[field.name] = partial(_decoded, how, array)
                 continue
@@ -295,25 +298,25 @@ class _Segment:
         return _taken(self._batch, index)
 
 
-class Piece(NamedTuple):
+class SegmentRows(NamedTuple):
     """Rows of one segment."""
 
     layout: bytes
-    """Equal for pieces that have the same columns, of the same types."""
+    """It is equal for segments that have the same columns, of the same types."""
     data: Columns
     places: Indices
 
 
 class PartFile:
-    """Mapped for as long as rows point to it."""
+    """Reads one part. The file stays mapped for as long as rows point to it."""
 
-    def __init__(self, folder: Path, part: Part, projection: Projection) -> None:
+    def __init__(self, folder: Path, part: SavedPart, projection: Projection) -> None:
         self._path, self._part = folder / part.name, part
         try:
             address, (index, *segments) = self._map()
             self._words = {name: index[name].to_numpy() for name in index.schema.names}
-            mapping = _Mapping(self._path, address)
-            self._segments = [_Segment(batch, projection, mapping) for batch in segments]
+            mapping = _MappedFile(self._path, address)
+            self._segments = [_StoredSegment(batch, projection, mapping) for batch in segments]
         except (OSError, ValueError, StopIteration, pa.ArrowException) as error:
             raise self._damaged(error) from error
         self.mapped_bytes = index.nbytes + sum(each.mapped_bytes for each in self._segments)
@@ -324,7 +327,7 @@ class PartFile:
         words = self._words
         return words["folder"][index], words["key"][index], words["draw"][index]
 
-    def take(self, index: Indices, places: Indices, lazy: frozenset[str]) -> list[Piece]:
+    def take(self, index: Indices, places: Indices, lazy: frozenset[str]) -> list[SegmentRows]:
         """Large arrays in the columns `lazy` come as `StoredArray`s."""
         numbers, within = self._words.get("segment"), index
         if numbers is not None:
@@ -336,7 +339,9 @@ class PartFile:
             chosen = [(0, slice(None))] if numbers is None else by_key(numbers.astype(np.int64))
         groups = [(self._segments[number], within[own], places[own]) for number, own in chosen]
         try:
-            return [Piece(each.layout, each.take(rows, lazy), own) for each, rows, own in groups]
+            return [
+                SegmentRows(each.layout, each.take(rows, lazy), own) for each, rows, own in groups
+            ]
         except (pickle.UnpicklingError, EOFError, ValueError, TypeError) as error:
             raise self._damaged(error) from error
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feedline.cache.journal import Journal, Part
-from feedline.cache.part_file import PartFile, Piece
+from feedline.cache.journal import Journal, SavedPart
+from feedline.cache.part_file import PartFile, SegmentRows
 from feedline.data import column
 from feedline.data.block import Block, Columns
 from feedline.data.origin import Origins
@@ -23,11 +23,11 @@ _LONG_ROW_BYTES = 8 << 10
 _KEPT_PARTS, _KEPT_PART_BYTES = 1024, 256 << 10
 
 
-class Parts(NamedTuple):
-    """Those of a finished cache."""
+class FinishedParts(NamedTuple):
+    """The parts of a finished cache, and where their rows start."""
 
     folder: Path
-    parts: list[Part]
+    parts: list[SavedPart]
     starts: Indices
     """Each part's first row, and then the number of all rows."""
     row_bytes: int
@@ -35,7 +35,7 @@ class Parts(NamedTuple):
     """No part has rows of several types."""
 
     @classmethod
-    def of(cls, journal: Journal) -> "Parts":
+    def of(cls, journal: Journal) -> "FinishedParts":
         parts = [part._replace(after=None) for part in journal.parts]
         starts = np.cumsum([0, *(part.rows for part in parts)])
         row_bytes = max(1, sum(part.nbytes for part in parts) // max(1, int(starts[-1])))
@@ -50,7 +50,7 @@ class CachedRows(LazyBlock):
     A part is mapped when it is first needed, and stays so for as long as this block is in use.
     """
 
-    parts: Parts
+    parts: FinishedParts
     rows: Indices
     first_file: int
     pass_seed: int
@@ -65,7 +65,7 @@ class CachedRows(LazyBlock):
         self.row_bytes = self.parts.row_bytes
 
     def only(self, columns: frozenset[str], rows: int) -> LazyBlock | None:
-        """Labels, say, without the images beside them."""
+        """Lets labels be read without the images beside them. It pays only for long rows."""
         if self.row_bytes < _LONG_ROW_BYTES or not self.parts.plain:
             return None
         chosen = columns if self.projection is None else columns & self.projection
@@ -82,7 +82,7 @@ class CachedRows(LazyBlock):
         rows, starts = self.rows[index], self.parts.starts
         numbers = starts.searchsorted(rows, "right") - 1
         within, groups = rows - starts[numbers], by_key(numbers)
-        alike: dict[bytes, list[Piece]] = defaultdict(list)
+        alike: dict[bytes, list[SegmentRows]] = defaultdict(list)
         words = []
         for number, places in groups:
             part, own = self._part(number), within[places]
@@ -98,7 +98,7 @@ class CachedRows(LazyBlock):
         origins[order] = np.stack([files, offsets, keys, draws ^ np.uint64(self.pass_seed)], 1)
         return [self._joined(pieces, Origins(origins)) for pieces in alike.values()]
 
-    def _joined(self, pieces: list[Piece], origins: Origins) -> tuple[Block, Indices]:
+    def _joined(self, pieces: list[SegmentRows], origins: Origins) -> tuple[Block, Indices]:
         places = np.concatenate([piece.places for piece in pieces])
         data = _concat([piece.data for piece in pieces])
         block = Block(data, origins[places])

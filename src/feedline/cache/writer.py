@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from feedline.cache import format1
 from feedline.cache.fingerprint import Hasher
-from feedline.cache.journal import FORMAT, Journal, Part
+from feedline.cache.journal import FORMAT, Journal, SavedPart
 from feedline.data import column
 from feedline.data.block import Block
 from feedline.data.column import ABSENT, Column
@@ -73,7 +73,7 @@ class WriteJob:
             raise ArgumentError(f'key must be a string such as "v1", but it is {self.key!r:.60}.')
 
     def fingerprints(self, *settings: object) -> list[str]:
-        """Those that its rows may be stored under. The first is for new rows.
+        """The fingerprints that its rows may be stored under. New rows get the first.
 
         A pipeline that asks for no order also takes rows that were stored in an earlier one.
         """
@@ -103,7 +103,7 @@ class WriteJob:
 
     def finish(self, journal: Journal, suffix: str, write: WritePart) -> None:
         """Write the parts that the journal lacks. The caller holds the folder's lock."""
-        written: dict[int, Part] = {}
+        written: dict[int, SavedPart] = {}
 
         def save(number: int, part: _PartRows) -> None:
             written[number] = _saved(journal.folder / f"part-{number:06d}{suffix}", part, write)
@@ -147,18 +147,18 @@ class WriteJob:
             yield from OrderedMap(run.submit, map(task, parts), has_room)
 
 
-def _saved(path: Path, part: _PartRows, write: WritePart) -> Part:
+def _saved(path: Path, part: _PartRows, write: WritePart) -> SavedPart:
     if not len(part.rows):
-        return Part("", 0, 0, 0, None, None, True)
+        return SavedPart("", 0, 0, 0, None, None, True)
     details = write_atomically(path, partial(write, part.rows))
     size = path.stat().st_size
-    return Part(path.name, len(part.rows), part.nbytes, size, details, part.after, part.last)
+    return SavedPart(path.name, len(part.rows), part.nbytes, size, details, part.after, part.last)
 
 
 def _cut_into_parts(
     run: Run, spans: Stream, part_bytes: int, part_rows: int, advance: Callable[[int], None]
 ) -> Iterator[_PartRows | None]:
-    """A part ends with the row that fills it. None says that work goes on."""
+    """Yield each part once a row has filled it, and None after each span to hand back control."""
 
     def measured(rows: RowRefs) -> tuple[RowRefs, Indices]:
         sizes = np.empty(len(rows), np.int64)
@@ -190,9 +190,10 @@ def _cut_into_parts(
 
 
 def row_sizes(block: Block) -> Indices:
-    """By a measure that depends on the values alone, so that parts do not depend on the blocks.
+    """The size of each row, by a measure that depends on its values alone.
 
-    It must therefore agree between a list of objects and the array that `column.compact` makes.
+    Parts are cut by it, and must not depend on how blocks were cut. So it gives the same for a
+    list of objects as for the array that `column.compact` makes of them.
     """
     sizes = np.ones(len(block), np.int64)
     for start, some in block.narrow_slices():

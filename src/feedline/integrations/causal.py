@@ -54,7 +54,10 @@ def varlen(positions: Any) -> dict[str, Any]:
 
 
 def warn_if_documents_mix(trainer: Any, wrapped: Any, inputs: Mapping[str, Any]) -> None:
-    """For the first batch of packed rows. All ranks must call it, since it may run the model."""
+    """Warn if the documents of a packed row can see each other in this model.
+
+    It is called for the first batch, and on all ranks, since it may run the model.
+    """
     model = without_adapters(trainer.model)
     if "position_ids" not in inspect.signature(model.base_model.forward).parameters:
         reason = "It takes no position_ids."

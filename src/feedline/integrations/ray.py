@@ -136,7 +136,7 @@ def _call(work: Callable[[], T]) -> T:
 
 
 def to_ray(pipeline: Pipeline, seed: int = 0) -> Any:
-    """See `Pipeline.to_ray`."""
+    """The first epoch as a lazy Ray Dataset, for `Pipeline.to_ray`."""
     op = op_of(pipeline, "to_ray")
     check_whole_pass("to_ray", op)
     check_int("seed", seed, least=0)

@@ -19,7 +19,7 @@ JobState: TypeAlias = Mapping[str, Any] | list[Mapping[str, Any]]
 
 _WAIT_SECONDS = 10.0
 _SHORT_WAIT_SECONDS = 0.5
-"""Once ranks have stayed away from a checkpoint, as they may from every one."""
+"""The wait after some ranks took no part in a checkpoint, since they may never do so."""
 _POLL_SECONDS = 0.02
 
 log = logging.getLogger(__name__)
@@ -71,7 +71,7 @@ def check_digests(loader: Loader, group: Any = None) -> None:
 
 
 class Snapshot(NamedTuple):
-    """For a framework that fetches batches before the model learns from them."""
+    """A loader's state and digest, kept where a framework fetches ahead of the model."""
 
     state: Mapping[str, Any]
     digest: str
@@ -101,7 +101,7 @@ class CheckpointGuard:
         """All ranks took part in the last check."""
 
     def check(self, step: str, digest: str) -> None:
-        """A step that was refused stays so, since a framework may save again on the exception."""
+        """Raise if the digests differ. A refused step stays so, as a framework may save again."""
         has_store = _is_distributed() and distributed.get_backend() not in ("mpi", "fake")
         if has_store and self._processes > 1 and step not in self._differences:
             self._compare(step, digest)

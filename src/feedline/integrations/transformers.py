@@ -51,7 +51,7 @@ class BaseTrainer(transformers.Trainer):
     _isolation_unchecked = False
 
     def _take_over(self, data_collator: Any, train_dataset: Any) -> None:
-        """Ends a constructor, in which the library's own has not seen a pipeline."""
+        """Finish a constructor, in which the library's own was not shown the pipeline."""
         check_internals("transformers", transformers.Trainer, *_INTERNALS)
         check_internals("transformers", self, "_signature_columns", "gather_function")
         if isinstance(train_dataset, Pipeline | Loader):
@@ -238,7 +238,7 @@ class BaseTrainer(transformers.Trainer):
         return adapted
 
     def _columns(self) -> Collection[str] | None:
-        """Those that are kept. None for all."""
+        """The columns that reach the model, or None for all."""
         self._set_signature_columns_if_needed()
         return self._signature_columns if self.args.remove_unused_columns else None
 
@@ -329,6 +329,7 @@ class FeedlinePosition(transformers.TrainerCallback):
 
 
 def _as_counted(inputs: Any) -> Any:
+    """The inputs as the count of tokens should see them: a padding batch has no labels."""
     if not isinstance(inputs, PaddingInputs):
         return inputs
     names = inputs.keys() & {"labels", "shift_labels"}
@@ -348,6 +349,7 @@ class _TrainingBatches:
         return len(self.loader)
 
     def __iter__(self) -> Iterator[Inputs]:
+        # A new iterator starts at the position last set, so set it to where the loader is.
         self.loader.load_state_dict(self.loader.state_dict())
         return map(self._adapter, self.loader)
 

@@ -43,7 +43,7 @@ _SIDES = ("chosen", "rejected")
 _REFERENCE = ("ref_chosen_logps", "ref_rejected_logps")
 
 
-class _Trainer(BaseTrainer):
+class _TrlTrainer(BaseTrainer):
     """TRL prepares only its own data sets. A pipeline has done that work itself."""
 
     def _stand_in(self, data: Any) -> Any:
@@ -72,7 +72,7 @@ class _Trainer(BaseTrainer):
         return super()._read(*args, **options)
 
     def _padded(self, inputs: Inputs) -> Inputs:
-        """To `pad_to_multiple_of`."""
+        """Pad the inputs to `pad_to_multiple_of`."""
         rows, width = inputs["input_ids"].shape
         if missing := -width % (self.args.pad_to_multiple_of or 1):
             for name, values in inputs.items():
@@ -84,7 +84,7 @@ class _Trainer(BaseTrainer):
         return inputs
 
 
-class SFTTrainer(_Trainer, trl.SFTTrainer):
+class SFTTrainer(_TrlTrainer, trl.SFTTrainer):
     """TRL's `SFTTrainer`, which also takes a pipeline or a Loader for any data set.
 
     The rows must be tokenised already, and may be packed. If they have neither `labels` nor a
@@ -222,7 +222,7 @@ class SFTTrainer(_Trainer, trl.SFTTrainer):
             )
 
 
-class DPOTrainer(_Trainer, trl.DPOTrainer):
+class DPOTrainer(_TrlTrainer, trl.DPOTrainer):
     """TRL's `DPOTrainer`, which also takes a pipeline or a Loader for any data set.
 
     The rows are pairs from `tokenize(column=("chosen", "rejected"))`, or have the `prompt_ids`,

@@ -1,7 +1,7 @@
 """Carrying a saved position over to a pipeline that has changed.
 
 A position nests as the steps do, and a state's signature lists the steps that it had. So a level
-can be put in for a new filter, or taken out. A window that was in hand is filled again from its
+can be put in for a new filter, or taken out. The current window is filled again from its
 start. If other rows now reach it, as many as it had given may repeat, and as many may be missed.
 """
 
@@ -26,7 +26,7 @@ from feedline.plan.passes import Plan
 from feedline.plan.physical import Operator
 from feedline.plan.read import Read
 
-FILTER = "filter"
+_FILTER = "filter"
 """In a signature of format 2, each step that can drop or add rows."""
 _SHARED = "shared"
 _DIVISIBLE = (Read, Apply, Shuffle)
@@ -34,22 +34,22 @@ _BETWEEN_STEPS = re.compile(r"\.(?![^()]*\))")
 _PACK_LENGTH = re.compile(r"^pack\(\d+")
 
 
-def steps_of(op: Op, number: int) -> list[str]:
-    """What one operation adds to its branch's signature, in a format."""
+def steps_of(op: Op, state_format: int) -> list[str]:
+    """What one operation adds to its branch's signature, in a state of this format."""
     steps = [op.identity().signature]
-    if number > 1:
+    if state_format > 1:
         steps += [each.identity().signature for each in op.transforms]
         shared = [each for each in op.transforms if not (each.one_to_one or each.hidden)]
-        steps += [FILTER] * len(shared) * isinstance(op, Apply)
+        steps += [_FILTER] * len(shared) * isinstance(op, Apply)
     return list(filter(None, steps))
 
 
 def without_filters(signature: str | None) -> list[str]:
-    return [step for step in _BETWEEN_STEPS.split(signature or "") if step != FILTER]
+    return [step for step in _BETWEEN_STEPS.split(signature or "") if step != _FILTER]
 
 
 class _Move(NamedTuple):
-    """From an operation's saved positions to those that it has now."""
+    """Turns the positions that an operation had when it was saved into those that it has now."""
 
     apply: Callable[[Position], Position] = lambda position: position
     changed: bool = False
@@ -65,10 +65,10 @@ class Changes:
     """The differences between a saved pipeline and a plan. It refuses those it cannot follow."""
 
     def __init__(
-        self, plan: Plan, saved: Callable[[BranchPath], str | None], number: int, lanes: int
+        self, plan: Plan, saved: Callable[[BranchPath], str | None], state_format: int, lanes: int
     ) -> None:
-        """`saved` gives a branch's signature, in the format that has the `number`."""
-        self._plan, self._saved, self._number, self._lanes = plan, saved, number, lanes
+        """`saved` gives a branch's signature, as it is spelled in `state_format`."""
+        self._plan, self._saved, self._state_format, self._lanes = plan, saved, state_format, lanes
         self._found: list[str] = []
         self._at_risk: Counter[str] = Counter()
         self._grown: set[BranchPath] = set()
@@ -106,9 +106,12 @@ class Changes:
     def _step(
         self, operator: Operator[Any], old: list[str], path: BranchPath, divided: bool
     ) -> _Move:
-        """`old` has the saved steps up to this one. If `divided`, a later shuffle sees to files."""
+        """Match an operator and its inputs with `old`, the saved steps up to and including it.
+
+        `divided` says that a later shuffle will put added files after the former ones.
+        """
         op = operator.op
-        own, own_filters = _without_last_filters(steps_of(op, self._number))
+        own, own_filters = _without_last_filters(steps_of(op, self._state_format))
         kept, filters = _without_last_filters(old)
         if not own:
             return self._step(operator.input, old, path, divided)
@@ -150,6 +153,7 @@ class Changes:
     def _around(
         self, operator: Operator[Any], inputs: Mapping[str, _Move], changed: bool, path: BranchPath
     ) -> _Move:
+        """The move of an operator whose own steps match, given the moves of its inputs."""
         op, is_main = operator.op, operator.op is main_mix(self._plan.root.op)
         changed = changed or any(each.changed for each in inputs.values())
         if changed and isinstance(op, Zip):
@@ -163,7 +167,7 @@ class Changes:
         def apply(position: Position) -> Position:
             if is_divided(position):
                 return position | {"at": move(position["at"])}
-            # The row in hand counts too, since a later step may have used part of it.
+            # The current row counts too, since a later step may have used part of it.
             at = operator.offset_at
             if changed and at is not None and (rows := position[at] + op.properties.windowed):
                 self._at_risk[f"{op.describe() or 'a filter'}{_within(path)}"] += rows
@@ -182,7 +186,7 @@ class Changes:
         return move
 
     def _from_whole_documents(self, below: _Move, pack: str, path: BranchPath) -> _Move:
-        """Long documents are now split elsewhere, so the one in hand starts again."""
+        """Long documents are now split elsewhere, so the current one starts again."""
 
         def apply(position: Position) -> Position:
             start, pieces = below(position)
@@ -214,7 +218,7 @@ class Changes:
 
 
 def _without_last_filters(steps: list[str]) -> tuple[list[str], int]:
-    filters = len(list(takewhile(FILTER.__eq__, reversed(steps))))
+    filters = len(list(takewhile(_FILTER.__eq__, reversed(steps))))
     return steps[: len(steps) - filters], filters
 
 

@@ -1,4 +1,4 @@
-"""From a block to batches that the user owns."""
+"""Collation: turning a block of rows into batches, which share no memory with the pipeline."""
 
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,8 +18,7 @@ from feedline.errors import ArgumentError, DataError, check_columns, no_such_col
 from feedline.loader.columns import ColumnCollator
 from feedline.loader.device import Device, torch_module
 from feedline.loader.padding import Pad
-from feedline.loader.records import records_in
-from feedline.loader.tensors import as_tensors
+from feedline.loader.tensors import as_tensors, records_in
 from feedline.loader.transform import BatchFunction, Collated, check_transform
 from feedline.loader.varlen import varlen_batch
 from feedline.media.image.options import Normalize
@@ -32,9 +31,12 @@ from feedline.text.tokenize import tokenize_steps
 
 @dataclass(frozen=True)
 class Collator:
-    """What a batch looks like depends on its own rows alone, never on the rest of the block."""
+    """Makes batches as the Loader's arguments ask, and brings them to the device.
 
-    form: str
+    What a batch looks like depends on its own rows alone, never on the rest of the block.
+    """
+
+    format: str
     columns: ColumnCollator
     collate: Callable[[list[Any]], Any] | None
     device: Device | None
@@ -52,7 +54,7 @@ class Collator:
     def checked(
         cls,
         op: Op,
-        form: str,
+        format: str,
         pad: Mapping[str, Any] | None,
         collate: Callable[[list[Any]], Any] | None,
         device: Any = None,
@@ -65,14 +67,14 @@ class Collator:
         check_columns("pad", pad or (), op.columns)
         if collate is not None and not callable(collate):
             raise ArgumentError(f"collate must be a function, but it is {collate!r}.")
-        if pad and (collate is not None or form == "arrow"):
+        if pad and (collate is not None or format == "arrow"):
             raise ArgumentError('pad has no effect with collate or with format="arrow".')
         if transform is not None:
             check_transform(transform)
         raw = op.columns is None or ITEM in op.columns
-        if collate is None and (pad or varlen or form in ("arrow", "jax")):
+        if collate is None and (pad or varlen or format in ("arrow", "jax")):
             if op.columns == (ITEM,):
-                named = "pad" if pad else "varlen" if varlen else f"format={form!r}"
+                named = "pad" if pad else "varlen" if varlen else f"format={format!r}"
                 raise ArgumentError(
                     f"{named} works on columns, but the source has raw=True. Give it columns=[...] "
                     "in place of that, or pass collate."
@@ -80,14 +82,14 @@ class Collator:
             raw = False
         pads = {name: value for name, value in (pad or {}).items() if isinstance(value, Pad)}
         if varlen:
-            _check_varlen(op, form, collate, pads)
+            _check_varlen(op, format, collate, pads)
         target = None
         if device is not None or normalize is not None:
-            if form == "arrow":
+            if format == "arrow":
                 raise ArgumentError('device and normalize give tensors, but format is "arrow".')
-            form, target = "torch", Device.checked(device, normalize)
+            format, target = "torch", Device.checked(device, normalize)
             check_columns("normalize", normalize or (), None if collate or raw else op.columns)
-        if form == "torch":
+        if format == "torch":
             torch_module()
         schema = op.properties.schema
         mixed = any(len(each.branches) > 1 for each in op.walk())
@@ -98,22 +100,23 @@ class Collator:
             tokens=schema.tokens,
             types=schema.types,
             seq2seq=seq2seq and "labels" in schema.tokens,
-            for_torch=form == "torch",
+            for_torch=format == "torch",
             has_device=target is not None,
             has_transform=transform is not None,
             unpadded=schema.unpadded,
             decoded=schema.decoded,
         )
-        return cls(form, columns, collate, target, varlen, schema.shifted, mixed, raw, transform)
+        return cls(format, columns, collate, target, varlen, schema.shifted, mixed, raw, transform)
 
     def here(self) -> "Collator":
-        """For use in this process, and with the GPU that the calling thread has chosen."""
+        """A collator for this process, and for the GPU that the calling thread has chosen."""
         return self if self.device is None else replace(self, device=self.device.here())
 
     def __call__(self, block: Block, edges: Sequence[int]) -> Iterable[Any]:
-        """Runs on a worker thread. Each result must go through `deliver`.
+        """The batches between consecutive `edges` of a block. It runs on a worker thread.
 
-        If there is a `transform`, it must go through that and `send` first.
+        Each batch must then go through `deliver`. If there is a `transform`, it must go through
+        that and `send` first.
         """
         batches = self._on_host(block, edges)
         if self.transform is not None:
@@ -123,11 +126,11 @@ class Collator:
     def send(self, batch: Any) -> Any:
         if self.device is None:
             return batch
-        # The device makes lists anew, which would lose what `transform` has done to these by key.
+        # Sending rebuilds each list, which would lose the keys that `transform` set on `Records`.
         return self.device.send(batch), [records.collated for records in records_in(batch)]
 
     def deliver(self, batch: Any) -> Any:
-        """Runs on the user's thread."""
+        """Finish a batch. It runs on the user's thread."""
         if self.device is not None:
             sent, by_key = batch
             batch = self.device.receive(sent)
@@ -163,7 +166,7 @@ class Collator:
         return self._of_rows(block, edges)
 
     def _of_items(self, block: Block) -> Any:
-        """Unless a step has made other columns of them."""
+        """Collate a raw dataset's items, unless a step has made other columns of them."""
         if block.present().keys() - {VALID} != {ITEM} or block.first_without(ITEM) is not None:
             (batch,) = self._of_rows(block, [0, len(block)])
             return batch
@@ -173,7 +176,7 @@ class Collator:
         if VALID not in block.names:
             return batch
         valid = np.array(column.cells(block.get(VALID)))
-        if self.collate is None or self.form == "torch":
+        if self.collate is None or self.format == "torch":
             valid = torch_module().from_numpy(valid)
         if not isinstance(batch, MutableMapping):
             return batch, valid
@@ -184,7 +187,7 @@ class Collator:
         if (collate := self.collate) is not None:
             rows = block.with_objects(partial(owned, keep_tensors=True))[0].rows()
             return (_collated(collate, rows[a:b], block.origins[a:b]) for a, b in pairwise(edges))
-        if self.form == "arrow":
+        if self.format == "arrow":
             return [_arrow(block.slice(start, stop)) for start, stop in pairwise(edges)]
 
         columns = self.columns
@@ -195,7 +198,7 @@ class Collator:
             batches = columns.batches(block, edges)
         for batch in batches if columns.fills else ():
             columns.fill_nan(batch)
-        return list(map(as_tensors, batches)) if self.form == "torch" else batches
+        return list(map(as_tensors, batches)) if self.format == "torch" else batches
 
 
 def _collated(collate: Callable[[list[Any]], Any], rows: list[Any], origins: Origins) -> Any:
@@ -206,13 +209,13 @@ def _collated(collate: Callable[[list[Any]], Any], rows: list[Any], origins: Ori
         raise DataError(f"collate failed with {type(error).__name__}: {error}") from error
 
 
-def _check_varlen(op: Op, form: str, collate: object, pads: Mapping[str, Pad]) -> None:
+def _check_varlen(op: Op, format: str, collate: object, pads: Mapping[str, Pad]) -> None:
     if (pad := pads.get("input_ids")) and (pad.length or pad.multiple):
         raise ArgumentError(
             f"varlen takes the padding out, but pad['input_ids'] is {pad}. For batches of one "
             "shape, use pack."
         )
-    if collate is not None or form == "arrow":
+    if collate is not None or format == "arrow":
         raise ArgumentError('varlen has no effect with collate or with format="arrow".')
     if op.columns is not None and "input_ids" not in op.columns:
         problem = no_such_column("input_ids", op.columns)

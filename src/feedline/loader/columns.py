@@ -20,11 +20,11 @@ from feedline.data.packed import IGNORED
 from feedline.data.schema import UNKNOWN, ColumnType
 from feedline.data.spark_vectors import VectorError, Vectors, are_vectors
 from feedline.errors import ArgumentError, DataError, warn
-from feedline.loader.device import check_needs_no_device, has_jpegs, torch_module
+from feedline.loader.device import has_jpegs, torch_module
 from feedline.loader.padding import Pad, Padded
 from feedline.loader.ragged import Ragged, ragged, widened
 from feedline.loader.tensors import as_arrays, has_subclass, says_more_than_an_array
-from feedline.loader.varlen import Batch
+from feedline.loader.varlen import BatchDict
 from feedline.sources.objects.values import owned
 from feedline.text.labels import LOSS_MASKS
 
@@ -56,25 +56,26 @@ class ColumnCollator:
         ids = {name for name, pad in self.tokens.items() if pad != IGNORED}
         return ids | ({"input_ids", "labels"} if self.seq2seq else {"input_ids"})
 
-    def batches(self, block: Block, edges: Sequence[int]) -> list[Batch]:
+    def batches(self, block: Block, edges: Sequence[int]) -> list[BatchDict]:
         if block.uniform:
             return self._in_one_copy(block, edges) or self._by_column(block, edges)
         # Which columns there are decides masks and lengths, so each batch must tell.
         return [self.alone(block.slice(start, stop)) for start, stop in pairwise(edges)]
 
-    def alone(self, block: Block) -> Batch:
+    def alone(self, block: Block) -> BatchDict:
+        """The whole block as one batch, with only the columns that its rows have."""
         return self._by_column(Block(block.present(), block.origins), [0, len(block)])[0]
 
-    def fill_nan(self, batch: Batch) -> None:
-        """To NumPy, and so after `map_batches`, a missing float is NaN."""
+    def fill_nan(self, batch: BatchDict) -> None:
+        """Treat NaN as missing, since that is what a null becomes in `map_batches`."""
         for name, fill in self.fills.items():
             values = batch.get(name)
             floats = isinstance(values, np.ndarray) and values.dtype.kind == "f"
             if floats and isinstance(fill, numbers.Real):
                 batch[name][np.isnan(batch[name])] = fill
 
-    def _in_one_copy(self, block: Block, edges: Sequence[int]) -> list[Batch]:
-        """Empty unless the block is a wide table of plain numbers."""
+    def _in_one_copy(self, block: Block, edges: Sequence[int]) -> list[BatchDict]:
+        """The fast path for a wide table of plain numbers. Other blocks give no batches."""
         batches = []
         for start, stop in pairwise(edges):
             batch = block.slice(start, stop).as_new_arrays()
@@ -85,8 +86,8 @@ class ColumnCollator:
             batches.append(batch)
         return batches
 
-    def _by_column(self, block: Block, edges: Sequence[int]) -> list[Batch]:
-        batches: list[Batch] = [{} for _ in edges[1:]]
+    def _by_column(self, block: Block, edges: Sequence[int]) -> list[BatchDict]:
+        batches: list[BatchDict] = [{} for _ in edges[1:]]
         has_tokens = "input_ids" in block.columns or bool(self.tokens.keys() & block.columns.keys())
         for name, values in block.columns.items():
             is_ids = has_tokens and (name in self.tokens or name in ("input_ids", *_BESIDE_TOKENS))
@@ -111,7 +112,7 @@ class ColumnCollator:
         # Among ids, None is the padding id of a tokenizer that has none, and so a mistake.
         return self.fills.get(name, 0) is None and not is_ids
 
-    def _add(self, batch: Batch, name: str, is_ids: bool, block: Block, rows: slice) -> None:
+    def _add(self, batch: BatchDict, name: str, is_ids: bool, block: Block, rows: slice) -> None:
         given = values = self._with_shapes(name, block.columns[name][rows])
         tensor_type, pad = None, self.pads.get(name)
         is_sequence = name not in self.unpadded
@@ -138,7 +139,10 @@ class ColumnCollator:
             batch[name] = torch_module().from_numpy(batch[name]).to(tensor_type)
 
     def _with_shapes(self, name: str, values: Column) -> Column:
-        """Arrow's tensors as NumPy's. So too Spark's vectors if asked, since they may be huge."""
+        """Turn Arrow's tensors into NumPy arrays.
+
+        Spark's vectors become a matrix only if `pad` names them, since that may be huge.
+        """
         listed = name in self.pads or self.fills.get(name, 0) is None
         if isinstance(values, pa.Array) and tensors.is_tensor(values.type):
             array = None if listed else column.dense(values)
@@ -158,16 +162,19 @@ class ColumnCollator:
             raise DataError(f"Column {name!r} {error}.") from None
 
     def _check_decoded(self, name: str, cells: list[Any]) -> None:
-        if not self.has_device:
-            check_needs_no_device(name, cells)
-        elif (self.has_transform or name in self.pads) and has_jpegs(cells):
+        if not self.has_device and has_jpegs(cells):
+            raise ArgumentError(
+                f'Column {name!r} comes from decoder="device", but the Loader has no device. '
+                'Pass device="cuda".'
+            )
+        if (self.has_transform or name in self.pads) and has_jpegs(cells):
             raise ArgumentError(
                 f'Column {name!r} comes from decoder="device", so it has no pixels yet when '
                 f'{"transform" if self.has_transform else "Pad"} runs. Pass decoder="cpu".'
             )
 
     def _add_stacked(
-        self, batch: Batch, name: str, given: Column, values: Column, is_ids: bool
+        self, batch: BatchDict, name: str, given: Column, values: Column, is_ids: bool
     ) -> None:
         if name in self.fills and column.dense(values) is None:
             values = _with_nulls_as(values, self.fills[name])
@@ -194,7 +201,7 @@ class ColumnCollator:
 
     def _add_padded(
         self,
-        batch: Batch,
+        batch: BatchDict,
         name: str,
         sequences: Ragged | Padded,
         is_ids: bool,
@@ -223,7 +230,7 @@ class ColumnCollator:
             else:
                 batch[extra] = values
 
-    def _add_mask(self, batch: Batch, name: str, real: NDArray[np.bool_], block: Block) -> None:
+    def _add_mask(self, batch: BatchDict, name: str, real: NDArray[np.bool_], block: Block) -> None:
         # A mask would turn off Transformers' isolation of packed documents.
         if "position_ids" in block.columns and real.all():
             return
@@ -232,8 +239,8 @@ class ColumnCollator:
         if extra not in block.columns:
             batch[extra] = real.astype(np.int64)
 
-    def _follow_tokens(self, batch: Batch, ids: Column) -> None:
-        """What has a value for each token grows as far as the `Pad` of `input_ids` has."""
+    def _follow_tokens(self, batch: BatchDict, ids: Column) -> None:
+        """Pad the columns that have a value for each token as far as `input_ids` was padded."""
         if batch["input_ids"].ndim != 2:
             return
         if isinstance(ids, pa.Array) and tensors.is_tensor(ids.type):
@@ -267,7 +274,7 @@ class ColumnCollator:
 
 
 def _fit_ids(arrays: Sequence[NDArray[Any]]) -> bool:
-    """Whether they are integers that `int64` holds, as ids are given."""
+    """Whether they are integers that fit `int64`, the type in which batches hold ids."""
     return all(
         each.dtype.kind in "iu" and (each.dtype != np.uint64 or each.max(initial=0) < 2**63)
         for each in arrays
@@ -295,7 +302,7 @@ def _copied(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def _listed(name: str, given: Column, values: Column) -> list[Any]:
-    """`values` are the `given` ones, with arrays for tensors and with nulls filled in."""
+    """The column as a list of copies. `values` are the `given` cells after conversion."""
     cells = (
         column.absent_as_none(values) if isinstance(values, list) else column.cells(values, name)
     )
@@ -311,7 +318,7 @@ def _has_arrays(values: Column) -> bool:
 
 
 def _are_boxes(name: str, values: Column) -> bool:
-    """Else a batch whose rows have equally many would get 4 as their length."""
+    """Boxes are not padded on their last axis, or equal counts would give them the length 4."""
     if "box" not in name or not isinstance(values, list):
         return False
     arrays = [cell for cell in values if isinstance(cell, np.ndarray)]
@@ -324,7 +331,7 @@ def _are_lists_of_arrays(cells: list[Any]) -> bool:
 
 
 def _differ_in_first_axis(values: Column) -> bool:
-    """And in no other, as boxes do. Images of several sizes are meant to be a list."""
+    """Whether arrays differ in that axis alone, as boxes do. Images are meant to be a list."""
     if not isinstance(values, list) or not isinstance(values[0], np.ndarray | NoneType):
         return False
     arrays = [c for c in values if isinstance(c, np.ndarray) and c.dtype.kind in "biufc" and c.ndim]

@@ -73,7 +73,7 @@ class Device:
         maker = cuda.current_stream(self.target)
 
         def copied(leaf: Any) -> Any:
-            # Only then, since that stream is the model's too, and copies would queue behind it.
+            # Wait only for a tensor made on the GPU, or all copies would queue behind the model.
             if getattr(leaf, "is_cuda", False):
                 self.stream.wait_stream(maker)
             return self._copied(leaf)
@@ -139,7 +139,7 @@ def _affine(name: str, pair: Any) -> tuple[list[float], list[float]]:
 
 
 def _normalised(name: str, images: Any, scale: Any, shift: Any, *, stacked: bool = True) -> Any:
-    """Images or videos, with their channels first."""
+    """Images or videos as normalised floats, with their channels first."""
     if isinstance(images, list):  # They differ in size.
         return [_normalised(name, image, scale, shift, stacked=False) for image in images]
     torch = torch_module()
@@ -168,13 +168,6 @@ def _channel_axis(shape: tuple[int, ...], means: int) -> int | None:
     return -3 if shape[-3] <= _MOST_CHANNELS < shape[-1] else -1
 
 
-def check_needs_no_device(name: str, cells: list[Any]) -> None:
-    if has_jpegs(cells):
-        raise ArgumentError(
-            f'Column {name!r} comes from decoder="device", but the Loader has no device. '
-            'Pass device="cuda".'
-        )
-
-
 def has_jpegs(value: Any) -> bool:
+    """Whether it is a column of JPEGs that are yet to be decoded on the device."""
     return isinstance(value, list) and any(isinstance(cell, PendingJpeg) for cell in value)

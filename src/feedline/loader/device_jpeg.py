@@ -30,6 +30,7 @@ def decoded(cells: Sequence[Any], device: Any, copied: Callable[[Any], Any]) -> 
 
 
 def _calls(jpegs: Sequence[PendingJpeg]) -> Iterator[list[PendingJpeg]]:
+    """The JPEGs in groups that are small enough to decode in one call."""
     from feedline.media.image.jpeg import header_of
 
     some: list[PendingJpeg] = []
@@ -51,9 +52,9 @@ def _images(jpegs: Sequence[PendingJpeg], device: Any) -> list[Any]:
 
     files = [torch.frombuffer(bytearray(jpeg.data), dtype=torch.uint8) for jpeg in jpegs]
     if device.type != "cuda":
-        return [image.to(device) for image in map(finished, _wholes(files, "cpu"), jpegs)]
+        return [image.to(device) for image in map(finished, _whole_images(files, "cpu"), jpegs)]
     with _alone_on_a_stream(device) as callers:
-        images = list(map(finished, _wholes(files, device), jpegs))
+        images = list(map(finished, _whole_images(files, device), jpegs))
     for image in images:
         image.record_stream(callers)
     return images
@@ -85,7 +86,7 @@ def _stream(device: Any) -> Any:
     return torch.cuda.Stream(device, priority=-1)
 
 
-def _wholes(files: list[Any], device: Any) -> list[Any]:
+def _whole_images(files: list[Any], device: Any) -> list[Any]:
     decode_jpeg, rgb = _decoder()
     try:
         wholes: list[Any] = decode_jpeg(files, mode=rgb, device=device)
@@ -99,7 +100,7 @@ def _wholes(files: list[Any], device: Any) -> list[Any]:
 
 @cache
 def _decoder() -> tuple[Callable[..., Any], Any]:
-    """TorchCodec's. Torchvision deprecates its own, which serves where there is no other."""
+    """TorchCodec's decoder, or else torchvision's, which is deprecated."""
     # Before 0.16, TorchCodec decodes no images, and raises at import if it finds no FFmpeg.
     with suppress(ImportError, RuntimeError):
         from torchcodec.decoders import decode_jpeg

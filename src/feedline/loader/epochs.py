@@ -10,6 +10,7 @@ from feedline.data.refs import RowRefs
 from feedline.data.stream import Position, Stream, without_first
 from feedline.data.totals import Total, Totals, added
 from feedline.distributed.lanes import in_lanes
+from feedline.distributed.ranks import RankSlice
 from feedline.distributed.steps import Step, StepBuilder
 from feedline.errors import ArgumentError, LengthError
 from feedline.loader.collate import Collator
@@ -30,7 +31,7 @@ class Place:
 
     epoch: int = 0
     rows: int = 0
-    """Delivered in this epoch, on all ranks together."""
+    """The rows that were delivered in this epoch, on all ranks together."""
     earlier: int = 0
     """Rows of the stream that came before this epoch, if epochs carry on through it."""
     position: Position = None
@@ -40,10 +41,11 @@ class Place:
     change: "Place | None" = None
     """Where a resume last changed this pass, which therefore cannot be run again from its start."""
     weight_history: Mapping[str, Any] = field(default_factory=dict)
+    """The former weights of mixes, for the rounds that began before a resume changed them."""
     checksum: int = field(default=0, compare=False)
-    """Of the rows of this pass so far, or of the pass that has just ended. It is for the digest.
+    """A sum over the rows of this pass so far, or of the pass that has just ended.
 
-    Within a window, positions are equal even on ranks that have kept different rows. This is not.
+    The digest needs it: within a window, ranks that have kept different rows have equal positions.
     """
     totals: Totals = field(default_factory=dict, compare=False)
     """What the sources of a mix gave in the passes before this one."""
@@ -54,25 +56,8 @@ class Place:
         return self.earlier + self.rows
 
 
-class Progress(NamedTuple):
-    """All that a step changes in a loader, so that it changes at once or not at all."""
-
-    place: Place = Place()
-    start: Place = Place()
-    """Where a new iterator begins: the epoch's start, or the position last set."""
-    steps: int = 0
-    rows: int = 0
-    position: Callable[[], Position] | None = None
-    """That of `place`, if it is yet to be worked out. Most steps are never saved."""
-
-    def settled(self) -> "Progress":
-        if self.position is None:
-            return self
-        return self._replace(place=replace(self.place, position=self.position()), position=None)
-
-
-class Left(NamedTuple):
-    """What a pass leaves as it ends: `Scope.carried` and `Scope.totals`."""
+class PassEnd(NamedTuple):
+    """What a pass hands to the next one. The running pass fills these in, through its `Scope`."""
 
     carried: Mapping[str, Any]
     totals: Totals | None
@@ -80,9 +65,10 @@ class Left(NamedTuple):
 
 @dataclass(frozen=True)
 class RankPlan:
-    """All that follows from a loader's rank and world size.
+    """The compiled pipeline of one rank, with all that follows from its rank and the world size.
 
-    An epoch is a pass, or else `steps` steps of an endless stream, or else there are none.
+    An epoch is one pass over the data. With `steps_per_epoch` it is that many steps of an endless
+    stream. An endless stream without `steps_per_epoch` has no epochs.
     """
 
     op: Op
@@ -95,12 +81,16 @@ class RankPlan:
     collator: Collator
 
     @property
+    def rank_slice(self) -> RankSlice:
+        return self.builder.rank_slice
+
+    @property
     def step_rows(self) -> int:
         return self.builder.rank_slice.step_rows
 
     @cached_property
     def own_lanes(self) -> list[int]:
-        return self.builder.rank_slice.lanes(self.lanes) if self.lanes > 1 else [0]
+        return self.rank_slice.lanes(self.lanes) if self.lanes > 1 else [0]
 
     @cached_property
     def plan(self) -> Plan:
@@ -112,7 +102,7 @@ class RankPlan:
 
     @cached_property
     def steps(self) -> int | None:
-        """Nothing is counted until it is needed."""
+        """`steps_per_epoch` as a number. The rows are counted only when this is first needed."""
         if self.steps_per_epoch == "count":
             return max(1, self._steps_in(self.count()))
         return self.steps_per_epoch and int(self.steps_per_epoch)
@@ -134,7 +124,7 @@ class RankPlan:
         return self._steps_in(rows)
 
     def resized(self, batch_size: int, ranks: tuple[int, int] | None = None) -> "RankPlan":
-        own = self.builder.rank_slice
+        own = self.rank_slice
         rank, world_size = ranks or own.ranks
         own = replace(own, batch_size=batch_size, rank=rank, world_size=world_size)
         return replace(self, builder=replace(self.builder, rank_slice=own))
@@ -147,7 +137,7 @@ class RankPlan:
         scope = self.plan.scope(run, self.seed, self.pass_of(place))
         history = dict(place.weight_history)
         totals: dict[str, Total] | None = {} if main_mix(self.op) else None
-        scope = replace(scope, own_slots=self.builder.rank_slice.slots, totals=totals)
+        scope = replace(scope, own_slots=self.rank_slice.slots, totals=totals)
         return replace(scope, carried=dict(place.carried), weight_history=history)
 
     def open(self, scope: Scope, place: Place, plan: Plan | None = None) -> Stream:
@@ -160,32 +150,32 @@ class RankPlan:
         return Place(epoch, earlier=epoch * self.steps * self.step_rows if self.steps else 0)
 
     def totals(self, place: Place) -> Totals:
-        """Of the sources of the mix that all rows come through, if there is one."""
+        """What each source has given by this place, if all rows come through one mix."""
         if (mix := main_mix(self.op)) is None:
             return {}
         totals = added(place.totals, self.plan.root.totals(place.position))
         return {name: totals.get(name, Total()) for name in (*mix.sources, *totals)}
 
     def has_lanes(self, place: Place) -> bool:
-        """Whether the place tells where each of the own lanes stands."""
+        """Whether the place tells where each of this rank's lanes stands."""
         if self.lanes == 1 or place.position is None:
             return True
         return all(str(lane) in place.position[1] for lane in self.own_lanes)
 
-    def after(self, place: Place, step: Step | None, left: Left) -> Place:
-        """The place after a step, but for the position that `step.after` gives.
+    def after(self, place: Place, step: Step | None, end: PassEnd) -> Place:
+        """The place after a step. It lacks its position, which `step.after` works out on demand.
 
-        Without a step, the pass has ended.
+        If there is no step, the pass has ended.
         """
         rows = place.rows + (step.rows if step else 0)
         so_far = place.checksum if place.in_pass else 0
         checksum = (so_far + (step.checksum if step else 0)) % _CHECKSUMS
         if step is None or step.after is None:
-            history = place.weight_history if left.carried else {}
-            totals = added(place.totals, left.totals or {})
+            history = place.weight_history if end.carried else {}
+            totals = added(place.totals, end.totals or {})
             return Place(
                 place.epoch + 1,
-                carried=left.carried,
+                carried=end.carried,
                 weight_history=history,
                 checksum=checksum,
                 totals=totals,
@@ -206,7 +196,11 @@ class RankPlan:
         return place
 
     def find(self, run: Run, known: Sequence[Place], rows: int) -> Place | None:
-        """The place `rows` rows into the epoch of the `known` places, or None if it is shorter."""
+        """The place `rows` rows into the epoch, or None if the epoch is shorter.
+
+        `known` are places in that epoch, the current one first. Unless rows can be found without
+        reading them, the stream is run forward from the nearest of those.
+        """
         here, target = known[0], known[0].earlier + rows
         placed = [each for each in (*known, here.change) if each and each.position is not None]
         passed = [each for each in placed if each.in_pass <= target and self.has_lanes(each)]
@@ -240,7 +234,7 @@ class RankPlan:
 
     def _steps_in(self, rows: int) -> int:
         full, short = divmod(rows, self.step_rows)
-        return full + bool(short and self.builder.rank_slice.last != "drop")
+        return full + bool(short and self.rank_slice.last != "drop")
 
 
 def _with_progress(stream: Stream, total: int) -> Stream:

@@ -13,10 +13,12 @@ from feedline.sources.objects.values import is_a
 from feedline.text.labels import LOSS_MASKS
 
 _LENGTHS = ("attention_mask", "_length")
-"""How the names of the columns end that padding adds."""
+"""The columns that padding adds have names that end in one of these."""
 
 
 class JaxArrays:
+    """Converts each batch on the user's thread, and checks that ranks agree on its shapes."""
+
     def __init__(self, sharding: Any, fixed: Collection[str]) -> None:
         """`fixed` are the columns that are padded to one shape in every batch."""
         self._sharding, self._fixed = sharding, fixed
@@ -25,11 +27,19 @@ class JaxArrays:
         if sharding is not None:
             self._ranks, self._shards = _data_ranks(self._with_axes(1))
 
+    def __getstate__(self) -> dict[str, Any]:
+        if self._sharding is not None:
+            raise TypeError(
+                "A Loader with sharding cannot be pickled, since the sharding names the devices of "
+                "this job. Save its state_dict(), or make a Loader in each process."
+            )
+        return vars(self)
+
     @classmethod
     def checked(
         cls,
         sharding: Any,
-        form: str,
+        format: str,
         short: bool,
         varlen: bool,
         pad: object,
@@ -37,8 +47,8 @@ class JaxArrays:
     ) -> "JaxArrays":
         """`short` says that the last step may have fewer rows."""
         unfit = [name for name, value in for_torch.items() if value is not None]
-        if unfit or form not in ("jax", "numpy"):
-            named = unfit[0] if unfit else f"format={form!r}"
+        if unfit or format not in ("jax", "numpy"):
+            named = unfit[0] if unfit else f"format={format!r}"
             raise ArgumentError(f"{named} does not go with batches of JAX arrays. Leave it out.")
         if not isinstance(sharding, _jax().sharding.NamedSharding | None):
             raise ArgumentError(f"sharding must be a jax NamedSharding, but it is {sharding!r}.")

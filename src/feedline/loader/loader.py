@@ -1,53 +1,36 @@
-"""The Loader: a pipeline's stream as batches for one rank."""
+"""The Loader: a pipeline's stream as batches for one rank.
 
-import logging
+This file is the public face. `planner.py` makes the rank's plan, `iteration.py` moves through the
+stream, and `run_context.py` owns the threads.
+"""
+
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from functools import cache, cached_property, partial
 from typing import Any, Literal, Self
 
-from feedline import scan
 from feedline.data.origin import Origin
 from feedline.distributed.lanes import check_lanes
-from feedline.distributed.ranks import Ranks, RankSlice
-from feedline.distributed.steps import VALID, StepBuilder
-from feedline.errors import (
-    ArgumentError,
-    FeedlineError,
-    check_choice,
-    check_int,
-    warn,
-)
-from feedline.loader.arguments import check_batch_size, refusing_dataloader_arguments
+from feedline.distributed.ranks import Ranks
+from feedline.distributed.steps import VALID
+from feedline.errors import ArgumentError, check_choice, check_int
 from feedline.loader.collate import Collator
-from feedline.loader.epochs import Place, Progress, RankPlan
+from feedline.loader.dataloader import WrapperGuard, refusing_dataloader_arguments
+from feedline.loader.iteration import BatchIterator, Iteration
 from feedline.loader.jax_arrays import JaxArrays
+from feedline.loader.planner import Planner, check_batch_size
 from feedline.loader.run_context import RunContext
 from feedline.loader.source_rows import SourceRow, source_rows
-from feedline.loader.state import State, StateFormat
-from feedline.loader.stats import Diagnosis, Setting, Stats, diagnose
+from feedline.loader.state import State
+from feedline.loader.stats import Stats
 from feedline.loader.transform import BatchFunction
-from feedline.loader.wrapping import Wrapping
 from feedline.media.image.options import Normalize
-from feedline.ops.mix.sample import main_mix
-from feedline.ops.slice import Repeat
-from feedline.order.spec import OrderSpec
 from feedline.pipeline import Pipeline, op_of
 from feedline.plan.apply import masking
-from feedline.plan.logical import Op, is_io_bound
-from feedline.plan.passes import order_of, with_order
+from feedline.plan.logical import is_io_bound
 from feedline.runtime.budget import checked_folder, checked_memory
 from feedline.runtime.run import RunOptions
 from feedline.runtime.workers import ExecutorChoice
-from feedline.shuffle_quality import warn_if_weak
 from feedline.text.vocabulary import warn_if_vocabularies_differ
-
-_DERIVED = ("_one_pass", "_op", "_format")
-_RESTARTS_ALLOWED = 2
-_ADVISE_AFTER_SECONDS = 30
-
-log = logging.getLogger(__name__)
 
 
 class Loader:
@@ -160,7 +143,6 @@ class Loader:
         transform: BatchFunction | None = None,
     ) -> None:
         self.pipeline = pipeline
-        self._batch_size = batch_size
         self.lanes = check_int("lanes", lanes, least=1)
         self.seed = check_int("seed", seed, least=0)
         op = op_of(pipeline, "Loader")
@@ -169,18 +151,18 @@ class Loader:
             check_lanes(op, self.lanes)
         warn_if_vocabularies_differ(op)
         check_choice("format", format, ("numpy", "torch", "arrow", "jax"))
-        self._jax = None
+        jax = None
         if format == "jax" or sharding is not None:
             short = last == "keep" and not (op.properties.endless or steps_per_epoch)
             others = {"device": device, "normalize": normalize, "group": group}
-            self._jax = JaxArrays.checked(sharding, format, short, varlen, pad, others)
-            self._jax.check_batch_size(batch_size)
-            format, (rank, world_size) = "jax", self._jax.ranks_given(rank, world_size)
-        self._ranks = Ranks(rank, world_size, group)
-        self._wrapping = Wrapping(Loader, ranks_given=self._ranks.given)
+            jax = JaxArrays.checked(sharding, format, short, varlen, pad, others)
+            jax.check_batch_size(batch_size)
+            format, (rank, world_size) = "jax", jax.ranks_given(rank, world_size)
+        ranks = Ranks(rank, world_size, group)
+        self._guard = WrapperGuard(Loader, ranks_given=ranks.given)
         check_choice("last", last, ("keep", "drop", "pad"))
-        self._flagged = last == "pad" or masking(op.properties.pending) is not None
-        if self._flagged and VALID in (op.columns or ()):
+        adds_valid = last == "pad" or masking(op.properties.pending) is not None
+        if adds_valid and VALID in (op.columns or ()):
             raise ArgumentError(
                 f"The loader adds the column {VALID!r}. Rename the one in the data."
             )
@@ -189,22 +171,23 @@ class Loader:
         if steps_per_epoch == "count" and op.properties.endless:
             raise ArgumentError('steps_per_epoch is "count", but the pipeline never ends.')
 
-        self._last, self._steps = last, steps_per_epoch
-        self._collator = Collator.checked(
-            op, format, pad, collate, device, normalize, varlen, transform
-        )
+        collator = Collator.checked(op, format, pad, collate, device, normalize, varlen, transform)
         options = RunOptions(
             executor, workers, checked_memory(memory), checked_folder(spill), warn_after
         )
-        self._context = RunContext(options, is_io_bound(op))
-        self._saved_order: OrderSpec | None = None
-        self._as_saved = pipeline
-        """With its tables at the revisions of the last state loaded."""
-        self._settled: RankPlan | None = None
-        self._progress = Progress()
-        self._active: object = None
-        self._may_advise, self._just_loaded = op.properties.endless, False
-        self._restarts = 0
+        planner = Planner(
+            pipeline=pipeline,
+            batch_size=batch_size,
+            seed=self.seed,
+            lanes=self.lanes,
+            ranks=ranks,
+            last=last,
+            steps_per_epoch=steps_per_epoch,
+            adds_valid=adds_valid,
+            collator=collator,
+            options=options,
+        )
+        self._iteration = Iteration(planner, RunContext(options, is_io_bound(op)), jax)
 
     @property
     def batch_size(self) -> int | None:
@@ -213,45 +196,34 @@ class Loader:
         You may set it between any two batches, to the same number on all ranks. The stream stays
         the same, and steps are then counted in the new size.
         """
-        return self._batch_size
+        return self._iteration.planner.batch_size
 
     @batch_size.setter
     def batch_size(self, batch_size: int | None) -> None:
         check_batch_size(op_of(self.pipeline, "Loader"), batch_size)
-        if self._jax:
-            self._jax.check_batch_size(batch_size)
-        if self._settled is not None and batch_size != self._batch_size:
-            plan, progress = self._settled.resized(batch_size or 1), self._progress.settled()
-            needed = [progress.place, progress.start] if plan.has_epochs else [progress.place]
-            if not all(map(plan.has_lanes, needed)):
-                raise ArgumentError(
-                    f"With batch_size={batch_size}, this rank would need other lanes. Keep "
-                    f"batch_size * world_size a multiple of lanes={self.lanes}, or load the list "
-                    "of all ranks' states first."
-                )
-            self._context.stop()
-            self._settled, self._progress = plan, progress
-        self._batch_size = batch_size
+        if jax := self._iteration.jax:
+            jax.check_batch_size(batch_size)
+        self._iteration.resize(batch_size)
 
     @property
     def row(self) -> int:
         """The rows of this epoch that came before the next batch, on all ranks together."""
-        return self._progress.place.rows
+        return self._iteration.progress.place.rows
 
     @property
     def rank(self) -> int:
         """This process's data-parallel rank, as it was given or found."""
-        return self._rank_plan.builder.rank_slice.rank
+        return self._iteration.plan.rank_slice.rank
 
     @property
     def world_size(self) -> int:
         """The number of data-parallel ranks, as it was given or found."""
-        return self._rank_plan.builder.rank_slice.world_size
+        return self._iteration.plan.rank_slice.world_size
 
     @property
     def epoch(self) -> int:
         """The epoch of the next batch, counted from 0."""
-        return self._progress.place.epoch
+        return self._iteration.progress.place.epoch
 
     def __iter__(self) -> Iterator[Any]:
         """Iterate over the rest of an epoch.
@@ -260,7 +232,7 @@ class Loader:
         state or a `seek`. The last batch ends the epoch, and the next epoch has a new order. An
         endless stream without `steps_per_epoch` carries on from the last batch delivered.
         """
-        return _Batches(self) if self._wrapping.delivers(self) else iter(())
+        return BatchIterator(self._iteration) if self._guard.delivers(self) else iter(())
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch, also after a resume.
@@ -268,7 +240,7 @@ class Loader:
         It needs `steps_per_epoch`, or a pipeline whose rows can be counted without running it.
         Otherwise it raises `LengthError`.
         """
-        return self._rank_plan.length
+        return self._iteration.plan.length
 
     def __bool__(self) -> bool:
         return True
@@ -278,7 +250,8 @@ class Loader:
 
         It holds no rows, so it is small. Without lanes it is the same on all ranks.
         """
-        return self._format.write(self._place, self._rank_plan.own_lanes)
+        iteration = self._iteration
+        return iteration.planner.states.write(iteration.place, iteration.plan.own_lanes)
 
     def digest(self) -> str:
         """A short string that is equal on all ranks while they agree on the stream.
@@ -287,7 +260,7 @@ class Loader:
         job has had in this pass. If it differs between ranks, they have read different data, or a
         step has kept different rows on each.
         """
-        return self._format.digest(self._place)
+        return self._iteration.planner.states.digest(self._iteration.place)
 
     def load_state_dict(
         self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]], *, strict: bool = True
@@ -304,20 +277,7 @@ class Loader:
                 filters, or after files were added. A warning then says how many rows may repeat
                 or be missed.
         """
-        op = self._format.at_revisions_of(state, before := op_of(self._as_saved, "Loader"))
-        one_pass = self._format.in_order_of(state, op)
-        plan, states = self._rank_plan, self._format
-        if op is before and order_of(one_pass) == order_of(self._one_pass, self.lanes):
-            one_pass = self._one_pass
-        else:
-            plan = self._plan_of(one_pass, (self.rank, self.world_size))
-            states = StateFormat(plan.op, self.seed, self.lanes)
-        self._move(states.read(state, plan, self._context.options, strict=strict))
-        self._saved_order = order_of(one_pass, self.lanes)
-        self._as_saved = self._as_saved if op is before else Pipeline(op)
-        self._one_pass, self._settled, self._op, self._format = one_pass, plan, plan.op, states
-        log.info("Resuming in epoch %d, after %d rows.", self.epoch, self._place.rows)
-        self._just_loaded = True
+        self._iteration.load(state, strict=strict)
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch.
@@ -328,23 +288,7 @@ class Loader:
         Args:
             epoch: The epoch, counted from 0.
         """
-        ahead = check_int("epoch", epoch, least=0) - self.epoch
-        if not ahead or not (epochs := self._rank_plan).has_epochs:
-            return
-        if ahead == -1 and self._just_loaded and not self._place.rows:
-            warn(
-                f"The loaded state has finished epoch {epoch}, and set_epoch starts it again. "
-                "To go on instead, count epochs from loader.epoch."
-            )
-        place = epochs.start_of(int(epoch))
-        if ahead > 0 and not self._op.properties.endless:
-            place = replace(place, totals=epochs.totals(self._place))
-        if epochs.steps and ahead > 0 and self._place.position is not None:
-            # From here and not from the start, since the batch size or the mix may have changed.
-            rows = max(self._place.rows, ahead * epochs.steps * epochs.step_rows)
-            if found := self._place_at(rows, epochs):
-                place = replace(found, epoch=int(epoch), rows=0, earlier=found.earlier + rows)
-        self._move(place)
+        self._iteration.set_epoch(check_int("epoch", epoch, least=0))
 
     def seek(self, step: int | None = None, *, row: int | None = None) -> None:
         """Go to a step, or to a row of the stream. Give one of the two.
@@ -354,12 +298,11 @@ class Loader:
             row: The row with which the next step starts, counted from 0 at the start of the epoch
                 and over all ranks.
         """
-        self._move(self._find(step, row))
+        self._iteration.move(self._iteration.find(step, row))
 
     def peek(self) -> Any:
         """Return the next batch, without moving the position or the stats."""
-        plan = self._rank_plan
-        return self._deliver(plan, self._context.one_step(plan, self._place))
+        return self._iteration.peek()
 
     def origin(self, step: int | None = None, *, row: int | None = None) -> list[list[Origin]]:
         """Tell which rows of which files make up this rank's batch at a step.
@@ -372,7 +315,7 @@ class Loader:
             For each row of the batch, a list of `Origin`, each with a `file` and a `row` that
             counts from 0. A packed row has several.
         """
-        return self._context.origins(self._rank_plan, self._find(step, row))
+        return self._context.origins(self._iteration.plan, self._iteration.find(step, row))
 
     def source_rows(self, step: int | None = None, *, row: int | None = None) -> list[SourceRow]:
         """Return all rows that went into a step of the whole job, as their sources gave them.
@@ -390,20 +333,32 @@ class Loader:
             >>> [each.values["text"] for each in loader.source_rows(step=0)]
             ['ab', 'c']
         """
-        ranks = self._rank_plan.builder.rank_slice
-        whole = self._rank_plan.resized(ranks.step_rows, (0, 1))
-        return source_rows(whole, self._find(step, row, whole), ranks, self._context.options)
+        plan = self._iteration.plan
+        whole = plan.resized(plan.step_rows, (0, 1))
+        place = self._iteration.find(step, row, whole)
+        return source_rows(whole, place, plan.rank_slice, self._context.options)
 
     def stats(self) -> Stats:
         """Return the counts so far. Printed, they name the bottleneck and a remedy."""
-        context, metrics = self._context, self._context.metrics
-        steps, rows = self._progress.steps, self._progress.rows
-        counts = (metrics.events(), metrics.errors(), metrics.work(), metrics.drawn())
-        times, moved = (context.waited, context.elapsed), metrics.traffic
-        traffic = (moved.nbytes, moved.requests, moved.sent, moved.received)
-        holders, place = metrics.gil.holders(), self._place
-        sources = self._rank_plan.totals(place) if main_mix(self._op) else {}
-        return Stats(steps, rows, *counts, *times, self._diagnosis(), *traffic, holders, sources)
+        iteration, context, metrics = self._iteration, self._context, self._context.metrics
+        plan = iteration.plan
+        return Stats(
+            steps=iteration.progress.steps,
+            rows=iteration.progress.rows,
+            events=metrics.events(),
+            errors=metrics.errors(),
+            work=metrics.work(),
+            mix=metrics.drawn(),
+            waited=context.waited,
+            elapsed=context.elapsed,
+            diagnosis=iteration.diagnosis(),
+            bytes_read=metrics.traffic.nbytes,
+            requests=metrics.traffic.requests,
+            bytes_sent=metrics.traffic.sent,
+            bytes_received=metrics.traffic.received,
+            hold_gil=metrics.gil.holders(),
+            sources=plan.totals(iteration.place),
+        )
 
     def close(self) -> None:
         """End all threads and processes, as leaving a `with` block does.
@@ -421,171 +376,12 @@ class Loader:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Ranks are found again wherever the copy runs."""
-        state = {k: v for k, v in self.__dict__.items() if k not in _DERIVED}
-        return state | {"_settled": None, "_progress": self._progress.settled()}
-
-    @cached_property
-    def _one_pass(self) -> Op:
-        op = op_of(self._as_saved, "Loader")
-        return with_order(op, self._saved_order) if self._saved_order else op
-
-    @cached_property
-    def _op(self) -> Op:
-        return self._in_epochs(self._one_pass)
-
-    def _in_epochs(self, op: Op) -> Op:
-        return Repeat(op, None, as_epochs=True) if self._steps and not op.properties.endless else op
-
-    @cached_property
-    def _format(self) -> StateFormat:
-        return StateFormat(self._op, self.seed, self.lanes)
+    def __copy__(self) -> Self:
+        """Two loaders that shared their prefetched batches would each miss the other's."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), _iteration=self._iteration.copy())
+        return other
 
     @property
-    def _place(self) -> Place:
-        return self._progress.settled().place
-
-    @property
-    def _rank_plan(self) -> RankPlan:
-        """Until the first step, the ranks may change: `len` can come before the process group."""
-        plan = self._settled
-        if plan is not None and self._progress.steps:
-            return plan
-        ranks = self._ranks.find()
-        if plan is None or ranks != plan.builder.rank_slice.ranks:
-            plan = self._settled = self._plan_of(self._one_pass, ranks)
-        return plan
-
-    def _plan_of(self, one_pass: Op, ranks: tuple[int, int]) -> RankPlan:
-        op, collator = self._in_epochs(one_pass), self._collator.here()
-        # A loaded state may have gone back to a revision of a table that has other types.
-        columns = replace(collator.columns, types=op.properties.schema.types)
-        collator = replace(collator, columns=columns)
-        by_range = order_of(op, self.lanes).by_bytes
-        rank_slice = RankSlice(int(self.batch_size or 1), *ranks, self._last, by_range)
-        # A counted pipeline's rows follow from its position, and a rank has its own lanes only.
-        summed = self.lanes == 1 and not op.properties.counted
-        builder = StepBuilder(rank_slice, self._flagged, collator, self.batch_size is None, summed)
-        count = cache(partial(scan.count, one_pass, self.seed, self._context.options))
-        return RankPlan(op, self.seed, self.lanes, self._steps, count, builder, collator)
-
-    def _diagnosis(self) -> Diagnosis:
-        context = self._context
-        threads = context.options.executor == "threads"
-        setting = Setting(
-            self._op, self.world_size, self.lanes, threads, context.metrics.gil.holders()
-        )
-        return diagnose(setting, context.metrics.work(), context.waited, context.elapsed)
-
-    def _deliver(self, plan: RankPlan, batch: Any) -> Any:
-        batch = plan.collator.deliver(batch)
-        return self._jax(batch, self._batch_size) if self._jax else batch
-
-    def _find(self, step: int | None, row: int | None, plan: RankPlan | None = None) -> Place:
-        plan = plan or self._rank_plan
-        if (step is None) == (row is None):
-            raise ArgumentError(f"Give either step or row, but they are {step!r} and {row!r}.")
-        name, given, unit = ("row", row, 1) if step is None else ("step", step, plan.step_rows)
-        rows = check_int(name, given, least=0) * unit
-        within = plan.steps is None or rows < plan.steps * plan.step_rows
-        if not within or (place := self._place_at(rows, plan)) is None:
-            raise ArgumentError(f"{name} is {given}, but the epoch ends before that.")
-        return place
-
-    def _place_at(self, rows: int, plan: RankPlan) -> Place | None:
-        with self._context.side_run() as run:
-            known = [self._place, self._progress.start]
-            return run.as_own(lambda: plan.find(run, known, rows))
-
-    def _move(self, place: Place) -> None:
-        self._context.stop()
-        self._progress = self._progress._replace(place=place, start=place, position=None)
-        self._just_loaded = False
-        self._restarts = 0
-
-    def _begin(self, token: object) -> None:
-        self._active, self._just_loaded = token, False
-        if not self._rank_plan.has_epochs or self._place == self._progress.start:
-            return
-        self._context.stop()
-        self._progress = self._progress._replace(place=self._progress.start, position=None)
-        self._restarts += 1
-        if self._restarts == _RESTARTS_ALLOWED + 1 and not self._op.properties.fixed_order:
-            warn(
-                f"Epoch {self.epoch} keeps being started again, and gives the same batches each "
-                "time. Keep one iterator, call set_epoch, or set steps_per_epoch."
-            )
-
-    def _abandon(self) -> None:
-        # An endless stream keeps its prefetched batches, since the next iterator carries on.
-        if self._settled is not None and self._settled.has_epochs:
-            self._context.stop()
-
-    def _step(self) -> tuple[list[Any], bool]:
-        """The next batch, if there is one, and whether the epoch has ended."""
-        context, plan, progress = self._context, self._rank_plan, self._progress
-        before, start, steps, rows, _ = progress if context.running else progress.settled()
-        step = context.next(plan, before)
-        place = plan.after(before, step, context.left)
-        if step is None or step.after is None:
-            context.stop()
-        position = step.after if step else None
-        if ended := place.epoch != before.epoch:
-            start = place = replace(place, position=position()) if position else place
-            position, self._restarts = None, 0
-            log.info("Epoch %d has ended.", before.epoch)
-        if step is None:
-            self._progress = Progress(place, start, steps, rows)
-            return [], True
-        if not steps and self.lanes == 1:  # Lanes are that many more places.
-            warn_if_weak(self._one_pass)
-        if step.events.get(("last", "repeated")):
-            warn(
-                f"The last step has {step.rows} rows for {self.world_size} ranks, so rank "
-                f'{self.rank} repeats one. Pass last="pad" to have it flagged, or last="drop".'
-            )
-        if self._may_advise and context.elapsed > _ADVISE_AFTER_SECONDS:
-            self._may_advise = False
-            if (found := self._diagnosis()).wants_lanes:
-                warn(f"{found.advice} Lanes cannot be changed once a run has checkpoints.")
-        self._progress = Progress(place, start, steps + 1, rows + step.rows, position)
-        return [self._deliver(plan, step.batch)], ended
-
-
-class _Batches(Iterator[Any]):
-    """Once it has failed it keeps failing, so that it never looks like one that finished."""
-
-    def __init__(self, loader: Loader) -> None:
-        self._loader = loader
-        self._token: object = None
-        self._ended = False
-        self._error: FeedlineError | None = None
-
-    def __next__(self) -> Any:
-        loader = self._loader
-        if self._error is not None:
-            raise self._error
-        if self._ended:
-            raise StopIteration
-        if self._token is None:
-            loader._begin(token := object())
-            self._token = token
-        elif loader._active is not self._token:
-            raise ArgumentError("A newer iterator has taken over this loader. Use one at a time.")
-        progress = loader._progress
-        try:
-            batches, self._ended = loader._step()
-            if batches:
-                return batches[0]
-        except BaseException as error:
-            # Ctrl-C can come at any point. The caller has no batch, so the step is taken back.
-            loader._progress, self._ended = progress, False
-            self._error = error if isinstance(error, FeedlineError) else None
-            loader._context.stop()
-            raise
-        raise StopIteration
-
-    def __del__(self) -> None:
-        if self._token is not None and self._loader._active is self._token and not self._ended:
-            self._loader._abandon()
+    def _context(self) -> RunContext:
+        return self._iteration.context

@@ -100,14 +100,14 @@ def _each(pad: Pad, name: str) -> list[int | None]:
     return [None if n is None else check_int(f"Pad: {name}", n, least=1) for n in each]
 
 
-class _Piece(NamedTuple):
+class _RowArray(NamedTuple):
     """A row's array, or one in its list."""
 
     place: tuple[int, ...]
     """The row, and the index in the list."""
     array: NDArray[Any]
     shape: tuple[int, ...]
-    """The array's, after the length of the list."""
+    """The array's shape, preceded by the length of its list if it is in one."""
 
     @property
     def region(self) -> tuple[int | slice, ...]:
@@ -122,13 +122,13 @@ class Padded:
         self._name, self._pad = name, pad
         cells = self._cells(values)
         self._rows = len(cells)
-        pieces = [piece for row, cell in enumerate(cells) for piece in _pieces(row, cell)]
-        self._pieces = [piece for piece in pieces if piece.array.size]
-        self.arrays = [piece.array for piece in self._pieces]
-        model = self._pieces[0] if self._pieces else self._blank(values, planned, pieces)
+        parts = [part for row, cell in enumerate(cells) for part in _parts(row, cell)]
+        self._parts = [part for part in parts if part.array.size]
+        self.arrays = [part.array for part in self._parts]
+        model = self._parts[0] if self._parts else self._blank(values, planned, parts)
         self._axes = self._within(len(model.shape))
         self.dtype = self._dtype(model)
-        self._shapes = [(each.place, self._checked(each, model.shape)) for each in pieces]
+        self._shapes = [(each.place, self._checked(each, model.shape)) for each in parts]
         self._extents = np.zeros((len(cells), len(model.shape)), np.int64)
         for (row, *_), shape in self._shapes:
             np.maximum(self._extents[row], shape, out=self._extents[row])
@@ -154,19 +154,19 @@ class Padded:
     def lacks_width(self) -> bool:
         """Whether the rows are all empty lists, which do not tell how wide an item would be."""
         unknown = (not n for axis, n in enumerate(self.shape[1:]) if axis not in self._axes)
-        return self._listed and not self._pieces and any(unknown)
+        return self._listed and not self._parts and any(unknown)
 
     def padded(self, fill: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
         result = full(self.shape, fill, dtype)
-        for piece in self._pieces:
-            result[piece.region] = piece.array
+        for part in self._parts:
+            result[part.region] = part.array
         return result
 
     def mask(self) -> NDArray[np.bool_]:
         """False on padding."""
         real = np.zeros(self.shape, bool)
-        for piece in self._pieces:
-            real[piece.region] = True
+        for part in self._parts:
+            real[part.region] = True
         return real
 
     def _of_axes(self, extents: Indices, axes: list[int]) -> Indices:
@@ -197,17 +197,17 @@ class Padded:
             )
         return arrays
 
-    def _blank(self, values: Column, planned: pa.DataType, pieces: list[_Piece]) -> _Piece:
+    def _blank(self, values: Column, planned: pa.DataType, parts: list[_RowArray]) -> _RowArray:
         """In a batch without a number, whatever tells most about the shape and the type."""
-        if given := [piece for piece in pieces if piece.array is not _EMPTY_LIST]:
-            return max(given, key=lambda piece: (len(piece.shape), sum(piece.shape)))
+        if given := [part for part in parts if part.array is not _EMPTY_LIST]:
+            return max(given, key=lambda part: (len(part.shape), sum(part.shape)))
         kind = values.type if isinstance(values, pa.Array) and _is_nested(values.type) else planned
         array = _as_array(pa.array([], kind.value_type)) if _is_nested(kind) else None
         if array is None or array is _EMPTY_LIST:
             axes = _axes(self._pad)
             ndim = max(0, max(axes) + 1) + max(0, -min(axes))
             array = np.empty((0,) * ndim, np.asarray(self._pad.value).dtype)
-        return _Piece((0,), array, array.shape)
+        return _RowArray((0,), array, array.shape)
 
     def _within(self, ndim: int) -> list[int]:
         axes = _axes(self._pad)
@@ -220,16 +220,16 @@ class Padded:
             )
         return found
 
-    def _dtype(self, model: _Piece) -> np.dtype[Any]:
+    def _dtype(self, model: _RowArray) -> np.dtype[Any]:
         if (dtype := common_dtype(self.arrays or [model.array])) is None:
             dtypes = " and ".join(sorted({str(array.dtype) for array in self.arrays}))
             raise self._error(f"got {dtypes}, and no type holds them all. Convert them with map.")
         return dtype
 
-    def _checked(self, piece: _Piece, model: tuple[int, ...]) -> tuple[int, ...]:
-        """The piece's shape, with all its axes: an empty list shows only the first."""
-        shape = piece.shape
-        if not piece.array.size:
+    def _checked(self, part: _RowArray, model: tuple[int, ...]) -> tuple[int, ...]:
+        """The part's shape, with all its axes: an empty list shows only the first."""
+        shape = part.shape
+        if not part.array.size:
             shape += (0,) * (len(model) - len(shape))
             if len(shape) == len(model) and not all(shape[axis] for axis in self._axes):
                 return shape
@@ -243,7 +243,7 @@ class Padded:
             remedy = f"Pass axis={wanted[0] if len(wanted) == 1 else tuple(wanted)}."
         raise self._error(
             f"has axis={self._pad.axis}, but the batch has rows of the shapes {model} and "
-            f"{piece.shape}. {remedy}"
+            f"{part.shape}. {remedy}"
         )
 
     def _shape(self, model: tuple[int, ...]) -> tuple[int, ...]:
@@ -268,10 +268,10 @@ _EMPTY_LIST = np.empty(0)
 """Stands for `[]`, which has no type."""
 
 
-def _pieces(row: int, cell: _Cell | None) -> list[_Piece]:
+def _parts(row: int, cell: _Cell | None) -> list[_RowArray]:
     if isinstance(cell, list):
-        return [_Piece((row, n), item, (len(cell), *item.shape)) for n, item in enumerate(cell)]
-    return [] if cell is None else [_Piece((row,), cell, cell.shape)]
+        return [_RowArray((row, n), item, (len(cell), *item.shape)) for n, item in enumerate(cell)]
+    return [] if cell is None else [_RowArray((row,), cell, cell.shape)]
 
 
 def _is_nested(arrow_type: pa.DataType) -> bool:

@@ -15,7 +15,7 @@ from feedline.data.origin import Origin, Origins
 from feedline.distributed.ranks import ROW_BY_ROW
 from feedline.distributed.steps import Step, StepBuilder, StepQueue, Steps
 from feedline.errors import DataError
-from feedline.loader.epochs import Left, Place, RankPlan
+from feedline.loader.epochs import PassEnd, Place, RankPlan
 from feedline.loader.transform import TRANSFORM, BatchTransform
 from feedline.order.hashing import derive
 from feedline.plan.physical import Scope
@@ -26,7 +26,7 @@ from feedline.runtime.workers import Workers
 
 @dataclass
 class _Running:
-    """Apart from `RunContext`, so that its finalizer can reach them."""
+    """It is separate from `RunContext`, whose finalizer must not refer to the context itself."""
 
     workers: Workers | None = None
     queue: StepQueue | None = None
@@ -46,11 +46,12 @@ class _Running:
 
 
 class RunContext:
+    """A loader's workers, prefetched steps and metrics. A copy of it starts with none of them."""
+
     def __init__(self, options: RunOptions, io_bound: bool) -> None:
         self.options, self._io_bound = options, io_bound
         self.metrics = Metrics()
-        self.left = Left({}, None)
-        """By the pass in progress."""
+        self.pass_end = PassEnd({}, None)
         self.waited = self.elapsed = 0.0
         self._began: float | None = None
         self._running = _Running()
@@ -64,16 +65,16 @@ class RunContext:
     def running(self) -> bool:
         return self._running.queue is not None
 
-    def next(self, rank: RankPlan, place: Place) -> Step | None:
+    def next(self, plan: RankPlan, place: Place) -> Step | None:
         """The next step. If nothing is running, that is the one at `place`."""
         asked = time.perf_counter()
         self._began = self._began or asked
         try:
             if self._running.queue is None:
                 run = Run(self._workers(), self.options, self.metrics)
-                scope = rank.scope(run, place)
-                self.left = Left(scope.carried, scope.totals)
-                steps = _steps(rank, rank.builder, scope, place)
+                scope = plan.scope(run, place)
+                self.pass_end = PassEnd(scope.carried, scope.totals)
+                steps = _steps(plan, plan.builder, scope, place)
                 self._running.queue = StepQueue(run, steps, run.budget.limits.tasks / 8)
             return self._running.queue.next()
         finally:
@@ -96,13 +97,13 @@ class RunContext:
         finally:
             run.stop()
 
-    def one_step(self, rank: RankPlan, place: Place) -> Any:
+    def one_step(self, plan: RankPlan, place: Place) -> Any:
         with self.side_run() as run:
-            return _first_batch(run, rank, rank.builder, place)
+            return _first_batch(run, plan, plan.builder, place)
 
-    def origins(self, rank: RankPlan, place: Place) -> list[list[Origin]]:
+    def origins(self, plan: RankPlan, place: Place) -> list[list[Origin]]:
         with self.side_run(trace=True) as run:
-            origins = _first_batch(run, rank, replace(rank.builder, collate=_origins), place)
+            origins = _first_batch(run, plan, replace(plan.builder, collate=_origins), place)
         return run.metrics.origins.origins(origins)
 
     def _workers(self) -> Workers:
@@ -114,6 +115,7 @@ class RunContext:
 
 _contexts: "weakref.WeakSet[RunContext]" = weakref.WeakSet()
 _inherited: list[object] = []
+"""Keeps a parent's workers from being collected, and so ended, in a forked child."""
 
 
 def _forget_parent() -> None:
@@ -129,28 +131,31 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_parent)
 
 
-def _steps(rank: RankPlan, builder: StepBuilder, scope: Scope, place: Place) -> Iterator[Steps]:
-    find_good_row = partial(_good_row, scope.run, rank, place.epoch)
-    steps = builder.steps(scope.run, partial(rank.open, scope, place), find_good_row)
-    if (function := rank.collator.transform) is None:
+def _steps(plan: RankPlan, builder: StepBuilder, scope: Scope, place: Place) -> Iterator[Steps]:
+    find_good_row = partial(_good_row, scope.run, plan, place.epoch)
+    steps = builder.steps(scope.run, partial(plan.open, scope, place), find_good_row)
+    if (function := plan.collator.transform) is None:
         return steps
-    key = derive(TRANSFORM, rank.seed, rank.pass_of(place), builder.rank_slice.rank)
-    transform = BatchTransform(function, rank.collator.send, scope.run, key, builder.flagged)
+    key = derive(TRANSFORM, plan.seed, plan.pass_of(place), builder.rank_slice.rank)
+    transform = BatchTransform(function, plan.collator.send, scope.run, key, builder.flagged)
     return transform.steps(steps, place.in_pass)
 
 
-def _first_batch(run: Run, rank: RankPlan, builder: StepBuilder, place: Place) -> Any:
-    with closing(StepQueue(run, _steps(rank, builder, rank.scope(run, place), place), 0)) as queue:
+def _first_batch(run: Run, plan: RankPlan, builder: StepBuilder, place: Place) -> Any:
+    with closing(StepQueue(run, _steps(plan, builder, plan.scope(run, place), place), 0)) as queue:
         if (step := queue.next()) is None:
             raise DataError("The epoch has no batch at this step.")
         return step.batch
 
 
-def _good_row(run: Run, rank: RankPlan, epoch: int) -> Block | None:
-    """From anywhere in the epoch, for a rank whose rows from here to the end are all masked."""
+def _good_row(run: Run, plan: RankPlan, epoch: int) -> Block | None:
+    """A good row from anywhere in the epoch, from which a masked row is filled.
+
+    It is needed by a rank whose rows from here to the end of the epoch are all masked.
+    """
     run, start = run.unmetered(), Place(epoch)
-    builder = replace(rank.builder, rank_slice=ROW_BY_ROW, collate=_origins)
-    results = builder.results(run, rank.open(rank.scope(run, start), start))
+    builder = replace(plan.builder, rank_slice=ROW_BY_ROW, collate=_origins)
+    results = builder.results(run, plan.open(plan.scope(run, start), start))
     return next((result.good_row for result in results if result.good_row), None)
 
 

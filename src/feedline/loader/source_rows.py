@@ -41,8 +41,8 @@ def source_rows(
 ) -> list[SourceRow]:
     """`plan` is that of a single rank that takes whole steps. `ranks` is one of the real ones."""
     with _step(plan, place, options) as (run, rows):
-        slots = list(_slots(rows, ranks, plan.builder.grouped))
-        rows = RowRefs.concat([own for _, own in slots])
+        shares = list(_rank_shares(rows, ranks, plan.builder.grouped))
+        rows = RowRefs.concat([own for _, own in shares])
         members: list[list[tuple[int, int]]] = [[] for _ in range(len(rows))]
         for block, which in rows.taken():
             for row, index in enumerate(which.tolist()):
@@ -52,7 +52,7 @@ def source_rows(
     keep = _Keep(wanted)
     with _step(plan, place, options, (keep,)) as (run, rows):
         run.evaluate(ungrouped(rows)[0] if plan.builder.grouped else rows)
-    owners = [(rank, row) for rank, own in slots for row in range(len(own))]
+    owners = [(rank, row) for rank, own in shares for row in range(len(own))]
     return [
         SourceRow(*owner, origins[each], keep.found[each])
         for owner, own in zip(owners, members, strict=True)
@@ -70,7 +70,7 @@ def _step(
         yield run, span.rows
 
 
-def _slots(rows: RowRefs, ranks: RankSlice, grouped: bool) -> Iterator[tuple[int, RowRefs]]:
+def _rank_shares(rows: RowRefs, ranks: RankSlice, grouped: bool) -> Iterator[tuple[int, RowRefs]]:
     for rank in range(ranks.world_size):
         own, whole = replace(ranks, rank=rank), len(rows) == ranks.step_rows
         share = rows[own.of_whole(rows.slot[None]) if whole else own.of_short(rows.slot)[0]]
@@ -78,6 +78,8 @@ def _slots(rows: RowRefs, ranks: RankSlice, grouped: bool) -> Iterator[tuple[int
 
 
 class _Keep(Transform):
+    """Runs right after each source, and keeps the rows that have the wanted origins."""
+
     name = "source_rows"
     hidden = True
     reads: Projection = frozenset()

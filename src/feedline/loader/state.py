@@ -45,7 +45,7 @@ class StateFormat:
     lanes: int
 
     def write(self, place: Place, own: Sequence[int]) -> State:
-        """With lanes, each of the `own` ones has a key, and the other keys agree on all ranks."""
+        """With lanes, each of the `own` lanes gets a key. All other keys agree on all ranks."""
         if self.lanes == 1:
             return self._common(place)
         change = place.change and Place(rows=place.change.in_pass)
@@ -59,16 +59,16 @@ class StateFormat:
         return state
 
     def digest(self, place: Place) -> str:
-        return _check({"state": self.write(replace(place, totals={}), ())["check"]})
+        return _hashed({"state": self.write(replace(place, totals={}), ())["check"]})
 
     def at_revisions_of(self, saved: object, op: Op) -> Op:
-        """A run keeps reading a table as it was, whatever has been written to it since."""
+        """The plan with its tables as the state had them, whatever was written to them since."""
         state = self._checked(_as_list(saved)[0])
-        signatures, number = _saved_signatures(state), int(state["format"])
+        signatures, state_format = _saved_signatures(state), int(state["format"])
 
         def as_saved(op: Op, path: BranchPath) -> Op:
             if isinstance(op, Read):
-                source = op.source.as_saved(signatures.get(_key(path, number), ""))
+                source = op.source.as_saved(signatures.get(_key(path, state_format), ""))
                 return op if source is op.source else replace(op, source=source)
             below = {
                 n: as_saved(each, (*path, n) if n else path) for n, each in op.branches.items()
@@ -78,7 +78,7 @@ class StateFormat:
         return as_saved(op, ())
 
     def in_order_of(self, saved: object, op: Op) -> Op:
-        """A run keeps its order, even if it has gained a source or the default has changed."""
+        """The plan in the state's order, even if it has gained a source or the default changed."""
         version, small = _saved_order(self._checked(_as_list(saved)[0]))
         op = in_saved_order(op, version, small=small)
         if version != (own := order_of(op).version):
@@ -89,22 +89,28 @@ class StateFormat:
             )
         return op
 
-    def read(self, saved: object, rank: RankPlan, options: RunOptions, *, strict: bool) -> Place:
+    def read(
+        self, saved: object, rank_plan: RankPlan, options: RunOptions, *, strict: bool
+    ) -> Place:
+        """The place that a state stands for, carried over to this pipeline if that has changed."""
         states = _as_list(saved)
         state = self._checked(states[0])
         if any(self._checked(other)["check"] != state["check"] for other in states[1:]):
             raise StateError("The states in the list were saved at different steps.")
-        weights, number = json.loads(state["weights"]), int(state["format"])
+        weights, state_format = json.loads(state["weights"]), int(state["format"])
         signatures = _saved_signatures(state)
-        differs = self._differs(signatures, weights, number, strict)
+        differs = self._differs(signatures, weights, state_format, strict)
         place = _place_of(state)
         if self.lanes > 1:
             merged = {key: value for each in states for key, value in each.items()}
-            place = _with_lanes(place, merged, rank.own_lanes)
+            place = _with_lanes(place, merged, rank_plan.own_lanes)
         if differs:
-            plan = compile_plan(self.op)._replace(order=rank.plan.order)
+            plan = compile_plan(self.op)._replace(order=rank_plan.plan.order)
             changes = Changes(
-                plan, lambda path: signatures.get(_key(path, number)), number, self.lanes
+                plan,
+                lambda path: signatures.get(_key(path, state_format)),
+                state_format,
+                self.lanes,
             )
             place = self._changed(place, changes)
             if not (strict and changes.exact):
@@ -113,18 +119,19 @@ class StateFormat:
             return place
 
         def resume(plan: Plan, run: Run, history: dict[str, Any]) -> Stream:
-            return rank.open(replace(rank.scope(run, place), weight_history=history), place, plan)
+            scope = replace(rank_plan.scope(run, place), weight_history=history)
+            return rank_plan.open(scope, place, plan)
 
         def saved_weights(path: BranchPath) -> Rule | None:
-            saved = weights.get(_key(path, number))
+            saved = weights.get(_key(path, state_format))
             return saved and restored_rule(saved)
 
         begun = place.position is not None
         changed, history = reweight(
-            rank.plan, saved_weights, place.weight_history, options, resume, begun=begun
+            rank_plan.plan, saved_weights, place.weight_history, options, resume, begun=begun
         )
         if history is not place.weight_history and self.lanes > 1:  # It covers the own lanes only.
-            own = {str(lane): _in_lane(place, lane) for lane in rank.own_lanes}
+            own = {str(lane): _in_lane(place, lane) for lane in rank_plan.own_lanes}
             place = replace(place, position=[place.in_pass, own])
         return replace(_as_change(place) if changed else place, weight_history=history)
 
@@ -148,12 +155,13 @@ class StateFormat:
             "carried": _compact(place.carried),
             "reweighted": int(place.change is not None),
             "eras": _compact(_eras(place)),
-            **self._plan,
+            **self._description,
         }
         return state | {"check": _sealed(state, f"{place.checksum:x}")}
 
     @cached_property
-    def _plan(self) -> dict[str, str]:
+    def _description(self) -> dict[str, str]:
+        """The keys that describe the pipeline, and so are the same at every step."""
         weights = {_key(found.path, FORMAT): found.mix.rule for found in mixes(self.op)}
         order = order_of(self.op, self.lanes)
         pipeline: dict[str, Any] = {"order": order.version, "branches": self._signatures(FORMAT)}
@@ -161,12 +169,12 @@ class StateFormat:
             pipeline["small"] = not order.by_bytes
         return {"weights": _compact(weights), "pipeline": _compact(pipeline)}
 
-    def _signatures(self, number: int) -> dict[str, str]:
+    def _signatures(self, state_format: int) -> dict[str, str]:
         """For each branch of the plan, all that its positions rely on, as a format spells it."""
         found: dict[str, str] = {}
         for path, op in _branches(fuse_transforms(self.op), ()):
-            for signature in steps_of(op, number):
-                key = _key(path, number)
+            for signature in steps_of(op, state_format):
+                key = _key(path, state_format)
                 found[key] = f"{found[key]}.{signature}" if key in found else signature
         return found
 
@@ -197,10 +205,10 @@ class StateFormat:
         return ""
 
     def _differs(
-        self, saved: Mapping[str, str], mixed: Mapping[str, Any], number: int, strict: bool
+        self, saved: Mapping[str, str], mixed: Mapping[str, Any], state_format: int, strict: bool
     ) -> bool:
-        """Whether the steps of some branch do, in a way that is not refused outright."""
-        current, differs = self._signatures(number), False
+        """Whether some branch has other steps than it had. It raises if that is not allowed."""
+        current, differs = self._signatures(state_format), False
         for branch in sorted(saved.keys() | current.keys(), key=len, reverse=True):
             was, now = saved.get(branch), current.get(branch)
             if was == now or _comes_or_goes(branch, current if was else saved, mixed):
@@ -210,7 +218,7 @@ class StateFormat:
             if was and now and (not strict or without_filters(was) == without_filters(now)):
                 continue
             what = f"The source {branch!r}" if branch else "The pipeline or its data"
-            if was and number == 1 and (correction := self._correction(branch, was)):
+            if was and state_format == 1 and (correction := self._correction(branch, was)):
                 raise StateError(f"{what} has changed since the state was saved. {correction}")
             raise StateError(
                 f"{what} has changed since the state was saved, so its position means nothing. "
@@ -222,7 +230,7 @@ class StateFormat:
 
 
 def _rebound(op: Op) -> Op:
-    """Its steps were fitted to another revision, which may have other columns, types or nulls."""
+    """Fit the transforms to their input again, since another revision may have other columns."""
     if not isinstance(op, Apply):
         return op
     schema, chain = op.input.properties.schema, tuple(map(copy.copy, op.chain))
@@ -233,6 +241,7 @@ def _rebound(op: Op) -> Op:
 
 
 def _eras(place: Place) -> dict[str, Any]:
+    """What the key `eras` holds: former weights, earlier totals, and the place of a change."""
     eras = dict(place.weight_history)
     if totals := stored(place.totals):
         eras["totals"] = totals
@@ -261,7 +270,7 @@ def _place_of(state: Mapping[str, Any]) -> Place:
 
 
 def _as_change(place: Place) -> Place:
-    """The place, as one from which its pass differs from what went before."""
+    """The place, marked as the one at which a resume has changed this pass."""
     if place.position is None:
         return place
     change = Place(rows=place.in_pass, position=place.position, checksum=place.checksum)
@@ -279,7 +288,7 @@ def _saved_signatures(state: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _saved_order(state: Mapping[str, Any]) -> tuple[int, bool]:
-    """Its version, and whether the plan was too small for that to change a row."""
+    """The order's version, and whether the plan was too small for it to change any row."""
     pipeline = {"order": 1} if state["format"] == 1 else json.loads(state["pipeline"])
     return pipeline["order"], bool(pipeline.get("small"))
 
@@ -302,13 +311,14 @@ def _branches(op: Op, path: BranchPath) -> Iterator[tuple[BranchPath, Op]]:
     yield path, op
 
 
-def _key(path: BranchPath, number: int) -> str:
-    if number == 1:
+def _key(path: BranchPath, state_format: int) -> str:
+    if state_format == 1:
         return "/".join(path).lstrip("/")
     return "/".join(name.replace("%", "%25").replace("/", "%2F") for name in path)
 
 
 def _with_lanes(place: Place, state: Mapping[str, Any], own: Sequence[int]) -> Place:
+    """The place with each lane's position, from the merged states of all ranks."""
     if missing := [lane for lane in own if f"lane_{lane}" not in state]:
         raise StateError(
             f"This rank needs the lanes {listed(missing)}, which the state lacks. With lanes, "
@@ -337,13 +347,14 @@ def _compact(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
-def _check(state: Mapping[str, Any]) -> str:
+def _hashed(state: Mapping[str, Any]) -> str:
     return f"{derive(*(f'{key}={value}' for key, value in state.items())):016x}"
 
 
 def _sealed(state: Mapping[str, Any], checksum: str) -> str:
-    return _check({**state, "checksum": checksum} if checksum else state) + checksum
+    """The key `check`: a hash of the state, followed by the checksum of the rows."""
+    return _hashed({**state, "checksum": checksum} if checksum else state) + checksum
 
 
 def _lane_check(state: Mapping[str, Any], lane: int, content: str) -> str:
-    return _check({"state": state["check"], str(lane): content})
+    return _hashed({"state": state["check"], str(lane): content})

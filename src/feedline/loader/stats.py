@@ -9,7 +9,10 @@ from feedline.plan.logical import Op
 from feedline.runtime.metrics import Work
 
 _TOLERATED_WAIT, _TOLERATED_GIL = 0.05, 0.02
+"""The shares of all time that the caller may wait, and that a step may hold the GIL."""
 _IDLE_BELOW = 0.5
+"""Workers count as idle if they were busy for less than this share of the caller's wait."""
+_ERROR_EVENTS = ("skipped", "masked")
 _MORE_CPUS = 'Give it more workers, or the CPUs of other machines with executor="ray".'
 _REMEDIES = {
     "read": "Read fewer columns, or a format that decodes faster, as cache() writes one.",
@@ -22,12 +25,16 @@ _REMEDIES = {
 
 
 class Diagnosis(NamedTuple):
+    """The step that is the bottleneck, or None, and what to do about it."""
+
     step: str | None
     advice: str
     wants_lanes: bool = False
 
 
-class Setting(NamedTuple):
+class Setup(NamedTuple):
+    """How a loader runs, as far as that decides which remedy suits it."""
+
     op: Op
     world_size: int
     lanes: int
@@ -35,11 +42,9 @@ class Setting(NamedTuple):
     hold_gil: Sequence[str] = ()
 
 
-def diagnose(
-    setting: Setting, work: Mapping[str, Work], waited: float, elapsed: float
-) -> Diagnosis:
-    found = _bottleneck(setting, work, waited, elapsed)
-    costly = [s for s in setting.hold_gil if work.get(s, Work()).seconds > _TOLERATED_GIL * elapsed]
+def diagnose(setup: Setup, work: Mapping[str, Work], waited: float, elapsed: float) -> Diagnosis:
+    found = _bottleneck(setup, work, waited, elapsed)
+    costly = [s for s in setup.hold_gil if work.get(s, Work()).seconds > _TOLERATED_GIL * elapsed]
     advice = [
         f"{step} holds Python's GIL, so it slows the training loop down and gains nothing from "
         'more threads: pass executor="processes".'
@@ -49,16 +54,14 @@ def diagnose(
     return found._replace(advice=" ".join([found.advice, *advice]))
 
 
-def _bottleneck(
-    setting: Setting, work: Mapping[str, Work], waited: float, elapsed: float
-) -> Diagnosis:
+def _bottleneck(setup: Setup, work: Mapping[str, Work], waited: float, elapsed: float) -> Diagnosis:
     if not work or waited <= _TOLERATED_WAIT * elapsed:
         return Diagnosis(None, "The loader keeps up.")
     if sum(each.seconds for each in work.values()) < _IDLE_BELOW * waited:
         advice = "Raise memory= to read further ahead, or keep downloads with read(cache=...)."
         return Diagnosis("storage", f"The bottleneck is storage: the workers are idle. {advice}")
 
-    op = setting.op
+    op = setup.op
     step = max(work, key=lambda name: work[name].seconds)
     chains = [each.transforms for each in op.walk()]
     chains += op.properties.pending  # A source can bring a transform of its own.
@@ -69,24 +72,21 @@ def _bottleneck(
     else:
         shared = not any(transform in chain for chain in op.properties.pending)
 
-    wants_lanes = shared and setting.lanes < setting.world_size
+    wants_lanes = shared and setup.lanes < setup.world_size
     if wants_lanes:
         remedy = (
-            f"Each of the {setting.world_size} ranks runs it for the rows of the others too. Run "
+            f"Each of the {setup.world_size} ranks runs it for the rows of the others too. Run "
             "it once with cache(), or divide it with lanes= if the pipeline is endless."
         )
     elif transform is None:
         remedy = _REMEDIES.get(step, _MORE_CPUS)
-    elif step in setting.hold_gil:
+    elif step in setup.hold_gil:
         remedy = 'It holds Python\'s GIL, so threads take turns: pass executor="processes".'
-    elif setting.threads and transform.calls_user:
+    elif setup.threads and transform.calls_user:
         remedy = 'Python code runs on one thread at a time: pass executor="processes".'
     else:
         remedy = _MORE_CPUS
     return Diagnosis(step, f"The bottleneck is {step}. {remedy}", wants_lanes)
-
-
-_ERROR_EVENTS = ("skipped", "masked")
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ def check_transform(function: Any) -> None:
 
 @dataclass(frozen=True)
 class BatchTransform:
-    """For one pass on one rank."""
+    """Runs the function on the batches of one pass on one rank."""
 
     function: BatchFunction
     send: Callable[[Any], Any]

@@ -12,10 +12,10 @@ from feedline.distributed.steps import VALID
 from feedline.errors import DataError, no_such_column
 from feedline.text.labels import LOSS_MASKS, BadRow, Sequences, filled, has_cells
 
-Batch = dict[str, Any]
+BatchDict = dict[str, Any]
 
 
-def varlen_inputs(position_ids: NDArray[Any]) -> Batch:
+def varlen_inputs(position_ids: NDArray[Any]) -> BatchDict:
     """The rows count as laid end to end. A sequence starts with each row, and at each position 0.
 
     >>> inputs = varlen_inputs(np.array([[0, 1, 0], [0, 1, 2]]))
@@ -36,7 +36,7 @@ def varlen_inputs(position_ids: NDArray[Any]) -> Batch:
     }
 
 
-def varlen_batch(block: Block, padded: Callable[[Block], Batch], *, shifted: bool) -> Batch:
+def varlen_batch(block: Block, padded: Callable[[Block], BatchDict], *, shifted: bool) -> BatchDict:
     """Packed rows keep their shape. Documents lose their padding, and become one long row."""
     if not has_cells(block, "input_ids").all():
         raise DataError(f"varlen: {no_such_column('input_ids', block.present())}")
@@ -50,7 +50,7 @@ def varlen_batch(block: Block, padded: Callable[[Block], Batch], *, shifted: boo
     return batch | varlen_inputs(batch["position_ids"])
 
 
-def _flattened(block: Block, padded: Callable[[Block], Batch], shifted: bool) -> Batch:
+def _flattened(block: Block, padded: Callable[[Block], BatchDict], shifted: bool) -> BatchDict:
     try:
         rows = Sequences.of(block)
         rows.beside("labels")

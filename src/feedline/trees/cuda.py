@@ -1,14 +1,13 @@
 """The builder for NVIDIA GPUs. It is a plug-in like any other."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
 from typing import Any
 
 import xgboost
 
 from feedline.data.column import on_device
 from feedline.errors import ArgumentError
-from feedline.trees.matrices.builders import Batch, BatchIter, Builder, Settings
+from feedline.trees.matrices.builders import Batch, BatchIter, Builder, Reiterable, Settings
 
 
 class CudaBuilder(Builder):
@@ -37,31 +36,23 @@ class CudaBuilder(Builder):
     def build(self, batches: Iterable[Batch], settings: Settings) -> xgboost.DMatrix:
         external = settings.cache_prefix is not None
         if not settings.sparse:
-            uploads = _Each(batches, lambda b: b._replace(features=self.array(b.features)))
+            uploads = Reiterable(lambda: map(self._uploaded, batches))
             # What needs external memory would not fit on the GPU, and is uploaded in each pass.
             return super().build(uploads if external else list(uploads), settings)
 
         # XGBoost takes sparse rows only from the host.
-        on_host = _Each(batches, lambda batch: Batch(*map(self._on_host, batch)))
+        on_host = Reiterable(lambda: map(self._on_host, batches))
         if not external:
             return super().build(on_host, settings)
         # Pages that are binned on the host cannot train on a GPU. These are binned in training.
         passes = BatchIter(on_host, settings)
         return xgboost.DMatrix(passes, nthread=settings.threads, enable_categorical=True)
 
-    def _on_host(self, array: Any) -> Any:
-        return self.host(array) if on_device(array) else array
+    def _uploaded(self, batch: Batch) -> Batch:
+        return batch._replace(features=self.array(batch.features))
 
-
-@dataclass(frozen=True)
-class _Each:
-    """Like `map`, but it can be iterated again."""
-
-    batches: Iterable[Batch]
-    change: Callable[[Batch], Batch]
-
-    def __iter__(self) -> Iterator[Batch]:
-        return map(self.change, self.batches)
+    def _on_host(self, batch: Batch) -> Batch:
+        return Batch(*(self.host(array) if on_device(array) else array for array in batch))
 
 
 def _problem(ordinal: str) -> str | None:

@@ -52,7 +52,10 @@ def model_identity(
 
 
 class Predict(Conversion):
-    """It is `alone` if it is called on a user's batch, and not by a pipeline's workers."""
+    """The step that adds the column `prediction`.
+
+    `alone` says that the user calls it on a batch, and not a pipeline's workers.
+    """
 
     name = "map_batches(Model)"
     writes: Projection = frozenset([PREDICTION])
@@ -114,7 +117,7 @@ class Predict(Conversion):
         return Block(block.columns_with(lists), block.origins) if lists else block
 
     def _on(self, device: str) -> xgboost.Booster:
-        """The engine has a worker for each core already, so there the booster gets one thread."""
+        """The booster for a device. In a pipeline it gets one thread, as each core has a worker."""
         if self._alone and device == "cpu":
             return self._booster
         with _copying:

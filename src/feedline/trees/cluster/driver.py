@@ -44,6 +44,7 @@ class _WorkerLost(Exception):
 def train_on(
     launcher: Launcher, job: TrainingJob, monitor: Monitor, restarts: int, timeout: float
 ) -> Model:
+    """Run the job on the launcher's workers. After a loss, all start from the last checkpoint."""
     for restart in range(restarts + 1):
         job = replace(job, start=monitor.latest)
         if job.start is not None and not job.plan.remaining(job.start):
@@ -72,7 +73,7 @@ def _attempt(launcher: Launcher, job: TrainingJob, monitor: Monitor, timeout: fl
     with closing(_Listener(launcher.host, timeout)) as listener:  # noqa: SIM117
         with (
             launcher.launch(WorkerTask(listener.rendezvous, pickled)) as failure,
-            closing(listener),
+            closing(listener),  # Before the tasks are ended, so that workers can clean up.
         ):
             return _coordinate(listener, failure, job.world_size, monitor)
 

@@ -37,13 +37,18 @@ _GRACE_SECONDS = 5
 
 
 class Rendezvous(NamedTuple):
+    """What a worker needs to connect to the driver."""
+
     address: tuple[str, int]
     key: bytes
     timeout: float
 
 
 class Channel:
-    """Any thread may send. One thread receives, and gets `EOFError` or `OSError` at the end."""
+    """One end of the connection between the driver and a worker.
+
+    Any thread may send. One thread receives, and gets `EOFError` or `OSError` at the end.
+    """
 
     def __init__(self, connected: socket.socket) -> None:
         connected.settimeout(None)

@@ -32,7 +32,7 @@ from feedline.runtime.workers import ExecutorChoice, check_workers
 from feedline.tabular.conversion import Category, as_data_error
 from feedline.trees import collective
 from feedline.trees.errors import translate_errors
-from feedline.trees.matrices.builders import Batch, Settings, builder_for, join, name_of
+from feedline.trees.matrices.builders import Batch, Reiterable, Settings, builder_for, join, name_of
 from feedline.trees.matrices.columns import (
     GAP,
     SPARSE,
@@ -47,7 +47,7 @@ from feedline.trees.matrices.ranking import QueryIndex, WholeQueries
 from feedline.trees.matrices.scratch import ScratchFile, make_scratch
 
 _BATCH_BYTES = 16 << 20
-_SMALL = 32
+_SMALL_BLOCKS_A_BATCH = 32
 """A block is small if a batch would hold this many."""
 _PAGE_BYTES = 64 << 20
 """In external memory a batch becomes a page, and training pays for each page at each level."""
@@ -262,7 +262,7 @@ class PendingMatrix:
                 self._builder = builder_for(self._device)
 
             rows = self._batch_rows(layout)
-            batches: Any = _Reiterable(partial(self._batches, layout, rows))
+            batches: Any = Reiterable(partial(self._batches, layout, rows))
             if roles.group is not None:
                 batches = WholeQueries(self._queries, roles.group, batches, rows, regrouped)
                 self.close()
@@ -304,9 +304,12 @@ class PendingMatrix:
         return self._storage.batch_rows or max(1, int(nbytes / row_bytes))
 
     def _batches(self, layout: FeatureLayout, most: int) -> Iterator[Batch]:
-        """Joining blocks copies them, so only small ones are, unless the size matters."""
+        """Batches of up to `most` rows.
+
+        Joining blocks copies them. So only small ones are joined, unless the size matters.
+        """
         exact = self._storage.external_memory or self._storage.batch_rows
-        least = most if exact else most // _SMALL
+        least = most if exact else most // _SMALL_BLOCKS_A_BATCH
         held: list[PreparedBlock] = []
         rows = 0
         for get in self._kept:
@@ -337,11 +340,3 @@ class PendingMatrix:
             joined(roles.base_margin),
             joined(roles.group),
         )
-
-
-@dataclass(frozen=True)
-class _Reiterable:
-    start: Callable[[], Iterator[Batch]]
-
-    def __iter__(self) -> Iterator[Batch]:
-        return self.start()

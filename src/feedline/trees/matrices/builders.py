@@ -70,6 +70,16 @@ class Batch(NamedTuple):
         return {"data": self.features, "qid": qid, **others}
 
 
+@dataclass(frozen=True)
+class Reiterable:
+    """Batches that can be iterated again and again, as XGBoost does. Each pass calls `start`."""
+
+    start: Callable[[], Iterator[Batch]]
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self.start()
+
+
 def join(parts: Sequence[Any]) -> Any:
     """Arrays end to end. NumPy hands those on a device to their own library."""
     if parts[0] is None or len(parts) == 1:

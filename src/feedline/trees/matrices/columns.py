@@ -38,7 +38,7 @@ from feedline.trees.matrices.builders import CPU, Builder, builder_claiming
 
 SPARSE = ("indices", "values")
 GAP = "\0"
-"""Before a feature's name, it names a column of nulls: some rows lacked the feature."""
+"""A column named `GAP + name` holds nulls, and says that some rows lacked the feature `name`."""
 _LIBSVM_EXTRAS = ("qid", "weight")
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 _WIDEST_DENSE = 1024
@@ -52,6 +52,8 @@ def is_unnamed_index(name: str) -> bool:
 
 @dataclass(frozen=True)
 class Roles:
+    """Which column is the label, which are features, and so on. Checkpoints store these fields."""
+
     label: str | None = None
     features: tuple[str, ...] | None = None
     """None stands for every column that has no other role."""
@@ -117,7 +119,7 @@ class Roles:
         return [name for name in names if name not in others]
 
     def warn_of_indexes(self, schema: Schema) -> None:
-        """An index that has a name may be meant as a feature."""
+        """Warn of a named pandas index. It stays a feature, since it may be meant as one."""
         indexes = [name for name, each in schema.types.items() if each.pandas_index]
         for name in self.features_among(indexes) if self.features is None else ():
             if name not in self.categorical and name in (schema.names or [name]):
@@ -131,7 +133,10 @@ class Roles:
 
 
 class PrepareColumns(Conversion):
-    """A feature that a row lacks is missing there. Whether every row lacks it shows at the end."""
+    """Brings each column into the form that its role needs.
+
+    A feature that a row lacks is missing there. Whether every row lacks it shows only at the end.
+    """
 
     def __init__(self, operation: str, roles: Roles) -> None:
         self.name, self.roles = operation, roles

@@ -10,7 +10,7 @@ from feedline.plan.logical import Op
 from feedline.tabular.conversion import Category
 
 
-class _Split(NamedTuple):
+class _SplitInPlan(NamedTuple):
     input: Op
     part: SplitPart
     by_row: bool
@@ -18,7 +18,7 @@ class _Split(NamedTuple):
 
 
 def warn_of_split_by_row(operation: str, ops: Iterable[Op], group: str | None) -> None:
-    """The plan alone shows this, before any row is read."""
+    """Warn of a split that draws each row by itself. The plan alone shows that."""
     if group is not None and any(split.by_row for op in ops for split in _splits(op)):
         warn(
             f"{operation}: group is {group!r}, but split has divided single rows, which cuts "
@@ -29,8 +29,10 @@ def warn_of_split_by_row(operation: str, ops: Iterable[Op], group: str | None) -
 def warn_of_shared_queries(
     operation: str, train: Op, other: Op, group: str | None, shared: Collection[Category]
 ) -> None:
-    """For any other split. Equal ids say nothing of data that no split has parted: each LibSVM
-    file numbers its queries from 0."""
+    """Warn if two parts of any other split turn out to have query ids in common.
+
+    Equal ids mean nothing in data that no split has parted: each LibSVM file counts from 0.
+    """
     if shared and any(
         one.input is two.input
         and (one.part.high <= two.part.low or two.part.high <= one.part.low)
@@ -47,10 +49,10 @@ def _remedy(group: str | None) -> str:
     return f"Keep each query in one part with split(..., by={group!r})."
 
 
-def _splits(op: Op, same_rows: bool = True) -> Iterator[_Split]:
+def _splits(op: Op, same_rows: bool = True) -> Iterator[_SplitInPlan]:
     for step in reversed(op.transforms):
         if isinstance(step, SplitPart) and 0 < step.share < 1:
-            yield _Split(op.inputs[""], step, same_rows and step.by is None)
+            yield _SplitInPlan(op.inputs[""], step, same_rows and step.by is None)
         same_rows &= step.one_to_one or step.identity().name != "flat_map"
     for each in op.inputs.values():
         yield from _splits(each, same_rows)

@@ -1,4 +1,4 @@
-"""Every query whole, in one batch on one worker, however its rows came.
+"""Ranking: keeps every query whole, in one batch on one worker, however its rows came.
 
 XGBoost takes a query that is cut in two for two queries, and says nothing. So rows are sorted by
 query, and those of a query that several workers have read go to one of them. Queries keep the
@@ -59,7 +59,7 @@ class _QueryRows(NamedTuple):
 
 
 class WholeQueries:
-    """This worker's batches. Making it is a collective operation."""
+    """This worker's batches, each of whole queries. All workers must make theirs together."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""The training layer. It knows matrices, and nothing of how they were made."""
+"""Boosting on finished matrices, with their history, early stopping and checkpoints."""
 
 import copy
 import re
@@ -29,7 +29,7 @@ class Share(NamedTuple):
 
 
 class Reporter(Protocol):
-    """Where one of the workers tells how training goes."""
+    """Receives the progress and the checkpoints of training, from one of the workers."""
 
     def round(self, done: int, scores: Mapping[str, float]) -> None: ...
 
@@ -70,7 +70,7 @@ class BoostingPlan:
         return 0 if self.stops(start.history) else max(0, self.first + self.rounds - start.rounds)
 
     def result(self, model: Model) -> Model:
-        """Without the rounds after the best, and ready to predict on this machine's CPUs."""
+        """The model without the rounds after the best, set to predict on this machine's CPUs."""
         history = {
             name: {metric: scores[: self.rounds] for metric, scores in metrics.items()}
             for name, metrics in model.history.items()

@@ -41,6 +41,7 @@ class WorkerSlot(NamedTuple):
 
 
 def operation(name: str | None) -> str:
+    """How an error names the training data, which is None, or an evaluation set."""
     return "train" if name is None else f"train, evals[{name!r}]"
 
 
