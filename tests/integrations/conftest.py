@@ -2,41 +2,55 @@ import json
 import os
 import signal
 import subprocess
-import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
+from integrations.jobs import forks
 
 
 @pytest.fixture(scope="session")
-def launch():
-    """Runs Python to its end, and leaves none of its processes behind, even after a crash."""
+def launch(tmp_path_factory):
+    """Runs Python to its end, or kills it once it has printed `until`, and gives its output.
 
-    def run(*arguments, crashes=False, python=sys.executable, **variables):
+    It runs in a fork that has the libraries imported, or in a new process of the given `python`.
+    None of its processes is left behind, even after a crash.
+    """
+    logs = tmp_path_factory.mktemp("logs")
+
+    def run(*arguments, crashes=False, until=None, python=None, **variables):
+        arguments, log = list(map(str, arguments)), logs / os.urandom(8).hex()
         environment = {**os.environ, "OMP_NUM_THREADS": "1", **variables}
-        process = subprocess.Popen(
-            [python, *map(str, arguments)],
-            env=environment,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            start_new_session=True,
-        )
-        with process:
-            try:
-                output, _ = process.communicate()
-            finally:
-                with suppress(psutil.NoSuchProcess):  # torchrun's ranks leave its process group.
-                    for child in psutil.Process(process.pid).children(recursive=True):
-                        with suppress(psutil.NoSuchProcess):
-                            child.kill()
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-        assert bool(process.returncode) == crashes, output[-6000:]
+        with log.open("a") as file:
+            if python is None:
+                process = forks.start(arguments, environment, log)
+            else:
+                options = {"env": environment, "stdout": file, "stderr": file}
+                process = subprocess.Popen([python, *arguments], start_new_session=True, **options)
+        status = process.poll if python else lambda: process.exitcode
+        try:
+            while status() is None and not (until and until in log.read_text()):
+                time.sleep(0.02)
+        finally:
+            kill_with_children(process.pid)
+            (process.wait if python else process.join)()
+        output = log.read_text()
+        assert until in output if until else bool(status()) == crashes, output[-6000:]
+        return output
 
     return run
+
+
+def kill_with_children(pid):
+    with suppress(psutil.NoSuchProcess):  # torchrun's ranks leave its process group.
+        parent = psutil.Process(pid)
+        for process in [parent, *parent.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+    with suppress(ProcessLookupError):
+        os.killpg(pid, signal.SIGKILL)
 
 
 @pytest.fixture(scope="session")

@@ -3,15 +3,10 @@
 # ruff: noqa: F811
 import importlib
 import json
-import os
 import re
-import subprocess
-import sys
 from collections import defaultdict
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 from clusters import ray_cluster  # noqa: F401
@@ -29,9 +24,11 @@ def tiny(monkeypatch):
     return importlib.import_module("tiny")
 
 
-def torchrun(processes):
+def torchrun(processes, *, forks=True):
+    """Its ranks are forks of it, which have its imports, or else new interpreters as is usual."""
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    return "-m", "torch.distributed.run", *rendezvous, f"--nproc-per-node={processes}"
+    start = ["--start-method=fork", "--run-path"] if forks else []
+    return "-m", "torch.distributed.run", *rendezvous, *start, f"--nproc-per-node={processes}"
 
 
 def recorded(folder):
@@ -65,7 +62,7 @@ def check_rows(tiny, batches, crashed, resumed, saved_at, world_size):
 
 def test_pytorch_sees_the_same_rows_and_has_the_same_losses(launch, tiny, tmp_path):
     script = EXAMPLES / "with_pytorch.py"
-    launch(*torchrun(2), script, tmp_path, "--crash-after=6", crashes=True)
+    launch(*torchrun(2, forks=False), script, tmp_path, "--crash-after=6", crashes=True)
     crashed = recorded(tmp_path)
     launch(*torchrun(3), script, tmp_path)
     batches = unbroken(tiny.text(), last="drop")
@@ -105,7 +102,9 @@ def test_transformers_sees_the_same_rows(launch, tiny, tmp_path):
 
 
 def test_ray_train_recovers_by_itself_and_sees_the_same_rows(launch, tiny, tmp_path, ray_cluster):
-    script, cluster = EXAMPLES / "with_ray.py", {"RAY_ADDRESS": ray_cluster.address}
+    script = EXAMPLES / "with_ray.py"
+    # By default, Ray Train takes up a report or a failure only every two seconds.
+    cluster = {"RAY_ADDRESS": ray_cluster.address, "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1"}
     failures = ["--retries=1", "--crash-after=5"]
     launch(script, tmp_path, "--workers=2", *failures, crashes=True, **cluster)
     crashed = recorded(tmp_path)
@@ -115,29 +114,14 @@ def test_ray_train_recovers_by_itself_and_sees_the_same_rows(launch, tiny, tmp_p
     check_rows(tiny, batches, crashed, recorded(tmp_path), saved_at=8, world_size=1)
 
 
-def gpt_losses(folder, *options, killed_after=None):
-    """The loss of each step that the tiny GPT prints, on two processes."""
-    command = [sys.executable, *torchrun(2), EXAMPLES.parent / "tiny_gpt.py", folder, *options]
-    variables = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    losses = {}
-    with psutil.Popen(command, env=variables, stdout=subprocess.PIPE, text=True) as job:
-        try:
-            for line in job.stdout:
-                step, loss = re.findall(r"[\d.]+", line)
-                losses[int(step)] = float(loss)
-                if int(step) == killed_after:
-                    return losses
-            assert job.wait() == 0
-            return losses
-        finally:
-            with suppress(psutil.NoSuchProcess):
-                for process in [job, *job.children(recursive=True)]:
-                    with suppress(psutil.NoSuchProcess):
-                        process.kill()
+def test_the_gpt_learns_and_resumes_to_the_losses_of_an_unbroken_run(launch, tmp_path):
+    def gpt_losses(*arguments, until=None):
+        """The loss of each step that the tiny GPT prints, on two processes."""
+        script = EXAMPLES.parent / "tiny_gpt.py"
+        output = launch(*torchrun(2), script, *arguments, until=until, CUDA_VISIBLE_DEVICES="")
+        return {int(n): float(loss) for n, loss in re.findall(r"step (\d+): loss (\S+)\n", output)}
 
-
-def test_the_gpt_learns_and_resumes_to_the_losses_of_an_unbroken_run(tmp_path):
-    killed = gpt_losses(tmp_path / "killed", "--steps=9999", "--save-every=20", killed_after=25)
+    killed = gpt_losses(tmp_path / "killed", "--steps=9999", "--save-every=20", until="step 25:")
     saved_at = torch.load(tmp_path / "killed/checkpoint.pt")["step"]
     steps = f"--steps={saved_at + 30}"
     resumed = gpt_losses(tmp_path / "killed", steps)

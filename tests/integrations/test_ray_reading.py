@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import chdir
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -84,11 +85,15 @@ def test_the_caller_reads_what_workers_do_not_have(kind, there, tmp_path, monkey
         content = (tmp_path / f"here/data/0.{kind}").read_bytes()
         other = save(tmp_path / f"there/data/0.{kind}", content.replace(b"plain", b"wrong"))
         os.utime(other, (0, 0))
-    feeders = executor(max_calls=1)
+    feeders = executor()
     submit = feeders.submit
 
     def elsewhere(work, *args):
-        return submit(lambda: os.chdir(tmp_path / "there") or work(*args))
+        def task():
+            with chdir(tmp_path / "there"):
+                return work(*args)
+
+        return submit(task)
 
     monkeypatch.setattr(feeders, "submit", elsewhere)
     monkeypatch.chdir(tmp_path / "here")

@@ -1,4 +1,4 @@
-"""torchtitan needs a newer torch than ours, so all of it runs in `jobs/with_torchtitan.py`."""
+"""torchtitan has an environment of its own, so all of it runs in `jobs/with_torchtitan.py`."""
 
 import sys
 from pathlib import Path
