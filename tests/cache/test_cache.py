@@ -63,6 +63,7 @@ def test_a_cache_keeps_the_contract(tmp_path, after):
     check_contract(after(fl.source(ROWS).cache(tmp_path, part_bytes=200)), ROWS, resumes=3)
 
 
+@pytest.mark.slow
 def test_a_large_cache_is_shuffled_from_many_places_and_each_row_comes_once(tmp_path):
     total = 100_003
     cached = fl.source({"n": np.arange(total)}).cache(tmp_path, part_bytes=1 << 16)
@@ -177,6 +178,7 @@ def test_reading_a_cache_calls_nothing_but_the_builders_of_plain_data():
         unpickled(pickle.dumps(eval))
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(st.one_of(*(st.lists(s, min_size=1) for s in (st.text(), st.integers(), st.booleans()))))
 def test_a_rows_size_is_the_same_whichever_kind_of_column_holds_it(values):
@@ -218,6 +220,7 @@ def test_skipped_rows_are_reported_when_the_cache_is_made(tmp_path):
         assert pipeline.cache(tmp_path).count() == 39
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", ["missing", "short", "torn journal"])
 def test_what_is_damaged_is_written_again_and_what_is_before_it_is_kept(tmp_path, damage):
     pipeline = fl.source(ROWS).shuffle(7).tokenize("bytes").pack(8)
@@ -379,6 +382,7 @@ def test_arrays_of_many_shapes_come_back_exactly_and_may_be_changed(tmp_path, dt
             row["x"][...] = 1
 
 
+@pytest.mark.slow
 def test_a_shuffle_of_images_in_many_parts_gives_each_its_own_pixels(tmp_path):
     rows = photographs(24)
     cached = fl.source(rows).cache(tmp_path, part_bytes=140_000)
@@ -387,6 +391,7 @@ def test_a_shuffle_of_images_in_many_parts_gives_each_its_own_pixels(tmp_path):
     assert all(row["x"].flags.writeable for row in images.rows())
 
 
+@pytest.mark.slow
 def test_large_arrays_are_cropped_as_without_the_cache_and_reach_other_steps_whole(tmp_path):
     source = fl.source([row | {"m": row["x"][..., 0] * np.int32(9)} for row in photographs(6)])
     cached = source.cache(tmp_path, part_bytes=200_000)
@@ -397,6 +402,7 @@ def test_large_arrays_are_cropped_as_without_the_cache_and_reach_other_steps_who
     check_contract(cached.decode_image("x", mask="m", **framing), processes=True, resumes=2)
 
 
+@pytest.mark.slow
 def test_long_bytes_come_back_exactly_and_leave_no_file_open(tmp_path):
     lengths = [30_000, 0, 9_000, 70_000] * 4 + [3] * 40 + [20_000] * 4
     cells = [bytes([n]) * length for n, length in enumerate(lengths)] + [None, bytes(50_000)]
@@ -421,6 +427,7 @@ def test_a_part_that_goes_missing_during_a_run_is_no_bad_row(tmp_path, monkeypat
         list(batches)
 
 
+@pytest.mark.slow
 def test_labels_are_read_without_the_images_beside_them(tmp_path):
     rows = photographs(40)
     cached = fl.source(rows).cache(tmp_path, part_bytes=300_000)
@@ -448,6 +455,7 @@ def test_a_released_cache_of_media_that_may_lack_something_warns(tmp_path, fault
         files.cache(tmp_path, key="v1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rare_keys", [0, 100])
 @pytest.mark.parametrize("cut", [TINY, LARGE], ids=["tiny", "large"])
 def test_each_row_keeps_the_order_of_its_keys(tmp_path, rare_keys, cut):

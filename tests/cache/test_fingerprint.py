@@ -83,6 +83,7 @@ def test_comments_and_line_numbers_do_not_count(tmp_path):
     assert len(list(tmp_path.iterdir())) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [

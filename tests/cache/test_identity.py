@@ -398,6 +398,7 @@ def test_a_generator_may_belong_to_an_object_that_holds_its_pipeline():
     assert fingerprint(Data().pipeline) == fingerprint(Data().pipeline)
 
 
+@pytest.mark.slow
 def test_no_internal_name_and_no_display_text_enters_it(monkeypatch):
     """An object is hashed by its class and attributes only through `_parts`."""
     used = [fl.read, fl.DataError, model("model.json"), rows().fit(fl.Scale("id"), workers=0)]

@@ -112,6 +112,7 @@ def test_every_checkpoint_goes_on_as_the_unbroken_run(tmp_path, pipeline, limit,
         assert resumed.weight == whole.weight
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pipeline", "options"),
     [
@@ -136,6 +137,7 @@ def test_limited_epochs_of_an_endless_stream_lose_no_batch_to_reading_ahead():
     assert rows(model) == [row["n"] for row in COUNTED.repeat().take(24).rows()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [{"max_epochs": 2}, {"max_steps": 6}], ids=["epochs", "steps"])
 @pytest.mark.parametrize("pipeline", [COUNTED, UNCOUNTED], ids=["len", "no len"])
 def test_a_run_that_reached_max_steps_can_be_extended(tmp_path, pipeline, limit):

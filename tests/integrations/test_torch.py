@@ -79,6 +79,7 @@ def failure(make, workers):
     return next(iter(DataLoader(Wrapper(attempt), batch_size=None, num_workers=workers)))
 
 
+@pytest.mark.slow
 @forks
 @pytest.mark.parametrize("workers", [0, 1, 3])
 @pytest.mark.parametrize("how", ["itself", "in a data set", "made in the worker"])

@@ -68,6 +68,7 @@ def test_every_checkpoint_goes_on_as_the_unbroken_run_under_accumulation(tmp_pat
         assert resumed.weights() == whole.weights()
 
 
+@pytest.mark.slow
 def test_a_resume_keeps_the_epochs_of_a_table_that_was_written_to_since(tmp_path):
     import deltalake
     import pyarrow as pa
@@ -92,6 +93,7 @@ def test_a_resume_near_the_end_does_not_replay_the_rows_before(tmp_path):
     assert sorted(touched) == [36, 37, 38, 39]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_without_a_position_is_refused_unless_data_skip_is_off(tmp_path):
     whole = trained(tmp_path, SHUFFLED, max_steps=2, save_strategy="steps", save_steps=1)
     folder = shutil.copytree(tmp_path / "checkpoint-1", tmp_path / "foreign")
@@ -106,6 +108,7 @@ def test_a_checkpoint_without_a_position_is_refused_unless_data_skip_is_off(tmp_
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("before", [None, [{"input_ids": [1], "labels": [1]}]])
 def test_data_that_is_set_after_construction_resumes(tmp_path, before):
     whole = trained(tmp_path, SHUFFLED, max_steps=4, save_strategy="steps", save_steps=2)
@@ -115,6 +118,7 @@ def test_data_that_is_set_after_construction_resumes(tmp_path, before):
     assert late.seen == whole.seen[2:]
 
 
+@pytest.mark.slow
 def test_a_pipeline_can_be_replaced_by_a_data_set_that_resumes_in_its_own_way(tmp_path):
     trainer = trained(tmp_path, SHUFFLED, max_steps=4, save_strategy="steps", save_steps=2)
     trainer.train_dataset, trainer.seen = [{"input_ids": [7, 8], "labels": [7, 8]}] * 16, []
@@ -122,6 +126,7 @@ def test_a_pipeline_can_be_replaced_by_a_data_set_that_resumes_in_its_own_way(tm
     assert (trainer.seen, trainer.train_loader) == ([[7] * 4] * 2, None)
 
 
+@pytest.mark.slow
 def test_without_strict_a_run_goes_on_after_a_new_filter(tmp_path):
     trained(tmp_path, documents(40), max_steps=2, save_strategy="steps", save_steps=2)
     trainer = Recording(
@@ -169,6 +174,7 @@ def test_a_collator_that_is_set_after_construction_is_used(tmp_path):
     assert trainer.seen == [[24] * 4]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 3])
 @pytest.mark.parametrize(
     "draw",
@@ -185,6 +191,7 @@ def test_a_random_collator_follows_the_seed_and_the_place_in_the_stream(tmp_path
     assert run(max_steps=1, data_seed=1).seen != seen[:1]
 
 
+@pytest.mark.slow
 def test_a_random_collator_leaves_the_generators_of_the_model_alone(tmp_path):
     def after(draw):
         trained(tmp_path, SHUFFLED, more={"data_collator": partial(drawing, draw)}, max_steps=2)
@@ -196,6 +203,7 @@ def test_a_random_collator_leaves_the_generators_of_the_model_alone(tmp_path):
     assert after(draw_all) == after(lambda: 0.5)
 
 
+@pytest.mark.slow
 def test_a_masking_collator_with_a_seed_of_its_own_resumes(tmp_path):
     make = partial(job.masking, tmp_path, max_steps=4)
     whole = tiny.recorded(make(5, save_strategy="steps", save_steps=2))
@@ -248,6 +256,7 @@ def test_training_and_evaluating_give_what_the_plain_trainer_gives(tmp_path, col
     assert found.metrics["test_loss"] == pytest.approx(wanted.metrics["test_loss"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("smoothing", [0, 0.1])
 def test_seq2seq_trains_and_generates_as_the_plain_trainer_does(tmp_path, smoothing):
     data = job.translations(10)
@@ -263,6 +272,7 @@ def test_seq2seq_trains_and_generates_as_the_plain_trainer_does(tmp_path, smooth
     assert len(found.predictions) == 10
 
 
+@pytest.mark.slow
 def test_each_evaluation_during_training_sees_the_same_rows(tmp_path):
     def metrics(output):
         return {"firsts": output.label_ids[:, 0].tolist()}

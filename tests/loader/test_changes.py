@@ -56,6 +56,7 @@ PACKS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [1, 6, 13, 34])
 @pytest.mark.parametrize("kind", PACKS)
 def test_a_longer_pack_goes_on_within_its_bound(kind, steps):
@@ -137,6 +138,7 @@ ORDERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize("added", ADDED)
 @pytest.mark.parametrize("kind", ["jsonl", "jsonl.gz", "parquet"])

@@ -42,6 +42,7 @@ def test_a_function_that_hangs_is_named_with_its_row(step, release, tmp_path, mo
     assert f"{step}(hang) has been at work on {tmp_path}/0.jsonl, line 18 for" in str(said[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("work", ["count", "cache", "seek"])
 def test_a_function_that_hangs_is_named_where_no_batch_is_awaited(
     work, release, tmp_path, monkeypatch
@@ -81,6 +82,7 @@ def test_close_during_next_is_an_error_and_not_the_end_of_the_epoch(release):
     assert (loader.epoch, ids_of(loader)) == (0, list(range(8)))
 
 
+@pytest.mark.slow
 def test_a_peek_that_leaves_a_function_behind_does_not_end_the_run(release, caplog):
     peeking = threading.Event()
 
@@ -98,11 +100,13 @@ def test_a_peek_that_leaves_a_function_behind_does_not_end_the_run(release, capl
     assert ids_of([first, *batches]) == list(range(9000))
 
 
+@pytest.mark.slow
 def test_a_slow_function_that_moves_on_draws_no_warning():
     slow = numbers(40).map(lambda row: time.sleep(0.02) or row)
     assert ids_of(fl.Loader(slow, 40, warn_after=0.6)) == list(range(40))
 
 
+@pytest.mark.slow
 def test_close_leaves_a_hanging_function_behind_and_the_loader_goes_on(release, caplog):
     entered = threading.Event()
 

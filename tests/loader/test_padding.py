@@ -83,6 +83,7 @@ def test_empty_lists_take_the_type_that_the_source_has():
         assert batch_of(rows, pad={"x": fl.Pad(axis=0)})["x"].shape == (1, 0, 0)
 
 
+@pytest.mark.slow
 @given(st.data())
 def test_each_row_is_padded_as_numpy_pads_it(data):
     ndim = data.draw(st.integers(1, 4))

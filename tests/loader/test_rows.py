@@ -56,6 +56,7 @@ def test_a_row_stays_where_it_is_when_the_batch_size_changes(kind, tmp_path):
             loader.origin(**arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lanes", [1, 2])
 @pytest.mark.parametrize("after", [lambda mix: mix, lambda mix: mix.shuffle(7)])
 def test_origins_reach_back_to_the_resume_that_changed_the_mix(after, lanes):
@@ -79,6 +80,7 @@ def shares(pipeline, step, batch_size, **options):
     return ranks, [next(islice(loader, step, None)) for loader in ranks]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "lanes"), [*((kind, 1) for kind in KINDS), ("jsonl", 3)])
 def test_one_call_gives_the_text_behind_every_ranks_packed_batch(kind, lanes, tmp_path):
     sources = [stored(kind, documents(400, n), tmp_path / str(n)).shuffle(20) for n in (0, 500)]
@@ -113,6 +115,7 @@ def test_source_rows_are_from_before_all_steps_in_a_short_step_and_in_groups():
         ]
 
 
+@pytest.mark.slow
 def test_after_a_change_other_ranks_lanes_need_their_states():
     def ranks(weights):
         mix = fl.sample([numbers(99), numbers(99, 100)], weights, until="never")

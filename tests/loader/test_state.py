@@ -62,6 +62,7 @@ def test_another_seed_or_pipeline_is_refused_but_another_map_is_not():
     assert len(ids_of(mapped)) == 14
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["jsonl", "parquet"])
 def test_resuming_late_costs_no_more_than_resuming_early(kind, tmp_path):
     calls = []
@@ -80,12 +81,14 @@ def test_resuming_late_costs_no_more_than_resuming_early(kind, tmp_path):
     assert late[1] <= early[1] + 50
 
 
+@pytest.mark.slow
 def test_a_state_stays_small_whatever_the_number_of_files(tmp_path):
     source = stored("jsonl", documents(3000), tmp_path, shards=[1] * 300).shuffle(100)
     mix = fl.sample(dict.fromkeys("abc", source), [1, 2, 3], until="never")
     assert len(json.dumps(state_after(mix.tokenize("bytes").pack(64), 5))) < 4000
 
 
+@pytest.mark.slow
 def test_eight_ranks_of_a_counted_shuffled_pipeline_read_the_data_about_once(tmp_path):
     import pyarrow as pa
     import pyarrow.parquet as pq

@@ -43,6 +43,7 @@ ENDINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ENDINGS)
 @pytest.mark.parametrize("kind", TOKENS)
 def test_tokens_are_those_of_the_batches_at_each_step_and_across_resumes(kind, ending):
@@ -62,6 +63,7 @@ def test_tokens_are_those_of_the_batches_at_each_step_and_across_resumes(kind, e
         state = loader.state_dict()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dicts", "jsonl"])
 @pytest.mark.parametrize("inner", [lambda s: s, lambda s: s.repeat(), lambda s: s.repeat(2)])
 def test_rows_and_passes_are_exact_on_every_rank_and_right_after_a_load(kind, inner, tmp_path):
@@ -87,6 +89,7 @@ def test_rows_and_passes_are_exact_on_every_rank_and_right_after_a_load(kind, in
     assert loaded.stats().as_dict()["sources/long/passes"] == seen["long"] // 50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("until", ["longest", "shortest", "once"])
 def test_a_seek_into_a_later_pass_finds_the_same_totals(until):
     mix = small(fl.sample([numbers(11).shuffle(), numbers(4, 100)], [2, 1], until=until))
@@ -106,6 +109,7 @@ def test_a_source_that_has_left_the_mix_keeps_its_totals():
     assert after["b"].tokens == before["b"].tokens + 5 * 4 * 16
 
 
+@pytest.mark.slow
 def test_with_lanes_each_rank_counts_its_own():
     pipeline = tokenized(mixed(until="never")).pack(16)
     ranks = [fl.Loader(pipeline, 2, rank=rank, world_size=2, lanes=4) for rank in range(2)]

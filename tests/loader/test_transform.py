@@ -38,6 +38,7 @@ def run(batches, steps=30):
     return given
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PIPELINES)
 def test_the_draws_are_the_same_on_any_workers_and_after_a_resume(name):
     pipeline, options = PIPELINES[name]

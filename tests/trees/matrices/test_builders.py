@@ -141,6 +141,7 @@ def test_ranking_on_a_device_brings_only_the_query_ids_to_the_host(simulated, se
     assert (Simulated.uploaded, sum(Simulated.downloaded)) == ([], data.count())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("group", [None, "query"])
 def test_sparse_rows_in_external_memory_are_left_for_the_device_to_bin(simulated, tmp_path, group):
     def row(n):

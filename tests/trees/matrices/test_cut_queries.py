@@ -49,6 +49,7 @@ def test_a_split_by_another_column_warns_if_it_does_cut_queries():
         train(*fl.source(ROWS).split([0.5, 0.5], by="day"))
 
 
+@pytest.mark.slow
 def test_whole_queries_draw_no_warning():
     data, other = fl.source(ROWS), fl.source(ROWS[:30])
     by_query = data.split([0.5, 0.5], by="q")

@@ -39,6 +39,7 @@ def json_lines(path, rows):
     return fl.read(path)
 
 
+@pytest.mark.slow
 def test_importing_feedline_does_not_load_xgboost():
     code = "import sys, feedline; assert not {'xgboost', 'scipy'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -80,6 +80,7 @@ def test_a_ranking_objective_needs_a_group(searches):
         fl.trees.train({"objective": "rank:ndcg"}, fl.source(searches(3)), label="grade")
 
 
+@pytest.mark.slow
 def test_ndcg_on_the_public_set_equals_plain_xgboosts(lambdarank):
     train, test, params, expected = lambdarank
     options = {"label": "label", "group": "qid", "batch_rows": 500}

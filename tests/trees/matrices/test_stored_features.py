@@ -26,6 +26,7 @@ def predictions(model, rows):
     return [row["prediction"] for row in rows.map_batches(model).rows()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("extension", ["parquet", "feather"])
 @pytest.mark.parametrize(
     "index",
@@ -119,6 +120,7 @@ def test_long_vectors_stay_sparse_beside_other_sparse_features():
     assert built.num_nonmissing() == 80 + np.count_nonzero(table) + np.count_nonzero(table[1:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [3, 2000])
 @pytest.mark.parametrize(
     ("change", "problem"),
