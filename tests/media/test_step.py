@@ -181,6 +181,23 @@ def test_a_jump_from_small_files_to_large_ones_makes_no_large_block(tmp_path, on
     assert peak < 350e6  # The large files come to 1,000 MB, and several tasks run at once.
 
 
+@pytest.mark.slow
+def test_a_shuffle_after_a_decode_that_skips_keeps_to_the_budget(tmp_path):
+    rows = fl.source([{"n": n, "x": flat(n % 256)} for n in range(400)])
+    images = rows.decode_image("x", size=256, on_error="skip").shuffle()
+    loader = fl.Loader(images, 4, workers=1, memory="8MB", spill=tmp_path)
+    tracemalloc.start()
+    try:
+        seen = [
+            pair for b in loader for pair in zip(b["n"], b["x"][:, 0, 0, 0].tolist(), strict=True)
+        ]
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert sorted(seen) == [(n, n % 256) for n in range(400)]
+    assert peak < 30e6  # The pixels come to 79 MB.
+
+
 @pytest.mark.parametrize("last", ["keep", "drop", "pad"])
 def test_tasks_that_are_cut_up_and_run_again_keep_rows_and_states(tmp_path, monkeypatch, last):
     images = fl.read(write_table(tmp_path, 47)).shuffle().decode_image("image")
