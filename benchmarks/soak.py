@@ -9,6 +9,7 @@ python benchmarks/soak.py [--kills 1000] [--seed 0] [JOB ...]
 """
 
 import argparse
+import faulthandler
 import hashlib
 import multiprocessing
 import os
@@ -98,6 +99,7 @@ def reports(job, places, batch_size, state=None, **options):
 
 def run_rank(pipe, name, places, batch_size, state, rank, world_size, full_disk):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
+    faulthandler.register(signal.SIGUSR1)
     options = {"rank": rank, "world_size": world_size, "spill": places.scratch / "spill"}
     if full_disk:  # Writes fail once a file has 1,000 bytes.
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
@@ -106,7 +108,11 @@ def run_rank(pipe, name, places, batch_size, state, rank, world_size, full_disk)
     try:
         for report in reports(JOBS[name], places, batch_size, state, **options):
             pipe.send(report)
-            pipe.recv()  # As a trainer's ranks do, it waits for the others.
+            # As a trainer's ranks do, it waits for the others. A plain `recv` would miss a Ctrl-C
+            # that comes just before it blocks.
+            while not pipe.poll(0.5):
+                pass
+            pipe.recv()
     except KeyboardInterrupt:
         sys.exit(0)
     except fl.StateError as error:
@@ -149,6 +155,9 @@ class Attempt(ExitStack):
             os.kill(process.pid, signal.SIGINT)
         for process in self.processes:
             process.join(60)
+            if process.is_alive():
+                os.kill(process.pid, signal.SIGUSR1)  # It prints where its threads are.
+                process.join(5)
             assert process.exitcode == 0, f"Ctrl-C left the exit code {process.exitcode}"
 
 
