@@ -4,6 +4,7 @@ Each function in a job's `KILLED` first gets ranks of its own, and `killed=True`
 SIGKILL. Then new ranks run all `FUNCTIONS`, in the same folders.
 """
 
+import gc
 import importlib
 import json
 import multiprocessing
@@ -37,7 +38,10 @@ def run_until_killed(rank, function, world_size, folder):
 
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).parents[2])
+    gc.disable()  # What imports make is no garbage, and each rank would walk through it again.
     job, world_size = importlib.import_module(f"integrations.jobs.{sys.argv[1]}"), int(sys.argv[2])
+    gc.freeze()
+    gc.enable()
     folder, fork = Path(sys.argv[3]), multiprocessing.get_context("fork")
     for function in getattr(job, "KILLED", ()):
         each = [(rank, function, world_size, folder) for rank in range(world_size)]
