@@ -34,6 +34,7 @@ def run(pipeline, state=None, **options):
         return [(batch, each.state_dict()) for batch in each]
 
 
+@pytest.mark.filterwarnings("ignore:.*a file of 0 bytes")  # One of the files is empty on purpose.
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_format_gives_the_rows_and_states_that_threads_give(kind, tmp_path):
     rows = fl.read(write(kind, tmp_path))
