@@ -42,8 +42,16 @@ nav:
       - guides/video.md
       - guides/recommenders.md
       - guides/trees.md
+  - Trainers:
+      - Overview and PyTorch: guides/trainers.md
+      - guides/trainers/lightning.md
+      - guides/trainers/transformers.md
+      - guides/trainers/trl.md
+      - guides/trainers/accelerate.md
+      - guides/trainers/torchtitan.md
+      - guides/trainers/jax.md
+      - guides/trainers/ray-train.md
   - How to:
-      - guides/trainers.md
       - guides/batches.md
       - guides/media.md
       - guides/augmentation.md
@@ -66,6 +74,9 @@ nav:
       - cli.md
       - reference/places.md
       - reference/formats.md
+      - reference/text-formats.md
+      - reference/binary-formats.md
+      - reference/media-formats.md
       - reference/tables.md
       - reference/sources.md
       - performance.md

@@ -39,7 +39,7 @@ from soak_jobs import JOBS, Places
 import feedline as fl
 
 WORLD_SIZES, BATCH_SIZES, MOST_STEPS = range(1, 8), range(1, 7), 24
-UNBROKEN_BATCH, LEAST_UNBROKEN_ROWS = 50, 50_000
+UNBROKEN_BATCH, LEAST_UNBROKEN_ROWS, LEAST_UNBROKEN_EPOCHS = 50, 50_000, 30
 SILENCE = 300
 """The seconds after which a rank counts as hung."""
 
@@ -174,7 +174,7 @@ def check_flat(title, usages):
 def unbroken_run(job, places, rows):
     run, count = [], 0
     with Attempt(job, places, 1, UNBROKEN_BATCH) as attempt:
-        while count < max(rows, LEAST_UNBROKEN_ROWS):
+        while count < max(rows, LEAST_UNBROKEN_ROWS, LEAST_UNBROKEN_EPOCHS * job.epoch_rows):
             run.append(attempt.step())
             count += len(run[-1].rows)
     check_flat(f"Unbroken run of {count:,} rows", [report.usage for report in run])

@@ -13,11 +13,13 @@ import os
 import sys
 import warnings
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import pytest
 
 NODES, CPUS_A_NODE = 2, 2
 _OBJECT_STORE_BYTES = 200 << 20
+_SPARK_DAEMON = Path(__file__).parent / "trees/cluster/daemon"
 _STARTED = pytest.StashKey[dict]()
 
 
@@ -108,6 +110,8 @@ def _spark():
             SparkSession.builder.master("local[2]")
             .config("spark.driver.host", "127.0.0.1")
             .config("spark.driver.extraJavaOptions", "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC")
+            .config("spark.executorEnv.PYTHONPATH", str(_SPARK_DAEMON))
+            .config("spark.python.daemon.module", "preloading_daemon")
             .config("spark.sql.shuffle.partitions", "2")
             .config("spark.ui.enabled", "false")
             .config("spark.ui.showConsoleProgress", "false")

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 from offline import stay_local
 from servers import Server
 
-CLUSTERS = {"ray": "ray", "ray_cluster": "ray", "spark": "spark"}
+CLUSTERS = {"ray": "ray", "ray_cluster": "ray", "spark": "spark", "seaweedfs": "seaweedfs"}
 
 stay_local()
 pytest.register_assert_rewrite("contract")

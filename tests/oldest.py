@@ -39,7 +39,7 @@ LEFT_OUT = {
     ],
     "Datasets 4.0, as the writer or the reference, lacks Json and fails on nulls": [
         "io/formats/test_table_writers.py::test_datasets",
-        "sources/test_metadata.py::test_further_files_and_lists_are_those_of_datasets",
+        "sources/media_files/test_metadata.py::test_further_files_and_lists_are_those_of_datasets",
         "text/test_shapes.py::test_chats_that_datasets_stored_as_json",
     ],
     "pandas 2 writes decimals as floats, and milliseconds with six digits": [

@@ -17,18 +17,14 @@ from feedline.media.options import MEDIA, MediaOptions
 from feedline.media.video.options import VIDEO, VideoOptions
 
 PAGE = (Path(__file__).parents[1] / "docs/api.md").read_text()
-SPANS = re.findall(r"`([^`]+)`", PAGE)
+SPANS = re.findall(r"`([^`\n]+)`", PAGE)
 OPTIONS = {MediaOptions: MEDIA, ImageOptions: IMAGE, AudioOptions: AUDIO, VideoOptions: VIDEO}
 REQUIRED = inspect.Parameter.empty
 MADE_BY_USERS = {fl.Loader, fl.Pad, fl.Schedule, fl.Scale, fl.Categories, fl.Log1p, fl.Hash}
 MADE_BY_USERS |= {fl.Stack, ext.Shard, ext.Columns, ext.BadRow}
 """Other classes come from a function, so that their constructors are internal."""
 INTERNAL = {
-    "Categories.prepare",
-    "Categories.accumulator",
     "Model.layout",
-    "Scale.prepare",
-    "Scale.accumulator",
     "accelerate.PreparedLoader",
     "ray.RayExecutor",
     "ray.connect",
@@ -83,17 +79,11 @@ def arguments(function):
 
 
 def documented_arguments(name):
-    """Those in the signature, and in the first column of each table that is headed by the name."""
-    written = [span[len(name) + 1 : -1] for span in SPANS if span.startswith(f"{name}(")]
-    for heading, body in re.findall(r"^\| (.*) takes? \|.*\n((?:\|.*\n)+)", PAGE, re.MULTILINE):
-        if f"`{name}`" in heading:
-            written += re.findall("`([^`]+)`", " ".join(re.findall(r"(?m)^\|(.*?)\|", body)))
-    pairs = re.findall(r"(\w+)(?:=(\(.*?\)|[^,]+))?", ", ".join(written))
-    return {argument: value_of(default) if default else REQUIRED for argument, default in pairs}
-
-
-def value_of(default):
-    return eval(default.replace(" MiB", " << 20").replace(" GiB", " << 30"))
+    """Those in the first column of the table below the name's heading."""
+    entry = PAGE.partition(f"# `{name}`\n")[2].partition("\n#")[0]
+    table = entry.partition("| Argument |")[2].partition("\n\n")[0]
+    pairs = re.findall(r"(?m)^\| `\*?(\w+)(?:=(.*?))?` \|", table)
+    return {key: eval(default) if default else REQUIRED for key, default in pairs if key != "more"}
 
 
 def check(public):
@@ -114,7 +104,7 @@ def test_the_page_has_all_of_trees():
 
 
 def test_the_page_has_all_that_extensions_use():
-    public = exported(ext, "ext") | exported(testing, "feedline.testing")
+    public = exported(ext, "ext") | exported(testing, "testing")
     # The fields of these are the arguments of their constructors.
     records = ("Shard.", "Columns.", "BadRow.")
     check({name: thing for name, thing in public.items() if not name.startswith(records)})
@@ -133,4 +123,4 @@ def test_the_page_names_nothing_that_is_gone():
     owners = {name.partition(".")[0] for name in public}
     named = {span.partition("(")[0] for span in SPANS if "." in span}
     ours = {name for name in named if name.partition(".")[0] in owners}
-    assert ours - public.keys() == {"fl.__version__", "fl.trees"}
+    assert ours - public.keys() == {"fl.__version__", "fl.trees", "Loader.pipeline"}

@@ -105,7 +105,10 @@ def stream():
 
 
 def shuffle():
-    figure, rows = Figure("A shuffle reads many places, and permutes each window", 270), from_files()
+    figure, rows = (
+        Figure("A shuffle reads many places, and permutes each window", 270),
+        from_files(),
+    )
     windows = [number for start in range(0, 12, 4) for number in sorted(rows[start : start + 4])]
     figure.row(40, "On disk", range(12), by_file, 3, numbered("file", 4))
     figure.row(126, "1. Read four places", windows, by_file, 4, numbered("window", 3))

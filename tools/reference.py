@@ -43,19 +43,18 @@ SECTIONS = {
         "Scale Categories Log1p Hash Stack Encoder",
     ),
     "Trees": (
-        "These need the extra `trees`. See [Gradient-boosted trees](guides/trees.md).",
+        "`fl.trees` needs the extra `trees`. See [Gradient-boosted trees](guides/trees.md).",
         "trees.train trees.matrix trees.Model trees.Share trees.Builder trees.Settings trees.Batch",
     ),
     "Integrations": (
         "Import each from its module, as in `from feedline.integrations.lightning import "
         "DataModule`. See [Trainers](guides/trainers.md).",
-        " ".join(
-            f"integrations.{name}"
-            for name in """torch.gather_state torch.check_digests lightning.DataModule
-            transformers.Trainer transformers.Seq2SeqTrainer trl.SFTTrainer trl.DPOTrainer
-            torchtitan.DataLoader orbax.Checkpointable accelerate.prepare accelerate.PreparedLoader
-            ray.executor""".split()
-        ),
+        """integrations.torch.gather_state integrations.torch.check_digests
+        integrations.lightning.DataModule integrations.transformers.Trainer
+        integrations.transformers.Seq2SeqTrainer integrations.trl.SFTTrainer
+        integrations.trl.DPOTrainer integrations.torchtitan.DataLoader
+        integrations.orbax.Checkpointable integrations.accelerate.prepare
+        integrations.accelerate.PreparedLoader integrations.ray.executor""",
     ),
     "Extensions": (
         "These follow `from feedline import ext, testing`. See "
@@ -69,14 +68,8 @@ SECTIONS = {
         WorkerError LengthError MissingExtraError FeedlineWarning""",
     ),
 }
-INTERNAL = {
-    "Categories.accumulator",
-    "Categories.prepare",
-    "Model.layout",
-    "Scale.accumulator",
-    "Scale.prepare",
-}
-"""Members that only feedline itself uses."""
+INTERNAL = {"Model.layout", "Checkpointable.save", "Checkpointable.load", "Config.to_dict"}
+"""Members that only feedline or a framework uses."""
 OPTIONS = {"MediaOptions": MEDIA, "ImageOptions": IMAGE, "AudioOptions": AUDIO}
 OPTIONS |= {"VideoOptions": VIDEO}
 SPECIAL_METHODS = {"__iter__": "iter(loader)", "__len__": "len(loader)"}
@@ -119,7 +112,8 @@ def default_of(parameter):
     default = parameter.default
     while isinstance(default, griffe.ExprName | griffe.ExprAttribute):
         default = package()[default.canonical_path.removeprefix("feedline.")].value
-    return str(default).replace("'", '"')
+    written = str(default).replace("'", '"')
+    return written.replace(" << 20", " * 2**20").replace(" << 30", " * 2**30")
 
 
 def keyword_options(parameter, name):
@@ -136,7 +130,7 @@ def call(name, thing):
     """The signature, and the table of arguments."""
     texts, positional, keywords, rows = described(thing, "parameters"), [], [], []
     for parameter in thing.parameters:
-        if parameter.name in ("self", "cls"):
+        if parameter.name in ("self", "cls", "_"):
             continue
         kind = parameter.kind.name
         if kind == "var_keyword" and str(parameter.annotation).startswith("Unpack["):
@@ -152,7 +146,8 @@ def call(name, thing):
         rows.append((written, text))
     if len(keywords) > MOST_KEYWORDS_IN_A_SIGNATURE:
         keywords = ["..."]
-    star = ["*"] if keywords and not any(each[0] == "*" for each in positional + keywords) else []
+    starred = any(each.startswith("*") for each in positional + keywords[:1])
+    star = ["*"] if keywords and not starred else []
     signature = f"{name}({', '.join(positional + star + keywords)})"
     signature = textwrap.fill(signature, 96, subsequent_indent="    ")
     return f"```py\n{signature}\n```", table("Argument", rows) if rows else ""
@@ -169,6 +164,7 @@ def members(kind):
 
 
 def entry(name, thing, level):
+    thing = thing.final_target if thing.is_alias else thing
     if not thing.docstring:
         raise ValueError(f"{name} has no docstring.")
     parts = [f"{'#' * level} `{name}`"]
@@ -191,7 +187,8 @@ def entry(name, thing, level):
     if values:
         parts.append(table("Attribute", ((f"{thing.name}.{n}", t) for n, t in values.items())))
     for example in sections(thing, "admonition"):
-        parts.append(f"```pycon\n{example.description}\n```")
+        words, _, code = example.description.partition(">>>")
+        parts += [words.strip(), f"```pycon\n>>>{code}\n```"]
     for member in inner:
         if member.name not in values:
             title = SPECIAL_METHODS.get(member.name, f"{thing.name}.{member.name}")
@@ -212,18 +209,21 @@ def api_page():
     return "\n\n".join(parts) + "\n"
 
 
-def flags_of(command):
-    """Those in a panel of the help are shared by several commands, and have a table of their own."""
-    commands = typer.main.get_command(app).commands
-    name, _, panel = command.partition(": ")
-    for flag in commands[name].params:
-        if flag.param_type_name != "option" or flag.hidden:
-            continue
-        if (flag.rich_help_panel or "") == panel:
+def own_flags(command):
+    for flag in typer.main.get_command(app).commands[command].params:
+        if flag.param_type_name == "option":
             written = ", ".join(flag.opts + flag.secondary_opts)
-            written += "" if flag.is_flag else f" {flag.metavar or flag.type.name.upper()}"
-            default = f" Default: {flag.default}." if flag.default and not flag.is_flag else ""
-            yield written, flag.help + default
+            written += "" if flag.is_flag else f" {flag.metavar or 'VALUE'}"
+            default = flag.show_default if isinstance(flag.show_default, str) else flag.default
+            shown = default is not None and not flag.is_flag
+            yield written, flag.help + f" Default: {default}." * shown
+
+
+def flags_of(name):
+    """Those of a command, or under "reading" those that all commands which read files share."""
+    peek, *others = (list(own_flags(command)) for command in ("peek", "check", "index"))
+    shared = [flag for flag in peek if flag[0] != "--json" and all(flag in each for each in others)]
+    return shared if name == "reading" else [f for f in own_flags(name) if f not in shared]
 
 
 def cli_page():

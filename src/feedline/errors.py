@@ -93,6 +93,12 @@ def check_int(name: str, value: object, *, least: int) -> int:
     return int(value)
 
 
+def check_bool(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ArgumentError(f"{name} must be True or False, but it is {value!r:.60}.")
+    return value
+
+
 def check_rank(rank: object, world_size: object) -> None:
     if check_int("rank", rank, least=0) >= check_int("world_size", world_size, least=1):
         raise ArgumentError(f"rank must be below world_size={world_size}, but it is {rank}.")

@@ -6,14 +6,14 @@ from feedline.data.transform import Transform
 from feedline.ops.shuffle import Shuffle
 from feedline.plan.logical import Op
 from feedline.plan.passes import fuse_transforms, order_of
-from feedline.shuffle_quality import ShuffleQuality, mixing_of
+from feedline.shuffle_quality import ShuffleQuality, shuffle_qualities
 
 
 def explain(op: Op) -> str:
     order, root = order_of(op), fuse_transforms(op)
     own = [transform for chain in root.properties.pending for transform in chain]
     # Reading is deferred too, unless something needs the rows before the ranks get theirs.
-    lines = list(_lines(root, mixing_of(root, order), own, lazy=True))
+    lines = list(_lines(root, shuffle_qualities(root, order), own, lazy=True))
     if root.properties.endless:
         length = "It never ends."
     elif (rows := root.count()) is not None:

@@ -55,13 +55,13 @@ def count(op: Op, seed: int, options: RunOptions) -> int:
         return rows
     with running(op, options) as run:
         spans = compile_plan(op, frozenset()).open(run, seed)
-        return sum(len(span.rows) for span in run.each_as_own(spans))
+        return sum(len(span.rows) for span in run.each_in_context(spans))
 
 
 def runs(op: Op, columns: frozenset[str], options: RunOptions) -> Iterator[RowRefs]:
     """The first pass in runs of rows, with at least these columns. Only shared work runs."""
     with running(op, options) as run:
-        reader = StreamReader(run.each_as_own(compile_plan(op, columns).open(run, 0)))
+        reader = StreamReader(run.each_in_context(compile_plan(op, columns).open(run, 0)))
         while reader.available(1):
             yield reader.take(_RUN_ROWS).rows
 
@@ -110,7 +110,7 @@ def blocks(
     """
     with running(op, options, metrics) as run:
         spans = compile_plan(op).open(run, seed)
-        for _, joined in run.each_as_own(evaluated(run, spans, _as_blocks)):
+        for _, joined in run.each_in_context(evaluated(run, spans, _as_blocks)):
             yield from joined
 
 

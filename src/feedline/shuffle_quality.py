@@ -13,7 +13,7 @@ from feedline.ops.shuffle import Shuffle, WindowSizes
 from feedline.order.spec import ORDER_1, OrderSpec
 from feedline.plan.logical import Op
 from feedline.plan.passes import order_of
-from feedline.plan.read import Read, Source, Window, sources_of
+from feedline.plan.read import Read, RowSource, Window, sources_of
 from feedline.runtime.budget import as_size
 
 _WEAK_PART, _WEAK_PLACES = 0.5, 8
@@ -51,11 +51,13 @@ class ShuffleQuality(NamedTuple):
         return f"{text}: {float(f'{100 * self.part:.2g}'):g}% of the data, from {places}"
 
 
-def mixing_of(op: Op, order: OrderSpec | None = None, share: float = 1) -> Iterator[ShuffleQuality]:
+def shuffle_qualities(
+    op: Op, order: OrderSpec | None = None, share: float = 1
+) -> Iterator[ShuffleQuality]:
     """The quality of each shuffle in the plan, from the sources on."""
     order = order or order_of(op)
     for below in op.inputs.values():
-        yield from mixing_of(below, order, _share(op, share))
+        yield from shuffle_qualities(below, order, _share(op, share))
     if isinstance(op, Shuffle):
         yield _quality(op, order, share)
 
@@ -63,7 +65,7 @@ def mixing_of(op: Op, order: OrderSpec | None = None, share: float = 1) -> Itera
 def warn_if_weak(op: Op) -> None:
     """Warn of a weak shuffle, unless a later one follows it or the data is small."""
     order = order_of(op)
-    found = list(mixing_of(op, order)) if order.by_bytes else []
+    found = list(shuffle_qualities(op, order)) if order.by_bytes else []
     for each in found:
         later = any(other is not each and each.shuffle in other.shuffle.walk() for other in found)
         nbytes = sum(map(_bytes_to_mix, sources_of(each.shuffle)))
@@ -74,9 +76,9 @@ def warn_if_weak(op: Op) -> None:
             )
 
 
-def _bytes_to_mix(source: Source) -> float:
+def _bytes_to_mix(source: RowSource) -> float:
     """A source's real size. One with an index claims to be infinite, so as never to get order 1."""
-    return min(source.shuffled_bytes(), Source.shuffled_bytes(source))
+    return min(source.shuffled_bytes(), RowSource.shuffled_bytes(source))
 
 
 def _quality(op: Shuffle, order: OrderSpec, share: float) -> ShuffleQuality:
@@ -95,7 +97,11 @@ def _quality(op: Shuffle, order: OrderSpec, share: float) -> ShuffleQuality:
         return ShuffleQuality(op, windows, part, places, "")
     source, _, fixed_by = min(reached, key=lambda each: each[1])
     nbytes = min(1.1 * rows * row_bytes, max(_MOST_ADVISED_BYTES, 4 * windows.rows * row_bytes))
-    other = f"shuffle before {fixed_by.describe()} too" if fixed_by else source and source.finer()
+    other = (
+        f"shuffle before {fixed_by.describe()} too"
+        if fixed_by
+        else source and source.shuffle_advice()
+    )
     if not order.by_bytes and order.version == 1:
         other = "leave out with_order(1)"
     alternative = f", or {other}" if other else ""
@@ -105,7 +111,7 @@ def _quality(op: Shuffle, order: OrderSpec, share: float) -> ShuffleQuality:
 
 def _reached(
     op: Op, order: OrderSpec, window: Window, fixed_by: Op | None
-) -> Iterator[tuple[Source | None, float, Op | None]]:
+) -> Iterator[tuple[RowSource | None, float, Op | None]]:
     """For each source, the places that the window draws on, and any step that fixes its order."""
     if isinstance(op, Read):
         yield op.source, 1 if fixed_by else op.source.reach(order, window), fixed_by

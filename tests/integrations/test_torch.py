@@ -149,8 +149,9 @@ class TestOnFourRanks:
     def test_lanes_resume_from_gathered_states_and_from_a_distributed_checkpoint(self, results):
         wanted = numbers(islice(fl.Loader(ENDLESS, 8, lanes=4), 5, 8))
         ranks, resumed = results["lanes"], fl.Loader(ENDLESS, 8, lanes=4)
-        resumed.load_state_dict(ranks[0]["gathered"])
-        assert numbers(islice(resumed, 3)) == wanted
+        for state in (ranks[0]["gathered"], ranks[2]["in_pair"]):
+            resumed.load_state_dict(state)
+            assert numbers(islice(resumed, 3)) == wanted
         after = zip(ranks[0]["after"], ranks[1]["after"], strict=True)
         assert [sorted(a + b) for a, b in after] == list(map(sorted, wanted))
 

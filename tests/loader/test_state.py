@@ -51,6 +51,17 @@ def test_a_damaged_state_is_refused(change, message):
         fl.Loader(pipeline, 2).load_state_dict(change(state_after(pipeline, 3)))
 
 
+def test_a_seed_can_be_assigned_until_the_loader_has_begun():
+    pipeline = numbers(20).shuffle()
+    loader = fl.Loader(pipeline, 2)
+    assert (len(loader), loader.state_dict()["seed"]) == (10, "0")
+    loader.seed = 5
+    assert ids_of(loader) == ids_of(fl.Loader(pipeline, 2, seed=5))
+    with pytest.warns(fl.FeedlineWarning, match="keeps seed=5"):
+        loader.seed = 6
+    assert (loader.seed, loader.state_dict()["seed"]) == (5, "5")
+
+
 def test_another_seed_or_pipeline_is_refused_but_another_map_is_not():
     state = state_after(numbers(20).shuffle(), 3, seed=5)
     with pytest.raises(fl.StateError, match="Pass seed=5"):

@@ -124,7 +124,7 @@ def test_no_policy_hides_a_file_that_the_server_withholds(server, on_error):
     write_table(server.folder / "withheld", 3)
     server.inject("1.wav", status=403, times=99)
     clips = fl.read(f"{server.url}/withheld/table.csv").read_bytes("clip", on_error=on_error)
-    with pytest.raises(fl.DataError, match=r"line 3: .*1\.wav"):
+    with pytest.raises(fl.DataError, match=r"line 3: .*1\.wav.* on_error covers only"):
         list(fl.Loader(clips, 3))
 
 

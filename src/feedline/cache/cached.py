@@ -29,7 +29,7 @@ from feedline.order.spec import DEFAULT_ORDER, OrderSpec
 from feedline.plan.logical import Op, Size, is_io_bound
 from feedline.plan.passes import WithOrder, asked_order, fuse_transforms
 from feedline.plan.physical import Scope
-from feedline.plan.read import Read, Source, Window, folders_of, sources_of
+from feedline.plan.read import Read, RowSource, Window, folders_of, sources_of
 from feedline.preview.classes import class_names
 from feedline.sources.class_names import ClassNames
 from feedline.sources.tables.source import TableFiles
@@ -117,7 +117,7 @@ def _warn_of_mended_faults(plan: Op, journal: Journal) -> None:
         )
     if any(step.tokenizer.prefix and not step.labels for step in tokenize_steps(plan)):
         warn(
-            f"cache: {folder} was tokenised by a version that gave a second BOS to a text that "
+            f"cache: {folder} was tokenized by a version that gave a second BOS to a text that "
             "starts with one. If a template has rendered your texts, delete that folder."
         )
 
@@ -158,7 +158,7 @@ def _build(job: WriteJob, journal: Journal, folders: Mapping[str, int]) -> Journ
     return journal
 
 
-class Cached(Source):
+class Cached(RowSource):
     """The source that reads a cache. A position is `[row]`, wherever the parts were cut."""
 
     counted = scatters = True

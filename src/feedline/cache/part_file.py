@@ -1,7 +1,7 @@
 """One part of a cache: Arrow IPC streams end to end, uncompressed so that they can be mapped.
 
 Rows whose columns have the same types form a segment, so that no value is retyped to suit its
-neighbours. The first stream says for each row which segment holds it, and keeps the words of its
+neighbors. The first stream says for each row which segment holds it, and keeps the words of its
 origin that key its random numbers. Each further stream is a segment.
 
 Python objects are pickled, but held to a list of plain data types. So reading a cache runs no code
@@ -173,7 +173,7 @@ def _to_arrow_where_exact(segments: list[dict[str, Column]]) -> None:
     for name in segments[0]:
         columns = [segment.get(name, [ABSENT]) for segment in segments]
         objects = {n: values for n, values in enumerate(columns) if isinstance(values, list)}
-        # Arrow arrays of other types may be objects where they have other neighbours.
+        # Arrow arrays of other types may be objects where they have other neighbors.
         others = (values for values in columns if not isinstance(values, list))
         if not all(isinstance(each, pa.Array) and column.is_list(each.type) for each in others):
             continue

@@ -116,7 +116,7 @@ class WriteJob:
         metrics = Metrics()
         try:
             with running(self.op, self.options, metrics) as run:
-                for _ in run.each_as_own(self._saves(run, journal, save)):
+                for _ in run.each_in_context(self._saves(run, journal, save)):
                     record()
         finally:
             record()  # A run that stops early waits for the writes that have begun.

@@ -38,7 +38,7 @@ from feedline.sources.read import open_files
 from feedline.sources.streamed.source import StreamedFiles
 from feedline.sources.tables.source import TableFiles
 from feedline.sources.tokens.options import TOKENS
-from feedline.sources.tokens.windows import Windows
+from feedline.sources.tokens.windows import TokenWindows
 
 _THUMBNAIL = 8
 """Images and frames are decoded whole, but are shrunk to this side since they are not kept."""
@@ -351,7 +351,7 @@ class _Checker:
     def results(self) -> Generator[_CheckResult, None, None]:
         """Yield the result of each file, in order. Closing the iterator ends the work."""
         source, stopping = self.source, Event()
-        if not isinstance(source, StreamedFiles | TableFiles | Windows):
+        if not isinstance(source, StreamedFiles | TableFiles | TokenWindows):
             yield self._check(source, source.files, stopping)
             return
 

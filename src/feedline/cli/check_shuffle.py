@@ -36,10 +36,10 @@ from feedline.pipeline import Pipeline, op_of
 from feedline.plan.apply import apply
 from feedline.plan.logical import Op
 from feedline.plan.passes import order_of
-from feedline.plan.read import Read, Source, sources_of
+from feedline.plan.read import Read, RowSource, sources_of
 from feedline.preview.cells import escaped, plural
 from feedline.preview.table import shown
-from feedline.shuffle_quality import mixing_of
+from feedline.shuffle_quality import shuffle_qualities
 from feedline.sources.extensions.shards import ShardFiles
 from feedline.sources.files import Files, spread
 from feedline.sources.media_files.tree import Tree
@@ -121,7 +121,7 @@ def _rows(op: Op) -> float:
     return sum(source.size(DEFAULT_ORDER).rows for source in _sources(op))
 
 
-def _sources(op: Op) -> list[Source]:
+def _sources(op: Op) -> list[RowSource]:
     return list({source.first_file: source for source in sources_of(op)}.values())
 
 
@@ -157,7 +157,7 @@ def _placed(op: Op, files: Indices, offsets: Indices) -> _Placed:
     return _Placed(names, numbers, places / total)
 
 
-def _files_of(source: Source) -> tuple[list[str], Indices]:
+def _files_of(source: RowSource) -> tuple[list[str], Indices]:
     """Return the names and the sizes of a source's files."""
     if isinstance(source, Files) and not isinstance(source, Tree):
         return [file.name for file in source.files], source.sizes
@@ -167,7 +167,7 @@ def _files_of(source: Source) -> tuple[list[str], Indices]:
     return [source.describe()], np.ones(1, np.int64)
 
 
-def _extents(source: Source, rows: NDArray[np.float64], seen: Indices) -> NDArray[np.float64]:
+def _extents(source: RowSource, rows: NDArray[np.float64], seen: Indices) -> NDArray[np.float64]:
     """Estimate the offset at which each file ends, given an estimate of its `rows`."""
     if isinstance(source, TableFiles):
         large = seen[rows[seen] * _STRETCHES > rows.sum()]
@@ -239,14 +239,14 @@ class ShuffleCheck:
         pool = seen if alone else _take_batches(load(world_size=1), seconds)
         report, placed = _measured(op, seen, pool, column)
         least = min(filter(None, _each(report["column" if report["covered"] else "origins"])))
-        mixings = list(mixing_of(op, order_of(op, settings["lanes"])))
-        remedies = [each.remedy for each in mixings if each.remedy]
-        remedy = remedies[-1] if remedies else "Shuffle last." if mixings else "Add shuffle()."
+        qualities = list(shuffle_qualities(op, order_of(op, settings["lanes"])))
+        remedies = [each.remedy for each in qualities if each.remedy]
+        remedy = remedies[-1] if remedies else "Shuffle last." if qualities else "Add shuffle()."
         report = {
             "ok": least >= _WEAK,
             **settings,
             **report,
-            "shuffles": [f"{each.shuffle.describe()}: {each}" for each in mixings],
+            "shuffles": [f"{each.shuffle.describe()}: {each}" for each in qualities],
             "remedy": remedy if least < _GOOD and (remedies or least < _WEAK) else None,
         }
         if output.as_json:

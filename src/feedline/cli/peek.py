@@ -70,7 +70,7 @@ def peek(
     mask: Annotated[
         str | None,
         _sheet(
-            "The column of masks to lay over the images, in a colour for each id or instance. 0 "
+            "The column of masks to lay over the images, in a color for each id or instance. 0 "
             "stays clear. By default that of decode_image(mask=), or else mask, masks, "
             "mask_file_name, mask.png or seg.png."
         ),
@@ -137,7 +137,7 @@ def peek(
         elif tokenizer is not None and decoded:
             raise ArgumentError(
                 f"--tokenizer found no ids in the columns {listed(report['columns'])}. It decodes "
-                "input_ids. To see text tokenised, name a pipeline that has tokenize."
+                "input_ids. To see text tokenized, name a pipeline that has tokenize."
             )
     if sheet is not None:
         columns = SheetOptions(images, video, mask, boxes, labels, box_format, folder)

@@ -142,7 +142,7 @@ def _are_boxes(cell: Any) -> bool:
 
 
 def _with_channels(cell: Any) -> Any:
-    """Add an axis to a grey image that is only height x width."""
+    """Add an axis to a gray image that is only height x width."""
     return cell[..., None] if len(getattr(cell, "shape", ())) == 2 else cell
 
 

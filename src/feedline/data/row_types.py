@@ -1,7 +1,7 @@
-"""Grouping a block's rows by type, so that what a vectorised step sees never depends on block cuts.
+"""Grouping a block's rows by type, so that what a vectorized step sees never depends on block cuts.
 
 A cell gets the type that the plan has for its column, if that type holds its value exactly.
-Otherwise it gets a type of its own. Both follow from the row alone, and never from its neighbours.
+Otherwise it gets a type of its own. Both follow from the row alone, and never from its neighbors.
 The step is then called once for each group of rows that agree. Tidy rows all fall into one group,
 which costs nothing for Arrow columns.
 """
@@ -198,7 +198,7 @@ def as_numpy(values: Column, kind: Any = None) -> Any:
 def guesses(untyped: Sequence[K], types: Iterable[T]) -> Iterator[dict[K, T]]:
     """Assignments of types to untyped nulls, to try when a step refuses them. Small ones are first.
 
-    The row's neighbours would show the right type, but a row's result must not depend on them.
+    The row's neighbors would show the right type, but a row's result must not depend on them.
     """
     types = list(types)
     for count in range(min(len(untyped), _MOST_GUESSED) + 1):

@@ -72,7 +72,7 @@ def _from_torch(group: Any) -> tuple[int, int] | None:
     distributed = sys.modules.get("torch.distributed")
     if distributed is None or not distributed.is_available() or not distributed.is_initialized():
         if group is not None:
-            raise ArgumentError("group is given, but torch.distributed is not initialised.")
+            raise ArgumentError("group is given, but torch.distributed is not initialized.")
         return None
     if hasattr(group, "get_coordinate"):
         if (place := group.get_coordinate()) is not None:

@@ -31,7 +31,7 @@ class BadRow:
 
     It stops the run, or with `on_error="skip"` is counted and left out.
 
-    Attributes:
+    Args:
         reason: What is wrong with the row. feedline adds the file and the row's number.
     """
 

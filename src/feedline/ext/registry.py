@@ -74,7 +74,7 @@ def check_named(extension: Any) -> None:
         kind = extension if isinstance(extension, type) else type(extension)
         raise ArgumentError(
             f"{kind.__name__} needs a name of letters, digits, _ and -, and an integer version, "
-            f"but they are {name!r} and {version!r}. States are recognised by them."
+            f"but they are {name!r} and {version!r}. States are recognized by them."
         )
 
 

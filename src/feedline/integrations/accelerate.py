@@ -21,7 +21,7 @@ check_internals("accelerate", data_loader, "DataLoaderStateMixin.begin", "DataLo
 def prepare(accelerator: Any, loader: Loader, *, strict: bool = True) -> "PreparedLoader":
     """Do for a Loader what `accelerator.prepare` does for a DataLoader, without sharding it again.
 
-    Batches arrive on the accelerator's device, and `accumulate` steps the optimiser at the end of
+    Batches arrive on the accelerator's device, and `accumulate` steps the optimizer at the end of
     an epoch. `save_state` and `load_state` cover the position, on any number of processes.
     `save_state` raises `DataError` if the processes disagree on the stream.
 

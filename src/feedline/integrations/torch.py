@@ -25,7 +25,7 @@ _POLL_SECONDS = 0.02
 log = logging.getLogger(__name__)
 
 
-def gather_state(loader: Loader) -> JobState:
+def gather_state(loader: Loader, group: Any = None) -> JobState:
     """Return the state of the whole job, which one rank can save and any number of ranks can load.
 
     Call it on every rank. With one lane it is `loader.state_dict()`, and sends no message. With
@@ -33,21 +33,23 @@ def gather_state(loader: Loader) -> JobState:
 
     Args:
         loader: This rank's Loader.
+        group: The process group of those that make the call. It must hold every data-parallel
+            rank. None is all processes.
     """
-    return gathered(loader, loader.state_dict())
+    return gathered(loader, loader.state_dict(), group)
 
 
-def gathered(loader: Loader, state: Mapping[str, Any]) -> JobState:
+def gathered(loader: Loader, state: Mapping[str, Any], group: Any = None) -> JobState:
     """As `gather_state`, for a state that each rank took earlier, at the same step."""
     if loader.lanes == 1 or loader.world_size == 1:
         return state
     if not distributed.is_initialized():
         raise ArgumentError(
             f"The loader has lanes={loader.lanes}, so the states of all its ranks are needed, but "
-            "torch.distributed is not initialised. Save each rank's state_dict() yourself."
+            "torch.distributed is not initialized. Save each rank's state_dict() yourself."
         )
-    states: list[Any] = [None] * distributed.get_world_size()
-    distributed.all_gather_object(states, (loader.rank, state))
+    states: list[Any] = [None] * distributed.get_world_size(group)
+    distributed.all_gather_object(states, (loader.rank, state), group)
     return list(dict(states).values())  # Tensor-parallel peers hold the same.
 
 

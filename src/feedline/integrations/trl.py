@@ -87,7 +87,7 @@ class _TrlTrainer(BaseTrainer):
 class SFTTrainer(_TrlTrainer, trl.SFTTrainer):
     """TRL's `SFTTrainer`, which also takes a pipeline or a Loader for any data set.
 
-    The rows must be tokenised already, and may be packed. If they have neither `labels` nor a
+    The rows must be tokenized already, and may be packed. If they have neither `labels` nor a
     mask, every token gets loss. Checkpoints, ranks and `valid` work as in feedline's `Trainer`
     for Transformers.
 

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 from feedline.data.stream import Position
 from feedline.errors import StateError, listed
 from feedline.ops.combine import Zip
-from feedline.ops.mix.inputs import Mark
+from feedline.ops.mix.inputs import SourceMark
 from feedline.ops.mix.reweighting import BranchPath
 from feedline.ops.mix.sample import Mix, MixOperator, main_mix
 from feedline.ops.shuffle import Shuffle
-from feedline.plan.added_files import Runs, among_former_files, is_divided
+from feedline.plan.added_files import Runs, among_former_files, has_added_files
 from feedline.plan.apply import Apply
 from feedline.plan.logical import Op
 from feedline.plan.passes import Plan
@@ -165,7 +165,7 @@ class Changes:
             return inputs[name](position)
 
         def apply(position: Position) -> Position:
-            if is_divided(position):
+            if has_added_files(position):
                 return position | {"at": move(position["at"])}
             # The current row counts too, since a later step may have used part of it.
             at = operator.offset_at
@@ -173,7 +173,9 @@ class Changes:
                 self._at_risk[f"{op.describe() or 'a filter'}{_within(path)}"] += rows
             if isinstance(op, Mix) and op.until in ("longest", "once"):
                 ended = [
-                    (*path, n) for n, mark in position[2].items() if Mark(*mark).length is not None
+                    (*path, n)
+                    for n, mark in position[2].items()
+                    if SourceMark(*mark).length is not None
                 ]
                 self._seen_whole |= {
                     at for at in ended for each in self._grown if each[: len(at)] == at

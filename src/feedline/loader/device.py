@@ -31,7 +31,7 @@ class _Sent(NamedTuple):
 class Device:
     target: Any
     affine: Mapping[str, tuple[Any, Any]]
-    """For each column to normalise, the scale and the shift of its channels."""
+    """For each column to normalize, the scale and the shift of its channels."""
     stream: Any = None
 
     @classmethod
@@ -139,7 +139,7 @@ def _affine(name: str, pair: Any) -> tuple[list[float], list[float]]:
 
 
 def _normalised(name: str, images: Any, scale: Any, shift: Any, *, stacked: bool = True) -> Any:
-    """Images or videos as normalised floats, with their channels first."""
+    """Images or videos as normalized floats, with their channels first."""
     if isinstance(images, list):  # They differ in size.
         return [_normalised(name, image, scale, shift, stacked=False) for image in images]
     torch = torch_module()

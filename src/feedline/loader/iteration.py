@@ -70,6 +70,15 @@ class Iteration:
         plan = self.planner.current
         return plan if plan is not None and self.progress.steps else self.planner.refreshed()
 
+    def reseed(self, seed: int) -> None:
+        if self.progress == Progress():
+            self.planner = replace(self.planner, seed=seed)
+        elif seed != self.planner.seed:
+            warn(
+                f"The loader keeps seed={self.planner.seed}, since it has already begun. Each "
+                "epoch has a new order anyway. For another seed, make a new Loader."
+            )
+
     def resize(self, batch_size: int | None) -> None:
         planner = self.planner
         if planner.current is not None and batch_size != planner.batch_size:
@@ -194,7 +203,7 @@ class Iteration:
     def _place_at(self, rows: int, plan: RankPlan) -> Place | None:
         with self.context.side_run() as run:
             known = [self.place, self.progress.start]
-            return run.as_own(lambda: plan.find(run, known, rows))
+            return run.in_context(lambda: plan.find(run, known, rows))
 
 
 class BatchIterator(Iterator[Any]):

@@ -98,8 +98,6 @@ class Loader:
 
     Attributes:
         pipeline: The pipeline, as it was given.
-        seed: The seed, as it was given.
-        lanes: The number of lanes, as it was given.
 
     Example:
         One rank takes a step, and then the second of two ranks resumes from its state.
@@ -143,12 +141,11 @@ class Loader:
         transform: BatchFunction | None = None,
     ) -> None:
         self.pipeline = pipeline
-        self.lanes = check_int("lanes", lanes, least=1)
-        self.seed = check_int("seed", seed, least=0)
+        lanes, seed = check_int("lanes", lanes, least=1), check_int("seed", seed, least=0)
         op = op_of(pipeline, "Loader")
         check_batch_size(op, batch_size)
-        if self.lanes > 1:
-            check_lanes(op, self.lanes)
+        if lanes > 1:
+            check_lanes(op, lanes)
         warn_if_vocabularies_differ(op)
         check_choice("format", format, ("numpy", "torch", "arrow", "jax"))
         jax = None
@@ -178,8 +175,8 @@ class Loader:
         planner = Planner(
             pipeline=pipeline,
             batch_size=batch_size,
-            seed=self.seed,
-            lanes=self.lanes,
+            seed=seed,
+            lanes=lanes,
             ranks=ranks,
             last=last,
             steps_per_epoch=steps_per_epoch,
@@ -204,6 +201,20 @@ class Loader:
         if jax := self._iteration.jax:
             jax.check_batch_size(batch_size)
         self._iteration.resize(batch_size)
+
+    @property
+    def seed(self) -> int:
+        """The seed, as it was given."""
+        return self._iteration.planner.seed
+
+    @seed.setter
+    def seed(self, seed: int) -> None:
+        self._iteration.reseed(check_int("seed", seed, least=0))
+
+    @property
+    def lanes(self) -> int:
+        """The number of lanes, as it was given."""
+        return self._iteration.planner.lanes
 
     @property
     def row(self) -> int:

@@ -66,7 +66,7 @@ def _step(
 ) -> Iterator[tuple[Run, RowRefs]]:
     with scan.running(plan.op, replace(options, executor="threads"), trace=True) as run:
         scope = replace(plan.scope(run, place), first_steps=first)
-        span = run.as_own(lambda: StreamReader(plan.open(scope, place)).take(plan.step_rows))
+        span = run.in_context(lambda: StreamReader(plan.open(scope, place)).take(plan.step_rows))
         yield run, span.rows
 
 

@@ -224,7 +224,8 @@ class StateFormat:
                 f"{what} has changed since the state was saved, so its position means nothing. "
                 f"It was {was or 'absent'}, and now it is {now or 'absent'}. Files may move, but "
                 "must keep their relative names and their sizes. To go on after another length of "
-                "pack, other filters or added files, pass strict=False."
+                "pack, other filters or added files, pass strict=False. Any other change must be "
+                "undone."
             )
         return differs
 

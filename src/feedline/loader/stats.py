@@ -58,7 +58,10 @@ def _bottleneck(setup: Setup, work: Mapping[str, Work], waited: float, elapsed: 
     if not work or waited <= _TOLERATED_WAIT * elapsed:
         return Diagnosis(None, "The loader keeps up.")
     if sum(each.seconds for each in work.values()) < _IDLE_BELOW * waited:
-        advice = "Raise memory= to read further ahead, or keep downloads with read(cache=...)."
+        advice = (
+            "Raise memory= to read further ahead, or keep downloads with read(cache=...). If the "
+            "files are on a fast disk, check whether other programs are taking the CPUs."
+        )
         return Diagnosis("storage", f"The bottleneck is storage: the workers are idle. {advice}")
 
     op = setup.op

@@ -10,7 +10,7 @@ from feedline.data.block import Block
 from feedline.data.packed import IGNORED
 from feedline.distributed.steps import VALID
 from feedline.errors import DataError, no_such_column
-from feedline.text.labels import LOSS_MASKS, BadRow, Sequences, filled, has_cells
+from feedline.text.labels import LOSS_MASKS, Sequences, TokenRowError, filled, has_cells
 
 BatchDict = dict[str, Any]
 
@@ -55,7 +55,7 @@ def _flattened(block: Block, padded: Callable[[Block], BatchDict], shifted: bool
         rows = Sequences.of(block)
         rows.beside("labels")
         padding = rows.masked(["attention_mask"])
-    except BadRow as error:
+    except TokenRowError as error:
         raise DataError(
             f"varlen joins the rows of a batch end to end, but in one of them {error.args[1]}."
         ) from error

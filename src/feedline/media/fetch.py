@@ -77,7 +77,7 @@ class Fetch:
 
     def cells(self, block: Block, column: str) -> list[FileCell]:
         """Work out what each row names or holds. Nothing is fetched yet."""
-        values = block.select([column]).columns[column]
+        values = block.get_with_nulls(column)
         if self._takes_pixels and (array := columns.dense(values)) is not None:
             values = array  # Or else Arrow's pixels would become Python's numbers, one by one.
         files = block.origins.places()[0].tolist()

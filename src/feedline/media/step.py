@@ -52,6 +52,9 @@ DECODED_SLICE_BYTES = 16 << 20
 _FETCHED = "\0fetched "
 """The prefix of the hidden column in which a step hands a column's fetched files to a later
 step."""
+_NOT_COVERED = (
+    "on_error covers only files that are missing or damaged, and this one may be neither."
+)
 
 
 def media_policy(on_error: OnError, max_errors: int | None) -> ErrorPolicy:
@@ -352,7 +355,9 @@ class MediaStep(Transform, Generic[Content]):
         if isinstance(error, BadFile):
             return self.row_error(block, row, file.blame(error), error.__cause__)
         # Another rank or another try might get this file, so no `on_error` may hide its loss.
-        return replace(self.row_error(block, row, file.blame(error), error), policy=ErrorPolicy())
+        remedy = "" if self.policy.on_error == "raise" else _NOT_COVERED
+        lost = self.row_error(block, row, file.blame(error), error)
+        return replace(lost, policy=ErrorPolicy(remedy=remedy))
 
 
 def _first_failure(fetched: Mapping[str, FileCell]) -> _Failure | None:

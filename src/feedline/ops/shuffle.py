@@ -31,7 +31,7 @@ from feedline.order.hashing import derive, permutation
 from feedline.order.indices import Indices
 from feedline.order.slots import LAST_SLOT, Slots, by_slot, stratified
 from feedline.order.spec import ORDER_1, OrderSpec
-from feedline.plan.added_files import is_divided, open_divided
+from feedline.plan.added_files import has_added_files, open_with_added_files
 from feedline.plan.logical import Op, Properties, Size, UnaryOp
 from feedline.plan.passes import push_down_projection
 from feedline.plan.physical import Operator, Scope
@@ -190,8 +190,8 @@ class ShuffleOperator(Operator[Shuffle]):
     input_at, offset_at = 2, 3
 
     def open(self, scope: Scope, position: Position) -> Stream:
-        if is_divided(position):
-            yield from open_divided(self.op, scope, position)
+        if has_added_files(position):
+            yield from open_with_added_files(self.op, scope, position)
             return
         saved, number, start, offset = position or (self._windows(scope), 0, None, 0)
         windows = WindowSizes(*saved)

@@ -26,12 +26,12 @@ def among_former_files(added: Runs, position: Position) -> Position:
     return _placed(added, False, position)
 
 
-def is_divided(position: Position) -> bool:
+def has_added_files(position: Position) -> bool:
     """Whether the position is in a pass that is divided into former and added files."""
     return isinstance(position, dict)
 
 
-def open_divided(op: Op, scope: Scope, position: Position) -> Stream:
+def open_with_added_files(op: Op, scope: Scope, position: Position) -> Stream:
     """The rest of such a pass. `op` reads one source, and may also shuffle it."""
     added, at = position["added"], position["at"]
     for begun in (False, True)[position["begun"] :]:

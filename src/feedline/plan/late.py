@@ -1,4 +1,4 @@
-"""Late materialisation: a filter reads the columns that it tests, and leaves the others unread.
+"""Late materialization: a filter reads the columns that it tests, and leaves the others unread.
 
 Every rank must run a filter for all rows. This way, it reads the other columns only for its own.
 """

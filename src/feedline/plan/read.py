@@ -14,7 +14,7 @@ from feedline.data.schema import Projection, Schema
 from feedline.data.stream import Position, Stream
 from feedline.data.transform import Chain, Identity
 from feedline.order.spec import ORDER_1, OrderSpec
-from feedline.plan.added_files import Runs, is_divided, open_divided
+from feedline.plan.added_files import Runs, has_added_files, open_with_added_files
 from feedline.plan.logical import Op, Properties, Size
 from feedline.plan.physical import Operator, Scope
 from feedline.runtime.metrics import warning_if_all_skipped
@@ -34,7 +34,7 @@ class Window(NamedTuple):
         return min(fragments, max(slots, self.part * fragments))
 
 
-class Source(ABC):
+class RowSource(ABC):
     """Rows that are stored somewhere. A source is picklable, and gives the same rows every time."""
 
     counted: bool
@@ -87,7 +87,7 @@ class Source(ABC):
         """From how many places a shuffle's window gets its rows. Infinite if from everywhere."""
         return 1
 
-    def finer(self) -> str | None:
+    def shuffle_advice(self) -> str | None:
         """Advice for the user on how to have it read from more places, if there is a way."""
         return None
 
@@ -99,16 +99,16 @@ class Source(ABC):
         """The files added since it had that signature, if it can find them and read them apart."""
         return None
 
-    def as_saved(self, signature: str) -> "Source":
+    def as_saved(self, signature: str) -> "RowSource":
         """For data that has revisions: the source at the one that a saved signature names."""
         return self
 
-    def part(self, runs: Runs, *, inside: bool) -> "Source":
+    def part(self, runs: Runs, *, inside: bool) -> "RowSource":
         """A source of only the files inside, or outside, the runs that `added_since` gave."""
         raise AssertionError(f"{self.describe()} has no parts")
 
     @property
-    def whole(self) -> "Source":
+    def whole(self) -> "RowSource":
         """The source that this is a `part` of, by whose file numbers its rows' origins go."""
         return self
 
@@ -134,7 +134,7 @@ class Source(ABC):
 class Read(Op):
     """The operation that reads a source. The passes set `projection` and `may_scatter`."""
 
-    source: Source
+    source: RowSource
     projection: Projection = None
     may_scatter: bool = False
 
@@ -186,8 +186,8 @@ class Read(Op):
 
 class ReadOperator(Operator[Read]):
     def open(self, scope: Scope, position: Position) -> Stream:
-        if is_divided(position):
-            return open_divided(self.op, scope, position)
+        if has_added_files(position):
+            return open_with_added_files(self.op, scope, position)
         scope.run.metrics.origins.register(self.op.source.whole)
         spans = self.op.source.open(self._scope(scope), self.op.projection, position)
         if position is None and scope.shard == (0, 1):
@@ -201,10 +201,10 @@ class ReadOperator(Operator[Read]):
         return replace(scope, scatter=scope.scatter and self.op.may_scatter)
 
 
-def sources_of(op: Op) -> list[Source]:
+def sources_of(op: Op) -> list[RowSource]:
     return [each.source for each in op.walk() if isinstance(each, Read)]
 
 
 def folders_of(op: Op) -> dict[int, str]:
-    """`Source.folders`, for all sources of a plan."""
+    """`RowSource.folders`, for all sources of a plan."""
     return {file: folder for each in sources_of(op) for file, folder in each.folders().items()}

@@ -1,36 +1,23 @@
 """`Pipeline.classes`: follows the names of classes from the sources through the steps."""
 
-from collections.abc import Collection, Iterable, Iterator
-from weakref import WeakKeyDictionary
-
-import pyarrow as pa
+from collections.abc import Collection
 
 from feedline.data.schema import Schema
 from feedline.data.transform import Transform
 from feedline.errors import ArgumentError, listed, warn
-from feedline.io.formats.arrow import ArrowSchema
-from feedline.io.formats.base import Options, TableFormat
-from feedline.io.formats.parquet import Parquet
 from feedline.media.augment import Augment
 from feedline.media.image.step import DecodeImage
 from feedline.ops.columns import Drop, Rename, Select
 from feedline.ops.combine import Zip
-from feedline.order.spec import ORDER_1
 from feedline.plan.logical import NaryOp, Op
-from feedline.plan.read import Read, Source
-from feedline.sources.class_names import Classes, ClassNames, Part, of_files, united
-from feedline.sources.files import spread
-from feedline.sources.tables.reader import read_layouts
+from feedline.plan.read import Read, RowSource
+from feedline.sources.class_names import Classes, ClassNames, LabeledPart, united
 from feedline.sources.tables.source import TableFiles
 from feedline.text.documents import PrepareDocuments
 from feedline.text.pack import Pack
 
 _USUAL: tuple[tuple[str, ...], ...] = (("label",), ("labels",))
 _EARLIER = "Take classes from the pipeline before that step"
-_SCHEMA_READERS: dict[str, type[TableFormat]] = {"parquet": Parquet, "arrow": ArrowSchema}
-
-_of_tables: WeakKeyDictionary[Source, ClassNames] = WeakKeyDictionary()
-"""Remembers each source's names, so that its footers are read once, however often they are used."""
 
 
 def classes_of(op: Op) -> list[str] | None:
@@ -61,7 +48,7 @@ def class_names(op: Op, *, reads: bool = True) -> ClassNames:
         found = _of_source(op.source, reads)
     elif isinstance(op, NaryOp):
         parts = [
-            Part(
+            LabeledPart(
                 f"source {name!r}",
                 class_names(each, reads=reads),
                 () if isinstance(op, Zip) else _columns(each.properties.schema),
@@ -78,25 +65,10 @@ def class_names(op: Op, *, reads: bool = True) -> ClassNames:
     return _without({path[0] for path in found} - set(kept), found, op.describe())
 
 
-def _of_source(source: Source, reads: bool) -> ClassNames:
-    if not (reads and isinstance(source, TableFiles) and source.kind in _SCHEMA_READERS):
-        return getattr(source, "class_names", dict)()
-    if source not in _of_tables:
-        count, some = len(source.files), ORDER_1.table_sample_files
-        found = of_files(_schemas(source, spread(count, some)))
-        if found and count > some:  # Any one of the others may disagree.
-            found = of_files(_schemas(source, range(count)))
-        _of_tables[source] = found
-    return _of_tables[source]
-
-
-def _schemas(source: TableFiles, numbers: Iterable[int]) -> Iterator[tuple[str, pa.Schema]]:
-    """Read schemas from the files themselves, since an index does not keep their metadata."""
-    files, reader = [source.files[n] for n in numbers], _SCHEMA_READERS[source.kind](Options())
-    for start in range(0, len(files), ORDER_1.table_group_files):
-        group = files[start : start + ORDER_1.table_group_files]
-        layouts = read_layouts(reader, source.kind, ORDER_1, group)
-        yield from ((file.path, each.schema) for file, each in zip(group, layouts, strict=True))
+def _of_source(source: RowSource, reads: bool) -> ClassNames:
+    if reads and isinstance(source, TableFiles):
+        return source.checked_class_names
+    return getattr(source, "class_names", dict)()
 
 
 def _columns(schema: Schema) -> Collection[str] | None:

@@ -19,7 +19,7 @@ from feedline.ops.columns import Rename
 from feedline.ops.shuffle import Shuffle
 from feedline.ops.slice import Skip
 from feedline.plan.logical import Op
-from feedline.plan.read import Read, Source
+from feedline.plan.read import Read, RowSource
 from feedline.sources.files import Files
 from feedline.sources.objects.base import PythonSource
 from feedline.sources.tables.source import TableFiles
@@ -90,7 +90,7 @@ def _stated(op: Op) -> set[str]:
     return {n for n, each in op.properties.schema.types.items() if n in names and not each.hint}
 
 
-def _stated_by(source: Source) -> set[str]:
+def _stated_by(source: RowSource) -> set[str]:
     if isinstance(source, PythonSource):
         return set(source.schema.types if source.kind in _TYPED_IN_MEMORY else ())
     if isinstance(source, TableFiles) and source.schema.names is not None:

@@ -32,14 +32,14 @@ class PrefetchQueue(Generic[S]):
         if run.workers.count:
             _live.add(self)
             self._thread = threading.Thread(
-                target=run.as_own, args=(self._fill,), name=THREAD_PREFIX, daemon=True
+                target=run.in_context, args=(self._fill,), name=THREAD_PREFIX, daemon=True
             )
             self._thread.start()
 
     def get(self) -> S | None:
         """The next result, or None at the end."""
         if self._thread is None and not self._finished:
-            self._run.as_own(self._advance)
+            self._run.in_context(self._advance)
         while True:
             with self._changed:
                 if self._changed.wait_for(self._has_answer, POLL_SECONDS):

@@ -132,7 +132,7 @@ class Run:
         twin.metrics, twin._errors = Metrics(), Counter()
         return twin
 
-    def as_own(self, work: Callable[[], T]) -> T:
+    def in_context(self, work: Callable[[], T]) -> T:
         """Call `work` in this run's context, so it learns of a stop and the watchdog sees it."""
         stopping, watchdog = task.stopping.set(self.stopping), task.watchdog.set(self.watchdog)
         files = task.files_in_use.set(self.workers.files_in_use)
@@ -145,9 +145,9 @@ class Run:
             task.files_in_use.reset(files)
             traffic.reset(counts)
 
-    def each_as_own(self, items: Iterator[T]) -> Iterator[T]:
-        """Advance an iterator by `as_own`, for a caller that runs operators on its own thread."""
-        while taken := self.as_own(lambda: list(islice(items, 1))):
+    def each_in_context(self, items: Iterator[T]) -> Iterator[T]:
+        """Advance an iterator in this context, for a caller that runs the operators itself."""
+        while taken := self.in_context(lambda: list(islice(items, 1))):
             yield taken.pop()
 
     def submit(self, work: Callable[[], T], *, io_bound: bool = False) -> Future[T]:
@@ -155,7 +155,7 @@ class Run:
         with self._lock:
             if self.stopping.is_set():
                 raise CancelledError
-            future = self.workers.submit(partial(self.as_own, work), io_bound=io_bound)
+            future = self.workers.submit(partial(self.in_context, work), io_bound=io_bound)
             self._open.add(future)
         future.add_done_callback(self._open.discard)
         return future

@@ -64,10 +64,12 @@ def of_files(schemas: Iterable[tuple[str, pa.Schema]]) -> ClassNames:
     for path, schema in schemas:
         key = (schema.metadata or {}).get(b"huggingface"), *schema.names
         distinct.setdefault(key, (path, schema))
-    return united([Part(path, _of_schema(each), each.names) for path, each in distinct.values()])
+    return united(
+        [LabeledPart(path, _of_schema(each), each.names) for path, each in distinct.values()]
+    )
 
 
-class Part(NamedTuple):
+class LabeledPart(NamedTuple):
     """A file or a pipeline, whose rows join those of others."""
 
     name: str
@@ -76,13 +78,13 @@ class Part(NamedTuple):
     """None if its rows may have any."""
 
 
-def united(parts: list[Part]) -> ClassNames:
+def united(parts: list[LabeledPart]) -> ClassNames:
     """The names for the rows of all parts together, with a `problem` where the parts disagree."""
     paths = dict.fromkeys(path for part in parts for path in part.classes)
     return {path: _united(path, parts) for path in paths}
 
 
-def _united(path: tuple[str, ...], parts: list[Part]) -> Classes:
+def _united(path: tuple[str, ...], parts: list[LabeledPart]) -> Classes:
     found = {part.name: part.classes[path] for part in parts if path in part.classes}
     live = {name: each for name, each in found.items() if not each.dropped}
     if not live:

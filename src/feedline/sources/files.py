@@ -22,10 +22,10 @@ from feedline.io.stores.listing import with_relative_names
 from feedline.order.hashing import derive
 from feedline.order.indices import Indices
 from feedline.plan.added_files import Runs
-from feedline.plan.read import Source
+from feedline.plan.read import RowSource
 
 
-class Files(Source):
+class Files(RowSource):
     """A source over a fixed list of files, all in the format `kind`."""
 
     divisible = False
@@ -65,7 +65,7 @@ class Files(Source):
         """Find the files that were added after a state with this signature was saved.
 
         A signature holds only a count, a size and a digest, so this tries the likely candidates:
-        the newest files on a disk, and each run of neighbours that has the right size.
+        the newest files on a disk, and each run of neighbors that has the right size.
         """
         saved = re.fullmatch(r"read\((\d+) \w+, (\d+) bytes, .*", signature)
         if not self.divisible or not saved or (added := len(self.files) - int(saved[1])) <= 0:

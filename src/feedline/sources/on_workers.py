@@ -20,7 +20,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
-class _WorkerResult(NamedTuple, Generic[T]):
+class _ReadResult(NamedTuple, Generic[T]):
     value: T
     nbytes: int
     requests: int
@@ -73,7 +73,7 @@ def _read(
     bare: list[File],
     stamps: list[tuple[int, int]],
     args: tuple[Any, ...],
-) -> _WorkerResult[T] | str:
+) -> _ReadResult[T] | str:
     """Runs on the worker. It returns what was read, or the reason why nothing was."""
     store, reader = fixed
     files = [replace(file, store=store) for file in bare]
@@ -88,7 +88,7 @@ def _read(
     finally:
         traffic.reset(token)
     warned = [each.message for each in caught or () if each.category is FeedlineWarning]
-    return _WorkerResult(value, counts.nbytes, counts.requests, warned)
+    return _ReadResult(value, counts.nbytes, counts.requests, warned)
 
 
 def _stamp(file: File) -> tuple[int, int]:

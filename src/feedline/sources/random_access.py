@@ -15,12 +15,12 @@ from feedline.data.stream import Position, Stream, numbered
 from feedline.order.hashing import derive, permute
 from feedline.order.spec import OrderSpec
 from feedline.plan.physical import Scope
-from feedline.plan.read import Source, Window
+from feedline.plan.read import RowSource, Window
 
 _SPAN_ROWS = 1 << 14
 
 
-class RandomAccess(Source):
+class RandomAccess(RowSource):
     """A source whose rows can be taken in any order. A position is `[row]`."""
 
     counted = scatters = True

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from feedline.data import column
 from feedline.data.column import Column
-from feedline.errors import ArgumentError, check_int, warn
+from feedline.errors import ArgumentError, check_bool, check_int, warn
 from feedline.order.indices import Indices
 from feedline.tabular.conversion import (
     CellError,
@@ -51,8 +51,7 @@ class Hashing:
             raise ArgumentError(
                 f"buckets must be at most 2**32, as the hash has 32 bits, but it is {self.buckets}."
             )
-        if not isinstance(self.lists, bool):
-            raise ArgumentError(f"lists must be True or False, but it is {self.lists!r}.")
+        check_bool("lists", self.lists)
 
     def encode(self, name: str, values: Column) -> Column:
         if not self.lists:

@@ -18,7 +18,7 @@ from feedline.data.transform import Identity, Outcome, Transform
 from feedline.errors import check_columns
 from feedline.order.indices import Indices, ramps
 from feedline.text.kept import KeptCell, as_cells
-from feedline.text.labels import LOSS_MASKS, MASKS, BadRow, Sequences, as_lists, has_cells
+from feedline.text.labels import LOSS_MASKS, MASKS, Sequences, TokenRowError, as_lists, has_cells
 
 _LISTS = ("input_ids", "labels")
 _MASKS_AND_POSITIONS = (*MASKS, "position_ids")
@@ -93,7 +93,7 @@ class PrepareDocuments(Transform):
             columns = {"input_ids": rows.ids, "labels": rows.labels(LOSS_MASKS, RESTART)}
             columns |= {name: _kept(rows, name) for name in self._keep}
             padding = rows.masked(["attention_mask"])
-        except BadRow as error:
+        except TokenRowError as error:
             return self.stop_at(block, *error.args)
         lengths = rows.lengths
         if len(padding):
@@ -137,10 +137,12 @@ def _kept(rows: Sequences, name: str) -> list[KeptCell | None]:
     cells = as_cells(rows.block.get(name))
     for row, (cell, length) in enumerate(zip(cells, rows.lengths.tolist(), strict=True)):
         if cell is None and not has_cells(rows.block, name)[row]:
-            raise BadRow(row, f"keep names {name!r}, but the row has no value there. Give it one")
+            raise TokenRowError(
+                row, f"keep names {name!r}, but the row has no value there. Give it one"
+            )
         if cell is None or (cell.ndim and len(cell) != length):
             shown = rows.block.slice(row, row + 1).select([name]).rows()[0][name]
-            raise BadRow(
+            raise TokenRowError(
                 row,
                 f"to be kept, {name!r} must be a number, a string, or a list with one for each of "
                 f"the {length:,} ids, not {shown!r:.60}",

@@ -17,7 +17,7 @@ from feedline.text.backends import Tokenizer, Tokens
 from feedline.text.examples import TextExample
 
 _SAMPLES = ("a", " \xe9\n", "\u4e2d \u044f")
-"""If the widths of these are their sizes in UTF-8, no text need be tokenised to learn its width."""
+"""If the widths of these are their sizes in UTF-8, no text need be tokenized to learn its width."""
 
 
 class SpecialTokens(NamedTuple):
@@ -125,7 +125,7 @@ def _between_cuts(
         edges = np.append(0, np.cumsum(tokenizer.widths(ids)))
         parts = [text[start:stop] for start, stop in pairwise([0, *cuts, len(text)])]
         places = np.cumsum(_sizes(parts) if in_bytes else _widths(tokenizer, parts))
-        if places[-1] != edges[-1]:  # The tokenizer normalises, or puts a space before each text.
+        if places[-1] != edges[-1]:  # The tokenizer normalizes, or puts a space before each text.
             places = _widths(tokenizer, [text[:cut] for cut in cuts])
         starts = np.searchsorted(edges, places[0 : len(cuts) : 2], "right") - 1
         ends = np.minimum(np.searchsorted(edges, places[1 : len(cuts) : 2]), len(ids))

@@ -1,4 +1,4 @@
-"""Turns a row's cells into the texts to tokenise, each with the stretches that get loss."""
+"""Turns a row's cells into the texts to tokenize, each with the stretches that get loss."""
 
 import hashlib
 import re

@@ -34,7 +34,7 @@ IDS = pa.large_list(pa.int32())
 _FLAGS = pa.large_list(pa.bool_())
 
 
-class BadRow(Exception):
+class TokenRowError(Exception):
     """A row's tokens, labels or masks are faulty. Its arguments are the row and the reason."""
 
 
@@ -55,7 +55,7 @@ class Sequences(NamedTuple):
         values = _lists(self.block, name, IDS)
         uneven = pc.not_equal(pc.list_value_length(values), self.lengths)
         if uneven.true_count:
-            raise BadRow(uneven.index(True).as_py(), f"{name} and ids differ in length")
+            raise TokenRowError(uneven.index(True).as_py(), f"{name} and ids differ in length")
         return values
 
     def masked(self, names: Sequence[str]) -> Indices:
@@ -71,7 +71,7 @@ class Sequences(NamedTuple):
         rows = np.searchsorted(np.cumsum(sizes), zeros, "right")
         if len(uneven := rows[sizes[rows] != self.lengths[rows]]):
             row = int(uneven[0])
-            raise BadRow(
+            raise TokenRowError(
                 row,
                 f"{name} has {sizes[row]:,} values, but there are {self.lengths[row]:,} ids. "
                 "Make them equally long, or leave the mask out with select",
@@ -83,7 +83,7 @@ class Sequences(NamedTuple):
         """Find the tokens within rows at which `position_ids` are 0 again, as in packed rows."""
         given = None
         if "position_ids" in self.block.names:
-            with suppress(BadRow):  # Positions of another kind say nothing about documents.
+            with suppress(TokenRowError):  # Positions of another kind say nothing about documents.
                 given = self.beside("position_ids")
             if given is None and len(self.block) > 1:
                 rows = (Sequences.of(self.block.slice(n, n + 1)) for n in range(len(self.block)))
@@ -120,7 +120,9 @@ class Sequences(NamedTuple):
             row[known & (labels != ids)], row[known & (labels != np.roll(ids, -1))]
         )
         if len(others):
-            raise BadRow(int(others[0]), "its labels are shifted already. Leave out shift=True")
+            raise TokenRowError(
+                int(others[0]), "its labels are shifted already. Leave out shift=True"
+            )
 
 
 def as_lists(flat: NDArray[Any], lengths: Indices) -> pa.Array:
@@ -140,7 +142,7 @@ def _lists(block: Block, name: str, kind: pa.DataType, *, required: bool = False
     if bad := [row for row, cell in enumerate(each) if cell is None]:
         cell = block.slice(bad[0], bad[0] + 1).select([name]).rows()[0][name]
         items = "ids" if kind == IDS else "0 and 1"
-        raise BadRow(bad[0], f"{name} must be a list of {items}, not {cell!r:.60}")
+        raise TokenRowError(bad[0], f"{name} must be a list of {items}, not {cell!r:.60}")
     return pa.concat_arrays(each)
 
 
@@ -181,7 +183,7 @@ def _beside_ids(schema: Schema) -> set[str]:
     known = schema.known
     kinds = {name: each.arrow for name, each in schema.types.items()}
     plain = {n for n, kind in kinds.items() if column.is_number(kind) or column.is_text(kind)}
-    if "input_ids" not in kinds:  # What a source held before it was tokenised is not about tokens.
+    if "input_ids" not in kinds:  # What a source held before it was tokenized is not about tokens.
         plain = set(kinds)
     return known.intersection(FILLED) - plain if "input_ids" in known else set()
 
@@ -241,7 +243,7 @@ class Fill(Transform):
         try:
             rows = Sequences.of(block)
             new = {name: as_lists(self._made(name, rows), rows.lengths) for name in names}
-        except BadRow as error:
+        except TokenRowError as error:
             return self.stop_at(block, *error.args)
         return Outcome(Block(block.columns_with(new), block.origins))
 

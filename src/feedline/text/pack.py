@@ -30,7 +30,7 @@ from feedline.data.totals import (
     with_passes,
 )
 from feedline.data.transform import Identity
-from feedline.errors import ArgumentError, check_choice, check_int, listed
+from feedline.errors import ArgumentError, check_bool, check_choice, check_int, listed
 from feedline.ops.batch import lengths_of
 from feedline.ops.mix.sample import main_mix
 from feedline.order.hashing import Hashes
@@ -61,8 +61,7 @@ def pack(
     length, schema = check_int("length", length, least=1), op.properties.schema
     check_choice("mode", mode, ("concat", "whole"))
     check_choice("too_long", too_long, ("raise", "truncate", "split", "skip"))
-    if not isinstance(shift, bool):
-        raise ArgumentError(f"shift must be True or False, but it is {shift!r}.")
+    check_bool("shift", shift)
     pad = schema.tokens.get("input_ids", 0) if pad_id is None else pad_id
     check_int("pad_id", pad, least=0)
     if schema.shifted:

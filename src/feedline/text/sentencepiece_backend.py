@@ -18,7 +18,7 @@ from feedline.text.gigatoken_pool import GigatokenPool
 
 _SPACE = "\u2581"
 _UNNORMAL = "a  b\t\n\x01 e\u0301 \xe9 \ufb01 \uff21 A  "
-"""A text in which each of sentencepiece's rules for normalising changes something."""
+"""A text in which each of sentencepiece's rules for normalizing changes something."""
 
 
 class SentencePieceTokenizer(LibraryTokenizer):
@@ -49,7 +49,7 @@ class SentencePieceTokenizer(LibraryTokenizer):
     def _why_not_fast(self) -> str:
         model = self._model
         if not model.normalize(_UNNORMAL).endswith(_UNNORMAL.replace(" ", _SPACE)):
-            return "may normalise text in another way"
+            return "may normalize text in another way"
         pieces = {
             number: model.id_to_piece(number).replace(_SPACE, " ")
             for number in range(model.get_piece_size())

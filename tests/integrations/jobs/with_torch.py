@@ -57,7 +57,9 @@ def lanes(folder):
     dcp.save({"loader": saving}, checkpoint_id=folder)
     loading = fl.Loader(ENDLESS, 4, lanes=4, group=pairs[dist.get_rank() // 2])
     dcp.load({"loader": loading}, checkpoint_id=folder)
-    return {"gathered": gather_state(saving), "after": numbers(islice(loading, 3))}
+    in_pair = gather_state(loading, pairs[dist.get_rank() // 2])
+    after = numbers(islice(loading, 3))
+    return {"gathered": gather_state(saving), "in_pair": in_pair, "after": after}
 
 
 def digests(folder):

@@ -17,6 +17,9 @@ from typer.testing import CliRunner
 import feedline as fl
 from feedline.cli import app
 
+# The sources have an empty file among their others.
+pytestmark = pytest.mark.filterwarnings("ignore:.*a file of 0 bytes")
+
 STORED = Path(__file__).with_name("format1")
 
 

@@ -13,8 +13,11 @@ from indexed_files import KINDS, indexed, one_batch, padded, write
 
 import feedline as fl
 from feedline.order.spec import ORDER_2
-from feedline.shuffle_quality import mixing_of
+from feedline.shuffle_quality import shuffle_qualities
 from feedline.sources.index import build
+
+# The sources have an empty file among their others.
+pytestmark = pytest.mark.filterwarnings("ignore:.*a file of 0 bytes")
 
 ALL = [*KINDS, "tree"]
 SEEDS = 6
@@ -112,7 +115,8 @@ def test_folders_give_their_columns(extension, tmp_path):
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.jsonl.gz", "a.tar", "a.parquet"])
 def test_a_source_without_rows_has_none(name, tmp_path):
-    with pytest.warns(fl.FeedlineWarning, match="0 bytes") if name == "a.tar" else nullcontext():
+    binary = name in ("a.tar", "a.parquet")
+    with pytest.warns(fl.FeedlineWarning, match="0 bytes") if binary else nullcontext():
         pipeline = indexed(save(tmp_path / "data" / name, b"").parent)
     assert pipeline.count() == 0
     assert rows(pipeline) == rows(pipeline.shuffle()) == []
@@ -251,7 +255,7 @@ def test_a_default_window_draws_on_a_thousand_places_of_tar(tmp_path, monkeypatc
     content = tar([(f"{n}.bin", bytes(4600)) for n in range(5000)], tarfile.GNU_FORMAT)
     pipeline = indexed(save(tmp_path / "data/a.tar", content)).shuffle()
     scaled = by_bytes(pipeline, window_bytes=ORDER_2.window_bytes // 32)
-    (window,) = mixing_of(scaled._op)
+    (window,) = shuffle_qualities(scaled._op)
     first = {int(row["__key__"]) for row in scaled.take(window.windows.rows).rows(workers=0)}
     assert len(first) < 2000
     assert sum(n - 1 not in first for n in first) >= 1000

@@ -67,7 +67,7 @@ class FlatBuffer(NamedTuple):
 
 
 def is_divisible(kind: pa.DataType) -> bool:
-    """Whether neighbouring rows of this type have neighbouring values."""
+    """Whether neighboring rows of this type have neighboring values."""
     kind, types = _stored(kind), pa.types
     others = (types.is_union, types.is_run_end_encoded, types.is_list_view)
     if types.is_large_list_view(kind) or any(is_other(kind) for is_other in others):

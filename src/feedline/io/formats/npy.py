@@ -31,7 +31,7 @@ _LISTS = (pa.FixedSizeListArray, pa.ListArray, pa.LargeListArray)
 _ONE_A_FILE = 'For one array a file, pass format="files" and use decode_array'
 
 
-class _StoredArray(NamedTuple):
+class _ArrayInFile(NamedTuple):
     file: File
     start: int
     """The offset of its first value in the file."""
@@ -80,7 +80,7 @@ class _StoredArray(NamedTuple):
 
 
 class _NpyLayout(NamedTuple):
-    arrays: dict[str, _StoredArray]
+    arrays: dict[str, _ArrayInFile]
     """The array of each column. A structured `.npy`, whose fields are the columns, is under ""."""
     fragment_rows: int
 
@@ -134,7 +134,7 @@ class Npy(TableFormat):
         arrays = {name: a for name, v in columns.items() if (a := _stacked(v)) is not None}
         return columns | arrays if arrays else batch
 
-    def _arrays(self, file: File) -> dict[str, _StoredArray]:
+    def _arrays(self, file: File) -> dict[str, _ArrayInFile]:
         with file.stream(0, _HEAD_BYTES) as stream:
             if not (head := stream.peek(len(MAGIC))).startswith(MAGIC) and not codec_of(head):
                 raise DataError(
@@ -145,9 +145,9 @@ class Npy(TableFormat):
         in_fields = array.header.dtype.names and len(array.header.shape) == 1
         return {"" if in_fields else COLUMN: array}
 
-    def _checked(self, file: File, header: NpyHeader) -> _StoredArray:
+    def _checked(self, file: File, header: NpyHeader) -> _ArrayInFile:
         header.check(file.size)
-        array = _StoredArray(file, header.size, header)
+        array = _ArrayInFile(file, header.size, header)
         if not header.shape:
             raise ValueError(f"it is a single value, and has no rows. {_ONE_A_FILE}")
         if not array.row_bytes:
@@ -159,7 +159,7 @@ class Npy(TableFormat):
             raise ValueError(f"{what} is larger than max_record_bytes={limit:,}. Raise that limit")
         if isinstance(store := file.store, Zipped) and not store.compressed:
             # Or each read would take another, for the member's own header.
-            return _StoredArray(store.archive, store.first_byte(file) + header.size, header)
+            return _ArrayInFile(store.archive, store.first_byte(file) + header.size, header)
         return array
 
 
@@ -169,7 +169,7 @@ class Npz(Npy):
     def select(self, selected: ColumnNames) -> None:
         self._selected = selected
 
-    def _arrays(self, file: File) -> dict[str, _StoredArray]:
+    def _arrays(self, file: File) -> dict[str, _ArrayInFile]:
         members = {member.name.removesuffix(".npy"): member for member in list_members(file)}
         if self._selected and members.keys().isdisjoint(self._selected):
             check_columns(f"read: {file.path}", self._selected, members)
@@ -192,12 +192,12 @@ class Npz(Npy):
         return arrays
 
 
-def _row_bytes(arrays: Collection[_StoredArray]) -> int:
+def _row_bytes(arrays: Collection[_ArrayInFile]) -> int:
     return sum(each.row_bytes for each in arrays)
 
 
-def _needed(layout: TableLayout, columns: Collection[str]) -> dict[str, _StoredArray]:
-    arrays: dict[str, _StoredArray] = layout.details.arrays
+def _needed(layout: TableLayout, columns: Collection[str]) -> dict[str, _ArrayInFile]:
+    arrays: dict[str, _ArrayInFile] = layout.details.arrays
     return {n: each for n, each in arrays.items() if n in columns or (columns and not n)}
 
 
@@ -211,7 +211,7 @@ def _stacked(values: pa.Array) -> NDArray[Any] | None:
     return None if array is None else array.reshape(shape)
 
 
-def _no_rows(name: str, array: _StoredArray) -> NDArray[Any]:
+def _no_rows(name: str, array: _ArrayInFile) -> NDArray[Any]:
     dtype = array.header.dtype
     values = native(np.empty((0, *array.header.shape[1:]), dtype))
     try:

@@ -1,4 +1,4 @@
-"""WebDataset: neighbouring members of a tar shard that share a key make a row.
+"""WebDataset: neighboring members of a tar shard that share a key make a row.
 
 A key ends at the first dot of the member's own name, and the rest names its column. Text, class
 numbers, JSON and NumPy arrays are decoded. All else stays bytes, and nothing is ever unpickled.

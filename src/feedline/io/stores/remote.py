@@ -80,7 +80,7 @@ class RemoteStore:
 
 
 def _with_whole_head(chunks: Generator[memoryview]) -> Generator[bytes | memoryview]:
-    """Join the first chunks, so that one `peek` shows enough bytes to recognise a format."""
+    """Join the first chunks, so that one `peek` shows enough bytes to recognize a format."""
     with closing(chunks):
         head = next(chunks, memoryview(b""))
         while len(head) < _HEAD_BYTES and (more := next(chunks, None)):
@@ -129,7 +129,7 @@ class _PrefetchedFile(SeekableFile):
     """A seekable file that fetches ahead the ranges that are going to be read.
 
     A Parquet reader goes through its column chunks side by side, each from start to end. So small
-    chunks are fetched whole, neighbours in one request, and a large one is a stream of its own.
+    chunks are fetched whole, neighbors in one request, and a large one is a stream of its own.
     """
 
     def __init__(self, file: File, ranges: list[tuple[int, int]]) -> None:
@@ -159,7 +159,7 @@ class _PrefetchedFile(SeekableFile):
 
 
 def _planned(file: File, ranges: list[tuple[int, int]]) -> list[_PlannedRange]:
-    """The ranges in order, with small neighbours joined into one request."""
+    """The ranges in order, with small neighbors joined into one request."""
     planned: list[_PlannedRange] = []
     for start, stop in sorted(ranges):
         last = planned[-1] if planned else None

@@ -9,7 +9,7 @@ import numpy as np
 
 from feedline.data.column import Column
 from feedline.data.ranged_file import RangedFile
-from feedline.errors import ArgumentError, check_int, require, warn
+from feedline.errors import ArgumentError, check_bool, check_int, require, warn
 from feedline.media.audio.selection import AudioSelection
 from feedline.media.options import MEDIA, MediaOptions, with_defaults
 from feedline.media.rows import MediaRow
@@ -70,8 +70,7 @@ class DecodeAudio(MediaStep[bytes | RangedFile]):
         # Caches are found by the arguments, so these are among them only if they are given.
         self.arguments = {k: v for k, v in self.arguments.items() if k not in _SEEKING}
         self.arguments |= {"sample_rate": sample_rate, "mono": mono, **self._given}
-        if not isinstance(exact, bool):
-            raise ArgumentError(f"exact must be True or False, but it is {exact!r}.")
+        check_bool("exact", exact)
         if not exact:
             self.arguments["exact"] = exact
         self._read_segments(op)

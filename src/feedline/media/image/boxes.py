@@ -91,7 +91,7 @@ def _check_scale(boxes: NDArray[np.float64], box_format: str) -> None:
         warn(
             f"decode_image: box_format={box_format!r} is in pixels, but a row's boxes are all "
             'within 0 and 1. Scale them first, or pass box_format="yolo" for fractions of the '
-            "image that give a centre, a width and a height."
+            "image that give a center, a width and a height."
         )
 
 

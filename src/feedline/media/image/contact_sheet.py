@@ -191,7 +191,7 @@ def _boxes(cell: Any) -> NDArray[np.float64]:
 
 
 def _draw_boxes(shown: Any, corners: NDArray[Any], labels: Sequence[object] | None) -> None:
-    """Equal labels have one colour on the whole sheet."""
+    """Equal labels have one color on the whole sheet."""
     draw = _pillow("ImageDraw").Draw(shown)
     within = corners.clip(0, [shown.width - 1, shown.height - 1] * 2).tolist()
     for number, (x1, y1, x2, y2) in enumerate(within):

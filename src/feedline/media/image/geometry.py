@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.errors import ArgumentError, check_choice, check_int
+from feedline.errors import ArgumentError, check_bool, check_choice, check_int
 from feedline.media.image.options import PIXELS, PixelOptions
 
 Pixels: TypeAlias = NDArray[np.uint8]
@@ -57,7 +57,7 @@ class Placement(NamedTuple):
     """The image's EXIF tag."""
 
     def nearest(self, values: NDArray[Any]) -> NDArray[Any]:
-        """Crop, resize and flip upright `values`, by taking the one under each pixel's centre."""
+        """Crop, resize and flip upright `values`, by taking the one under each pixel's center."""
         left, top, right, bottom = map(int, self.box)
         rows, columns = _centres(top, bottom, self.size[0]), _centres(left, right, self.size[1])
         return values[rows].take(columns[::-1] if self.flips else columns, axis=1)
@@ -87,8 +87,7 @@ class Framing:
             check_choice("crop", crop, ("center", "random"))
             if size is None:
                 raise ArgumentError(f"crop is {crop!r}, which needs a size. Pass size=224, say.")
-        if not isinstance(flip, bool):
-            raise ArgumentError(f"flip must be True or False, but it is {flip!r}.")
+        check_bool("flip", flip)
         scale = _range("scale", options["scale"], 1)
         ratio = _range("ratio", options["ratio"], math.inf)
         fraction: Any = options["crop_fraction"]

@@ -33,7 +33,7 @@ class JpegHeader(NamedTuple):
 
 
 def header_of(data: bytes) -> JpegHeader | None:
-    """Parse the header. Return None unless it is a whole, ordinary 8-bit colour or gray JPEG."""
+    """Parse the header. Return None unless it is a whole, ordinary 8-bit color or gray JPEG."""
     segments = dict(_segments(data))
     frame = segments.get(_BASELINE) or segments.get(_EXTENDED) or segments.get(_PROGRESSIVE)
     scan = segments.get(_SCAN)
@@ -104,7 +104,7 @@ def _shrink(box: Box, size: tuple[int, int]) -> int:
 
 
 def encode(pixels: Pixels, quality: int) -> bytes:
-    """Encode with colour at half the resolution, which is usual and decodes faster."""
+    """Encode with color at half the resolution, which is usual and decodes faster."""
     if max(pixels.shape) > _LONGEST_SIDE:
         raise BadFile(f"a side has {max(pixels.shape):,} pixels, more than a JPEG can")
     colours, subsampling = ("GRAY", "Gray") if pixels.shape[2] == 1 else ("RGB", "420")

@@ -31,7 +31,7 @@ class PixelOptions(MediaOptions, total=False):
     ratio: tuple[float, float]
     """The least and the greatest aspect ratio, width over height, of a random crop."""
     crop_fraction: float
-    """Shrinks each side of a centre crop to this share of the largest that fits. 0.875 is the usual
+    """Shrinks each side of a center crop to this share of the largest that fits. 0.875 is the usual
     "resize to 256, crop to 224"."""
     interpolation: Interpolation
     """The filter for resizing: `"nearest"`, `"bilinear"`, `"bicubic"` or `"lanczos"`."""
@@ -65,7 +65,7 @@ class ImageOptions(PixelOptions, total=False):
     mask_dtype: DTypeLike
     """The NumPy type of a mask's ids. An id that it cannot hold makes the row bad."""
     mask_channel: int | None
-    """The channel of a colour mask that holds the ids. With None, an id is R + 256 G + 65,536 B."""
+    """The channel of a color mask that holds the ids. With None, an id is R + 256 G + 65,536 B."""
     boxes: Columns | None
     """The column or columns of bounding boxes. They get the image's crop, resize and flip, and
     become `float32` arrays, N x 4. A dict names a new column for each result."""
@@ -82,7 +82,7 @@ class ImageOptions(PixelOptions, total=False):
     """`"cpu"` decodes every image on the workers. `"device"` leaves plain JPEGs to be decoded on
     the Loader's `device`."""
     background: tuple[int, int, int]
-    """The colour, as `(red, green, blue)`, that shows through transparent pixels."""
+    """The color, as `(red, green, blue)`, that shows through transparent pixels."""
     max_pixels: int
     """An image with more pixels makes its row bad, and is not decoded."""
 
@@ -134,6 +134,6 @@ def mean_and_std(argument: str, given: Any, channels: int | None = None) -> NDAr
     except (TypeError, ValueError):
         pass
     raise ArgumentError(
-        f'{argument} must be True, "imagenet" (for colour) or (mean, std), each one number or one '
+        f'{argument} must be True, "imagenet" (for color) or (mean, std), each one number or one '
         f"a channel, with std above 0, but it is {given!r}."
     )

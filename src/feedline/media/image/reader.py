@@ -1,4 +1,4 @@
-"""Reads whole images with Pillow, either as 8-bit colours or as the values that they store."""
+"""Reads whole images with Pillow, either as 8-bit colors or as the values that they store."""
 
 import io
 import re
@@ -75,7 +75,7 @@ class ImageReader:
         if nearest and image.mode.startswith(("P", "I")):
             warn(
                 'decode_image: interpolation="nearest" does not keep the ids of a palette or '
-                "16-bit mask, which becomes 8-bit colours. Name its column in mask=, or pass "
+                "16-bit mask, which becomes 8-bit colors. Name its column in mask=, or pass "
                 "raw=True."
             )
         with _blaming_the_file():
@@ -187,7 +187,7 @@ class _Loaded(NamedTuple):
 
 
 def _low_bytes(data: bytes, rawmode: str) -> NDArray[np.uint8]:
-    """Pillow keeps the high byte of 16-bit colour. Told the other byte order, it keeps the low."""
+    """Pillow keeps the high byte of 16-bit color. Told the other byte order, it keeps the low."""
     with _blaming_the_file():
         image = _opened(data)
         image.tile = [tile._replace(args=f"{rawmode[:-1]}L") for tile in image.tile]

@@ -10,7 +10,7 @@ import pyarrow as pa
 from feedline.data import column as columns
 from feedline.data.block import Block
 from feedline.data.column import Column
-from feedline.errors import ArgumentError, BadFile, check_choice, check_int, require
+from feedline.errors import ArgumentError, BadFile, check_bool, check_choice, check_int, require
 from feedline.media.image.annotations import Annotations
 from feedline.media.image.geometry import DRAWS, Framing, Pixels, Placement
 from feedline.media.image.layout import PixelLayout
@@ -244,8 +244,7 @@ def _check_output(options: ImageOptions, given: ImageOptions, layout: PixelLayou
     check_choice("interpolation", interpolation, get_args(Interpolation))
     check_choice("format", form, ("numpy", "pil", "jpeg"))
     check_choice("decoder", options["decoder"], ("cpu", "device"))
-    if not isinstance(raw, bool):
-        raise ArgumentError(f"raw must be True or False, but it is {raw!r}.")
+    check_bool("raw", raw)
     if (quality := check_int("quality", options["quality"], least=1)) > 100:
         raise ArgumentError(f"quality must be from 1 to 100, but it is {quality}.")
     if "quality" in given and form != "jpeg":
@@ -262,8 +261,8 @@ def _check_output(options: ImageOptions, given: ImageOptions, layout: PixelLayou
     changed = arranged or raw or form != "numpy" or options["gray"] or interpolation != "bilinear"
     if options["decoder"] == "device" and changed:
         raise ArgumentError(
-            'decoder="device" gives bilinear colour images as uint8, so it cannot be combined '
-            "with channels_first, normalize, format, gray, raw or interpolation. To normalise on "
+            'decoder="device" gives bilinear color images as uint8, so it cannot be combined '
+            "with channels_first, normalize, format, gray, raw or interpolation. To normalize on "
             "the device, pass normalize= to the Loader."
         )
 

@@ -18,10 +18,10 @@ _ALGORITHMS = {
     "bicubic": _Flag.BICUBIC,
     "lanczos": _Flag.LANCZOS,
 }
-# Without these, a resize halves the result's colour resolution, and darkens it by two levels.
+# Without these, a resize halves the result's color resolution, and darkens it by two levels.
 _EXACT = _Flag.FULL_CHR_H_INT | _Flag.FULL_CHR_H_INP | _Flag.ACCURATE_RND
 _PLANAR = {"yuv420p": np.uint8, "yuvj420p": np.uint8, "yuv420p10le": np.uint16}
-"""Formats that are cropped before their colours are converted."""
+"""Formats that are cropped before their colors are converted."""
 _ORIENTATIONS = {
     (1, 0, 0, 1): 1,
     (-1, 0, 0, 1): 2,
@@ -61,7 +61,7 @@ class FrameConverter:
         self.size = framing.size or (height, width)
         box = stored_box(framing.box(width, height, draws), width, height, self._orientation)
         self._part = Box(*(edge / side for edge, side in zip(box, shown * 2, strict=True)))
-        # A random crop is as good a pixel away, where it can be cut from the colour planes too.
+        # A random crop is as good a pixel away, where it can be cut from the color planes too.
         self._grid = 2 if framing.crop == "random" else 1
         self._flips, self._flags = framing.flips(draws), _ALGORITHMS[interpolation] | _EXACT
         self._converter, self._scaler = (av.video.reformatter.VideoReformatter() for _ in range(2))
@@ -73,7 +73,7 @@ class FrameConverter:
             return self._converted(frame)
         except av.FFmpegError as error:
             colours = f"{frame.format.name}, matrix {frame.colorspace}"
-            raise BadFile(f"FFmpeg cannot convert its colours ({colours}) to RGB") from error
+            raise BadFile(f"FFmpeg cannot convert its colors ({colours}) to RGB") from error
 
     def _converted(self, frame: Any) -> Pixels:
         rows = _span(self._part.top, self._part.bottom, frame.height, self._grid)

@@ -7,7 +7,7 @@ from typing import Any, get_args
 import numpy as np
 
 from feedline.data.column import Column
-from feedline.errors import ArgumentError, check_choice, check_int, require
+from feedline.errors import ArgumentError, check_bool, check_choice, check_int, require
 from feedline.io.stores.ranged import RangedFile
 from feedline.media.image.geometry import DRAWS, Framing
 from feedline.media.image.layout import PixelLayout
@@ -48,8 +48,7 @@ class DecodeVideo(MediaStep[RangedFile]):
         self._segment = TimeSegment.checked(offset, duration)
         framing = Framing.checked(size, crop, flip, options)
         layout = PixelLayout.checked(options, gray=False)
-        if not isinstance(allow_short := options["allow_short"], bool):
-            raise ArgumentError(f"allow_short must be True or False, but it is {allow_short!r}.")
+        allow_short = check_bool("allow_short", options["allow_short"])
 
         self._times_column = f"{self.into}_times"
         self.add_column(op, self._times_column, "into")

@@ -19,7 +19,7 @@ from feedline.errors import ArgumentError
 from feedline.ops.batch import lengths_of
 from feedline.ops.slice import EmptyPasses, Repeat, Take
 from feedline.order.indices import Indices
-from feedline.plan.added_files import is_divided
+from feedline.plan.added_files import has_added_files
 from feedline.plan.apply import apply
 from feedline.plan.logical import Op
 from feedline.plan.physical import Operator, Scope
@@ -28,7 +28,7 @@ IDS = "input_ids"
 _NO_SIZES = np.empty(0, np.int64)
 
 
-class Mark(NamedTuple):
+class SourceMark(NamedTuple):
     """Where one source stands at the start of a round. States hold the fields in this order."""
 
     among: int
@@ -60,12 +60,12 @@ class _FoundLength:
 
 
 class MixInput:
-    """Reads one source of a mix from its `Mark` on, and starts it again whenever it ends."""
+    """Reads one source of a mix from its `SourceMark` on, and starts it again whenever it ends."""
 
     def __init__(
         self,
         number: int,
-        mark: Mark,
+        mark: SourceMark,
         source: Operator[Any],
         scope: Scope,
         once: bool,
@@ -124,7 +124,7 @@ class MixInput:
         self._tokens = self._tokens[quota:]
         return rows, PassCounter(self._source, span.before, len(span.rows))
 
-    def mark(self, weight: float = 0, quota: int = 0) -> Mark:
+    def mark(self, weight: float = 0, quota: int = 0) -> SourceMark:
         """Where the source stands now, with its weight and quota in the coming round."""
         mark = self._began._replace(
             taken=self.taken, earlier=self.earlier, weight=weight, quota=quota, credit=self.credit
@@ -158,20 +158,20 @@ class PassCounter(NamedTuple):
 
 
 def whole_passes(source: Operator[Any], following: Sequence[Position] | None) -> int:
-    """The passes that a source has completed before `following`, which is a `Mark.next`.
+    """The passes that a source has completed before `following`, which is a `SourceMark.next`.
 
     If the source has a `repeat` of its own, its passes are counted.
     """
     number, _, position = following or (1, 0, None)
     while not isinstance(source.op, Repeat):
-        if "" not in source.branches or isinstance(source.op, Take) or is_divided(position):
+        if "" not in source.branches or isinstance(source.op, Take) or has_added_files(position):
             return int(number)
         source, position = source.input, source.input_position(position)
     return int(number * (source.op.times or 0) + (position[0] if position else 0))
 
 
 def _passes(
-    mark: Mark,
+    mark: SourceMark,
     source: Operator[Any],
     scope: Scope,
     once: bool,
@@ -212,7 +212,7 @@ def with_known_tokens(name: str, source: Op) -> Op:
 class _CheckTokens(Transform):
     """Checks the token ids, and drops empty documents.
 
-    It is a shared step, so it also makes the workers tokenise rows before the mix needs their
+    It is a shared step, so it also makes the workers tokenize rows before the mix needs their
     lengths.
     """
 

@@ -23,7 +23,7 @@ from feedline.data.stream import Position, Span, Stream
 from feedline.data.totals import Total, Totals, added, has_totals, stored
 from feedline.errors import warn
 from feedline.ops.mix.credits import CreditQuotas, rows_within
-from feedline.ops.mix.inputs import Mark, MixInput, PassCounter
+from feedline.ops.mix.inputs import MixInput, PassCounter, SourceMark
 from feedline.ops.mix.quotas import Quotas, Weights
 from feedline.ops.mix.schedule import Rule, Timetable, alike, restored_rule
 from feedline.order.hashing import derive, permutation
@@ -64,7 +64,7 @@ class Rounds:
         op: "Mix",
         scope: Scope,
         inputs: Mapping[str, MixInput],
-        marks: Mapping[str, Mark],
+        marks: Mapping[str, SourceMark],
         totals: Totals,
     ) -> None:
         self._op, self._scope, self._inputs, self._marks = op, scope, inputs, marks
@@ -269,7 +269,7 @@ class Rounds:
             )
 
 
-def owners_of(step: str, quotas: Quotas, marks: Mapping[str, Mark], key: int) -> Indices:
+def owners_of(step: str, quotas: Quotas, marks: Mapping[str, SourceMark], key: int) -> Indices:
     """The source of each row of a round that counts rows, as an index of `quotas.names`."""
     given = [marks[name] for name in quotas.names]
     counts = np.array([mark.quota for mark in given])
@@ -280,7 +280,7 @@ def owners_of(step: str, quotas: Quotas, marks: Mapping[str, Mark], key: int) ->
     return np.repeat(np.arange(len(counts)), counts)[order]
 
 
-def listed_marks(marks: Mapping[str, Mark], weights: Weights) -> dict[str, Position]:
+def listed_marks(marks: Mapping[str, SourceMark], weights: Weights) -> dict[str, Position]:
     return {name: marks[name].listed() for name in (*weights, *marks)}
 
 

@@ -17,7 +17,7 @@ from feedline.data.stream import Position, Stream, without_first
 from feedline.data.totals import Total, Totals, has_totals, restored, stored
 from feedline.data.transform import Identity
 from feedline.errors import ArgumentError, check_choice
-from feedline.ops.mix.inputs import Mark, MixInput, whole_passes, with_known_tokens
+from feedline.ops.mix.inputs import MixInput, SourceMark, whole_passes, with_known_tokens
 from feedline.ops.mix.quotas import Caps, Quotas, Weights
 from feedline.ops.mix.rounds import Rounds, listed_marks, owners_of
 from feedline.ops.mix.schedule import GivenWeights, Rule, Schedule, Timetable, described, rule_of
@@ -159,9 +159,9 @@ class MixOperator(Operator[Mix]):
 
     def open(self, scope: Scope, position: Position) -> Stream:
         op, saved = self.op, position[2] if position else self._start(scope)
-        marks = {name: Mark(*mark) for name, mark in saved.items()}
+        marks = {name: SourceMark(*mark) for name, mark in saved.items()}
         inputs = {
-            name: self._input(scope, number, name, marks.get(name) or Mark(len(op.weights)))
+            name: self._input(scope, number, name, marks.get(name) or SourceMark(len(op.weights)))
             for number, name in enumerate(op.sources)
         }
         yield from Rounds(op, scope, inputs, marks, self.totals(position)).open(position)
@@ -177,14 +177,16 @@ class MixOperator(Operator[Mix]):
         caps = op.caps()
         before, after = (op.quotas.counts(n * size, caps) for n in (number, number + 1))
         starts = self._start(scope)
-        marks = {name: starts.get(name) or Mark(len(op.weights)) for name in op.sources}
+        marks = {name: starts.get(name) or SourceMark(len(op.weights)) for name in op.sources}
         firsts = {}
         for (name, source), taken, total in zip(op.inputs.items(), before, after, strict=True):
             among, (passes, within, _), rows = *marks[name][:2], source.count()
             firsts[name] = passes * (rows or 0) + within
             following = self._next(scope, name, among, firsts[name] + taken)
             length = rows if following is None or following[0] > passes else None
-            marks[name] = Mark(among, following, length, taken, 0, op.weights[name], total - taken)
+            marks[name] = SourceMark(
+                among, following, length, taken, 0, op.weights[name], total - taken
+            )
         key = derive(scope.key(scope.order.mix_key), number)
         owners = owners_of(op.step, op.quotas, marks, key)
         given = np.bincount(owners[:offset], minlength=len(firsts)).tolist()
@@ -198,7 +200,9 @@ class MixOperator(Operator[Mix]):
         if position is None or has_totals(position):
             return restored(position[-1]) if position else {}
         # Those at the start of its round, which is as near as format 1 tells.
-        marks = {name: Mark(*mark) for name, mark in position[2].items() if name in self.branches}
+        marks = {
+            name: SourceMark(*mark) for name, mark in position[2].items() if name in self.branches
+        }
         return {
             name: self._of_rows(name, mark.taken, whole_passes(self.branches[name], mark.next))
             for name, mark in marks.items()
@@ -210,18 +214,18 @@ class MixOperator(Operator[Mix]):
     def moved_marks(self, marks: Mapping[str, Any], change: InputChange) -> dict[str, Any]:
         """Like `with_inputs`, for the marks that a position holds or that a pass has left."""
 
-        def moved(name: str, mark: Mark) -> Mark:
+        def moved(name: str, mark: SourceMark) -> SourceMark:
             if name not in self.branches or mark.next is None:
                 return mark
             return mark._replace(next=[*mark.next[:2], change(name, mark.next[2])])
 
-        return {name: moved(name, Mark(*mark)).listed() for name, mark in marks.items()}
+        return {name: moved(name, SourceMark(*mark)).listed() for name, mark in marks.items()}
 
-    def _input(self, scope: Scope, number: int, name: str, mark: Mark) -> MixInput:
+    def _input(self, scope: Scope, number: int, name: str, mark: SourceMark) -> MixInput:
         first, once = self._first_pass(scope, name, mark.among), self.op.until == "once"
         return MixInput(number, mark, self.branches[name], first, once, self._empty[name])
 
-    def _total(self, scope: Scope, name: str, mark: Mark, first: int, more: int) -> Total:
+    def _total(self, scope: Scope, name: str, mark: SourceMark, first: int, more: int) -> Total:
         """The total of a counted source that began at row `first`, `more` rows after its mark."""
         rows = mark.taken + more
         start, stop = (
@@ -242,21 +246,21 @@ class MixOperator(Operator[Mix]):
         base = replace(scope, number=0, carried={}) if self.op.until == "shortest" else scope.anew()
         return base.branch(name, among)
 
-    def _start(self, scope: Scope) -> dict[str, Mark]:
+    def _start(self, scope: Scope) -> dict[str, SourceMark]:
         """The marks at the start of a pass. Under "shortest", sources go on where they stopped."""
         op, among = self.op, len(self.op.weights)
         if op.until != "shortest" or not scope.number:
-            return dict.fromkeys(op.sources, Mark(among))
+            return dict.fromkeys(op.sources, SourceMark(among))
         known = scope.carried.get(_carry_key(scope), [0])[0]
         if known != scope.number and op.properties.counted:
             return {
-                name: Mark(among, self._next(scope, name, among, scope.number * (rows or 0)))
+                name: SourceMark(among, self._next(scope, name, among, scope.number * (rows or 0)))
                 for name, rows in zip(op.weights, op.caps(), strict=True)
             }
         for number in range(known if known <= scope.number else 0, scope.number):
             for _ in self.open(replace(scope, number=number), None):
                 pass
-        return {name: Mark(*end) for name, end in scope.carried[_carry_key(scope)][1].items()}
+        return {name: SourceMark(*end) for name, end in scope.carried[_carry_key(scope)][1].items()}
 
     def _next(self, scope: Scope, name: str, among: int, row: int) -> list[Position] | None:
         """The pass, row and position of a counted source that has given `row` rows in all."""

@@ -96,7 +96,7 @@ class _ShardReader(SequentialReader[_OpenShard]):
     def _block(self, start: int, stop: int) -> Block:
         source, scope = self._source, self._scope
         cursor = self._cursor_at(start)
-        parsed = self._run.as_own(lambda: cursor.take(stop - start))
+        parsed = self._run.in_context(lambda: cursor.take(stop - start))
         if stop == self._stop:
             self._open_file = _OpenShard()
         parser = source.parser(self._number, self._needed, scope.pass_seed)

@@ -37,7 +37,7 @@ from feedline.io.stores.file import File, Store, for_each
 from feedline.order.hashing import derive
 from feedline.order.spec import ORDER_1, OrderSpec
 from feedline.plan.logical import Size
-from feedline.plan.read import Source
+from feedline.plan.read import RowSource
 from feedline.sources.extensions.cursor import ShardCursor, blamed_on
 from feedline.sources.files import Files, spread, unknown_column
 from feedline.sources.objects.base import Content, DataLocation, PythonSource
@@ -149,7 +149,7 @@ class ShardFiles(Files):
             f"{self._signature_start}{self._revision_text}{len(self.shards)} {mode}, {digest:016x})"
         )
 
-    def as_saved(self, signature: str) -> Source:
+    def as_saved(self, signature: str) -> RowSource:
         """The source at the revision that a saved signature names, unless the user chose one."""
         if self.settings.guessed and re.match(r"read\(\d+ parquet, ", signature):
             raise StateError(
@@ -214,7 +214,7 @@ class ShardFiles(Files):
             return super().folders()
         return {self.first_file: self.settings.root} if self.settings.root else {}
 
-    def finer(self) -> str | None:
+    def shuffle_advice(self) -> str | None:
         return "write more, smaller shards"
 
     def cursor(

@@ -17,7 +17,7 @@ from feedline.errors import DataError
 from feedline.io.stores.checksums import checksum
 from feedline.io.stores.file import File
 from feedline.order.hashing import derive
-from feedline.order.indices import Indices, by_key, inverse
+from feedline.order.indices import Indices, by_key
 from feedline.order.spec import OrderSpec
 from feedline.plan.physical import Scope
 from feedline.runtime.gather import join
@@ -148,7 +148,7 @@ class ChainedBlocks(LazyBlock):
         parts = [self._made[n][index[places] - self._bounds[n]] for n, places in groups]
         if len(parts) == 1:
             return parts[0]
-        return RowRefs.concat(parts)[inverse(np.concatenate([places for _, places in groups]))]
+        return RowRefs.merge(parts, [places for _, places in groups])
 
 
 def outdated(file: File, how: str) -> DataError:

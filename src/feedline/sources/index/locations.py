@@ -25,7 +25,7 @@ from feedline.sources.index.file import FileList
 _UP = "../"
 
 
-class _Place(NamedTuple):
+class _Location(NamedTuple):
     store: Store
     base: str
     """The location as far as its first wildcard."""
@@ -110,13 +110,13 @@ class Locations:
         bases = (base for place, count in own for base in repeat(place.base, count))
         return list(map(str.__add__, bases, pinned.paths))
 
-    def _place(self, text: str) -> _Place:
+    def _place(self, text: str) -> _Location:
         if not is_url(text):
-            return _Place(self._local, *split_glob(os.path.abspath(os.path.expanduser(text))))
+            return _Location(self._local, *split_glob(os.path.abspath(os.path.expanduser(text))))
         client, path = self._on_hub(text) if on_hub(text) else self._context.locate(text)
         if client not in self._stores:
             self._stores[client] = RemoteStore(client, self._context)
-        return _Place(self._stores[client], *((path, "") if is_web(path) else split_glob(path)))
+        return _Location(self._stores[client], *((path, "") if is_web(path) else split_glob(path)))
 
     def _on_hub(self, text: str) -> tuple[Client, str]:
         from feedline.io.stores import hub

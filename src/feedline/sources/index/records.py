@@ -79,7 +79,7 @@ class IndexedRecords(FilesWithIndex):
     def whereabouts(self, file: int, offsets: Sequence[int]) -> list[tuple[str, str | None]]:
         return self._plain.whereabouts(file, offsets)
 
-    def finer(self) -> str | None:
+    def shuffle_advice(self) -> str | None:
         return None if np.all(self.enterable()) else "decompress the files, or write more of them"
 
     def enterable(self) -> NDArray[np.bool_]:

@@ -16,7 +16,7 @@ from feedline.order.indices import Indices
 from feedline.order.spec import PYTHON_FILE, OrderSpec
 from feedline.plan.logical import Size
 from feedline.plan.physical import Scope
-from feedline.plan.read import Source
+from feedline.plan.read import RowSource
 from feedline.sources.class_names import ClassNames
 from feedline.sources.objects.values import stored_bytes
 from feedline.sources.random_access import RandomAccess
@@ -27,7 +27,7 @@ _FEW_ROWS, _SAMPLE_ROWS, _SAMPLE_BYTES = 4, 1024, 512 << 10
 """The least and the most rows, and about the most bytes, that decide the types of the columns."""
 
 
-class PythonSource(Source):
+class PythonSource(RowSource):
     """A source that reads an object which was given to `fl.source`."""
 
     kind: str
@@ -45,7 +45,7 @@ class PythonSource(Source):
 
     @abstractmethod
     def signature(self) -> str:
-        """The text by which a saved state recognises the source."""
+        """The text by which a saved state recognizes the source."""
 
     def identity(self) -> Identity:
         arguments = {"obj": Content(self), "columns": self.schema.names, "selected": self.selected}

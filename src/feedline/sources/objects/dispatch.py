@@ -10,7 +10,7 @@ import numpy as np
 
 from feedline.data.schema import ColumnNames
 from feedline.errors import ArgumentError
-from feedline.plan.read import Source
+from feedline.plan.read import RowSource
 from feedline.sources.objects.engines import open_engine_frame
 from feedline.sources.objects.frames import columns_of_arrays, frame_data, is_frame, stream_table
 from feedline.sources.objects.hf_datasets import open_hugging_face
@@ -20,7 +20,7 @@ from feedline.sources.objects.map_style import MapStyle
 from feedline.sources.objects.values import is_a
 
 
-def open_object(data: Any, selected: ColumnNames, *, raw: bool = False) -> Source:
+def open_object(data: Any, selected: ColumnNames, *, raw: bool = False) -> RowSource:
     _refuse_mistakes(data)
     if raw:
         return _open_raw(data, selected)
@@ -57,7 +57,7 @@ def _refuse_mistakes(data: Any) -> None:
     raise ArgumentError(f"source takes rows, but got {type(data).__name__}. {problem}.")
 
 
-def _open_raw(data: Any, selected: ColumnNames) -> Source:
+def _open_raw(data: Any, selected: ColumnNames) -> RowSource:
     if selected is not None:
         raise ArgumentError(
             f"source: raw=True keeps each item whole, but columns is {list(selected)}. Give only "
@@ -75,7 +75,7 @@ def _open_raw(data: Any, selected: ColumnNames) -> Source:
     return _from_code(data, None, raw=True)
 
 
-def _from_arrays(arrays: Mapping[str, Any], selected: ColumnNames) -> Source:
+def _from_arrays(arrays: Mapping[str, Any], selected: ColumnNames) -> RowSource:
     if not arrays:
         raise ArgumentError("source: the dict has no columns.")
     return Arrays(columns_of_arrays(arrays), selected)
@@ -95,7 +95,7 @@ def _named_columns(array: Any, selected: ColumnNames) -> dict[str, Any]:
     )
 
 
-def _from_code(data: Any, selected: ColumnNames, *, raw: bool = False) -> Source:
+def _from_code(data: Any, selected: ColumnNames, *, raw: bool = False) -> RowSource:
     """The source for a dataset, an iterable or a generator function."""
     kind = type(data)
     iterable_dataset = is_a(data, "torch", "IterableDataset")

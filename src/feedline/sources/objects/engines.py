@@ -12,7 +12,7 @@ import pyarrow as pa
 from feedline.data.schema import ColumnNames
 from feedline.errors import ArgumentError, check_columns
 from feedline.order.spec import MODIN_ROWS
-from feedline.plan.read import Source
+from feedline.plan.read import RowSource
 from feedline.sources.objects.frames import index_levels
 from feedline.sources.objects.iterables import Replayed
 from feedline.sources.objects.partitioned import Partitioned
@@ -21,7 +21,7 @@ from feedline.sources.objects.values import check_distinct, is_a
 _modin_calls = threading.Lock()
 
 
-def open_engine_frame(frame: Any, selected: ColumnNames) -> Source | None:
+def open_engine_frame(frame: Any, selected: ColumnNames) -> RowSource | None:
     """The source for such a frame, or None if the object is something else."""
     if is_a(frame, "dask", "DataFrame"):
         return _dask(frame, selected)
@@ -56,11 +56,11 @@ def _names(frame: Any, index: Any) -> list[str]:
     return [str(name) for name in (*index_levels(frame, index), *frame.columns)]
 
 
-def _dask(frame: Any, selected: ColumnNames) -> Source:
+def _dask(frame: Any, selected: ColumnNames) -> RowSource:
     names = _names(frame, frame._meta.index)  # Dask documents `_meta`, underscore and all.
     if selected:
         frame = frame[[name for name in frame.columns if str(name) in selected]]
-    # Optimised once, since that may join partitions, and their number must hold.
+    # Optimized once, since that may join partitions, and their number must hold.
     partitions = frame.to_delayed()
     compute = partial(_dask_partition, partitions)
     return Partitioned("Dask frame", len(partitions), compute, names, selected)
@@ -79,7 +79,7 @@ def _polars_batches(query: Any) -> Iterator[Any]:
     yield from query.collect_batches(maintain_order=True)
 
 
-def _ray(dataset: Any, selected: ColumnNames) -> Source:
+def _ray(dataset: Any, selected: ColumnNames) -> RowSource:
     if selected:
         check_columns("source", selected, dataset.columns())
         dataset = dataset.select_columns(list(selected))
@@ -94,7 +94,7 @@ def _ray_blocks(dataset: Any) -> Iterator[pa.Table]:
     yield from ordered.iter_batches(batch_size=None, batch_format="pyarrow")
 
 
-def _spark(frame: Any, selected: ColumnNames) -> Source:
+def _spark(frame: Any, selected: ColumnNames) -> RowSource:
     if type(frame).__module__.startswith("pyspark.sql.connect"):
         raise ArgumentError(
             "source: Spark Connect cannot hand out one partition of a frame. Use a classic "

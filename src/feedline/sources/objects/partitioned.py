@@ -145,7 +145,7 @@ class Partitioned(PythonSource):
     def reach(self, order: OrderSpec, window: Window) -> float:
         return window.reach(self._partitions, order.partition_slots)
 
-    def finer(self) -> str:
+    def shuffle_advice(self) -> str:
         return "give the frame smaller partitions"
 
     def fragments(self, order: OrderSpec) -> int:

@@ -104,7 +104,7 @@ class ByteRanges:
         )
 
     def reach(self, order: OrderSpec, window: Window) -> float:
-        """As `Source.reach`."""
+        """As `RowSource.reach`."""
         run, files = int(self._starts[-1]), int(np.count_nonzero(self._whole))
         nbytes = window.part * (run + int(self._whole.sum()))
         of_files, of_ranges = self.slot_counts(order, window.share, nbytes, window.fragment_bytes)

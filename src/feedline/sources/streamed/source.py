@@ -138,7 +138,7 @@ class StreamedFiles(Files):
             return self._byte_ranges(order).reach(order, window)
         return window.reach(self.fragments(order), self._slot_count(order, window.share, 1))
 
-    def finer(self) -> str | None:
+    def shuffle_advice(self) -> str | None:
         if any(map(is_sequential, self.files)):
             return "decompress the files, or write more of them"
         if self.kind in ("csv", "tsv") and self._format.options.multiline:

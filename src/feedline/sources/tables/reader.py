@@ -102,7 +102,7 @@ def _from_a_worker(
     run: Run, reader: TableFormat, file: File, *arguments: Any
 ) -> Iterator[pa.RecordBatch]:
     """As `reader.batches`, but a cluster's worker reads them, and sends them all at once."""
-    batches = run.as_own(lambda: read_on_a_worker(run, _batches, reader, [file], *arguments))
+    batches = run.in_context(lambda: read_on_a_worker(run, _batches, reader, [file], *arguments))
     if batches is None:
         yield from reader.batches(file, *arguments)
     while batches:
@@ -187,7 +187,7 @@ class FragmentReader(SequentialReader[Iterator[pa.RecordBatch]]):
             try:
                 batch = self._part(range(start, stop)) if self._part else self._decode(start, stop)
             finally:  # A file that was overwritten may also look damaged.
-                self._run.as_own(lambda: self._file.store.check_unchanged(self._file))
+                self._run.in_context(lambda: self._file.store.check_unchanged(self._file))
             batch = self._target.unpacked(batch, range(first, first + stop - start))
 
         def where(row: int) -> str:

@@ -66,7 +66,7 @@ _footers_lock = threading.Lock()
 
 
 @dataclass
-class _Footer:
+class _SharedLayout:
     """A file's layout. It lives while its group is read, and the latest few live longer."""
 
     layout: TableLayout
@@ -162,8 +162,8 @@ class TableFiles(CountedFiles):
         self._forget_footers()
 
     def _forget_footers(self) -> None:
-        self._recent: deque[_Footer] = deque(maxlen=_KEPT_FOOTERS)
-        self._kept: weakref.WeakValueDictionary[tuple[Any, int], _Footer]
+        self._recent: deque[_SharedLayout] = deque(maxlen=_KEPT_FOOTERS)
+        self._kept: weakref.WeakValueDictionary[tuple[Any, int], _SharedLayout]
         self._kept = weakref.WeakValueDictionary()
 
     def class_names(self) -> ClassNames:
@@ -228,7 +228,7 @@ class TableFiles(CountedFiles):
         count = len(some.file) * len(self.files) // len(files)
         return window.reach(count, slot_count(order, window.share, 1, some))
 
-    def finer(self) -> str | None:
+    def shuffle_advice(self) -> str | None:
         if self.kind in ("npy", "npz"):
             return "save the arrays without compression, and in C order"
         return f"write smaller {'row groups' if self.kind == 'parquet' else 'record batches'}"
@@ -350,7 +350,7 @@ class TableFiles(CountedFiles):
     def _fragments(
         self,
         files: Indices,
-        footers: list[_Footer],
+        footers: list[_SharedLayout],
         order: OrderSpec,
         parts: Parts | None = None,
         window_rows: float = 0,
@@ -382,7 +382,7 @@ class TableFiles(CountedFiles):
     def _layouts(self, files: list[int], order: OrderSpec) -> list[TableLayout]:
         return [footer.layout for footer in self._footers(files, order)]
 
-    def _footers(self, files: list[int], order: OrderSpec) -> list[_Footer]:
+    def _footers(self, files: list[int], order: OrderSpec) -> list[_SharedLayout]:
         key = self._format.layout_key(order)
         with _footers_lock:
             footers = {i: kept for i in files if (kept := self._kept.get((key, i))) is not None}
@@ -390,7 +390,7 @@ class TableFiles(CountedFiles):
         layouts = read_layouts(self._format, self.kind, order, [self.files[i] for i in missing])
         with _footers_lock:
             for index, layout in zip(missing, layouts, strict=True):
-                footer = _Footer(layout, np.cumsum([0, *layout.rows]))
+                footer = _SharedLayout(layout, np.cumsum([0, *layout.rows]))
                 footers[index] = self._kept[key, index] = footer
                 self._rows[index] = footer.starts[-1]
                 self._recent.append(footer)

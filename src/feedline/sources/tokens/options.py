@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.errors import ArgumentError, check_choice, check_int, listed, warn
+from feedline.errors import ArgumentError, check_bool, check_choice, check_int, listed, warn
 from feedline.io.formats.token_file import TokenFile
 
 TOKENS = "tokens"
@@ -28,8 +28,7 @@ class TokenOptions:
                 object.__setattr__(self, name, check_int(name, value, least=least))
         if self.dtype is not None:
             object.__setattr__(self, "dtype", _integer_type(self.dtype))
-        if not isinstance(self.shift, bool):
-            raise ArgumentError(f"shift must be True or False, but it is {self.shift!r}.")
+        check_bool("shift", self.shift)
         check_choice("tail", self.tail, ("pad", "drop"))
 
     @property

@@ -22,7 +22,7 @@ from feedline.sources.files import Files
 from feedline.sources.streamed.source import StreamedFiles
 from feedline.sources.tables.source import TableFiles
 from feedline.sources.tokens.options import TOKENS, TokenOptions
-from feedline.sources.tokens.windows import Windows
+from feedline.sources.tokens.windows import TokenWindows
 
 _WRITERS_FILES = (".py", ".pkl", ".json", ".yaml", ".log")
 """What the tools that write token files leave among them, beside `COMPANIONS`."""
@@ -48,7 +48,7 @@ def open_tokens(
     files = _inspected(_listings(locations, context, revision), tokens, split, on_bad)
     tokens.check_files(files)
     if tokens.length is not None:
-        return Windows(files, tokens, selected)
+        return TokenWindows(files, tokens, selected)
     return _documents(files, tokens, selected, options)
 
 
@@ -183,7 +183,7 @@ class _DocumentFiles(Files):
 class _IndexedDocumentFiles(_DocumentFiles, TableFiles):
     """Documents whose boundaries an index states, so that they are counted."""
 
-    def finer(self) -> None:
+    def shuffle_advice(self) -> None:
         return None
 
 

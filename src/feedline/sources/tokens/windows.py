@@ -29,7 +29,7 @@ from feedline.sources.tokens.options import TOKENS, TokenOptions
 _Ids = NDArray[np.int32]
 
 
-class Windows(RandomAccess, Files):
+class TokenWindows(RandomAccess, Files):
     """Windows of `length` tokens, none of which spans two files. An origin counts windows."""
 
     divisible = True
@@ -97,8 +97,8 @@ class Windows(RandomAccess, Files):
         names = [name for name in self.selected or COLUMNS if needed is None or name in needed]
         return _WindowRows(self, scope, names)
 
-    def only(self, file: int) -> "Windows":
-        return Windows([self.token_files[file]], self.options, self.selected)
+    def only(self, file: int) -> "TokenWindows":
+        return TokenWindows([self.token_files[file]], self.options, self.selected)
 
     def find(self, index: Indices) -> tuple[Indices, Indices]:
         """Each row's file, and its number there."""
@@ -160,7 +160,7 @@ class Windows(RandomAccess, Files):
 class _WindowRows(LazyBlock):
     """All rows of a pass."""
 
-    def __init__(self, source: Windows, scope: Scope, names: Sequence[str]) -> None:
+    def __init__(self, source: TokenWindows, scope: Scope, names: Sequence[str]) -> None:
         self._source, self._scope, self._names = source, scope, names
         self.row_bytes = source.size(scope.order).row_bytes * len(names)
 

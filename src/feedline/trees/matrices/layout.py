@@ -191,7 +191,7 @@ class FeatureLayout:
             else:
                 cells[:] = arrays.array(feature.numbers(values)).reshape(cells.shape)
             left += feature.width
-        # Neighbours are copied together, since a column at a time would cross every row.
+        # Neighbors are copied together, since a column at a time would cross every row.
         for shift, places in runs.items():
             for run in np.split(places, np.flatnonzero(np.diff(places) != 1) + 1):
                 start, stop = int(run[0]), int(run[-1]) + 1
