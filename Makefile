@@ -27,8 +27,9 @@ quick: lint
 docs: $(VENV)-docs/.installed
 	$(VENV)-docs/bin/python tools/reference.py
 	$(VENV)-docs/bin/python tools/figures.py
-	$(VENV)-docs/bin/mkdocs build --quiet
-	@echo "Open site/index.html, or run $(VENV)-docs/bin/mkdocs serve."
+	$(VENV)-docs/bin/python tools/site_pages.py
+	$(VENV)-docs/bin/zensical build --clean
+	@echo "Open site/index.html."
 
 oldest: $(VENV)-oldest/.installed
 	PYTHONPATH=tests $(VENV)-oldest/bin/pytest -p oldest -n 2 --dist loadgroup

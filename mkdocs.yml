@@ -2,11 +2,10 @@ site_name: feedline
 site_description: Raw files to training batches, the same on any number of ranks and exactly resumable.
 use_directory_urls: false  # So that the site also opens from the disk.
 strict: true
-hooks: [tools/site_hooks.py]
+docs_dir: build/docs  # tools/site_pages.py fills it.
 extra_css: [site.css]
 
 theme:
-  name: material
   font: false  # Its fonts would come from another site.
   features: [content.code.copy, navigation.footer, navigation.sections, search.highlight, toc.follow]
   palette:
@@ -18,12 +17,6 @@ markdown_extensions:
   - pymdownx.superfences
   - tables
   - toc: { permalink: true }
-
-validation:
-  omitted_files: warn
-  anchors: warn
-  unrecognized_links: warn
-not_in_nav: /examples/
 
 nav:
   - Home: index.md

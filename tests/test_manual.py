@@ -10,7 +10,8 @@ import manual
 import pytest
 from manual import ROOT
 
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
+MANUAL = sorted(ROOT.glob("docs/**/*.md"))
+PAGES = [*sorted(ROOT.glob("*.md")), *MANUAL]
 WITH_EXAMPLES = [page for page in PAGES if any(manual.examples(page.read_text("utf-8")))]
 
 
@@ -60,11 +61,14 @@ def test_what_a_tool_writes_is_up_to_date(tool):
 
 
 @pytest.mark.slow
-def test_the_site_builds_with_every_page_and_link(tmp_path):
-    build = [sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path]
-    done = subprocess.run(build, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert 'href="quickstart.html"' in (tmp_path / "index.html").read_text("utf-8")
+def test_the_site_builds_with_every_page_and_link():
+    for command in (["tools/site_pages.py"], ["-m", "zensical", "build", "--clean"]):
+        done = subprocess.run([sys.executable, *command], cwd=ROOT, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+    home = (ROOT / "site/index.html").read_text("utf-8")
+    menu = re.findall(r'href="(?:\./)?([^"]+)" class="md-nav__link', home)
+    pages = {str(page.relative_to(ROOT / "docs").with_suffix(".html")) for page in MANUAL}
+    assert pages - set(menu) == set()
 
 
 def test_the_internals_name_only_files_that_exist():

@@ -138,11 +138,11 @@ def resume():
     figure.row(40, "The first run", rows, lambda n: BLUE * (n in before), 4, numbered("window", 3))
     again = only(rows, rows[4:])
     names = ["not read again", "read and permuted again", ""]
-    figure.row(140, "The resumed run", again, lambda n: GREEN * (n in after), 4, names)
+    figure.row(156, "The resumed run", again, lambda n: GREEN * (n in after), 4, names)
     figure.mark(x_of(6, 4) - 1.5, 36, 90)
     figure.note(x_of(6, 4), 105, "the state: window 1, after 2 rows", RED)
-    figure.note(x_of(5, 4), 192, "skipped")
-    figure.note(x_of(9, 4) - GAP / 2, 192, "delivered, on any number of ranks")
+    figure.note(x_of(5, 4), 208, "skipped")
+    figure.note(x_of(9, 4) - GAP / 2, 208, "delivered, on any number of ranks")
     return figure
 
 
