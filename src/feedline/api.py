@@ -279,8 +279,8 @@ def sample(
         into: The name of a new column that says which pipeline each row came from. It holds the
             pipeline's name, or its index in the list. None adds no column.
         unit: What the weights, and the keys of a `Schedule`, count. `"tokens"` counts the
-            `input_ids` of the rows. The pipelines then take turns, and empty documents are left
-            out.
+            `input_ids` of the rows. The pipelines then take turns, and rows that have
+            no token are left out.
 
     Example:
         >>> import feedline as fl

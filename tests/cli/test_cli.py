@@ -222,7 +222,7 @@ def test_bench_plays_one_rank_of_a_job(module, tmp_path):
     ("pipeline", "lanes", "recommended", "advice"),
     [
         ("text.repeat()", 1, 6, "shared work for all of them. Use lanes=6."),
-        ("text.repeat()", 4, 6, "up to 3.0 times its share. Use lanes=6."),
+        ("text.repeat()", 4, 6, "up to 3.0 times its share. A new run may use lanes=6."),
         ("text.repeat()", 12, 12, "The work is divided"),
         ("text", 1, 1, "Pass index= to read, or add repeat() and use lanes=6."),
         ("text.filter(bool).take(9)", 1, 1, "Run it once with cache()."),

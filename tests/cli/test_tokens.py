@@ -346,6 +346,17 @@ def test_check_lists_the_rows_that_a_pipeline_lets_pass(target):
     )
     assert (found["rows"], found["tokens"]["input_ids"]["tokens"]) == (2, 2)
     assert "ZeroDivisionError" in found["errors"][0]
+    printed = run("check", target(f"{rows}.map(lambda r: {{'n': 4 // r['n']}}, on_error='skip')"))
+    assert printed.stdout.endswith("2 rows, 1 more skipped or masked, no problems.\n")
+
+
+@pytest.mark.parametrize(("largest", "status"), [(256, 0), (257, 1)])
+def test_check_finds_stored_ids_that_the_tokenizer_of_a_mix_lacks(target, largest, status):
+    mix = f"fl.concat([texts('a'), fl.source([{{'input_ids': [1, {largest}]}}])]).pack(8)"
+    problems = report("check", target(mix), status=status)["problems"]
+    assert ["has the id 257, which bytes lacks" in each["reason"] for each in problems] == [
+        1
+    ] * status
 
 
 @pytest.mark.parametrize(

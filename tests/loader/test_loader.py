@@ -163,6 +163,11 @@ def test_starting_again_an_epoch_that_a_loaded_state_has_finished_draws_a_warnin
         second.set_epoch(0)
 
 
+def test_padding_warns_if_a_fixed_length_leaves_nothing_to_pad():
+    with pytest.warns(fl.FeedlineWarning, match='last="pad" pads nothing'):
+        fl.Loader(numbers(10), 4, last="pad", steps_per_epoch="count")
+
+
 def test_a_length_needs_a_counted_pipeline_or_a_counting_pass():
     odd = numbers(21).filter(lambda row: row["id"] % 2)
     with pytest.raises(TypeError, match='steps_per_epoch to a number, or "count"'):

@@ -108,6 +108,15 @@ def test_it_comes_after_collate_and_before_normalize():
     torch.testing.assert_close(batch["image"], torch.ones(4, 3, 2, 2))
 
 
+def test_valid_is_not_put_back_beside_other_rows():
+    def real_rows(batch, rng):
+        return {"n": batch["n"][batch["valid"]]}
+
+    loader = fl.Loader(fl.source({"n": [1, 2, 3]}), 4, last="pad", transform=real_rows)
+    with pytest.raises(fl.DataError, match="got 4 rows and returned 3"):
+        list(loader)
+
+
 def test_it_sees_filler_rows_and_valid_stays_in_the_batch():
     def fails(row):
         return {"n": 1 // (row["n"] >= 8) * row["n"]}

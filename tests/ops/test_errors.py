@@ -85,12 +85,31 @@ def test_an_error_names_the_file_and_the_line(tmp_path):
 
 
 def test_skipped_rows_are_counted_listed_and_capped():
-    twice = N.repeat(2)
+    twice = fl.source([{"id": n % 10} for n in range(20)])
     loader = fl.Loader(twice.map(fails_at_seven, on_error="skip", max_errors=2), 4)
     assert len(ids_of(loader)) == 18
     assert loader.stats().skipped == len(loader.stats().errors) == 2
     with pytest.raises(fl.DataError, match="max_errors=1"):
         list(twice.map(fails_at_seven, on_error="skip", max_errors=1).rows())
+
+
+def test_a_bad_row_that_comes_again_is_listed_once_and_adds_nothing_to_the_cap():
+    loader = fl.Loader(N.repeat(3).map(fails_at_seven, on_error="skip", max_errors=1), 4)
+    assert len(ids_of(loader)) == 27
+    assert (loader.stats().skipped, len(loader.stats().errors)) == (3, 1)
+
+
+@pytest.mark.parametrize("join", [fl.concat, fl.round_robin])
+def test_a_step_that_would_skip_a_whole_source_warns(join):
+    other = fl.source([{"body": "b"}])
+    with pytest.warns(fl.FeedlineWarning, match="the source 'b' seems to have no 'text'"):
+        join({"a": N, "b": other}).shuffle().tokenize("bytes", on_error="skip")
+    for mended in (other.rename({"body": "text"}), other.map(lambda row: {"text": row["body"]})):
+        joined = join({"a": N, "b": mended}, into="source").tokenize("bytes", on_error="skip")
+        assert {row["source"] for row in joined.rows()} == {"a", "b"}
+    filled = join({"a": N, "b": other}).map(lambda row: {"text": row.get("text") or "b"})
+    assert filled.tokenize("bytes", on_error="skip").count() >= 11
+    assert fl.zip([N.take(1), other]).tokenize("bytes", on_error="skip").count() == 1
 
 
 @pytest.mark.parametrize(

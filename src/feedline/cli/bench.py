@@ -273,7 +273,10 @@ def _recommended(op: Op, ranks: int, lanes: int) -> tuple[int, str]:
         return lanes, "The work is divided as far as lanes can divide it."
     if lanes > 1:
         most = (-(-lanes // ranks) + bool(ranks % lanes)) * ranks / lanes
-        return best, f"A rank does up to {most:.1f} times its share. Use lanes={best}."
+        return (
+            best,
+            f"A rank does up to {most:.1f} times its share. A new run may use lanes={best}.",
+        )
 
     sources, slots = sources_of(op), order_of(op).max_slots
     if op.properties.counted:

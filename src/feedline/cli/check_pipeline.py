@@ -26,7 +26,7 @@ from feedline.plan.apply import Apply, apply
 from feedline.plan.logical import Op
 from feedline.preview.cells import plural
 from feedline.text.documents import PrepareDocuments
-from feedline.text.vocabulary import warn_if_vocabularies_differ
+from feedline.text.vocabulary import Tokenizers, tokenizers_of, warn_if_vocabularies_differ
 
 _STEP_ROWS = 64
 """So many rows make the overhead of a step small, and still take little memory if they are long."""
@@ -83,6 +83,7 @@ def _measuring_documents(op: Op) -> Op:
 @dataclass
 class _PipelineCounts:
     schema: Schema
+    tokenizers: Tokenizers
     batch_size: int | None
     """How many rows are padded to one length. None stands for all rows of a step."""
     rows: int = 0
@@ -136,6 +137,12 @@ class _PipelineCounts:
         for name, counts in columns.items():
             if counts["loss_tokens"] == 0:
                 yield f"No token of {name} gets loss. Look at its labels with feedline peek."
+            largest, tokenizers = counts["largest_id"] or 0, self.tokenizers.get(name, [])
+            if tokenizers and all(largest > max(each.vocabulary) for each in tokenizers):
+                yield (
+                    f"{name} has the id {largest:,}, which {tokenizers[0].name} lacks. Token files "
+                    "in the mix may have another vocabulary, or another dtype."
+                )
 
     def __str__(self) -> str:
         return plural(self.rows, "row")
@@ -155,7 +162,7 @@ class PipelineCheck:
         op, batch_size, seed = self._target(target)
         pipeline = Pipeline(apply(_measuring_documents(op), _TokenLists(op.properties.schema)))
         step_rows = batch_size and batch_size * math.ceil(_STEP_ROWS / batch_size)
-        seen = _PipelineCounts(op.properties.schema, batch_size)
+        seen = _PipelineCounts(op.properties.schema, tokenizers_of(op), batch_size)
         with (
             Loader(pipeline, step_rows, seed=seed, rank=0, world_size=1, format="arrow") as loader,
             output.live(seen),
@@ -204,4 +211,7 @@ def _print(output: Output, report: Mapping[str, Any]) -> None:
     for line in [*report["errors"], *(each["reason"] for each in report["problems"])]:
         output.line(line)
     rows = plural(report["rows"], "row")
-    output.verdict(rows if report["complete"] else f"The first {rows}", len(report["problems"]))
+    extent = rows if report["complete"] else f"The first {rows}"
+    if bad := sum(e["rows"] for e in report["events"] if e["event"] in ("skipped", "masked")):
+        extent += f", {bad:,} more skipped or masked"
+    output.verdict(extent, len(report["problems"]))

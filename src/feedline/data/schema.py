@@ -80,6 +80,12 @@ class Schema:
         sampled = [name for name, each in self.types.items() if not each.hint]
         return {*sampled, *self.tokens, *(["labels"] if self.shifted else [])}
 
+    @property
+    def seen(self) -> set[str] | None:
+        """The columns that a source states or its sample shows, or None if there may be others."""
+        sampled = not all(each.hint for each in self.types.values())
+        return self.known if self.names is not None or sampled else None
+
     def types_after(self, tested: Projection, written: Projection) -> dict[str, ColumnType]:
         """The types after a step that drops rows by the `tested` columns, and writes `written`."""
         if written is None:

@@ -83,7 +83,9 @@ class BaseTrainer(transformers.Trainer):
         if isinstance(data, Pipeline) and args.max_steps <= 0:
             op = op_of(data, "Trainer")
             if not op.properties.endless and op.count() is None:
-                options["steps_per_epoch"] = "count"
+                # No step is short then, so there is nothing to pad.
+                last = "drop" if args.dataloader_drop_last else "keep"
+                options = {"steps_per_epoch": "count", "last": last}
         loader, adapter = self._read(data, args.train_batch_size, **options)
         self.train_loader = loader
         if self._position is not None:

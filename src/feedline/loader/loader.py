@@ -12,7 +12,7 @@ from feedline.data.origin import Origin
 from feedline.distributed.lanes import check_lanes
 from feedline.distributed.ranks import Ranks
 from feedline.distributed.steps import VALID
-from feedline.errors import ArgumentError, check_choice, check_int
+from feedline.errors import ArgumentError, check_choice, check_int, warn
 from feedline.loader.collate import Collator
 from feedline.loader.dataloader import WrapperGuard, refusing_dataloader_arguments
 from feedline.loader.iteration import BatchIterator, Iteration
@@ -167,6 +167,12 @@ class Loader:
             check_int('steps_per_epoch, unless it is "count",', steps_per_epoch, least=1)
         if steps_per_epoch == "count" and op.properties.endless:
             raise ArgumentError('steps_per_epoch is "count", but the pipeline never ends.')
+        if last == "pad" and steps_per_epoch and not op.properties.endless:
+            warn(
+                'With steps_per_epoch, last="pad" pads nothing: a short last step is filled from '
+                "the next pass over the data, and those rows are valid. To count each row once, as "
+                "in an evaluation, leave steps_per_epoch out."
+            )
 
         collator = Collator.checked(op, format, pad, collate, device, normalize, varlen, transform)
         options = RunOptions(

@@ -114,6 +114,12 @@ class BatchTransform:
         if batch is None:
             raise DataError("transform must return the batch, but it returned None.")
         # Without it, a trainer would learn from filler rows as from any other.
-        if valid is not None and isinstance(batch, MutableMapping):
-            batch.setdefault(VALID, valid)
+        if valid is not None and isinstance(batch, MutableMapping) and VALID not in batch:
+            lengths = {each.shape[0] for each in batch.values() if getattr(each, "shape", ())}
+            if lengths and len(valid) not in lengths:
+                raise DataError(
+                    f"transform got {len(valid)} rows and returned {min(lengths)}, so the column "
+                    f"{VALID!r} cannot be put back. Return that column too."
+                )
+            batch[VALID] = valid
         return batch

@@ -171,6 +171,8 @@ def zipped(sources: Mapping[str, Op]) -> Op:
 class Zip(NaryOp):
     """Joins the columns of one row from each input. Inputs that end must end together."""
 
+    joins_columns = True
+
     def identity(self) -> Identity:
         return Identity("zip", {}, "zip")
 

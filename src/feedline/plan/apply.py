@@ -6,7 +6,7 @@ filter, is shared work: every rank runs it for all rows, so that all ranks agree
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from operator import methodcaller
@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 from feedline.data.refs import RowRefs
 from feedline.data.stream import Before, Position, Span, Stream, is_at
 from feedline.data.transform import Chain, Identity, Transform, split_chain
-from feedline.errors import ArgumentError
+from feedline.errors import ArgumentError, listed, warn
 from feedline.order.indices import Indices
 from feedline.order.spec import OrderSpec
 from feedline.plan.late import Narrowed, compacted, tested_columns
-from feedline.plan.logical import Op, Properties, Size, UnaryOp
+from feedline.plan.logical import NaryOp, Op, Properties, Size, UnaryOp
 from feedline.plan.physical import Operator, Scope
 from feedline.plan.read import sources_of
 from feedline.runtime.evaluate import Evaluated
@@ -30,7 +30,28 @@ from feedline.runtime.run import Run
 def apply(op: Op, transform: Transform) -> Op:
     """Add a transform to a plan."""
     bind(op, transform)
+    if transform.policy.on_error != "raise" and transform.reads:
+        for name in _sources_without(op, transform.reads):
+            warn(
+                f"{transform.name}: the source {name!r} seems to have no "
+                f"{listed(sorted(transform.reads))}, so all its rows would be bad, and on_error "
+                "would hide that. Apply the step to each source, or rename their columns alike."
+            )
     return Apply(op, (transform,))
+
+
+def _sources_without(op: Op, columns: frozenset[str]) -> Iterator[str]:
+    """The names of a mix's sources that have none of the `columns`, as far as that is known."""
+    if any(each.writes is None or each.writes & columns for each in op.transforms):
+        return
+    if not isinstance(op, NaryOp):
+        for below in op.inputs.values():
+            yield from _sources_without(below, columns)
+    elif not op.joins_columns:
+        for name, source in op.inputs.items():
+            seen = source.properties.schema.seen
+            if seen is not None and not seen & columns:
+                yield name
 
 
 def bind(op: Op, transform: Transform) -> None:

@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
 
 from feedline.data.schema import ColumnNames, Projection, Schema
 from feedline.data.transform import Chain, Identity
@@ -178,6 +178,8 @@ class NaryOp(Op):
     """An operation that combines several pipelines, which it knows by name."""
 
     sources: Mapping[str, Op]
+    joins_columns: ClassVar[bool] = False
+    """Whether each row has the columns of all sources, and not those of one."""
 
     @property
     def branches(self) -> Mapping[str, Op]:

@@ -2,13 +2,11 @@
 
 from collections.abc import Collection
 
-from feedline.data.schema import Schema
 from feedline.data.transform import Transform
 from feedline.errors import ArgumentError, listed, warn
 from feedline.media.augment import Augment
 from feedline.media.image.step import DecodeImage
 from feedline.ops.columns import Drop, Rename, Select
-from feedline.ops.combine import Zip
 from feedline.plan.logical import NaryOp, Op
 from feedline.plan.read import Read, RowSource
 from feedline.sources.class_names import Classes, ClassNames, LabeledPart, united
@@ -51,7 +49,7 @@ def class_names(op: Op, *, reads: bool = True) -> ClassNames:
             LabeledPart(
                 f"source {name!r}",
                 class_names(each, reads=reads),
-                () if isinstance(op, Zip) else _columns(each.properties.schema),
+                () if op.joins_columns else each.properties.schema.seen,
             )
             for name, each in op.inputs.items()
         ]
@@ -69,12 +67,6 @@ def _of_source(source: RowSource, reads: bool) -> ClassNames:
     if reads and isinstance(source, TableFiles):
         return source.checked_class_names
     return getattr(source, "class_names", dict)()
-
-
-def _columns(schema: Schema) -> Collection[str] | None:
-    """The columns that a source states or its sample shows, or None if there may be others."""
-    sampled = not all(each.hint for each in schema.types.values())
-    return schema.known if schema.names is not None or sampled else None
 
 
 def _after(step: Transform, found: ClassNames) -> ClassNames:

@@ -140,7 +140,8 @@ class Metrics:
         self._events: Counter[tuple[str, str]] = Counter()
         self._work: dict[str, Work] = {}
         self._errors: list[RowError] = []
-        self._failed: set[str] = set()
+        self._listed: dict[str, set[tuple[tuple[int, int], str]]] = {}
+        """For each step, the places and reasons of those errors, so that each is listed once."""
         self._messages: list[str] = []
 
     def count(self, step: str, event: str, rows: int) -> None:
@@ -155,8 +156,9 @@ class Metrics:
 
     def log_error(self, error: RowError) -> None:
         self.count(error.step, "masked" if error.policy.on_error == "mask" else "skipped", 1)
-        if len(self._errors) < _KEPT_ERRORS or error.step not in self._failed:
-            self._failed.add(error.step)
+        listed, key = self._listed.setdefault(error.step, set()), (error.place, error.reason)
+        if key not in listed and (len(self._errors) < _KEPT_ERRORS or not listed):
+            listed.add(key)
             self._errors.append(replace(error, cause=None))  # Its traceback holds blocks.
 
     def events(self) -> dict[tuple[str, str], int]:

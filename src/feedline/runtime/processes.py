@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -22,6 +23,9 @@ T = TypeVar("T")
 _KEPT = 256
 _unpacked: OrderedDict[str, Any] = OrderedDict()
 _unpacking = threading.Lock()
+
+seconds_queued: ContextVar[float] = ContextVar("seconds_queued", default=0.0)
+"""How long the calling thread has waited, in all, for workers to start or to finish other tasks."""
 
 
 def start_processes(count: int) -> Executor:
@@ -90,14 +94,16 @@ class RemoteCaller:
         call = _dumps((function, args), "the rows")
         with self._segments.borrow() as segment:
             run = partial(_run, call, tokens, self._seed_globals, segment)
-            sent = len(call)
+            sent, start = len(call), time.perf_counter()
             if (answer := executor.submit(run, None).result()) is None:
                 contents = [each.pickled for each in pickles]
                 answer = executor.submit(run, contents).result()
                 assert answer is not None
                 sent += sent + sum(map(len, contents))
-            count_transfer(sent, answer.nbytes)
-            result: T = transfer.unpacked(answer, segment)
+            packed, busy = answer
+            seconds_queued.set(seconds_queued.get() + time.perf_counter() - start - busy)
+            count_transfer(sent, packed.nbytes)
+            result: T = transfer.unpacked(packed, segment)
         return result
 
     def close(self) -> None:
@@ -116,8 +122,11 @@ def _run(
     seed_globals: bool,
     segment: SharedSegment | None,
     contents: list[bytes] | None,
-) -> PackedResult | None:
-    """The worker's side of a call. It returns None to ask for the `contents` of the tokens."""
+) -> tuple[PackedResult, float] | None:
+    """The worker's side of a call. It returns the result, and the seconds that the function took.
+
+    It returns None to ask for the `contents` of the tokens.
+    """
     import cloudpickle
 
     task.owns_generators = seed_globals
@@ -132,9 +141,10 @@ def _run(
         while len(_unpacked) > _KEPT:
             _unpacked.popitem(last=False)
     function, args = cloudpickle.loads(call)
+    start = time.perf_counter()
     result = function(fixed, *args)
     with _sending("the result"):
-        return transfer.packed(result, segment)
+        return transfer.packed(result, segment), time.perf_counter() - start
 
 
 def _dumps(item: object, what: str) -> bytes:

@@ -6,7 +6,7 @@ import os
 import threading
 import time
 import weakref
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Generator, Hashable, Iterator
 from concurrent.futures import CancelledError, Future, wait
 from dataclasses import dataclass, replace
@@ -38,6 +38,7 @@ from feedline.runtime.prefetch import (
     TaskSizes,
     chunk_sizes,
 )
+from feedline.runtime.processes import seconds_queued
 from feedline.runtime.task import Watchdog
 from feedline.runtime.workers import ExecutorChoice, Workers, check_workers
 
@@ -101,7 +102,8 @@ class Run:
         self._estimates: dict[Hashable, TaskEstimate] = {}
         self._preloads = Preloads(self.budget.limits.readers)
         self._trace, self._stop_others = trace, stop_others
-        self._errors: Counter[str] = Counter()
+        self._bad_rows: defaultdict[str, set[tuple[tuple[int, int], str]]] = defaultdict(set)
+        """For each step that has `max_errors`, the places of its bad rows, with the reasons."""
         self._open: set[Future[Any]] = set()
         self._readers: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
         self._lock = threading.RLock()
@@ -129,7 +131,7 @@ class Run:
     def unmetered(self) -> "Run":
         """A twin of this run that stops with it, but leaves no trace in the stats."""
         twin = copy.copy(self)
-        twin.metrics, twin._errors = Metrics(), Counter()
+        twin.metrics, twin._bad_rows = Metrics(), defaultdict(set)
         return twin
 
     def in_context(self, work: Callable[[], T]) -> T:
@@ -172,8 +174,9 @@ class Run:
             self.submit_read(work)
 
     def _read(self, work: Callable[[], T], io_bound: bool) -> T:
-        # Waiting for a network or for a file's lock is not work. Waiting for a process is.
-        clock = time.thread_time if io_bound or self.workers.in_process else time.perf_counter
+        # Waiting for a network or for a file's lock is not work. Waiting for a process is, but only
+        # while it works on this task.
+        clock = time.thread_time if io_bound or self.workers.in_process else _time_unless_queued
         start = clock()
         try:
             return work()
@@ -271,12 +274,17 @@ class Run:
         return len(result.rows), None
 
     def report(self, row_error: RowError) -> FeedlineError | None:
-        """Count a bad row. It returns the error to raise, or None if `on_error` lets it pass."""
+        """Count a bad row. It returns the error to raise, or None if `on_error` lets it pass.
+
+        A row that comes again, in another pass or as another draw, adds nothing to `max_errors`.
+        """
         policy = row_error.policy
-        self._errors[policy.account] += 1
+        bad_rows = self._bad_rows[policy.account]
+        if policy.max_errors is not None:
+            bad_rows.add((row_error.place, row_error.reason))
         if policy.on_error == "raise":
             advice = policy.remedy
-        elif policy.max_errors is not None and self._errors[policy.account] > policy.max_errors:
+        elif policy.max_errors is not None and len(bad_rows) > policy.max_errors:
             advice = f"That is more bad rows than max_errors={policy.max_errors} allows."
         else:
             self.metrics.log_error(row_error)
@@ -292,6 +300,10 @@ class Run:
         `first`.
         """
         return self.metrics.origins.joined(first, members) if self._trace else first
+
+
+def _time_unless_queued() -> float:
+    return time.perf_counter() - seconds_queued.get()
 
 
 def _call(_: tuple[()], chunk: Callable[[], T]) -> T:
