@@ -123,4 +123,5 @@ def test_the_page_names_nothing_that_is_gone():
     owners = {name.partition(".")[0] for name in public}
     named = {span.partition("(")[0] for span in SPANS if "." in span}
     ours = {name for name in named if name.partition(".")[0] in owners}
-    assert ours - public.keys() == {"fl.__version__", "fl.trees", "Loader.pipeline"}
+    of_instances = {"Loader.pipeline", "Model.booster", "Model.history"}
+    assert ours - public.keys() == {"fl.__version__", "fl.trees", *of_instances}

@@ -64,7 +64,7 @@ def test_a_faulty_environment_is_refused(launched, variables):
         ({"world_size": 2}, "Give both"),
         ({"rank": 2, "world_size": 2}, "must be below"),
         ({"rank": 0, "world_size": 2, "group": object()}, "either group"),
-        ({"group": object()}, "not initialised"),
+        ({"group": object()}, "not initialized"),
     ],
 )
 def test_contradictory_arguments_are_refused(options, message):

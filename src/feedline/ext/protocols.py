@@ -17,7 +17,7 @@ from feedline.ext.files import File
 class Columns:
     """Several rows at once, as columns. A `read` method may yield it.
 
-    Attributes:
+    Args:
         arrays: A dict from each column's name to a NumPy array, an Arrow array or a list. All must
             be equally long. They are not copied, so do not change them afterwards.
     """

@@ -297,8 +297,15 @@ class Trainer(BaseTrainer):
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
     """Transformers' `Seq2SeqTrainer`, which also takes a pipeline or a Loader for any data set.
 
-    It has the arguments and the guarantees of `Trainer`, and can evaluate by generation. Rows need
-    no `DataCollatorForSeq2Seq`.
+    It has the guarantees of `Trainer`, and can evaluate by generation.
+
+    Args:
+        model: The model to train.
+        args: The `Seq2SeqTrainingArguments`.
+        data_collator: As for `Trainer`. Rows need no `DataCollatorForSeq2Seq`.
+        train_dataset: A pipeline, a Loader, or anything that the base class takes.
+        *more: Further arguments of the base class.
+        **options: Further arguments of the base class, as for `Trainer`.
     """
 
     def _completed(self, inputs: Inputs) -> Inputs:

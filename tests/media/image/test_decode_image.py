@@ -302,7 +302,7 @@ def test_any_damage_gives_an_image_or_a_bad_row(kind, where, junk):
         ({"size": 8, "crop": "center", "crop_fraction": 0}, "crop_fraction"),
         ({"flip": 0.5}, "flip must be True or False"),
         ({"normalize": (0, 0)}, "std above 0"),
-        ({"normalize": "imagenet", "gray": True}, "for colour"),
+        ({"normalize": "imagenet", "gray": True}, "for color"),
         ({"format": "pil", "channels_first": True}, "for arrays"),
         ({"decoder": "device", "normalize": True}, "to the Loader"),
         ({"background": "white"}, "background"),

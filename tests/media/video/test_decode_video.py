@@ -184,7 +184,7 @@ def test_any_damage_is_a_bad_row_at_worst(kind):
         (lambda: sound_only(cover=False), {}, "holds no video"),
         (lambda: sound_only(cover=True), {}, "only a cover picture"),
         (lambda: filmed(1, turn=(45,)), {}, "turned by 45 degrees"),
-        (lambda: filmed(1, tags={"colorspace": 8}), {}, "cannot convert its colours .*matrix 8"),
+        (lambda: filmed(1, tags={"colorspace": 8}), {}, "cannot convert its colors .*matrix 8"),
         (lambda: VIDEO, {"max_pixels": 1535}, "48 x 32 pixels, more than max_pixels=1,535"),
         (lambda: filmed(1, size=(640, 480)), {"max_pixels": 100}, "max_pixels=100"),
         (lambda: VIDEO, {"max_frames": 29}, "more frames than max_frames=29"),
