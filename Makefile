@@ -22,7 +22,7 @@ test: lint $(VENV)/modin $(VENV)/seaweedfs $(VENV)-torchtitan/.installed
 	$(BIN)/pytest -n 2 --dist loadgroup
 
 quick: lint
-	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow"
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow" --ignore src/feedline/integrations
 
 docs: $(VENV)-docs/.installed
 	$(VENV)-docs/bin/python tools/reference.py

@@ -8,7 +8,8 @@ import numpy as np
 
 import feedline as fl
 
-B_FRAMES = {"x264-params": "keyint=12:bframes=3:b-adapt=0:scenecut=0"}
+# With its assembly code, x264 now and then encodes the same frames differently.
+B_FRAMES = {"x264-params": "keyint=12:bframes=3:b-adapt=0:scenecut=0:asm=0"}
 
 
 def scene(number, width=48, height=32):

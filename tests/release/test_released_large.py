@@ -11,6 +11,7 @@ from release.runs import check, recorded
 GOLDEN = recorded("large")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LARGE)
 def test_rows_and_states(name, inputs):
     check(LARGE[name], inputs, GOLDEN[name])

@@ -9,7 +9,10 @@ from release.runs import check, recorded, shares, started
 GOLDEN = recorded("rows")
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * bool(n % 4)) for n, name in enumerate(CASES)],
+)
 def test_rows_and_states(name, inputs):
     check(CASES[name], inputs, GOLDEN[name])
 

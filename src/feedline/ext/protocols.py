@@ -47,7 +47,7 @@ Rows: TypeAlias = "Iterable[Mapping[str, Any] | pa.RecordBatch | pa.Table | Colu
 class Shard:
     """A part of a `Source` that can be read by itself.
 
-    Attributes:
+    Args:
         name: A name that is unique within the source, and stays the same when the data moves. It
             seeds the random numbers of the shard's rows, and decides their parts of a `split`.
         rows: The number of rows, or None if it is not known. If every shard states it, `len` is
