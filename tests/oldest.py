@@ -12,7 +12,6 @@ TESTS = """
     runtime/test_gather.py runtime/test_transfer.py
     trees/matrices trees/test_model.py
 """
-"""Of their slow tests, only those of the trainers run."""
 
 CLUSTERS = {"ray", "ray_cluster", "spark"}
 """Ray and Spark are not installed. A test that has one as a fixture or a parameter is left out."""
@@ -28,7 +27,14 @@ LEFT_OUT = {
         "sources/index/test_index_traffic.py",
         "sources/index/test_indexed_rows.py",
     ],
-    "TRL needs pyarrow 21": ["text/test_real_templates.py"],
+    "TRL needs pyarrow 21, and JAX needs NumPy 2": [
+        "text/test_real_templates.py",
+        "test_api.py::test_the_page_has_all_of_an_integration[orbax]",
+        "test_api.py::test_the_page_has_all_of_an_integration[trl]",
+    ],
+    "Under NumPy 1, Transformers cannot load the generators' states that it saved under NumPy 2": [
+        "release/test_released_files.py::test_a_trainer_goes_on_from_its_checkpoint[transformers]",
+    ],
     "Transformers 4 lacks the setting": [
         "integrations/test_causal.py::test_where_it_does_a_warning_says_why[llama",
         "integrations/test_transformers.py::TestOnTwoRanks::test_a_checkpoint_on_sigterm",
@@ -96,8 +102,7 @@ def pytest_load_initial_conftests(early_config, args):
 def is_left_out(item):
     parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
     needs = {*item.fixturenames, *(each for each in parameters if isinstance(each, str))}
-    is_slow = item.get_closest_marker("slow") and item.path.parent.name != "integrations"
-    return bool(is_slow or needs & CLUSTERS or f"{item.nodeid}::".startswith(_STARTS))
+    return bool(needs & CLUSTERS or f"{item.nodeid}::".startswith(_STARTS))
 
 
 @pytest.hookimpl(tryfirst=True)
