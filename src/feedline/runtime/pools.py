@@ -8,7 +8,7 @@ from concurrent.futures import CancelledError, Future
 from contextlib import closing, contextmanager, suppress
 from contextvars import copy_context
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from feedline.runtime.task import check_still_wanted, waiting, watchdog
@@ -19,6 +19,9 @@ Submit: TypeAlias = Callable[[Callable[[], T]], Future[T]]
 
 THREAD_PREFIX = "feedline"
 _IO_THREADS = 512
+_IO_IDLE_SECONDS = 5.0
+"""An I/O thread that is idle for so long ends. Else the pool, and the memory that each thread keeps,
+would grow with each burst of requests that is larger than all before it."""
 _IO_PREFIX = f"{THREAD_PREFIX}-io"
 POLL_SECONDS = 0.1
 
@@ -37,8 +40,8 @@ class ThreadPool:
     for ever.
     """
 
-    def __init__(self, size: int, name: str) -> None:
-        self._size, self._name = size, name
+    def __init__(self, size: int, name: str, idle_seconds: float | None = None) -> None:
+        self._size, self._name, self._idle_seconds = size, name, idle_seconds
         self._queue: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
         self._threads: dict[SimpleQueue[None], threading.Thread] = {}
         self._idle: list[SimpleQueue[None]] = []
@@ -78,14 +81,27 @@ class ThreadPool:
                 if (item := self._queue.popleft() if self._queue else None) is None:
                     self._idle.append(wake)
             if item is None:
-                if not self._closed:
-                    wake.get()
+                if not self._closed and not self._woken(wake):
+                    return
                 continue
             if self._closed:
                 item[0].cancel()
             if item[0].set_running_or_notify_cancel():
                 fulfil(*item, BaseException)
             del item  # An idle thread must not keep a result alive.
+
+    def _woken(self, wake: SimpleQueue[None]) -> bool:
+        """Wait for work. A thread that gets none in time leaves the pool, and has to end."""
+        with suppress(Empty):
+            wake.get(timeout=self._idle_seconds)
+            return True
+        with self._lock:
+            if not self._closed and wake in self._idle:
+                self._idle.remove(wake)
+                del self._threads[wake]
+                return False
+        wake.get()  # `submit` or `close` has chosen to wake it just now.
+        return True
 
 
 def fulfil(future: Future[T], work: Callable[[], T], caught: type[BaseException]) -> Future[T]:
@@ -131,7 +147,7 @@ class _SharedPool:
     def use(self) -> Iterator[ThreadPool]:
         with self._lock:
             self._users += 1
-            pool = self._pool = self._pool or ThreadPool(_IO_THREADS, _IO_PREFIX)
+            pool = self._pool = self._pool or ThreadPool(_IO_THREADS, _IO_PREFIX, _IO_IDLE_SECONDS)
         try:
             yield pool
         finally:
