@@ -20,8 +20,8 @@ Submit: TypeAlias = Callable[[Callable[[], T]], Future[T]]
 THREAD_PREFIX = "feedline"
 _IO_THREADS = 512
 _IO_IDLE_SECONDS = 5.0
-"""An I/O thread that is idle for so long ends. Else the pool, and the memory that each thread keeps,
-would grow with each burst of requests that is larger than all before it."""
+"""An I/O thread that is idle for so long ends. Else the pool would grow with each burst of requests
+that is larger than all before it."""
 _IO_PREFIX = f"{THREAD_PREFIX}-io"
 POLL_SECONDS = 0.1
 

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from itertools import chain, groupby
 from typing import Any
 
@@ -90,16 +90,18 @@ class _FfmpegInput:
     def frames(self) -> Iterator[Any]:
         """Decode all packets. Only those that hold the tags between joined files may fail."""
         tag_end = -1
-        for packet in self._container.demux(self._stream):
-            try:
-                yield from packet.decode()
-            except self._av.FFmpegError:
-                data, at = bytes(packet), packet.pos or 0
-                if data.startswith(_TAGS):
-                    size = id3_bytes(data[max(0, data.find(b"ID3")) :])
-                    tag_end = at + size + _MOST_PACKET_BYTES
-                if at > tag_end:
-                    raise
+        # PyAV leaks a packet if this generator is dropped without being closed.
+        with closing(self._container.demux(self._stream)) as packets:
+            for packet in packets:
+                try:
+                    yield from packet.decode()
+                except self._av.FFmpegError:
+                    data, at = bytes(packet), packet.pos or 0
+                    if data.startswith(_TAGS):
+                        size = id3_bytes(data[max(0, data.find(b"ID3")) :])
+                        tag_end = at + size + _MOST_PACKET_BYTES
+                    if at > tag_end:
+                        raise
 
     def frames_before(self, start: int) -> tuple[int, Iterator[Any]] | None:
         """Seek to a little before `start`. Return that place and the frames, or None on failure."""

@@ -122,11 +122,13 @@ class Container:
         return entry >= 0 and self.seconds(index[entry].timestamp) > after
 
     def _packets(self) -> Iterator[Any]:
-        for packet in self._input.demux(self.stream):
-            if self.format == "avi":  # It has only these. FFmpeg's guess at the others is late.
-                packet.pts = packet.dts
-            if packet.size:
-                yield packet
+        # PyAV leaks a packet if this generator is dropped without being closed.
+        with closing(self._input.demux(self.stream)) as packets:
+            for packet in packets:
+                if self.format == "avi":  # It has only these. FFmpeg's guess at the others is late.
+                    packet.pts = packet.dts
+                if packet.size:
+                    yield packet
 
 
 @contextmanager
