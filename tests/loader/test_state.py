@@ -62,6 +62,14 @@ def test_a_seed_can_be_assigned_until_the_loader_has_begun():
     assert (loader.seed, loader.state_dict()["seed"]) == (5, "5")
 
 
+def test_assigning_the_same_seed_keeps_the_order_of_a_loaded_state():
+    loader = fl.Loader(numbers(20).shuffle(), 2)
+    saved = fl.Loader(numbers(20).shuffle().with_order(1), 2).state_dict()
+    loader.load_state_dict(saved)
+    loader.seed = 0
+    assert loader.state_dict() == saved
+
+
 def test_another_seed_or_pipeline_is_refused_but_another_map_is_not():
     state = state_after(numbers(20).shuffle(), 3, seed=5)
     with pytest.raises(fl.StateError, match="Pass seed=5"):

@@ -71,9 +71,11 @@ class Iteration:
         return plan if plan is not None and self.progress.steps else self.planner.refreshed()
 
     def reseed(self, seed: int) -> None:
+        if seed == self.planner.seed:
+            return
         if self.progress == Progress():
             self.planner = replace(self.planner, seed=seed)
-        elif seed != self.planner.seed:
+        else:
             warn(
                 f"The loader keeps seed={self.planner.seed}, since it has already begun. Each "
                 "epoch has a new order anyway. For another seed, make a new Loader."
