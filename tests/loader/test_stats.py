@@ -11,6 +11,7 @@ from data import numbers
 import feedline as fl
 from feedline.loader.stats import Setup, diagnose
 from feedline.runtime.metrics import Work
+from feedline.runtime.processes import RemoteCaller, seconds_queued, start_processes
 
 
 def slow(row):
@@ -51,6 +52,18 @@ def test_the_loader_says_once_when_shared_work_is_the_limit(monkeypatch):
     (warning,) = caught
     assert "filter(slow)" in str(warning.message)
     assert "lanes=" in str(warning.message)
+
+
+@pytest.mark.slow
+def test_waiting_for_a_worker_process_is_not_work():
+    caller = RemoteCaller(seed_globals=False, shared_memory=False)
+    with start_processes(1) as workers:
+        start, before = time.perf_counter(), seconds_queued.get()
+        workers.submit(time.sleep, 0.3)
+        asked = time.perf_counter()
+        caller.call(workers, lambda _, seconds: time.sleep(seconds), (), (0.2,))
+        queued, now = seconds_queued.get() - before, time.perf_counter()
+    assert 0.3 - (asked - start) <= queued <= now - asked - 0.2
 
 
 def in_python(row):
