@@ -99,11 +99,19 @@ def test_a_bad_row_that_comes_again_is_listed_once_and_adds_nothing_to_the_cap()
     assert (loader.stats().skipped, len(loader.stats().errors)) == (3, 1)
 
 
+def test_bad_rows_that_were_made_from_one_row_each_count_towards_the_cap():
+    children = N.take(1).flat_map(lambda row: [{"id": 7}] * 3)
+    with pytest.raises(fl.DataError, match="max_errors=2"):
+        list(children.map(fails_at_seven, on_error="skip", max_errors=2).rows())
+
+
 @pytest.mark.parametrize("join", [fl.concat, fl.round_robin])
 def test_a_step_that_would_skip_a_whole_source_warns(join):
     other = fl.source([{"body": "b"}])
     with pytest.warns(fl.FeedlineWarning, match="the source 'b' seems to have no 'text'"):
         join({"a": N, "b": other}).shuffle().tokenize("bytes", on_error="skip")
+    with pytest.warns(fl.FeedlineWarning, match="the source 'b' seems to have no 'text'"):
+        join({"c": N, "both": join({"a": N, "b": other})}).tokenize("bytes", on_error="skip")
     for mended in (other.rename({"body": "text"}), other.map(lambda row: {"text": row["body"]})):
         joined = join({"a": N, "b": mended}, into="source").tokenize("bytes", on_error="skip")
         assert {row["source"] for row in joined.rows()} == {"a", "b"}

@@ -84,6 +84,13 @@ class RowError:
     reason: str
     policy: ErrorPolicy
     cause: BaseException | None = None
+    key: int = 0
+    """The row's key in `Origins`, which tells apart the rows that were made from one."""
+
+    @property
+    def identity(self) -> Hashable:
+        """A value that is equal if the same row fails in the same way again."""
+        return self.place, self.key, self.reason
 
 
 @dataclass(frozen=True)
@@ -210,7 +217,8 @@ class Transform(ABC):
     def row_error(
         self, block: Block, row: int, reason: str, cause: BaseException | None = None
     ) -> RowError:
-        return RowError(row, block.origins.place(row), self.label, reason, self.policy, cause)
+        place, key = block.origins.place(row), int(block.origins.keys[row])
+        return RowError(row, place, self.label, reason, self.policy, cause, key)
 
     @property
     def required(self) -> Iterable[str]:

@@ -52,6 +52,8 @@ def _sources_without(op: Op, columns: frozenset[str]) -> Iterator[str]:
             seen = source.properties.schema.seen
             if seen is not None and not seen & columns:
                 yield name
+            else:
+                yield from _sources_without(source, columns)
 
 
 def bind(op: Op, transform: Transform) -> None:

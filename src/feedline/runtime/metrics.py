@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from itertools import groupby
@@ -140,7 +140,7 @@ class Metrics:
         self._events: Counter[tuple[str, str]] = Counter()
         self._work: dict[str, Work] = {}
         self._errors: list[RowError] = []
-        self._listed: dict[str, set[tuple[tuple[int, int], str]]] = {}
+        self._listed: dict[str, set[Hashable]] = {}
         """For each step, the places and reasons of those errors, so that each is listed once."""
         self._messages: list[str] = []
 
@@ -156,9 +156,9 @@ class Metrics:
 
     def log_error(self, error: RowError) -> None:
         self.count(error.step, "masked" if error.policy.on_error == "mask" else "skipped", 1)
-        listed, key = self._listed.setdefault(error.step, set()), (error.place, error.reason)
-        if key not in listed and (len(self._errors) < _KEPT_ERRORS or not listed):
-            listed.add(key)
+        listed = self._listed.setdefault(error.step, set())
+        if error.identity not in listed and (len(self._errors) < _KEPT_ERRORS or not listed):
+            listed.add(error.identity)
             self._errors.append(replace(error, cause=None))  # Its traceback holds blocks.
 
     def events(self) -> dict[tuple[str, str], int]:

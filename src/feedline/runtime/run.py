@@ -102,7 +102,7 @@ class Run:
         self._estimates: dict[Hashable, TaskEstimate] = {}
         self._preloads = Preloads(self.budget.limits.readers)
         self._trace, self._stop_others = trace, stop_others
-        self._bad_rows: defaultdict[str, set[tuple[tuple[int, int], str]]] = defaultdict(set)
+        self._bad_rows: defaultdict[str, set[Hashable]] = defaultdict(set)
         """For each step that has `max_errors`, the places of its bad rows, with the reasons."""
         self._open: set[Future[Any]] = set()
         self._readers: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
@@ -281,7 +281,7 @@ class Run:
         policy = row_error.policy
         bad_rows = self._bad_rows[policy.account]
         if policy.max_errors is not None:
-            bad_rows.add((row_error.place, row_error.reason))
+            bad_rows.add(row_error.identity)
         if policy.on_error == "raise":
             advice = policy.remedy
         elif policy.max_errors is not None and len(bad_rows) > policy.max_errors:
