@@ -184,21 +184,24 @@ def recordings(kind):
     return paths
 
 
+def compare_clips(kind, rows):
+    table = write_table("clips.csv", recordings(kind), rows)
+    title = "{}, {:,} Hz, {} channel(s)".format(kind.upper(), *KINDS[kind])
+    ours, theirs = compare(title, "seconds of sound", [feedline, dataloader], table).values()
+    assert abs(ours.amount - theirs.amount) <= 1
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", nargs="?", choices=[*KINDS, "segments"])
     parser.add_argument("--rows", type=int, default=2048, help="the clips in each run")
     arguments = parser.parse_args()
-    if arguments.kind == "segments":
-        for kind in ("wav", "flac"):
-            compare_segments(kind, arguments.rows)
-        return
-    contenders = [feedline, dataloader]
-    for kind in [arguments.kind] if arguments.kind else KINDS:
-        table = write_table("clips.csv", recordings(kind), arguments.rows)
-        title = "{}, {:,} Hz, {} channel(s)".format(kind.upper(), *KINDS[kind])
-        ours, theirs = compare(title, "seconds of sound", contenders, table).values()
-        assert abs(ours.amount - theirs.amount) <= 1
+    for job in [arguments.kind] if arguments.kind else [*KINDS, "segments"]:
+        if job == "segments":
+            compare_segments("wav", arguments.rows)
+            compare_segments("flac", arguments.rows)
+        else:
+            compare_clips(job, arguments.rows)
 
 
 if __name__ == "__main__":
