@@ -61,6 +61,7 @@ def small_files(kind):
 
 
 def rate(server):
+    """The main job should keep 80% of its local rate."""
     for kind in ("jsonl", "json.gz", "parquet"):
         places = places_of(server, text_folder(kind))
         results = compare(f"The text job from {kind}", "tokens", [local, s3, hub], places)
