@@ -21,7 +21,8 @@ from photographs import photographs, write_table
 from user_code import in_python
 
 SAMPLES_A_SECOND, SET_UP_SECONDS, SAMPLED_SECONDS = 100, 4, 8
-OPERATIONS, STEPS, WARM_UP_SECONDS = 60_000, 100, 5
+OPERATIONS, WARM_UP_SECONDS = 60_000, 5
+TURNS, FED_STEPS, CATCH_UP_STEPS = 12, 8, 4
 
 
 def photos(rows):
@@ -91,29 +92,32 @@ def batches_of(job, data):
 
 
 def slowdown(job, data):
-    """Yields, in millionths, the time of the steps with a loader over that of the steps without.
+    """Yields, in millionths, the time of a step with a loader over that of a step without.
 
-    A loader works ahead in bursts, so the first is a mean over many steps, once its queue is full.
+    The machine's speed drifts, so short runs with and without the loader take turns. A loader works
+    ahead in bursts, so each of its runs ends with steps that take no batch, while it catches up.
     """
     import torch
 
     torch.set_num_threads(1)
     x = torch.ones(4)
 
-    def mean_step(batches, steps):
+    def seconds(batches, steps):
         began = time.perf_counter()
         for _ in range(steps):
             next(batches)
             for _ in range(OPERATIONS):
                 x + x
-        return (time.perf_counter() - began) / steps
+        return time.perf_counter() - began
 
-    nothing = batches_of("nothing", data)
-    before, batches = mean_step(nothing, STEPS // 2), iter(batches_of(job, data))
-    mean_step(batches, int(WARM_UP_SECONDS / before))
-    fed = mean_step(batches, STEPS)
-    del batches
-    yield round(2e6 * fed / (before + mean_step(nothing, STEPS // 2)))
+    nothing, batches = batches_of("nothing", data), iter(batches_of(job, data))
+    seconds(batches, int(WARM_UP_SECONDS / seconds(nothing, 1)))  # Its queue fills.
+    seconds(nothing, CATCH_UP_STEPS)
+    steps, fed, unfed = FED_STEPS + CATCH_UP_STEPS, 0, 0
+    for _ in range(TURNS):
+        fed += seconds(batches, FED_STEPS) + seconds(nothing, CATCH_UP_STEPS)
+        unfed += seconds(nothing, steps)
+    yield round(1e6 * (1 + (fed / unfed - 1) * steps / FED_STEPS))
 
 
 def loop():
@@ -127,10 +131,11 @@ def loop():
         "No loader": ("nothing", None),
     }
     print(f"\nA loop of {OPERATIONS:,} tiny operations a step (median of {ROUNDS})\n")
-    print("| Fed by one worker | Slower by |\n|---|--:|")
+    print("| Fed by one worker | Slower by | Least | Most |\n|---|--:|--:|--:|")
     for name, job in jobs.items():
-        ratio = statistics.median(measure(slowdown, *job).amount for _ in range(ROUNDS)) / 1e6
-        print(f"| {name} | {ratio - 1:.1%} |", flush=True)
+        runs = [measure(slowdown, *job).amount / 1e6 - 1 for _ in range(ROUNDS)]
+        figures = (f"{pick(runs):.1%}" for pick in (statistics.median, min, max))
+        print(f"| {name} | {' | '.join(figures)} |", flush=True)
 
 
 def first_batch(folder):

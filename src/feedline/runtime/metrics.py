@@ -141,7 +141,7 @@ class Metrics:
         self._work: dict[str, Work] = {}
         self._errors: list[RowError] = []
         self._listed: dict[str, set[Hashable]] = {}
-        """For each step, the places and reasons of those errors, so that each is listed once."""
+        """For each step, the `RowError.identity` of those errors, so that each is listed once."""
         self._messages: list[str] = []
 
     def count(self, step: str, event: str, rows: int) -> None:

@@ -103,7 +103,7 @@ class Run:
         self._preloads = Preloads(self.budget.limits.readers)
         self._trace, self._stop_others = trace, stop_others
         self._bad_rows: defaultdict[str, set[Hashable]] = defaultdict(set)
-        """For each step that has `max_errors`, the places of its bad rows, with the reasons."""
+        """For each step that has `max_errors`, the `RowError.identity` of each bad row."""
         self._open: set[Future[Any]] = set()
         self._readers: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
         self._lock = threading.RLock()
