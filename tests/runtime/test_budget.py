@@ -114,6 +114,17 @@ def test_remote_row_groups_are_read_as_many_at_once_as_fit(memory, at_once, serv
 
 
 @pytest.mark.slow
+def test_tiny_remote_reads_do_not_each_take_a_thread(server):
+    pq.write_table(pa.table({"id": range(400)}), server.folder / "tiny.parquet", row_group_size=1)
+    pipeline = fl.read(f"{server.url}/tiny.parquet").shuffle()
+    server.set(latency=0.5)
+    server.requests()
+    assert sum(fl.Loader(pipeline, 400, workers=2, collate=len)) == 400
+    # The task that needs the rows may be reading one of them itself.
+    assert 16 < max(request.waiting for request in server.requests()) <= 128 + 2
+
+
+@pytest.mark.slow
 def test_a_map_whose_rows_grow_is_cut_into_smaller_tasks():
     class Large:
         alive = most = 0

@@ -25,6 +25,8 @@ T = TypeVar("T")
 _LARGEST_EXEMPT_TASK = 256 << 20
 _FILLING_TOLERATED = 3
 _LEAST_PRELOADS = 2
+_MOST_PRELOADS = 128
+"""Each takes a thread. A window of tiny records would else take more threads with each burst."""
 _LEAST_RESULT_BYTES = 64 << 10
 
 
@@ -212,7 +214,7 @@ class Preloads:
         with self._lock:
             if done:
                 self._running.remove(done.nbytes)
-            if not self._waiting:
+            if not self._waiting or len(self._running) >= _MOST_PRELOADS:
                 return None
             nbytes = sum(self._running) + self._waiting[0].nbytes
             if len(self._running) >= _LEAST_PRELOADS and nbytes > self._max_bytes:
