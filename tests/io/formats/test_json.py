@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 import feedline as fl
 from feedline.data import column
-from feedline.io.formats.json import parse_uniform
+from feedline.io.formats.json import Json
+from feedline.io.formats.json_parsing import Lines, parse_joined, parse_uniform
 from feedline.io.formats.records import line_bounds
 from feedline.runtime.prefetch import TaskSizes
 
@@ -194,6 +195,22 @@ def test_arrow_parses_only_what_it_reads_as_python_does():
             row = json.loads(line.decode())
             assert repr([columns[name][1].as_py() for name in "sn"]) == repr([row["s"], row["n"]])
     assert accepted > 10
+
+
+@pytest.mark.parametrize("end", [b"", b"\n", b"\r\n"])
+def test_chunks_that_are_parsed_together_give_what_each_gives_alone(end):
+    def shown(parsed):
+        columns = [(name, column.cells(values)) for name, values in parsed.data.items()]
+        return repr((columns, parsed.offsets.tolist(), list(parsed.bad)))
+
+    usual, joined = b"\n".join([TEMPLATE % USUAL] * 20) + end, 0
+    other_order = b'{"n": 1, "s": "a", "rest": {"x": 0.5, "y": [0.5]}}'
+    for line in filter(None, [*ODD_LINES, other_order]):
+        parts = {900: usual, 3: line + end, 70: usual}
+        chunks = [Lines(frozenset("sn"), 100, *each) for each in parts.items()]
+        assert list(map(shown, Json.parse_all(chunks))) == [shown(chunk()) for chunk in chunks]
+        joined += parse_joined(chunks) is not None
+    assert joined > 10
 
 
 def test_odd_lines_have_the_values_and_faults_of_pythons_json(tmp_path):

@@ -159,6 +159,11 @@ class StreamedFormat(ABC):
     ) -> Iterator[Chunk]:
         """The fragment in chunks of about `sizes` bytes. Only the projected columns are needed."""
 
+    @staticmethod
+    def parse_all(chunks: Sequence[Chunk]) -> list[Parsed]:
+        """The result of each chunk. They have one projection, but may come from several files."""
+        return [chunk() for chunk in chunks]
+
     @abstractmethod
     def describe(self, file: File, offsets: Sequence[int]) -> list[str]:
         """How a person finds the records at ascending `offsets`, such as "line 7"."""

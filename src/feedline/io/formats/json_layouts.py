@@ -15,8 +15,9 @@ from feedline.errors import DataError, listed
 from feedline.io.formats.base import Chunk, Fragment, Options, Parsed, StreamedFormat
 from feedline.io.formats.cursor import PerFile
 from feedline.io.formats.encoding import TextStream, open_text
-from feedline.io.formats.json import Json, parse_value
+from feedline.io.formats.json import Json
 from feedline.io.formats.json_members import JsonMembers
+from feedline.io.formats.json_parsing import parse_value
 from feedline.io.formats.records import TextHead
 from feedline.io.stores.file import File
 from feedline.order.indices import Indices

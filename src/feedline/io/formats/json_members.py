@@ -14,7 +14,7 @@ import orjson
 from feedline.errors import DataError
 from feedline.io.formats.base import Options
 from feedline.io.formats.encoding import TextStream
-from feedline.io.formats.json import parse_value
+from feedline.io.formats.json_parsing import parse_value
 from feedline.io.formats.records import lines_at
 
 _READ_BYTES = 4 << 20

@@ -22,7 +22,7 @@ from feedline.errors import DataError, warn
 from feedline.io.formats.base import Chunk, Fragment, Options, Parsed, StreamedFormat
 from feedline.io.formats.compression import codec_of, is_sequential, open_inflated
 from feedline.io.formats.cursor import ByteCursor, PerFile
-from feedline.io.formats.json import parse_value
+from feedline.io.formats.json_parsing import parse_value
 from feedline.io.formats.npy_header import read_header
 from feedline.io.stores.file import File
 from feedline.io.stores.patterns import is_ignored_member

@@ -69,7 +69,10 @@ class Parser:
     part: Part = (0, 1)
 
     def __call__(self, chunk: Chunk) -> tuple[Block, Extent]:
-        parsed = self._typed(self._with_constants(self._in_part(chunk())))
+        return self.block(chunk())
+
+    def block(self, parsed: Parsed) -> tuple[Block, Extent]:
+        parsed = self._typed(self._with_constants(self._in_part(parsed)))
         origins = Origins.of(self.file, self.name, parsed.offsets, self.pass_seed)
         block = Block(parsed.data, origins).only(self.needed)
         if self.always:
@@ -147,7 +150,7 @@ Blocks: TypeAlias = list[tuple[Block, Sequence[Extent]]]
 
 
 def parse_tasks(
-    chunks: Generator[UnparsedChunk], sizes: Iterator[int]
+    reader: StreamedFormat, chunks: Generator[UnparsedChunk], sizes: Iterator[int]
 ) -> Iterator[Callable[[], Blocks]]:
     """The tasks that parse these chunks. Several small fragments share a task, and then a block.
 
@@ -164,15 +167,15 @@ def parse_tasks(
             some.append(each)
             del each
             if room <= 0 or len(some) == _MOST_TOGETHER:
-                yield partial(_parse_chunks, _emptied(some))
+                yield partial(_parse_chunks, type(reader), _emptied(some))
     except Exception:
         if some:  # The rows before an error are still good.
-            yield partial(_parse_chunks, some)
+            yield partial(_parse_chunks, type(reader), some)
         raise
     finally:
         chunks.close()
     if some:
-        yield partial(_parse_chunks, some)
+        yield partial(_parse_chunks, type(reader), some)
 
 
 def _emptied(items: list[T]) -> list[T]:
@@ -181,9 +184,10 @@ def _emptied(items: list[T]) -> list[T]:
     return taken
 
 
-def _parse_chunks(chunks: list[UnparsedChunk]) -> Blocks:
-    parsed = (parser(chunk) for parser, chunk, _ in chunks)
-    alike = (zip(*some, strict=True) for _, some in groupby(parsed, lambda each: each[0].layout))
+def _parse_chunks(kind: type[StreamedFormat], chunks: list[UnparsedChunk]) -> Blocks:
+    parsed = kind.parse_all([each.chunk for each in chunks])
+    made = map(Parser.block, (each.parser for each in chunks), parsed)
+    alike = (zip(*some, strict=True) for _, some in groupby(made, lambda each: each[0].layout))
     return [(Block.concat(blocks), extents) for blocks, extents in alike]
 
 
@@ -274,8 +278,8 @@ def _read_anywhere(run: Run, reader: StreamedFormat, some: list[UnreadFragment])
     except FeedlineError as error:  # The rows before it are still good.
         nothing = np.empty(0, np.int64)
         failed = Block({}, Origins.of(0, "", nothing, 0)), [Extent((), 0, nothing, (), error)]
-        return [*_parse_chunks(chunks), failed]
-    return _parse_chunks(chunks)
+        return [*_parse_chunks(type(reader), chunks), failed]
+    return _parse_chunks(type(reader), chunks)
 
 
 def _read_all(reader: StreamedFormat, files: list[File], bare: list[tuple[Parser, Any]]) -> Blocks:
@@ -283,4 +287,5 @@ def _read_all(reader: StreamedFormat, files: list[File], bare: list[tuple[Parser
         UnreadFragment(p, Fragment(file, *rest))
         for file, (p, rest) in zip(files, bare, strict=True)
     )
-    return _parse_chunks(list(chunks_in_turn(reader, some, repeat(_WORKER_CHUNK_BYTES))))
+    chunks = chunks_in_turn(reader, some, repeat(_WORKER_CHUNK_BYTES))
+    return _parse_chunks(type(reader), list(chunks))

@@ -271,9 +271,9 @@ class StreamedFiles(Files):
                 yield from worker_tasks(run, reader, some)
             elif self.remote and run.workers.count:
                 readers = ((each.nbytes, partial(each.chunks, reader)) for each in some)
-                yield from parse_tasks(opened_ahead(run, readers, sizes, share), sizes)
+                yield from parse_tasks(reader, opened_ahead(run, readers, sizes, share), sizes)
             else:
-                yield from parse_tasks(chunks_in_turn(reader, some, sizes), sizes)
+                yield from parse_tasks(reader, chunks_in_turn(reader, some, sizes), sizes)
 
     def _byte_ranges(self, order: OrderSpec) -> ByteRanges:
         chosen = range(len(self.files))[self._chosen]
