@@ -23,7 +23,7 @@ _COPIES = 6
 decompressed, decoded and spilled."""
 
 
-class _UnreadRows(LazyBlock):
+class UnreadRows(LazyBlock):
     """Some consecutive rows of a fragment."""
 
     def __init__(self, reader: "SequentialReader[Any]", start: int, row_bytes: float) -> None:
@@ -34,7 +34,7 @@ class _UnreadRows(LazyBlock):
     def prefetch(self, index: Indices) -> None:
         if self.unrequested:
             self.unrequested = False
-            self.preload(partial(self._reader.load, self))
+            self.preload(partial(self._reader.load_ahead, self))
 
     def preload(self, work: Callable[[], object]) -> None:
         self._reader.preload(work)
@@ -63,7 +63,7 @@ class SequentialReader(ABC, Generic[T]):
         self._io_bound = file.store.remote
         """Whether its bytes come from elsewhere. The budget limits how many are on their way."""
         self._lock = threading.Lock()
-        self._waiting: deque[tuple[weakref.ref[_UnreadRows], int, int]] = deque()
+        self._waiting: deque[tuple[weakref.ref[UnreadRows], int, int]] = deque()
         self._row = self._stop = self._resident = self._block_bytes = 0
         self._error: Exception | None = None
 
@@ -81,7 +81,7 @@ class SequentialReader(ABC, Generic[T]):
         self._stop, self._resident = stop, resident
         self._block_bytes = int(min(size, stop - start) * row_bytes)
         edges = [start, *range((start // size + 1) * size, stop, size), stop]
-        coming = deque(_UnreadRows(self, first, row_bytes) for first in edges[:-1])
+        coming = deque(UnreadRows(self, first, row_bytes) for first in edges[:-1])
         self._waiting.extend(zip(map(weakref.ref, coming), edges, edges[1:], strict=False))
         for first, beyond in pairwise(edges):
             yield coming.popleft(), beyond - first
@@ -97,7 +97,11 @@ class SequentialReader(ABC, Generic[T]):
         nbytes = _COPIES * max(self._resident, self._block_bytes)
         self._run.preload(preload, nbytes, io_bound=self._io_bound)
 
-    def load(self, block: _UnreadRows) -> LazyBlock:
+    def load_ahead(self, block: UnreadRows) -> None:
+        """`load`, for a block that nothing waits for yet."""
+        self.load(block)
+
+    def load(self, block: UnreadRows) -> LazyBlock:
         with self._lock:
             while block.loaded is None:
                 if self._error is not None:

@@ -1,5 +1,8 @@
 """What is asked of a store: no more than is needed, and early enough to hide its latency."""
 
+import threading
+import zipfile
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,6 +13,9 @@ from data import in_order
 import feedline as fl
 from feedline.io.stores import remote
 from feedline.io.stores.context import StorageContext
+from feedline.runtime import pools
+from feedline.sources.tables import reader
+from feedline.sources.tables.reader import FragmentReader
 
 FOOTER = 64 << 10
 
@@ -48,6 +54,7 @@ def test_parquet_fetches_only_the_row_groups_that_are_left(server, at, wide):
 
 def test_large_column_chunks_come_once_as_streams_or_blocks(tmp_path, server, at, monkeypatch):
     monkeypatch.setattr(remote, "_SMALL", 300_000)
+    monkeypatch.setattr(reader, "_BLOCKS_IN_ONE_GO", 1)  # As for a row group of hundreds of MB.
     rng = np.random.default_rng(0)
     table = pa.table({f"x{n}": rng.random(150_000) for n in range(6)} | {"n": [1] * 150_000})
     pq.write_table(table, tmp_path / "a.parquet", data_page_size=50_000, use_dictionary=["n"])
@@ -59,6 +66,39 @@ def test_large_column_chunks_come_once_as_streams_or_blocks(tmp_path, server, at
     sizes = [request.size for request in server.requests()]
     assert sum(size > 1_000_000 for size in sizes) == 4
     assert sum(sizes) < (tmp_path / "a.parquet").stat().st_size
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.zip"])
+def test_small_row_groups_are_fetched_whole_and_decoded_by_the_workers(
+    tmp_path, server, at, wide, monkeypatch, name
+):
+    def noting(threads, function):
+        def call(*args):
+            threads.append(threading.current_thread().name)
+            return function(*args)
+
+        return call
+
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.write(tmp_path / "a.parquet", "a.parquet")
+    pipeline, decoders = fl.read(**at("s3", name), columns=["x0"]), []
+    monkeypatch.setattr(remote, "_SMALL", 10_000)
+    monkeypatch.setattr(reader, "_WAIT_FOR_A_WORKER", 60)
+    monkeypatch.setattr(FragmentReader, "_decode", noting(decoders, FragmentReader._decode))
+    server.requests()
+    assert np.array_equal(column(pipeline, "x0", workers=2), wide["x0"])
+    assert sum(request.size > 1000 for request in server.requests()) == 8
+    assert decoders == ["feedline-work"] * 8
+
+
+def test_a_worker_that_fetches_and_io_threads_that_need_it_do_not_wait_for_each_other(
+    server, at, wide, monkeypatch
+):
+    pipeline = fl.read(**at("s3", "a.parquet"), columns=["x0", "x5"]).shuffle()
+    monkeypatch.setattr(pools, "_IO_THREADS", 2)
+    monkeypatch.setattr(reader, "_WAIT_FOR_A_WORKER", 0.01)
+    server.set(latency=0.02)
+    assert np.array_equal(np.sort(column(pipeline, "x0", workers=1)), np.sort(wide["x0"]))
 
 
 @pytest.mark.slow

@@ -169,6 +169,10 @@ class StreamedFormat(ABC):
         """How a person finds the records at ascending `offsets`, such as "line 7"."""
 
 
+FETCHED = pa.record_batch({})
+"""A batch without rows. It says that a remote fragment is in memory, and only needs decoding."""
+
+
 class TableLayout(NamedTuple):
     """What a table file says about itself."""
 
@@ -217,7 +221,10 @@ class TableFormat(ABC):
     def batches(
         self, file: File, layout: TableLayout, fragment: int, columns: Collection[str], rows: int
     ) -> Iterator[pa.RecordBatch]:
-        """The fragment's `columns`, about `rows` rows at a time if the format has a choice."""
+        """The fragment's `columns`, about `rows` rows at a time if the format has a choice.
+
+        `FETCHED` may come first.
+        """
 
     def part(
         self, file: File, layout: TableLayout, fragment: int, columns: Collection[str], rows: range

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from feedline.io.formats.base import TableFormat, TableLayout
+from feedline.io.formats.base import FETCHED, TableFormat, TableLayout
 from feedline.io.formats.parquet_footer import Footer
 from feedline.io.stores.file import File
 from feedline.order.spec import OrderSpec
@@ -62,8 +62,10 @@ class Parquet(TableFormat):
 
         metadata = layout.details.footer.of_group(file, fragment)
         ranges = _ranges(metadata.row_group(0), columns)
-        with file.store.table_source(file, ranges) as source:
-            whole = rows >= layout.rows[fragment]
+        whole = rows >= layout.rows[fragment]
+        with file.store.table_source(file, ranges, at_once=whole) as source:
+            if whole and file.store.remote:
+                yield FETCHED
             reader = pq.ParquetFile(
                 source,
                 metadata=metadata,

@@ -23,6 +23,7 @@ from feedline.io.formats.cursor import ByteCursor
 from feedline.io.stores.context import StorageContext
 from feedline.io.stores.file import ChunkStream, File, SeekableFile
 from feedline.io.stores.patterns import is_ignored_member
+from feedline.io.stores.remote import PrefetchedFile
 from feedline.order.spec import OrderSpec
 
 _SCHEMA = pa.schema(
@@ -238,10 +239,13 @@ class Zipped:
         )
         return ChunkStream(_content(self.archive, member, cursor), start)
 
-    def table_source(self, file: File, ranges: list[tuple[int, int]]) -> pa.NativeFile:
+    def table_source(
+        self, file: File, ranges: list[tuple[int, int]], *, at_once: bool = False
+    ) -> pa.NativeFile:
         if self.compressed:
             return pa.BufferReader(_inflated(file))
-        return pa.PythonFile(SeekableFile(file), "r")
+        ahead = ranges if at_once and self.remote else []
+        return pa.PythonFile(PrefetchedFile(file, ahead, at_once=True), "r")
 
     def check_unchanged(self, file: File) -> None:
         self.archive.store.check_unchanged(self.archive)

@@ -47,8 +47,10 @@ class _Wrapper:
     def beside(self, file: File, suffix: str) -> File | None:
         return self.store.beside(self._unwrapped(file), suffix)
 
-    def table_source(self, file: File, ranges: list[tuple[int, int]]) -> pa.NativeFile:
-        return self.store.table_source(self._unwrapped(file), ranges)
+    def table_source(
+        self, file: File, ranges: list[tuple[int, int]], *, at_once: bool = False
+    ) -> pa.NativeFile:
+        return self.store.table_source(self._unwrapped(file), ranges, at_once=at_once)
 
     def check_unchanged(self, file: File) -> None:
         self.store.check_unchanged(self._unwrapped(file))
@@ -183,9 +185,11 @@ class Checked(_Wrapper):
 
         return ChunkStream(runs(), start - first)
 
-    def table_source(self, file: File, ranges: list[tuple[int, int]]) -> pa.NativeFile:
+    def table_source(
+        self, file: File, ranges: list[tuple[int, int]], *, at_once: bool = False
+    ) -> pa.NativeFile:
         with self._explaining(file):
-            return super().table_source(file, ranges)
+            return super().table_source(file, ranges, at_once=at_once)
 
     def check_unchanged(self, file: File) -> None:
         with self._explaining(file):

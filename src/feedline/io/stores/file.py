@@ -36,8 +36,13 @@ class Store(Protocol):
     def stream(self, file: "File", start: int, stop: int) -> io.RawIOBase:
         """The bytes from `start` to the file's end. The caller expects to leave off near `stop`."""
 
-    def table_source(self, file: "File", ranges: list[tuple[int, int]]) -> pa.NativeFile:
-        """Open the file for Arrow, which is going to read the given `ranges`."""
+    def table_source(
+        self, file: "File", ranges: list[tuple[int, int]], *, at_once: bool = False
+    ) -> pa.NativeFile:
+        """Open the file for Arrow, which is going to read the given `ranges`.
+
+        With `at_once`, a remote store fetches all of them before it returns.
+        """
 
     def check_unchanged(self, file: "File") -> None:
         """Raise if the file changed. It follows a `table_source`, which may bypass the store."""

@@ -73,7 +73,9 @@ class LocalStore:
     def stream(self, file: File, start: int, stop: int) -> io.RawIOBase:
         return _Stream(file, start)
 
-    def table_source(self, file: File, ranges: list[tuple[int, int]]) -> pa.NativeFile:
+    def table_source(
+        self, file: File, ranges: list[tuple[int, int]], *, at_once: bool = False
+    ) -> pa.NativeFile:
         self.check_unchanged(file)
         count_read(sum(stop - start for start, stop in ranges))
         return pa.OSFile(file.path)

@@ -61,8 +61,10 @@ class RemoteStore:
         # What arrives before it is asked for waits in the socket: reading ahead costs no thread.
         return ChunkStream(_with_whole_head(chunks()))
 
-    def table_source(self, file: File, ranges: list[tuple[int, int]]) -> pa.NativeFile:
-        return pa.PythonFile(_PrefetchedFile(file, ranges), "r")
+    def table_source(
+        self, file: File, ranges: list[tuple[int, int]], *, at_once: bool = False
+    ) -> pa.NativeFile:
+        return pa.PythonFile(PrefetchedFile(file, ranges, at_once=at_once), "r")
 
     def check_unchanged(self, file: File) -> None:
         """There is nothing to do, since `download` has checked every answer."""
@@ -125,16 +127,17 @@ class _PlannedRange:
         self.stream, self._held = None, b""
 
 
-class _PrefetchedFile(SeekableFile):
+class PrefetchedFile(SeekableFile):
     """A seekable file that fetches ahead the ranges that are going to be read.
 
     A Parquet reader goes through its column chunks side by side, each from start to end. So small
     chunks are fetched whole, neighbors in one request, and a large one is a stream of its own.
+    With `at_once`, all count as small.
     """
 
-    def __init__(self, file: File, ranges: list[tuple[int, int]]) -> None:
+    def __init__(self, file: File, ranges: list[tuple[int, int]], *, at_once: bool) -> None:
         super().__init__(file)
-        self._ranges = _planned(file, ranges)
+        self._ranges = _planned(file, ranges, file.size if at_once else _SMALL)
         self._starts = [each.start for each in self._ranges]
         large = [each for each in self._ranges if not each.small]
         for each in sorted(large, key=lambda each: each.start - each.stop)[:_MOST_STREAMS]:
@@ -158,14 +161,14 @@ class _PrefetchedFile(SeekableFile):
         super().close()
 
 
-def _planned(file: File, ranges: list[tuple[int, int]]) -> list[_PlannedRange]:
+def _planned(file: File, ranges: list[tuple[int, int]], most_small: int) -> list[_PlannedRange]:
     """The ranges in order, with small neighbors joined into one request."""
     planned: list[_PlannedRange] = []
     for start, stop in sorted(ranges):
         last = planned[-1] if planned else None
         # A damaged footer may name any bytes.
         start, stop = max(start, last.stop if last else 0), min(stop, file.size)
-        small = stop - start <= _SMALL
+        small = stop - start <= most_small
         if start >= stop:
             continue
         near = last is not None and start - last.stop <= _GAP and stop - last.start <= _MOST_JOINED

@@ -1,7 +1,7 @@
 """Reading table files: their footers, and their fragments a block at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from feedline.data.origin import Origins
 from feedline.data.refs import LazyBlock
 from feedline.data.stacked import stacked
 from feedline.errors import DataError, FeedlineError
-from feedline.io.formats.base import TableFormat, TableLayout
+from feedline.io.formats.base import FETCHED, TableFormat, TableLayout
 from feedline.io.formats.compression import codec_of
 from feedline.io.stores.file import File, for_each
 from feedline.order.spec import OrderSpec
@@ -24,12 +24,14 @@ from feedline.plan.physical import Scope
 from feedline.runtime.pools import io_map
 from feedline.runtime.run import Run
 from feedline.sources.on_workers import read_on_a_worker, workers_may_read
-from feedline.sources.sequential_reader import SequentialReader
+from feedline.sources.sequential_reader import SequentialReader, UnreadRows
 from feedline.sources.tables.schemas import TargetSchema
 
 _BLOCKS_IN_ONE_GO = 8
 _LARGE_LAYOUTS_AT_ONCE = 4
 _MOST_BYTES_FROM_A_WORKER = 256 << 20
+_WAIT_FOR_A_WORKER = 1.0
+"""After so many seconds an I/O thread decodes by itself: all workers may be waiting for one."""
 _NARROW = 0.4
 """A filter's columns are read ahead of the others only if they take at most this part of a row."""
 
@@ -173,6 +175,38 @@ class FragmentReader(SequentialReader[Iterator[pa.RecordBatch]]):
             self._narrow[columns][start] = (lazy, left - rows)
         return lazy
 
+    def load_ahead(self, block: UnreadRows) -> None:
+        """Fetch on this thread, and decode on a worker's.
+
+        Arrow's allocator keeps a heap for each thread, so decoding on all the I/O threads would
+        take hundreds of MB more. The lock is free meanwhile, since the workers may wait for it.
+        """
+        if self._file.store.remote and self._target.names and self._fetch():
+            decoding = self._run.submit_read(partial(self.load, block))
+            with suppress(TimeoutError):
+                decoding.result(_WAIT_FOR_A_WORKER)
+            decoding.cancel()
+        self.load(block)
+
+    def _fetch(self) -> bool:
+        """Begin to read, unless that has happened, and say whether only decoding remains."""
+        with self._lock:
+            if not self._row and self._held is None and self._error is None:
+                try:
+                    with self._reading(self._first_row + self._cut[0]):
+                        self._held = next(self._open_file, None)
+                except Exception as error:
+                    self._error = error
+            return self._held is FETCHED
+
+    @contextmanager
+    def _reading(self, first: int) -> Iterator[None]:
+        with _as_data_error(self._file, f"the rows from {first} on cannot be read"):
+            try:
+                yield
+            finally:  # A file that was overwritten may also look damaged.
+                self._run.in_context(lambda: self._file.store.check_unchanged(self._file))
+
     def _block(self, start: int, stop: int) -> Block:
         first = self._first_row + start
         origins = Origins.of(
@@ -183,11 +217,8 @@ class FragmentReader(SequentialReader[Iterator[pa.RecordBatch]]):
         )
         if not self._target.names:
             return Block({}, origins)
-        with _as_data_error(self._file, f"the rows from {first} on cannot be read"):
-            try:
-                batch = self._part(range(start, stop)) if self._part else self._decode(start, stop)
-            finally:  # A file that was overwritten may also look damaged.
-                self._run.in_context(lambda: self._file.store.check_unchanged(self._file))
+        with self._reading(first):
+            batch = self._part(range(start, stop)) if self._part else self._decode(start, stop)
             batch = self._target.unpacked(batch, range(first, first + stop - start))
 
         def where(row: int) -> str:
