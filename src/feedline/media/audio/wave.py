@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from feedline.data.ranged_file import RangedFile
 from feedline.errors import BadFile
-from feedline.media.audio.sound import RUN_SAMPLES, SampleRun, Sound
+from feedline.media.audio.sound import RUN_SAMPLES, WHOLE_SAMPLES, SampleRun, Sound
 
 _PLAIN = {(1, 16): "<i2", (1, 24): "<i4", (1, 32): "<i4", (3, 32): "<f4"}
 """The NumPy type for each format tag and number of bits in a sample."""
@@ -42,7 +42,8 @@ def plain_wave(file: RangedFile) -> Sound | None:
     tag, channels, rate, _, frame_bytes, bits = form
     if (tag, bits) not in _PLAIN or not channels or frame_bytes != channels * bits // 8:
         return None
-    frames, step = size // frame_bytes, max(1, RUN_SAMPLES // channels)
+    frames = size // frame_bytes
+    step = max(1, frames if frames * channels <= WHOLE_SAMPLES else RUN_SAMPLES // channels)
 
     def place(start: int, stop: float) -> range:
         return range(first + start * frame_bytes, first + int(min(stop, frames)) * frame_bytes)
