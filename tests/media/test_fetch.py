@@ -12,6 +12,8 @@ from media_files import flat, levels, write_table
 from servers import Server
 
 import feedline as fl
+from feedline.runtime import workers
+from feedline.runtime.task import computing
 
 
 def test_a_cell_may_hold_any_way_of_naming_or_holding_a_file(server, monkeypatch):
@@ -139,8 +141,10 @@ def test_fetching_has_a_concurrency_of_its_own(server, concurrency, least, most)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("concurrency", [1, 2])
-def test_tasks_overlap_their_waits_but_only_workers_of_them_compute(server, concurrency):
+@pytest.mark.parametrize(("concurrency", "also_before"), [(1, False), (2, False), (2, True)])
+def test_tasks_overlap_their_waits_but_only_workers_of_them_compute(
+    server, concurrency, also_before
+):
     (server.folder / "small").write_bytes(b"x")
     server.set(latency=0.05)
     inside, most = set(), []
@@ -152,10 +156,27 @@ def test_tasks_overlap_their_waits_but_only_workers_of_them_compute(server, conc
         inside.remove(threading.get_ident())
         return row
 
-    rows = fl.source([{"x": f"{server.url}/small"}] * 24).read_bytes("x", concurrency=concurrency)
+    rows = fl.source([{"x": f"{server.url}/small"}] * 24)
+    rows = (rows.map(count) if also_before else rows).read_bytes("x", concurrency=concurrency)
     assert len(list(fl.Loader(rows.map(count), 2, workers=1))) == 12
     assert max(request.waiting for request in server.requests()) > concurrency
     assert max(most) == 1
+
+
+def test_a_task_sends_its_requests_while_all_cores_are_taken(server, monkeypatch):
+    (server.folder / "small").write_bytes(b"x")
+    rows = fl.source([{"x": f"{server.url}/small"}] * 4).read_bytes("x")
+    taken, asked, found = threading.Semaphore(0), [], []
+    monkeypatch.setattr(workers, "computing", lambda _, **how: computing(taken, **how))
+    reading = threading.Thread(target=lambda: found.extend(fl.Loader(rows, 4, workers=1)))
+    reading.start()
+    deadline = time.monotonic() + 20
+    while len(asked) < 4 and time.monotonic() < deadline:
+        asked += server.requests()
+    before = len(found)
+    taken.release()
+    reading.join()
+    assert (len(asked), before, len(found)) == (4, 0, 1)
 
 
 def test_no_fetching_thread_outlives_a_loader_that_is_left_early(server, own_threads):

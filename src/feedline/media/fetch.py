@@ -25,6 +25,7 @@ from feedline.io.stores.urls import is_url, is_web, public
 from feedline.media.options import MediaOptions
 from feedline.plan.logical import Op
 from feedline.plan.read import folders_of, sources_of
+from feedline.runtime.task import take_a_core
 from feedline.sources.files import Files
 from feedline.sources.objects.values import is_a
 
@@ -103,7 +104,10 @@ class Fetch:
         ]
         with closing(self._reader.read(addresses)) as contents:
             for content, name in files:
-                yield MediaFile(next(contents) if isinstance(content, Address) else content, name)
+                file = MediaFile(next(contents) if isinstance(content, Address) else content, name)
+                take_a_core()
+                yield file
+                del file  # It must be gone before the next is read.
 
     def _folder_of(self, file: int) -> str:
         """A source whose files all lie in one folder lists that folder only for its first file."""

@@ -19,7 +19,7 @@ from feedline.order.indices import Indices
 from feedline.runtime.gather import gather, joined_by_layout
 from feedline.runtime.metrics import Metrics
 from feedline.runtime.processes import portable
-from feedline.runtime.task import UserCall, watched
+from feedline.runtime.task import UserCall, take_a_core, watched, work_clock
 from feedline.runtime.workers import Workers
 
 
@@ -120,7 +120,9 @@ def _compute(workers: Workers, chain: Chain, block: Block, cost: Cost, used: int
     fetches = any(transform.io_bound for transform in chain)
     room = min(cost.max_bytes, cost.max_media_bytes if fetches else math.inf) - used
     if workers.in_process:
-        return workers.compute(_run_chain, chain, block, os.getpid(), room)
+        return workers.compute(
+            _run_chain, chain, block, os.getpid(), room, fetches_first=chain[0].io_bound
+        )
     # Which transform and row another process has come to cannot be seen from here.
     steps = " or ".join(transform.label for transform in chain)
     with watched(UserCall(steps, block.origins.place, len(block))):
@@ -152,16 +154,17 @@ def _pass_through(
         yield block, parents
         return
     step, rest = chain[0].ahead_of(chain[1:]), chain[1:]
-    start = time.perf_counter()
+    start = work_clock()
     for outcome in step.run_in_slices(block):
-        seconds = time.perf_counter() - start
+        seconds = work_clock() - start
+        take_a_core()  # A step that fetches may have had no file.
         totals.work.append((step.label, len(outcome.block), outcome.block.nbytes, seconds))
         totals.row_errors.extend(replace(e, row=int(parents[e.row])) for e in outcome.row_errors)
         totals.events.update({(step.label, event): rows for event, rows in outcome.events.items()})
         kept = slice(len(outcome.block)) if outcome.parents is None else outcome.parents
         yield from _pass_through(rest, outcome.block, parents[kept], totals)
         del outcome  # Before the next slice is made.
-        start = time.perf_counter()
+        start = work_clock()
 
 
 def _with_traceback(cause: BaseException | None) -> BaseException | None:

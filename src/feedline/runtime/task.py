@@ -32,7 +32,6 @@ stopping: ContextVar[threading.Event | None] = ContextVar("stopping", default=No
 """Set once the run that the calling thread works for has stopped, so that work can end early."""
 watchdog: "ContextVar[Watchdog | None]" = ContextVar("watchdog", default=None)
 files_in_use: "ContextVar[FilesInUse | None]" = ContextVar("files_in_use", default=None)
-_cores: ContextVar[threading.Semaphore | None] = ContextVar("cores", default=None)
 
 
 def check_still_wanted() -> None:
@@ -56,31 +55,64 @@ def seed_global_generators(seed: int) -> None:
             torch.default_generator.manual_seed(seed)
 
 
+class _Core(threading.local):
+    """The cores that the calling thread's task shares with others, and whether it holds one."""
+
+    among: threading.Semaphore | None = None
+    held = False
+    queued_seconds = 0.0
+
+
+_core = _Core()
+
+
 @contextmanager
-def computing(cores: threading.Semaphore) -> Iterator[None]:
+def computing(cores: threading.Semaphore, *, fetches_first: bool) -> Iterator[None]:
     """Hold one of `cores`, except while `waiting`.
 
     Tasks that fetch files outnumber the CPUs, to overlap their waits. If they all computed at
     once, they would spend their time on the GIL and on cold caches.
+
+    With `fetches_first`, a task starts without a core, and calls `take_a_core` once it has a file.
+    Else none could send its requests while the others compute, and then all would wait together.
     """
-    with cores:
-        token = _cores.set(cores)
-        try:
-            yield
-        finally:
-            _cores.reset(token)
+    before, _core.among, _core.held = (_core.among, _core.held), cores, False
+    try:
+        if not fetches_first:
+            take_a_core()
+        yield
+    finally:
+        _give_up_the_core()
+        _core.among, _core.held = before
+
+
+def take_a_core() -> None:
+    """Wait for a core, if the calling thread is `computing` and holds none."""
+    if _core.among is not None and not _core.held:
+        asked = time.perf_counter()
+        _core.held = _core.among.acquire()
+        _core.queued_seconds += time.perf_counter() - asked
+
+
+def work_clock() -> float:
+    """A clock for the calling thread that stands still while it queues for a core."""
+    return time.perf_counter() - _core.queued_seconds
+
+
+def _give_up_the_core() -> None:
+    if _core.among is not None and _core.held:
+        _core.among.release()
+        _core.held = False
 
 
 @contextmanager
 def waiting() -> Iterator[None]:
     """Lend the calling thread's core, if it holds one, to another task."""
-    if (cores := _cores.get()) is not None:
-        cores.release()
+    _give_up_the_core()
     try:
         yield
     finally:
-        if cores is not None:
-            cores.acquire()
+        take_a_core()
 
 
 @dataclass

@@ -106,10 +106,19 @@ class Workers:
             return fulfil(Future(), work, Exception)
         return (self._io if io_bound else self._cpu).submit(work)
 
-    def compute(self, function: Callable[..., T], fixed: tuple[Any, ...], *args: Any) -> T:
-        """Call `function(fixed, *args)` on the executor. A process gets each of `fixed` once."""
+    def compute(
+        self,
+        function: Callable[..., T],
+        fixed: tuple[Any, ...],
+        *args: Any,
+        fetches_first: bool = False,
+    ) -> T:
+        """Call `function(fixed, *args)` on the executor. A process gets each of `fixed` once.
+
+        `fetches_first` says that it begins by asking for files.
+        """
         if self.in_process and self.tasks > self.count:
-            with computing(self._cores):
+            with computing(self._cores, fetches_first=fetches_first):
                 return function(fixed, *args)
         if self.in_process:
             return function(fixed, *args)
