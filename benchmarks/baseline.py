@@ -35,14 +35,17 @@ def jobs(server):
         return contender, remote.places_of(server, text_folder(kind))
 
     return {
+        "text, JSON Lines": lambda: (text.feedline, text_folder("jsonl")),
         "text, json.gz": lambda: (text.feedline, text_folder("json.gz")),
         "text, Parquet": lambda: (text.feedline, text_folder("parquet")),
         "tables": lambda: (tables.feedline, table_folder()),
         "images, disk": lambda: photos("images.csv", str),
         "images, HTTP": lambda: photos("urls.csv", lambda p: f"{server.url}/{p.relative_to(DATA)}"),
         **{f"audio, {kind}": lambda kind=kind: clips(kind) for kind in audio.KINDS},
+        "remote JSON Lines, S3": lambda: served(remote.s3, "jsonl"),
         "remote json.gz, S3": lambda: served(remote.s3, "json.gz"),
         "remote Parquet, S3": lambda: served(remote.s3, "parquet"),
+        "remote JSON Lines, Hub": lambda: served(remote.hub, "jsonl"),
         "remote json.gz, Hub": lambda: served(remote.hub, "json.gz"),
         "remote Parquet, Hub": lambda: served(remote.hub, "parquet"),
         "trees, matrix": lambda: (trees.feedline, trees.make_table()),
