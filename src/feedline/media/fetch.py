@@ -120,6 +120,8 @@ class Fetch:
         The value is a path, a URL, bytes, the Hub's `{bytes, path}`, or for some steps an image's
         pixels.
         """
+        if not isinstance(value, str | bytes | dict | None):
+            take_a_core()  # Converting it may run the user's code.
         if self._takes_pixels and type(value) in (np.ndarray, StoredArray):
             return MediaFile(value, "")
         name = ""

@@ -120,9 +120,9 @@ def _compute(workers: Workers, chain: Chain, block: Block, cost: Cost, used: int
     fetches = any(transform.io_bound for transform in chain)
     room = min(cost.max_bytes, cost.max_media_bytes if fetches else math.inf) - used
     if workers.in_process:
-        return workers.compute(
-            _run_chain, chain, block, os.getpid(), room, fetches_first=chain[0].io_bound
-        )
+        # The watchdog would take a wait for a core within the user's step for that step's work.
+        first = chain[0].io_bound and not chain[0].calls_user
+        return workers.compute(_run_chain, chain, block, os.getpid(), room, fetches_first=first)
     # Which transform and row another process has come to cannot be seen from here.
     steps = " or ".join(transform.label for transform in chain)
     with watched(UserCall(steps, block.origins.place, len(block))):

@@ -27,7 +27,7 @@ class UnreadRows(LazyBlock):
     """Some consecutive rows of a fragment."""
 
     def __init__(self, reader: "SequentialReader[Any]", start: int, row_bytes: float) -> None:
-        self._reader, self._start, self.row_bytes = reader, start, row_bytes
+        self._reader, self.start, self.row_bytes = reader, start, row_bytes
         self.unrequested = True
         self.loaded: LazyBlock | None = None
 
@@ -40,7 +40,7 @@ class UnreadRows(LazyBlock):
         self._reader.preload(work)
 
     def only(self, columns: frozenset[str], rows: int) -> LazyBlock | None:
-        return self._reader.only(self._start, columns, rows)
+        return self._reader.only(self.start, columns, rows)
 
     def whole(self) -> Block | None:
         return (self.loaded or self._reader.load(self)).whole()

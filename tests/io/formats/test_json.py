@@ -206,7 +206,7 @@ def test_chunks_that_are_parsed_together_give_what_each_gives_alone(end):
     usual, joined = b"\n".join([TEMPLATE % USUAL] * 20) + end, 0
     other_order = b'{"n": 1, "s": "a", "rest": {"x": 0.5, "y": [0.5]}}'
     for line in filter(None, [*ODD_LINES, other_order]):
-        parts = {900: usual, 3: line + end, 70: usual}
+        parts = {900: usual, 3: b"\n".join([TEMPLATE % USUAL] * 2 + [line + end]), 70: usual}
         chunks = [Lines(frozenset("sn"), 100, *each) for each in parts.items()]
         assert list(map(shown, Json.parse_all(chunks))) == [shown(chunk()) for chunk in chunks]
         joined += parse_joined(chunks) is not None

@@ -13,7 +13,7 @@ from data import in_order
 import feedline as fl
 from feedline.io.stores import remote
 from feedline.io.stores.context import StorageContext
-from feedline.runtime import pools
+from feedline.runtime import pools, prefetch
 from feedline.sources.tables import reader
 from feedline.sources.tables.reader import FragmentReader
 
@@ -89,6 +89,24 @@ def test_small_row_groups_are_fetched_whole_and_decoded_by_the_workers(
     assert np.array_equal(column(pipeline, "x0", workers=2), wide["x0"])
     assert sum(request.size > 1000 for request in server.requests()) == 8
     assert decoders == ["feedline-work"] * 8
+
+
+def test_row_groups_are_asked_for_ahead_while_the_worker_gathers(tmp_path, server, at, monkeypatch):
+    table = pa.table({"x": np.arange(40_000)})
+    pq.write_table(table, tmp_path / "a.parquet", row_group_size=1000)
+    pipeline, fetchers = fl.read(**at("s3", "a.parquet")).shuffle(), []
+    fetch = remote.PrefetchedFile.__init__
+
+    def noted(*args, **options):
+        fetchers.append(threading.current_thread().name)
+        fetch(*args, **options)
+
+    monkeypatch.setattr(remote.PrefetchedFile, "__init__", noted)
+    monkeypatch.setattr(prefetch, "_MOST_PRELOADS", 4)
+    monkeypatch.setattr(reader, "_WAIT_FOR_A_WORKER", 60)
+    server.set(latency=0.02)
+    assert np.array_equal(np.sort(column(pipeline, "x", workers=1)), table["x"])
+    assert fetchers[:40].count("feedline-io") > 20
 
 
 def test_a_worker_that_fetches_and_io_threads_that_need_it_do_not_wait_for_each_other(

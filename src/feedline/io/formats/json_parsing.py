@@ -44,14 +44,16 @@ class Lines(NamedTuple):
 
     def __call__(self) -> Parsed:
         bounds = line_bounds(self.data)
-        if (columns := self.uniform(bounds, ())) is not None:
+        if (columns := self.uniform(bounds, [0, len(bounds) - 1])) is not None:
             return Parsed(columns, self.offset + bounds[:-1])
-        return _parse_each(*self, bounds[:-1], bounds[1:])
+        return _parse_each(
+            self.projection, self.max_depth, self.offset, self.data, bounds[:-1], bounds[1:]
+        )
 
-    def uniform(self, bounds: Indices, probed: Sequence[int]) -> dict[str, Column] | None:
-        """`parse_uniform`, with the lines `probed` and a few others as its probes."""
-        count = len(bounds) - 1
-        lines = np.array([*range(0, count, max(1, count // _PROBES)), *probed], np.int64)
+    def uniform(self, bounds: Indices, edges: Sequence[int]) -> dict[str, Column] | None:
+        """`parse_uniform`, with a few lines between each two of `edges` as its probes."""
+        spread = (range(a, b, max(1, (b - a) // _PROBES)) for a, b in pairwise(edges))
+        lines = np.fromiter(chain.from_iterable(spread), np.int64)
         records = _records(self.data, bounds[lines], bounds[lines + 1])
         probes = _parse_with_orjson(records, self.max_depth)
         return parse_uniform(self.data, bounds, probes, self.projection) if probes else None
@@ -68,7 +70,7 @@ def parse_joined(chunks: list[Lines]) -> list[Parsed] | None:
     joined = chunks[0]._replace(data=b"".join(parts))
     bounds = line_bounds(joined.data)
     firsts = np.searchsorted(bounds, [0, *accumulate(map(len, parts))]).tolist()
-    if (columns := joined.uniform(bounds, firsts[1:-1])) is None:
+    if (columns := joined.uniform(bounds, firsts)) is None:
         return None
     return [
         Parsed(

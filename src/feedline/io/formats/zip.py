@@ -244,8 +244,9 @@ class Zipped:
     ) -> pa.NativeFile:
         if self.compressed:
             return pa.BufferReader(_inflated(file))
-        ahead = ranges if at_once and self.remote else []
-        return pa.PythonFile(PrefetchedFile(file, ahead, at_once=True), "r")
+        if at_once and self.remote:
+            return pa.PythonFile(PrefetchedFile(file, ranges, at_once=True), "r")
+        return pa.PythonFile(SeekableFile(file), "r")
 
     def check_unchanged(self, file: File) -> None:
         self.archive.store.check_unchanged(self.archive)

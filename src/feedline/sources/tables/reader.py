@@ -1,7 +1,8 @@
 """Reading table files: their footers, and their fragments a block at a time."""
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from feedline.order.spec import OrderSpec
 from feedline.plan.physical import Scope
 from feedline.runtime.pools import io_map
 from feedline.runtime.run import Run
+from feedline.runtime.task import check_still_wanted
 from feedline.sources.on_workers import read_on_a_worker, workers_may_read
 from feedline.sources.sequential_reader import SequentialReader, UnreadRows
 from feedline.sources.tables.schemas import TargetSchema
@@ -116,7 +118,8 @@ def _batches(reader: TableFormat, files: list[File], *arguments: Any) -> list[pa
     for batch in reader.batches(files[0], *arguments):
         if (nbytes := nbytes + old_arrow.nbytes(batch)) > 2 * _MOST_BYTES_FROM_A_WORKER:
             raise MemoryError("a row group is far larger than its footer suggests")
-        batches.append(batch)
+        if batch is not FETCHED:
+            batches.append(batch)
     return batches
 
 
@@ -150,7 +153,7 @@ class FragmentReader(SequentialReader[Iterator[pa.RecordBatch]]):
         self._target, self._with_target = target, partial(FragmentReader, scope, fragment)
         self._columns = reader.columns
         self._held: pa.RecordBatch | None = None
-        self._cut = (0, 0, 0)
+        self._cut, self._decoding_began = (0, 0, 0), threading.Event()
         self._narrow: dict[frozenset[str], dict[int, tuple[LazyBlock, int]]] = {}
         """The blocks of `only` by their starts, each with the rows that are yet to be taken."""
 
@@ -181,19 +184,21 @@ class FragmentReader(SequentialReader[Iterator[pa.RecordBatch]]):
         Arrow's allocator keeps a heap for each thread, so decoding on all the I/O threads would
         take hundreds of MB more. The lock is free meanwhile, since the workers may wait for it.
         """
-        if self._file.store.remote and self._target.names and self._fetch():
+        if self._file.store.remote and self._target.names and self._fetch(block.start):
             decoding = self._run.submit_read(partial(self.load, block))
-            with suppress(TimeoutError):
-                decoding.result(_WAIT_FOR_A_WORKER)
+            decoding.add_done_callback(lambda _: self._decoding_began.set())
+            # A task that needs the rows may get to them first, and the next fetch waits for this.
+            self._decoding_began.wait(_WAIT_FOR_A_WORKER)
             decoding.cancel()
+            check_still_wanted()
         self.load(block)
 
-    def _fetch(self) -> bool:
+    def _fetch(self, start: int) -> bool:
         """Begin to read, unless that has happened, and say whether only decoding remains."""
         with self._lock:
             if not self._row and self._held is None and self._error is None:
                 try:
-                    with self._reading(self._first_row + self._cut[0]):
+                    with self._reading(self._first_row + start):
                         self._held = next(self._open_file, None)
                 except Exception as error:
                     self._error = error
@@ -217,6 +222,7 @@ class FragmentReader(SequentialReader[Iterator[pa.RecordBatch]]):
         )
         if not self._target.names:
             return Block({}, origins)
+        self._decoding_began.set()
         with self._reading(first):
             batch = self._part(range(start, stop)) if self._part else self._decode(start, stop)
             batch = self._target.unpacked(batch, range(first, first + stop - start))
