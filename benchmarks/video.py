@@ -91,7 +91,7 @@ def dataloader_pyav(table, frames, fps, clip):
     def read(path):
         with av.open(path) as container:
             stream = container.streams.video[0]
-            stream.thread_count = 1
+            stream.codec_context.thread_count = 1
             index, kept, frame = stream.index_entries, [], None
             for time in _times(float(stream.duration * stream.time_base), frames, fps):
                 target = int(time / stream.time_base)
@@ -140,7 +140,7 @@ def _film(path, seed, width, height, seconds, settings):
     grain = np.random.default_rng(seed).integers(0, 12, (height + 97, width, 1), np.uint8)
     with av.open(path, "w") as container:
         video = container.add_stream("libx264", RATE, width=width, height=height)
-        video.options = {"preset": "veryfast", **settings}
+        video.codec_context.options = {"preset": "veryfast", **settings}
         audio = container.add_stream("aac", 44_100, layout="mono")
         for number in range(int(seconds * RATE)):
             x, y, across = (1 + np.sin(number / np.array([90, 130, 25]) + seed)) / 2

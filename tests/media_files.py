@@ -54,7 +54,7 @@ def muxed(samples, rate, container, codec, bit_rate=0, **options):
     layout = "mono" if len(samples) == 1 else "stereo"
     with av.open(buffer := io.BytesIO(), "w", format=container, options=options) as output:
         stream = output.add_stream(codec, rate, layout=layout)
-        stream.bit_rate = bit_rate or stream.bit_rate or 0
+        stream.codec_context.bit_rate = bit_rate or stream.codec_context.bit_rate or 0
         frame = av.AudioFrame.from_ndarray(samples, format="fltp", layout=layout)
         frame.sample_rate, frame.pts = rate, 0
         output.mux([*stream.encode(frame), *stream.encode(None)])

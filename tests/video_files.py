@@ -40,8 +40,8 @@ def filmed(
     file, tags = io.BytesIO(), tags or {}
     with av.open(file, "w", kind, container_options=muxer or {}) as container:
         stream = container.add_stream(codec, rate, width=size[0], height=size[1], pix_fmt=pix_fmt)
-        stream.options = options or (B_FRAMES if codec == "libx264" else {})
-        stream.thread_count = 1
+        stream.codec_context.options = options or (B_FRAMES if codec == "libx264" else {})
+        stream.codec_context.thread_count = 1
         for name, value in tags.items():
             setattr(stream.codec_context, name, value)
         if turn:

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from feedline.data.ranged_file import RangedFile
 from feedline.errors import BadFile, require
 from feedline.media.audio.sound import SampleRun, Sound, id3_bytes, numbered
+from feedline.media.pyav import open_container
 
-# FFmpeg also reads playlists, which name other files and hosts.
 _CONTAINERS = (
     "aac,ac3,aiff,amr,ape,asf,au,avi,caf,dsf,dss,dts,eac3,flac,flv,loas,matroska,mov,mp3,mpc,mpc8,"
     "mpeg,mpegts,mxf,nistsphere,nut,ogg,oma,qcp,rm,shn,sox,tak,truehd,tta,voc,w64,wav,wv,xwma"
@@ -66,20 +66,20 @@ def _av() -> Any:
 class _FfmpegInput:
     def __init__(self, file: RangedFile, stack: ExitStack) -> None:
         self._av = av = _av()
-        options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
         file.seek(0)
         source = file if file.whole is None else io.BytesIO(file.whole)
         try:
-            self._container = av.open(source, "r", options=options, metadata_errors="ignore")
+            self._container = open_container(source, _CONTAINERS)
         except (av.FFmpegError, OSError, ValueError) as error:
             head = file.between(0, 16)
             problem = f"damaged, or not audio in a known format (it starts with {head!r})"
             raise BadFile(problem) from error
         stack.enter_context(self._container)
         self._stream: Any = next(iter(self._container.streams.audio), None)
-        if self._stream is None or self._stream.codec_context is None or not self._stream.rate:
+        codec = None if self._stream is None else self._stream.codec_context
+        if codec is None or not codec.sample_rate:
             raise BadFile("it holds no sound that can be decoded")
-        self.rate: int = self._stream.rate
+        self.rate: int = codec.sample_rate
 
     @property
     def stated_frames(self) -> int | None:

@@ -10,9 +10,9 @@ from typing import Any
 import av
 
 from feedline.errors import BadFile
+from feedline.media.pyav import open_container
 from feedline.media.stated_size import HEAD_BYTES, check_size, stated_size
 
-# FFmpeg also reads playlists and scripts (HLS, DASH, concat), which name other files and hosts.
 _CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,nut,ivf,gif,apng,h264,hevc,yuv4mpegpipe"
 _INDEXED = ("mov", "matroska", "avi")
 """These have an index. In the others a seek is a guess, and times may start again midway."""
@@ -32,9 +32,8 @@ class Container:
         head = self._file.read(HEAD_BYTES)
         self._file.seek(0)
         limit = {"max_pixels": str(_with_padding(self._max_pixels)), "threads": "1"}
-        options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none", **limit}
         try:
-            self._input = av.open(self._file, "r", options=options, metadata_errors="ignore")
+            self._input = open_container(self._file, _CONTAINERS, **limit)
         except av.FFmpegError as error:
             problem = f"damaged, or not a video in a known format (it starts with {head[:16]!r})"
             raise BadFile(problem) from error
@@ -47,21 +46,19 @@ class Container:
         self.codec.options, self.codec.thread_count = limit, 1
         self.format: str = self._input.format.name.partition(",")[0]
         self.indexed, self._untouched = self.format in _INDEXED, True
-        self._tick = self.stream.time_base.as_integer_ratio()
+        self._tick = self.stream.time_base.numerator, self.stream.time_base.denominator
         self._zero: int = round((self._input.start_time or 0) / self.stream.time_base / 1_000_000)
 
     def _choose_stream(self) -> None:
-        """Choose as ffmpeg does: a stream that is marked as the default, and then the largest."""
         videos = [each for each in self._input.streams.video if not each.disposition & _PICTURES]
         if not videos:
             cover = ", only a cover picture" if self._input.streams.video else ""
             raise BadFile(f"it holds no video{cover}")
         if not (videos := [each for each in videos if each.codec_context is not None]):
             raise BadFile("PyAV has no decoder for its video")
-        default = av.stream.Disposition.default
-        self.stream = max(videos, key=lambda s: (bool(s.disposition & default), s.width * s.height))
+        self.stream = max(videos, key=_preference)
         self.codec = self.stream.codec_context
-        check_pixels(self.stream.width, self.stream.height, self._max_pixels)
+        check_pixels(self.codec.width, self.codec.height, self._max_pixels)
         for other in self._input.streams:
             if other is not self.stream:
                 other.discard = av.stream.Discard.all
@@ -146,6 +143,12 @@ def check_pixels(width: int, height: int, most: int) -> None:
         raise BadFile(
             f"its frames have {width:,} x {height:,} pixels, more than max_pixels={most:,}"
         )
+
+
+def _preference(stream: Any) -> tuple[bool, int]:
+    """Rank as ffmpeg does: a stream that is marked as the default, and then the largest."""
+    codec = stream.codec_context
+    return bool(stream.disposition & av.stream.Disposition.default), codec.width * codec.height
 
 
 def _with_padding(pixels: int) -> int:
