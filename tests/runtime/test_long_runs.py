@@ -67,6 +67,16 @@ def test_a_closed_loader_goes_on_from_its_position():
     assert ids_of(batches) == [2, 3, 4, 5, 6, 7]
 
 
+# Such a join hangs on Python 3.13, and raises on later ones. This shows it on the earlier ones too.
+REFUSE_JOINS_AT_EXIT = """
+import sys, threading
+def join(thread, timeout=None, join=threading.Thread.join, exiting=sys.is_finalizing):
+    assert not exiting(), f"{thread.name} is joined as the interpreter exits"
+    join(thread, timeout)
+threading.Thread.join = join
+"""
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("executor", ["threads", "processes"])
 def test_a_program_that_keeps_an_iterator_ends_quietly(executor, tmp_path):
@@ -76,7 +86,8 @@ def test_a_program_that_keeps_an_iterator_ends_quietly(executor, tmp_path):
         f"rows = {pipeline}.rows(executor={executor!r}, workers=1); next(rows)\n"
         f"batches = iter(fl.Loader({pipeline}, 2, executor={executor!r}, workers=1)); next(batches)"
     )
-    process = start(program)
+    # In a namespace of its own, or `threading` would keep the program's iterators alive.
+    process = start(f"exec({REFUSE_JOINS_AT_EXIT!r}, {{}})\n{program}")
     assert process.communicate(timeout=120) == ("", "")
     assert process.returncode == 0
 

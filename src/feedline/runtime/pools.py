@@ -1,6 +1,7 @@
 """Thread pools, and the one ordered, bounded map over them."""
 
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -26,9 +27,16 @@ _IO_PREFIX = f"{THREAD_PREFIX}-io"
 POLL_SECONDS = 0.1
 
 
-def on_own_thread() -> bool:
-    """Whether feedline started the calling thread. Such a thread must not wait for the others."""
+def _on_own_thread() -> bool:
     return threading.current_thread().name.startswith(THREAD_PREFIX)
+
+
+def may_join() -> bool:
+    """Whether the caller may wait for feedline's threads to end.
+
+    One of them must not wait for the others. And once the interpreter exits, they never run again.
+    """
+    return not (sys.is_finalizing() or _on_own_thread())
 
 
 class ThreadPool:
@@ -71,7 +79,7 @@ class ThreadPool:
             self._closed = True
         for wake in self._threads:
             wake.put(None)
-        if not (self.stuck or on_own_thread()):
+        if may_join() and not self.stuck:
             for thread in self._threads.values():
                 thread.join()
 
@@ -119,7 +127,7 @@ def result_of(future: Future[T]) -> T:
         with waiting():
             while not _finishes(future):
                 check_still_wanted()
-                if not on_own_thread() and (watching := watchdog.get()):
+                if not _on_own_thread() and (watching := watchdog.get()):
                     watching.check()
     return future.result()
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any, Generic
 
 from feedline.errors import FeedlineError, WorkerError
-from feedline.runtime.pools import POLL_SECONDS, THREAD_PREFIX, on_own_thread
+from feedline.runtime.pools import POLL_SECONDS, THREAD_PREFIX, may_join
 from feedline.runtime.prefetch import S
 from feedline.runtime.run import Run
 
@@ -51,7 +51,7 @@ class PrefetchQueue(Generic[S]):
             self._closed = True
             self._changed.notify_all()
         self._run.stop()
-        if not on_own_thread():
+        if may_join():
             self._run.watchdog.wait(self._joined)
         _live.discard(self)
         self._results, self._error = iter(()), None

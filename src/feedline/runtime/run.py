@@ -27,7 +27,7 @@ from feedline.runtime.budget import Budget, Limits
 from feedline.runtime.evaluate import Evaluated, evaluate, task_cost
 from feedline.runtime.gather import join
 from feedline.runtime.metrics import Metrics, traffic
-from feedline.runtime.pools import Task, on_own_thread
+from feedline.runtime.pools import Task, may_join
 from feedline.runtime.prefetch import (
     InFlight,
     MakeTask,
@@ -114,7 +114,7 @@ class Run:
         self.stopping.set()
         with self._lock:
             running = [future for future in list(self._open) if not future.cancel()]
-        if on_own_thread():
+        if not may_join():
             return
         if self.watchdog.wait(lambda timeout: not wait(running, timeout).not_done):
             # Stored errors hold them in cycles, and connections must not wait for the collector.

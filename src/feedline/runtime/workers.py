@@ -17,7 +17,7 @@ from typing import Any, TypeAlias, TypeVar
 import pyarrow as pa
 
 from feedline.errors import ArgumentError, WorkerError, check_choice, check_int
-from feedline.runtime.pools import THREAD_PREFIX, ThreadPool, fulfil, io_pool, on_own_thread
+from feedline.runtime.pools import THREAD_PREFIX, ThreadPool, fulfil, io_pool, may_join
 from feedline.runtime.processes import RemoteCaller, start_processes
 from feedline.runtime.task import FilesInUse, check_still_wanted, computing
 
@@ -178,5 +178,5 @@ class Workers:
             if processes is None or processes is not self._processes:
                 return False
             self._processes = None
-        processes.shutdown(wait=not on_own_thread(), kill_workers=True)
+        processes.shutdown(wait=may_join(), kill_workers=True)
         return True
