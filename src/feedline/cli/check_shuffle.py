@@ -7,6 +7,7 @@ named. Stretches are cut from the sizes of all files, so those that a shuffle ne
 import math
 import time
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -148,7 +149,7 @@ def _placed(op: Op, files: Indices, offsets: Indices) -> _Placed:
         np.maximum.at(ends, index, within + 1)
         rows = source.size(DEFAULT_ORDER).rows
         rows = ends.sum() if rows == math.inf else max(rows, 1)
-        shares = sizes / max(1, sizes.sum())
+        shares = sizes / max(1, int(sizes.sum()))
         ends = np.maximum(ends, _extents(source, shares * rows, np.unique(index)))
         starts = np.cumsum(shares) - shares
         places[own] = total + rows * (starts[index] + shares[index] * within / ends[index])
@@ -182,7 +183,7 @@ def _extents(source: RowSource, rows: NDArray[np.float64], seen: Indices) -> NDA
 
 def _perfect(counts: Indices) -> Callable[[int], float]:
     """Return the classes to expect among so many random rows, if each class has `counts` rows."""
-    total, kinds = int(counts.sum()), np.unique(counts, return_counts=True)
+    total, kinds = int(counts.sum()), sorted(Counter(counts.tolist()).items())
 
     def missed(count: int, rows: int) -> float:
         if count + rows > total:
@@ -190,7 +191,7 @@ def _perfect(counts: Indices) -> Callable[[int], float]:
         ways = math.lgamma(total - count + 1) - math.lgamma(total - count - rows + 1)
         return math.exp(ways - math.lgamma(total + 1) + math.lgamma(total - rows + 1))
 
-    return cache(lambda rows: sum(n * (1 - missed(c, rows)) for c, n in zip(*kinds, strict=True)))
+    return cache(lambda rows: sum(n * (1 - missed(c, rows)) for c, n in kinds))
 
 
 def _shares(classes: Indices, edges: Indices, perfect: Callable[[int], float]) -> dict[str, Any]:

@@ -68,7 +68,7 @@ class Detokenizer:
             every = labelled[labelled]
             yield tokens.labels_name, self._decoded(own, labels[labelled], every, every, None)
             return
-        loss = np.append(False, labelled)[:-1] if shift else labelled
+        loss = np.insert(labelled, 0, False)[:-1] if shift else labelled
         # Loss on padding is a fault that should show.
         decoded = self._decoded(tokenizer, ids, real | loss, loss, starts)
         decoded |= {"loss_tokens": int(labelled.sum()), "shifted": bool(shift)}

@@ -37,7 +37,7 @@ class FlatSequences(NamedTuple):
         return _mask(self.lengths)
 
     def padded(self, fill: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
-        width = self.lengths.max(initial=0)
+        width = int(self.lengths.max(initial=0))
         result = full((len(self.lengths), width, *self.values.shape[1:]), fill, dtype)
         if width < _LONG:
             result[_mask(self.lengths)] = self.values

@@ -261,7 +261,7 @@ class _ZippedBlock(LazyBlock):
             rows[index].prefetch()
 
     def keys(self, index: Indices) -> Hashes:
-        keys: Hashes = np.sum([rows[index].keys() for rows in self._sides], axis=0)
+        keys: Hashes = np.sum([rows[index].keys() for rows in self._sides], 0, np.uint64)
         return keys
 
     def take(self, index: Indices) -> Block:

@@ -157,4 +157,4 @@ def _apart(joined: NDArray[Any], edges: list[int]) -> list[NDArray[Any]]:
 
 def _tensor(from_numpy: Callable[[Any], Any], array: NDArray[Any], axes: list[int]) -> Any:
     """Rebuild a tensor with its layout in memory. `axes` are listed from outermost to innermost."""
-    return from_numpy(array.transpose(np.argsort(axes)) if axes else array)
+    return from_numpy(array.transpose(np.argsort(axes).tolist()) if axes else array)

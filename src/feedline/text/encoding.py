@@ -140,7 +140,8 @@ def _sizes(texts: Sequence[str]) -> list[int]:
 
 def _widths(tokenizer: Tokenizer, texts: list[str]) -> Indices:
     tokens = tokenizer.encode(pa.array(texts, pa.large_string()))
-    return np.diff(np.append(0, np.cumsum(tokenizer.widths(tokens.ids)))[tokens.edges()])
+    ends: Indices = np.append(0, np.cumsum(tokenizer.widths(tokens.ids)))
+    return np.diff(ends[tokens.edges()])
 
 
 def _wrapped(tokens: Tokens, ends: SpecialTokens) -> pa.Array:

@@ -173,7 +173,10 @@ def predictions(
     if step.classes is None:
         return scores
     classes = column.to_numpy(step.classes)
-    return (np.array(step.classes, object) if classes is None else classes)[scores.astype(np.intp)]
+    if classes is None:
+        classes = np.array(step.classes, object)
+    predicted: NDArray[Any] = classes[scores.astype(np.intp)]
+    return predicted
 
 
 def _in_slices(step: Predict, layout: FeatureLayout, data: Any) -> Iterator[Block]:

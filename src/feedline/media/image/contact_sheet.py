@@ -162,8 +162,8 @@ def _ids(mask: NDArray[Any], size: tuple[int, int]) -> NDArray[np.int64]:
         raise ArgumentError(f"A mask must be an array of two or three axes, not {mask!r:.60}.")
     ids: NDArray[np.int64] = np.rint(np.nan_to_num(mask)).astype(np.int64)
     if ids.ndim == 3 and ids.shape[1:] != size and ids.shape[2] in (1, 3):
-        return ids @ 256 ** np.arange(ids.shape[2])
-    if ids.ndim == 3 and len(ids) != 1:
+        ids = ids @ 256 ** np.arange(ids.shape[2])
+    elif ids.ndim == 3 and len(ids) != 1:
         ids = np.max((ids != 0) * np.arange(1, len(ids) + 1)[:, None, None], axis=0, initial=0)
     return ids.reshape(ids.shape[-2:])
 

@@ -60,7 +60,8 @@ class Placement(NamedTuple):
         """Crop, resize and flip upright `values`, by taking the one under each pixel's center."""
         left, top, right, bottom = map(int, self.box)
         rows, columns = _centres(top, bottom, self.size[0]), _centres(left, right, self.size[1])
-        return values[rows].take(columns[::-1] if self.flips else columns, axis=1)
+        taken: NDArray[Any] = values[rows].take(columns[::-1] if self.flips else columns, axis=1)
+        return taken
 
 
 def _centres(start: int, stop: int, count: int) -> NDArray[np.int64]:

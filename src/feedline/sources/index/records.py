@@ -84,7 +84,8 @@ class IndexedRecords(FilesWithIndex):
 
     def enterable(self) -> NDArray[np.bool_]:
         counts = self._index.counts
-        return np.where(ramps(counts.entries), np.repeat(counts.head > 0, counts.entries), True)
+        is_first: NDArray[np.bool_] = ramps(counts.entries) == 0
+        return is_first | np.repeat(counts.head > 0, counts.entries)
 
     def reader_starts(self, entries: range) -> Sequence[int]:
         firsts = self._index.first_entries
